@@ -1,0 +1,233 @@
+//! Who occupies how much of which disk, and who goes next. Pure bookkeeping under one lock.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::disk::DiskIndex;
+use super::file::{CacheKey, CachedFile, FileState};
+use super::policy::{Eviction, History, Nanos, Queue, Usage};
+use super::rules::{Class, Rules};
+
+/// How far a block may go to get space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// A guess: free space only.
+    Speculative,
+    /// A reader's: it evicts if the policy agrees.
+    Demand,
+    /// Asked for by name: it evicts whatever is not open, pinned or of higher priority.
+    Required,
+}
+
+pub struct Slot {
+    pub file: Arc<CachedFile>,
+    pub disk: Option<DiskIndex>,
+    pub class: Class,
+    pub bytes: u64,
+    pub usage: Usage,
+    /// Handles, fetches and jobs that keep it from being evicted.
+    pub claims: u32,
+    /// Inodes that have it open.
+    pub readers: u32,
+    pub pinned: bool,
+    /// Fetched on a guess, and not opened since.
+    pub speculative: bool,
+    /// Goes with its last claim.
+    pub obsolete: bool,
+}
+
+impl Slot {
+    pub fn new(file: Arc<CachedFile>, class: Class, usage: Usage) -> Self {
+        Self {
+            file,
+            disk: None,
+            class,
+            bytes: 0,
+            usage,
+            claims: 0,
+            readers: 0,
+            pinned: false,
+            speculative: false,
+            obsolete: false,
+        }
+    }
+}
+
+pub struct DiskAccount {
+    /// As configured.
+    pub limit: u64,
+    /// The limit, less whatever the filesystem cannot give at present.
+    pub capacity: u64,
+    /// Includes reservations, and files that are being removed.
+    pub used: u64,
+    pub out_of_inodes: bool,
+    queues: Vec<Queue>,
+}
+
+/// A wish for space on one disk.
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub key: CacheKey,
+    pub disk: DiskIndex,
+    pub bytes: u64,
+    pub admission: Admission,
+}
+
+pub enum Verdict {
+    Fits,
+    /// With `may_demote` false, only removal helps.
+    Evict {
+        victim: CacheKey,
+        may_demote: bool,
+    },
+    Refused,
+}
+
+pub struct Accounts {
+    slots: HashMap<CacheKey, Slot>,
+    disks: Vec<DiskAccount>,
+    class_bytes: Vec<u64>,
+    rules: Arc<Rules>,
+    history: History,
+    max_files: usize,
+    pub files: usize,
+    pub pinned_bytes: u64,
+    pub unsaved_usage: HashSet<CacheKey>,
+}
+
+impl Accounts {
+    pub fn new(disks: usize, rules: Arc<Rules>, eviction: Eviction, max_files: usize) -> Self {
+        let queues = || rules.classes().map(|_| Queue::new(eviction)).collect();
+        let disk = |_| DiskAccount { limit: 0, capacity: 0, used: 0, out_of_inodes: false, queues: queues() };
+        Self {
+            slots: HashMap::new(),
+            disks: (0..disks).map(disk).collect(),
+            class_bytes: rules.classes().map(|_| 0).collect(),
+            history: History::new(2 * max_files),
+            rules,
+            max_files,
+            files: 0,
+            pinned_bytes: 0,
+            unsaved_usage: HashSet::new(),
+        }
+    }
+
+    pub fn disk(&mut self, disk: DiskIndex) -> &mut DiskAccount {
+        &mut self.disks[usize::from(disk.0)]
+    }
+
+    pub fn slot(&self, key: CacheKey) -> Option<&Slot> {
+        self.slots.get(&key)
+    }
+
+    pub fn keys_where(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<CacheKey> {
+        self.slots.iter().filter(|(_, slot)| wanted(slot)).map(|(key, _)| *key).collect()
+    }
+
+    /// The only way to change a slot, so that queues and totals always follow. `used` is the
+    /// exception: it changes when bytes are reserved and when they have left the disk.
+    pub fn update<T>(&mut self, key: CacheKey, change: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+        let slot = self.slots.get_mut(&key)?;
+        let class = usize::from(slot.class.0);
+        if let Some(disk) = slot.disk {
+            (self.files, self.class_bytes[class]) = (self.files - 1, self.class_bytes[class] - slot.bytes);
+            if slot.pinned {
+                self.pinned_bytes -= slot.bytes;
+            } else if slot.claims == 0 {
+                self.disks[usize::from(disk.0)].queues[class].remove(key.0, &slot.usage);
+            }
+        }
+        let outcome = change(slot);
+        if let Some(disk) = slot.disk {
+            (self.files, self.class_bytes[class]) = (self.files + 1, self.class_bytes[class] + slot.bytes);
+            if slot.pinned {
+                self.pinned_bytes += slot.bytes;
+            } else if slot.claims == 0 {
+                self.disks[usize::from(disk.0)].queues[class].add(key.0, &slot.usage);
+            }
+        } else if slot.claims == 0 {
+            self.slots.remove(&key);
+        }
+        Some(outcome)
+    }
+
+    /// Enters a file that an earlier mount left on `disk`.
+    pub fn restore(&mut self, key: CacheKey, slot: Slot, disk: DiskIndex) {
+        if slot.usage.uses > 0 {
+            self.history.record(key.0, slot.usage.last_used);
+        }
+        self.disk(disk).used += slot.bytes;
+        self.slots.insert(key, slot);
+        self.update(key, |slot| slot.disk = Some(disk));
+    }
+
+    /// Adds a claim, on an empty slot if the file is not cached.
+    pub fn claim(&mut self, key: CacheKey, size: u64, class: Class, now: Nanos) -> Arc<CachedFile> {
+        let usage = Usage { admitted: now, last_used: now, uses: 0 };
+        let empty = || Slot::new(CachedFile::new(size, FileState::default()), class, usage);
+        let file = self.slots.entry(key).or_insert_with(empty).file.clone();
+        self.update(key, |slot| slot.claims += 1);
+        file
+    }
+
+    /// A reader is opening the file. Call this before claiming it, while it is still queued.
+    pub fn note_hit(&mut self, key: CacheKey, now: Nanos) {
+        self.history.record(key.0, now);
+        if let Some(Slot { disk: Some(disk), class, usage, .. }) = self.slots.get(&key) {
+            self.disks[usize::from(disk.0)].queues[usize::from(class.0)].note_hit(key.0, usage, now);
+            self.unsaved_usage.insert(key);
+        }
+    }
+
+    fn front(&self, disk: usize, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
+        let queue = &self.disks[disk].queues[usize::from(class.0)];
+        let key = CacheKey(queue.victim()?);
+        Some((key, self.slots.get(&key)?, queue))
+    }
+
+    fn next_on(&self, disk: DiskIndex) -> Option<(CacheKey, &Slot, &Queue)> {
+        let fronts = self.rules.classes().filter_map(|class| self.front(usize::from(disk.0), class));
+        fronts.min_by_key(|(_, slot, _)| (self.rules.get(slot.class).priority, slot.usage.last_used))
+    }
+
+    fn next_in(&self, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
+        let fronts = (0..self.disks.len()).filter_map(|disk| self.front(disk, class));
+        fronts.min_by_key(|(_, slot, _)| slot.usage.last_used)
+    }
+
+    fn over_quota(&self, class: Class, extra: u64) -> bool {
+        self.rules.get(class).quota_bytes.is_some_and(|quota| self.class_bytes[usize::from(class.0)] + extra > quota)
+    }
+
+    pub fn judge(&self, need: Need, now: Nanos) -> Verdict {
+        let (Some(slot), disk) = (self.slots.get(&need.key), &self.disks[usize::from(need.disk.0)]) else {
+            return Verdict::Refused;
+        };
+        let is_move = slot.disk.is_some_and(|current| current != need.disk);
+        let too_many_files = slot.disk.is_none() && (self.files >= self.max_files || disk.out_of_inodes);
+        let (next, may_demote) = if !is_move && self.over_quota(slot.class, need.bytes) {
+            (self.next_in(slot.class), false)
+        } else if too_many_files || disk.used + need.bytes > disk.capacity {
+            (self.next_on(need.disk).filter(|_| need.bytes <= disk.capacity), !too_many_files)
+        } else {
+            return Verdict::Fits;
+        };
+        let Some((victim, occupant, queue)) = next else { return Verdict::Refused };
+        let [ours, theirs] = [slot.class, occupant.class].map(|class| self.rules.get(class).priority);
+        let policy_agrees = || queue.replaces(&occupant.usage, self.history.earlier_uses(need.key.0), now);
+        let wins = match need.admission {
+            Admission::Speculative => false,
+            Admission::Demand => ours > theirs || (ours == theirs && (slot.pinned || policy_agrees())),
+            Admission::Required => ours >= theirs || slot.pinned,
+        };
+        if wins { Verdict::Evict { victim, may_demote } } else { Verdict::Refused }
+    }
+
+    /// A file that must go because a limit has shrunk, and whether demoting it would do.
+    pub fn excess(&self) -> Option<(CacheKey, bool)> {
+        let over_quota = self.rules.classes().filter(|&class| self.over_quota(class, 0));
+        let full = (0..).zip(&self.disks).filter(|(_, disk)| disk.used > disk.capacity);
+        let for_quota = over_quota.filter_map(|class| Some((self.next_in(class)?.0, false)));
+        for_quota.chain(full.filter_map(|(index, _)| Some((self.next_on(DiskIndex(index))?.0, true)))).next()
+    }
+}

@@ -1,0 +1,111 @@
+//! Blocks: the unit of fetching, hashing and checking.
+
+use std::ops::Range;
+
+use blake3::hazmat::HasherExt;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// A format constant.
+pub const BLOCK_BYTES: u64 = 1 << 20;
+const _: () = assert!(BLOCK_BYTES.is_power_of_two() && BLOCK_BYTES >= blake3::CHUNK_LEN as u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BlockIndex(pub u64);
+
+impl BlockIndex {
+    pub fn containing(offset: u64) -> Self {
+        Self(offset / BLOCK_BYTES)
+    }
+
+    pub fn start(self) -> u64 {
+        self.0 * BLOCK_BYTES
+    }
+
+    pub fn bytes_in(self, file_size: u64) -> Range<u64> {
+        self.start()..file_size.min(self.start().saturating_add(BLOCK_BYTES))
+    }
+
+    pub fn len_in(self, file_size: u64) -> usize {
+        file_size.saturating_sub(self.start()).min(BLOCK_BYTES) as usize
+    }
+}
+
+pub fn block_count(file_size: u64) -> u64 {
+    file_size.div_ceil(BLOCK_BYTES)
+}
+
+/// The blocks that a range of bytes touches.
+pub fn blocks_of(bytes: &Range<u64>) -> impl Iterator<Item = BlockIndex> + use<> {
+    (bytes.start / BLOCK_BYTES..block_count(bytes.end)).map(BlockIndex)
+}
+
+/// A block's node in the BLAKE3 tree of its file, so a file's digests merge into its `b3sum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest([u8; 32]);
+
+impl Digest {
+    pub fn of(bytes: &[u8], index: BlockIndex, file_size: u64) -> Self {
+        if file_size <= BLOCK_BYTES || bytes.is_empty() {
+            return Self(blake3::hash(bytes).into());
+        }
+        Self(blake3::Hasher::new().set_input_offset(index.start()).update(bytes).finalize_non_root())
+    }
+}
+
+/// Bytes that came from the store, or that matched their digest. There is no third way to get one.
+#[derive(Clone)]
+pub struct Block {
+    index: BlockIndex,
+    bytes: Bytes,
+}
+
+impl Block {
+    pub fn from_store(index: BlockIndex, bytes: Bytes) -> Self {
+        Self { index, bytes }
+    }
+
+    pub(super) fn check(index: BlockIndex, unchecked: Bytes, file_size: u64, expected: Digest) -> Option<Self> {
+        (Digest::of(&unchecked, index, file_size) == expected).then_some(Self { index, bytes: unchecked })
+    }
+
+    pub fn index(&self) -> BlockIndex {
+        self.index
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// This block's share of a range of the file.
+    pub fn slice(&self, range: &Range<u64>) -> Bytes {
+        let within = |offset: u64| offset.saturating_sub(self.index.start()).min(self.bytes.len() as u64) as usize;
+        self.bytes.slice(within(range.start)..within(range.end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use blake3::hazmat::{Mode, merge_subtrees_non_root, merge_subtrees_root};
+
+    use super::*;
+
+    #[test]
+    fn block_digests_merge_into_the_files_blake3() {
+        let mut file = vec![0; 2 * BLOCK_BYTES as usize + 17];
+        fastrand::Rng::with_seed(1).fill(&mut file);
+        let blocks = (0..).zip(file.chunks(BLOCK_BYTES as usize));
+        let digests: Vec<_> = blocks.map(|(i, bytes)| Digest::of(bytes, BlockIndex(i), file.len() as u64).0).collect();
+        let left = merge_subtrees_non_root(&digests[0], &digests[1], Mode::Hash);
+        assert_eq!(merge_subtrees_root(&left, &digests[2], Mode::Hash), blake3::hash(&file));
+        assert_eq!(Digest::of(b"small", BlockIndex(0), 5).0, *blake3::hash(b"small").as_bytes());
+    }
+
+    #[test]
+    fn the_right_bytes_in_the_wrong_place_fail_the_check() {
+        let (bytes, size) = (Bytes::from(vec![7; BLOCK_BYTES as usize]), 3 * BLOCK_BYTES);
+        let digest = Digest::of(&bytes, BlockIndex(1), size);
+        assert!(Block::check(BlockIndex(1), bytes.clone(), size, digest).is_some());
+        assert!(Block::check(BlockIndex(2), bytes, size, digest).is_none());
+    }
+}

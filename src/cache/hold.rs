@@ -1,0 +1,287 @@
+//! Reading and filling one cached file.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::task::block_in_place;
+
+use super::accounts::Admission;
+use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
+use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location, Stamp, read_range};
+use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
+use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
+use crate::catalog::Batch;
+use crate::store::{Object, ObjectVersion};
+
+/// Keeps a file, or the place for one, from being evicted.
+pub struct Claim {
+    pub(super) cache: Arc<Cache>,
+    pub(super) key: CacheKey,
+    pub(super) file: Arc<CachedFile>,
+    pub(super) is_reader: bool,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.cache.release(self);
+    }
+}
+
+/// A claim that can also read and fill its file. Whatever goes wrong on the disk is only a miss.
+pub struct Hold {
+    pub(super) claim: Claim,
+    pub(super) address: String,
+    pub(super) version: ObjectVersion,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Condition {
+    Incomplete,
+    Unchecked,
+    Checked,
+}
+
+impl Hold {
+    pub(super) fn new(claim: Claim, address: String, object: &Object) -> Self {
+        Self { claim, address, version: object.version.clone() }
+    }
+
+    pub fn key(&self) -> CacheKey {
+        self.claim.key
+    }
+
+    fn size(&self) -> u64 {
+        self.version.size
+    }
+
+    fn state(&self) -> parking_lot::MutexGuard<'_, FileState> {
+        self.claim.file.state.lock()
+    }
+
+    pub fn has(&self, index: BlockIndex) -> bool {
+        self.state().block(index) >= BlockState::Unchecked
+    }
+
+    pub fn missing_blocks(&self) -> u64 {
+        block_count(self.size()) - self.state().present_blocks()
+    }
+
+    pub fn is_cacheable(&self) -> bool {
+        let cache = &self.claim.cache;
+        self.size() <= MAX_CACHED_FILE_BYTES && !cache.rules.get(cache.rules.class_of(&self.address)).never_cache
+    }
+
+    /// Also notices a complete file that something else has changed since it was checked.
+    pub fn condition(&self) -> Condition {
+        let (location, stamp, checked) = {
+            let state = self.state();
+            let Some(location) = state.location.filter(|_| state.is_complete(self.size())) else {
+                return Condition::Incomplete;
+            };
+            (location, state.stamp, state.is_checked(self.size()))
+        };
+        let path = self.claim.cache.path_of(location);
+        let found = block_in_place(|| fs::metadata(&path)).and_then(|metadata| {
+            if metadata.len() <= self.size() {
+                return Ok(metadata);
+            }
+            // Under passthrough, a reader would get the extra bytes too.
+            let file = File::options().write(true).open(&path)?;
+            file.set_len(self.size()).and_then(|()| file.metadata())
+        });
+        match found.map(|metadata| Stamp::from(&metadata)) {
+            Ok(found) if Some(found) == stamp && checked => Condition::Checked,
+            Ok(found) if Some(found) == stamp => Condition::Unchecked,
+            Ok(found) => {
+                let mut state = self.state();
+                state.distrust();
+                (state.stamp, state.descriptor) = (Some(found), None);
+                Condition::Unchecked
+            }
+            Err(error) => {
+                self.lose_file(location, &error);
+                Condition::Incomplete
+            }
+        }
+    }
+
+    /// Checks whatever has not been checked since the mount. True if the file is then whole.
+    pub fn check_all(&self) -> bool {
+        for index in blocks_of(&(0..self.size())) {
+            if self.state().block(index) == BlockState::Unchecked {
+                self.read_block(index);
+            }
+        }
+        self.state().is_checked(self.size())
+    }
+
+    /// The registration of a complete, checked file, made by `register` if there is none yet.
+    pub fn backing(&self, register: impl FnOnce(PathBuf) -> Option<(Backing, bool)>) -> Option<Backing> {
+        let location = {
+            let state = self.state();
+            let location = state.location.filter(|_| state.is_checked(self.size()))?;
+            if let Some(backing) = &state.backing {
+                return Some(backing.clone());
+            }
+            location
+        };
+        let (backing, worth_keeping) = register(self.claim.cache.path_of(location))?;
+        let mut state = self.state();
+        if worth_keeping && state.location == Some(location) {
+            state.backing = Some(backing.clone());
+        }
+        Some(backing)
+    }
+
+    /// The digests of a complete file.
+    pub fn digests(&self) -> Option<Vec<Digest>> {
+        let location = self.state().location?;
+        let rows = self.claim.cache.index.rows(&DIGESTS, &file_key(location.id)).ok()?;
+        (rows.len() as u64 == block_count(self.size())).then(|| rows.into_iter().map(|(_, digest)| digest).collect())
+    }
+
+    fn lose_file(&self, location: Location, error: &io::Error) {
+        let cache = &self.claim.cache;
+        tracing::warn!(address = self.address, %error, "cannot use a cache file");
+        if error.kind() == io::ErrorKind::NotFound {
+            cache.stats.damaged_blocks.add(self.state().present_blocks());
+        } else {
+            cache.stats.disk_errors.add(1);
+            cache.disk(location.disk).note_error(error);
+        }
+        cache.empty(self.key(), &self.claim.file, |_| true);
+    }
+
+    /// The open file, provided that `blocks` are all at least in state `least`.
+    fn descriptor(
+        &self,
+        mut blocks: impl Iterator<Item = BlockIndex>,
+        least: BlockState,
+    ) -> Option<(Location, Arc<File>)> {
+        let mut state = self.state();
+        let location = state.location.filter(|_| blocks.all(|index| state.block(index) >= least))?;
+        if state.descriptor.is_none() {
+            match self.claim.cache.disk(location.disk).open(location.id) {
+                Ok(file) => state.descriptor = Some(file.into()),
+                Err(error) => {
+                    drop(state);
+                    self.lose_file(location, &error);
+                    return None;
+                }
+            }
+        }
+        Some((location, state.descriptor.clone()?))
+    }
+
+    fn set_block(&self, location: Location, index: BlockIndex, to: BlockState) {
+        let mut state = self.state();
+        if state.location == Some(location) {
+            state.set_block(index, to);
+        }
+    }
+
+    fn read_exactly(&self, location: Location, file: &File, range: Range<u64>) -> Option<Bytes> {
+        let cache = &self.claim.cache;
+        match read_range(file, range.clone()) {
+            Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Some(bytes),
+            Ok(_) => cache.stats.damaged_blocks.add(1),
+            Err(error) => {
+                cache.stats.disk_errors.add(1);
+                cache.disk(location.disk).note_error(&error);
+            }
+        }
+        blocks_of(&range).for_each(|index| self.set_block(location, index, BlockState::Charged));
+        None
+    }
+
+    /// The fast path: bytes of blocks that need no further check.
+    pub fn read_checked(&self, range: Range<u64>) -> Option<Bytes> {
+        if self.claim.cache.verify == Verify::Always {
+            return None;
+        }
+        block_in_place(|| {
+            let (location, file) = self.descriptor(blocks_of(&range), BlockState::Checked)?;
+            self.read_exactly(location, &file, range)
+        })
+    }
+
+    /// Reads a whole block and checks it against its digest.
+    pub fn read_block(&self, index: BlockIndex) -> Option<Block> {
+        block_in_place(|| {
+            let cache = &self.claim.cache;
+            let (location, file) = self.descriptor(std::iter::once(index), BlockState::Unchecked)?;
+            let unchecked = self.read_exactly(location, &file, index.bytes_in(self.size()))?;
+            let digest = cache.index.get(&DIGESTS, &digest_key(location.id, index)).ok().flatten();
+            let block = digest.and_then(|digest| Block::check(index, unchecked, self.size(), digest));
+            if block.is_none() {
+                cache.stats.damaged_blocks.add(1);
+                tracing::warn!(address = self.address, block = index.0, "a cached block is damaged; fetching it again");
+            }
+            self.set_block(location, index, if block.is_some() { BlockState::Checked } else { BlockState::Charged });
+            block
+        })
+    }
+
+    /// False if the block was not admitted or could not be written. One caller at a time per block.
+    pub fn store(&self, block: &Block, admission: Admission) -> bool {
+        self.is_cacheable() && block_in_place(|| self.admit_and_write(block, admission)).is_some()
+    }
+
+    fn admit_and_write(&self, block: &Block, admission: Admission) -> Option<()> {
+        let (cache, index) = (&self.claim.cache, block.index());
+        let already_charged = self.state().block(index) > BlockState::Absent;
+        let bytes = if already_charged { 0 } else { allocated(block.bytes().len() as u64) };
+        let disk = {
+            let (disk, _layout) = cache.charge(self, bytes, admission)?;
+            let mut state = self.state();
+            state.set_block(index, BlockState::Charged);
+            if state.location.is_none() {
+                let id = cache.new_file_id();
+                let file = cache.note_write(disk, cache.disk(disk).create(id))?;
+                (state.location, state.descriptor) = (Some(Location { disk, id }), Some(file.into()));
+            }
+            disk
+        };
+        let (location, file) = self.descriptor(std::iter::once(index), BlockState::Charged)?;
+        let _layout = self.claim.file.layout.read();
+        if self.state().location != Some(location) {
+            return None;
+        }
+        cache.note_write(disk, write_block(&file, block))?;
+        let mut batch = Batch::default();
+        batch.put(&DIGESTS, &digest_key(location.id, index), &Digest::of(block.bytes(), index, self.size()));
+        let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);
+        if is_first {
+            let usage = cache.accounts.lock().slot(self.key())?.usage;
+            batch.put(&FILES, &file_key(location.id), &cache.record(&self.address, &self.version, disk, is_only));
+            batch.put(&USAGE, &file_key(location.id), &usage);
+        }
+        // Clean data needs no fsync: the check after a mount catches a torn block.
+        cache.index.write(&batch).ok()?;
+        let complete = {
+            let mut state = self.state();
+            state.set_block(index, BlockState::Checked);
+            let complete = state.is_complete(self.size());
+            state.stamp = complete.then(|| file.metadata().ok()).flatten().as_ref().map(Stamp::from);
+            complete
+        };
+        if complete && !is_only {
+            let record = cache.record(&self.address, &self.version, disk, true);
+            let _ = cache.index.write(Batch::default().put(&FILES, &file_key(location.id), &record));
+        }
+        if admission == Admission::Speculative {
+            cache.note_speculation(self.key(), block.bytes().len() as u64);
+        }
+        Some(())
+    }
+}
+
+fn write_block(file: &File, block: &Block) -> io::Result<()> {
+    fail::fail_point!("cache-write", |_| Err(io::Error::from_raw_os_error(libc::EIO)));
+    file.write_all_at(block.bytes(), block.index().start())
+}

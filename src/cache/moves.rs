@@ -1,0 +1,163 @@
+//! Moving whole files: between tiers, to a new key, and to and from the staging area.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use tokio::task::block_in_place;
+
+use super::accounts::{Admission, Need};
+use super::block::{BlockIndex, Digest, block_count};
+use super::disk::{DiskIndex, Tier};
+use super::file::{BlockState, CacheKey, FileState, Location, Stamp};
+use super::hold::{Claim, Hold};
+use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
+use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
+use crate::catalog::Batch;
+use crate::store::Object;
+
+impl Cache {
+    pub(super) fn demote(self: &Arc<Self>, claim: &Claim) -> bool {
+        let moved = self.move_to(claim, Tier::Warm, Admission::Required).is_some();
+        self.stats.demoted_files.add(moved.into());
+        moved
+    }
+
+    pub(super) fn promote(self: &Arc<Self>, claim: &Claim) {
+        self.stats.promoted_files.add(self.move_to(claim, Tier::Hot, Admission::Demand).is_some().into());
+    }
+
+    /// Copies a complete file, and switches to the copy if nobody else has claimed it meanwhile.
+    fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<()> {
+        let Claim { key, file, .. } = claim;
+        let from = Some(file.state.lock()).filter(|state| state.is_complete(file.size))?.location?;
+        let bytes = self.accounts.lock().slot(*key).filter(|_| self.disk(from.disk).tier != tier)?.bytes;
+        let mut disks = self.disks_for(*key, tier).into_iter();
+        let mut reservation = disks.find_map(|disk| self.reserve(Need { key: *key, disk, bytes, admission }))?;
+        let to = Location { disk: reservation.disk, ..from };
+        let copied = self.disk(to.disk).creating(to.id, |path| fs::copy(self.path_of(from), path));
+        let switched = copied.is_ok() && {
+            let (_layout, mut state) = (file.layout.write(), file.state.lock());
+            let switched = self.accounts.lock().update(*key, |slot| {
+                let alone = slot.claims == 1 && slot.bytes == bytes && state.location == Some(from);
+                if alone {
+                    // The reservation now stands for the old copy, until that is gone.
+                    (slot.disk, reservation.disk) = (Some(to.disk), from.disk);
+                }
+                alone
+            });
+            if switched == Some(true) {
+                state.distrust();
+                (state.location, state.stamp, state.descriptor) = (Some(to), None, None);
+            }
+            switched == Some(true)
+        };
+        if switched && let Ok(Some(mut record)) = self.index.get(&FILES, &file_key(to.id)) {
+            record.folder_id = self.disk(to.disk).folder.id;
+            let _ = self.index.write(Batch::default().put(&FILES, &file_key(to.id), &record));
+        }
+        self.disk(reservation.disk).remove(to.id);
+        switched.then_some(())
+    }
+
+    /// Gives an empty held slot a whole file, which `install` puts at the location it is given.
+    fn fill_slot(
+        self: &Arc<Self>,
+        hold: &Hold,
+        digests: &[Digest],
+        install: impl FnOnce(Location) -> io::Result<BlockState>,
+    ) -> Option<()> {
+        let size = hold.version.size;
+        if size == 0 || !hold.is_cacheable() || hold.claim.file.state.lock().location.is_some() {
+            return None;
+        }
+        let disk = self.charge(hold, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand)?.0;
+        let location = Location { disk, id: self.new_file_id() };
+        let mut batch = Batch::default();
+        batch.put(&FILES, &file_key(location.id), &self.record(&hold.address, &hold.version, disk, true));
+        batch.put(&USAGE, &file_key(location.id), &self.accounts.lock().slot(hold.key())?.usage);
+        for (index, digest) in (0..).map(BlockIndex).zip(digests) {
+            batch.put(&DIGESTS, &digest_key(location.id, index), digest);
+        }
+        let installed = self.index.write(&batch).ok().and_then(|()| install(location).ok());
+        let (layout, mut state) = (hold.claim.file.layout.write(), hold.claim.file.state.lock());
+        let still_ours = state.location.is_none() && self.accounts.lock().slot(hold.key())?.disk == Some(disk);
+        let Some(block_state) = installed.filter(|_| still_ours) else {
+            drop((state, layout));
+            self.disk(disk).remove(location.id);
+            self.remove_rows(location.id);
+            self.empty(hold.key(), &hold.claim.file, |_| true);
+            return None;
+        };
+        *state = FileState::at(location);
+        (0..block_count(size)).for_each(|index| state.set_block(BlockIndex(index), block_state));
+        state.stamp = fs::metadata(self.path_of(location)).ok().as_ref().map(Stamp::from);
+        Some(())
+    }
+
+    /// Links `path` in where the filesystem allows, and copies it otherwise.
+    fn link_or_copy(&self, path: &Path, to: Location, if_linked: BlockState) -> io::Result<BlockState> {
+        let disk = self.disk(to.disk);
+        match disk.creating(to.id, |target| fs::hard_link(path, target)) {
+            Ok(()) => Ok(if_linked),
+            Err(_) => disk.creating(to.id, |target| fs::copy(path, target)).map(|_| BlockState::Unchecked),
+        }
+    }
+
+    /// Caches a file that has just been uploaded as `object`, with no download. `detach` must
+    /// take away its old name.
+    pub fn adopt(self: &Arc<Self>, object: &Object, path: &Path, digests: &[Digest], detach: impl FnOnce()) {
+        let install = |to| self.link_or_copy(path, to, BlockState::Checked).inspect(|_| detach());
+        block_in_place(|| self.fill_slot(&self.hold(object), digests, install));
+    }
+
+    /// Follows a copy inside the store, so that a rename costs no download.
+    pub fn rekey(self: &Arc<Self>, old: &Object, new: &Object) {
+        let (from, to) = (self.hold(old), self.hold(new));
+        let location =
+            Some(from.claim.file.state.lock()).filter(|it| it.is_complete(old.version.size)).and_then(|it| it.location);
+        if from.key() == to.key() {
+            return;
+        }
+        if let Some(location) = location
+            && let Some(digests) = from.digests()
+        {
+            // The old entry goes first, so that the two never need space together.
+            let spare = Location { id: self.new_file_id(), ..location };
+            let set_aside =
+                |at| drop(self.disk(spare.disk).creating(spare.id, |path| fs::rename(self.path_of(at), path)));
+            if self.empty_with(from.key(), &from.claim.file, |slot| slot.disk == Some(location.disk), set_aside) {
+                let (path, remove_spare) = (self.path_of(spare), || self.disk(spare.disk).remove(spare.id));
+                let install = |at| self.link_or_copy(&path, at, BlockState::Unchecked).inspect(|_| remove_spare());
+                block_in_place(|| self.fill_slot(&to, &digests, install));
+                remove_spare();
+            }
+        }
+        self.forget(from.key());
+    }
+
+    /// Takes a complete, checked file out of the cache and renames it to `path`, so that readers
+    /// who have it open see what is then written. `own_readers` is how many of those are expected.
+    pub fn surrender(&self, hold: &Hold, own_readers: u32, path: &Path, device: u64) -> bool {
+        let on_device = |disk: DiskIndex| self.disk(disk).folder.device == device;
+        let mut renamed = false;
+        let rename = |location: Location| {
+            renamed = fs::rename(self.path_of(location), path).is_ok();
+            self.disk(location.disk).remove(location.id);
+        };
+        if hold.claim.file.state.lock().is_checked(hold.version.size) {
+            let allowed =
+                |slot: &super::accounts::Slot| slot.readers <= own_readers && slot.disk.is_some_and(on_device);
+            self.empty_with(hold.key(), &hold.claim.file, allowed, rename);
+        }
+        renamed
+    }
+
+    /// Drops a version that nobody can open any more, as soon as its readers are done.
+    pub fn forget(self: &Arc<Self>, key: CacheKey) {
+        if let Some(_claim) = self.claim_cached(key) {
+            self.accounts.lock().update(key, |slot| slot.obsolete = true);
+        }
+    }
+}

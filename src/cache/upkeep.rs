@@ -1,0 +1,94 @@
+//! Background work: the free-space floor, expiry, promotion, and files that a crash left behind.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Cache;
+use super::disk::FileId;
+use crate::clock::Timestamp;
+
+const EXPIRE_EVERY: Duration = Duration::from_secs(1);
+const SAVE_USAGE_EVERY: Duration = Duration::from_secs(30);
+/// The cache leaves a twentieth of a filesystem free, up to this. Writes land in that gap.
+const LARGEST_FLOOR_BYTES: u64 = 10 << 30;
+const FLOOR_INODES: u64 = 1000;
+
+pub struct Timers {
+    expired: Instant,
+    saved_usage: Instant,
+}
+
+impl Default for Timers {
+    fn default() -> Self {
+        Self { expired: Instant::now(), saved_usage: Instant::now() }
+    }
+}
+
+impl Cache {
+    /// Lowers each disk's capacity to what its filesystem can give, and evicts down to it.
+    pub fn keep_floor(self: &Arc<Self>) {
+        for index in self.disk_indexes() {
+            let disk = self.disk(index);
+            let space = disk.folder.space().inspect_err(|error| disk.note_error(error)).unwrap_or_default();
+            let floor = LARGEST_FLOOR_BYTES.min(space.total_bytes / 20);
+            let mut accounts = self.accounts.lock();
+            let account = accounts.disk(index);
+            let available = account.used.saturating_add(space.free_bytes).saturating_sub(floor);
+            account.capacity = if disk.has_failed() { 0 } else { account.limit.min(available) };
+            account.out_of_inodes = space.free_inodes < FLOOR_INODES;
+            if disk.has_failed() && account.used > 0 {
+                let lost = accounts.keys_where(|slot| slot.disk == Some(index));
+                drop(accounts);
+                for claim in lost.into_iter().filter_map(|key| self.claim_cached(key)) {
+                    self.empty(claim.key, &claim.file, |slot| slot.disk == Some(index));
+                }
+            }
+        }
+        let excess = || self.accounts.lock().excess();
+        while let Some((victim, may_demote)) = excess() {
+            self.displace(victim, may_demote);
+        }
+    }
+
+    /// Blocks. Call it several times a second.
+    pub fn upkeep(self: &Arc<Self>, timers: &mut Timers) {
+        self.keep_floor();
+        let wanted = std::mem::take(&mut *self.promotions.lock());
+        for key in wanted {
+            let in_use = self.accounts.lock().slot(key).map(|slot| slot.claims > 0);
+            match in_use {
+                Some(true) => drop(self.promotions.lock().insert(key)),
+                _ => self.claim_cached(key).iter().for_each(|claim| self.promote(claim)),
+            }
+        }
+        if timers.expired.elapsed() >= EXPIRE_EVERY {
+            timers.expired = Instant::now();
+            self.expire(Timestamp::now());
+        }
+        if timers.saved_usage.elapsed() >= SAVE_USAGE_EVERY {
+            timers.saved_usage = Instant::now();
+            self.save_usage();
+        }
+    }
+
+    fn expire(self: &Arc<Self>, now: Timestamp) {
+        if let Err(error) = self.unpin_where(|_, pin| pin.expires.is_some_and(|expiry| expiry <= now)) {
+            tracing::warn!(%error, "cannot remove expired pins");
+        }
+        if self.rules.classes().any(|class| self.rules.get(class).max_age.is_some()) {
+            let too_old = self.accounts.lock().keys_where(|slot| {
+                let age = now.since(Timestamp(slot.usage.admitted));
+                slot.disk.is_some() && !slot.pinned && self.rules.get(slot.class).max_age.is_some_and(|max| age > max)
+            });
+            too_old.into_iter().for_each(|key| self.forget(key));
+        }
+    }
+
+    /// Removes files from earlier mounts that the index does not know. `known` is in order.
+    pub(super) fn sweep(&self, known: &[FileId], first_new: FileId) {
+        for disk in &self.disks {
+            let is_stray = |id: &FileId| *id < first_new && known.binary_search(id).is_err();
+            disk.file_ids().filter(is_stray).for_each(|id| disk.remove(id));
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! RocksDB behind typed tables. No other module sees it.
+//!
+//! A mount has two catalogs. The *index* (listings, cached blocks) is disposable. The *journal*
+//! (pending writes, pins, jobs) is precious, and nothing here ever deletes it.
+
+mod table;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions, WriteOptions};
+use serde::de::DeserializeOwned;
+use tokio::task::block_in_place;
+
+pub use table::{Batch, Table, TableId};
+
+use crate::clock::boot_id;
+
+/// Covers the encoding of every table. Raise it with any change to a stored record.
+const FORMAT_VERSION: u32 = 1;
+const FORMAT: Table<u32> = Table::new(TableId::Format);
+/// Present once damage has been seen in an index, so that the next start rebuilds it.
+const DAMAGED_FILE: &str = "DAMAGED";
+/// Holds the boot's id while the catalog is open, and nothing once a write has failed.
+const RUNNING_FILE: &str = "RUNNING";
+const REOPEN_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CatalogError {
+    #[error("{path} has format {found}, and this tierfs reads up to {FORMAT_VERSION}: upgrade tierfs")]
+    Newer { path: PathBuf, found: u32 },
+    #[error("{path} is damaged: {reason}")]
+    Damaged { path: PathBuf, reason: String },
+    #[error("no space is left for {0}")]
+    Full(PathBuf),
+    #[error("cannot use {path}: {reason}")]
+    Failed { path: PathBuf, reason: String },
+}
+
+pub type Result<T> = std::result::Result<T, CatalogError>;
+
+pub struct Catalog {
+    path: PathBuf,
+    options: Options,
+    /// `None` after a failed reopening.
+    db: RwLock<Option<DB>>,
+    reopened: Mutex<Option<Instant>>,
+    lost_writes_earlier: bool,
+    write_failed: AtomicBool,
+}
+
+fn options(memory_bytes: u64) -> Options {
+    let mut tables = BlockBasedOptions::default();
+    tables.set_block_cache(&rocksdb::Cache::new_lru_cache(memory_bytes as usize / 2));
+    tables.set_cache_index_and_filter_blocks(true);
+    tables.set_bloom_filter(10.0, false);
+    let mut options = Options::default();
+    options.create_if_missing(true);
+    options.set_block_based_table_factory(&tables);
+    options.set_write_buffer_size(memory_bytes as usize / 4);
+    options.set_max_write_buffer_number(2);
+    options.set_target_file_size_base(memory_bytes / 4);
+    options.set_compression_type(DBCompressionType::Lz4);
+    options.set_max_open_files(256);
+    options.set_max_file_opening_threads(1);
+    options.set_manifest_preallocation_size(64 << 10);
+    options.set_log_level(LogLevel::Error);
+    options.set_keep_log_file_num(1);
+    options.set_stats_dump_period_sec(0);
+    options
+}
+
+impl Catalog {
+    /// Opens a catalog whose loss costs only time, and starts afresh if it is damaged.
+    pub fn open_index(path: &Path, memory_bytes: u64) -> Result<Self> {
+        if !path.join(DAMAGED_FILE).exists() {
+            match Self::open(path, memory_bytes) {
+                Err(error @ (CatalogError::Damaged { .. } | CatalogError::Failed { .. })) => {
+                    tracing::warn!(%error, "rebuilding the index");
+                }
+                other => return other,
+            }
+        }
+        Self::rebuild_index(path, memory_bytes)
+    }
+
+    pub fn rebuild_index(path: &Path, memory_bytes: u64) -> Result<Self> {
+        let failed = |error: std::io::Error| CatalogError::Failed { path: path.into(), reason: error.to_string() };
+        if path.exists() {
+            fs::remove_dir_all(path).map_err(failed)?;
+        }
+        Self::open(path, memory_bytes)
+    }
+
+    pub fn open(path: &Path, memory_bytes: u64) -> Result<Self> {
+        let running = path.join(RUNNING_FILE);
+        let catalog = Self {
+            path: path.into(),
+            options: options(memory_bytes),
+            db: RwLock::new(None),
+            reopened: Mutex::new(None),
+            lost_writes_earlier: fs::read_to_string(&running).is_ok_and(|boot| boot != boot_id()),
+            write_failed: false.into(),
+        };
+        *catalog.db.write() = Some(DB::open(&catalog.options, path).map_err(|error| catalog.explain(error))?);
+        match catalog.get(&FORMAT, b"")? {
+            Some(found) if found > FORMAT_VERSION => return Err(CatalogError::Newer { path: path.into(), found }),
+            Some(_) => {}
+            None => catalog.write_durably(Batch::default().put(&FORMAT, b"", &FORMAT_VERSION))?,
+        }
+        let marked = fs::write(&running, boot_id()).and_then(|()| fs::File::open(&running)?.sync_all());
+        marked.map_err(|error| CatalogError::Failed { path: path.into(), reason: error.to_string() })?;
+        Ok(catalog)
+    }
+
+    /// Whether the run before this one may have lost writes, to a power cut or a failing disk.
+    pub fn lost_writes_earlier(&self) -> bool {
+        self.lost_writes_earlier
+    }
+
+    /// Makes every write durable, and records a clean end.
+    pub fn close(&self) {
+        if self.sync().is_ok() && !self.write_failed.load(Relaxed) {
+            let _ = fs::remove_file(self.path.join(RUNNING_FILE));
+        }
+    }
+
+    fn explain(&self, error: rocksdb::Error) -> CatalogError {
+        let (path, kind, reason) = (self.path.clone(), error.kind(), error.into_string());
+        match kind {
+            ErrorKind::Corruption => self.damaged(reason),
+            _ if reason.contains("No space left") || reason.contains("quota exceeded") => CatalogError::Full(path),
+            _ => CatalogError::Failed { path, reason },
+        }
+    }
+
+    fn damaged(&self, reason: String) -> CatalogError {
+        let _ = fs::write(self.path.join(DAMAGED_FILE), &reason);
+        CatalogError::Damaged { path: self.path.clone(), reason }
+    }
+
+    fn decode<V: DeserializeOwned>(&self, bytes: &[u8]) -> Result<V> {
+        postcard::from_bytes(bytes).map_err(|error| self.damaged(format!("unreadable record: {error}")))
+    }
+
+    fn with_db<T>(&self, work: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
+        let closed = || CatalogError::Full(self.path.clone());
+        block_in_place(|| work(self.db.read().as_ref().ok_or_else(closed)?))
+    }
+
+    pub fn get<V: DeserializeOwned>(&self, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
+        self.with_db(|db| {
+            let value = db.get_pinned(table.key(key)).map_err(|error| self.explain(error))?;
+            value.map(|bytes| self.decode(&bytes)).transpose()
+        })
+    }
+
+    /// Visits, in order, the rows whose keys start with `prefix` and are at least `from`, until
+    /// `visit` returns false. `visit` must not write to this catalog.
+    pub fn scan<V: DeserializeOwned>(
+        &self,
+        table: &Table<V>,
+        prefix: &[u8],
+        from: &[u8],
+        mut visit: impl FnMut(&[u8], V) -> bool,
+    ) -> Result<()> {
+        self.with_db(|db| {
+            let mut bounds = ReadOptions::default();
+            bounds.set_iterate_range(rocksdb::PrefixRange(table.key(prefix)));
+            let mut rows = db.raw_iterator_opt(bounds);
+            rows.seek(table.key(from.max(prefix)));
+            while let Some((key, value)) = rows.item()
+                && visit(&key[1..], self.decode(value)?)
+            {
+                rows.next();
+            }
+            rows.status().map_err(|error| self.explain(error))
+        })
+    }
+
+    /// Every row under `prefix`, for tables that are known to fit in memory.
+    pub fn rows<V: DeserializeOwned>(&self, table: &Table<V>, prefix: &[u8]) -> Result<Vec<(Vec<u8>, V)>> {
+        let mut rows = Vec::new();
+        self.scan(table, prefix, prefix, |key, value| {
+            rows.push((key.to_vec(), value));
+            true
+        })?;
+        Ok(rows)
+    }
+
+    /// Survives a crash of the daemon, but maybe not a power cut.
+    pub fn write(&self, batch: &Batch) -> Result<()> {
+        self.write_with(batch, false)
+    }
+
+    /// Survives a power cut, and so does every earlier write.
+    pub fn write_durably(&self, batch: &Batch) -> Result<()> {
+        self.write_with(batch, true)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.write_durably(Batch::default().put(&FORMAT, b"", &FORMAT_VERSION))
+    }
+
+    fn write_with(&self, batch: &Batch, sync: bool) -> Result<()> {
+        if batch.0.is_empty() {
+            return Ok(());
+        }
+        let mut options = WriteOptions::default();
+        options.set_sync(sync);
+        let attempt = || {
+            let copy = rocksdb::WriteBatch::from_data(batch.0.data());
+            self.with_db(|db| db.write_opt(copy, &options).map_err(|error| self.explain(error)))
+        };
+        attempt().or_else(|error| if self.reopen_if_due() { attempt() } else { Err(error) }).inspect_err(|error| {
+            if !self.write_failed.swap(true, Relaxed) {
+                tracing::warn!(%error, "a catalog write failed");
+                let _ = fs::write(self.path.join(RUNNING_FILE), "");
+            }
+        })
+    }
+
+    fn reopen_if_due(&self) -> bool {
+        let mut reopened = self.reopened.lock();
+        if reopened.is_some_and(|at| at.elapsed() < REOPEN_EVERY) {
+            return false;
+        }
+        *reopened = Some(Instant::now());
+        // Closing a catalog that cannot be opened again would end its reads too.
+        let has_room = rustix::fs::statvfs(&self.path).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 4 << 20);
+        has_room && self.reopen()
+    }
+
+    /// After one failed write RocksDB refuses all others, until it is opened again.
+    pub fn reopen(&self) -> bool {
+        block_in_place(|| {
+            let mut db = self.db.write();
+            *db = None;
+            *db = DB::open(&self.options, &self.path).ok();
+            db.is_some()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused_and_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(folder.path(), 1 << 20).unwrap();
+        catalog.write(Batch::default().put(&FORMAT, b"", &(FORMAT_VERSION + 1))).unwrap();
+        drop(catalog);
+        for _ in 0..2 {
+            let error = Catalog::open_index(folder.path(), 1 << 20).err().unwrap();
+            assert!(error.to_string().contains("upgrade tierfs"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The command line's shape.
+
+use std::path::PathBuf;
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::config::{Options, Rate, Span};
+
+/// Mounts object-store buckets through a persistent, verified local cache.
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 done, 1 not done or the check failed, 2 wrong usage.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Report as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Mount a bucket or folder, and return once it serves
+    #[command(after_help = "Every flag is also a key in the config file, and a variable such as TIERFS_CACHE_SIZE.")]
+    Mount(Box<MountArgs>),
+    /// Upload what is pending, then unmount
+    #[command(visible_alias = "umount")]
+    Unmount {
+        mountpoint: PathBuf,
+        /// Unmount even if it is busy, and leave pending uploads for the next mount
+        #[arg(long)]
+        force: bool,
+    },
+    /// Show how much of a tree is cached, and how its mount is doing
+    Status {
+        /// [default: every mount, with no tree counted]
+        path: Option<PathBuf>,
+        /// Stop counting the tree after this long
+        #[arg(long, value_name = "DURATION", default_value = "10s")]
+        scan_time: Span,
+    },
+    /// Fetch files into the cache; exit 0 once all are cached and checked
+    #[command(visible_aliases = ["warmup", "prefetch"])]
+    Warm(WarmArgs),
+    /// Warm trees, keep them from eviction, and freeze their listings
+    Pin {
+        #[arg(required = true)]
+        paths: Vec<PathBuf>,
+        /// Unpin by itself after this long
+        #[arg(long = "for", visible_alias = "expire", value_name = "DURATION")]
+        duration: Option<Span>,
+        /// Return at once; see `tierfs jobs`
+        #[arg(long)]
+        background: bool,
+    },
+    /// Remove the pins at or below these paths
+    Unpin(Paths),
+    /// Drop files from the cache; the store is not touched
+    Evict(Paths),
+    /// Ask the store again about these trees, pinned or not
+    Refresh(Paths),
+    /// List warm-up jobs, or wait for or cancel one
+    Jobs {
+        mountpoint: PathBuf,
+        #[command(subcommand)]
+        action: Option<JobAction>,
+    },
+    /// Exit 0 once every earlier write below PATH is in the store
+    Sync { path: PathBuf },
+    /// List what is not in the store yet, or resolve what is stuck
+    Uploads {
+        path: PathBuf,
+        #[command(subcommand)]
+        action: Option<UploadAction>,
+    },
+}
+
+#[derive(Args)]
+pub struct Paths {
+    #[arg(required = true)]
+    pub paths: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct MountArgs {
+    /// A TOML file of settings; it can put several sources under one mount point
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args, Default)]
+pub struct WarmArgs {
+    /// Files or folders in one mount
+    #[arg(required_unless_present = "from_file")]
+    pub paths: Vec<PathBuf>,
+    /// One path a line: absolute, relative to PATH, or a store URL. `-` is standard input
+    #[arg(long, value_name = "LIST")]
+    pub from_file: Option<PathBuf>,
+    /// Only files that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<String>,
+    /// No files that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<String>,
+    /// List the trees and fetch no data
+    #[arg(long, group = "mode")]
+    pub metadata_only: bool,
+    /// Fetch nothing; exit 0 only if all of it is cached
+    #[arg(long, group = "mode", conflicts_with = "pin")]
+    pub check: bool,
+    /// Report the size, whether it fits, and the requests it takes
+    #[arg(long, group = "mode")]
+    pub dry_run: bool,
+    /// Keep a window ahead of readers, in LIST's order
+    #[arg(long, group = "mode", requires = "from_file", conflicts_with = "pin")]
+    pub follow: bool,
+    /// Also pin it
+    #[arg(long)]
+    pub pin: bool,
+    /// Unpin by itself after this long
+    #[arg(long, value_name = "DURATION", requires = "pin")]
+    pub pin_for: Option<Span>,
+    /// Return at once; see `tierfs jobs`
+    #[arg(long)]
+    pub background: bool,
+    /// For example 100MB/s
+    #[arg(long, value_name = "RATE")]
+    pub bandwidth: Option<Rate>,
+}
+
+#[derive(Subcommand)]
+pub enum JobAction {
+    /// Wait until a job ends, and exit as it would have
+    Wait { id: u64 },
+    /// Stop a job; what it has fetched stays cached
+    Cancel { id: u64 },
+}
+
+#[derive(Subcommand)]
+pub enum UploadAction {
+    /// Upload stuck files as they are, over whatever the store has
+    Retry,
+    /// Copy the bytes of stuck files into a folder
+    Save { folder: PathBuf },
+    /// Drop stuck changes, so that the mount shows what the store has
+    Discard,
+}
+
+pub fn parse() -> Cli {
+    let with_variable = |arg: clap::Arg| {
+        let name = format!("TIERFS_{}", arg.get_id().as_str().to_uppercase());
+        // An empty variable counts as unset.
+        if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) { arg.env(name).hide_env(true) } else { arg }
+    };
+    let command = Cli::command().mut_subcommand("mount", |mount| mount.mut_args(with_variable));
+    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}

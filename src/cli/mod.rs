@@ -1,0 +1,52 @@
+//! The command line: arguments in, reports and an exit status out.
+
+mod args;
+mod mount;
+mod output;
+mod status;
+mod target;
+mod trees;
+mod uploads;
+mod warm;
+
+use std::process::ExitCode;
+
+use args::{Cli, Command, WarmArgs};
+use output::{Output, complain};
+
+/// True if the command did all that was asked. If not, it has said why.
+type Outcome = anyhow::Result<bool>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+fn dispatch(command: Command, output: Output) -> Outcome {
+    match command {
+        Command::Mount(args) => mount::mount(*args),
+        Command::Unmount { mountpoint, force } => uploads::unmount(&mountpoint, force, output),
+        Command::Status { path, scan_time } => status::status(path.as_deref(), scan_time.0, output),
+        Command::Warm(args) => warm::warm(args, output),
+        Command::Pin { paths, duration, background } => {
+            warm::warm(WarmArgs { paths, pin: true, pin_for: duration, background, ..WarmArgs::default() }, output)
+        }
+        Command::Unpin(args) => trees::unpin(&args.paths, output),
+        Command::Evict(args) => trees::evict(&args.paths, output),
+        Command::Refresh(args) => trees::refresh(&args.paths, output),
+        Command::Jobs { mountpoint, action } => warm::jobs(&mountpoint, action, output),
+        Command::Sync { path } => uploads::sync(&path, output),
+        Command::Uploads { path, action } => uploads::uploads(&path, action, output),
+    }
+}
+
+/// Runs the `tierfs` command with this process's arguments.
+pub fn run() -> ExitCode {
+    let Cli { command, json } = args::parse();
+    match dispatch(command, Output { json }) {
+        Ok(done) => ExitCode::from(u8::from(!done)),
+        Err(error) => {
+            complain(format!("{error:#}"));
+            ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! `mount`: in the foreground, or as a child that says when it serves.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, anyhow};
+
+use super::args::MountArgs;
+use super::output::complain;
+use super::{Outcome, UsageError};
+use crate::{config, daemon};
+
+/// Set for the child. Its standard output is then a pipe that takes one line of JSON.
+const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
+/// These are read again later, when the daemon has left its working folder.
+const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
+
+fn settings(MountArgs { config, mut options }: MountArgs) -> Result<config::Settings, config::ConfigError> {
+    let Some(path) = config else { return options.settings() };
+    let from_file = config::read_file(&path)?;
+    // The file names the sources, so a lone argument is the mount point.
+    if options.mountpoint.is_none() && (from_file.source.is_some() || from_file.sources.is_some()) {
+        options.mountpoint = options.source.take_if(|word| !word.contains("://")).map(Into::into);
+    }
+    options.or(from_file).settings()
+}
+
+fn tell_parent(outcome: Result<(), String>) {
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
+}
+
+pub fn mount(args: MountArgs) -> Outcome {
+    let settings = settings(args).map_err(|error| UsageError(error.to_string()))?;
+    let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
+    if !is_child && !settings.foreground {
+        return start_child(&settings);
+    }
+    if is_child {
+        let _ = rustix::process::setsid();
+        let _ = std::env::set_current_dir("/");
+    }
+    let on_ready = || {
+        if is_child {
+            tell_parent(Ok(()));
+        }
+    };
+    match daemon::run(settings, is_child, on_ready) {
+        Ok(drained) => daemon::exit((!drained).into()),
+        Err(error) if is_child => tell_parent(Err(format!("{error:#}"))),
+        Err(error) => complain(format!("{error:#}")),
+    }
+    daemon::exit(1)
+}
+
+fn start_child(settings: &config::Settings) -> Outcome {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
+    for name in PATH_VARIABLES {
+        let relative = std::env::var_os(name).filter(|path| !path.as_encoded_bytes().starts_with(b"~"));
+        command.envs(relative.and_then(|path| std::path::absolute(path).ok()).map(|path| (name, path)));
+    }
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot start the daemon")?;
+    let mut line = String::new();
+    BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
+    let log = settings.mount.cache_dir.join(daemon::LOG_FILE);
+    let outcome: Result<(), String> = serde_json::from_str(&line)
+        .unwrap_or_else(|_| Err(format!("the daemon died while starting; see {}", log.display())));
+    if outcome.is_err() {
+        child.wait()?;
+    }
+    outcome.map(|()| true).map_err(|error| anyhow!(error))
+}

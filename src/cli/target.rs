@@ -1,0 +1,43 @@
+//! Finds the daemon behind a path.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::de::DeserializeOwned;
+
+use crate::control::protocol::Request;
+use crate::control::{ControlError, Sent};
+use crate::fuse::table::{self, MountedAt};
+
+pub struct Target {
+    pub mount: MountedAt,
+    /// As the user would write it.
+    pub resolved: PathBuf,
+    /// From the root of the mounted filesystem.
+    pub path: String,
+}
+
+impl Target {
+    pub fn find(path: &Path) -> anyhow::Result<Self> {
+        let resolved = table::resolve(path).with_context(|| format!("cannot use the path {path:?}"))?;
+        let holding = table::mounts().into_iter().filter(|mount| resolved.starts_with(&mount.mountpoint));
+        let mount = holding.max_by_key(|mount| mount.mountpoint.as_os_str().len());
+        let mount = mount.with_context(|| format!("{} is not in a tierfs mount", path.display()))?;
+        let inside = mount.subtree.join(resolved.strip_prefix(&mount.mountpoint)?);
+        let path = inside
+            .to_str()
+            .with_context(|| format!("{path:?} is not UTF-8, so it is not in the mount"))?
+            .trim_matches('/')
+            .to_owned();
+        Ok(Self { mount, resolved, path })
+    }
+
+    pub fn send(&self, request: &Request, list: Option<&mut dyn Read>) -> Result<Sent, ControlError> {
+        Sent::new(&self.mount.cache_dir, request, list)
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> anyhow::Result<T> {
+        self.send(request, None).and_then(Sent::answer).with_context(|| self.resolved.display().to_string())
+    }
+}

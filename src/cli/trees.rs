@@ -1,0 +1,53 @@
+//! `unpin`, `evict` and `refresh`.
+
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::Outcome;
+use super::output::{Output, complain, counted, size};
+use super::target::Target;
+use crate::cache::Evicted;
+use crate::control::protocol::Request;
+
+/// Every path is found before any is acted on.
+fn ask_each<T: DeserializeOwned>(paths: &[PathBuf], request: fn(String) -> Request) -> anyhow::Result<Vec<T>> {
+    let targets = paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    targets.iter().map(|target| target.ask(&request(target.path.clone()))).collect()
+}
+
+pub fn unpin(paths: &[PathBuf], output: Output) -> Outcome {
+    let pins: u64 = ask_each::<u64>(paths, Request::Unpin)?.iter().sum();
+    output.report(&json!({ "removed_pins": pins }), || vec![format!("removed {}", counted(pins, "pin"))]);
+    Ok(true)
+}
+
+pub fn refresh(paths: &[PathBuf], output: Output) -> Outcome {
+    let folders: u64 = ask_each::<u64>(paths, Request::Refresh)?.iter().sum();
+    output.report(&json!({ "listed_folders": folders }), || {
+        vec![format!("refreshed; listed {} again", counted(folders, "folder"))]
+    });
+    Ok(true)
+}
+
+pub fn evict(paths: &[PathBuf], output: Output) -> Outcome {
+    let each: Vec<Evicted> = ask_each(paths, Request::Evict)?;
+    let sum = |figure: fn(&Evicted) -> u64| each.iter().map(figure).sum();
+    let all = Evicted {
+        files: sum(|it| it.files),
+        bytes: sum(|it| it.bytes),
+        pinned_files: sum(|it| it.pinned_files),
+        open_files: sum(|it| it.open_files),
+    };
+    let later = if all.open_files > 0 {
+        format!("; {} will go once closed", counted(all.open_files, "open file"))
+    } else {
+        String::new()
+    };
+    output.report(&all, || vec![format!("evicted {} ({}){later}", counted(all.files, "file"), size(all.bytes))]);
+    if all.pinned_files > 0 {
+        complain(format!("kept {}; `tierfs unpin` first", counted(all.pinned_files, "pinned file")));
+    }
+    Ok(all.pinned_files == 0)
+}

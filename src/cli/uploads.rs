@@ -1,0 +1,162 @@
+//! `sync`, `unmount` and `uploads`.
+
+use std::fs::{self, File};
+use std::io::IsTerminal;
+use std::path::Path;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+
+use super::Outcome;
+use super::args::UploadAction;
+use super::output::{Output, complain, counted, progress_bar, size, word};
+use super::target::Target;
+use crate::control::ControlError;
+use crate::control::protocol::{Backlog, Request, Status};
+use crate::fuse::table;
+use crate::write::{Action, Pending};
+
+const NAMED_LEFTOVERS: usize = 50;
+
+pub fn summary(backlog: &Backlog) -> String {
+    let pending = match backlog.pending_uploads {
+        0 => "none pending".into(),
+        count => format!("{count} pending ({})", size(backlog.pending_upload_bytes)),
+    };
+    let troubles = [
+        (backlog.failed_uploads, "failing"),
+        (backlog.conflicts, "in conflict"),
+        (backlog.interrupted_uploads, "interrupted"),
+    ];
+    let troubles = troubles.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+    let scratch = (backlog.scratch_bytes > 0).then(|| format!("{} of scratch", size(backlog.scratch_bytes)));
+    std::iter::once(pending).chain(troubles).chain(scratch).collect::<Vec<_>>().join(", ")
+}
+
+pub fn one_line(it: &Pending) -> String {
+    let what = if it.action == Action::Upload { size(it.bytes) } else { word(it.action) };
+    let waiting = it.waiting_for.as_ref().map(|other| format!("it waits for {other}"));
+    let why = it.reason.clone().or(waiting).map(|why| format!(": {why}")).unwrap_or_default();
+    format!(
+        "{} ({what}) is {}{why}",
+        it.path,
+        if word(it.state) == "conflict" { "in conflict".into() } else { word(it.state) }
+    )
+}
+
+/// Returns what could not be sent, having named it.
+fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
+    let mut bar = None;
+    if std::io::stderr().is_terminal() {
+        let status: Status = target.ask(&Request::Status { path: path.to_owned(), scan_millis: None })?;
+        let before = status.counters.get("uploaded_bytes").copied().unwrap_or(0);
+        bar = Some((progress_bar(status.backlog.pending_upload_bytes).with_message("uploading"), before));
+    }
+    let (sender, outcome) = std::sync::mpsc::channel();
+    let left: anyhow::Result<Backlog> = std::thread::scope(|scope| {
+        scope.spawn(move || sender.send(target.ask(&Request::Sync(path.to_owned()))));
+        loop {
+            match (outcome.recv_timeout(Duration::from_millis(100)), &bar) {
+                (Err(RecvTimeoutError::Timeout), Some((bar, before))) => {
+                    bar.set_position(target.ask::<u64>(&Request::UploadedBytes)? - before)
+                }
+                (Err(RecvTimeoutError::Timeout), None) => {}
+                (outcome, _) => return outcome?,
+            }
+        }
+    });
+    bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
+    left.inspect(name_leftovers)
+}
+
+fn name_leftovers(left: &Backlog) {
+    left.uploads.iter().take(NAMED_LEFTOVERS).for_each(|it| complain(one_line(it)));
+    if left.pending_uploads > 0 {
+        complain(format!("not in the store: {}; see `tierfs uploads --help`", counted(left.pending_uploads, "change")));
+    }
+}
+
+pub fn sync(path: &Path, output: Output) -> Outcome {
+    let target = Target::find(path)?;
+    let left = drain(&target, &target.path)?;
+    output.report(&left, Vec::new);
+    Ok(left.pending_uploads == 0)
+}
+
+pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> Outcome {
+    let target = Target::find(mountpoint)?;
+    let mountpoint = &target.mount.mountpoint;
+    ensure!(
+        target.resolved == *mountpoint,
+        "{} is not a mount point; its mount is at {}",
+        target.resolved.display(),
+        mountpoint.display()
+    );
+    let unmount = |lazily| {
+        table::unmount(mountpoint, lazily).with_context(|| {
+            format!("cannot unmount {} (--force unmounts it even if it is busy)", mountpoint.display())
+        })
+    };
+    if let Err(ControlError::Dead) = target.send(&Request::UploadedBytes, None) {
+        complain("its daemon was not running; the next mount resumes whatever was pending");
+        return unmount(true).map(|()| true);
+    }
+    if !force && drain(&target, "")?.pending_uploads > 0 {
+        complain("still mounted; --force unmounts, and leaves them for the next mount");
+        return Ok(false);
+    }
+    let leaving = target.send(&Request::Leave { now: force }, None)?;
+    if !force {
+        unmount(false)?;
+        // A bind mount or a container keeps the filesystem, and so the daemon, alive.
+        if !leaving.is_answered_within(Duration::from_secs(5))
+            && target.ask::<Backlog>(&Request::Uploads(String::new())).is_ok_and(|it| it.pending_uploads == 0)
+        {
+            return Ok(true);
+        }
+    }
+    let left = match leaving.answer::<Backlog>() {
+        // It was gone before it had read the request.
+        Err(ControlError::Dead) => Backlog::default(),
+        other => other?,
+    };
+    name_leftovers(&left);
+    output.report(&left, Vec::new);
+    Ok(force || left.pending_uploads == 0)
+}
+
+pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Outcome {
+    let target = Target::find(path)?;
+    let list = || target.ask::<Backlog>(&Request::Uploads(target.path.clone()));
+    let (verb, count): (&str, u64) = match &action {
+        None => {
+            let backlog = list()?;
+            output.report(&backlog, || backlog.uploads.iter().map(one_line).chain([summary(&backlog)]).collect());
+            return Ok(true);
+        }
+        Some(UploadAction::Retry) => ("retried", target.ask(&Request::Retry(target.path.clone()))?),
+        Some(UploadAction::Discard) => ("discarded", target.ask(&Request::Discard(target.path.clone()))?),
+        Some(UploadAction::Save { folder }) => ("saved", save(&list()?, &target.path, folder)?),
+    };
+    let is_sent = !matches!(action, Some(UploadAction::Retry)) || drain(&target, &target.path)?.pending_uploads == 0;
+    output.report(&json!({ verb: count }), || vec![format!("{verb} {}", counted(count, "change"))]);
+    Ok(is_sent)
+}
+
+/// Keeps each file's path from the mount point, and overwrites nothing.
+fn save(backlog: &Backlog, named: &str, folder: &Path) -> anyhow::Result<u64> {
+    let mut saved = 0;
+    for it in backlog.uploads.iter().filter(|it| it.reason.is_some() || it.path == named) {
+        let (Some(staged), copy) = (&it.staged_file, folder.join(&it.path)) else { continue };
+        let write = || {
+            copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let (mut from, mut to) = (File::open(staged)?, File::create_new(&copy)?);
+            std::io::copy(&mut from, &mut to).and_then(|_| to.sync_all())
+        };
+        write().with_context(|| format!("cannot save {}", copy.display()))?;
+        saved += 1;
+    }
+    Ok(saved)
+}

@@ -1,0 +1,189 @@
+//! `warm`, `pin` and `jobs`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::Context;
+
+use super::args::{JobAction, WarmArgs};
+use super::output::{Output, complain, counted, progress_bar, size, word};
+use super::target::Target;
+use super::{Outcome, UsageError};
+use crate::clock::Timestamp;
+use crate::config::as_text;
+use crate::control::protocol::Request;
+use crate::globs::Globs;
+use crate::jobs::{JobId, Mode, Report, Spec, State};
+
+const POLL_MILLIS: u64 = 100;
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Ctrl-C then cancels the job, which would otherwise go on in the daemon. A second one kills us.
+fn catch_interrupt() {
+    extern "C" fn note(_: libc::c_int) {
+        INTERRUPTED.store(true, Relaxed);
+        // SAFETY: signal() is async-signal-safe.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+    }
+    // SAFETY: the handler only stores to an atomic and calls signal().
+    unsafe { libc::signal(libc::SIGINT, note as *const () as libc::sighandler_t) };
+}
+
+fn open_list(path: &Path) -> anyhow::Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(as_text(std::io::stdin())));
+    }
+    let file = File::open(path).and_then(|file| {
+        if file.metadata()?.is_dir() { Err(std::io::ErrorKind::IsADirectory.into()) } else { Ok(file) }
+    });
+    Ok(Box::new(as_text(file.with_context(|| format!("cannot read the list {}", path.display()))?)))
+}
+
+/// The ways in which a list may spell the mount: as the kernel has it, and as the user typed it.
+fn spellings(target: &Target, typed: &Path) -> Vec<(String, String)> {
+    let text = |path: &Path| path.to_string_lossy().trim_end_matches('/').to_owned();
+    let mut spellings = vec![(text(&target.mount.mountpoint), text(&target.mount.subtree))];
+    for folder in std::path::absolute(typed).iter().flat_map(|typed| typed.ancestors()) {
+        spellings
+            .extend(Target::find(folder).ok().filter(|it| it.mount == target.mount).map(|it| (text(folder), it.path)));
+    }
+    spellings
+}
+
+pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
+    if args.paths.is_empty() {
+        args.paths.push(PathBuf::from("."));
+    }
+    if args.from_file.is_some() && args.paths.len() > 1 {
+        return Err(UsageError("--from-file takes one PATH, which its relative lines start from".into()).into());
+    }
+    Globs::new(&args.include).and(Globs::new(&args.exclude)).map_err(|error| UsageError(error.to_string()))?;
+    let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    let target = &targets[0];
+    if targets.iter().any(|other| other.mount.cache_dir != target.mount.cache_dir) {
+        return Err(UsageError("these paths are in different mounts; warm each mount by itself".into()).into());
+    }
+    let modes = [
+        (args.check, Mode::Check),
+        (args.dry_run, Mode::DryRun),
+        (args.metadata_only, Mode::MetadataOnly),
+        (args.follow, Mode::Follow),
+    ];
+    let spec = Spec {
+        mode: modes.into_iter().find(|mode| mode.0).map_or(Mode::Warm, |mode| mode.1),
+        paths: targets.iter().map(|target| target.path.clone()).collect(),
+        has_list: args.from_file.is_some(),
+        spellings: spellings(target, &args.paths[0]),
+        include: args.include,
+        exclude: args.exclude,
+        pin: args.pin,
+        pin_expires: args.pin_for.map(|span| Timestamp::now().plus(span.0)),
+        bytes_per_second: args.bandwidth.map(|rate| rate.0),
+    };
+    let mut list = args.from_file.as_deref().map(open_list).transpose()?;
+    let sent = target.send(&Request::Submit(spec), list.as_mut().map(|list| list as &mut dyn Read));
+    let report: Report = sent.and_then(|sent| sent.answer()).with_context(|| target.resolved.display().to_string())?;
+    if args.background {
+        output.report(&report, || vec![format!("started job {}", report.id.0)]);
+        return Ok(true);
+    }
+    catch_interrupt();
+    wait(target, report.id, output)
+}
+
+fn wait(target: &Target, id: JobId, output: Output) -> Outcome {
+    let bar = progress_bar(0);
+    let report = loop {
+        let request = if INTERRUPTED.load(Relaxed) {
+            Request::CancelJob(id)
+        } else {
+            Request::WaitForJob { id, millis: POLL_MILLIS }
+        };
+        let report: Report = target.ask(&request).inspect_err(|_| bar.finish_and_clear())?;
+        if report.state.has_ended() {
+            break report;
+        }
+        bar.set_length(report.bytes);
+        bar.set_position(report.done_bytes);
+        bar.set_message(match report.state {
+            State::Listing => format!("listing, {}", counted(report.files, "file")),
+            _ => format!("{}/{} files", report.done_files, report.files),
+        });
+    };
+    bar.finish_and_clear();
+    for problem in &report.missing {
+        let line = problem.line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        complain(format!("{line}{}: {}", problem.path, problem.reason));
+    }
+    if let more @ 1.. = report.missing_count - report.missing.len() as u64 {
+        complain(format!("and {more} more"));
+    }
+    report.error.iter().for_each(complain);
+    output.report(&report, || summary(&report).into_iter().collect());
+    Ok(report.state == State::Done && (report.mode != Mode::DryRun || report.fits))
+}
+
+fn summary(report: &Report) -> Option<String> {
+    let (all, to_fetch) = (
+        format!("{} ({})", counted(report.files, "file"), size(report.bytes)),
+        report.bytes - report.already_cached_bytes,
+    );
+    let some = format!("{} of {all}", report.done_files);
+    Some(match (report.state, report.mode) {
+        (State::Cancelled, _) => format!("cancelled after {some}; what was fetched stays cached"),
+        (State::Failed, _) if report.error.is_some() && report.done_files == 0 => return None,
+        (_, Mode::MetadataOnly) => format!("listed {all} in {:.1} s", report.seconds),
+        (_, Mode::DryRun) => {
+            let verdict = if report.fits { "fits" } else { "does not fit" };
+            let (needed, available, requests) =
+                (size(report.needed_bytes), size(report.available_bytes), counted(report.requests, "request"));
+            format!(
+                "{all}, {} of it to fetch in {requests}; it {verdict}: it needs {needed} of the cache's {available}",
+                size(to_fetch)
+            )
+        }
+        (_, Mode::Follow) => format!("fetched {some} ahead of the readers"),
+        (State::Done, Mode::Check) => format!("{all} cached and checked"),
+        (State::Done, Mode::Warm) => {
+            let (pinned, rate) =
+                (if report.pin { ", pinned" } else { "" }, (to_fetch as f64 / report.seconds.max(0.001)) as u64);
+            format!(
+                "{all} cached{pinned} and checked; fetched {} in {:.1} s ({}/s)",
+                size(to_fetch),
+                report.seconds,
+                size(rate)
+            )
+        }
+        _ => format!("{some} cached and checked; {} missing", report.missing_count),
+    })
+}
+
+pub fn one_line(job: &Report) -> String {
+    let paths: Vec<String> = job.paths.iter().map(|path| format!("/{path}")).collect();
+    let (mode, progress) = (
+        if job.pin { "pin".into() } else { word(job.mode) },
+        format!("{} of {}", size(job.done_bytes), size(job.bytes)),
+    );
+    let error = job.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+    format!("{:<4} {:<9} {mode} {}, {progress}{error}", job.id.0, word(job.state), paths.join(" "))
+}
+
+pub fn jobs(mountpoint: &Path, action: Option<JobAction>, output: Output) -> Outcome {
+    let target = Target::find(mountpoint)?;
+    match action {
+        Some(JobAction::Wait { id }) => return wait(&target, JobId(id), output),
+        Some(JobAction::Cancel { id }) => {
+            let report: Report = target.ask(&Request::CancelJob(JobId(id)))?;
+            output.report(&report, || vec![one_line(&report)]);
+        }
+        None => {
+            let reports: Vec<Report> = target.ask(&Request::Jobs)?;
+            output.report(&reports, || {
+                if reports.is_empty() { vec!["no jobs".into()] } else { reports.iter().map(one_line).collect() }
+            });
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,67 @@
+//! Wall-clock time in a form that can be stored and compared across mounts.
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
+
+/// Nanoseconds since 1970. Arithmetic saturates, so `Duration::MAX` works as "forever".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Timestamp(pub i64);
+
+impl Timestamp {
+    pub const LONG_AGO: Self = Self(i64::MIN);
+
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    pub fn from_parts(seconds: i64, nanos: i64) -> Self {
+        Self(seconds.saturating_mul(NANOS_PER_SECOND).saturating_add(nanos))
+    }
+
+    pub fn seconds(self) -> i64 {
+        self.0.div_euclid(NANOS_PER_SECOND)
+    }
+
+    pub fn subsec_nanos(self) -> i64 {
+        self.0.rem_euclid(NANOS_PER_SECOND)
+    }
+
+    pub fn plus(self, span: Duration) -> Self {
+        Self(i64::try_from(span.as_nanos()).map_or(i64::MAX, |nanos| self.0.saturating_add(nanos)))
+    }
+
+    /// Zero if `earlier` is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        match time.duration_since(UNIX_EPOCH) {
+            Ok(after) => Self(0).plus(after),
+            Err(before) => Self(-Self(0).plus(before.duration()).0),
+        }
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        let span = Duration::from_nanos(time.0.unsigned_abs());
+        if time.0 < 0 { UNIX_EPOCH - span } else { UNIX_EPOCH + span }
+    }
+}
+
+/// Changes at every boot. Bytes that were never synced can be trusted only while it is the same.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| {
+        fail::fail_point!("rebooted", |id: Option<String>| id.unwrap_or_default());
+        // With no way to tell, every start counts as a reboot.
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| fastrand::u64(..).to_string())
+    });
+    &ID
+}

@@ -1,0 +1,34 @@
+//! How `--memory` is shared out.
+
+pub const LEAST_MEMORY_BYTES: u64 = 128 << 20;
+/// The program, its threads and its connections' fixed costs.
+const BASE_BYTES: u64 = 48 << 20;
+/// A cached file's slot, its place in a queue, and the history of two files.
+const BYTES_PER_CACHED_FILE: u64 = 400;
+
+#[derive(Clone, Copy)]
+pub struct MemoryPlan {
+    pub downloads: u64,
+    pub blocks: u64,
+    pub uploads: u64,
+    pub names: u64,
+    pub index: u64,
+    pub journal: u64,
+    pub max_cached_files: usize,
+}
+
+impl MemoryPlan {
+    pub fn new(total: u64) -> Self {
+        let share = |sixty_fourths: u64| (total - BASE_BYTES) / 64 * sixty_fourths;
+        Self {
+            downloads: share(10),
+            blocks: share(9),
+            uploads: share(9),
+            names: share(2),
+            index: share(2),
+            // Small, so that its log is trimmed often: it shares a disk with the files being written.
+            journal: 2 << 20,
+            max_cached_files: (share(32) / BYTES_PER_CACHED_FILE) as usize,
+        }
+    }
+}

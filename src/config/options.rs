@@ -1,0 +1,229 @@
+//! Every setting of a mount, as given. One struct serves flags, `TIERFS_*` variables and the file.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Deserializer};
+
+use super::values::{Permissions, Rate, Size, SizeOrShare, Span};
+use crate::cache::{Eviction, Tier, Verify};
+use crate::write::Durability;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AttributeSource {
+    Listing,
+    Object,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Prefetch {
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Passthrough {
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Default, Args, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Options {
+    /// s3://bucket/prefix, gs://…, az://…, file:///dir or a plain folder
+    pub source: Option<String>,
+    /// An existing folder
+    pub mountpoint: Option<PathBuf>,
+    /// Stay in the foreground, and log to standard error
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
+    pub foreground: Option<bool>,
+    /// error, warn, info, debug, or a tracing filter [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<String>,
+    /// A size, or a share of the machine's memory [default: 1GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<SizeOrShare>,
+
+    /// The server, for stores other than AWS, Google and Azure
+    #[arg(long, value_name = "URL", help_heading = "Store")]
+    pub endpoint_url: Option<String>,
+    /// [default: found from the bucket]
+    #[arg(long, help_heading = "Store")]
+    pub region: Option<String>,
+    /// A profile in ~/.aws
+    #[arg(long, help_heading = "Store")]
+    pub profile: Option<String>,
+    /// Use no credentials
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Store")]
+    pub no_sign_request: Option<bool>,
+    /// Stands for the endpoint in cache keys, where one store has several addresses
+    #[arg(long, value_name = "NAME", help_heading = "Store")]
+    pub store_identity: Option<String>,
+    /// How long a failing request is retried [default: 60s]
+    #[arg(long, value_name = "DURATION", help_heading = "Store")]
+    pub store_timeout: Option<Span>,
+    /// For example 100MB/s
+    #[arg(long, value_name = "RATE", help_heading = "Store")]
+    pub download_limit: Option<Rate>,
+    /// For example 100MB/s
+    #[arg(long, value_name = "RATE", help_heading = "Store")]
+    pub upload_limit: Option<Rate>,
+
+    /// Repeat it for several disks [default: a folder per mount in ~/.cache/tierfs]
+    #[arg(long, value_name = "DIR", help_heading = "Cache")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub cache_dir: Option<Vec<PathBuf>>,
+    /// A size, or a share of the disk [default: half of the free space]
+    #[arg(long, value_name = "SIZE", help_heading = "Cache")]
+    pub cache_size: Option<SizeOrShare>,
+    /// A slower, larger disk that takes what the cache evicts; may be repeated
+    #[arg(long, value_name = "DIR", help_heading = "Cache")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub warm_tier_dir: Option<Vec<PathBuf>>,
+    /// Like --cache-size, for the warm tier
+    #[arg(long, value_name = "SIZE", help_heading = "Cache")]
+    pub warm_tier_size: Option<SizeOrShare>,
+    /// [default: epoch]
+    #[arg(long, help_heading = "Cache")]
+    pub eviction: Option<Eviction>,
+    /// Fetch the rest of files and datasets that are being sampled [default: on]
+    #[arg(long, help_heading = "Cache")]
+    pub prefetch: Option<Prefetch>,
+    /// Check a block once per mount, or at every read from disk [default: first]
+    #[arg(long, help_heading = "Cache")]
+    pub verify: Option<Verify>,
+    /// Let the kernel use cached and staged files directly [default: auto]
+    #[arg(long, help_heading = "Cache")]
+    pub passthrough: Option<Passthrough>,
+    /// Start warming this path of the mount; may be repeated
+    #[arg(long, value_name = "PATH", help_heading = "Cache")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub warm: Option<Vec<String>>,
+
+    /// Refuse all writes
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
+    pub read_only: Option<bool>,
+    /// Let other users in, as far as the modes allow
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
+    pub allow_other: Option<bool>,
+    /// The owner of objects that name none [default: you]
+    #[arg(long, value_name = "N", help_heading = "Files")]
+    pub uid: Option<u32>,
+    /// The group of objects that name none [default: yours]
+    #[arg(long, value_name = "N", help_heading = "Files")]
+    pub gid: Option<u32>,
+    /// [default: 644]
+    #[arg(long, value_name = "MODE", help_heading = "Files")]
+    pub file_mode: Option<Permissions>,
+    /// [default: 755]
+    #[arg(long, value_name = "MODE", help_heading = "Files")]
+    pub dir_mode: Option<Permissions>,
+    /// How long names and listings are trusted [default: 60s]
+    #[arg(long, value_name = "DURATION", help_heading = "Files")]
+    pub metadata_ttl: Option<Span>,
+    /// How long a name's absence is trusted [default: 1s]
+    #[arg(long, value_name = "DURATION", help_heading = "Files")]
+    pub negative_ttl: Option<Span>,
+    /// With `object`, pay one HEAD per object for its mode, owner and mtime [default: listing]
+    #[arg(long, help_heading = "Files")]
+    pub attributes: Option<AttributeSource>,
+
+    /// Where the bytes are when fsync returns [default: store]
+    #[arg(long, help_heading = "Writes")]
+    pub fsync: Option<Durability>,
+    /// Where the bytes are when close returns [default: local]
+    #[arg(long, help_heading = "Writes")]
+    pub close: Option<Durability>,
+    /// Holds files until they are uploaded [default: in the cache folder]
+    #[arg(long, value_name = "DIR", help_heading = "Writes")]
+    pub staging_dir: Option<PathBuf>,
+    /// Paths that never upload; may be repeated
+    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub scratch: Option<Vec<String>>,
+    /// More files to upload only after those closed before them in their folder; may be repeated
+    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub marker: Option<Vec<String>>,
+    /// More files to upload while they are open; may be repeated
+    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub live_log: Option<Vec<String>>,
+    /// How often live logs upload [default: 10s]
+    #[arg(long, value_name = "DURATION", help_heading = "Writes")]
+    pub live_log_interval: Option<Span>,
+
+    #[arg(skip)]
+    pub sources: Option<Vec<SourceOptions>>,
+    #[arg(skip)]
+    pub disks: Option<Vec<DiskOptions>>,
+    #[arg(skip)]
+    pub rules: Option<Vec<RuleOptions>>,
+}
+
+/// What is left out is taken from the mount's own settings.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct SourceOptions {
+    pub name: String,
+    pub url: String,
+    pub endpoint_url: Option<String>,
+    pub region: Option<String>,
+    pub profile: Option<String>,
+    pub no_sign_request: Option<bool>,
+    pub store_identity: Option<String>,
+    pub read_only: Option<bool>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct DiskOptions {
+    pub dir: PathBuf,
+    pub size: Option<SizeOrShare>,
+    #[serde(default)]
+    pub tier: Tier,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct RuleOptions {
+    pub path: String,
+    #[serde(default)]
+    pub priority: i32,
+    pub quota: Option<Size>,
+    pub max_age: Option<Span>,
+    #[serde(default)]
+    pub never_cache: bool,
+}
+
+fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Option<Vec<T>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected text in quotes, or a list of such")]
+    enum Either<T> {
+        One(T),
+        Many(Vec<T>),
+    }
+    Ok(Some(match Either::deserialize(input)? {
+        Either::One(one) => vec![one],
+        Either::Many(many) => many,
+    }))
+}
+
+impl Options {
+    /// Takes from `other` whatever is not set here.
+    pub fn or(self, other: Self) -> Self {
+        macro_rules! merged {
+            ($($field:ident)*) => { Self { $($field: self.$field.or(other.$field)),* } };
+        }
+        merged! {
+            source mountpoint foreground log_level memory endpoint_url region profile no_sign_request store_identity
+            store_timeout download_limit upload_limit cache_dir cache_size warm_tier_dir warm_tier_size eviction
+            prefetch verify passthrough warm read_only allow_other uid gid file_mode dir_mode metadata_ttl negative_ttl
+            attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
+        }
+    }
+}

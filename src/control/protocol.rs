@@ -1,0 +1,108 @@
+//! What travels on the control socket: one line of JSON each way. Paths are from the mount point.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::DiskReport;
+use crate::jobs::{JobId, Report, Spec};
+use crate::write::Pending;
+
+pub const VERSION: u32 = 1;
+/// Ends a list that follows its request, so that a list cut short is not taken for whole.
+pub const END_OF_LIST: u8 = 0;
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    pub body: T,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered with a `Status`. The tree is counted for up to `scan_millis`.
+    Status {
+        path: String,
+        scan_millis: Option<u64>,
+    },
+    /// Answered with a `u64` that only grows.
+    UploadedBytes,
+    /// These three are answered with a `Report`.
+    Submit(Spec),
+    WaitForJob {
+        id: JobId,
+        millis: u64,
+    },
+    CancelJob(JobId),
+    /// Answered with a `Vec<Report>`.
+    Jobs,
+    /// Answered with an `Evicted`.
+    Evict(String),
+    /// These four are answered with a count.
+    Unpin(String),
+    Refresh(String),
+    Retry(String),
+    Discard(String),
+    /// Answered with a `Backlog`: all that is pending, and what is left after trying.
+    Uploads(String),
+    Sync(String),
+    /// Answered with the `Backlog` that is left, just before the daemon exits. With `now` it
+    /// unmounts and exits without draining; otherwise that is up to the caller.
+    Leave {
+        now: bool,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Backlog {
+    /// These two leave out scratch files.
+    pub pending_uploads: u64,
+    pub pending_upload_bytes: u64,
+    pub failed_uploads: u64,
+    pub conflicts: u64,
+    pub interrupted_uploads: u64,
+    pub scratch_bytes: u64,
+    /// The stuck ones first. It may be cut short.
+    pub uploads: Vec<Pending>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TreeStatus {
+    pub files: u64,
+    pub bytes: u64,
+    pub cached_files: u64,
+    pub cached_bytes: u64,
+    pub hot_bytes: u64,
+    pub warm_bytes: u64,
+    pub pinned_bytes: u64,
+    pub skipped_keys: u64,
+    /// False if time ran out or a folder could not be listed, so that the figures are too low.
+    pub complete: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SourceStatus {
+    pub name: String,
+    pub url: String,
+    pub read_only: bool,
+    pub reachable: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub mountpoint: String,
+    pub path: String,
+    #[serde(flatten)]
+    pub tree: Option<TreeStatus>,
+    #[serde(flatten)]
+    pub backlog: Backlog,
+    pub passthrough: bool,
+    pub passthrough_off_reason: Option<String>,
+    pub sources: Vec<SourceStatus>,
+    pub disks: Vec<DiskReport>,
+    pub running_jobs: Vec<Report>,
+    pub counters: BTreeMap<String, u64>,
+    pub version: String,
+    pub pid: u32,
+}

@@ -1,0 +1,133 @@
+//! Answers the control socket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+use tokio::net::UnixListener;
+use tokio::task::block_in_place;
+
+use super::Daemon;
+use super::status::backlog;
+use crate::cache::Evicted;
+use crate::control::Call;
+use crate::control::protocol::{Backlog, Request};
+use crate::jobs::Spec;
+use crate::namespace::Place;
+use crate::paths;
+use crate::write::Standing;
+
+const UPLOADS_NAMED_BY_SYNC: usize = 1000;
+
+impl Daemon {
+    pub(super) async fn serve_control(self: Arc<Self>, listener: UnixListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Out of descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let (daemon, mut call) = (self.clone(), Call::new(stream));
+            tokio::spawn(async move {
+                let answer = match call.request().await {
+                    Ok(Request::Leave { now }) => return daemon.note_leaving(call, now),
+                    Ok(request) => daemon.answer(request, &mut call).await.map_err(|error| format!("{error:#}")),
+                    Err(error) => Err(error),
+                };
+                call.answer(answer).await;
+            });
+        }
+    }
+
+    fn note_leaving(&self, call: Call, now: bool) {
+        self.awaiting_exit.lock().push(call);
+        if now {
+            self.stop_now.cancel();
+        }
+    }
+
+    fn places(&self, path: &str) -> anyhow::Result<Vec<Place>> {
+        let places = self.namespace.places(&paths::normalize(path).context("the path leads out of the mount")?);
+        ensure!(!places.is_empty(), "no such file or folder");
+        Ok(places)
+    }
+
+    async fn answer(&self, request: Request, call: &mut Call) -> anyhow::Result<Value> {
+        Ok(match request {
+            Request::Status { path, scan_millis } => {
+                let places = self.places(&path)?;
+                json!(
+                    self.status(path, &places, scan_millis.map(Duration::from_millis))
+                        .await
+                        .map_err(|error| anyhow!(error))?
+                )
+            }
+            Request::UploadedBytes => json!(self.over_stores(|store| store.traffic.uploaded_bytes.get())),
+            Request::Submit(spec) => self.submit(spec, call).await?,
+            Request::WaitForJob { id, millis } => json!(self.jobs.wait(id, Duration::from_millis(millis)).await?),
+            Request::CancelJob(id) => json!(self.jobs.cancel(id).await?),
+            Request::Jobs => json!(self.jobs.reports()),
+            Request::Evict(path) => json!(block_in_place(|| self.evict(&path))?),
+            Request::Unpin(path) => json!(block_in_place(|| self.unpin(&path))?),
+            Request::Refresh(path) => {
+                let mut folders = 0;
+                for place in self.places(&path)? {
+                    folders += self.namespace.refresh(&place).await?;
+                }
+                json!(folders)
+            }
+            Request::Retry(path) => {
+                json!(self.places(&path)?.iter().map(|place| self.writer.retry(place)).sum::<Result<usize, _>>()?)
+            }
+            Request::Discard(path) => {
+                let mut discarded = 0;
+                for place in self.places(&path)? {
+                    discarded += self.writer.discard(&place).await?;
+                }
+                json!(discarded)
+            }
+            Request::Uploads(path) => json!(backlog(self.pending(&self.places(&path)?), usize::MAX)),
+            Request::Sync(path) => json!(self.sync(&self.places(&path)?).await),
+            Request::Leave { .. } => Value::Null,
+        })
+    }
+
+    async fn submit(&self, spec: Spec, call: &mut Call) -> anyhow::Result<Value> {
+        if !spec.has_list {
+            return Ok(json!(self.jobs.submit(spec, None)?));
+        }
+        let list = self.jobs.incoming_list_path();
+        let received = call.receive_list(&list).await.context("cannot take the list");
+        let submitted = received.and_then(|()| Ok(self.jobs.submit(spec, Some(&list))?));
+        let _ = std::fs::remove_file(list);
+        Ok(json!(submitted?))
+    }
+
+    fn evict(&self, path: &str) -> anyhow::Result<Evicted> {
+        let mut evicted = Evicted::default();
+        for place in self.places(path)? {
+            self.cache.evict_tree(&place.address(), &mut evicted)?;
+        }
+        Ok(evicted)
+    }
+
+    fn unpin(&self, path: &str) -> anyhow::Result<usize> {
+        let mut removed = 0;
+        for address in self.places(path)?.iter().map(Place::address) {
+            removed += self.cache.unpin_where(|tree, _| paths::is_within(tree, &address))?;
+            ensure!(!self.cache.pins.freezes(&address), "a folder above it is pinned; unpin that instead");
+        }
+        Ok(removed)
+    }
+
+    /// Returns what could not be sent.
+    pub(super) async fn sync(&self, places: &[Place]) -> Backlog {
+        let sync = async |place: &Place| {
+            let mut left = self.writer.sync(place).await;
+            left.retain(|it| it.state != Standing::Scratch);
+            left
+        };
+        backlog(futures_util::future::join_all(places.iter().map(sync)).await.concat(), UPLOADS_NAMED_BY_SYNC)
+    }
+}

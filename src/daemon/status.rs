@@ -1,0 +1,162 @@
+//! Gathers what `status` shows.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Daemon, process};
+use crate::cache::{CacheKey, Tier};
+use crate::clock::Timestamp;
+use crate::control::protocol::{Backlog, SourceStatus, Status, TreeStatus};
+use crate::namespace::{Kind, Named, Place};
+use crate::store::Store;
+use crate::write::{Pending, Standing};
+
+const UPLOADS_IN_STATUS: usize = 20;
+
+pub fn backlog(mut uploads: Vec<Pending>, max_listed: usize) -> Backlog {
+    let count = |states: &[Standing]| uploads.iter().filter(|it| states.contains(&it.state)).count() as u64;
+    let bytes =
+        |scratch: bool| uploads.iter().filter(|it| (it.state == Standing::Scratch) == scratch).map(|it| it.bytes).sum();
+    let totals = Backlog {
+        pending_uploads: uploads.len() as u64 - count(&[Standing::Scratch]),
+        pending_upload_bytes: bytes(false),
+        failed_uploads: count(&[Standing::Failed, Standing::Retrying]),
+        conflicts: count(&[Standing::Conflict]),
+        interrupted_uploads: count(&[Standing::Interrupted]),
+        scratch_bytes: bytes(true),
+        uploads: Vec::new(),
+    };
+    uploads.sort_by_key(|it| (it.reason.is_none(), it.state == Standing::Scratch, it.waiting_for.is_some()));
+    uploads.truncate(max_listed);
+    Backlog { uploads, ..totals }
+}
+
+impl Daemon {
+    pub(super) async fn status(
+        &self,
+        path: String,
+        places: &[Place],
+        scan_for: Option<Duration>,
+    ) -> Result<Status, String> {
+        let tree = match scan_for {
+            Some(patience) => Some(self.scan(places, patience).await?),
+            None => None,
+        };
+        let passthrough_off_reason = self.vfs.passthrough.get().cloned().and_then(Result::err);
+        let source = |source: &std::sync::Arc<crate::namespace::Source>| SourceStatus {
+            name: source.name.clone(),
+            url: source.store.url().to_owned(),
+            read_only: source.read_only,
+            reachable: !source.store.is_down(),
+        };
+        Ok(Status {
+            mountpoint: self.mountpoint.display().to_string(),
+            backlog: backlog(self.pending(places), UPLOADS_IN_STATUS),
+            passthrough: passthrough_off_reason.is_none(),
+            sources: self.namespace.sources.iter().map(source).collect(),
+            disks: self.cache.disk_reports(),
+            running_jobs: self.jobs.reports().into_iter().filter(|job| !job.state.has_ended()).collect(),
+            counters: self.counters(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            path,
+            tree,
+            passthrough_off_reason,
+        })
+    }
+
+    pub(super) fn pending(&self, places: &[Place]) -> Vec<Pending> {
+        tokio::task::block_in_place(|| places.iter().flat_map(|place| self.writer.pending(place)).collect())
+    }
+
+    /// Uses listings of any age, and asks the store only about folders that were never listed.
+    async fn scan(&self, places: &[Place], patience: Duration) -> Result<TreeStatus, String> {
+        let mut tree = TreeStatus { complete: true, ..TreeStatus::default() };
+        let counting = async {
+            for place in places {
+                let known = self.namespace.peek(place).filter(|_| !place.path.is_empty());
+                let named = match known {
+                    Some(named) => named,
+                    None => self
+                        .namespace
+                        .resolve(place, Timestamp::now())
+                        .await
+                        .map_err(|error| error.to_string())?
+                        .ok_or("no such file or folder")?,
+                };
+                self.count(place, &named, &mut tree);
+                let mut walk =
+                    (named.entry.kind == Kind::Folder).then(|| self.namespace.walk(place.clone(), Timestamp::LONG_AGO));
+                while let Some(walk) = &mut walk
+                    && let Some((place, named)) = walk.next().await
+                {
+                    match named {
+                        Ok(named) => self.count(&place, &named, &mut tree),
+                        Err(_) => tree.complete = false,
+                    }
+                }
+            }
+            Ok::<_, String>(())
+        };
+        let finished = tokio::time::timeout(patience, counting).await.ok().transpose()?;
+        tree.complete &= finished.is_some();
+        tree.skipped_keys = places.iter().map(|place| self.namespace.skipped_keys(place)).sum();
+        Ok(tree)
+    }
+
+    fn count(&self, place: &Place, named: &Named, tree: &mut TreeStatus) {
+        if named.entry.kind == Kind::Folder {
+            return;
+        }
+        let size = named.entry.version.size;
+        // A staged file is as local as a cached one.
+        let residence = named.object(place).map(|object| self.cache.residence(CacheKey::of(&object)));
+        let (cached, tier, pinned) = residence.map_or((size, Tier::Hot, false), |it| {
+            it.map_or((0, Tier::Hot, false), |it| (it.bytes, it.tier, it.pinned))
+        });
+        (tree.files, tree.bytes) = (tree.files + 1, tree.bytes.saturating_add(size));
+        tree.cached_files += u64::from(cached == size);
+        tree.cached_bytes += cached;
+        *if tier == Tier::Hot { &mut tree.hot_bytes } else { &mut tree.warm_bytes } += cached;
+        tree.pinned_bytes += if pinned { cached } else { 0 };
+    }
+
+    pub(super) fn over_stores(&self, figure: impl Fn(&Store) -> u64) -> u64 {
+        self.namespace.sources.iter().map(|source| figure(&source.store)).sum()
+    }
+
+    fn counters(&self) -> BTreeMap<String, u64> {
+        let (cache, reader, vfs) = (&self.cache.stats, &self.reader.stats, &self.vfs.stats);
+        let counters = [
+            ("list_requests", self.over_stores(|store| store.traffic.lists.get())),
+            ("head_requests", self.over_stores(|store| store.traffic.heads.get())),
+            ("get_requests", self.over_stores(|store| store.traffic.gets.get())),
+            ("write_requests", self.over_stores(|store| store.traffic.writes.get())),
+            ("retries", self.over_stores(Store::retries)),
+            ("downloaded_bytes", self.over_stores(|store| store.traffic.downloaded_bytes.get())),
+            ("uploaded_bytes", self.over_stores(|store| store.traffic.uploaded_bytes.get())),
+            ("passthrough_opens", vfs.passthrough_opens.get()),
+            ("daemon_opens", vfs.daemon_opens.get()),
+            ("daemon_reads", reader.daemon_reads.get()),
+            ("store_waits", reader.waits.get()),
+            ("store_wait_micros", reader.waited_micros.get()),
+            ("prefetched_bytes", cache.prefetched_bytes.get()),
+            (
+                "prefetch_unused_bytes",
+                cache.prefetched_bytes.get().saturating_sub(cache.prefetched_and_opened_bytes.get()),
+            ),
+            ("damaged_blocks", cache.damaged_blocks.get()),
+            ("disk_errors", cache.disk_errors.get()),
+            ("evicted_files", cache.evicted_files.get()),
+            ("demoted_files", cache.demoted_files.get()),
+            ("promoted_files", cache.promoted_files.get()),
+            ("files_in_cache", self.cache.files() as u64),
+            ("changes_for_other_sources", self.writer.foreign_changes.get()),
+            ("pins", self.cache.pins.count() as u64),
+            ("open_files", self.vfs.open_files() as u64),
+            ("inodes", self.namespace.inodes.count() as u64),
+            ("resident_bytes", process::resident_bytes()),
+        ];
+        counters.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}

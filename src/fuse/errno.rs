@@ -1,0 +1,48 @@
+//! The one place where errors become errnos.
+
+use fuser::Errno;
+
+use crate::catalog::CatalogError;
+use crate::store::StoreError;
+use crate::vfs::VfsError;
+use crate::write::WriteError;
+
+impl From<VfsError> for Errno {
+    fn from(error: VfsError) -> Self {
+        let errno = match &error {
+            VfsError::Stale => libc::ESTALE,
+            VfsError::BadHandle => libc::EBADF,
+            VfsError::NotFound | VfsError::Write(WriteError::NotFound) => libc::ENOENT,
+            VfsError::Store(error) | VfsError::Write(WriteError::Store(error)) => match error {
+                // ENOENT comes only from a listing without the name, never from a failed request.
+                StoreError::NotFound | StoreError::Changed => libc::ESTALE,
+                StoreError::Denied(_) | StoreError::Credentials(_) => libc::EACCES,
+                StoreError::Archived
+                | StoreError::NoBucket
+                | StoreError::WrongRegion(_)
+                | StoreError::Unsupported(_)
+                | StoreError::Rejected(_)
+                | StoreError::Unavailable(_) => libc::EIO,
+            },
+            // The staging folder's own ENOENT says nothing about the caller's path.
+            VfsError::Disk(error) | VfsError::Write(WriteError::Disk(error)) => {
+                error.raw_os_error().filter(|&errno| errno != libc::ENOENT).unwrap_or(libc::EIO)
+            }
+            VfsError::Write(WriteError::ReadOnly) => libc::EROFS,
+            VfsError::Write(WriteError::Exists) => libc::EEXIST,
+            VfsError::Write(WriteError::IsFolder) => libc::EISDIR,
+            VfsError::Write(WriteError::NotFolder) => libc::ENOTDIR,
+            VfsError::Write(WriteError::NotEmpty) => libc::ENOTEMPTY,
+            VfsError::Write(WriteError::NameTooLong) => libc::ENAMETOOLONG,
+            VfsError::Write(WriteError::InvalidName) => libc::EINVAL,
+            VfsError::Write(WriteError::CrossesSources) => libc::EXDEV,
+            VfsError::Write(WriteError::Busy) => libc::EBUSY,
+            VfsError::Write(WriteError::Journal(CatalogError::Full(_))) => libc::ENOSPC,
+            VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. }) => libc::EIO,
+        };
+        if errno == libc::EIO {
+            tracing::warn!(error = error.to_string(), "a file operation failed");
+        }
+        Errno::from_i32(errno)
+    }
+}

@@ -1,0 +1,464 @@
+//! Turns each kernel request into a `vfs` call.
+//!
+//! Locks, extended attributes, `lseek` and `copy_file_range` are left out on purpose: the kernel
+//! then handles locks itself, and falls back or refuses for the rest. Hard links get EPERM.
+
+use std::any::Any;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+};
+
+use super::caller;
+use super::replies::{self, GENERATION, attributes, file_type, ttl};
+use crate::clock::Timestamp;
+use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
+use crate::store::Attributes;
+use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Vfs};
+
+/// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
+const MAX_BACKGROUND_REQUESTS: u16 = 1024;
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
+/// A bucket has no size, and download tools check for room.
+const REPORTED_FREE_BYTES: u64 = 1 << 50;
+const TYPICAL_ENTRY_BYTES: usize = 40;
+const TYPICAL_PLUS_ENTRY_BYTES: usize = 168;
+
+pub struct Operations {
+    pub vfs: Arc<Vfs>,
+    pub runtime: tokio::runtime::Handle,
+    /// `None` if passthrough is not wanted.
+    pub stack_depth: Option<u32>,
+    pub kernel_has_passthrough: Arc<AtomicBool>,
+}
+
+fn erased(id: io::Result<BackingId>) -> io::Result<Box<dyn Any + Send + Sync>> {
+    Ok(Box::new(id?))
+}
+
+/// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
+fn text(name: &OsStr) -> String {
+    name.to_str().unwrap_or("\0").to_owned()
+}
+
+impl Operations {
+    /// Runs a request on this thread for as long as it need not wait, so hits never change threads.
+    /// After a panic the reply is dropped, which answers EIO, and the thread lives on.
+    fn serve<F: Future<Output = ()> + Send + 'static>(&self, request: impl FnOnce(Arc<Vfs>) -> F) {
+        let _in_runtime = self.runtime.enter();
+        let mut request = Box::pin(request(self.vfs.clone()));
+        if let Ok(Poll::Pending) =
+            catch_unwind(AssertUnwindSafe(|| request.as_mut().poll(&mut Context::from_waker(Waker::noop()))))
+        {
+            self.runtime.spawn(request);
+        }
+    }
+
+    /// For a request that may keep a disk busy for long, and so must not occupy a FUSE thread.
+    fn serve_aside<F: Future<Output = ()> + Send + 'static>(&self, request: impl FnOnce(Arc<Vfs>) -> F) {
+        self.runtime.spawn(request(self.vfs.clone()));
+    }
+
+    fn make(
+        &self,
+        (parent, name): (INodeNo, &OsStr),
+        (kind, permissions): (Kind, u32),
+        owner: Owner,
+        target: &[u8],
+        reply: ReplyEntry,
+    ) {
+        let (parent, name, target) = (InodeId(parent.0), text(name), target.to_vec());
+        self.serve(|vfs| async move {
+            let new = NewName {
+                parent,
+                name: &name,
+                kind,
+                permissions,
+                uid: owner.uid,
+                gid: owner.gid,
+                link_target: &target,
+            };
+            let mut made = vfs.create(new).await;
+            if let (Ok(found), Kind::File) = (&made, kind) {
+                // Nothing will open and close it, and it is the close that queues a file.
+                made = vfs.set_attributes(found.stat.inode, None, Some(0), Attributes::default()).await.and(made);
+            }
+            replies::entry(reply, made.map(Lookup::Found));
+        });
+    }
+
+    fn remove(&self, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
+        let name = text(name);
+        self.serve(|vfs| async move { replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder).await) });
+    }
+}
+
+impl Filesystem for Operations {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let wanted = InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_READDIRPLUS_AUTO
+            | InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_ASYNC_DIO
+            | InitFlags::FUSE_CACHE_SYMLINKS;
+        let _ = config.add_capabilities(wanted & config.capabilities());
+        let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
+        let _ = config.set_max_write(MAX_REQUEST_BYTES);
+        if let Some(depth) = self.stack_depth {
+            let agreed = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
+                && config.set_max_stack_depth(depth).is_ok();
+            self.kernel_has_passthrough.store(agreed, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (name, thread) = (text(name), request.pid());
+        self.serve(|vfs| async move {
+            replies::entry(reply, vfs.lookup(InodeId(parent.0), &name, || caller::is_creating(thread)).await)
+        });
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
+        self.vfs.forget(InodeId(ino.0), lookups);
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve(|vfs| async move { replies::stat(reply, vfs.stat(InodeId(ino.0))) });
+    }
+
+    fn setattr(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        _atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _ctime: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _crtime: Option<SystemTime>,
+        _chgtime: Option<SystemTime>,
+        _bkuptime: Option<SystemTime>,
+        _flags: Option<BsdFileFlags>,
+        _kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let mtime = mtime.map(|time| match time {
+            TimeOrNow::SpecificTime(time) => time.into(),
+            TimeOrNow::Now => Timestamp::now(),
+        });
+        let (handle, new) = (handle.map(|handle| HandleId(handle.0)), Attributes { mode, uid, gid, mtime });
+        self.serve(
+            |vfs| async move { replies::stat(reply, vfs.set_attributes(InodeId(ino.0), handle, size, new).await) },
+        );
+    }
+
+    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        self.serve(|vfs| async move {
+            match vfs.read_link(InodeId(ino.0)).await {
+                Ok(target) => reply.data(&target),
+                Err(error) => reply.error(error.into()),
+            }
+        });
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        match mode & libc::S_IFMT {
+            libc::S_IFREG => self.make((parent, name), (Kind::File, mode), owner, b"", reply),
+            _ => reply.error(Errno::EPERM),
+        }
+    }
+
+    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+        self.make((parent, name), (Kind::Folder, mode), owner, b"", reply);
+    }
+
+    fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        self.make((parent, name), (Kind::Symlink, 0o777), owner, target.as_os_str().as_bytes(), reply);
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(parent, name, false, reply);
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(parent, name, true, reply);
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
+            return reply.error(Errno::EINVAL);
+        }
+        let (name, new_name) = (text(name), text(new_name));
+        self.serve_aside(|vfs| async move {
+            replies::done(
+                reply,
+                vfs.rename((InodeId(parent.0), &name), (InodeId(new_parent.0), &new_name), flags.is_empty()).await,
+            );
+        });
+    }
+
+    fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let mode = OpenMode(flags.0);
+        let open = |vfs: Arc<Vfs>| async move {
+            let opened = match vfs.open(InodeId(ino.0), mode, &|file: &File| erased(reply.open_backing(file))).await {
+                Ok(opened) => opened,
+                Err(error) => return reply.error(error.into()),
+            };
+            match replies::open_flags(&opened, mode) {
+                (flags, Some(backing)) => reply.opened_passthrough(FileHandle(opened.handle.0), flags, backing),
+                (flags, None) => reply.opened(FileHandle(opened.handle.0), flags),
+            }
+        };
+        if mode.writes() { self.serve_aside(open) } else { self.serve(open) }
+    }
+
+    fn create(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        permissions: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (parent, name) = (InodeId(parent.0), text(name));
+        // A file that is created read-only still has to be closed by a writer to be queued.
+        let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
+        self.serve(|vfs| async move {
+            let new = NewName {
+                parent,
+                name: &name,
+                kind: Kind::File,
+                permissions,
+                uid: owner.uid,
+                gid: owner.gid,
+                link_target: b"",
+            };
+            let stat = match vfs.create(new).await {
+                Ok(found) => found.stat,
+                Err(error) => return reply.error(error.into()),
+            };
+            let opened = match vfs.open(stat.inode, mode, &|file: &File| erased(reply.open_backing(file))).await {
+                Ok(opened) => opened,
+                Err(error) => {
+                    vfs.forget(stat.inode, 1);
+                    return reply.error(error.into());
+                }
+            };
+            let (valid_for, attributes, handle) = (ttl(stat.valid_for), attributes(&stat), FileHandle(opened.handle.0));
+            match replies::open_flags(&opened, mode) {
+                (flags, Some(backing)) => {
+                    reply.created_passthrough(&valid_for, &attributes, GENERATION, handle, flags, backing)
+                }
+                (flags, None) => reply.created(&valid_for, &attributes, GENERATION, handle, flags),
+            }
+        });
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        self.serve(|vfs| async move {
+            match vfs.read(HandleId(handle.0), offset..offset.saturating_add(size.into())).await {
+                Ok(pieces) => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
+                Err(error) => reply.error(error.into()),
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let length = bytes.len() as u32;
+        match catch_unwind(AssertUnwindSafe(|| self.vfs.write(HandleId(handle.0), offset, bytes))) {
+            Ok(Ok(false)) => reply.written(length),
+            Ok(Ok(true)) => self.serve_aside(|vfs| async move {
+                match vfs.fsync(InodeId(ino.0)).await {
+                    Ok(()) => reply.written(length),
+                    Err(error) => reply.error(error.into()),
+                }
+            }),
+            Ok(Err(error)) => reply.error(error.into()),
+            Err(_) => reply.error(Errno::EIO),
+        }
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let range = offset..offset.saturating_add(length);
+        self.serve(|vfs| async move { replies::done(reply, vfs.allocate(HandleId(handle.0), range, mode as u32)) });
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.serve(|vfs| async move { replies::done(reply, vfs.flush(HandleId(handle.0)).await) });
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.serve(|vfs| async move {
+            vfs.release(HandleId(handle.0));
+            reply.ok();
+        });
+    }
+
+    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.serve_aside(|vfs| async move { replies::done(reply, vfs.fsync(InodeId(ino.0)).await) });
+    }
+
+    fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        match self.vfs.open_folder(InodeId(ino.0)) {
+            Ok(handle) => reply.opened(FileHandle(handle.0), FopenFlags::empty()),
+            Err(error) => reply.error(error.into()),
+        }
+    }
+
+    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES);
+        self.serve(|vfs| async move {
+            let (names, dots) =
+                match vfs.read_folder(handle, offset, limit, false).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
+                    Ok(both) => both,
+                    Err(error) => return reply.error(error.into()),
+                };
+            let dots =
+                dots.iter().zip([".", ".."]).map(|(stat, name)| (stat.inode, Kind::Folder, name)).skip(offset as usize);
+            let names = names.iter().map(|named| (named.entry.inode, named.entry.kind, named.name.as_str()));
+            dots.chain(names)
+                .zip(offset + 1..)
+                .any(|((inode, kind, name), next)| reply.add(INodeNo(inode.0), next, file_type(kind), name));
+            reply.ok();
+        });
+    }
+
+    fn readdirplus(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+        let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES);
+        self.serve(|vfs| async move {
+            let (names, dots) =
+                match vfs.read_folder(handle, offset, limit, true).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
+                    Ok(both) => both,
+                    Err(error) => return reply.error(error.into()),
+                };
+            for ((stat, name), next) in dots.iter().zip([".", ".."]).zip(1..).skip(offset as usize) {
+                let _ = reply.add(INodeNo(stat.inode.0), next, name, &Duration::ZERO, &attributes(stat), GENERATION);
+            }
+            for (named, next) in names.iter().zip(offset.max(FIRST_NAME_OFFSET) + 1..) {
+                let Ok(found) = vfs.enter(handle, named) else { break };
+                let (stat, ttls) = (&found.stat, (ttl(found.stat.valid_for), ttl(found.name_valid_for)));
+                if reply.add_with_ttls(
+                    INodeNo(stat.inode.0),
+                    next,
+                    &named.name,
+                    &ttls.0,
+                    &ttls.1,
+                    &attributes(stat),
+                    GENERATION,
+                ) {
+                    vfs.forget(stat.inode, 1);
+                    break;
+                }
+            }
+            reply.ok();
+        });
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.vfs.release_folder(HandleId(handle.0));
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.serve_aside(|vfs| async move { replies::done(reply, vfs.fsync_folder(InodeId(ino.0)).await) });
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let (block, free) = (4096, REPORTED_FREE_BYTES / 4096);
+        reply.statfs(free, free, free, free, free, block, MAX_NAME_BYTES as u32, block);
+    }
+
+    /// Python asks every file that it opens whether it is a terminal, so this must be quick.
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        reply.error(Errno::ENOTTY);
+    }
+}

@@ -1,0 +1,102 @@
+//! The results of `vfs`, in the kernel's terms.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use fuser::{BackingId, Errno, FileAttr, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry};
+
+use crate::namespace::Kind;
+use crate::vfs::{Found, Lookup, OpenMode, Opened, Result, Route, Stat};
+
+/// Buffered readers size their reads by this.
+const PREFERRED_IO_BYTES: u32 = 4096;
+/// The kernel cannot count much further, and asking once a year costs nothing.
+const LONGEST_TTL: Duration = Duration::from_secs(365 * 86_400);
+/// Inode numbers are never reused.
+pub const GENERATION: Generation = Generation(0);
+
+pub fn ttl(span: Duration) -> Duration {
+    span.min(LONGEST_TTL)
+}
+
+pub fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::File => FileType::RegularFile,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Folder => FileType::Directory,
+    }
+}
+
+/// With inode 0 it is a negative entry.
+const NOTHING: FileAttr = FileAttr {
+    ino: INodeNo(0),
+    size: 0,
+    blocks: 0,
+    atime: UNIX_EPOCH,
+    mtime: UNIX_EPOCH,
+    ctime: UNIX_EPOCH,
+    crtime: UNIX_EPOCH,
+    kind: FileType::RegularFile,
+    perm: 0,
+    nlink: 0,
+    uid: 0,
+    gid: 0,
+    rdev: 0,
+    blksize: PREFERRED_IO_BYTES,
+    flags: 0,
+};
+
+pub fn attributes(stat: &Stat) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(stat.inode.0),
+        size: stat.size,
+        blocks: stat.size.div_ceil(512),
+        atime: stat.mtime.into(),
+        mtime: stat.mtime.into(),
+        ctime: stat.ctime.into(),
+        kind: file_type(stat.kind),
+        perm: stat.permissions as u16,
+        // For a folder, 1 tells `find` that the number of subfolders is unknown.
+        nlink: stat.is_linked.into(),
+        uid: stat.uid,
+        gid: stat.gid,
+        ..NOTHING
+    }
+}
+
+pub fn entry(reply: ReplyEntry, outcome: Result<Lookup>) {
+    match outcome {
+        Ok(Lookup::Found(Found { stat, name_valid_for })) => {
+            reply.entry_with_ttls(&ttl(stat.valid_for), &ttl(name_valid_for), &attributes(&stat), GENERATION);
+        }
+        Ok(Lookup::Absent { valid_for }) if valid_for.is_zero() => reply.error(Errno::ENOENT),
+        Ok(Lookup::Absent { valid_for }) => reply.entry(&ttl(valid_for), &NOTHING, GENERATION),
+        Err(error) => reply.error(error.into()),
+    }
+}
+
+pub fn stat(reply: ReplyAttr, outcome: Result<Stat>) {
+    match outcome {
+        Ok(stat) => reply.attr(&ttl(stat.valid_for), &attributes(&stat)),
+        Err(error) => reply.error(error.into()),
+    }
+}
+
+pub fn done(reply: ReplyEmpty, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => reply.ok(),
+        Err(error) => reply.error(error.into()),
+    }
+}
+
+pub fn open_flags(opened: &Opened, mode: OpenMode) -> (FopenFlags, Option<&BackingId>) {
+    let backing = match &opened.route {
+        Route::Passthrough(registration) => registration.id.downcast_ref(),
+        Route::Daemon | Route::Undecided => None,
+    };
+    let mut flags = FopenFlags::empty();
+    flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
+    flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
+    // An inode's bytes change only through this kernel. With passthrough the flag is an error.
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, backing.is_none());
+    (flags, backing)
+}

@@ -1,0 +1,182 @@
+//! Warm-up: count what is wanted, refuse if it cannot fit, then fetch and check it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use tokio::task::{JoinSet, block_in_place};
+
+use super::report::{Mode, State};
+use super::select::{Selected, Wanted};
+use super::{Job, Jobs};
+use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Pin, footprint};
+use crate::clock::Timestamp;
+use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
+use crate::store::{RateLimit, StoreError};
+
+#[derive(Default)]
+struct Plan {
+    /// Each file once, and whether it is still to do. It stops growing at the cache's limit on files.
+    files: HashMap<CacheKey, bool>,
+    addresses_to_pin: Vec<String>,
+}
+
+impl Job {
+    pub(super) fn errand(&self, priority: Priority) -> Errand {
+        let limit = self.spec.bytes_per_second.map(|rate| Arc::new(RateLimit::new(Some(rate))));
+        Errand { limit, progress: Some(self.done_bytes.clone()), ..Errand::new(priority, Admission::Required) }
+    }
+}
+
+impl Jobs {
+    pub(super) async fn warm(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
+        let (asked, mode) = (Timestamp::now(), job.spec.mode);
+        let plan = self.plan(job, asked).await?;
+        let report = job.report();
+        if mode == Mode::Warm && !report.fits {
+            return Err(match report.needed_bytes > report.available_bytes {
+                true => format!(
+                    "it needs {} and the cache has room for {}; nothing was fetched (raise --cache-size, unpin something, or select less)",
+                    ByteSize(report.needed_bytes),
+                    ByteSize(report.available_bytes)
+                ),
+                false => format!(
+                    "it has {} files and the cache holds {}; nothing was fetched (raise --memory)",
+                    report.files, self.cache.max_files
+                ),
+            });
+        }
+        if job.spec.pin && mode != Mode::DryRun {
+            let pin = Pin { expires: job.spec.pin_expires, holds_data: mode == Mode::Warm };
+            block_in_place(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
+        }
+        if matches!(mode, Mode::Warm | Mode::Check) {
+            job.report.lock().state = State::Running;
+            self.work_through(job, asked, plan.files).await?;
+        }
+        Ok(())
+    }
+
+    async fn plan(&self, job: &Arc<Job>, asked: Timestamp) -> Result<Plan, String> {
+        let (mut selection, mut plan, spec) = (self.select(job, asked)?, Plan::default(), &job.spec);
+        let pins_each_file = !(spec.include.is_empty() && spec.exclude.is_empty());
+        let mut available = self.cache.unpinned_capacity();
+        while let Some(selected) = selection.items.recv().await {
+            let has_room = plan.files.len() <= self.cache.max_files;
+            let may_pin = spec.pin && plan.addresses_to_pin.len() <= self.cache.max_files;
+            let object = match selected {
+                Selected::Problem(problem) => {
+                    job.report.lock().note(problem);
+                    continue;
+                }
+                Selected::Root(place) => {
+                    let is_repeat = |address: &String| plan.addresses_to_pin.last() == Some(address);
+                    plan.addresses_to_pin
+                        .extend(Some(place.address()).filter(|it| may_pin && !pins_each_file && !is_repeat(it)));
+                    continue;
+                }
+                Selected::File(wanted) => wanted.object,
+            };
+            let (key, size) = (CacheKey::of(&object), object.version.size);
+            if plan.files.contains_key(&key) {
+                continue;
+            }
+            plan.files.extend(has_room.then_some((key, true)));
+            plan.addresses_to_pin.extend((may_pin && pins_each_file).then(|| object.address()));
+            let (cached, pinned) = self.cache.residence(key).map_or((0, false), |it| (it.bytes, it.pinned));
+            available += if pinned { footprint(cached) } else { 0 };
+            let mut report = job.report.lock();
+            (report.files, report.bytes) = (report.files + 1, report.bytes.saturating_add(size));
+            report.already_cached_bytes += cached;
+            report.needed_bytes = report.needed_bytes.saturating_add(footprint(size));
+            report.requests += (size - cached).div_ceil(MAX_RUN_BLOCKS * BLOCK_BYTES);
+        }
+        if plan.addresses_to_pin.len() > self.cache.max_files {
+            return Err(format!("more than {} paths to pin; pin their folders instead", self.cache.max_files));
+        }
+        let mut report = job.report.lock();
+        report.available_bytes = available;
+        report.fits = report.needed_bytes <= available && plan.files.len() <= self.cache.max_files;
+        Ok(plan)
+    }
+
+    async fn work_through(
+        self: &Arc<Self>,
+        job: &Arc<Job>,
+        asked: Timestamp,
+        mut to_do: HashMap<CacheKey, bool>,
+    ) -> Result<(), String> {
+        // What is there already must not be evicted for what is not, nor the first files for the last.
+        let is_check = job.spec.mode == Mode::Check;
+        let mut claims: Vec<Claim> =
+            to_do.keys().filter(|_| !is_check).filter_map(|&key| self.cache.keep(key)).collect();
+        let (mut selection, errand, mut fetches) =
+            (self.select(job, asked)?, job.errand(Priority::Warm), JoinSet::new());
+        let planned_problems = job.report.lock().missing_count;
+        let mut problems_seen = 0;
+        loop {
+            tokio::select! {
+                Some(selected) = selection.items.recv(), if fetches.len() < self.reader.parallelism() => match selected {
+                    Selected::File(wanted) if to_do.get_mut(&CacheKey::of(&wanted.object)).is_none_or(std::mem::take) => {
+                        let (jobs, job, errand) = (self.clone(), job.clone(), errand.clone());
+                        fetches.spawn(async move { if is_check { jobs.check(&job, wanted).await } else { jobs.fetch(&job, wanted, &errand).await } });
+                    }
+                    Selected::Problem(problem) => {
+                        // The first pass has reported its own.
+                        problems_seen += 1;
+                        if problems_seen > planned_problems {
+                            job.report.lock().note(problem);
+                        }
+                    }
+                    Selected::File(_) | Selected::Root(_) => {}
+                },
+                Some(outcome) = fetches.join_next() => claims.extend(outcome.map_err(|error| error.to_string())??),
+                else => return Ok(()),
+            }
+        }
+    }
+
+    async fn check(&self, job: &Job, wanted: Wanted) -> Result<Option<Claim>, String> {
+        let file = Fetchable::new(wanted.object.clone(), self.cache.hold(&wanted.object));
+        if self.reader.check_whole(&file).await {
+            job.done_bytes.add(wanted.object.version.size);
+            job.report.lock().done_files += 1;
+        } else {
+            job.report.lock().note(wanted.problem("it is not wholly cached"));
+        }
+        Ok(None)
+    }
+
+    /// An error ends the job. A file that fails is only noted.
+    pub(super) async fn fetch(&self, job: &Job, mut wanted: Wanted, errand: &Errand) -> Result<Option<Claim>, String> {
+        let mut may_look_again = true;
+        let reason = loop {
+            let file = Fetchable::new(wanted.object.clone(), self.cache.hold(&wanted.object));
+            let claim = self.cache.keep(file.hold.key());
+            match self.reader.cache_whole(&file, errand).await {
+                Ok(true) => {
+                    job.report.lock().done_files += 1;
+                    return Ok(claim);
+                }
+                Ok(false) if file.hold.is_cacheable() => {
+                    break "the cache did not take it (a quota, a priority, open files, or a failing disk)".into();
+                }
+                Ok(false) => break "a rule says never to cache it".into(),
+                Err(error @ (StoreError::Changed | StoreError::NotFound)) if std::mem::take(&mut may_look_again) => {
+                    let _ = self.namespace.recheck(&wanted.place).await;
+                    match self.namespace.peek(&wanted.place).and_then(|named| named.object(&wanted.place)) {
+                        Some(newer) => wanted.object = newer,
+                        None => break error.to_string(),
+                    }
+                }
+                Err(error @ StoreError::Unavailable(_)) if wanted.object.store.is_down() => {
+                    job.report.lock().note(wanted.problem(&error));
+                    return Err(format!("the store is unavailable: {error}"));
+                }
+                Err(error) => break error.to_string(),
+            }
+        };
+        job.report.lock().note(wanted.problem(reason));
+        Ok(None)
+    }
+}

@@ -1,0 +1,23 @@
+//! tierfs mounts object-store buckets through a persistent, verified local cache.
+//!
+//! The supported interface is the `tierfs` command. `docs/architecture.md` maps the modules.
+
+mod cache;
+mod catalog;
+mod cli;
+mod clock;
+mod config;
+mod control;
+mod counter;
+mod daemon;
+mod fuse;
+mod globs;
+mod jobs;
+mod namespace;
+mod paths;
+mod read;
+mod store;
+mod vfs;
+mod write;
+
+pub use cli::run;

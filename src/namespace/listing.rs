@@ -1,0 +1,159 @@
+//! Listing one folder in the background, shared by everyone who needs it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, watch};
+
+use super::Namespace;
+use super::entry::Place;
+use super::names::{END, Merger};
+use super::records::{Listing, Row, tree_key};
+use crate::clock::Timestamp;
+use crate::paths;
+use crate::store::{PageToken, StoreError};
+
+/// A listing that nobody asks to go on is given up after this, or after the TTL if that is shorter.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// The pages of one folder, each written to the records as it arrives.
+pub struct Pages {
+    folder: Place,
+    started: Timestamp,
+    token: Option<PageToken>,
+    merger: Merger,
+    count: u64,
+}
+
+impl Pages {
+    pub fn new(folder: Place, started: Timestamp) -> Self {
+        Self { folder, started, token: None, merger: Merger::default(), count: 0 }
+    }
+
+    pub fn settled_to(&self) -> &str {
+        &self.merger.settled_to
+    }
+
+    /// The newly settled rows, and whether they were saved.
+    pub async fn next(&mut self, namespace: &Namespace) -> Result<(BTreeMap<String, Row>, bool), StoreError> {
+        let prefix = paths::as_folder(&self.folder.path);
+        let page = self.folder.source.store.list(&prefix, self.token.as_ref(), None).await?;
+        let after = self.merger.settled_to.clone();
+        let found = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
+        (self.token, self.count) = (page.next, self.count + 1);
+        let mut replaced = Vec::new();
+        let span = (after.as_str(), self.settled_to());
+        let merged = namespace.records.merge(&self.folder, span, &found, self.started, &mut replaced);
+        replaced.into_iter().for_each(|replaced| namespace.note_replaced(replaced));
+        Ok(merged)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    /// The records are complete up to this position, which is `END` at the end.
+    To(String),
+    Failed(StoreError),
+    /// The index cannot be written, so readers must list for themselves.
+    Unsaved,
+    Abandoned,
+}
+
+pub struct Run {
+    pub started: Timestamp,
+    pub progress: watch::Receiver<Progress>,
+    /// Each page costs one permit, so a huge folder is listed only as far as there is demand.
+    credit: Semaphore,
+}
+
+impl Run {
+    /// Lets it get `pages` ahead of where it is.
+    pub fn allow(&self, pages: usize) {
+        self.credit.add_permits(pages.saturating_sub(self.credit.available_permits()));
+    }
+
+    pub fn has_passed(&self, position: &str) -> bool {
+        matches!(&*self.progress.borrow(), Progress::To(to) if to.as_str() >= position)
+    }
+
+    /// Waits until it is past `position` or has ended, and keeps it going meanwhile.
+    pub async fn past(&self, position: &str, pages_ahead: usize) -> Progress {
+        let mut progress = self.progress.clone();
+        loop {
+            self.allow(pages_ahead);
+            let current = progress.borrow_and_update().clone();
+            if !matches!(&current, Progress::To(to) if to.as_str() <= position && to != END) {
+                return current;
+            }
+            if progress.changed().await.is_err() {
+                return Progress::Failed(StoreError::Rejected("the listing ended unexpectedly".into()));
+            }
+        }
+    }
+}
+
+/// Takes a run off the list however its task ends.
+struct Registration(Arc<Namespace>, Vec<u8>);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.0.runs.lock().remove(&self.1);
+    }
+}
+
+impl Namespace {
+    pub(super) fn running(&self, folder: &Place) -> Option<Arc<Run>> {
+        let runs = self.runs.lock();
+        if runs.is_empty() { None } else { runs.get(&tree_key(folder)).cloned() }
+    }
+
+    /// Starts listing a folder, or joins the listing under way.
+    pub(super) fn list(self: &Arc<Self>, folder: &Place, pages: usize) -> Arc<Run> {
+        let (key, mut runs) = (tree_key(folder), self.runs.lock());
+        if let Some(run) = runs.get(&key) {
+            run.allow(pages);
+            return run.clone();
+        }
+        let (progress, receiver) = watch::channel(Progress::To(String::new()));
+        let run = Arc::new(Run { started: Timestamp::now(), progress: receiver, credit: Semaphore::new(pages) });
+        runs.insert(key.clone(), run.clone());
+        drop(runs);
+        self.misses.invalidate(&key);
+        let (registration, folder, own_run) = (Registration(self.clone(), key), folder.clone(), run.clone());
+        tokio::spawn(async move {
+            let end = registration.0.run_listing(folder, &own_run, &progress).await;
+            drop(registration);
+            progress.send_replace(end);
+        });
+        run
+    }
+
+    async fn run_listing(self: &Arc<Self>, folder: Place, run: &Run, progress: &watch::Sender<Progress>) -> Progress {
+        let mut pages = Pages::new(folder.clone(), run.started);
+        let pause = self.settings.metadata_ttl.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        while pages.settled_to() != END {
+            progress.send_replace(Progress::To(pages.settled_to().to_owned()));
+            let Ok(Ok(permit)) = tokio::time::timeout(pause, run.credit.acquire()).await else {
+                return Progress::Abandoned;
+            };
+            permit.forget();
+            match pages.next(self).await {
+                Ok((rows, true)) => self.note_listed_ahead(&folder, &rows),
+                Ok((_, false)) => return Progress::Unsaved,
+                Err(error) => {
+                    tracing::warn!(folder = folder.in_mount(), %error, "cannot list");
+                    return Progress::Failed(error);
+                }
+            }
+        }
+        let listing = Listing {
+            started: run.started,
+            finished: Timestamp::now(),
+            pages: pages.count,
+            skipped: pages.merger.skipped,
+        };
+        self.records.put_listing(&folder, listing).map_or(Progress::Unsaved, |()| Progress::To(END.into()))
+    }
+}

@@ -1,0 +1,290 @@
+//! Names, inodes and listings, and how long each may be trusted.
+
+mod ahead;
+mod entry;
+mod folder;
+mod listing;
+mod lookup;
+mod names;
+mod node;
+mod overlay;
+mod records;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+pub use entry::{Entry, InodeId, Kind, Place, Source};
+pub use folder::{FolderReader, Named, Walk};
+use listing::Progress;
+pub use lookup::Answer;
+pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
+pub use node::{Content, Inodes, Node};
+use records::{Listing, Records, Replaced};
+
+use crate::cache::{Cache, CacheKey};
+use crate::catalog::Catalog;
+use crate::clock::Timestamp;
+use crate::store::{ObjectVersion, StoreError};
+
+type Result<T> = std::result::Result<T, StoreError>;
+
+/// How long to wait for the store when an expired answer could be served instead.
+const PATIENCE_WITH_FALLBACK: Duration = Duration::from_secs(3);
+const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
+const PARALLEL_REFRESHES: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct NamespaceSettings {
+    pub metadata_ttl: Duration,
+    pub negative_ttl: Duration,
+    pub attributes_from_objects: bool,
+    pub memory_bytes: u64,
+}
+
+/// A name that the kernel should look up again.
+pub struct Expired {
+    pub parent: InodeId,
+    pub name: String,
+}
+
+pub struct Namespace {
+    pub settings: NamespaceSettings,
+    pub sources: Vec<Arc<Source>>,
+    pub inodes: Inodes,
+    records: Records,
+    cache: Arc<Cache>,
+    runs: Mutex<HashMap<Vec<u8>, Arc<listing::Run>>>,
+    probes: Mutex<HashMap<Vec<u8>, (Timestamp, lookup::Probe)>>,
+    misses: moka::sync::Cache<Vec<u8>, Arc<AtomicU64>>,
+    frontier: Mutex<ahead::Frontier>,
+    expirations: SyncSender<Expired>,
+}
+
+fn folder_entry(inode: InodeId) -> Entry {
+    Entry { inode, kind: Kind::Folder, version: ObjectVersion::default(), modified: Timestamp::now(), attributes: None }
+}
+
+/// The places that a normalized path from the mount point stands for: several for the root of a
+/// mount with several sources, and none for an unknown source.
+pub fn places(sources: &[Arc<Source>], path: &str) -> Vec<Place> {
+    let (first, rest) = path.split_once('/').unwrap_or((path, ""));
+    let place = |source: &Arc<Source>| match source.name.as_str() {
+        "" => Some(source.place(path)),
+        name if name == first || path.is_empty() => Some(source.place(rest)),
+        _ => None,
+    };
+    sources.iter().filter_map(place).collect()
+}
+
+impl Namespace {
+    pub fn new(
+        settings: NamespaceSettings,
+        sources: Vec<Arc<Source>>,
+        index: Arc<Catalog>,
+        cache: Arc<Cache>,
+        expirations: SyncSender<Expired>,
+    ) -> Arc<Self> {
+        let inodes = Inodes::default();
+        let whole_mount = sources.iter().find(|source| source.name.is_empty()).cloned();
+        inodes.remember(InodeId::ROOT, || Node::new(whole_mount, None, "", folder_entry(InodeId::ROOT)));
+        Arc::new(Self {
+            records: Records::new(index, settings.memory_bytes),
+            runs: Mutex::default(),
+            probes: Mutex::default(),
+            misses: moka::sync::Cache::new(10_000),
+            frontier: Mutex::default(),
+            settings,
+            sources,
+            inodes,
+            cache,
+            expirations,
+        })
+    }
+
+    /// The root of a mount with several sources holds these.
+    pub fn source_folders(&self) -> Vec<Named> {
+        let named = |(index, source): (u64, &Arc<Source>)| {
+            let entry = folder_entry(InodeId(InodeId::ROOT.0 + 1 + index));
+            let local = Some(Node::new(Some(source.clone()), None, "", entry.clone()));
+            Named { name: source.name.clone(), entry, local, expires: Timestamp(i64::MAX) }
+        };
+        (0..).zip(&self.sources).map(named).collect()
+    }
+
+    pub fn places(&self, path: &str) -> Vec<Place> {
+        places(&self.sources, path)
+    }
+
+    /// Like `find`, but a source's root is found too.
+    pub async fn resolve(self: &Arc<Self>, place: &Place, asked: Timestamp) -> Result<Option<Named>> {
+        if place.path.is_empty() {
+            return Ok(Some(Named {
+                name: String::new(),
+                entry: folder_entry(InodeId::ROOT),
+                local: None,
+                expires: asked,
+            }));
+        }
+        if crate::paths::folders_above(&place.path)
+            .any(|it| !it.is_empty() && !names::is_valid(crate::paths::split(it).1.trim_end_matches('/')))
+        {
+            return Ok(None);
+        }
+        Ok(self.find(place, asked).await?.named())
+    }
+
+    /// Counts one kernel lookup of a name, and returns its node.
+    pub fn remember(&self, parent: &Arc<Node>, named: &Named) -> Arc<Node> {
+        let node = self.inodes.remember(named.entry.inode, || {
+            named.local.clone().unwrap_or_else(|| Node::new(parent.source.clone(), None, "", named.entry.clone()))
+        });
+        // A node may be older than its parent's node, or have moved with a folder.
+        if parent.source.is_some() {
+            let mut state = node.state();
+            (state.parent, state.name) = (Some(parent.clone()), named.name.as_str().into());
+            state.attributes = state.attributes.or(named.entry.attributes);
+        }
+        node
+    }
+
+    pub fn new_entry(&self, kind: Kind) -> Entry {
+        Entry { kind, ..folder_entry(self.records.new_inode()) }
+    }
+
+    pub fn read_folder(self: &Arc<Self>, folder: Place, asked: Timestamp) -> FolderReader {
+        FolderReader::new(self.clone(), folder, asked)
+    }
+
+    /// With `asked` long ago, any listing on record will do.
+    pub fn walk(self: &Arc<Self>, folder: Place, asked: Timestamp) -> Walk {
+        self.open_window();
+        Walk::new(self.read_folder(folder, asked))
+    }
+
+    pub fn skipped_keys(&self, tree: &Place) -> u64 {
+        self.records.skipped_below(tree)
+    }
+
+    /// Asks the store again about everything on record at or below `tree`, frozen or not.
+    /// Returns how many folders were listed.
+    pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+        if !tree.path.is_empty() {
+            self.recheck(tree).await?;
+        }
+        let asked = Timestamp::now();
+        let folders = self.records.known_folders(tree).map_err(|error| StoreError::Rejected(error.to_string()))?;
+        let list = |folder: Place| async move {
+            loop {
+                let run = self.list(&folder, 1);
+                match run.past(names::END, 16).await {
+                    Progress::Failed(error) => return Err(error),
+                    Progress::Unsaved => return Err(StoreError::Rejected("the index cannot be written".into())),
+                    Progress::To(_) if run.started >= asked => return Ok(1),
+                    Progress::To(_) | Progress::Abandoned => {}
+                }
+            }
+        };
+        let listed = stream::iter(folders).map(list).buffer_unordered(PARALLEL_REFRESHES);
+        listed.try_fold(0, |total, one| async move { Ok(total + one) }).await
+    }
+
+    /// Makes a local change visible: `node` is at `place`, or nothing is.
+    pub fn set_local(&self, place: &Place, node: Option<Arc<Node>>) {
+        place.source.overlay.set(&place.path, node);
+    }
+
+    pub fn local(&self, place: &Place) -> Option<Arc<Node>> {
+        place.source.overlay.get(&place.path).flatten()
+    }
+
+    /// The store now shows the local change at `place`, so the records take over.
+    pub fn settle(&self, place: &Place) {
+        if let Some(node) = place.source.overlay.get(&place.path) {
+            self.records.put(place, node.map(|node| node.entry()));
+            place.source.overlay.clear(&place.path);
+        }
+    }
+
+    /// Gives up the local change at `place`, so that what the store has shows again.
+    pub fn revert(&self, place: &Place) {
+        let local = self.local(place);
+        self.records.erase(place);
+        place.source.overlay.clear(&place.path);
+        local.into_iter().for_each(|node| self.expire(&node));
+    }
+
+    /// A folder made here holds nothing in the store, which saves asking.
+    pub fn note_new_folder(&self, folder: &Place) {
+        let now = Timestamp::now();
+        self.records.drop_tree(folder, drop);
+        let _ = self.records.put_listing(folder, Listing { started: now, finished: now, pages: 1, skipped: 0 });
+    }
+
+    pub fn expire(&self, node: &Node) {
+        let state = node.state();
+        state.parent.iter().for_each(|parent| self.expire_name(parent.id, &state.name));
+    }
+
+    /// If the queue to the kernel is full, the name expires with its TTL instead.
+    pub fn expire_name(&self, parent: InodeId, name: &str) {
+        let _ = self.expirations.try_send(Expired { parent, name: name.to_owned() });
+    }
+
+    fn note_replaced(&self, Replaced { place, entry }: Replaced) {
+        if let Some(node) = self.inodes.get(entry.inode) {
+            self.expire(&node);
+        }
+        if entry.kind == Kind::Folder {
+            self.records.drop_tree(&place, |file| self.note_replaced(file));
+        } else {
+            self.cache.forget(CacheKey::new(&place.source.store.address(&place.key(entry.kind)), &entry.version));
+        }
+    }
+
+    fn is_frozen(&self, place: &Place) -> bool {
+        !self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address())
+    }
+
+    /// When a folder's listing expires, if it has one that was still valid at `asked`.
+    fn listing_expiry(&self, folder: &Place, asked: Timestamp) -> Option<Timestamp> {
+        let (now, ttl) = (Timestamp::now(), self.settings.metadata_ttl);
+        let listing =
+            self.records.listing(folder).filter(|it| self.records.is_trusted(it.started) && it.finished <= now)?;
+        let expires = if self.is_frozen(folder) { now } else { listing.finished }.plus(ttl);
+        (expires >= asked).then_some(expires)
+    }
+
+    fn stale_expiry(&self) -> Timestamp {
+        Timestamp::now().plus(STALE_ANSWER_TTL.min(self.settings.metadata_ttl))
+    }
+
+    /// While the store is down, what is on record keeps being served: `None` says to do that.
+    async fn unless_store_is_slow<T>(
+        &self,
+        at: &Place,
+        has_fallback: bool,
+        asking: impl Future<Output = T>,
+    ) -> Option<T> {
+        if !has_fallback {
+            return Some(asking.await);
+        }
+        let store = &at.source.store;
+        let gave_up = async {
+            let started = std::time::Instant::now();
+            while !store.is_down() && started.elapsed() < PATIENCE_WITH_FALLBACK {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = asking => Some(answer),
+            () = gave_up => None,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The one mapping from keys to names, for both lookup and listing. Pure.
+//!
+//! Names are ordered by their *position*: the name followed by a slash. Every key of a name (`x`,
+//! `x.rclonelink`, `x/`) sorts at or before its position, so a name is settled as soon as a listing
+//! has passed that, wherever the pages happen to end.
+
+use std::collections::BTreeMap;
+
+use super::entry::Kind;
+use crate::clock::Timestamp;
+use crate::store::{LINK_SUFFIX, Listed, ObjectVersion, StoreError};
+
+pub const MAX_NAME_BYTES: usize = 255;
+const MAX_LINK_TARGET_BYTES: u64 = 4095;
+/// After every position, as no name holds a slash and this is the last character.
+pub const END: &str = "\u{10ffff}\u{10ffff}\u{10ffff}\u{10ffff}";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Found {
+    pub name: String,
+    pub kind: Kind,
+    pub version: ObjectVersion,
+    pub modified: Timestamp,
+}
+
+pub fn position(name: &str) -> String {
+    [name, "/"].concat()
+}
+
+pub fn is_valid(name: &str) -> bool {
+    let is_special = matches!(name, "" | "." | "..") || name.starts_with(END);
+    !is_special && name.len() <= MAX_NAME_BYTES && !name.contains(|c: char| c == '/' || c.is_ascii_control())
+}
+
+/// `rest` is the key without its folder.
+fn classify(rest: &str, item: &Listed) -> Option<Found> {
+    let link = rest.strip_suffix(LINK_SUFFIX).filter(|_| (1..=MAX_LINK_TARGET_BYTES).contains(&item.version.size));
+    let (name, kind) = match (rest.strip_suffix('/'), link) {
+        (Some(name), _) => (name, Kind::Folder),
+        (None, Some(name)) if is_valid(name) => (name, Kind::Symlink),
+        _ => (rest, Kind::File),
+    };
+    let (version, modified) =
+        if kind == Kind::Folder { Default::default() } else { (item.version.clone(), item.modified) };
+    is_valid(name).then(|| Found { name: name.to_owned(), kind, version, modified })
+}
+
+/// What `name` stands for, given the keys that a probe found.
+pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<Found> {
+    let found = items.iter().filter_map(|item| classify(item.key.strip_prefix(folder)?, item));
+    found.filter(|found| found.name == name).max_by_key(|found| found.kind)
+}
+
+/// Turns the pages of one folder into settled names, in order of position.
+#[derive(Default)]
+pub struct Merger {
+    unsettled: BTreeMap<String, Found>,
+    /// Every name at or before this position has been returned.
+    pub settled_to: String,
+    /// Keys that cannot be names, or that a folder hides.
+    pub skipped: u64,
+}
+
+impl Merger {
+    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<Found>, StoreError> {
+        let mut passed = self.settled_to.as_str();
+        for item in items {
+            let Some(rest) = item.key.strip_prefix(folder).filter(|rest| !rest.is_empty()) else { continue };
+            let Some(found) = classify(rest, item) else {
+                self.skipped += 1;
+                continue;
+            };
+            let at = position(&found.name);
+            if at <= self.settled_to {
+                return Err(StoreError::Unsupported("it lists keys out of order".into()));
+            }
+            // Without the slash, this also holds for stores that sort a slash before all else.
+            passed = passed.max(rest.trim_end_matches('/'));
+            let rival = self.unsettled.get(&at).map(|rival| rival.kind);
+            self.skipped += u64::from(rival.is_some_and(|rival| rival != found.kind));
+            if rival <= Some(found.kind) {
+                self.unsettled.insert(at, found);
+            }
+        }
+        self.settled_to = if is_last { END } else { passed }.to_owned();
+        let later = self.unsettled.split_off(&format!("{}\0", self.settled_to));
+        Ok(std::mem::replace(&mut self.unsettled, later).into_values().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn listing_agrees_with_lookup_wherever_pages_end(
+            keys in prop::collection::btree_set(r"[ab. \-\x01]{0,3}(|/|\.rclonelink)", 0..40),
+            page_size in 1..6usize,
+        ) {
+            let listed = |key| Listed { key: format!("d/{key}"), version: ObjectVersion::new("e", 1), ..Listed::default() };
+            let items: Vec<Listed> = keys.iter().map(listed).collect();
+            let (mut merger, mut names) = (Merger::default(), Vec::new());
+            for page in items.chunks(page_size) {
+                names.extend(merger.feed("d/", page, false).unwrap());
+            }
+            names.extend(merger.feed("d/", &[], true).unwrap());
+
+            prop_assert!(names.windows(2).all(|pair| position(&pair[0].name) < position(&pair[1].name)));
+            let marker = usize::from(keys.contains(""));
+            prop_assert_eq!(names.len() + merger.skipped as usize + marker, keys.len());
+            for key in &keys {
+                for name in [key.as_str(), key.trim_end_matches('/'), key.trim_end_matches(LINK_SUFFIX)] {
+                    prop_assert_eq!(pick("d/", name, &items), names.iter().find(|found| found.name == name).cloned());
+                }
+            }
+        }
+    }
+}

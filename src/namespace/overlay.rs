@@ -1,0 +1,50 @@
+//! Local changes that the store does not show yet. They win over whatever a listing says.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use super::names;
+use super::node::Node;
+use crate::paths;
+
+/// Keyed by folder, a NUL, then position: a folder's names are adjacent, and so is a whole tree.
+/// `None` marks a name that has been removed.
+#[derive(Default)]
+pub struct Overlay(RwLock<BTreeMap<String, Option<Arc<Node>>>>);
+
+pub fn row_key(path: &str) -> String {
+    let (folder, name) = paths::split(path);
+    [folder, "\0", name, "/"].concat()
+}
+
+impl Overlay {
+    pub fn get(&self, path: &str) -> Option<Option<Arc<Node>>> {
+        let names = self.0.read();
+        if names.is_empty() { None } else { names.get(&row_key(path)).cloned() }
+    }
+
+    pub fn set(&self, path: &str, node: Option<Arc<Node>>) {
+        self.0.write().insert(row_key(path), node);
+    }
+
+    pub fn clear(&self, path: &str) {
+        self.0.write().remove(&row_key(path));
+    }
+
+    /// Whether a file or folder below `path` is waiting to reach the store.
+    pub fn has_names_below(&self, path: &str) -> bool {
+        let (names, tree) = (self.0.read(), paths::as_folder(path));
+        names.range(tree.clone()..).take_while(|(key, _)| key.starts_with(&tree)).any(|(_, node)| node.is_some())
+    }
+
+    /// Up to `limit` names of a folder that come after a position.
+    pub fn after(&self, folder: &str, position: &str, limit: usize) -> Vec<(String, Option<Arc<Node>>)> {
+        let start = format!("{folder}\0");
+        let range = (Bound::Excluded(format!("{start}{position}")), Bound::Included(format!("{start}{}", names::END)));
+        let names = self.0.read();
+        names.range(range).take(limit).map(|(key, node)| (key[start.len()..].to_owned(), node.clone())).collect()
+    }
+}

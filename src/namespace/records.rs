@@ -1,0 +1,317 @@
+//! What the store last said about each name and folder: the index, with moka in front.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use moka::sync::Cache;
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use super::entry::{Entry, InodeId, Kind, Place};
+use super::names::{self, Found};
+use super::overlay::row_key;
+use crate::catalog::{self, Batch, Catalog, Table, TableId};
+use crate::clock::Timestamp;
+use crate::paths;
+
+const NAMES: Table<Row> = Table::new(TableId::Names);
+const LISTINGS: Table<Listing> = Table::new(TableId::Listings);
+const SETTINGS: Table<i64> = Table::new(TableId::Settings);
+const TRUSTED_FROM: &[u8] = b"names-trusted-from";
+const CACHED_RECORD_OVERHEAD_BYTES: usize = 350;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    /// `None` records an absence, so that a listing that began earlier cannot undo a removal.
+    pub entry: Option<Entry>,
+    /// When the request that told this began.
+    pub seen: Timestamp,
+}
+
+/// A listing that ran to its end. It vouches for every row of its folder.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub started: Timestamp,
+    pub finished: Timestamp,
+    pub pages: u64,
+    pub skipped: u64,
+}
+
+/// An entry that the store no longer has in that form.
+pub struct Replaced {
+    pub place: Place,
+    pub entry: Entry,
+}
+
+pub struct Records {
+    index: Arc<Catalog>,
+    rows: Cache<Vec<u8>, Option<Row>>,
+    listings: Cache<Vec<u8>, Option<Listing>>,
+    /// A folder's rows are compared and written under one of these.
+    stripes: [Mutex<()>; 32],
+    stripe_hasher: RandomState,
+    next_inode: AtomicI64,
+    /// Older records may have missed a write, and count as expired.
+    trusted_from: AtomicI64,
+}
+
+fn name_key(place: &Place) -> Vec<u8> {
+    [&place.source.id, row_key(&place.path).as_bytes()].concat()
+}
+
+/// Keys the folder's listing, and starts the key of everything below it.
+pub fn tree_key(folder: &Place) -> Vec<u8> {
+    [&folder.source.id, paths::as_folder(&folder.path).as_bytes()].concat()
+}
+
+fn cache<V: Clone + Send + Sync + 'static>(memory_bytes: u64) -> Cache<Vec<u8>, V> {
+    let weigh = |key: &Vec<u8>, _: &V| (key.len() + CACHED_RECORD_OVERHEAD_BYTES) as u32;
+    let recent_first = moka::policy::EvictionPolicy::lru();
+    Cache::builder().max_capacity(memory_bytes).weigher(weigh).eviction_policy(recent_first).build()
+}
+
+impl Records {
+    pub fn new(index: Arc<Catalog>, memory_bytes: u64) -> Self {
+        let now = Timestamp::now().0;
+        let mut trusted_from = index.get(&SETTINGS, TRUSTED_FROM).unwrap_or(Some(now)).unwrap_or(i64::MIN);
+        if index.lost_writes_earlier() {
+            trusted_from = now;
+            let _ = index.write_durably(Batch::default().put(&SETTINGS, TRUSTED_FROM, &now));
+        }
+        Self {
+            index,
+            rows: cache(memory_bytes / 4 * 3),
+            listings: cache(memory_bytes / 4),
+            stripes: Default::default(),
+            stripe_hasher: RandomState::new(),
+            // Numbers are handed out far slower than time passes, so no mount repeats another's.
+            next_inode: now.max(1 << 20).into(),
+            trusted_from: trusted_from.into(),
+        }
+    }
+
+    pub fn new_inode(&self) -> InodeId {
+        InodeId(self.next_inode.fetch_add(1, Relaxed).unsigned_abs())
+    }
+
+    pub fn is_trusted(&self, seen: Timestamp) -> bool {
+        seen.0 >= self.trusted_from.load(Relaxed)
+    }
+
+    fn lock(&self, folder: &Place) -> MutexGuard<'_, ()> {
+        self.stripes[self.stripe_hasher.hash_one(&folder.path) as usize % self.stripes.len()].lock()
+    }
+
+    fn distrust_on_error<T>(&self, outcome: catalog::Result<T>) -> catalog::Result<T> {
+        outcome.inspect_err(|_| self.trusted_from.store(Timestamp::now().0, Relaxed))
+    }
+
+    fn write(&self, batch: &Batch) -> catalog::Result<()> {
+        self.distrust_on_error(self.index.write(batch))
+    }
+
+    /// The caller holds the folder's lock.
+    fn load_row(&self, key: &[u8]) -> Option<Row> {
+        self.rows.get(key).unwrap_or_else(|| {
+            let row = self.distrust_on_error(self.index.get(&NAMES, key)).ok()?;
+            self.rows.insert(key.to_vec(), row.clone());
+            row
+        })
+    }
+
+    pub fn row(&self, place: &Place) -> Option<Row> {
+        let key = name_key(place);
+        self.rows.get(&key).unwrap_or_else(|| {
+            let _folder = self.lock(&place.parent());
+            self.load_row(&key)
+        })
+    }
+
+    pub fn listing(&self, folder: &Place) -> Option<Listing> {
+        let key = tree_key(folder);
+        self.listings.get(&key).unwrap_or_else(|| {
+            let _folder = self.lock(folder);
+            let listing = self.index.get(&LISTINGS, &key).ok()?;
+            self.listings.insert(key, listing);
+            listing
+        })
+    }
+
+    pub fn put_listing(&self, folder: &Place, listing: Listing) -> catalog::Result<()> {
+        let (_folder, key) = (self.lock(folder), tree_key(folder));
+        self.write(Batch::default().put(&LISTINGS, &key, &listing))?;
+        self.listings.insert(key, Some(listing));
+        Ok(())
+    }
+
+    /// Up to `limit` rows of a folder, by position, after `after` and up to `to`.
+    pub fn rows(&self, folder: &Place, after: &str, to: &str, limit: usize) -> catalog::Result<BTreeMap<String, Row>> {
+        let (prefix, mut rows) = ([&tree_key(folder)[..], b"\0"].concat(), BTreeMap::new());
+        let from = [&prefix, after.as_bytes(), b"\0"].concat();
+        self.distrust_on_error(self.index.scan(&NAMES, &prefix, &from, |key, row| {
+            let position = String::from_utf8_lossy(&key[prefix.len()..]);
+            *position <= *to && rows.insert(position.into_owned(), row).is_none() && rows.len() < limit
+        }))?;
+        Ok(rows)
+    }
+
+    /// Records a local change that the store has accepted.
+    pub fn put(&self, place: &Place, entry: Option<Entry>) {
+        let (_folder, key) = (self.lock(&place.parent()), name_key(place));
+        let row = Row { entry, seen: Timestamp::now() };
+        let _ = self.write(Batch::default().put(&NAMES, &key, &row));
+        self.rows.insert(key, Some(row));
+    }
+
+    /// Forgets a name, and the listing that would otherwise vouch for its absence.
+    pub fn erase(&self, place: &Place) {
+        let folder = place.parent();
+        let (_folder, key, listing_key) = (self.lock(&folder), name_key(place), tree_key(&folder));
+        let _ = self.write(Batch::default().delete(&NAMES, &key).delete(&LISTINGS, &listing_key));
+        self.rows.invalidate(&key);
+        self.listings.invalidate(&listing_key);
+    }
+
+    /// Changes the row of `inode`, if the name still stands for it.
+    pub fn amend(&self, place: &Place, inode: InodeId, change: impl FnOnce(&mut Entry)) {
+        let (_folder, key) = (self.lock(&place.parent()), name_key(place));
+        if let Some(mut row) = self.load_row(&key)
+            && let Some(entry) = row.entry.as_mut().filter(|entry| entry.inode == inode)
+        {
+            change(entry);
+            let _ = self.write(Batch::default().put(&NAMES, &key, &row));
+            self.rows.insert(key, Some(row));
+        }
+    }
+
+    /// The same version keeps its inode; any other gets a new one.
+    fn entry_for(&self, found: &Found, old: Option<&Entry>) -> Entry {
+        let Found { kind, version, modified, .. } = found.clone();
+        let kept = old.filter(|old| old.kind == kind && old.version == version).cloned();
+        let modified = if kind == Kind::Folder { Timestamp::now() } else { modified };
+        kept.unwrap_or_else(|| Entry { inode: self.new_inode(), kind, version, modified, attributes: None })
+    }
+
+    /// Records what a probe that began at `seen` found, unless something newer is known.
+    pub fn put_probed(&self, place: &Place, found: Option<&Found>, seen: Timestamp) -> (Row, Option<Replaced>) {
+        let (_folder, key) = (self.lock(&place.parent()), name_key(place));
+        let old = match self.load_row(&key) {
+            Some(newer) if newer.seen > seen && newer.seen <= Timestamp::now() => return (newer, None),
+            old => old.and_then(|row| row.entry),
+        };
+        let row = Row { entry: found.map(|found| self.entry_for(found, old.as_ref())), seen };
+        if place.source.overlay.get(&place.path).is_some() {
+            return (row, None);
+        }
+        // Programs look for many names that never existed. Those stay in memory only.
+        if row.entry.is_some() || old.is_some() {
+            let _ = self.write(Batch::default().put(&NAMES, &key, &row));
+        }
+        self.rows.insert(key, Some(row.clone()));
+        let replaced = old.filter(|old| Some(old) != row.entry.as_ref());
+        (row, replaced.map(|entry| Replaced { place: place.clone(), entry }))
+    }
+
+    /// Makes the rows after `after` and up to `to` match a listing that began at `seen`. Returns
+    /// them, and whether they were saved.
+    pub fn merge(
+        &self,
+        folder: &Place,
+        (after, to): (&str, &str),
+        found: &[Found],
+        seen: Timestamp,
+        replaced: &mut Vec<Replaced>,
+    ) -> (BTreeMap<String, Row>, bool) {
+        let _folder = self.lock(folder);
+        let old_rows = self.rows(folder, after, to, usize::MAX);
+        let readable = old_rows.is_ok();
+        let mut rows = old_rows.unwrap_or_default();
+        let mut listed: BTreeMap<String, Option<&Found>> = rows.keys().map(|at| (at.clone(), None)).collect();
+        listed.extend(found.iter().map(|found| (names::position(&found.name), Some(found))));
+        let (mut batch, mut changed, now) = (Batch::default(), Vec::new(), Timestamp::now());
+        for (position, found) in listed {
+            let place = folder.child(position.trim_end_matches('/'));
+            let (key, saved) = (name_key(&place), rows.remove(&position));
+            let is_saved = |row: &Row| saved.as_ref().is_some_and(|saved| saved.entry == row.entry);
+            let old = self.rows.get(&key).flatten().or(saved.clone());
+            let stands = old.as_ref().is_some_and(|old| old.seen > seen && old.seen <= now);
+            let row = if stands || folder.source.overlay.get(&place.path).is_some() {
+                old
+            } else {
+                let old = old.and_then(|row| row.entry);
+                let entry = found.map(|found| self.entry_for(found, old.as_ref()));
+                replaced.extend(old.filter(|old| Some(old) != entry.as_ref()).map(|entry| Replaced { place, entry }));
+                entry.map(|entry| Row { entry: Some(entry), seen })
+            };
+            match &row {
+                // The listing vouches for an unchanged row, so it need not be written again.
+                Some(row) if is_saved(row) => {}
+                Some(row) => drop(batch.put(&NAMES, &key, row)),
+                None => drop(batch.delete(&NAMES, &key)),
+            }
+            changed.push((key, row.clone()));
+            rows.extend(row.map(|row| (position, row)));
+        }
+        let saved = self.write(&batch).is_ok() && readable;
+        for (key, row) in changed {
+            // A huge listing must not flush the names in use, but unsaved rows have no other home.
+            if !saved || self.rows.contains_key(&key) {
+                self.rows.insert(key, row);
+            }
+        }
+        (rows, saved)
+    }
+
+    /// Forgets everything below a folder that is gone, and returns the files among it.
+    pub fn drop_tree(&self, folder: &Place, mut each_file: impl FnMut(Replaced)) {
+        let tree = tree_key(folder);
+        let mut batch = Batch::default();
+        for (key, _) in self.index.rows(&LISTINGS, &tree).unwrap_or_default() {
+            batch.delete(&LISTINGS, &key);
+            self.listings.invalidate(&key);
+        }
+        loop {
+            let mut rows = Vec::new();
+            let scanned = self.index.scan(&NAMES, &tree, b"", |key, row| {
+                batch.delete(&NAMES, key);
+                rows.push((key.to_vec(), row));
+                rows.len() < 10_000
+            });
+            if self.write(&std::mem::take(&mut batch)).and(scanned).is_err() || rows.is_empty() {
+                return;
+            }
+            for (key, row) in rows {
+                self.rows.invalidate(&key);
+                let path = String::from_utf8_lossy(&key[folder.source.id.len()..]).replace('\0', "");
+                let place = folder.source.place(path.trim_end_matches('/'));
+                row.entry
+                    .filter(|entry| entry.kind != Kind::Folder)
+                    .into_iter()
+                    .for_each(|entry| each_file(Replaced { place: place.clone(), entry }));
+            }
+        }
+    }
+
+    /// The folders at or below `tree` that anything is known about.
+    pub fn known_folders(&self, tree: &Place) -> catalog::Result<Vec<Place>> {
+        let (prefix, skip) = (tree_key(tree), tree.source.id.len());
+        let mut folders: std::collections::BTreeSet<Vec<u8>> =
+            self.index.rows(&LISTINGS, &prefix)?.into_iter().map(|(key, _)| key[skip..].to_vec()).collect();
+        self.index.scan(&NAMES, &prefix, b"", |key, _: Row| {
+            folders.extend(key[skip..].split(|&byte| byte == 0).next().map(<[u8]>::to_vec));
+            true
+        })?;
+        Ok(folders.iter().map(|path| tree.source.place(String::from_utf8_lossy(path).trim_end_matches('/'))).collect())
+    }
+
+    pub fn skipped_below(&self, tree: &Place) -> u64 {
+        let mut skipped = 0;
+        let _ = self.index.scan(&LISTINGS, &tree_key(tree), b"", |_, listing| {
+            skipped += listing.skipped;
+            true
+        });
+        skipped
+    }
+}

@@ -1,0 +1,273 @@
+//! One fetch per block, shared by every handle and job.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::pattern::MAX_RUN_BLOCKS;
+use super::turns::Priority;
+use super::{Reader, Result};
+use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex, CacheKey, Condition, Hold, block_count};
+use crate::counter::Counter;
+use crate::store::{Object, RateLimit, StoreError};
+
+/// A long request keeps its connection busy, and needs fewer neighbours than a short one.
+const LONG_RUN_WEIGHT: usize = 4;
+const PARALLEL_RUNS_PER_FILE: usize = 32;
+
+/// An object, with its place in the cache.
+pub struct Fetchable {
+    pub object: Object,
+    pub hold: Hold,
+    /// The disk did not take its latest block.
+    pub(super) bypassed: AtomicBool,
+    /// Nobody wants its background fetches any more.
+    pub(super) abandoned: AtomicBool,
+}
+
+impl Fetchable {
+    pub fn new(object: Object, hold: Hold) -> Arc<Self> {
+        Arc::new(Self { object, hold, bypassed: false.into(), abandoned: false.into() })
+    }
+
+    pub fn blocks(&self) -> u64 {
+        block_count(self.object.version.size)
+    }
+
+    fn bytes_of(&self, blocks: impl Iterator<Item = BlockIndex>) -> u64 {
+        blocks.map(|index| index.len_in(self.object.version.size) as u64).sum()
+    }
+}
+
+/// On whose behalf blocks are fetched.
+#[derive(Clone)]
+pub struct Errand {
+    pub priority: Priority,
+    pub admission: Admission,
+    pub limit: Option<Arc<RateLimit>>,
+    /// Grows by the size of each run that is dealt with, fetched or not.
+    pub progress: Option<Arc<Counter>>,
+}
+
+impl Errand {
+    pub const fn new(priority: Priority, admission: Admission) -> Self {
+        Self { priority, admission, limit: None, progress: None }
+    }
+}
+
+/// Gets its value when the block arrives, and closes once the block has been stored.
+type Arrival = watch::Receiver<Option<Result<Block>>>;
+pub type Flights = HashMap<(CacheKey, BlockIndex), Arrival>;
+
+/// The duty to fetch one block. If it is dropped undone, those who wait try for themselves.
+struct Flight {
+    reader: Arc<Reader>,
+    key: CacheKey,
+    index: BlockIndex,
+    arrival: watch::Sender<Option<Result<Block>>>,
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.reader.flights.lock().remove(&(self.key, self.index));
+    }
+}
+
+async fn stored(mut arrival: Arrival) -> Result<()> {
+    while arrival.changed().await.is_ok() {}
+    arrival.borrow().clone().transpose().map(drop)
+}
+
+impl Reader {
+    fn is_at_hand(&self, file: &Fetchable, index: BlockIndex, admission: Admission) -> bool {
+        file.hold.has(index) || (admission != Admission::Required && self.memory.get(file.hold.key(), index).is_some())
+    }
+
+    /// Takes on the wanted blocks that nobody is fetching. Returns those, and the arrivals of all.
+    fn take_on(
+        self: &Arc<Self>,
+        file: &Fetchable,
+        blocks: Range<u64>,
+        wanted: impl Fn(BlockIndex) -> bool,
+    ) -> (Vec<Flight>, Vec<Arrival>) {
+        let (key, mut ours, mut arrivals) = (file.hold.key(), Vec::new(), Vec::new());
+        let mut flights = self.flights.lock();
+        for index in blocks.map(BlockIndex) {
+            if let Some(arrival) = flights.get(&(key, index)) {
+                arrivals.push(arrival.clone());
+            } else if wanted(index) {
+                let (sender, arrival) = watch::channel(None);
+                flights.insert((key, index), arrival.clone());
+                ours.push(Flight { reader: self.clone(), key, index, arrival: sender });
+                arrivals.push(arrival);
+            }
+        }
+        (ours, arrivals)
+    }
+
+    /// One request for each stretch of adjacent blocks.
+    async fn transfer(&self, file: &Fetchable, flights: Vec<Flight>, admission: Admission) {
+        let size = file.object.version.size;
+        let mut flights = std::collections::VecDeque::from(flights);
+        while let Some(first) = flights.front().map(|flight| flight.index) {
+            let count = flights.iter().zip(first.0..).take_while(|(flight, index)| flight.index.0 == *index).count();
+            let mut download =
+                file.object.download(first.start()..size.min(first.start() + count as u64 * BLOCK_BYTES));
+            for _ in 0..count {
+                let Some(flight) = flights.pop_front() else { return };
+                let block = match download.read(flight.index.len_in(size)).await {
+                    Ok(bytes) => Block::from_store(flight.index, bytes),
+                    Err(error) => {
+                        tracing::warn!(object = file.object.url(), %error, "cannot read");
+                        let failed = flights.iter().chain([&flight]);
+                        return failed.for_each(|flight| drop(flight.arrival.send(Some(Err(error.clone())))));
+                    }
+                };
+                flight.arrival.send_replace(Some(Ok(block.clone())));
+                let on_disk = file.hold.store(&block, admission);
+                file.bypassed.store(!on_disk, Relaxed);
+                if !on_disk {
+                    self.memory.insert(flight.key, block);
+                }
+            }
+        }
+    }
+
+    /// A block that a reader is waiting for.
+    pub(super) async fn block(self: &Arc<Self>, file: &Arc<Fetchable>, index: BlockIndex) -> Result<Block> {
+        const ROUNDS: u32 = 8;
+        for round in 0..ROUNDS {
+            if let Some(block) = self.memory.get(file.hold.key(), index) {
+                return Ok(block);
+            }
+            if let Some(block) = file.hold.read_block(index) {
+                if self.cache.verify == crate::cache::Verify::Always {
+                    // Reads are smaller than blocks; this saves checking it again for each.
+                    self.memory.insert(file.hold.key(), block.clone());
+                }
+                return Ok(block);
+            }
+            // It may have landed just now. If it keeps seeming so, the disk is not to be believed.
+            let wanted = |index| round >= ROUNDS / 2 || !self.is_at_hand(file, index, Admission::Demand);
+            let (flights, mut arrivals) = self.take_on(file, index.0..index.0 + 1, wanted);
+            let Some(mut arrival) = arrivals.pop() else { continue };
+            if !flights.is_empty() {
+                let (reader, file) = (self.clone(), file.clone());
+                tokio::spawn(async move {
+                    let _turn = reader.turns.take(Priority::Demand, 1).await;
+                    file.object.store.limits.download.take(file.bytes_of([index].into_iter())).await;
+                    reader.transfer(&file, flights, Admission::Demand).await;
+                });
+            }
+            if let Some(outcome) = self.waiting(arrival.wait_for(Option::is_some)).await.ok().and_then(|it| it.clone())
+            {
+                return outcome;
+            }
+        }
+        Err(StoreError::Rejected("the fetch kept being interrupted".into()))
+    }
+
+    /// Fetches what is missing of one run, and waits until it is stored or refused. Blocks are
+    /// taken on only once the turn has come, so a reader never waits behind queued background work.
+    pub(super) async fn fetch_run(
+        self: &Arc<Self>,
+        file: &Fetchable,
+        blocks: Range<u64>,
+        errand: &Errand,
+    ) -> Result<()> {
+        let wanted = |index| !self.is_at_hand(file, index, errand.admission);
+        let missing_bytes = || file.bytes_of(blocks.clone().map(BlockIndex).filter(|&index| wanted(index)));
+        let mut arrivals = Vec::new();
+        if missing_bytes() > 0 {
+            if let Some(limit) = &errand.limit {
+                limit.take(missing_bytes()).await;
+            }
+            let weight = if missing_bytes() > 2 * BLOCK_BYTES { LONG_RUN_WEIGHT } else { 1 };
+            let _turn = self.turns.take(errand.priority, weight).await;
+            if file.abandoned.load(Relaxed) {
+                return Ok(());
+            }
+            match errand.priority {
+                Priority::Demand => file.object.store.limits.download.take(missing_bytes()).await,
+                _ => file.object.store.limits.download.take_when_idle(missing_bytes()).await,
+            }
+            let flights;
+            (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
+            self.transfer(file, flights, errand.admission).await;
+        }
+        for arrival in arrivals {
+            stored(arrival).await?;
+        }
+        errand.progress.iter().for_each(|progress| progress.add(file.bytes_of(blocks.clone().map(BlockIndex))));
+        Ok(())
+    }
+
+    /// Fetches a range of blocks with several requests at once. It stops early, without an error,
+    /// if the disk does not take them or `go_on` says so. Dropping it cancels the requests.
+    pub async fn fill(
+        self: &Arc<Self>,
+        file: &Arc<Fetchable>,
+        blocks: Range<u64>,
+        errand: &Errand,
+        mut go_on: impl FnMut(u64) -> bool,
+    ) -> Result<()> {
+        // Under a bandwidth limit, long runs would come as bursts.
+        let is_limited = errand.limit.is_some() || file.object.store.limits.download.is_limited();
+        let run = if is_limited { 1 } else { MAX_RUN_BLOCKS };
+        file.bypassed.store(false, Relaxed);
+        if blocks.end - blocks.start <= run {
+            return self.fetch_run(file, blocks, errand).await;
+        }
+        let mut runs = JoinSet::new();
+        let joined = |outcome: std::result::Result<_, tokio::task::JoinError>| {
+            outcome.unwrap_or_else(|error| Err(StoreError::Rejected(error.to_string())))
+        };
+        for start in blocks.clone().step_by(run as usize) {
+            if runs.len() >= PARALLEL_RUNS_PER_FILE {
+                runs.join_next().await.map_or(Ok(()), joined)?;
+            }
+            if file.bypassed.load(Relaxed) || file.abandoned.load(Relaxed) || !go_on(start) {
+                break;
+            }
+            let (reader, file, errand, end) = (self.clone(), file.clone(), errand.clone(), blocks.end.min(start + run));
+            runs.spawn(async move { reader.fetch_run(&file, start..end, &errand).await });
+        }
+        while let Some(outcome) = runs.join_next().await {
+            joined(outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Gets a whole file onto the disk, checked. False if the cache does not take it.
+    pub async fn cache_whole(self: &Arc<Self>, file: &Arc<Fetchable>, errand: &Errand) -> Result<bool> {
+        // A second round picks up damage, and blocks that somebody else fetched but did not store.
+        let mut errand = errand.clone();
+        for _ in 0..3 {
+            if !file.hold.is_cacheable() {
+                break;
+            }
+            self.fill(file, 0..file.blocks(), &errand, |_| true).await?;
+            errand.progress = None;
+            if self.check_whole(file).await {
+                return Ok(true);
+            }
+        }
+        Ok(file.blocks() == 0)
+    }
+
+    /// Whether the whole file is on the disk and matches its digests.
+    pub async fn check_whole(&self, file: &Fetchable) -> bool {
+        match file.hold.condition() {
+            Condition::Incomplete => file.blocks() == 0,
+            Condition::Checked => true,
+            Condition::Unchecked => {
+                let _turn = self.checkers.acquire().await;
+                file.hold.check_all()
+            }
+        }
+    }
+}

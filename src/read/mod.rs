@@ -1,0 +1,112 @@
+//! Getting bytes to readers: shared fetches, read-ahead, dataset prefetch and priorities.
+
+mod dataset;
+mod fetch;
+mod memory;
+mod open_file;
+mod pattern;
+mod sampler;
+mod turns;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, broadcast};
+
+pub use fetch::{Errand, Fetchable};
+use memory::MemoryBlocks;
+pub use open_file::{OpenFile, Pattern};
+pub use pattern::MAX_RUN_BLOCKS;
+pub use turns::Priority;
+use turns::Turns;
+
+use crate::cache::{BLOCK_BYTES, Cache, CacheKey};
+use crate::counter::Counter;
+use crate::namespace::Namespace;
+use crate::store::StoreError;
+
+type Result<T> = std::result::Result<T, StoreError>;
+
+/// A block being filled, and the connection's own buffer.
+const BYTES_PER_REQUEST: u64 = BLOCK_BYTES * 3 / 2;
+const MAX_REQUESTS: u64 = 1024;
+const UNSEEN_OPENS: usize = 8192;
+
+#[derive(Clone, Copy)]
+pub struct ReadSettings {
+    pub prefetch: bool,
+    pub request_memory_bytes: u64,
+    pub block_memory_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct ReadStats {
+    pub daemon_reads: Counter,
+    /// Opens and reads that had to wait for the store.
+    pub waits: Counter,
+    pub waited_micros: Counter,
+}
+
+pub struct Reader {
+    cache: Arc<Cache>,
+    namespace: Arc<Namespace>,
+    prefetch: bool,
+    turns: Arc<Turns>,
+    flights: Mutex<fetch::Flights>,
+    memory: MemoryBlocks,
+    streaming_files: AtomicU64,
+    datasets: Mutex<dataset::Datasets>,
+    checkers: Semaphore,
+    background_checker: Arc<Semaphore>,
+    opens: broadcast::Sender<CacheKey>,
+    pub stats: ReadStats,
+}
+
+impl Reader {
+    pub fn new(settings: ReadSettings, cache: Arc<Cache>, namespace: Arc<Namespace>) -> Arc<Self> {
+        Arc::new(Self {
+            cache,
+            namespace,
+            prefetch: settings.prefetch,
+            turns: Turns::new((settings.request_memory_bytes / BYTES_PER_REQUEST).clamp(8, MAX_REQUESTS) as usize),
+            flights: Mutex::default(),
+            memory: MemoryBlocks::new(settings.block_memory_bytes),
+            streaming_files: 0.into(),
+            datasets: Mutex::default(),
+            checkers: Semaphore::new(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
+            background_checker: Arc::new(Semaphore::new(1)),
+            opens: broadcast::Sender::new(UNSEEN_OPENS),
+            stats: ReadStats::default(),
+        })
+    }
+
+    /// How many files are worth fetching at once.
+    pub fn parallelism(&self) -> usize {
+        self.turns.total
+    }
+
+    /// Every file that a reader opens from now on. Guessing is off while anybody listens.
+    pub fn watch_opens(&self) -> broadcast::Receiver<CacheKey> {
+        self.opens.subscribe()
+    }
+
+    /// For when the mount is idle.
+    pub fn release_memory(&self) {
+        self.memory.clear();
+    }
+
+    /// Counts it as a wait unless `work` is ready at once.
+    async fn waiting<T>(&self, work: impl Future<Output = T>) -> T {
+        let (mut work, started) = (pin!(work), Instant::now());
+        if let std::task::Poll::Ready(outcome) = futures_util::poll!(&mut work) {
+            return outcome;
+        }
+        let outcome = work.await;
+        self.stats.waits.add(1);
+        self.stats.waited_micros.add(started.elapsed().as_micros() as u64);
+        outcome
+    }
+}

@@ -1,0 +1,94 @@
+//! Recognises streams among a handle's reads, and says what to read ahead. Pure; counts in blocks.
+
+use std::ops::Range;
+
+/// The kernel's own read-ahead arrives out of order, and skips what it has cached.
+const JITTER_BLOCKS: u64 = 4;
+/// Threads that share a descriptor each make a stream.
+const MAX_STREAMS: usize = 8;
+const WINDOW_PER_BLOCK_READ: u64 = 8;
+pub const MAX_RUN_BLOCKS: u64 = 16;
+
+struct Stream {
+    at: u64,
+    blocks_read: u64,
+    requested_to: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Nothing new.
+    Stay,
+    /// The read belongs to no stream.
+    Jump,
+    /// A stream has moved on. Each range is worth one request.
+    Advance(Vec<Range<u64>>),
+}
+
+/// Most recent first.
+#[derive(Default)]
+pub struct Streams(Vec<Stream>);
+
+impl Streams {
+    pub fn observe(&mut self, block: u64, file_blocks: u64, max_window: u64) -> Step {
+        let Some(found) = self.0.iter().position(|stream| stream.at.abs_diff(block) <= JITTER_BLOCKS) else {
+            self.0.truncate(MAX_STREAMS - 1);
+            self.0.insert(0, Stream { at: block, blocks_read: 0, requested_to: block });
+            return Step::Jump;
+        };
+        self.0[..=found].rotate_right(1);
+        let stream = &mut self.0[0];
+        if block <= stream.at {
+            return Step::Stay;
+        }
+        (stream.at, stream.blocks_read) = (block, stream.blocks_read + 1);
+        let window = max_window.min(stream.blocks_read * WINDOW_PER_BLOCK_READ);
+        // Short runs at first, so that several connections start at once; then long, cheap ones.
+        let run = (window / 4).clamp(1, MAX_RUN_BLOCKS);
+        let end = file_blocks.min(block + 1 + window);
+        let mut runs = Vec::new();
+        let mut start = stream.requested_to.max(block + 1);
+        while start + run <= end || (start < end && end == file_blocks) {
+            runs.push(start..end.min(start + run));
+            start = end.min(start + run);
+        }
+        stream.requested_to = start;
+        Step::Advance(runs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn requested(reads: impl Iterator<Item = u64>, file_blocks: u64, max_window: u64) -> Vec<u64> {
+        let (mut streams, mut blocks) = (Streams::default(), Vec::new());
+        for block in reads {
+            if let Step::Advance(runs) = streams.observe(block, file_blocks, max_window) {
+                assert!(runs.iter().all(|run| run.start > block && run.end <= block + 1 + max_window));
+                blocks.extend(runs.into_iter().flatten());
+            }
+        }
+        blocks
+    }
+
+    #[test]
+    fn a_stream_requests_each_block_once_within_its_window() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..200 {
+            let (file_blocks, max_window) = (random.u64(3..700), random.u64(1..300));
+            assert_eq!(requested(0..file_blocks, file_blocks, max_window), (2..file_blocks).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn scattered_reads_request_nothing() {
+        assert_eq!(requested((0..100).map(|step| step * 997 % 10_000), 10_000, 256), [0; 0]);
+    }
+
+    #[test]
+    fn two_interleaved_streams_are_both_followed() {
+        let blocks = requested((0..10).flat_map(|step| [step, 5000 + step]), 10_000, 256);
+        assert!(blocks.contains(&20) && blocks.contains(&5020));
+    }
+}

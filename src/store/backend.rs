@@ -1,0 +1,81 @@
+//! What each kind of store provides.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+
+use super::LINK_SUFFIX;
+use super::error::{Result, found};
+use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+
+pub type ByteStream = BoxStream<'static, Result<Bytes>>;
+
+pub struct Part {
+    pub index: usize,
+    pub offset: u64,
+    pub body: Bytes,
+}
+
+/// Each call is one attempt with no time limit: `Store` adds deadlines and retries.
+/// Keys are whole keys in the bucket. A failed condition is `StoreError::Changed`.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Keys that start with `prefix`, rolled up at the next slash. Later pages hold later keys.
+    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page>;
+
+    /// At least whichever of `key`, its link and its folder exist, whatever the number of siblings.
+    async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
+        let (link, folder) = (format!("{key}{LINK_SUFFIX}"), format!("{key}/"));
+        let mut page = self.list(key, None, Some(16)).await?;
+        if page.next.is_none() || page.items.iter().any(|item| item.key >= folder) {
+            return Ok(page.items);
+        }
+        // Siblings such as `key-1` crowded the page, and the page may even be empty.
+        let (file, link, inside) = tokio::try_join!(
+            self.list(key, None, Some(1)),
+            self.list(&link, None, Some(1)),
+            self.list(&folder, None, Some(2))
+        )?;
+        page.items = file.items.into_iter().chain(link.items).collect();
+        if !inside.items.is_empty() {
+            page.items.push(Listed { key: folder, ..Listed::default() });
+        }
+        Ok(page.items)
+    }
+
+    async fn head(&self, key: &str) -> Result<Head>;
+
+    /// Yields bytes of `version` only, from the start of `range`. It may end early.
+    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream>;
+
+    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion>;
+
+    async fn begin_upload(&self, target: &Target) -> Result<UploadId>;
+
+    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag>;
+
+    async fn complete(&self, target: &Target, upload: &UploadId, parts: &[PartTag], size: u64)
+    -> Result<ObjectVersion>;
+
+    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()>;
+
+    /// Copies inside the store. `from` may be the target itself, to change its metadata.
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion>;
+
+    async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Called after a denial. True if the credentials now differ from those in use at `since`.
+    async fn renew_credentials(&self, _since: Instant) -> bool {
+        false
+    }
+
+    /// Checks a target's condition with a request of its own, where the write cannot carry it.
+    async fn check_expectation(&self, target: &Target) -> Result<()> {
+        let current = found(self.head(&target.key).await)?;
+        let holds = target.expect.allows(current.as_ref().map(|head| &head.version));
+        if holds { Ok(()) } else { Err(super::StoreError::Changed) }
+    }
+}

@@ -1,0 +1,161 @@
+//! A bucket or container, through object_store.
+
+use std::ops::Range;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path;
+use object_store::{
+    Attribute, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutMultipartOptions, PutOptions, PutResult,
+    UpdateVersion,
+};
+
+use super::backend::{Backend, ByteStream, Part};
+use super::error::{Result, StoreError};
+use super::http::Capture;
+use super::listing;
+use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    S3,
+    Gcs,
+    Azure,
+}
+
+pub struct Cloud<S> {
+    pub client: S,
+    pub dialect: Dialect,
+}
+
+/// `Path::from` would percent-encode, and so name another key.
+fn path(key: &str) -> Result<Path> {
+    match Path::parse(key) {
+        Ok(path) if path.as_ref() == key => Ok(path),
+        _ => Err(StoreError::Unsupported(format!("the key {key:?}"))),
+    }
+}
+
+fn attributes(metadata: &Metadata) -> object_store::Attributes {
+    metadata.to_pairs().into_iter().map(|(key, value)| (Attribute::Metadata(key.into()), value)).collect()
+}
+
+fn version_of(result: &GetResult) -> ObjectVersion {
+    ObjectVersion::new(result.meta.e_tag.as_deref().unwrap_or_default(), result.meta.size)
+}
+
+fn written(result: PutResult, size: u64) -> ObjectVersion {
+    ObjectVersion::new(&result.e_tag.unwrap_or_default(), size)
+}
+
+impl<S: ObjectStore> Cloud<S> {
+    async fn put_mode(&self, target: &Target) -> Result<PutMode> {
+        let expected = match &target.expect {
+            Expect::Anything => return Ok(PutMode::Overwrite),
+            Expect::Nothing => return Ok(PutMode::Create),
+            Expect::Version(version) => version,
+        };
+        let mut update = UpdateVersion { e_tag: Some(expected.quoted_etag()), version: None };
+        if self.dialect == Dialect::Gcs {
+            // Its writes are conditional on a generation, not on an ETag.
+            let options = GetOptions { head: true, if_match: update.e_tag.clone(), ..GetOptions::default() };
+            update.version = self.client.get_opts(&path(&target.key)?, options).await?.meta.version;
+        }
+        Ok(PutMode::Update(update))
+    }
+}
+
+#[async_trait]
+impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> {
+    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
+        let capture = Capture::default();
+        let mut options = PaginatedListOptions {
+            delimiter: Some("/".into()),
+            max_keys: limit,
+            page_token: token.map(|token| token.0.clone()),
+            ..PaginatedListOptions::default()
+        };
+        options.extensions.insert(capture.clone());
+        let outcome = self.client.list_paginated(Some(prefix).filter(|it| !it.is_empty()), options).await;
+        let Some(body) = capture.0.lock().take() else {
+            return Err(outcome.err().map_or(StoreError::Unavailable("no listing came back".into()), Into::into));
+        };
+        match self.dialect {
+            Dialect::S3 | Dialect::Gcs => listing::parse_s3(&body),
+            Dialect::Azure => listing::parse_azure(&body),
+        }
+    }
+
+    async fn head(&self, key: &str) -> Result<Head> {
+        let result = self.client.get_opts(&path(key)?, GetOptions { head: true, ..GetOptions::default() }).await?;
+        let value_of = |key: &'static str| result.attributes.get(&Attribute::Metadata(key.into())).map(AsRef::as_ref);
+        Ok(Head { version: version_of(&result), metadata: Metadata::from_pairs(value_of) })
+    }
+
+    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream> {
+        if version.etag().is_empty() {
+            return Err(StoreError::Unsupported("reading an object that has no ETag".into()));
+        }
+        let options =
+            GetOptions { if_match: Some(version.quoted_etag()), range: Some(range.into()), ..GetOptions::default() };
+        let result = self.client.get_opts(&path(key)?, options).await?;
+        // Some stores ignore If-Match.
+        if version_of(&result) != *version {
+            return Err(StoreError::Changed);
+        }
+        Ok(result.into_stream().map_err(StoreError::from).boxed())
+    }
+
+    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+        let (path, size) = (path(&target.key)?, body.len() as u64);
+        let mode = self.put_mode(target).await?;
+        let options = PutOptions { mode, attributes: attributes(&target.metadata), ..PutOptions::default() };
+        Ok(written(self.client.put_opts(&path, body.into(), options).await?, size))
+    }
+
+    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+        let options = PutMultipartOptions { attributes: attributes(&target.metadata), ..Default::default() };
+        let path = path(&target.key)?;
+        let id = match self.client.create_multipart_opts(&path, options).await {
+            Err(object_store::Error::NotSupported { .. }) => self.client.create_multipart(&path).await,
+            other => other,
+        };
+        Ok(UploadId(id?))
+    }
+
+    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+        Ok(PartTag(
+            self.client.put_part(&path(key)?, &upload.0, part.index, part.body.clone().into()).await?.content_id,
+        ))
+    }
+
+    async fn complete(&self, to: &Target, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+        self.check_expectation(to).await?;
+        let parts = parts.iter().map(|tag| PartId { content_id: tag.0.clone() }).collect();
+        Ok(written(self.client.complete_multipart(&path(&to.key)?, &upload.0, parts).await?, size))
+    }
+
+    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
+        Ok(self.client.abort_multipart(&path(key)?, &upload.0).await?)
+    }
+
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+        if self.head(from).await?.version != *version {
+            return Err(StoreError::Changed);
+        }
+        // object_store's copy cannot replace metadata, so a copy onto itself has nothing to do.
+        if from == target.key {
+            return Ok(version.clone());
+        }
+        self.check_expectation(target).await?;
+        self.client.copy(&path(from)?, &path(&target.key)?).await?;
+        Ok(self.head(&target.key).await?.version)
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        Ok(self.client.delete(&path(key)?).await?)
+    }
+}

@@ -1,0 +1,131 @@
+//! What a store says about its objects.
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Timestamp;
+
+/// Names one state of an object, spelled alike from LIST, HEAD, GET and PUT.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectVersion {
+    etag: Box<str>,
+    pub size: u64,
+}
+
+impl ObjectVersion {
+    pub fn new(etag: &str, size: u64) -> Self {
+        Self { etag: etag.trim_start_matches("W/").trim_matches('"').into(), size }
+    }
+
+    pub fn etag(&self) -> &str {
+        &self.etag
+    }
+
+    pub(super) fn quoted_etag(&self) -> String {
+        format!("\"{}\"", self.etag)
+    }
+}
+
+/// POSIX attributes, kept in the user metadata that s3fs uses. `None` stands for the mount's default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    /// With the file type's bits.
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub mtime: Option<Timestamp>,
+}
+
+const WRITER_KEY: &str = "tierfswriter";
+
+/// The user metadata of an object.
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    pub attributes: Attributes,
+    /// Lets a writer tell its own earlier attempt from somebody else's object.
+    pub writer: Option<String>,
+}
+
+impl Metadata {
+    pub(super) fn to_pairs(&self) -> Vec<(&'static str, String)> {
+        let Attributes { mode, uid, gid, mtime } = self.attributes;
+        let numbers = [("mode", mode), ("uid", uid), ("gid", gid)].map(|(key, n)| (key, n.map(|n| n.to_string())));
+        let others = [("mtime", mtime.map(|time| time.seconds().to_string())), (WRITER_KEY, self.writer.clone())];
+        numbers.into_iter().chain(others).filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+
+    pub(super) fn from_pairs<'a>(value_of: impl Fn(&'static str) -> Option<&'a str>) -> Self {
+        let number = |key| value_of(key)?.parse().ok();
+        // Other tools append a fraction.
+        let seconds = value_of("mtime").and_then(|text| text.split('.').next()?.parse().ok());
+        let mtime = seconds.map(|seconds| Timestamp::from_parts(seconds, 0));
+        Self {
+            attributes: Attributes { mode: number("mode"), uid: number("uid"), gid: number("gid"), mtime },
+            writer: value_of(WRITER_KEY).map(str::to_owned),
+        }
+    }
+}
+
+/// The answer to a HEAD.
+#[derive(Clone, Debug)]
+pub struct Head {
+    pub version: ObjectVersion,
+    pub metadata: Metadata,
+}
+
+/// One line of a listing: an object, or a common prefix, whose key ends with a slash.
+#[derive(Clone, Debug, Default)]
+pub struct Listed {
+    pub key: String,
+    pub version: ObjectVersion,
+    pub modified: Timestamp,
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    pub items: Vec<Listed>,
+    pub next: Option<PageToken>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageToken(pub(super) String);
+
+/// What a write expects to replace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Expect {
+    Anything,
+    Nothing,
+    Version(ObjectVersion),
+}
+
+impl Expect {
+    pub(super) fn allows(&self, found: Option<&ObjectVersion>) -> bool {
+        match self {
+            Self::Anything => true,
+            Self::Nothing => found.is_none(),
+            Self::Version(version) => found == Some(version),
+        }
+    }
+}
+
+/// Where a write goes, and on what condition.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub key: String,
+    pub metadata: Metadata,
+    pub expect: Expect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UploadId(pub(super) String);
+
+/// The store's receipt for one part of a multipart upload.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PartTag(pub(super) String);
+
+/// Keys are bytes and names are text. A NUL, which no name may hold, marks a key that is not UTF-8.
+pub(super) fn key_from_bytes(bytes: &[u8]) -> String {
+    match std::str::from_utf8(bytes) {
+        Ok(key) => key.to_owned(),
+        Err(_) => bytes.utf8_chunks().take(1).map(|chunk| format!("{}\u{10ffff}\0", chunk.valid())).collect(),
+    }
+}

@@ -1,0 +1,249 @@
+//! S3: object_store, plus signed requests of our own for what it lacks: encoded listings, folder
+//! markers, conditional multipart completion, and conditional copies of any size.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, Method, StatusCode};
+use object_store::CredentialProvider;
+use object_store::aws::{AmazonS3, AwsAuthorizer};
+use object_store::client::HttpClient;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+
+use super::backend::{Backend, ByteStream, Part};
+use super::cloud::Cloud;
+use super::credentials::AwsCredentials;
+use super::error::{Result, StoreError};
+use super::http::{classify, document, header};
+use super::listing::{parse_s3, parse_xml};
+use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+
+const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
+/// S3 copies 5 GiB at most in one request. Smaller parts, in parallel, are also faster.
+const COPY_PART_BYTES: u64 = 256 << 20;
+const PARALLEL_COPY_PARTS: usize = 16;
+/// Headers that describe an object's content, and so follow it through a copy.
+const CONTENT_HEADERS: [&str; 6] = [
+    "content-type",
+    "content-encoding",
+    "content-language",
+    "content-disposition",
+    "cache-control",
+    "x-amz-storage-class",
+];
+
+type Headers = Vec<(String, String)>;
+
+pub struct S3 {
+    pub cloud: Cloud<AmazonS3>,
+    pub http: HttpClient,
+    pub bucket: String,
+    pub bucket_url: String,
+    pub region: String,
+    /// `None` for unsigned requests.
+    pub credentials: Option<Arc<AwsCredentials>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Receipt {
+    e_tag: String,
+    upload_id: String,
+    code: String,
+}
+
+fn condition(expect: &Expect) -> Headers {
+    match expect {
+        Expect::Anything => vec![],
+        Expect::Nothing => vec![("if-none-match".into(), "*".into())],
+        Expect::Version(version) => vec![("if-match".into(), version.quoted_etag())],
+    }
+}
+
+fn metadata_headers(metadata: &Metadata) -> Headers {
+    metadata.to_pairs().into_iter().map(|(key, value)| (format!("x-amz-meta-{key}"), value)).collect()
+}
+
+impl S3 {
+    async fn send(
+        &self,
+        method: Method,
+        key: &str,
+        query: &[(&str, &str)],
+        headers: &[(String, String)],
+        body: Bytes,
+    ) -> Result<(HeaderMap, Bytes)> {
+        let mut url = self.bucket_url.clone();
+        if !key.is_empty() {
+            url = format!("{url}/{}", utf8_percent_encode(key, PATH_ESCAPES));
+        }
+        for (index, (name, value)) in query.iter().enumerate() {
+            url +=
+                &format!("{}{name}={}", if index == 0 { '?' } else { '&' }, utf8_percent_encode(value, QUERY_ESCAPES));
+        }
+        let mut builder = http::Request::builder().method(&method).uri(url);
+        if method == Method::PUT || method == Method::POST {
+            builder = builder.header("content-length", body.len());
+        }
+        builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value));
+        let mut request = builder.body(body.into()).map_err(|error| StoreError::Rejected(error.to_string()))?;
+        if let Some(credentials) = &self.credentials {
+            let credential = credentials.get_credential().await?;
+            AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
+        }
+        let (head, body) = self.http.execute(request).await?.into_parts();
+        Ok((head.headers, document(body).await?))
+    }
+
+    /// For requests that can take long: they answer 200 at once, and may then put an error in the body.
+    async fn send_for_receipt(
+        &self,
+        method: Method,
+        key: &str,
+        query: &[(&str, &str)],
+        headers: &[(String, String)],
+        body: Bytes,
+    ) -> Result<Receipt> {
+        let (headers, body) = self.send(method, key, query, headers, body).await?;
+        let receipt: Receipt = parse_xml(body.trim_ascii_start()).unwrap_or_default();
+        let status = match receipt.code.as_str() {
+            "" if !(receipt.e_tag.is_empty() && receipt.upload_id.is_empty()) => return Ok(receipt),
+            "PreconditionFailed" => StatusCode::PRECONDITION_FAILED,
+            "NoSuchUpload" | "NoSuchKey" => StatusCode::NOT_FOUND,
+            "AccessDenied" => StatusCode::FORBIDDEN,
+            "InvalidPart" | "EntityTooSmall" => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Err(classify(status, &headers, body.trim_ascii_start()))
+    }
+
+    /// The source's own headers, with our attributes laid over them: a rename must lose no metadata.
+    async fn headers_for_copy(&self, from: &str, metadata: &Metadata) -> Result<Headers> {
+        let (existing, _) = self.send(Method::HEAD, from, &[], &[], Bytes::new()).await?;
+        let mut headers = metadata_headers(metadata);
+        for name in existing.keys().map(|name| name.as_str()) {
+            let follows = name.starts_with("x-amz-meta-") || CONTENT_HEADERS.contains(&name);
+            if follows && !headers.iter().any(|(ours, _)| ours == name) {
+                headers.extend(header(&existing, name).map(|value| (name.to_owned(), value.to_owned())));
+            }
+        }
+        Ok(headers)
+    }
+
+    async fn copy_parts(&self, source: &Headers, size: u64, to: &Target, upload: &UploadId) -> Result<ObjectVersion> {
+        let part_bytes = COPY_PART_BYTES.max(size.div_ceil(super::MAX_PARTS));
+        let copies = (0..size.div_ceil(part_bytes)).map(|index| async move {
+            let (first, number) = (index * part_bytes, (index + 1).to_string());
+            let mut headers = source.clone();
+            headers.push((
+                "x-amz-copy-source-range".into(),
+                format!("bytes={first}-{}", size.min(first + part_bytes) - 1),
+            ));
+            let query = [("partNumber", number.as_str()), ("uploadId", &upload.0)];
+            let receipt = self.send_for_receipt(Method::PUT, &to.key, &query, &headers, Bytes::new()).await?;
+            Ok::<_, StoreError>(PartTag(receipt.e_tag))
+        });
+        let parts: Vec<PartTag> = stream::iter(copies).buffered(PARALLEL_COPY_PARTS).try_collect().await?;
+        self.complete(to, upload, &parts, size).await
+    }
+}
+
+#[async_trait]
+impl Backend for S3 {
+    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
+        let limit = limit.map(|limit| limit.to_string());
+        // XML cannot carry every key, hence the encoding.
+        let mut query = vec![("delimiter", "/"), ("encoding-type", "url"), ("list-type", "2"), ("prefix", prefix)];
+        query.extend(limit.as_deref().map(|limit| ("max-keys", limit)));
+        query.extend(token.map(|token| ("continuation-token", token.0.as_str())));
+        parse_s3(&self.send(Method::GET, "", &query, &[], Bytes::new()).await?.1)
+    }
+
+    async fn head(&self, key: &str) -> Result<Head> {
+        if !key.ends_with('/') {
+            return self.cloud.head(key).await;
+        }
+        let (headers, _) = self.send(Method::HEAD, key, &[], &[], Bytes::new()).await?;
+        Ok(Head {
+            version: ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0),
+            metadata: Metadata::from_pairs(|key| header(&headers, &format!("x-amz-meta-{key}"))),
+        })
+    }
+
+    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream> {
+        self.cloud.get(key, version, range).await
+    }
+
+    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+        if !target.key.ends_with('/') {
+            return self.cloud.put(target, body).await;
+        }
+        let (headers, _) = self.send(Method::PUT, &target.key, &[], &metadata_headers(&target.metadata), body).await?;
+        Ok(ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0))
+    }
+
+    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+        self.cloud.begin_upload(target).await
+    }
+
+    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+        self.cloud.put_part(key, upload, part).await
+    }
+
+    async fn complete(&self, to: &Target, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+        let mut body = String::from("<CompleteMultipartUpload>");
+        for (number, tag) in (1..).zip(parts) {
+            let tag = quick_xml::escape::partial_escape(&tag.0);
+            body += &format!("<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>");
+        }
+        body += "</CompleteMultipartUpload>";
+        let (query, headers) = ([("uploadId", upload.0.as_str())], condition(&to.expect));
+        let receipt = self.send_for_receipt(Method::POST, &to.key, &query, &headers, body.into()).await?;
+        Ok(ObjectVersion::new(&receipt.e_tag, size))
+    }
+
+    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
+        self.cloud.abort(key, upload).await
+    }
+
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+        let source = vec![
+            ("x-amz-copy-source".into(), format!("/{}/{}", self.bucket, utf8_percent_encode(from, PATH_ESCAPES))),
+            ("x-amz-copy-source-if-match".into(), version.quoted_etag()),
+        ];
+        // Many stores ignore a condition on a copy's destination, so it is checked apart.
+        let (mut headers, ()) =
+            tokio::try_join!(self.headers_for_copy(from, &target.metadata), self.check_expectation(target))?;
+        if version.size <= COPY_PART_BYTES {
+            headers.extend(source);
+            headers.push(("x-amz-metadata-directive".into(), "REPLACE".into()));
+            let receipt = self.send_for_receipt(Method::PUT, &target.key, &[], &headers, Bytes::new()).await?;
+            return Ok(ObjectVersion::new(&receipt.e_tag, version.size));
+        }
+        let begun =
+            self.send_for_receipt(Method::POST, &target.key, &[("uploads", "")], &headers, Bytes::new()).await?;
+        let upload = UploadId(begun.upload_id);
+        let copied = self.copy_parts(&source, version.size, target, &upload).await;
+        if copied.is_err() {
+            let _ = self.abort(&target.key, &upload).await;
+        }
+        copied
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.send(Method::DELETE, key, &[], &[], Bytes::new()).await.map(drop)
+    }
+
+    async fn renew_credentials(&self, since: Instant) -> bool {
+        match &self.credentials {
+            Some(credentials) => credentials.renew(since).await,
+            None => false,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Operations that change names and attributes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::handles::HandleId;
+use super::open::OpenMode;
+use super::{Found, Result, Stat, Vfs};
+use crate::cache::Admission;
+use crate::namespace::{InodeId, Kind, Node};
+use crate::read::{Errand, Priority};
+use crate::store::Attributes;
+use crate::write::{Rename, WriteError};
+
+pub struct NewName<'a> {
+    pub parent: InodeId,
+    pub name: &'a str,
+    pub kind: Kind,
+    pub permissions: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub link_target: &'a [u8],
+}
+
+fn type_bits(kind: Kind) -> u32 {
+    match kind {
+        Kind::File => libc::S_IFREG,
+        Kind::Symlink => libc::S_IFLNK,
+        Kind::Folder => libc::S_IFDIR,
+    }
+}
+
+impl Vfs {
+    /// A file must be opened for writing next; it is uploaded once it is closed.
+    pub async fn create(&self, new: NewName<'_>) -> Result<Found> {
+        let parent = self.node(new.parent)?;
+        let (folder, mut permissions, mut gid) = (self.stat_of(&parent), new.permissions & 0o7777, new.gid);
+        if folder.permissions & libc::S_ISGID != 0 {
+            gid = folder.gid;
+            permissions |= if new.kind == Kind::Folder { libc::S_ISGID } else { 0 };
+        }
+        let attributes = Attributes {
+            mode: Some(type_bits(new.kind) | permissions),
+            uid: Some(new.uid),
+            gid: Some(gid),
+            mtime: None,
+        };
+        // An ordinary folder needs no object to carry its attributes.
+        let defaults = (self.settings.folder_mode, self.settings.uid, self.settings.gid);
+        let is_ordinary = new.kind == Kind::Folder && (permissions, new.uid, gid) == defaults;
+        let attributes = Some(if is_ordinary { Attributes::default() } else { attributes });
+        Ok(self.found(&parent, &self.writer.create(&parent, new.name, new.kind, attributes, new.link_target).await?))
+    }
+
+    pub async fn remove(&self, parent: InodeId, name: &str, is_folder: bool) -> Result<()> {
+        let parent = self.node(parent)?;
+        self.preserve_for_readers(&parent, name);
+        Ok(self.writer.remove(&parent, name, is_folder).await?)
+    }
+
+    pub async fn rename(&self, from: (InodeId, &str), to: (InodeId, &str), may_replace: bool) -> Result<()> {
+        let parents = (self.node(from.0)?, self.node(to.0)?);
+        self.preserve_for_readers(&parents.1, to.1);
+        let renamed =
+            self.writer.rename(Rename { from: (&parents.0, from.1), to: (&parents.1, to.1), may_replace }).await;
+        if let Err(WriteError::NotPublished { .. } | WriteError::Disk(_) | WriteError::Journal(_)) = renamed {
+            // It may have happened on this mount, while the kernel now believes that it has not.
+            self.namespace.expire_name(from.0, from.1);
+            self.namespace.expire_name(to.0, to.1);
+        }
+        Ok(renamed?)
+    }
+
+    /// A file that loses its name stays readable through its handles. So its object is kept until
+    /// it is wholly cached, or they are closed.
+    fn preserve_for_readers(&self, parent: &Node, name: &str) -> Option<()> {
+        let id = self.namespace.peek(&parent.place()?.child(name))?.entry.inode;
+        let inode = self.open_inodes.lock().get(&id)?.0.clone();
+        let source = self.source_of(&inode, inode.node.object()?, None);
+        let in_use = self.writer.keep_object(&inode.node).filter(|_| source.file.hold.missing_blocks() > 0)?;
+        let (reader, file, inode) = (self.reader.clone(), source.file.clone(), Arc::downgrade(&inode));
+        tokio::spawn(async move {
+            let errand = Errand::new(Priority::ReadAhead, Admission::Required);
+            let closed = async {
+                while inode.strong_count() > 0 {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            tokio::select! { _ = reader.cache_whole(&file, &errand) => {}, () = closed => {} }
+            drop(in_use);
+        });
+        Some(())
+    }
+
+    pub async fn set_attributes(
+        self: &Arc<Self>,
+        id: InodeId,
+        handle: Option<HandleId>,
+        size: Option<u64>,
+        mut new: Attributes,
+    ) -> Result<Stat> {
+        let node = self.node(id)?;
+        if let Some(size) = size {
+            let handle =
+                match handle.and_then(|handle| self.files.get(handle).ok()).filter(|handle| handle.writing.is_some()) {
+                    Some(handle) => handle,
+                    None => {
+                        let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
+                        let no_passthrough = |_: &std::fs::File| Err(std::io::ErrorKind::Unsupported.into());
+                        Arc::new(self.open_for_writing(self.new_handle(node.clone()), mode, &no_passthrough).await?.0)
+                    }
+                };
+            self.change_file(&handle, size, |file| file.set_len(size))?;
+        }
+        new.mode = new.mode.map(|mode| type_bits(node.kind) | (mode & 0o7777));
+        if new != Attributes::default() {
+            self.writer.set_attributes(&node, new).await?;
+        }
+        Ok(self.stat_of(&node))
+    }
+}

@@ -1,0 +1,95 @@
+//! Reading and writing through the daemon.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::task::block_in_place;
+
+use super::handles::{Handle, HandleId};
+use super::{Result, Vfs, VfsError};
+use crate::cache::read_range;
+use crate::namespace::InodeId;
+use crate::store::MAX_OBJECT_BYTES;
+
+const MAX_LINK_BYTES: u64 = 4096;
+
+impl Vfs {
+    /// Less than `range` comes back only at the end of the file.
+    pub async fn read(&self, handle: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
+        fail::fail_point!("read");
+        self.read_from(&*self.files.get(handle)?, range).await
+    }
+
+    async fn read_from(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {
+        let (inode, node) = (&handle.inode, &handle.inode.node);
+        loop {
+            if let Some(staged) = node.staged() {
+                let mut open = inode.state.lock();
+                let file = match open.staged_reader.take_if(|(id, _)| *id == staged.id) {
+                    Some((_, file)) => file,
+                    None => Arc::new(staged.open(false)?),
+                };
+                open.staged_reader = Some((staged.id, file.clone()));
+                drop(open);
+                return Ok(vec![block_in_place(|| read_range(&file, range))?]);
+            }
+            let Some(object) = node.object() else { continue };
+            let source = self.source_of(inode, object, None);
+            match source.read(range.clone(), &handle.pattern).await {
+                Ok(pieces) => return Ok(pieces),
+                Err(error) => self.unless_moved(node, &source.file.object, error).await?,
+            }
+        }
+    }
+
+    pub async fn read_link(self: &Arc<Self>, id: InodeId) -> Result<Vec<u8>> {
+        Ok(self.read_from(&self.new_handle(self.node(id)?), 0..MAX_LINK_BYTES).await?.concat())
+    }
+
+    /// Changes a handle's file, which must then not reach past `end`.
+    pub(super) fn change_file(
+        &self,
+        handle: &Handle,
+        end: u64,
+        change: impl Fn(&File) -> io::Result<()>,
+    ) -> Result<()> {
+        let writing = handle.writing.as_ref().ok_or(VfsError::BadHandle)?;
+        if end > MAX_OBJECT_BYTES {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG).into());
+        }
+        Ok(self.writer.with_room(|| change(&writing.file))?)
+    }
+
+    /// True if the handle is `O_SYNC`, and `fsync` must follow before the write is answered.
+    pub fn write(&self, handle: HandleId, offset: u64, bytes: &[u8]) -> Result<bool> {
+        let handle = self.files.get(handle)?;
+        let written = self
+            .change_file(&handle, offset.saturating_add(bytes.len() as u64), |file| file.write_all_at(bytes, offset));
+        if let (Err(VfsError::Disk(error)), Some(writing)) = (&written, &handle.writing) {
+            self.writer.note_failed_write(writing, error);
+        }
+        written.map(|()| handle.syncs_each_write)
+    }
+
+    pub fn allocate(&self, handle: HandleId, range: Range<u64>, mode: u32) -> Result<()> {
+        let flags = rustix::fs::FallocateFlags::from_bits_retain(mode);
+        let allocate = |file: &File| Ok(rustix::fs::fallocate(file, flags, range.start, range.end - range.start)?);
+        self.change_file(&*self.files.get(handle)?, range.end, allocate)
+    }
+
+    pub async fn flush(&self, handle: HandleId) -> Result<()> {
+        let handle = self.files.get(handle)?;
+        match &handle.writing {
+            Some(writing) => Ok(self.writer.flush(&handle.inode.node, writing).await?),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn fsync(&self, id: InodeId) -> Result<()> {
+        Ok(self.writer.fsync(&*self.node(id)?).await?)
+    }
+}

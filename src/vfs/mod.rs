@@ -1,0 +1,127 @@
+//! File operations and handles, with nothing of the kernel's protocol in them.
+
+mod changes;
+mod data;
+mod error;
+mod folders;
+mod handles;
+mod open;
+mod route;
+mod stat;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub use changes::NewName;
+pub use error::VfsError;
+pub use folders::FIRST_NAME_OFFSET;
+pub use handles::HandleId;
+use handles::{Handle, HandleTable, OpenInodes};
+pub use open::{OpenMode, Opened};
+pub use route::Route;
+pub use stat::Stat;
+
+use crate::clock::Timestamp;
+use crate::counter::Counter;
+use crate::namespace::{Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node};
+use crate::read::Reader;
+use crate::write::{WriteError, Writer};
+
+pub type Result<T> = std::result::Result<T, VfsError>;
+
+/// What is shown for objects that carry no attributes.
+#[derive(Clone, Copy)]
+pub struct VfsSettings {
+    pub uid: u32,
+    pub gid: u32,
+    pub file_mode: u32,
+    pub folder_mode: u32,
+}
+
+#[derive(Default)]
+pub struct VfsStats {
+    pub passthrough_opens: Counter,
+    pub daemon_opens: Counter,
+}
+
+/// A name's attributes. Handing it out counts as one lookup, which the kernel will `forget`.
+pub struct Found {
+    pub stat: Stat,
+    pub name_valid_for: Duration,
+}
+
+pub enum Lookup {
+    Found(Found),
+    Absent { valid_for: Duration },
+}
+
+pub struct Vfs {
+    settings: VfsSettings,
+    namespace: Arc<Namespace>,
+    reader: Arc<Reader>,
+    writer: Arc<Writer>,
+    files: HandleTable<Handle>,
+    folders: HandleTable<folders::FolderHandle>,
+    open_inodes: OpenInodes,
+    /// Set once the kernel has been asked. An error says why there is no passthrough.
+    pub passthrough: OnceLock<std::result::Result<(), String>>,
+    pub stats: VfsStats,
+}
+
+impl Vfs {
+    pub fn new(
+        settings: VfsSettings,
+        namespace: Arc<Namespace>,
+        reader: Arc<Reader>,
+        writer: Arc<Writer>,
+    ) -> Arc<Self> {
+        let (files, folders, open_inodes, passthrough, stats) = Default::default();
+        Arc::new(Self { settings, namespace, reader, writer, files, folders, open_inodes, passthrough, stats })
+    }
+
+    fn has_passthrough(&self) -> bool {
+        matches!(self.passthrough.get(), Some(Ok(())))
+    }
+
+    pub fn open_files(&self) -> usize {
+        self.files.count()
+    }
+
+    fn node(&self, id: InodeId) -> Result<Arc<Node>> {
+        self.namespace.inodes.get(id).ok_or(VfsError::Stale)
+    }
+
+    fn found(&self, parent: &Arc<Node>, named: &Named) -> Found {
+        let stat = self.stat_of(&self.namespace.remember(parent, named));
+        Found { stat, name_valid_for: named.expires.since(Timestamp::now()) }
+    }
+
+    /// `is_creating` tells whether the caller is about to make the name. It is asked only while
+    /// the store is down.
+    pub async fn lookup(&self, parent: InodeId, name: &str, is_creating: impl Fn() -> bool) -> Result<Lookup> {
+        if name.len() > MAX_NAME_BYTES {
+            return Err(WriteError::NameTooLong.into());
+        }
+        let parent = self.node(parent)?;
+        let Some(place) = parent.place().map(|folder| folder.child(name)) else {
+            let source = self.namespace.source_folders().into_iter().find(|named| named.name == name);
+            return source.map(|named| Lookup::Found(self.found(&parent, &named))).ok_or(VfsError::NotFound);
+        };
+        let may_assume = || !place.source.read_only && (parent.state().written_in || is_creating());
+        match self.namespace.find_or_assume_absent(&place, may_assume).await? {
+            Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: expires.since(Timestamp::now()) }),
+            Answer::Present(mut named) => {
+                self.namespace.load_attributes(&place, &mut named).await?;
+                Ok(Lookup::Found(self.found(&parent, &named)))
+            }
+        }
+    }
+
+    pub fn forget(&self, id: InodeId, lookups: u64) {
+        self.namespace.inodes.forget(id, lookups);
+    }
+
+    pub fn stat(&self, id: InodeId) -> Result<Stat> {
+        Ok(self.stat_of(&*self.node(id)?))
+    }
+}

@@ -1,0 +1,144 @@
+//! Opening files.
+
+use std::sync::Arc;
+
+use super::handles::{Handle, HandleId, OpenInode};
+use super::route::{Register, Route, WrongBacking};
+use super::{Result, Vfs, VfsError};
+use crate::namespace::{Content, InodeId, Node};
+use crate::store::StoreError;
+use crate::write::WriteError;
+
+/// `open(2)`'s flags.
+#[derive(Clone, Copy)]
+pub struct OpenMode(pub i32);
+
+impl OpenMode {
+    fn has(self, flag: i32) -> bool {
+        self.0 & flag != 0
+    }
+
+    pub fn writes(self) -> bool {
+        self.0 & libc::O_ACCMODE != libc::O_RDONLY || self.has(libc::O_TRUNC)
+    }
+}
+
+pub struct Opened {
+    pub handle: HandleId,
+    pub route: Route,
+    /// On a passthrough inode: reads and writes must come to the daemon all the same.
+    pub is_direct: bool,
+}
+
+impl Vfs {
+    pub async fn open(self: &Arc<Self>, id: InodeId, mode: OpenMode, register: &impl Register) -> Result<Opened> {
+        let handle = self.new_handle(self.node(id)?);
+        let (handle, route, is_direct) = match mode.writes() {
+            true => self.open_for_writing(handle, mode, register).await?,
+            false => self.open_for_reading(handle, register).await?,
+        };
+        let opens = if matches!(route, Route::Passthrough(_)) {
+            &self.stats.passthrough_opens
+        } else {
+            &self.stats.daemon_opens
+        };
+        opens.add(1);
+        Ok(Opened { handle: self.files.insert(handle), route, is_direct })
+    }
+
+    async fn open_for_reading(&self, handle: Handle, register: &impl Register) -> Result<(Handle, Route, bool)> {
+        let (inode, node) = (&handle.inode, &handle.inode.node);
+        self.namespace.keep_fresh(node);
+        while let Some(object) = node.object() {
+            let place = self.place_of_object(node, &object);
+            let source = self.source_of(inode, object, place.as_ref());
+            match source.prepare(self.has_passthrough()).await {
+                Ok(()) => break,
+                Err(error) => self.unless_moved(node, &source.file.object, error).await?,
+            }
+        }
+        // A writer is about to move to a new inode; the lookup that follows finds it.
+        let route = self.route(inode, false, register).map_err(|WrongBacking| VfsError::Stale)?;
+        Ok((handle, route, false))
+    }
+
+    pub(super) async fn open_for_writing(
+        &self,
+        mut handle: Handle,
+        mode: OpenMode,
+        register: &impl Register,
+    ) -> Result<(Handle, Route, bool)> {
+        let inode = handle.inode.clone();
+        let (_only_opener, node) = (inode.opening_for_write.lock().await, &inode.node);
+        let (truncates, mut before) = (mode.has(libc::O_TRUNC), None);
+        while handle.writing.is_none() {
+            handle.writing = self.writer.open(node, mode.has(libc::O_APPEND), truncates)?;
+            if handle.writing.is_none() {
+                before = self.stage(&inode, truncates).await?;
+            }
+        }
+        // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
+        let syncs = mode.has(libc::O_SYNC | libc::O_DSYNC);
+        let needs_daemon = syncs || !self.writer.has_room_for_passthrough();
+        let Ok(route) = self.route(&inode, needs_daemon, register) else {
+            self.writer.move_to_new_inode(node, before.ok_or(WriteError::Busy)?).await?;
+            return Err(VfsError::Stale);
+        };
+        let has_backing = matches!(route, Route::Passthrough(_));
+        handle.is_passthrough = has_backing && !needs_daemon;
+        handle.syncs_each_write = syncs && (has_backing || mode.has(libc::O_DIRECT));
+        Ok((handle, route, has_backing && needs_daemon))
+    }
+
+    /// Returns what the node's content was.
+    async fn stage(&self, inode: &OpenInode, truncates: bool) -> Result<Option<Content>> {
+        let node = &inode.node;
+        self.writer.wait_for_copy(node).await?;
+        let place = node.place().ok_or(WriteError::ReadOnly)?;
+        self.namespace.confirm(&place).await;
+        if node.state().unlinked || self.namespace.peek(&place).is_none_or(|named| named.entry.inode != node.id) {
+            return Err(VfsError::Stale);
+        }
+        let Some(object) = node.object() else { return Ok(None) };
+        // Readers on passthrough see the new bytes only if their very file is taken over.
+        let keeps_file = !truncates || matches!(inode.state.lock().route, Route::Passthrough(_));
+        let source = keeps_file.then(|| self.source_of(inode, object.clone(), None));
+        let before = Content::Elsewhere(Box::new((object.key.clone(), object.version.clone())));
+        match self.writer.stage(node, object.clone(), source.as_deref()).await {
+            Err(WriteError::Store(error)) => self.unless_moved(node, &object, error).await?,
+            other => other?,
+        }
+        Ok(Some(before))
+    }
+
+    /// After a failed read of `object`. Returns `Ok` if the node's bytes have only moved, by a
+    /// local rename or upload, so that the read can be tried again.
+    pub(super) async fn unless_moved(
+        &self,
+        node: &Node,
+        object: &crate::store::Object,
+        error: StoreError,
+    ) -> Result<()> {
+        if !matches!(error, StoreError::Changed | StoreError::NotFound) {
+            return Err(error.into());
+        }
+        let _ = self.writer.wait_for_copy(node).await;
+        if node.object().is_none_or(|now| now.key != object.key || now.version != object.version) {
+            return Ok(());
+        }
+        if let Some(place) =
+            node.place().filter(|place| self.namespace.peek(place).is_some_and(|it| it.entry.inode == node.id))
+        {
+            let _ = self.namespace.recheck(&place).await;
+        }
+        Err(VfsError::Stale)
+    }
+
+    fn place_of_object(&self, node: &Node, object: &crate::store::Object) -> Option<crate::namespace::Place> {
+        Some(node.source.as_ref()?.place(&object.key))
+    }
+
+    pub fn release(&self, handle: HandleId) {
+        self.files.remove(handle);
+    }
+}

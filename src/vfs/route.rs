@@ -1,0 +1,98 @@
+//! How an open inode's data travels. The kernel fails an open that mixes passthrough with the
+//! daemon path on one inode, or names a second backing file, so the first open decides for all.
+
+use std::any::Any;
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+
+use super::Vfs;
+use super::handles::OpenInode;
+use crate::cache::{Backing, StagedFile};
+use crate::namespace::Content;
+
+/// A registration saves the next open three system calls, and pins about 2 KiB in the kernel.
+const MAX_KEPT_REGISTRATIONS: usize = 100_000;
+static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
+
+/// Registers a file with the kernel for passthrough.
+pub trait Register: Fn(&File) -> io::Result<Box<dyn Any + Send + Sync>> + Send + Sync {}
+impl<F: Fn(&File) -> io::Result<Box<dyn Any + Send + Sync>> + Send + Sync> Register for F {}
+
+pub struct Registration {
+    pub id: Box<dyn Any + Send + Sync>,
+    file: (u64, u64),
+}
+
+fn identity(metadata: &Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
+}
+
+impl Registration {
+    /// The file is read-only, or the registration itself would look like a writer to a lease.
+    fn new(file: io::Result<File>, register: &impl Register) -> Option<Arc<Self>> {
+        let made = file.and_then(|file| Ok((identity(&file.metadata()?), register(&file)?)));
+        let (file, id) = made.inspect_err(|error| tracing::debug!(%error, "no passthrough for this file")).ok()?;
+        REGISTRATIONS.fetch_add(1, Relaxed);
+        Some(Arc::new(Self { id, file }))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        REGISTRATIONS.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Clone, Default)]
+pub enum Route {
+    #[default]
+    Undecided,
+    Daemon,
+    Passthrough(Arc<Registration>),
+}
+
+/// The inode is tied to a backing file other than its staged one.
+pub struct WrongBacking;
+
+impl Vfs {
+    /// With `needs_daemon`, passthrough is used only if the inode already has it.
+    pub(super) fn route(
+        &self,
+        inode: &OpenInode,
+        needs_daemon: bool,
+        register: &impl Register,
+    ) -> Result<Route, WrongBacking> {
+        let mut open = inode.state.lock();
+        let may_pass = self.has_passthrough() && !needs_daemon;
+        let node_state = inode.node.state();
+        let staged: Option<&Arc<StagedFile>> = match &node_state.content {
+            Content::Staged(file) => Some(file),
+            Content::Clean(_) | Content::Elsewhere(_) => None,
+        };
+        let registration = match (&open.route, staged) {
+            (Route::Daemon, _) => None,
+            (Route::Passthrough(current), Some(staged))
+                if !staged.metadata().is_ok_and(|it| identity(&it) == current.file) =>
+            {
+                return Err(WrongBacking);
+            }
+            (Route::Passthrough(current), _) => Some(current.clone()),
+            (Route::Undecided, _) if !may_pass => None,
+            (Route::Undecided, Some(staged)) => Registration::new(staged.open(false), register),
+            (Route::Undecided, None) => open.source.as_ref().and_then(|source| {
+                let worth_keeping = REGISTRATIONS.load(Relaxed) < MAX_KEPT_REGISTRATIONS;
+                let make = |path| Some((Registration::new(File::open(path), register)? as Backing, worth_keeping));
+                source.file.hold.backing(make)?.downcast().ok()
+            }),
+        };
+        if let Some(staged) = staged.filter(|_| registration.is_some() && open.backing_staged.is_none()) {
+            staged.passthrough_users.fetch_add(1, SeqCst);
+            open.backing_staged = Some(staged.clone());
+        }
+        open.route = registration.map_or(Route::Daemon, Route::Passthrough);
+        Ok(open.route.clone())
+    }
+}
