@@ -24,6 +24,8 @@ pub struct Slot {
     pub disk: Option<DiskIndex>,
     pub class: Class,
     pub bytes: u64,
+    /// The part of `bytes` that no block uses yet. It is given back with the last claim.
+    pub prepaid: u64,
     pub usage: Usage,
     /// Handles, fetches and jobs that keep it from being evicted.
     pub claims: u32,
@@ -43,6 +45,7 @@ impl Slot {
             disk: None,
             class,
             bytes: 0,
+            prepaid: 0,
             usage,
             claims: 0,
             readers: 0,
@@ -60,7 +63,8 @@ pub struct DiskAccount {
     pub capacity: u64,
     /// Includes reservations, and files that are being removed.
     pub used: u64,
-    pub out_of_inodes: bool,
+    /// How many more files its filesystem can take.
+    pub spare_inodes: i64,
     queues: Vec<Queue>,
 }
 
@@ -98,7 +102,7 @@ pub struct Accounts {
 impl Accounts {
     pub fn new(disks: usize, rules: Arc<Rules>, eviction: Eviction, max_files: usize) -> Self {
         let queues = || rules.classes().map(|_| Queue::new(eviction)).collect();
-        let disk = |_| DiskAccount { limit: 0, capacity: 0, used: 0, out_of_inodes: false, queues: queues() };
+        let disk = |_| DiskAccount { limit: 0, capacity: 0, used: 0, spare_inodes: 0, queues: queues() };
         Self {
             slots: HashMap::new(),
             disks: (0..disks).map(disk).collect(),
@@ -131,6 +135,7 @@ impl Accounts {
         let class = usize::from(slot.class.0);
         if let Some(disk) = slot.disk {
             (self.files, self.class_bytes[class]) = (self.files - 1, self.class_bytes[class] - slot.bytes);
+            self.disks[usize::from(disk.0)].spare_inodes += 1;
             if slot.pinned {
                 self.pinned_bytes -= slot.bytes;
             } else if slot.claims == 0 {
@@ -140,6 +145,7 @@ impl Accounts {
         let outcome = change(slot);
         if let Some(disk) = slot.disk {
             (self.files, self.class_bytes[class]) = (self.files + 1, self.class_bytes[class] + slot.bytes);
+            self.disks[usize::from(disk.0)].spare_inodes -= 1;
             if slot.pinned {
                 self.pinned_bytes += slot.bytes;
             } else if slot.claims == 0 {
@@ -204,7 +210,7 @@ impl Accounts {
             return Verdict::Refused;
         };
         let is_move = slot.disk.is_some_and(|current| current != need.disk);
-        let too_many_files = slot.disk.is_none() && (self.files >= self.max_files || disk.out_of_inodes);
+        let too_many_files = slot.disk.is_none() && (self.files >= self.max_files || disk.spare_inodes <= 0);
         let (next, may_demote) = if !is_move && self.over_quota(slot.class, need.bytes) {
             (self.next_in(slot.class), false)
         } else if too_many_files || disk.used + need.bytes > disk.capacity {

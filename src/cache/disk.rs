@@ -22,7 +22,7 @@ pub enum Tier {
 }
 
 /// A position in the mount's list of disks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DiskIndex(pub u8);
 
 /// An opaque file name, so that a rename in the store touches only the index.

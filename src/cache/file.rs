@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -73,6 +74,9 @@ pub struct CachedFile {
     pub size: u64,
     /// Shared while a block is being written, exclusive while the file is moved or removed.
     pub layout: RwLock<()>,
+    /// Held while a disk is chosen for it, so that its first blocks do not each reserve space.
+    pub placing: Mutex<()>,
+    pub holds: AtomicU32,
     pub state: Mutex<FileState>,
 }
 
@@ -85,14 +89,20 @@ pub struct FileState {
     checked: u32,
     /// As of when the checked blocks were checked.
     pub stamp: Option<Stamp>,
-    /// Open only while somebody holds the file.
+    /// Open only while there is a `Hold`. A mere claim costs no descriptor.
     pub descriptor: Option<Arc<File>>,
     pub backing: Option<Backing>,
 }
 
 impl CachedFile {
     pub fn new(size: u64, state: FileState) -> Arc<Self> {
-        Arc::new(Self { size, layout: RwLock::new(()), state: Mutex::new(state) })
+        Arc::new(Self {
+            size,
+            layout: RwLock::new(()),
+            placing: Mutex::new(()),
+            holds: 0.into(),
+            state: Mutex::new(state),
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use tokio::task::block_in_place;
@@ -26,6 +27,14 @@ pub struct Claim {
     pub(super) is_reader: bool,
 }
 
+impl Claim {
+    /// A claim stops eviction, but not a failing disk, `evict`, or a maximum age.
+    pub fn is_still_cached(&self) -> bool {
+        let is_complete = self.file.state.lock().is_complete(self.file.size);
+        is_complete && self.cache.accounts.lock().slot(self.key).is_some_and(|slot| !slot.obsolete)
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
         self.cache.release(self);
@@ -39,6 +48,14 @@ pub struct Hold {
     pub(super) version: ObjectVersion,
 }
 
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.claim.file.holds.fetch_sub(1, Relaxed) == 1 {
+            self.state().descriptor = None;
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
     Incomplete,
@@ -48,6 +65,7 @@ pub enum Condition {
 
 impl Hold {
     pub(super) fn new(claim: Claim, address: String, object: &Object) -> Self {
+        claim.file.holds.fetch_add(1, Relaxed);
         Self { claim, address, version: object.version.clone() }
     }
 
@@ -148,6 +166,10 @@ impl Hold {
     fn lose_file(&self, location: Location, error: &io::Error) {
         let cache = &self.claim.cache;
         tracing::warn!(address = self.address, %error, "cannot use a cache file");
+        if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
+            // The shortage is ours, and the file is fine.
+            return;
+        }
         if error.kind() == io::ErrorKind::NotFound {
             cache.stats.damaged_blocks.add(self.state().present_blocks());
         } else {

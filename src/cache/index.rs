@@ -44,7 +44,7 @@ fn number(bytes: &[u8]) -> u64 {
 
 impl Cache {
     /// Returns the ids of the files that it knows, in order. Damage ends the loading early.
-    pub(super) fn load(&self) -> Vec<FileId> {
+    pub(super) fn load(&self) -> Vec<(FileId, DiskIndex)> {
         let (mut usages, mut known, mut unwanted) = (Vec::new(), Vec::new(), Vec::new());
         let usage_loaded = self.index.scan(&USAGE, b"", b"", |key, usage| {
             usages.push((FileId(number(key)), usage));
@@ -61,7 +61,7 @@ impl Cache {
             {
                 let slot = Slot { bytes, pinned: self.pins.holds(&record.address), ..Slot::new(file, class, usage) };
                 accounts.restore(key, slot, disk);
-                known.push(id);
+                known.push((id, disk));
             } else {
                 unwanted.push(id);
             }

@@ -1,7 +1,7 @@
 //! Files on local disks: one sparse file per object version, its digests, and the space it takes.
 //!
-//! Locks are taken in this order: a disk's `making_room` (hot before warm), a file's `layout`,
-//! its `state`, then `accounts`.
+//! Locks are taken in this order: a file's `placing`, a disk's `making_room` (hot before warm),
+//! a file's `layout`, its `state`, then `accounts`.
 
 mod accounts;
 mod block;
@@ -21,7 +21,7 @@ mod upkeep;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -132,6 +132,7 @@ pub struct Cache {
     rules: Arc<Rules>,
     next_file_id: AtomicU64,
     promotions: Mutex<HashSet<CacheKey>>,
+    is_swept: AtomicBool,
     pub verify: Verify,
     pub max_files: usize,
     pub pins: Arc<Pins>,
@@ -149,6 +150,7 @@ impl Cache {
             // Counting on from the time keeps ids unique even when the index has been lost.
             next_file_id: AtomicU64::new(Timestamp::now().0.unsigned_abs() >> 10),
             promotions: Mutex::default(),
+            is_swept: false.into(),
             stats: CacheStats::default(),
             index,
             rules,
@@ -167,9 +169,12 @@ impl Cache {
                 DiskSize::HalfOfFree => (space.free_bytes + account.used) / 2,
             };
         }
-        cache.keep_floor();
         let (sweeper, first_new) = (cache.clone(), FileId(cache.next_file_id.load(Relaxed)));
-        std::thread::spawn(move || sweeper.sweep(&known, first_new));
+        std::thread::spawn(move || {
+            sweeper.sweep(&known, first_new);
+            sweeper.is_swept.store(true, Relaxed);
+        });
+        cache.keep_floor();
         cache
     }
 
@@ -269,6 +274,12 @@ impl Cache {
             }
         };
         self.disk_indexes().map(report).collect()
+    }
+
+    /// The tree whose quota an object counts against, and that quota.
+    pub fn quota_over(&self, object: &Object) -> Option<(&str, u64)> {
+        let rule = self.rules.get(self.rules.class_of(&object.address()));
+        Some((&rule.tree, rule.quota_bytes?))
     }
 
     pub fn files(&self) -> usize {

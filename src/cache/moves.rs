@@ -30,6 +30,10 @@ impl Cache {
 
     /// Copies a complete file, and switches to the copy if nobody else has claimed it meanwhile.
     fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<()> {
+        // The sweep would take a fresh copy for a stray one.
+        while !self.is_swept.load(std::sync::atomic::Ordering::Relaxed) {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
         let Claim { key, file, .. } = claim;
         let from = Some(file.state.lock()).filter(|state| state.is_complete(file.size))?.location?;
         let bytes = self.accounts.lock().slot(*key).filter(|_| self.disk(from.disk).tier != tier)?.bytes;

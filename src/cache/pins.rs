@@ -1,6 +1,6 @@
 //! Pinned trees. Their listings are frozen, and their files are never evicted.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -22,7 +22,7 @@ pub struct Pin {
 /// Keyed by address, with no trailing slash.
 pub struct Pins {
     journal: Arc<Catalog>,
-    pins: RwLock<HashMap<String, Pin>>,
+    pins: RwLock<BTreeMap<String, Pin>>,
 }
 
 fn trimmed(address: &str) -> &str {
@@ -52,6 +52,11 @@ impl Pins {
 
     pub fn holds(&self, address: &str) -> bool {
         self.any_over(address, |pin| pin.holds_data)
+    }
+
+    pub fn any_below(&self, address: &str) -> bool {
+        let folder = paths::as_folder(address);
+        self.pins.read().range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
     }
 
     pub fn count(&self) -> usize {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
 use tokio::task::block_in_place;
@@ -12,6 +13,9 @@ use super::file::{CacheKey, CachedFile, Location};
 use super::hold::{Claim, Hold};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::clock::Timestamp;
+
+/// Behind a long demotion, a reader's block goes through memory instead.
+const READER_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Bytes set aside on a disk. They go back on drop, unless they were handed to a slot.
 pub struct Reservation<'a> {
@@ -43,7 +47,11 @@ impl Cache {
                     if making_room.is_none() && need.admission != Admission::Speculative =>
                 {
                     drop(accounts);
-                    making_room = Some(self.disk(need.disk).making_room.lock());
+                    let lock = &self.disk(need.disk).making_room;
+                    making_room = Some(match need.admission {
+                        Admission::Demand => lock.try_lock_for(READER_PATIENCE)?,
+                        _ => lock.lock(),
+                    });
                 }
                 Verdict::Evict { victim, may_demote } => {
                     drop(accounts);
@@ -95,33 +103,34 @@ impl Cache {
     ) -> Option<(DiskIndex, RwLockReadGuard<'a, ()>)> {
         let key = hold.key();
         let pinned = self.pins.holds(&hold.address);
-        // Two first blocks can race to place a file. The loser follows the winner.
-        for _ in 0..2 {
-            let current = self.accounts.lock().update(key, |slot| {
-                slot.pinned = pinned;
-                slot.disk
-            })?;
-            let mut reservation = match current {
-                Some(disk) if self.disk(disk).has_failed() => return None,
-                Some(disk) => self.reserve(Need { key, disk, bytes, admission })?,
-                None => self.place(hold, bytes + FILE_OVERHEAD_BYTES, admission)?,
-            };
-            let layout = hold.claim.file.layout.read();
-            let handed_over = self.accounts.lock().update(key, |slot| {
-                if slot.disk != current {
-                    return false;
-                }
-                if current.is_none() {
-                    (slot.disk, slot.usage.admitted) = (Some(reservation.disk), Timestamp::now().0);
-                }
-                slot.bytes += std::mem::take(&mut reservation.bytes);
-                true
-            })?;
-            if handed_over {
-                return Some((reservation.disk, layout));
+        let placing = hold.claim.file.placing.lock();
+        let (current, owed) = self.accounts.lock().update(key, |slot| {
+            let drawn = bytes.min(slot.prepaid);
+            (slot.pinned, slot.prepaid) = (pinned, slot.prepaid - drawn);
+            (slot.disk, bytes - drawn)
+        })?;
+        let _placing = current.is_none().then_some(placing);
+        // A file that must be whole takes all of its space now, while it can still choose a disk.
+        let is_whole = current.is_none() && admission == Admission::Required;
+        let prepaid = if is_whole { footprint(hold.version.size) - FILE_OVERHEAD_BYTES - bytes } else { 0 };
+        let mut reservation = match current {
+            Some(disk) if self.disk(disk).has_failed() => return None,
+            Some(disk) if owed == 0 => Reservation { cache: self, disk, bytes: 0 },
+            Some(disk) => self.reserve(Need { key, disk, bytes: owed, admission })?,
+            None => self.place(hold, bytes + prepaid + FILE_OVERHEAD_BYTES, admission)?,
+        };
+        let layout = hold.claim.file.layout.read();
+        let handed_over = self.accounts.lock().update(key, |slot| {
+            if slot.disk != current {
+                return false;
             }
-        }
-        None
+            if current.is_none() {
+                (slot.disk, slot.usage.admitted, slot.prepaid) = (Some(reservation.disk), Timestamp::now().0, prepaid);
+            }
+            slot.bytes += std::mem::take(&mut reservation.bytes);
+            true
+        })?;
+        handed_over.then_some((reservation.disk, layout))
     }
 
     pub(super) fn note_write<T>(&self, disk: DiskIndex, outcome: io::Result<T>) -> Option<T> {
@@ -170,7 +179,7 @@ impl Cache {
             let mut state = file.state.lock();
             let taken = self.accounts.lock().update(key, |slot| {
                 let disk = slot.disk.filter(|_| allowed(slot))?;
-                (slot.disk, slot.obsolete, slot.speculative) = (None, false, false);
+                (slot.disk, slot.prepaid, slot.obsolete, slot.speculative) = (None, 0, false, false);
                 Some((disk, std::mem::take(&mut slot.bytes)))
             });
             let Some((disk, bytes)) = taken.flatten() else { return false };
@@ -194,12 +203,15 @@ impl Cache {
         if last && obsolete {
             self.empty(*key, file, is_last);
         }
-        let was_last = self.accounts.lock().update(*key, |slot| {
+        let mut accounts = self.accounts.lock();
+        let refund = accounts.update(*key, |slot| {
             (slot.claims, slot.readers) = (slot.claims - 1, slot.readers - u32::from(*is_reader));
-            slot.claims == 0
+            let unused = if slot.claims == 0 { std::mem::take(&mut slot.prepaid) } else { 0 };
+            slot.bytes -= unused;
+            Some((slot.disk?, unused))
         });
-        if was_last == Some(true) {
-            file.state.lock().descriptor = None;
+        if let Some((disk, unused)) = refund.flatten() {
+            accounts.disk(disk).used -= unused;
         }
     }
 }

@@ -17,13 +17,21 @@ pub struct StagedFile {
     /// Once the name is gone, a descriptor keeps the bytes for whoever still has the file open.
     place: RwLock<(PathBuf, Option<File>)>,
     pub writers: AtomicU32,
+    /// Those of the writers that may do more than append.
+    pub rewriters: AtomicU32,
     /// While the kernel uses it for passthrough, it must stay its inode's file.
     pub passthrough_users: AtomicU32,
 }
 
 impl StagedFile {
     pub fn new(id: StagedId, path: PathBuf) -> Self {
-        Self { id, place: RwLock::new((path, None)), writers: 0.into(), passthrough_users: 0.into() }
+        Self {
+            id,
+            place: RwLock::new((path, None)),
+            writers: 0.into(),
+            rewriters: 0.into(),
+            passthrough_users: 0.into(),
+        }
     }
 
     pub fn path(&self) -> PathBuf {

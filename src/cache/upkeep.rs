@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Cache;
-use super::disk::FileId;
+use super::disk::{DiskIndex, FileId};
 use crate::clock::Timestamp;
 
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
 const SAVE_USAGE_EVERY: Duration = Duration::from_secs(30);
 /// The cache leaves a twentieth of a filesystem free, up to this. Writes land in that gap.
 const LARGEST_FLOOR_BYTES: u64 = 10 << 30;
-const FLOOR_INODES: u64 = 1000;
+const FLOOR_INODES: i64 = 100;
 
 pub struct Timers {
     expired: Instant,
@@ -35,7 +35,7 @@ impl Cache {
             let account = accounts.disk(index);
             let available = account.used.saturating_add(space.free_bytes).saturating_sub(floor);
             account.capacity = if disk.has_failed() { 0 } else { account.limit.min(available) };
-            account.out_of_inodes = space.free_inodes < FLOOR_INODES;
+            account.spare_inodes = space.free_inodes.min(1 << 60) as i64 - FLOOR_INODES;
             if disk.has_failed() && account.used > 0 {
                 let lost = accounts.keys_where(|slot| slot.disk == Some(index));
                 drop(accounts);
@@ -85,9 +85,10 @@ impl Cache {
     }
 
     /// Removes files from earlier mounts that the index does not know. `known` is in order.
-    pub(super) fn sweep(&self, known: &[FileId], first_new: FileId) {
-        for disk in &self.disks {
-            let is_stray = |id: &FileId| *id < first_new && known.binary_search(id).is_err();
+    pub(super) fn sweep(&self, known: &[(FileId, DiskIndex)], first_new: FileId) {
+        for (index, disk) in self.disk_indexes().zip(&self.disks) {
+            // A move that was cut short leaves a copy with a known id on another disk.
+            let is_stray = |id: &FileId| *id < first_new && known.binary_search(&(*id, index)).is_err();
             disk.file_ids().filter(is_stray).for_each(|id| disk.remove(id));
         }
     }

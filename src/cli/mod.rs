@@ -41,6 +41,10 @@ fn dispatch(command: Command, output: Output) -> Outcome {
 
 /// Runs the `tierfs` command with this process's arguments.
 pub fn run() -> ExitCode {
+    if fail::has_failpoints() {
+        // Test builds only: reads the FAILPOINTS variable.
+        std::mem::forget(fail::FailScenario::setup());
+    }
     let Cli { command, json } = args::parse();
     match dispatch(command, Output { json }) {
         Ok(done) => ExitCode::from(u8::from(!done)),

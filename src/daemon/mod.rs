@@ -35,7 +35,6 @@ use crate::write::{Journal, Writer};
 const UPKEEP_WHILE_WRITING: Duration = Duration::from_millis(50);
 const UPKEEP_OTHERWISE: Duration = Duration::from_millis(250);
 const IDLE_AFTER: Duration = Duration::from_secs(5);
-const QUEUED_EXPIRATIONS: usize = 16_384;
 
 struct Daemon {
     mountpoint: PathBuf,
@@ -141,7 +140,7 @@ impl Daemon {
             max_files: memory.max_cached_files,
         };
         let cache = Cache::open(cache_settings, index.clone(), Arc::new(Pins::load(journal_catalog.clone())?));
-        let (expire, expirations) = std::sync::mpsc::sync_channel(QUEUED_EXPIRATIONS);
+        let (expire, expirations) = std::sync::mpsc::channel();
         let namespace = Namespace::new(settings.namespace, sources, index.clone(), cache.clone(), expire);
         let reader = Reader::new(settings.read, cache.clone(), namespace.clone());
         let writer = Writer::start(settings.write, journal, namespace.clone(), cache.clone(), reader.clone())?;

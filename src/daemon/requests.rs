@@ -75,6 +75,7 @@ impl Daemon {
                 for place in self.places(&path)? {
                     folders += self.namespace.refresh(&place).await?;
                 }
+                self.namespace.kernel_caught_up().await;
                 json!(folders)
             }
             Request::Retry(path) => {
@@ -85,6 +86,7 @@ impl Daemon {
                 for place in self.places(&path)? {
                     discarded += self.writer.discard(&place).await?;
                 }
+                self.namespace.kernel_caught_up().await;
                 json!(discarded)
             }
             Request::Uploads(path) => json!(backlog(self.pending(&self.places(&path)?), usize::MAX)),

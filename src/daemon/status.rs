@@ -74,8 +74,7 @@ impl Daemon {
         let mut tree = TreeStatus { complete: true, ..TreeStatus::default() };
         let counting = async {
             for place in places {
-                let known = self.namespace.peek(place).filter(|_| !place.path.is_empty());
-                let named = match known {
+                let named = match self.namespace.peek(place) {
                     Some(named) => named,
                     None => self
                         .namespace

@@ -1,16 +1,16 @@
 //! What the thread behind a request is doing. A LOOKUP does not say.
 
-/// Whether the thread is blocked in a system call that makes a name. False where the kernel does
+/// Whether the thread is blocked in a system call that makes a name. `None` where the kernel does
 /// not let us look.
-pub fn is_creating(thread: u32) -> bool {
-    let Ok(line) = std::fs::read_to_string(format!("/proc/{thread}/syscall")) else { return false };
+pub fn is_creating(thread: u32) -> Option<bool> {
+    let line = std::fs::read_to_string(format!("/proc/{thread}/syscall")).ok()?;
     let words: Vec<&str> = line.split_whitespace().collect();
     let creates = |argument: usize| {
         let flags =
             words.get(argument + 1).and_then(|word| i64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
         flags.is_some_and(|flags| flags & i64::from(libc::O_CREAT) != 0)
     };
-    match words.first().and_then(|number| number.parse().ok()) {
+    Some(match words.first().and_then(|number| number.parse().ok()) {
         Some(libc::SYS_openat) => creates(2),
         Some(libc::SYS_mkdirat | libc::SYS_symlinkat | libc::SYS_renameat2) => true,
         #[cfg(target_arch = "x86_64")]
@@ -18,5 +18,5 @@ pub fn is_creating(thread: u32) -> bool {
         #[cfg(target_arch = "x86_64")]
         Some(libc::SYS_creat | libc::SYS_mkdir | libc::SYS_symlink | libc::SYS_rename | libc::SYS_renameat) => true,
         _ => false,
-    }
+    })
 }

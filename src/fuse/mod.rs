@@ -123,7 +123,14 @@ pub fn mount(
     // A notification blocks until the folder's lock is free, so these get a thread of their own.
     let notifier = session.notifier();
     std::thread::spawn(move || {
-        for Expired { parent, name } in expirations {
+        for expired in expirations {
+            let (parent, name) = match expired {
+                Expired::Name { parent, name } => (parent, name),
+                Expired::Barrier(passed) => {
+                    let _ = passed.send(());
+                    continue;
+                }
+            };
             let (parent, name) = (INodeNo(parent.0), std::ffi::OsStr::new(&name));
             let _ = notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
         }

@@ -233,13 +233,14 @@ impl Filesystem for Operations {
         });
     }
 
-    fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let mode = OpenMode(flags.0);
+    fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let (mode, thread) = (OpenMode(flags.0), request.pid());
         let open = |vfs: Arc<Vfs>| async move {
-            let opened = match vfs.open(InodeId(ino.0), mode, &|file: &File| erased(reply.open_backing(file))).await {
-                Ok(opened) => opened,
-                Err(error) => return reply.error(error.into()),
-            };
+            let opened =
+                match vfs.open(InodeId(ino.0), mode, thread, &|file: &File| erased(reply.open_backing(file))).await {
+                    Ok(opened) => opened,
+                    Err(error) => return reply.error(error.into()),
+                };
             match replies::open_flags(&opened, mode) {
                 (flags, Some(backing)) => reply.opened_passthrough(FileHandle(opened.handle.0), flags, backing),
                 (flags, None) => reply.opened(FileHandle(opened.handle.0), flags),
@@ -250,7 +251,7 @@ impl Filesystem for Operations {
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         permissions: u32,
@@ -260,7 +261,7 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (parent, name) = (InodeId(parent.0), text(name));
+        let (parent, name, thread) = (InodeId(parent.0), text(name), request.pid());
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
         self.serve(|vfs| async move {
@@ -277,7 +278,8 @@ impl Filesystem for Operations {
                 Ok(found) => found.stat,
                 Err(error) => return reply.error(error.into()),
             };
-            let opened = match vfs.open(stat.inode, mode, &|file: &File| erased(reply.open_backing(file))).await {
+            let opened = match vfs.open(stat.inode, mode, thread, &|file: &File| erased(reply.open_backing(file))).await
+            {
                 Ok(opened) => opened,
                 Err(error) => {
                     vfs.forget(stat.inode, 1);
@@ -353,8 +355,9 @@ impl Filesystem for Operations {
         self.serve(|vfs| async move { replies::done(reply, vfs.allocate(HandleId(handle.0), range, mode as u32)) });
     }
 
-    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.serve(|vfs| async move { replies::done(reply, vfs.flush(HandleId(handle.0)).await) });
+    fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        let thread = request.pid();
+        self.serve(|vfs| async move { replies::done(reply, vfs.flush(HandleId(handle.0), thread).await) });
     }
 
     fn release(

@@ -61,6 +61,6 @@ impl Jobs {
                 fetches.spawn(async move { (position, jobs.fetch(&job, wanted, &errand).await) });
             }
         }
-        Ok(())
+        selection.finish().await
     }
 }

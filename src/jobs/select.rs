@@ -40,7 +40,14 @@ pub enum Selected {
 
 pub struct Selection {
     pub items: mpsc::Receiver<Selected>,
-    _producer: AbortOnDropHandle<Option<()>>,
+    producer: AbortOnDropHandle<Option<()>>,
+}
+
+impl Selection {
+    /// Call this after the last item: a panic also closes the channel.
+    pub async fn finish(self) -> Result<(), String> {
+        self.producer.await.map(drop).map_err(|error| error.to_string())
+    }
 }
 
 struct Selector {
@@ -68,7 +75,7 @@ impl Jobs {
             asked,
             output,
         };
-        Ok(Selection { items, _producer: AbortOnDropHandle::new(tokio::spawn(Arc::new(selector).run(list))) })
+        Ok(Selection { items, producer: AbortOnDropHandle::new(tokio::spawn(Arc::new(selector).run(list))) })
     }
 }
 

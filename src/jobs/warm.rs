@@ -36,7 +36,7 @@ impl Jobs {
         if mode == Mode::Warm && !report.fits {
             return Err(match report.needed_bytes > report.available_bytes {
                 true => format!(
-                    "it needs {} and the cache has room for {}; nothing was fetched (raise --cache-size, unpin something, or select less)",
+                    "it needs {} and the cache has room for {}; nothing was fetched (raise --cache-size or the quota, unpin something, or select less)",
                     ByteSize(report.needed_bytes),
                     ByteSize(report.available_bytes)
                 ),
@@ -60,7 +60,7 @@ impl Jobs {
     async fn plan(&self, job: &Arc<Job>, asked: Timestamp) -> Result<Plan, String> {
         let (mut selection, mut plan, spec) = (self.select(job, asked)?, Plan::default(), &job.spec);
         let pins_each_file = !(spec.include.is_empty() && spec.exclude.is_empty());
-        let mut available = self.cache.unpinned_capacity();
+        let (mut available, mut needed_by_rule) = (self.cache.unpinned_capacity(), HashMap::<_, u64>::new());
         while let Some(selected) = selection.items.recv().await {
             let has_room = plan.files.len() <= self.cache.max_files;
             let may_pin = spec.pin && plan.addresses_to_pin.len() <= self.cache.max_files;
@@ -85,6 +85,9 @@ impl Jobs {
             plan.addresses_to_pin.extend((may_pin && pins_each_file).then(|| object.address()));
             let (cached, pinned) = self.cache.residence(key).map_or((0, false), |it| (it.bytes, it.pinned));
             available += if pinned { footprint(cached) } else { 0 };
+            if let Some(rule) = self.cache.quota_over(&object) {
+                *needed_by_rule.entry(rule).or_default() += footprint(size);
+            }
             let mut report = job.report.lock();
             (report.files, report.bytes) = (report.files + 1, report.bytes.saturating_add(size));
             report.already_cached_bytes += cached;
@@ -94,7 +97,12 @@ impl Jobs {
         if plan.addresses_to_pin.len() > self.cache.max_files {
             return Err(format!("more than {} paths to pin; pin their folders instead", self.cache.max_files));
         }
+        selection.finish().await?;
         let mut report = job.report.lock();
+        let over_quotas: u64 = needed_by_rule.iter().map(|((_, quota), needed)| needed.saturating_sub(*quota)).sum();
+        if over_quotas > 0 {
+            available = available.min(report.needed_bytes - over_quotas);
+        }
         report.available_bytes = available;
         report.fits = report.needed_bytes <= available && plan.files.len() <= self.cache.max_files;
         Ok(plan)
@@ -131,8 +139,15 @@ impl Jobs {
                     Selected::File(_) | Selected::Root(_) => {}
                 },
                 Some(outcome) = fetches.join_next() => claims.extend(outcome.map_err(|error| error.to_string())??),
-                else => return Ok(()),
+                else => break,
             }
+        }
+        selection.finish().await?;
+        match claims.iter().filter(|claim| !claim.is_still_cached()).count() {
+            lost if lost > 0 && job.report.lock().missing_count == 0 => Err(format!(
+                "{lost} files left the cache meanwhile, through a failing disk, a change in the store, `evict` or a maximum age"
+            )),
+            _ => Ok(()),
         }
     }
 

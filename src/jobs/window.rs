@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 /// been past it for this long.
 const SKIPPED_AFTER: Duration = Duration::from_secs(5);
 
+/// One open far down the list may be anybody's. This many mean that the readers are there.
+const FAR_READS_FOR_JUMP: u32 = 16;
+const JUST_READ_FILES: usize = 64;
+
 struct Slot<K, T, C> {
     key: K,
     bytes: u64,
@@ -24,6 +28,9 @@ pub struct Window<K, T, C> {
     next_to_fetch: u64,
     bytes_ahead: u64,
     furthest_read: u64,
+    just_read: VecDeque<K>,
+    /// Reads in a row beyond what has been fetched.
+    far_reads: u32,
     /// How far readers had got at an earlier time.
     milestone: (Instant, u64),
 }
@@ -37,6 +44,8 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
             next_to_fetch: 0,
             bytes_ahead: 0,
             furthest_read: 0,
+            just_read: VecDeque::new(),
+            far_reads: 0,
             milestone: (now, 0),
         }
     }
@@ -83,7 +92,19 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
 
     /// False if the file is not in the window.
     pub fn note_read(&mut self, key: K) -> bool {
-        self.remove(key).inspect(|&position| self.furthest_read = self.furthest_read.max(position)).is_some()
+        // A second open of a file must not count for its place in the next epoch.
+        let first = self.positions.get(&key).and_then(|positions| positions.front());
+        if self.just_read.contains(&key) && first.is_none_or(|&position| position >= self.next_to_fetch) {
+            return false;
+        }
+        let Some(position) = self.remove(key) else { return false };
+        self.just_read.truncate(JUST_READ_FILES - 1);
+        self.just_read.push_front(key);
+        self.far_reads = if position < self.next_to_fetch { 0 } else { self.far_reads + 1 };
+        if self.far_reads == 0 || self.far_reads >= FAR_READS_FOR_JUMP {
+            self.furthest_read = self.furthest_read.max(position);
+        }
+        true
     }
 
     pub fn drop_skipped(&mut self, now: Instant) {
@@ -113,11 +134,14 @@ mod tests {
         let mut window = Window::new(start);
         "abcdeafg".chars().for_each(|file| window.push(file, 1, file));
         assert_eq!(started(&mut window), "abc");
-        assert!(window.note_read('a') && window.note_read('d') && !window.note_read('z'));
+        assert!(window.note_read('a') && !window.note_read('a') && !window.note_read('z'));
+        assert!(window.note_read('d') && window.note_read('g'));
         assert_eq!(started(&mut window), "e", "d was read before its turn");
+        assert!(window.note_read('e'));
+        assert_eq!(started(&mut window), "a");
         window.drop_skipped(start + SKIPPED_AFTER);
         assert_eq!(started(&mut window), "", "b and c may belong to a slower worker");
         window.drop_skipped(start + 2 * SKIPPED_AFTER);
-        assert_eq!(started(&mut window), "af");
+        assert_eq!(started(&mut window), "f", "one stray open of g skips nothing");
     }
 }

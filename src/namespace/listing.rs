@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, watch};
 
 use super::Namespace;
-use super::entry::Place;
+use super::entry::{Entry, Place};
 use super::names::{END, Merger};
 use super::records::{Listing, Row, tree_key};
 use crate::clock::Timestamp;
@@ -43,9 +43,9 @@ impl Pages {
         let after = self.merger.settled_to.clone();
         let found = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
         (self.token, self.count) = (page.next, self.count + 1);
-        let mut replaced = Vec::new();
+        let (mut replaced, is_frozen) = (Vec::new(), |place: &Place, entry: &Entry| namespace.must_keep(place, entry));
         let span = (after.as_str(), self.settled_to());
-        let merged = namespace.records.merge(&self.folder, span, &found, self.started, &mut replaced);
+        let merged = namespace.records.merge(&self.folder, span, &found, self.started, is_frozen, &mut replaced);
         replaced.into_iter().for_each(|replaced| namespace.note_replaced(replaced));
         Ok(merged)
     }

@@ -21,7 +21,8 @@ use crate::store::{StoreError, found};
 const MISSES_PER_PAGE: u64 = 4;
 const SHORTEST_REFRESH_INTERVAL: Duration = Duration::from_millis(250);
 
-const CONFIRMED_FOR: Duration = Duration::from_millis(100);
+/// Long enough to cover the lookup of the same system call.
+const CONFIRMED_FOR: Duration = Duration::from_millis(2);
 
 pub type Probe = Shared<BoxFuture<'static, Result<Row>>>;
 
@@ -65,7 +66,8 @@ impl Namespace {
     }
 
     fn implied_folder(&self, place: &Place) -> Option<Entry> {
-        let entry = place.source.overlay.has_names_below(&place.path).then(|| self.new_entry(Kind::Folder))?;
+        let is_implied = !place.path.is_empty() && place.source.overlay.has_names_below(&place.path);
+        let entry = is_implied.then(|| self.new_entry(Kind::Folder))?;
         self.records.put(place, Some(entry.clone()));
         Some(entry)
     }
@@ -90,7 +92,8 @@ impl Namespace {
         if confirmed == Timestamp::LONG_AGO {
             return None;
         }
-        if self.is_frozen(place) {
+        if self.is_frozen(place) || entry.as_ref().is_some_and(|it| it.kind == Kind::Folder && self.leads_to_pin(place))
+        {
             return Some(self.answer(place, entry, Timestamp::now().plus(self.settings.metadata_ttl)));
         }
         let ttl = if entry.is_some() { self.settings.metadata_ttl } else { self.settings.negative_ttl };
@@ -135,7 +138,7 @@ impl Namespace {
         may_assume: impl Fn() -> bool,
     ) -> Result<Answer> {
         let assumed = async {
-            while !(place.source.store.is_down() && self.peek(place).is_none() && may_assume()) {
+            while !(place.source.store.is_failing_now() && self.peek(place).is_none() && may_assume()) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };

@@ -11,9 +11,9 @@ mod overlay;
 mod records;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::mpsc::SyncSender;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -47,10 +47,12 @@ pub struct NamespaceSettings {
     pub memory_bytes: u64,
 }
 
-/// A name that the kernel should look up again.
-pub struct Expired {
-    pub parent: InodeId,
-    pub name: String,
+/// For the kernel, in order.
+pub enum Expired {
+    /// A name that it should look up again.
+    Name { parent: InodeId, name: String },
+    /// Dropped once all that came before has been passed on.
+    Barrier(tokio::sync::oneshot::Sender<()>),
 }
 
 pub struct Namespace {
@@ -63,7 +65,9 @@ pub struct Namespace {
     probes: Mutex<HashMap<Vec<u8>, (Timestamp, lookup::Probe)>>,
     misses: moka::sync::Cache<Vec<u8>, Arc<AtomicU64>>,
     frontier: Mutex<ahead::Frontier>,
-    expirations: SyncSender<Expired>,
+    /// The addresses of the trees that `refresh` is working on.
+    refreshing: Mutex<Vec<Weak<String>>>,
+    expirations: Sender<Expired>,
 }
 
 fn folder_entry(inode: InodeId) -> Entry {
@@ -88,7 +92,7 @@ impl Namespace {
         sources: Vec<Arc<Source>>,
         index: Arc<Catalog>,
         cache: Arc<Cache>,
-        expirations: SyncSender<Expired>,
+        expirations: Sender<Expired>,
     ) -> Arc<Self> {
         let inodes = Inodes::default();
         let whole_mount = sources.iter().find(|source| source.name.is_empty()).cloned();
@@ -99,6 +103,7 @@ impl Namespace {
             probes: Mutex::default(),
             misses: moka::sync::Cache::new(10_000),
             frontier: Mutex::default(),
+            refreshing: Mutex::default(),
             settings,
             sources,
             inodes,
@@ -174,6 +179,9 @@ impl Namespace {
     /// Asks the store again about everything on record at or below `tree`, frozen or not.
     /// Returns how many folders were listed.
     pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+        let thawed = Arc::new(tree.address());
+        self.refreshing.lock().retain(|other| other.strong_count() > 0);
+        self.refreshing.lock().push(Arc::downgrade(&thawed));
         if !tree.path.is_empty() {
             self.recheck(tree).await?;
         }
@@ -201,6 +209,11 @@ impl Namespace {
 
     pub fn local(&self, place: &Place) -> Option<Arc<Node>> {
         place.source.overlay.get(&place.path).flatten()
+    }
+
+    /// Writes down that the store has `node` at `place`, while the overlay still covers it.
+    pub fn record(&self, place: &Place, node: &Node) {
+        self.records.put(place, Some(node.entry()));
     }
 
     /// The store now shows the local change at `place`, so the records take over.
@@ -231,9 +244,16 @@ impl Namespace {
         state.parent.iter().for_each(|parent| self.expire_name(parent.id, &state.name));
     }
 
-    /// If the queue to the kernel is full, the name expires with its TTL instead.
+    /// The queue needs no bound of its own: only names that the kernel holds enter it.
     pub fn expire_name(&self, parent: InodeId, name: &str) {
-        let _ = self.expirations.try_send(Expired { parent, name: name.to_owned() });
+        let _ = self.expirations.send(Expired::Name { parent, name: name.to_owned() });
+    }
+
+    /// Returns once the kernel has been told of every name that has expired so far.
+    pub async fn kernel_caught_up(&self) {
+        let (barrier, passed) = tokio::sync::oneshot::channel();
+        let _ = self.expirations.send(Expired::Barrier(barrier));
+        let _ = tokio::time::timeout(PATIENCE_WITH_FALLBACK, passed).await;
     }
 
     fn note_replaced(&self, Replaced { place, entry }: Replaced) {
@@ -249,6 +269,23 @@ impl Namespace {
 
     fn is_frozen(&self, place: &Place) -> bool {
         !self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address())
+    }
+
+    fn leads_to_pin(&self, folder: &Place) -> bool {
+        !self.cache.pins.is_empty() && self.cache.pins.any_below(&folder.address())
+    }
+
+    /// A listing of the folder around a pin must not change what is pinned. Only `refresh` does.
+    fn must_keep(&self, place: &Place, entry: &Entry) -> bool {
+        let address = place.address();
+        let is_pinned = self.is_frozen(place) || (entry.kind == Kind::Folder && self.leads_to_pin(place));
+        is_pinned
+            && !self
+                .refreshing
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .any(|tree| crate::paths::is_within(&address, &tree))
     }
 
     /// When a folder's listing expires, if it has one that was still valid at `asked`.

@@ -30,7 +30,8 @@ pub struct NodeState {
     pub attributes: Option<Attributes>,
     /// It no longer has a name on this mount.
     pub unlinked: bool,
-    /// A folder that this mount has made, or made something in.
+    pub made_here: bool,
+    /// A folder in which this mount has made or removed a name.
     pub written_in: bool,
     /// When an open should next check that the name is not about to expire.
     pub(super) check_at: Timestamp,
@@ -48,8 +49,17 @@ impl Node {
     pub fn new(source: Option<Arc<Source>>, parent: Option<Arc<Node>>, name: &str, entry: Entry) -> Arc<Self> {
         let Entry { inode, kind, version, modified, attributes } = entry;
         let (name, content, check_at) = (name.into(), Content::Clean(version), Timestamp::LONG_AGO);
-        let state =
-            NodeState { parent, name, content, modified, attributes, unlinked: false, written_in: false, check_at };
+        let state = NodeState {
+            parent,
+            name,
+            content,
+            modified,
+            attributes,
+            unlinked: false,
+            made_here: false,
+            written_in: false,
+            check_at,
+        };
         Arc::new(Self { id: inode, kind, source, state: Mutex::new(state) })
     }
 

@@ -222,6 +222,7 @@ impl Records {
         (after, to): (&str, &str),
         found: &[Found],
         seen: Timestamp,
+        is_frozen: impl Fn(&Place, &Entry) -> bool,
         replaced: &mut Vec<Replaced>,
     ) -> (BTreeMap<String, Row>, bool) {
         let _folder = self.lock(folder);
@@ -236,7 +237,10 @@ impl Records {
             let (key, saved) = (name_key(&place), rows.remove(&position));
             let is_saved = |row: &Row| saved.as_ref().is_some_and(|saved| saved.entry == row.entry);
             let old = self.rows.get(&key).flatten().or(saved.clone());
-            let stands = old.as_ref().is_some_and(|old| old.seen > seen && old.seen <= now);
+            let differs =
+                |entry: &&Entry| found.is_none_or(|found| (found.kind, &found.version) != (entry.kind, &entry.version));
+            let is_kept = |old: &Row| old.entry.as_ref().filter(differs).is_some_and(|entry| is_frozen(&place, entry));
+            let stands = old.as_ref().is_some_and(|old| (old.seen > seen && old.seen <= now) || is_kept(old));
             let row = if stands || folder.source.overlay.get(&place.path).is_some() {
                 old
             } else {

@@ -48,7 +48,7 @@ fn cost(size: u64) -> i64 {
 }
 
 impl Reader {
-    pub(super) fn note_sample(self: &Arc<Self>, place: &Place, size: u64) -> Option<Arc<Interest>> {
+    pub(super) fn note_sample(self: &Arc<Self>, place: &Place, size: u64, is_cold: bool) -> Option<Arc<Interest>> {
         let (now, earned) = (Instant::now(), cost(size) * PREFETCH_PER_BYTE_OPENED);
         let mut datasets = self.datasets.lock();
         let covers = |it: &&Arc<Interest>| {
@@ -59,7 +59,7 @@ impl Reader {
             *interest.last_open.lock() = now;
             return Some(interest.clone());
         }
-        if datasets.active.len() >= MAX_TREES || self.cache.free_bytes() / 4 < footprint(size) {
+        if !is_cold || datasets.active.len() >= MAX_TREES || self.cache.free_bytes() / 4 < footprint(size) {
             return None;
         }
         let tree = self.namespace.places(datasets.sampler.observe(&place.in_mount(), now)?.trim_end_matches('/'));
@@ -69,7 +69,9 @@ impl Reader {
         let (reader, own) = (self.clone(), interest.clone());
         tokio::spawn(async move {
             tracing::info!(tree = own.tree.in_mount(), "prefetching a dataset");
-            if !reader.prefetch_tree(&own).await {
+            let was_taken = reader.prefetch_tree(&own).await;
+            tracing::debug!(tree = own.tree.in_mount(), "prefetch has ended");
+            if !was_taken {
                 tokio::time::sleep(REST_AFTER_REFUSAL).await;
             }
             reader.datasets.lock().active.retain(|other| !Arc::ptr_eq(other, &own));

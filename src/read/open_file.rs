@@ -55,7 +55,7 @@ impl Reader {
         let is_followed = self.opens.send(hold.key()).is_ok();
         let sampled =
             place.filter(|_| self.prefetch && !is_followed && (was_prefetched || (is_cold && hold.is_cacheable())));
-        let interest = sampled.and_then(|place| self.note_sample(place, object.version.size));
+        let interest = sampled.and_then(|place| self.note_sample(place, object.version.size, is_cold));
         let file = Fetchable::new(object, hold);
         OpenFile {
             reader: self.clone(),

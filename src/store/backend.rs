@@ -34,11 +34,15 @@ pub trait Backend: Send + Sync {
             return Ok(page.items);
         }
         // Siblings such as `key-1` crowded the page, and the page may even be empty.
-        let (file, link, inside) = tokio::try_join!(
-            self.list(key, None, Some(1)),
-            self.list(&link, None, Some(1)),
-            self.list(&folder, None, Some(2))
-        )?;
+        let first_keys = async |prefix: &str| {
+            let mut page = self.list(prefix, None, Some(2)).await?;
+            // A page that holds only delete markers comes back empty, and says nothing yet.
+            while let Some(token) = page.next.take().filter(|_| page.items.is_empty()) {
+                page = self.list(prefix, Some(&token), None).await?;
+            }
+            Result::Ok(page)
+        };
+        let (file, link, inside) = tokio::try_join!(first_keys(key), first_keys(&link), first_keys(&folder))?;
         page.items = file.items.into_iter().chain(link.items).collect();
         if !inside.items.is_empty() {
             page.items.push(Listed { key: folder, ..Listed::default() });

@@ -146,6 +146,11 @@ impl Store {
         self.retrier.is_down()
     }
 
+    /// `is_down` is out of date when no request has been sent for a while. This is not.
+    pub fn is_failing_now(&self) -> bool {
+        self.retrier.is_down() && self.retrier.has_just_failed()
+    }
+
     pub fn retries(&self) -> u64 {
         self.retrier.retries.get()
     }

@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::backend::Backend;
 use super::error::{Result, StoreError};
 use crate::counter::Counter;
@@ -18,6 +20,7 @@ pub struct Retrier {
     timeout: Duration,
     usual_latency_micros: AtomicU64,
     down: AtomicBool,
+    last_failure: Mutex<Option<Instant>>,
     pub retries: Counter,
 }
 
@@ -32,11 +35,21 @@ pub struct Attempts<'a> {
 
 impl Retrier {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, usual_latency_micros: 0.into(), down: false.into(), retries: Counter::default() }
+        Self {
+            timeout,
+            usual_latency_micros: 0.into(),
+            down: false.into(),
+            last_failure: Mutex::default(),
+            retries: Counter::default(),
+        }
     }
 
     pub fn is_down(&self) -> bool {
         self.down.load(Relaxed)
+    }
+
+    pub fn has_just_failed(&self) -> bool {
+        self.last_failure.lock().is_some_and(|at| at.elapsed() < LONGEST_BACKOFF)
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
@@ -92,6 +105,7 @@ impl Attempts<'_> {
         let in_time = self.first_started.elapsed() < self.retrier.timeout;
         match &error {
             StoreError::Unavailable(_) => {
+                *self.retrier.last_failure.lock() = Some(Instant::now());
                 if self.failures >= FAILURES_FOR_OUTAGE || !in_time {
                     self.retrier.down.store(true, Relaxed);
                 }

@@ -81,10 +81,10 @@ impl Vfs {
         self.change_file(&*self.files.get(handle)?, range.end, allocate)
     }
 
-    pub async fn flush(&self, handle: HandleId) -> Result<()> {
+    pub async fn flush(&self, handle: HandleId, thread: u32) -> Result<()> {
         let handle = self.files.get(handle)?;
         match &handle.writing {
-            Some(writing) => Ok(self.writer.flush(&handle.inode.node, writing).await?),
+            Some(writing) => Ok(self.writer.flush(&handle.inode.node, writing, thread == handle.opener).await?),
             None => Ok(()),
         }
     }

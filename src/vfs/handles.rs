@@ -73,6 +73,8 @@ pub struct Handle {
     pub inode: Arc<OpenInode>,
     pub pattern: Pattern,
     pub writing: Option<WriteHandle>,
+    /// The id of the thread that opened it.
+    pub opener: u32,
     /// Its writes bypass the daemon.
     pub is_passthrough: bool,
     /// `O_SYNC`, on a path where the kernel sends no FSYNC of its own.
@@ -101,6 +103,7 @@ impl Vfs {
             inode: inode.clone(),
             pattern: Pattern::default(),
             writing: None,
+            opener: 0,
             is_passthrough: false,
             syncs_each_write: false,
         }

@@ -96,9 +96,9 @@ impl Vfs {
         Found { stat, name_valid_for: named.expires.since(Timestamp::now()) }
     }
 
-    /// `is_creating` tells whether the caller is about to make the name. It is asked only while
+    /// `is_creating` tells whether the caller is about to make the name, if that can be known. It is asked only while
     /// the store is down.
-    pub async fn lookup(&self, parent: InodeId, name: &str, is_creating: impl Fn() -> bool) -> Result<Lookup> {
+    pub async fn lookup(&self, parent: InodeId, name: &str, is_creating: impl Fn() -> Option<bool>) -> Result<Lookup> {
         if name.len() > MAX_NAME_BYTES {
             return Err(WriteError::NameTooLong.into());
         }
@@ -107,7 +107,11 @@ impl Vfs {
             let source = self.namespace.source_folders().into_iter().find(|named| named.name == name);
             return source.map(|named| Lookup::Found(self.found(&parent, &named))).ok_or(VfsError::NotFound);
         };
-        let may_assume = || !place.source.read_only && (parent.state().written_in || is_creating());
+        let may_assume = || {
+            let (made_here, written_in) =
+                Some(parent.state()).map(|state| (state.made_here, state.written_in)).unwrap_or_default();
+            !place.source.read_only && (made_here || is_creating().unwrap_or(written_in))
+        };
         match self.namespace.find_or_assume_absent(&place, may_assume).await? {
             Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: expires.since(Timestamp::now()) }),
             Answer::Present(mut named) => {

@@ -31,8 +31,15 @@ pub struct Opened {
 }
 
 impl Vfs {
-    pub async fn open(self: &Arc<Self>, id: InodeId, mode: OpenMode, register: &impl Register) -> Result<Opened> {
-        let handle = self.new_handle(self.node(id)?);
+    pub async fn open(
+        self: &Arc<Self>,
+        id: InodeId,
+        mode: OpenMode,
+        thread: u32,
+        register: &impl Register,
+    ) -> Result<Opened> {
+        let mut handle = self.new_handle(self.node(id)?);
+        handle.opener = thread;
         let (handle, route, is_direct) = match mode.writes() {
             true => self.open_for_writing(handle, mode, register).await?,
             false => self.open_for_reading(handle, register).await?,

@@ -69,6 +69,9 @@ pub struct Writing {
     pub was_fsynced: bool,
     /// The file as its writer last left it on purpose, by closing or by fsync.
     pub whole_at: Option<Stamp>,
+    /// The file when the thread that opened it closed a descriptor. That is nearly always the last
+    /// close, which the kernel confirms only after the call has returned.
+    pub closing_at: Option<Stamp>,
     /// The file is on the disk as of `whole_at`.
     pub is_sealed: bool,
 }

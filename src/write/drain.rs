@@ -106,13 +106,13 @@ impl Writer {
             match change.flushed.map(|at| RELEASE_FOLLOWS_WITHIN.checked_sub(at.elapsed())) {
                 Some(Some(left)) => queue.schedule(&key, left),
                 Some(None) => {
+                    queue.edit(&key)?.writing.closing_at = None;
                     // Only a duplicate was closed, so nothing needs to wait for this file.
                     queue.edit(&key)?.flushed = None;
-                    queue.order.update(&key, |item| item.owed_since = None);
-                    queue.unpark(&key, Duration::ZERO);
+                    queue.forgive(&key);
                     lane.changed.send_replace(());
                 }
-                None => {}
+                None => queue.edit(&key)?.writing.closing_at = None,
             }
             return None;
         }
@@ -226,7 +226,10 @@ impl Writer {
     fn conclude(&self, lane: &Lane, attempt: &Attempt, outcome: Result<Sent, Setback>) {
         let key = &attempt.key;
         let is_done = self.edit(lane, |queue| match &outcome {
-            Ok(sent) => self.note_sent(queue, attempt, sent),
+            Ok(sent) => self.note_sent(queue, attempt, sent).inspect(|()| {
+                // Before the journal lets go of it, or a crash would leave the name in neither.
+                attempt.node.iter().for_each(|node| self.namespace.record(&lane.source.place(path_of(key)), node));
+            }),
             Err(setback) => note_setback(queue, attempt, setback).and(None),
         });
         crash_point("recorded");

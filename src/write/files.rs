@@ -24,6 +24,7 @@ const PASSTHROUGH_NEEDS_FREE_BYTES: u64 = 256 << 20;
 pub struct WriteHandle {
     pub file: File,
     pub staged: Arc<StagedFile>,
+    is_log: bool,
     lane: Arc<Lane>,
 }
 
@@ -115,14 +116,21 @@ impl Writer {
     /// `None` if the node is not staged, or no longer.
     pub fn open(&self, node: &Node, appends: bool, truncates: bool) -> Result<Option<WriteHandle>> {
         let lane = self.lane(node)?;
+        let is_log = appends || node.place().is_some_and(|place| self.settings.logs.matches(&place.in_mount()));
         let opened = self.edit(&lane, |queue| {
             let staged = node.staged()?;
-            let is_first = staged.writers.fetch_add(1, SeqCst) == 0;
+            staged.writers.fetch_add(1, SeqCst);
+            let only_logs = staged.rewriters.fetch_add((!is_log).into(), SeqCst) == 0 && is_log;
             let Some(key) = queue.key_of(staged.id) else { return Some((staged, false)) };
-            let is_log = appends || self.settings.logs.matches(&lane.source.place(&key).in_mount());
+            // An empty new file, as `touch` and `mkstemp` leave it, is nothing to wait for.
+            if queue.get(&key).is_some_and(|it| {
+                it.base == Expect::Nothing && !it.writing.is_open && it.writing.whole_at.is_some_and(|at| at.size == 0)
+            }) {
+                queue.forgive(&key);
+            }
             let change = queue.edit(&key)?;
             let writing = &mut change.writing;
-            writing.is_log = is_log && (is_first || writing.is_log);
+            (writing.is_log, writing.closing_at) = (only_logs, None);
             let unseals = writing.is_sealed && !writing.is_open && !appends;
             (writing.is_open, change.generation) = (true, change.generation + 1);
             // Writing a file anew is one way to resolve it, and so is repairing it after a crash.
@@ -150,9 +158,9 @@ impl Writer {
             Ok(file)
         };
         match open() {
-            Ok(file) => Ok(Some(WriteHandle { file, staged, lane })),
+            Ok(file) => Ok(Some(WriteHandle { file, staged, is_log, lane })),
             Err(error) => {
-                self.note_closed(&lane, &staged, false);
+                self.note_closed(&lane, &staged, is_log, false);
                 Err(error)
             }
         }
@@ -165,40 +173,44 @@ impl Writer {
 
     /// Comes with every `close`, while the last one is reported only later. Its place in the
     /// order is taken now, and given up if the file turns out to stay open.
-    pub async fn flush(&self, node: &Node, handle: &WriteHandle) -> Result<()> {
-        let replaces_object = self.edit(&handle.lane, |queue| {
+    pub async fn flush(&self, node: &Node, handle: &WriteHandle, is_by_opener: bool) -> Result<()> {
+        let stamp = stamp_of(&handle.staged)?;
+        let is_premature = self.edit(&handle.lane, |queue| {
             let key = queue.key_of(handle.staged.id)?;
             let is_owed = queue.order.get(&key)?.owed_since.is_some();
             let change = queue.edit(&key).filter(|change| !change.is_scratch)?;
             if !is_owed || change.flushed.is_some() {
                 change.flushed = Some(Instant::now());
             }
-            let (replaces_object, is_log) = (change.base != Expect::Nothing, change.writing.is_log);
-            queue.order.close(&key);
+            // A shell closes a duplicate before anything is written. That must not empty the object.
+            let (is_premature, is_log) = (change.base != Expect::Nothing && stamp.size == 0, change.writing.is_log);
+            let is_last = is_by_opener && !is_premature && handle.staged.writers.load(SeqCst) == 1;
+            change.writing.closing_at = is_last.then_some(stamp);
+            queue.close(&key);
             queue.schedule(&key, if is_log { self.settings.log_interval } else { SETTLE });
-            Some(replaces_object)
+            Some(is_premature)
         });
-        // A shell closes a duplicate before anything is written. That must not empty the object.
-        let is_premature =
-            |replaces_object| replaces_object && stamp_of(&handle.staged).is_ok_and(|stamp| stamp.size == 0);
-        match replaces_object {
-            Some(replaces) if self.settings.close == Durability::Store && !is_premature(replaces) => {
-                self.make_durable(node, Durability::Store).await
-            }
+        match is_premature {
+            Some(false) if self.settings.close == Durability::Store => self.make_durable(node, Durability::Store).await,
             _ => Ok(()),
         }
     }
 
-    pub fn close(&self, WriteHandle { file, staged, lane }: WriteHandle, was_passthrough: bool) {
+    pub fn close(&self, WriteHandle { file, staged, is_log, lane }: WriteHandle, was_passthrough: bool) {
         drop(file);
         // The daemon does not see passthrough writes fail, and a full disk is the likely cause.
-        self.note_closed(&lane, &staged, was_passthrough && self.journal.is_full());
+        self.note_closed(&lane, &staged, is_log, was_passthrough && self.journal.is_full());
     }
 
-    fn note_closed(&self, lane: &Lane, staged: &StagedFile, disk_is_full: bool) {
+    fn note_closed(&self, lane: &Lane, staged: &StagedFile, was_log: bool, disk_is_full: bool) {
         self.edit(lane, |queue| {
             let was_last = staged.writers.fetch_sub(1, SeqCst) == 1;
+            let only_logs = staged.rewriters.fetch_sub((!was_log).into(), SeqCst) == u32::from(!was_log);
             let key = queue.key_of(staged.id)?;
+            if only_logs && !was_last {
+                queue.edit(&key)?.writing.is_log = true;
+                queue.schedule(&key, self.settings.log_interval);
+            }
             let stamp = stamp_of(staged).ok();
             if disk_is_full && stamp != queue.get(&key)?.writing.whole_at {
                 hold(queue, staged, "the staging disk was full when it was closed".into());
@@ -209,7 +221,7 @@ impl Writer {
             (writing.is_open, writing.whole_at, change.flushed, change.is_forced) = (false, stamp, None, false);
             let delay = if writing.is_log { self.settings.log_interval } else { SETTLE };
             if !change.is_scratch {
-                queue.order.close(&key);
+                queue.close(&key);
                 queue.schedule(&key, delay);
             }
             queue.unsealed.insert(key);
@@ -252,9 +264,10 @@ impl Writer {
                 })?;
                 (change.writing.whole_at, change.writing.is_sealed, change.writing.was_fsynced) =
                     (Some(stamp), true, true);
-                (change.is_forced, change.flushed) = (change.writing.is_open, None);
+                // With nobody waiting, it goes only as it was synced: the next write may be half of something.
+                (change.is_forced, change.flushed) = (change.writing.is_open && durability == Durability::Store, None);
                 if !change.is_scratch {
-                    queue.order.close(&key);
+                    queue.close(&key);
                     queue.schedule(&key, if durability == Durability::Store { Duration::ZERO } else { SETTLE });
                 }
                 Some(())
@@ -271,6 +284,7 @@ impl Writer {
 
     /// Puts closed files on the disk, so that they survive a power cut while they wait their turn.
     pub(super) fn seal_closed(&self, lane: &Lane) {
+        fail::fail_point!("seal", |_| ());
         let closed = |queue: &Queue, key: &str| {
             let change = queue.get(key).filter(|change| !change.writing.is_open && !change.writing.is_sealed)?;
             Some((change.staged()?, change.generation))

@@ -90,10 +90,9 @@ pub struct Writer {
 
 /// Tests kill the daemon at these steps. In a normal build this is empty.
 fn crash_point(_step: &str) {
-    fail::fail_point!(_step, |_| drop(rustix::process::kill_process(
-        rustix::process::getpid(),
-        rustix::process::Signal::KILL
-    )));
+    fail::fail_point!(_step, |_| {
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    });
 }
 
 impl Writer {

@@ -83,7 +83,7 @@ impl Writer {
     /// For a change that is complete as it stands.
     pub(super) fn close_and_schedule(&self, queue: &mut Queue, key: &str) {
         if queue.get(key).is_some_and(|change| !change.is_scratch) {
-            queue.order.close(key);
+            queue.close(key);
             queue.schedule(key, SETTLE);
         }
     }
@@ -153,7 +153,7 @@ impl Writer {
         let entry = Entry { attributes, ..self.namespace.new_entry(kind) };
         let node = Node::new(parent.source.clone(), Some(parent.clone()), name, entry);
         if kind == Kind::Folder {
-            node.state().written_in = true;
+            node.state().made_here = true;
             self.namespace.note_new_folder(&place);
         } else {
             let staged = self.journal.new_staged();
@@ -191,7 +191,8 @@ impl Writer {
         let (node, was_sealed) = self.edit(&lane, |queue| {
             let node = self.node_of(&place, &self.namespace.peek(&place).ok_or(WriteError::NotFound)?);
             check_kind(node.kind, is_folder)?;
-            let was_sealed = queue.get(&place.key(node.kind)).is_some_and(|change| change.writing.was_fsynced);
+            let was_sealed =
+                queue.get(&place.key(node.kind)).is_some_and(|it| it.writing.was_fsynced || it.writing.is_sealed);
             let base = base_of(&node);
             self.orphan(queue, &place, &node);
             self.delete(&lane, queue, &place, node.kind, base);
@@ -226,7 +227,8 @@ impl Writer {
             };
             (state.attributes, state.modified) =
                 (Some(merged), if merged.mtime.is_some() { Timestamp::now() } else { state.modified });
-            if state.unlinked || place.path.is_empty() || (merged == old && staged.is_none()) {
+            let stays_local = staged.is_none() && (merged == old || self.is_scratch(&lane, &place.path));
+            if state.unlinked || place.path.is_empty() || stays_local {
                 return Ok(());
             }
             drop(state);

@@ -2,6 +2,7 @@
 //!
 //! - A marker goes after every file closed earlier at or below its folder.
 //! - A delete goes after every file closed earlier, and after the delete of a marker above it.
+//! - A file that is removed and written again also goes after the delete of a marker above it.
 //! - Nothing overwrites or deletes a key that a pending rename still has to copy.
 //! - A folder's own marker goes last, and a delete that clears the way for a put goes first.
 
@@ -21,6 +22,8 @@ pub struct Seq(pub u64);
 pub struct Item {
     pub is_delete: bool,
     pub is_marker: bool,
+    /// A put at a key whose delete had not gone out yet.
+    pub recreates: bool,
     pub copy_from: Option<String>,
     /// The earliest close that the store does not reflect yet. Others wait for this.
     pub owed_since: Option<Seq>,
@@ -90,10 +93,9 @@ impl Order {
         }
     }
 
-    pub fn close(&mut self, key: &str) -> Seq {
+    pub fn close(&mut self, key: &str) {
         let now = self.tick();
         self.update(key, |item| (item.owed_since, item.closed) = (item.owed_since.or(Some(now)), now));
-        now
     }
 
     /// Call this when a closed file is removed before it reached the store. Deletes that were
@@ -148,13 +150,14 @@ impl Order {
             return self.rival(key, true).or_else(|| match (is_folder(key), item.is_marker) {
                 (true, _) => inside(|other| other.owed_since.is_some()),
                 (false, true) => self.earlier_file_below(key, item),
-                (false, false) => None,
+                (false, false) => self.marker_delete_above(key).filter(|_| item.recreates),
             });
         }
         if let Some(content) = is_folder(key).then(|| inside(|other| other.is_delete)).flatten() {
             return Some(content);
         }
-        if self.rival(key, false).is_some() {
+        let is_being_replaced = || self.below(paths::split(key).0).any(|(_, other)| other.recreates);
+        if self.rival(key, false).is_some() || (item.is_marker && is_being_replaced()) {
             return None;
         }
         let earlier_file = self.owed_files.range(..(item.closed.max(self.delete_fence), String::new())).next_back();
@@ -190,7 +193,11 @@ mod tests {
             order.raise_delete_fence();
         }
         let owed_since = old.filter(|_| !is_delete);
-        order.insert(key, Item { is_delete, is_marker: key.ends_with("latest"), owed_since, ..Item::default() });
+        let recreates = !is_delete && order.get(key).is_some_and(|old| old.is_delete || old.recreates);
+        order.insert(
+            key,
+            Item { is_delete, recreates, is_marker: key.ends_with("latest"), owed_since, ..Item::default() },
+        );
         order.close(key);
     }
 
@@ -215,6 +222,12 @@ mod tests {
     #[test]
     fn a_marker_is_deleted_before_what_it_marks() {
         assert_eq!(order_after(&["-a/shard", "-a/latest"]).blocker("a/shard"), Some("a/latest"));
+    }
+
+    #[test]
+    fn saving_over_a_removed_checkpoint_takes_its_marker_away_first() {
+        let order = order_after(&["elsewhere", "-a/shard", "-a/latest", "a/shard"]);
+        assert_eq!([order.blocker("a/shard"), order.blocker("a/latest")], [Some("a/latest"), None]);
     }
 
     #[test]

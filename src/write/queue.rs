@@ -66,7 +66,10 @@ impl Queue {
 
     /// Sets what is to become of a key. What is known about the store's side of it is kept, and
     /// `base` counts only if nothing is. Returns the change that this replaces.
-    pub fn set(&mut self, key: &str, node: Option<Arc<Node>>, base: Expect, item: Item) -> Option<Change> {
+    pub fn set(&mut self, key: &str, node: Option<Arc<Node>>, base: Expect, mut item: Item) -> Option<Change> {
+        item.recreates = !item.is_delete
+            && !key.ends_with('/')
+            && self.order.get(key).is_some_and(|old| old.is_delete || old.recreates);
         let (mut change, old) = (Change::new(node, base), self.remove(key));
         if let Some(old) = &old {
             (change.base, change.base_is_uncertain) = (old.base.clone(), old.base_is_uncertain);
@@ -101,6 +104,22 @@ impl Queue {
             if change.node.is_some() && change.running.is_none() { super::SETTLE } else { Duration::ZERO },
         );
         Some(change)
+    }
+
+    /// Gives a change its place in the order, as of now.
+    pub fn close(&mut self, key: &str) {
+        self.order.close(key);
+        self.unsaved.insert(key.to_owned());
+        // A marker that waited for this one may now have to go first.
+        if self.order.get(key).is_some_and(|item| item.is_marker) {
+            self.unpark(key, Duration::ZERO);
+        }
+    }
+
+    /// Nothing needs to wait for this change until it is closed again.
+    pub fn forgive(&mut self, key: &str) {
+        self.order.update(key, |item| item.owed_since = None);
+        self.unpark(key, Duration::ZERO);
     }
 
     /// Makes a change due within `delay`, unless it already is.

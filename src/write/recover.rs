@@ -42,7 +42,7 @@ fn fate(record: &Record, stamp: Option<Stamp>, same_boot: bool) -> Fate {
     let writing = &record.writing;
     let unchanged = stamp.is_some() && stamp == writing.whole_at;
     let is_whole = match same_boot {
-        true => !writing.is_open || writing.is_log || unchanged,
+        true => !writing.is_open || writing.is_log || unchanged || stamp == writing.closing_at,
         false => writing.is_sealed && unchanged,
     };
     match stamp {
@@ -73,10 +73,7 @@ impl Writer {
                 None => foreign += 1,
             }
         }
-        for (lane, mut records) in self.lanes.iter().zip(by_lane) {
-            records.sort_by_key(|(_, record)| {
-                record.item.owed_since.map(|since| if record.item.is_marker { record.item.closed } else { since })
-            });
+        for (lane, records) in self.lanes.iter().zip(by_lane) {
             self.recover_lane(lane, records)?;
         }
         if foreign > 0 {
@@ -89,24 +86,35 @@ impl Writer {
         Ok(self.journal.sync()?)
     }
 
-    /// `records` are in the order of their closes.
+    /// `None` if the record is not about a staged file.
+    fn fate_of(&self, lane: &Lane, key: &str, record: &Record) -> Option<Fate> {
+        let Subject::Staged(id) = record.subject else { return None };
+        let (stamp, same_boot) =
+            (self.journal.staged(id).metadata().ok().as_ref().map(Stamp::from), record.boot == boot_id());
+        let is_scratch = stamp.is_some() && same_boot && self.is_scratch(lane, key);
+        Some(if is_scratch { Fate::Resume } else { fate(record, stamp, same_boot) })
+    }
+
     fn recover_lane(&self, lane: &Lane, records: Vec<(String, Record)>) -> Result<()> {
-        // Files that had been closed and are now lost. What came after them must not go ahead alone.
-        let mut lost: Vec<(Seq, String)> = Vec::new();
+        // Files that had been closed and are now lost. What depends on them must not go ahead alone.
+        let is_lost = |(key, record): &&(String, Record)| self.fate_of(lane, key, record) == Some(Fate::SetAside);
+        let lost: Vec<(Seq, String)> =
+            records.iter().filter(is_lost).filter_map(|(key, it)| Some((it.item.owed_since?, key.clone()))).collect();
         let (mut batch, mut queue) = (Batch::default(), lane.queue.lock());
         for (key, mut record) in records {
             let address = lane.source.store.address(&key);
-            let follows_loss =
-                |folder| lost.iter().any(|(at, key)| *at < record.item.closed && key.starts_with(folder));
-            let (cancelled_delete, orphaned_marker) =
-                (follows_loss(""), record.item.is_marker && follows_loss(paths::split(&key).0));
+            let marks = |(at, lost): &(Seq, String)| *at < record.item.closed && lost.starts_with(paths::split(&key).0);
+            let orphaned_marker = record.item.is_marker && lost.iter().any(marks);
             let content = match record.subject.clone() {
                 Subject::SetAside(id) => {
                     lane.set_aside.lock().push(SetAside { key, file: self.journal.staged(id), record });
                     continue;
                 }
-                Subject::Delete if cancelled_delete => {
-                    tracing::warn!(key, "not deleting this, because a file saved before it was lost in a crash");
+                // Even an earlier delete: the file that replaced its object may have been replaced in turn.
+                Subject::Delete | Subject::Copy(_)
+                    if !lost.is_empty() && (record.item.is_delete || orphaned_marker) =>
+                {
+                    tracing::warn!(key, "undoing a delete or a marker, because a file was lost in a crash");
                     batch.delete(&CHANGES, address.as_bytes());
                     continue;
                 }
@@ -119,8 +127,7 @@ impl Writer {
                 Subject::Staged(id) => {
                     let file = self.journal.staged(id);
                     let stamp = file.metadata().ok().as_ref().map(Stamp::from);
-                    let fate = match fate(&record, stamp, record.boot == boot_id()) {
-                        _ if stamp.is_some() && self.is_scratch(lane, &key) && record.boot == boot_id() => Fate::Resume,
+                    let fate = match self.fate_of(lane, &key, &record).unwrap_or(Fate::Forget) {
                         Fate::Resume | Fate::Hold if orphaned_marker => Fate::SetAside,
                         fate => fate,
                     };
@@ -133,15 +140,14 @@ impl Writer {
                         Fate::SetAside | Fate::Forget => drop(batch.delete(&CHANGES, address.as_bytes())),
                     }
                     if fate == Fate::SetAside {
-                        lost.extend(record.item.owed_since.map(|since| (since, key.clone())));
-                        let reason = if orphaned_marker {
-                            "a file that it marks was lost in a crash"
-                        } else {
-                            "a crash may have left it incomplete"
+                        let reason = match stamp {
+                            None => "its bytes were lost in a crash",
+                            Some(_) if orphaned_marker => "a file that it marks was lost in a crash",
+                            Some(_) => "a crash may have left it incomplete",
                         };
                         let record = Record { subject: Subject::SetAside(id), trouble: interrupted(reason), ..record };
                         tracing::warn!(key, "setting an unfinished write aside: {reason}");
-                        let _ = self.journal.create(&file);
+
                         let set_aside = SetAside { key, file, record };
                         batch.put(&CHANGES, &set_aside.journal_key(lane), &set_aside.record);
                         lane.set_aside.lock().push(set_aside);
@@ -188,7 +194,7 @@ impl Writer {
         queue.restore(key, change, record.item);
         queue.unsealed.insert(key.to_owned());
         if is_owed {
-            queue.order.close(key);
+            queue.close(key);
         }
         queue.schedule(key, Duration::ZERO);
     }

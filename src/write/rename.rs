@@ -42,10 +42,10 @@ enum Outcome {
 
 impl Writer {
     pub async fn rename(&self, rename: Rename<'_>) -> Result<()> {
-        let lane = self.lane(rename.from.0)?;
-        if !Arc::ptr_eq(&lane, &self.lane(rename.to.0)?) {
+        if rename.from.0.source.as_ref().map(Arc::as_ptr) != rename.to.0.source.as_ref().map(Arc::as_ptr) {
             return Err(WriteError::CrossesSources);
         }
+        let lane = self.lane(rename.from.0)?;
         let renamed = loop {
             match self.try_rename(&lane, &rename).await? {
                 Outcome::Done(renamed) => break renamed,
@@ -161,6 +161,7 @@ impl Writer {
                 // The acknowledged bytes are about to go, so what replaces them must be as safe.
                 self.fsynced.insert(root.id, ());
             }
+            must_be_durable |= queue.get(&target.key(replaced.kind)).is_some_and(|change| change.writing.is_sealed);
             let replaced_base = base_of(replaced);
             self.orphan(queue, &target, replaced);
             if replaced.kind == root.kind {
@@ -212,13 +213,16 @@ impl Writer {
         drop(state);
         let old = queue.get(&old_key).filter(|_| node.staged().is_some());
         let carried = old.map(|old| (old.writing, old.flushed, old.trouble.clone(), old.base != Expect::Nothing));
+        let inherits_debt =
+            queue.order.get(&to.key(node.kind)).is_some_and(|it| !it.is_delete && it.owed_since.is_some());
         let key = self.put(lane, queue, to, node, base, item);
         if let Some((writing, flushed, trouble, had_object)) = carried
             && let Some(change) = queue.edit(&key)
         {
             // A conflict was about the old key; a torn file is torn under any name.
             change.trouble = trouble.filter(|trouble| trouble.standing == super::Standing::Interrupted);
-            (change.writing, change.flushed) = (writing, flushed);
+            // Only a debt that a mere flush made may lapse.
+            (change.writing, change.flushed) = (writing, flushed.filter(|_| !had_object && !inherits_debt));
             queue.unsealed.insert(key.clone());
             // An open file owes nothing yet, unless its old object is about to be deleted.
             if writing.is_open && !had_object {

@@ -42,7 +42,7 @@ fn describe(lane: &Lane, key: &str, action: Action, state: Standing, file: Optio
     Pending {
         path: lane.source.place(path_of(key)).in_mount(),
         bytes: file.and_then(|file| file.metadata().ok()).map_or(0, |metadata| metadata.len()),
-        staged_file: file.map(|file| file.path().display().to_string()),
+        staged_file: file.filter(|file| file.metadata().is_ok()).map(|file| file.path().display().to_string()),
         action,
         state,
         reason: None,
@@ -116,10 +116,11 @@ impl Writer {
             let mut set_aside = lane.set_aside.lock();
             let mut count = self.chosen(queue, tree).len();
             // A newer write to the same path wins over one that was set aside.
-            while let Some(at) = set_aside
-                .iter()
-                .position(|it| paths::is_within(path_of(&it.key), &tree.path) && queue.get(&it.key).is_none())
-            {
+            while let Some(at) = set_aside.iter().position(|it| {
+                paths::is_within(path_of(&it.key), &tree.path)
+                    && queue.get(&it.key).is_none()
+                    && it.file.metadata().is_ok()
+            }) {
                 let it = set_aside.remove(at);
                 batch.delete(&CHANGES, &it.journal_key(&lane));
                 let record = Record { trouble: None, item: self.item(&lane, &it.key), ..it.record };

@@ -45,10 +45,10 @@ impl Wait {
                 Some(trouble) if trouble.standing.needs_a_person() || change.troubled_at > self.started => {
                     return Err(blame(trouble.standing, &trouble.reason));
                 }
-                // It failed before this wait began, so it gets another try.
-                Some(_) if change.running.is_none() => queue.schedule(&link, Duration::ZERO),
                 _ if change.running.is_some() => {}
                 _ if change.is_half_written() => stuck = Some((link, "it is still open for writing")),
+                // It failed before this wait began, so it gets another try.
+                Some(_) => queue.schedule(&link, Duration::ZERO),
                 _ => queue.hurry(&link),
             }
         }
@@ -141,7 +141,7 @@ impl Writer {
                 if queue.get(key).is_some_and(may_have_changed)
                     && queue.order.get(key).is_some_and(|it| it.owed_since.is_none())
                 {
-                    queue.order.close(key);
+                    queue.close(key);
                 }
                 match queue.get(key).and_then(|change| change.trouble.as_ref()) {
                     Some(_) => queue.schedule(key, Duration::ZERO),
