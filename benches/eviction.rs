@@ -1,0 +1,155 @@
+//! Replays traces of file opens against every eviction policy, and prints the hit rates.
+//! It exits with 1 if `epoch` misses one of its targets.
+
+#[path = "../src/cache/policy/mod.rs"]
+mod policy;
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+
+use fastrand::Rng;
+use policy::{Eviction, History, Key, Nanos, Queue, Usage};
+
+const POLICIES: [Eviction; 4] = [Eviction::Epoch, Eviction::Lru, Eviction::Lfu, Eviction::Fifo];
+const FILES: u32 = 20_000;
+const BETWEEN_OPENS: Nanos = 1_000_000;
+
+/// A cache of equal files, driven as the real one drives its queue.
+struct Cache {
+    queue: Queue,
+    history: History,
+    files: HashMap<Key, Usage>,
+    capacity: usize,
+    now: Nanos,
+}
+
+impl Cache {
+    fn open(&mut self, file: u32) -> bool {
+        let hash = blake3::hash(&file.to_le_bytes());
+        let key: Key = std::array::from_fn(|index| hash.as_bytes()[index]);
+        self.now += BETWEEN_OPENS;
+        self.history.record(key, self.now);
+        let cached = self.files.get(&key).copied();
+        if let Some(usage) = &cached {
+            self.queue.note_hit(key, usage, self.now);
+            self.queue.remove(key, usage);
+        } else if let Some(victim) = self.queue.victim().filter(|_| self.files.len() >= self.capacity) {
+            if !self.queue.replaces(&self.files[&victim], self.history.earlier_uses(key), self.now) {
+                return false;
+            }
+            self.queue.remove(victim, &self.files[&victim]);
+            self.files.remove(&victim);
+        }
+        let before = cached.unwrap_or(Usage { admitted: self.now, ..Usage::default() });
+        let usage = Usage { last_used: self.now, uses: before.uses + 1, ..before };
+        self.queue.add(key, &usage);
+        self.files.insert(key, usage);
+        cached.is_some()
+    }
+}
+
+struct Trace {
+    name: String,
+    cache_files: u32,
+    warm_up: Vec<u32>,
+    measured: Vec<u32>,
+    /// The best possible hit rate, where it is known.
+    bound: Option<f64>,
+}
+
+impl Trace {
+    fn hit_percent(&self, eviction: Eviction) -> f64 {
+        let (queue, history) = (Queue::new(eviction), History::new(1 << 20));
+        let mut cache = Cache { queue, history, files: HashMap::new(), capacity: self.cache_files as usize, now: 0 };
+        for &file in &self.warm_up {
+            cache.open(file);
+        }
+        100.0 * self.measured.iter().filter(|&&file| cache.open(file)).count() as f64 / self.measured.len() as f64
+    }
+}
+
+fn epochs(dataset: u32, count: usize, mut shuffle: Option<&mut Rng>) -> Vec<u32> {
+    let epoch = |_| {
+        let mut order: Vec<u32> = (dataset * FILES..(dataset + 1) * FILES).collect();
+        shuffle.iter_mut().for_each(|random| random.shuffle(&mut order));
+        order
+    };
+    (0..count).flat_map(epoch).collect()
+}
+
+/// The first job opens `speed` files for each one of the second's.
+fn two_jobs(speed: usize, count: usize, random: &mut Rng) -> Vec<u32> {
+    let (fast, slow) = (epochs(0, count * speed, Some(random)), epochs(1, count, Some(random)));
+    fast.chunks(speed).zip(slow).flat_map(|(fast, slow)| fast.iter().copied().chain([slow])).collect()
+}
+
+fn zipf(exponent: f64, opens: usize, random: &mut Rng) -> Vec<u32> {
+    let weights = (1..=FILES).map(|rank| f64::from(rank).powf(-exponent));
+    let totals: Vec<f64> =
+        weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect();
+    let draw = |point: f64| totals.partition_point(|&total| total < point * totals[totals.len() - 1]) as u32;
+    std::iter::repeat_with(|| draw(random.f64())).take(opens).collect()
+}
+
+fn traces(random: &mut Rng) -> Vec<Trace> {
+    let mut traces = Vec::new();
+    let mut add = |name: String, percent: u32, warm_up, measured, bound| {
+        traces.push(Trace { name, cache_files: FILES / 100 * percent, warm_up, measured, bound });
+    };
+    for percent in [10, 50, 90] {
+        let bound = Some(percent.into());
+        add(
+            format!("shuffled epochs, {percent}% cache"),
+            percent,
+            epochs(0, 1, Some(random)),
+            epochs(0, 5, Some(random)),
+            bound,
+        );
+        add(format!("fixed-order epochs, {percent}% cache"), percent, epochs(0, 1, None), epochs(0, 5, None), bound);
+    }
+    add("two jobs, 50% cache".into(), 100, two_jobs(1, 1, random), two_jobs(1, 5, random), Some(50.0));
+    add(
+        "two jobs, one three times as fast, 50% cache".into(),
+        100,
+        two_jobs(3, 2, random),
+        two_jobs(3, 4, random),
+        Some(75.0),
+    );
+    let mut switches = |datasets: &[u32]| -> Vec<u32> {
+        let (&last, earlier) = datasets.split_last().expect("there is a dataset");
+        earlier
+            .iter()
+            .map(|&dataset| (dataset, 4))
+            .chain([(last, 2)])
+            .flat_map(|(dataset, count)| epochs(dataset, count, Some(random)))
+            .collect()
+    };
+    let (to_new, to_old) = (switches(&[0, 1]), switches(&[1, 0, 1]));
+    add("third epoch after a switch, 50% cache".into(), 50, to_new, epochs(1, 1, Some(random)), Some(50.0));
+    add("third epoch after a switch back, 50% cache".into(), 50, to_old, epochs(1, 1, Some(random)), Some(50.0));
+    for exponent in [0.8, 1.1] {
+        add(
+            format!("Zipf {exponent}, 10% cache"),
+            10,
+            zipf(exponent, 50_000, random),
+            zipf(exponent, 200_000, random),
+            None,
+        );
+    }
+    traces
+}
+
+fn main() -> ExitCode {
+    println!("| hit rate (%) | bound | epoch | lru | lfu | fifo |\n|---|---:|---:|---:|---:|---:|");
+    let mut missed = Vec::new();
+    for trace in traces(&mut Rng::with_seed(1)) {
+        let hits = POLICIES.map(|eviction| trace.hit_percent(eviction));
+        let bound = trace.bound.map(|bound| format!("{bound:.0}")).unwrap_or_default();
+        println!("| {} | {bound} | {} |", trace.name, hits.map(|percent| format!("{percent:.1}")).join(" | "));
+        if hits[0] < trace.bound.map_or(hits[1] - 3.0, |bound| bound - 5.0) {
+            missed.push(trace.name);
+        }
+    }
+    missed.iter().for_each(|name| eprintln!("epoch missed its target on: {name}"));
+    ExitCode::from(u8::from(!missed.is_empty()))
+}

@@ -1,0 +1,163 @@
+#!/usr/bin/env python3
+"""Measures warm-up and the drain against s5cmd, `warm --follow`, and the daemon's memory.
+
+Needs tierfs, minio and s5cmd on PATH, and about 8 GiB in the temporary folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from slow_store import ENVIRONMENT, slow_store
+
+MIB = 1 << 20
+SMALL_FILES, SMALL_BYTES = 4000, 110 * 1024
+SHARDS, SHARD_BYTES = 4, 256 * MIB
+S5CMD_TUNING = {"small": "--numworkers 96 cp", "shards": "cp -c 8 -p 16"}
+
+
+def run(line: str) -> str:
+    return subprocess.run(line.split(), env=ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def seconds(line: str) -> float:
+    os.sync()
+    start = time.monotonic()
+    run(line)
+    return time.monotonic() - start
+
+
+class Bench:
+    def __init__(self, work: Path, endpoint: str, rounds: int) -> None:
+        self.work, self.endpoint, self.rounds = work, endpoint, rounds
+        self.at = work / "mnt"
+        self.s5cmd = f"s5cmd --log error --endpoint-url {endpoint}"
+        self.small = [f"small/{index % 40}/{index}" for index in range(SMALL_FILES)]
+        self.at.mkdir()
+        files = [(name, SMALL_BYTES) for name in self.small] + [(f"shards/{n}", SHARD_BYTES) for n in range(SHARDS)]
+        for name, size in files:
+            (work / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / "data" / name).write_bytes(os.urandom(size))
+        run(f"{self.s5cmd} mb s3://bench")
+        run(f"{self.s5cmd} --numworkers 32 cp {work}/data/ s3://bench/")
+
+    @contextlib.contextmanager
+    def mounted(self, flags: str = "", source: str = "s3://bench") -> Iterator[None]:
+        run(f"tierfs mount {source} {self.at} --endpoint-url {self.endpoint} --cache-dir {self.work}/cache {flags}")
+        try:
+            yield
+        finally:
+            run(f"tierfs unmount --force {self.at}")
+            shutil.rmtree(self.work / "cache")
+
+    def status(self) -> Any:
+        return json.loads(run(f"tierfs status {self.at} --json --scan-time 0s"))
+
+    def peak_mib(self) -> float:
+        lines = Path(f"/proc/{self.status()['pid']}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+    def compare(self, name: str, one_round: Callable[[int], tuple[float, float]]) -> None:
+        ours, theirs = map(statistics.median, zip(*map(one_round, range(self.rounds)), strict=True))
+        print(f"{name}: tierfs {ours:.2f} s, s5cmd {theirs:.2f} s, speed ratio {theirs / ours:.2f}", flush=True)
+
+    def warm(self) -> None:
+        for tree, tuning in S5CMD_TUNING.items():
+
+            def one_round(_: int, tree: str = tree, tuning: str = tuning) -> tuple[float, float]:
+                with self.mounted():
+                    ours = seconds(f"tierfs warm {self.at}/{tree}")
+                theirs = seconds(f"{self.s5cmd} {tuning} s3://bench/{tree}/* {self.work}/copy/")
+                shutil.rmtree(self.work / "copy")
+                return ours, theirs
+
+            self.compare(f"warm {tree}", one_round)
+
+    def drain(self) -> None:
+        """The clock runs from the first byte written, since uploads begin before the last close."""
+        for tree, tuning in S5CMD_TUNING.items():
+
+            def one_round(number: int, tree: str = tree, tuning: str = tuning) -> tuple[float, float]:
+                with self.mounted():
+                    os.sync()
+                    start = time.monotonic()
+                    run(f"cp -r {self.work}/data/{tree} {self.at}/ours-{tree}{number}")
+                    run(f"tierfs sync {self.at}")
+                    ours = time.monotonic() - start
+                run(f"{self.s5cmd} rm s3://bench/ours-*")
+                theirs = seconds(f"{self.s5cmd} {tuning} {self.work}/data/{tree}/ s3://bench/theirs-{tree}{number}/")
+                run(f"{self.s5cmd} rm s3://bench/theirs-*")
+                return ours, theirs
+
+            self.compare(f"write and drain {tree}", one_round)
+
+    def follow(self) -> None:
+        order, files_per_second = random.Random(1).sample(self.small, SMALL_FILES), 400
+        (self.work / "order").write_text("\n".join(order))
+        with self.mounted(f"--cache-size {SMALL_FILES * SMALL_BYTES // 5}B"), ThreadPoolExecutor(8) as pool:
+            run(f"tierfs warm {self.at} --follow --background --from-file {self.work}/order")
+            start = time.monotonic()
+
+            def load(index: int) -> None:
+                time.sleep(max(0, start + index / files_per_second - time.monotonic()))
+                assert len((self.at / order[index]).read_bytes()) == SMALL_BYTES
+
+            list(pool.map(load, range(SMALL_FILES)))
+            counters = self.status()["counters"]
+        waited, fetched = counters["store_waits"] / SMALL_FILES, counters["downloaded_bytes"] / SMALL_BYTES
+        print(f"follow, 20% cache, {files_per_second} files/s: {waited:.2%} of reads waited; {fetched:.0f} fetches")
+
+    def memory(self) -> None:
+        """One shard under 500 names, through as many sources, so that nothing is shared."""
+        sources = "".join(
+            f"[[sources]]\nname = '{n}'\nurl = 's3://bench'\nstore-identity = '{n}'\n" for n in range(500)
+        )
+        (self.work / "many.toml").write_text(sources)
+
+        def stream(number: int) -> None:
+            with (self.at / f"{number}/shards/0").open("rb", buffering=0) as file:
+                assert all(len(file.read(MIB)) == MIB for _ in range(6))
+
+        with self.mounted():
+            print(f"memory, just mounted: {self.status()['counters']['resident_bytes'] / MIB:.0f} MiB")
+            list(ThreadPoolExecutor(4).map(Path.read_bytes, (self.at / "shards").iterdir()))
+            time.sleep(22)
+            print(f"memory, idle after reading 1 GiB: {self.status()['counters']['resident_bytes'] / MIB:.0f} MiB")
+        for limit in (256, 1024):
+            with self.mounted(f"--memory {limit}MiB --cache-size 1GiB --read-only", f"--config {self.work}/many.toml"):
+                list(ThreadPoolExecutor(500).map(stream, range(500)))
+                print(f"memory, 500 large files being read, --memory {limit}MiB: peak {self.peak_mib():.0f} MiB")
+
+    def long_list(self) -> None:
+        (self.work / "list").write_text(("\n".join(self.small) + "\n") * (10_000_000 // SMALL_FILES))
+        with self.mounted("--memory 256MiB --metadata-ttl 1h"):
+            taken = seconds(f"tierfs warm {self.at} --from-file {self.work}/list")
+            print(f"a list of ten million lines, --memory 256MiB: {taken:.0f} s, peak {self.peak_mib():.0f} MiB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["warm", "drain", "follow", "memory", "long_list"])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work, slow_store(Path(work) / "minio") as endpoint:
+        bench = Bench(Path(work), endpoint, arguments.rounds)
+        for part in arguments.parts:
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+//! Stores other than S3: a real folder, and mocks of the parts of GCS and Azure that reading uses.
+
+use std::fs;
+
+use crate::listing::ODD_NAMES;
+use crate::support::*;
+
+fn folder_mount() -> Mount {
+    let mount = Mount::with_arguments("src mnt --cache-dir cache --metadata-ttl 0s");
+    fs::create_dir(mount.file("src")).unwrap();
+    mount.started()
+}
+
+#[test]
+fn a_folder_shows_every_name_and_follows_changes_in_place() {
+    let mount = folder_mount();
+    for name in ODD_NAMES {
+        fs::write(mount.file("src").join(name), name).unwrap();
+        assert_eq!(mount.read(name), name.as_bytes());
+    }
+    mount.shell("mkfifo src/pipe; touch src/$(printf 'not\\377text'); cp -p src/+ time; printf - > src/+; touch -r time src/+").succeeds();
+    assert_eq!(names(mount.path("")), ODD_NAMES);
+    assert_eq!(mount.read("+"), b"-");
+    assert_eq!(mount.status("")["skipped_keys"], 1);
+}
+
+#[test]
+fn the_daemon_never_follows_a_link_out_of_a_folder() {
+    let mount = folder_mount();
+    mount
+        .shell("mkdir outside; echo secret > outside/file; ln -s /nowhere src/dangling; ln -s $PWD/outside src/link")
+        .succeeds();
+    assert_eq!(fs::read_link(mount.path("link")).unwrap(), mount.file("outside"));
+    mount.run("warm mnt").succeeds();
+    mount.run("warm mnt/link/file").exits(1, &["no such file"]);
+    assert!(mount.cache_files().iter().all(|file| fs::read(file).unwrap() != b"secret\n"));
+}
+
+#[test]
+fn a_folder_gets_what_is_written_as_ordinary_files() {
+    let (mount, large) = (folder_mount(), bytes(1, 20 * MIB));
+    mount.write("a/large", &large);
+    mount.shell("cd mnt; mkdir empty x; echo 1 > x/file; echo 2 > y; ln -s a/large link").succeeds();
+    mount.sync();
+    mount.shell("cd mnt; mv a b; rm -r x y; echo 3 > x; mkdir y; echo 4 > y/file; chmod 750 b/large").succeeds();
+    mount.sync();
+    assert_same(&fs::read(mount.file("src/b/large")).unwrap(), &large);
+    let found = mount.shell("cd src; find . -mindepth 1 -printf '%P:%y ' | tr ' ' '\\n' | sort | xargs; cat x y/file; stat -c %a b/large").succeeds();
+    assert_eq!(found.out, "b/large:f b:d empty:d link:l x:f y/file:f y:d\n3\n4\n750\n");
+}
+
+#[test]
+fn google_cloud_storage_is_listed_and_read() {
+    // Its XML API lists and reads as S3 does.
+    let (s3, data) = (S3::embedded(), bytes(2, 6 * MIB));
+    s3.contents().secrets.clear();
+    s3.contents().page_size = Some(2);
+    ["p/a b", "p/d//odd", "p/d/é", "p/z"].iter().for_each(|key| s3.put(key, data.clone()));
+    let mount =
+        Mount::with_arguments(&format!("gs://data/p mnt --no-sign-request --endpoint-url {}", s3.url)).started();
+    assert_eq!([names(mount.path("")), names(mount.path("d"))], [vec!["a b", "d", "z"], vec!["é"]]);
+    assert_same(&mount.read("d/é"), &data);
+}
+
+#[test]
+fn azure_is_listed_and_read() {
+    const DATE: &str = "Tue, 14 Nov 2023 22:13:20 GMT";
+    let url = serve(|request| async move {
+        let query = request.uri().query().unwrap_or_default();
+        let blob = |name| {
+            format!(
+                "<Blob>{name}<Properties><Last-Modified>{DATE}</Last-Modified><Etag>0x1</Etag><Content-Length>5</Content-Length></Properties></Blob>"
+            )
+        };
+        let (blobs, marker) = match (query.contains("comp=list"), query.contains("marker=second")) {
+            (true, false) => (blob("<Name>a b</Name>") + &blob("<Name Encoded=\"true\">bell%07</Name>"), "second"),
+            (true, true) => ("<BlobPrefix><Name>folder/</Name></BlobPrefix>".into(), ""),
+            (false, _) => {
+                assert_eq!(
+                    (request.uri().path(), request.headers()["if-match"].as_bytes()),
+                    ("/data/a%20b", &b"\"0x1\""[..])
+                );
+                let response =
+                    http::Response::builder().status(206).header("etag", "\"0x1\"").header("last-modified", DATE);
+                return response.header("content-range", "bytes 0-4/5").body("hello".to_owned().into()).unwrap();
+            }
+        };
+        http::Response::new(format!("\u{feff}<EnumerationResults><Blobs>{blobs}</Blobs><NextMarker>{marker}</NextMarker></EnumerationResults>").into())
+    });
+    let mount = Mount::with_arguments(&format!("az://data mnt --no-sign-request --endpoint-url {url}"));
+    let mount = mount
+        .variable("AZURE_STORAGE_ACCOUNT_NAME", "account")
+        .variable("AZURE_STORAGE_ACCOUNT_KEY", "ZHVtbXk=")
+        .started();
+    assert_eq!(names(mount.path("")), ["a b", "folder"]);
+    assert_eq!(mount.read("a b"), b"hello");
+}

@@ -1,0 +1,33 @@
+//! tierfs as a user meets it: the real binary, a kernel mount, and an S3 server over HTTP.
+//! With `TIERFS_TEST_MINIO_URL` set, that server is MinIO wherever a test allows.
+
+/// Runs each function with passthrough on and off.
+macro_rules! on_both_paths {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn passthrough() {
+                super::$test(crate::support::DataPath::Passthrough);
+            }
+
+            #[test]
+            fn daemon() {
+                super::$test(crate::support::DataPath::Daemon);
+            }
+        }
+    )*};
+}
+
+mod backends;
+mod crashes;
+mod credentials;
+mod eviction;
+mod libraries;
+mod lifecycle;
+mod listing;
+mod model;
+mod reading;
+mod support;
+mod uploading;
+mod warming;
+mod writing;

@@ -1,0 +1,262 @@
+//! A daemon with its own mount point, cache and home folder.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+
+use super::{ACCESS_KEY, S3, SECRET_KEY, eventually};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DataPath {
+    Passthrough,
+    Daemon,
+}
+
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command, input: &[u8]) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(input);
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Self { code: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        self.exits(0, &[])
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32, saying: &[&str]) -> Self {
+        let is_right = self.code == code && saying.iter().all(|words| self.err.contains(words));
+        assert!(is_right, "expected exit {code} and {saying:?}, got exit {}:\n{}{}", self.code, self.out, self.err);
+        self
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap()
+    }
+}
+
+pub struct Mount {
+    pub home: tempfile::TempDir,
+    /// What follows `tierfs mount`. Commands run in the home folder, where the mount point is `mnt`.
+    pub arguments: Vec<String>,
+    pub variables: Vec<(String, String)>,
+    wants_passthrough: bool,
+    daemon: Option<Child>,
+}
+
+impl Mount {
+    /// Not started yet.
+    pub fn with_arguments(arguments: &str) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir(home.path().join("mnt")).unwrap();
+        let mount = Self { home, arguments: Vec::new(), variables: Vec::new(), wants_passthrough: false, daemon: None };
+        mount.flags(arguments).variable("AWS_ACCESS_KEY_ID", ACCESS_KEY).variable("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    }
+
+    /// Not started yet. The defaults are variables, so that a flag overrides them.
+    pub fn of(s3: &S3) -> Self {
+        let mount = Self::with_arguments(&format!("s3://{} mnt --endpoint-url {}", s3.bucket, s3.url));
+        mount
+            .variable("TIERFS_CACHE_DIR", "cache")
+            .variable("TIERFS_METADATA_TTL", "1h")
+            .variable("TIERFS_PREFETCH", "off")
+    }
+
+    pub fn on(s3: &S3, path: DataPath, flags: &str) -> Self {
+        Self::of(s3).path_is(path).flags(flags).started()
+    }
+
+    pub fn new(s3: &S3, flags: &str) -> Self {
+        Self::of(s3).flags(flags).started()
+    }
+
+    pub fn path_is(mut self, path: DataPath) -> Self {
+        self.wants_passthrough = path == DataPath::Passthrough;
+        self.variable("TIERFS_PASSTHROUGH", if path == DataPath::Daemon { "off" } else { "auto" })
+    }
+
+    pub fn flags(mut self, flags: &str) -> Self {
+        self.arguments.extend(flags.split_whitespace().map(str::to_owned));
+        self
+    }
+
+    pub fn variable(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.set(name, value);
+        self
+    }
+
+    /// An empty value unsets it.
+    pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.variables.retain(|(other, _)| other != name);
+        self.variables
+            .extend(value.as_ref().to_str().filter(|it| !it.is_empty()).map(|it| (name.to_owned(), it.to_owned())));
+    }
+
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.home.path()).env_clear().envs(self.variables.iter().cloned());
+        command.env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", self.home.path());
+        command.env("AWS_EC2_METADATA_DISABLED", "true").env("TIERFS", env!("CARGO_BIN_EXE_tierfs"));
+        command
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = self.program(env!("CARGO_BIN_EXE_tierfs"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Ran {
+        Ran::of(&mut self.command(line), b"")
+    }
+
+    pub fn shell(&self, script: &str) -> Ran {
+        Ran::of(self.program("sh").args(["-ec", script]), b"")
+    }
+
+    /// Mounts in the background, as a user would.
+    pub fn try_mount(&self) -> Ran {
+        Ran::of(self.command("mount").args(&self.arguments), b"")
+    }
+
+    pub fn started(mut self) -> Self {
+        self.start();
+        self
+    }
+
+    pub fn start(&mut self) {
+        let log = File::options().create(true).append(true).open(self.file("log")).unwrap();
+        let mut command = self.command("mount --foreground");
+        let mut daemon =
+            command.args(&self.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
+        let mut status = None;
+        eventually("the mount serves", || {
+            assert!(daemon.try_wait().unwrap().is_none(), "the daemon ended");
+            status = Some(self.run("status mnt --json --scan-time 0s")).filter(|ran| ran.code == 0);
+            status.is_some()
+        });
+        self.daemon = Some(daemon);
+        let status = status.unwrap().json();
+        if self.wants_passthrough && status["passthrough"] != true {
+            let complaint =
+                format!("NO PASSTHROUGH ({}), so this test ran on the daemon path", status["passthrough_off_reason"]);
+            assert!(std::env::var_os("CI").is_none(), "{complaint}");
+            // Past the test runner's capture, so that it is seen.
+            writeln!(std::io::stderr(), "{complaint}").unwrap();
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(self.daemon.as_ref().unwrap()), signal).unwrap();
+    }
+
+    /// `None` if a signal ended it.
+    pub fn wait_for_exit(&mut self) -> Option<i32> {
+        eventually("the daemon exits", || self.daemon.as_mut().unwrap().try_wait().unwrap().is_some());
+        self.daemon.take().unwrap().wait().unwrap().code()
+    }
+
+    /// Leaves a dead mount behind, as a crash does.
+    pub fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        self.wait_for_exit();
+    }
+
+    pub fn unmount(&mut self) {
+        // A process that another test is starting holds our descriptors for a moment.
+        eventually("it unmounts", || {
+            let ran = self.run("unmount mnt");
+            !ran.err.contains("resource busy") && ran.succeeds().code == 0
+        });
+        assert_eq!(self.wait_for_exit(), Some(0));
+    }
+
+    pub fn remount(&mut self) {
+        self.unmount();
+        self.start();
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&format!(" {} ", self.file("mnt").display()))
+    }
+
+    pub fn detach(&self) {
+        let _ = rustix::mount::unmount(self.file("mnt"), rustix::mount::UnmountFlags::DETACH);
+    }
+
+    /// In the home folder.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    /// In the mount.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.file("mnt").join(path)
+    }
+
+    #[track_caller]
+    pub fn read(&self, path: &str) -> Vec<u8> {
+        fs::read(self.path(path)).unwrap_or_else(|error| panic!("cannot read {path}: {error}"))
+    }
+
+    #[track_caller]
+    pub fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), bytes).unwrap();
+    }
+
+    #[track_caller]
+    pub fn sync(&self) {
+        self.run("sync mnt").succeeds();
+    }
+
+    pub fn status(&self, path: &str) -> Value {
+        self.run(&format!("status mnt/{path} --json")).succeeds().json()
+    }
+
+    /// Lists nothing, and so sends no request.
+    pub fn glance(&self) -> Value {
+        self.run("status mnt --json --scan-time 0s").succeeds().json()
+    }
+
+    pub fn counter(&self, name: &str) -> usize {
+        self.glance()["counters"][name].as_u64().unwrap() as usize
+    }
+
+    pub fn log(&self) -> String {
+        ["log", "cache/tierfs.log"].map(|name| fs::read_to_string(self.file(name)).unwrap_or_default()).concat()
+    }
+
+    pub fn cache_files(&self) -> Vec<PathBuf> {
+        super::files_below(&self.file("cache/data"))
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        match self.daemon.take() {
+            Some(mut daemon) => drop((daemon.kill(), daemon.wait())),
+            None if self.is_mounted() => drop(self.run("unmount mnt --force")),
+            None => {}
+        }
+        self.detach();
+        if std::thread::panicking() {
+            let log = self.log();
+            eprintln!("the end of the daemon's log:\n{}", log.lines().rev().take(15).collect::<Vec<_>>().join("\n"));
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! An S3 server on loopback that records every request and injects faults.
+
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, Method, Request, Response};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential};
+use object_store::client::{HttpClient, HttpConnector, ReqwestConnector};
+use object_store::path::Path;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt};
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use s3s::Body;
+use tokio::runtime::Runtime;
+
+use super::bucket::{self, Bucket, Contents, Stored};
+
+pub const ACCESS_KEY: &str = "test-access";
+pub const SECRET_KEY: &str = "test-secret-key";
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+static CLIENT: LazyLock<HttpClient> =
+    LazyLock::new(|| ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true)).unwrap());
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    List,
+    Head,
+    Get,
+    Put,
+    Copy,
+    Begin,
+    Part,
+    Complete,
+    Abort,
+    Delete,
+}
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub verb: Verb,
+    pub key: String,
+    pub headers: HeaderMap,
+    /// Of a GET's answer.
+    pub bytes: usize,
+}
+
+impl Seen {
+    pub fn writes(&self) -> bool {
+        !matches!(self.verb, Verb::List | Verb::Head | Verb::Get)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Error(u16, &'static str),
+    /// Half of the body, then the connection closes.
+    Cut,
+    /// Half of the body, then silence.
+    Stall,
+    /// Waits for as long as the rule keeps saying so.
+    Hold,
+    /// The whole object, with status 200.
+    IgnoreRange,
+    IgnoreIfMatch,
+    /// Carries the request out, and reports that it failed.
+    LoseAnswer,
+    FlipByte,
+}
+
+type Rule = Box<dyn FnMut(&Seen) -> Option<Fault> + Send>;
+
+enum Upstream {
+    Embedded(Bucket),
+    Minio(String, AmazonS3),
+}
+
+struct State {
+    upstream: Upstream,
+    seen: Mutex<Vec<Seen>>,
+    rule: Mutex<Option<Rule>>,
+}
+
+pub struct S3 {
+    pub url: String,
+    pub bucket: String,
+    state: Arc<State>,
+}
+
+/// Serves HTTP on a free loopback port until the tests end. Returns its URL.
+pub fn serve<F: Future<Output = Response<Body>> + Send + 'static>(
+    answer: impl Fn(Request<Bytes>) -> F + Clone + Send + Sync + 'static,
+) -> String {
+    let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    RUNTIME.spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (answer, _) = (answer.clone(), stream.set_nodelay(true));
+            let service = hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
+                let (answer, (head, body)) = (answer.clone(), request.into_parts());
+                async move {
+                    Ok::<_, hyper::Error>(answer(Request::from_parts(head, body.collect().await?.to_bytes())).await)
+                }
+            });
+            tokio::spawn(
+                hyper::server::conn::http1::Builder::new()
+                    .serve_connection(hyper_util::rt::TokioIo::new(stream), service),
+            );
+        }
+    });
+    url
+}
+
+fn describe(request: &Request<Bytes>) -> Seen {
+    let query = request.uri().query().unwrap_or_default();
+    let verb = match (request.method().clone(), query.contains("uploadId")) {
+        (Method::GET, _) if query.contains("list-type") => Verb::List,
+        (Method::GET, _) => Verb::Get,
+        (Method::HEAD, _) => Verb::Head,
+        (Method::PUT, _) if request.headers().contains_key("x-amz-copy-source") => Verb::Copy,
+        (Method::PUT, is_part) => [Verb::Put, Verb::Part][usize::from(is_part)],
+        (Method::POST, has_id) => [Verb::Begin, Verb::Complete][usize::from(has_id)],
+        (_, has_id) => [Verb::Delete, Verb::Abort][usize::from(has_id)],
+    };
+    let key = percent_decode_str(request.uri().path().splitn(3, '/').nth(2).unwrap_or_default())
+        .decode_utf8_lossy()
+        .into_owned();
+    Seen { verb, key, headers: request.headers().clone(), bytes: 0 }
+}
+
+fn error(status: u16, code: &str) -> Response<Body> {
+    let body = format!("<Error><Code>{code}</Code><Message>injected</Message><Region>eu-north-1</Region></Error>");
+    Response::builder().status(status).body(body.into()).unwrap()
+}
+
+impl State {
+    async fn forward(&self, mut request: Request<Bytes>, checks_signature: bool) -> Response<Bytes> {
+        match &self.upstream {
+            Upstream::Embedded(bucket) => {
+                let mut service = s3s::service::S3ServiceBuilder::new(bucket.clone());
+                if checks_signature && !bucket.0.lock().secrets.is_empty() {
+                    service.set_auth(bucket.clone());
+                } else {
+                    request.headers_mut().remove("authorization");
+                }
+                let (head, body) = service.build().call(request.map(Body::from)).await.unwrap().into_parts();
+                Response::from_parts(head, BodyExt::collect(body).await.unwrap().to_bytes())
+            }
+            Upstream::Minio(url, _) => {
+                *request.uri_mut() = format!("{url}{}", request.uri()).parse().unwrap();
+                let Ok(response) = CLIENT.execute(request.map(Into::into)).await else {
+                    return error(502, "BadGateway").map(|_| Bytes::new());
+                };
+                let (head, body) = response.into_parts();
+                Response::from_parts(head, body.bytes().await.unwrap_or_default())
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, mut request: Request<Bytes>) -> Response<Body> {
+        let seen = describe(&request);
+        self.seen.lock().push(seen.clone());
+        let fault = loop {
+            let fault = self.rule.lock().as_mut().and_then(|rule| rule(&seen));
+            match fault {
+                Some(Fault::Hold) => tokio::time::sleep(Duration::from_millis(5)).await,
+                Some(Fault::Error(status, code)) => return error(status, code),
+                other => break other,
+            }
+        };
+        match fault {
+            Some(Fault::IgnoreRange) => drop(request.headers_mut().remove("range")),
+            Some(Fault::IgnoreIfMatch) => drop(request.headers_mut().remove("if-match")),
+            Some(Fault::FlipByte) => {
+                *request.body_mut() =
+                    request.body().iter().enumerate().map(|(at, byte)| byte ^ u8::from(at == 0)).collect()
+            }
+            _ => {}
+        }
+        let (head, body) =
+            self.forward(request, !matches!(fault, Some(Fault::IgnoreRange | Fault::IgnoreIfMatch))).await.into_parts();
+        if let Some(logged) =
+            self.seen.lock().iter_mut().rev().find(|it| it.verb == Verb::Get && it.bytes == 0 && seen.verb == Verb::Get)
+        {
+            logged.bytes = body.len();
+        }
+        let ends = match fault {
+            Some(Fault::LoseAnswer) => return error(500, "InternalError"),
+            Some(Fault::Cut) => Duration::from_millis(50),
+            Some(Fault::Stall) => Duration::from_secs(600),
+            _ => return Response::from_parts(head, body.into()),
+        };
+        let half = stream::iter([Ok::<_, Infallible>(Frame::data(body.slice(..body.len() / 2)))]);
+        Response::from_parts(
+            head,
+            Body::http_body_unsync(StreamBody::new(half.chain(stream::pending()).take_until(tokio::time::sleep(ends)))),
+        )
+    }
+}
+
+impl S3 {
+    fn start(upstream: Upstream, bucket: String) -> Self {
+        let state = Arc::new(State { upstream, seen: Mutex::default(), rule: Mutex::default() });
+        let serving = state.clone();
+        Self { url: serve(move |request| serving.clone().answer(request)), bucket, state }
+    }
+
+    /// For tests that need more control than MinIO gives, or keys that it refuses.
+    pub fn embedded() -> Self {
+        let bucket = Bucket::default();
+        bucket.0.lock().secrets.insert(ACCESS_KEY.into(), SECRET_KEY.into());
+        Self::start(Upstream::Embedded(bucket), bucket::NAME.into())
+    }
+
+    pub fn new() -> Self {
+        let Ok(url) = std::env::var("TIERFS_TEST_MINIO_URL") else { return Self::embedded() };
+        assert!(url.starts_with("http://127.0.0.1:"), "tests talk to loopback only");
+        let bucket = format!("test-{}", fastrand::u64(..));
+        let credential = AwsCredential { key_id: ACCESS_KEY.into(), secret_key: SECRET_KEY.into(), token: None };
+        let mut create = Request::put(format!("{url}/{bucket}")).body(Bytes::new().into()).unwrap();
+        AwsAuthorizer::new(&credential, "s3", "us-east-1").try_authorize(&mut create, None).unwrap();
+        assert!(RUNTIME.block_on(CLIENT.execute(create)).expect("MinIO is not running").status().is_success());
+        let client = AmazonS3Builder::new().with_endpoint(&url).with_allow_http(true).with_bucket_name(&bucket);
+        let client = client.with_access_key_id(ACCESS_KEY).with_secret_access_key(SECRET_KEY).build().unwrap();
+        Self::start(Upstream::Minio(url, client), bucket)
+    }
+
+    pub fn contents(&self) -> parking_lot::MutexGuard<'_, Contents> {
+        let Upstream::Embedded(bucket) = &self.state.upstream else { panic!("this takes S3::embedded()") };
+        bucket.0.lock()
+    }
+
+    pub fn put(&self, key: &str, body: impl Into<Bytes>) {
+        let body = body.into();
+        match &self.state.upstream {
+            Upstream::Embedded(_) => drop(self.contents().objects.insert(key.into(), Stored::new(body, None))),
+            Upstream::Minio(_, client) => {
+                drop(RUNTIME.block_on(client.put(&Path::parse(key).unwrap(), body.into())).unwrap())
+            }
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
+        match &self.state.upstream {
+            Upstream::Embedded(_) => self.contents().objects.get(key).map(|object| object.body.to_vec()),
+            Upstream::Minio(_, client) => RUNTIME.block_on(async {
+                Some(client.get(&Path::parse(key).unwrap()).await.ok()?.bytes().await.ok()?.to_vec())
+            }),
+        }
+    }
+
+    pub fn delete(&self, key: &str) {
+        match &self.state.upstream {
+            Upstream::Embedded(_) => drop(self.contents().objects.remove(key)),
+            Upstream::Minio(_, client) => RUNTIME.block_on(client.delete(&Path::parse(key).unwrap())).unwrap(),
+        }
+    }
+
+    /// From MinIO, a folder's marker comes without its slash.
+    pub fn keys(&self) -> Vec<String> {
+        let mut keys: Vec<String> = match &self.state.upstream {
+            Upstream::Embedded(_) => self.contents().objects.keys().cloned().collect(),
+            Upstream::Minio(_, client) => {
+                RUNTIME.block_on(client.list(None).map_ok(|it| it.location.to_string()).try_collect()).unwrap()
+            }
+        };
+        keys.sort();
+        keys
+    }
+
+    #[track_caller]
+    pub fn assert_has(&self, key: &str, expected: impl AsRef<[u8]>) {
+        super::assert_same(
+            &self.get(key).unwrap_or_else(|| panic!("{key} is not among {:?}", self.keys())),
+            expected.as_ref(),
+        );
+    }
+
+    pub fn fail(&self, rule: impl FnMut(&Seen) -> Option<Fault> + Send + 'static) {
+        *self.state.rule.lock() = Some(Box::new(rule));
+    }
+
+    pub fn go_down(&self) {
+        self.fail(|_| Some(Fault::Error(503, "SlowDown")));
+    }
+
+    pub fn hold_writes(&self) {
+        self.fail(|seen| seen.writes().then_some(Fault::Hold));
+    }
+
+    pub fn heal(&self) {
+        *self.state.rule.lock() = None;
+    }
+
+    /// The requests since the last call.
+    pub fn take(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.state.seen.lock())
+    }
+
+    pub fn count(&self, verb: Verb) -> usize {
+        self.state.seen.lock().iter().filter(|seen| seen.verb == verb).count()
+    }
+
+    pub fn has_seen(&self, verb: Verb, key: &str) -> bool {
+        self.state.seen.lock().iter().any(|seen| seen.verb == verb && seen.key == key)
+    }
+
+    pub fn take_fetched_bytes(&self) -> usize {
+        self.take().iter().map(|seen| seen.bytes).sum()
+    }
+}
