@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures warm-up and the drain against s5cmd, `warm --follow`, and the daemon's memory.
 
-Needs tierfs, minio and s5cmd on PATH, and about 8 GiB in the temporary folder.
+Needs tierfs, minio and s5cmd on PATH, and about 12 GiB in the temporary folder.
 """
 
 from __future__ import annotations
@@ -26,11 +26,15 @@ from slow_store import ENVIRONMENT, slow_store
 MIB = 1 << 20
 SMALL_FILES, SMALL_BYTES = 4000, 110 * 1024
 SHARDS, SHARD_BYTES = 4, 256 * MIB
+MEDIUM_BYTES = 12 * MIB
 S5CMD_TUNING = {"small": "--numworkers 96 cp", "shards": "cp -c 8 -p 16"}
 
 
 def run(line: str) -> str:
-    return subprocess.run(line.split(), env=ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    done = subprocess.run(line.split(), env=ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{line}: {done.stderr}")
+    return done.stdout
 
 
 def seconds(line: str) -> float:
@@ -48,15 +52,18 @@ class Bench:
         self.small = [f"small/{index % 40}/{index}" for index in range(SMALL_FILES)]
         self.at.mkdir()
         files = [(name, SMALL_BYTES) for name in self.small] + [(f"shards/{n}", SHARD_BYTES) for n in range(SHARDS)]
-        for name, size in files:
+        for name, size in [*files, ("medium", MEDIUM_BYTES)]:
             (work / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             (work / "data" / name).write_bytes(os.urandom(size))
         run(f"{self.s5cmd} mb s3://bench")
         run(f"{self.s5cmd} --numworkers 32 cp {work}/data/ s3://bench/")
 
+    def mount_line(self, flags: str) -> str:
+        return f"tierfs mount s3://bench {self.at} --endpoint-url {self.endpoint} --cache-dir {self.work}/cache {flags}"
+
     @contextlib.contextmanager
-    def mounted(self, flags: str = "", source: str = "s3://bench") -> Iterator[None]:
-        run(f"tierfs mount {source} {self.at} --endpoint-url {self.endpoint} --cache-dir {self.work}/cache {flags}")
+    def mounted(self, flags: str = "") -> Iterator[None]:
+        run(self.mount_line(flags))
         try:
             yield
         finally:
@@ -87,14 +94,16 @@ class Bench:
             self.compare(f"warm {tree}", one_round)
 
     def drain(self) -> None:
-        """The clock runs from the first byte written, since uploads begin before the last close."""
+        """One mount stages the files and uploads next to nothing. The next is timed from its start."""
         for tree, tuning in S5CMD_TUNING.items():
 
             def one_round(number: int, tree: str = tree, tuning: str = tuning) -> tuple[float, float]:
+                run(self.mount_line("--upload-limit 1kB/s"))
+                run(f"cp -r {self.work}/data/{tree} {self.at}/ours-{tree}{number}")
+                run(f"tierfs unmount --force {self.at}")
+                os.sync()
+                start = time.monotonic()
                 with self.mounted():
-                    os.sync()
-                    start = time.monotonic()
-                    run(f"cp -r {self.work}/data/{tree} {self.at}/ours-{tree}{number}")
                     run(f"tierfs sync {self.at}")
                     ours = time.monotonic() - start
                 run(f"{self.s5cmd} rm s3://bench/ours-*")
@@ -102,7 +111,7 @@ class Bench:
                 run(f"{self.s5cmd} rm s3://bench/theirs-*")
                 return ours, theirs
 
-            self.compare(f"write and drain {tree}", one_round)
+            self.compare(f"drain {tree}", one_round)
 
     def follow(self) -> None:
         order, files_per_second = random.Random(1).sample(self.small, SMALL_FILES), 400
@@ -121,15 +130,14 @@ class Bench:
         print(f"follow, 20% cache, {files_per_second} files/s: {waited:.2%} of reads waited; {fetched:.0f} fetches")
 
     def memory(self) -> None:
-        """One shard under 500 names, through as many sources, so that nothing is shared."""
-        sources = "".join(
-            f"[[sources]]\nname = '{n}'\nurl = 's3://bench'\nstore-identity = '{n}'\n" for n in range(500)
-        )
-        (self.work / "many.toml").write_text(sources)
+        run(f"{self.s5cmd} cp {self.work}/data/medium s3://bench/many/0")
+        copies = "\n".join(f"cp s3://bench/many/0 s3://bench/many/{number}" for number in range(1, 500))
+        (self.work / "copies").write_text(copies)
+        run(f"{self.s5cmd} --numworkers 8 run {self.work}/copies")
 
         def stream(number: int) -> None:
-            with (self.at / f"{number}/shards/0").open("rb", buffering=0) as file:
-                assert all(len(file.read(MIB)) == MIB for _ in range(6))
+            with (self.at / f"many/{number}").open("rb", buffering=0) as file:
+                assert all(len(file.read(MIB)) == MIB for _ in range(MEDIUM_BYTES // MIB))
 
         with self.mounted():
             print(f"memory, just mounted: {self.status()['counters']['resident_bytes'] / MIB:.0f} MiB")
@@ -137,7 +145,7 @@ class Bench:
             time.sleep(22)
             print(f"memory, idle after reading 1 GiB: {self.status()['counters']['resident_bytes'] / MIB:.0f} MiB")
         for limit in (256, 1024):
-            with self.mounted(f"--memory {limit}MiB --cache-size 1GiB --read-only", f"--config {self.work}/many.toml"):
+            with self.mounted(f"--memory {limit}MiB --cache-size 1GiB"):
                 list(ThreadPoolExecutor(500).map(stream, range(500)))
                 print(f"memory, 500 large files being read, --memory {limit}MiB: peak {self.peak_mib():.0f} MiB")
 

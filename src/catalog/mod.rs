@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
-use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions, WriteOptions};
+use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions};
 use serde::de::DeserializeOwned;
 use tokio::task::block_in_place;
 
@@ -193,27 +193,12 @@ impl Catalog {
 
     /// Survives a crash of the daemon, but maybe not a power cut.
     pub fn write(&self, batch: &Batch) -> Result<()> {
-        self.write_with(batch, false)
-    }
-
-    /// Survives a power cut, and so does every earlier write.
-    pub fn write_durably(&self, batch: &Batch) -> Result<()> {
-        self.write_with(batch, true)
-    }
-
-    pub fn sync(&self) -> Result<()> {
-        self.write_durably(Batch::default().put(&FORMAT, b"", &FORMAT_VERSION))
-    }
-
-    fn write_with(&self, batch: &Batch, sync: bool) -> Result<()> {
         if batch.0.is_empty() {
             return Ok(());
         }
-        let mut options = WriteOptions::default();
-        options.set_sync(sync);
         let attempt = || {
             let copy = rocksdb::WriteBatch::from_data(batch.0.data());
-            self.with_db(|db| db.write_opt(copy, &options).map_err(|error| self.explain(error)))
+            self.with_db(|db| db.write(copy).map_err(|error| self.explain(error)))
         };
         attempt().or_else(|error| if self.reopen_if_due() { attempt() } else { Err(error) }).inspect_err(|error| {
             if !self.write_failed.swap(true, Relaxed) {
@@ -221,6 +206,16 @@ impl Catalog {
                 let _ = fs::write(self.path.join(RUNNING_FILE), "");
             }
         })
+    }
+
+    /// Survives a power cut, and so does every earlier write.
+    pub fn write_durably(&self, batch: &Batch) -> Result<()> {
+        if batch.0.is_empty() { Ok(()) } else { self.write(batch).and_then(|()| self.sync()) }
+    }
+
+    /// Unlike a synchronous write, this holds up no other writer.
+    pub fn sync(&self) -> Result<()> {
+        self.with_db(|db| db.flush_wal(true).map_err(|error| self.explain(error)))
     }
 
     fn reopen_if_due(&self) -> bool {

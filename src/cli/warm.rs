@@ -18,6 +18,8 @@ use crate::globs::Globs;
 use crate::jobs::{JobId, Mode, Report, Spec, State};
 
 const POLL_MILLIS: u64 = 100;
+const HEAD_START_MILLIS: u64 = 2000;
+const HEAD_START_FILES: u64 = 128;
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Ctrl-C then cancels the job, which would otherwise go on in the daemon. A second one kills us.
@@ -86,11 +88,25 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
     let sent = target.send(&Request::Submit(spec), list.as_mut().map(|list| list as &mut dyn Read));
     let report: Report = sent.and_then(|sent| sent.answer()).with_context(|| target.resolved.display().to_string())?;
     if args.background {
+        if args.follow {
+            give_head_start(target, report.id)?;
+        }
         output.report(&report, || vec![format!("started job {}", report.id.0)]);
         return Ok(true);
     }
     catch_interrupt();
     wait(target, report.id, output)
+}
+
+/// Readers that start together with the job would miss until it had overtaken them.
+fn give_head_start(target: &Target, id: JobId) -> anyhow::Result<()> {
+    for _ in 0..HEAD_START_MILLIS / POLL_MILLIS {
+        let report: Report = target.ask(&Request::WaitForJob { id, millis: POLL_MILLIS })?;
+        if report.state.has_ended() || report.done_files >= HEAD_START_FILES {
+            break;
+        }
+    }
+    Ok(())
 }
 
 fn wait(target: &Target, id: JobId, output: Output) -> Outcome {

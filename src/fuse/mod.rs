@@ -78,6 +78,13 @@ fn probe_passthrough(session: &Session<operations::Operations>, cache_dir: &Path
     }
 }
 
+/// With SCHED_BATCH, a FUSE thread that wakes does not push a loader off its core, so requests get
+/// served several to a wake-up. Threads that this one starts inherit it.
+fn stop_preempting() {
+    // SAFETY: all zeros is a valid sched_param, and it outlives the call. Pid 0 is this thread.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+}
+
 /// Mounts and serves. The receiver gets the outcome when the filesystem has been unmounted.
 pub fn mount(
     settings: MountSettings,
@@ -136,6 +143,9 @@ pub fn mount(
         }
     });
     let (ended, outcome) = oneshot::channel();
-    std::thread::spawn(move || ended.send(session.run()));
+    std::thread::spawn(move || {
+        stop_preempting();
+        ended.send(session.run())
+    });
     Ok(outcome)
 }

@@ -27,6 +27,8 @@ pub struct NodeState {
     pub name: Box<str>,
     pub content: Content,
     pub modified: Timestamp,
+    /// The last local change to its name or attributes.
+    pub changed: Timestamp,
     pub attributes: Option<Attributes>,
     /// It no longer has a name on this mount.
     pub unlinked: bool,
@@ -54,6 +56,7 @@ impl Node {
             name,
             content,
             modified,
+            changed: modified,
             attributes,
             unlinked: false,
             made_here: false,

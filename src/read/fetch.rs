@@ -15,8 +15,6 @@ use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex, CacheKey, Conditio
 use crate::counter::Counter;
 use crate::store::{Object, RateLimit, StoreError};
 
-/// A long request keeps its connection busy, and needs fewer neighbours than a short one.
-const LONG_RUN_WEIGHT: usize = 4;
 const PARALLEL_RUNS_PER_FILE: usize = 32;
 
 /// An object, with its place in the cache.
@@ -59,8 +57,14 @@ impl Errand {
     }
 }
 
-/// Gets its value when the block arrives, and closes once the block has been stored.
-type Arrival = watch::Receiver<Option<Result<Block>>>;
+#[derive(Clone)]
+pub struct Arrival {
+    /// Gets its value as soon as the block is there.
+    block: watch::Receiver<Option<Result<Block>>>,
+    /// Closes once the block has been stored. Unlike `block`, it keeps no bytes in memory.
+    end: watch::Receiver<Result<()>>,
+}
+
 pub type Flights = HashMap<(CacheKey, BlockIndex), Arrival>;
 
 /// The duty to fetch one block. If it is dropped undone, those who wait try for themselves.
@@ -68,18 +72,14 @@ struct Flight {
     reader: Arc<Reader>,
     key: CacheKey,
     index: BlockIndex,
-    arrival: watch::Sender<Option<Result<Block>>>,
+    block: watch::Sender<Option<Result<Block>>>,
+    end: watch::Sender<Result<()>>,
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
         self.reader.flights.lock().remove(&(self.key, self.index));
     }
-}
-
-async fn stored(mut arrival: Arrival) -> Result<()> {
-    while arrival.changed().await.is_ok() {}
-    arrival.borrow().clone().transpose().map(drop)
 }
 
 impl Reader {
@@ -100,9 +100,10 @@ impl Reader {
             if let Some(arrival) = flights.get(&(key, index)) {
                 arrivals.push(arrival.clone());
             } else if wanted(index) {
-                let (sender, arrival) = watch::channel(None);
+                let (block, end) = (watch::Sender::new(None), watch::Sender::new(Ok(())));
+                let arrival = Arrival { block: block.subscribe(), end: end.subscribe() };
                 flights.insert((key, index), arrival.clone());
-                ours.push(Flight { reader: self.clone(), key, index, arrival: sender });
+                ours.push(Flight { reader: self.clone(), key, index, block, end });
                 arrivals.push(arrival);
             }
         }
@@ -123,11 +124,13 @@ impl Reader {
                     Ok(bytes) => Block::from_store(flight.index, bytes),
                     Err(error) => {
                         tracing::warn!(object = file.object.url(), %error, "cannot read");
-                        let failed = flights.iter().chain([&flight]);
-                        return failed.for_each(|flight| drop(flight.arrival.send(Some(Err(error.clone())))));
+                        for flight in flights.iter().chain([&flight]) {
+                            let _ = (flight.block.send(Some(Err(error.clone()))), flight.end.send(Err(error.clone())));
+                        }
+                        return;
                     }
                 };
-                flight.arrival.send_replace(Some(Ok(block.clone())));
+                flight.block.send_replace(Some(Ok(block.clone())));
                 let on_disk = file.hold.store(&block, admission);
                 file.bypassed.store(!on_disk, Relaxed);
                 if !on_disk {
@@ -163,7 +166,8 @@ impl Reader {
                     reader.transfer(&file, flights, Admission::Demand).await;
                 });
             }
-            if let Some(outcome) = self.waiting(arrival.wait_for(Option::is_some)).await.ok().and_then(|it| it.clone())
+            if let Some(outcome) =
+                self.waiting(arrival.block.wait_for(Option::is_some)).await.ok().and_then(|it| it.clone())
             {
                 return outcome;
             }
@@ -181,12 +185,12 @@ impl Reader {
     ) -> Result<()> {
         let wanted = |index| !self.is_at_hand(file, index, errand.admission);
         let missing_bytes = || file.bytes_of(blocks.clone().map(BlockIndex).filter(|&index| wanted(index)));
-        let mut arrivals = Vec::new();
+        let mut ends = Vec::new();
         if missing_bytes() > 0 {
             if let Some(limit) = &errand.limit {
                 limit.take(missing_bytes()).await;
             }
-            let weight = if missing_bytes() > 2 * BLOCK_BYTES { LONG_RUN_WEIGHT } else { 1 };
+            let weight = if missing_bytes() > 2 * BLOCK_BYTES { self.long_run_weight } else { 1 };
             let _turn = self.turns.take(errand.priority, weight).await;
             if file.abandoned.load(Relaxed) {
                 return Ok(());
@@ -195,12 +199,13 @@ impl Reader {
                 Priority::Demand => file.object.store.limits.download.take(missing_bytes()).await,
                 _ => file.object.store.limits.download.take_when_idle(missing_bytes()).await,
             }
-            let flights;
-            (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
+            let (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
+            ends.extend(arrivals.into_iter().map(|arrival| arrival.end));
             self.transfer(file, flights, errand.admission).await;
         }
-        for arrival in arrivals {
-            stored(arrival).await?;
+        for mut end in ends {
+            while end.changed().await.is_ok() {}
+            end.borrow().clone()?;
         }
         errand.progress.iter().for_each(|progress| progress.add(file.bytes_of(blocks.clone().map(BlockIndex))));
         Ok(())

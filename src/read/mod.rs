@@ -33,6 +33,8 @@ type Result<T> = std::result::Result<T, StoreError>;
 /// A block being filled, and the connection's own buffer.
 const BYTES_PER_REQUEST: u64 = BLOCK_BYTES * 3 / 2;
 const MAX_REQUESTS: u64 = 1024;
+/// More streams than the cores can hash and store only delay the block that a reader needs next.
+const LONG_RUNS_PER_CORE: usize = 6;
 const UNSEEN_OPENS: usize = 8192;
 
 #[derive(Clone, Copy)]
@@ -55,10 +57,13 @@ pub struct Reader {
     namespace: Arc<Namespace>,
     prefetch: bool,
     turns: Arc<Turns>,
+    /// How many turns a request for many blocks takes.
+    long_run_weight: usize,
     flights: Mutex<fetch::Flights>,
     memory: MemoryBlocks,
     streaming_files: AtomicU64,
     datasets: Mutex<dataset::Datasets>,
+    straddling_reads: Semaphore,
     checkers: Semaphore,
     background_checker: Arc<Semaphore>,
     opens: broadcast::Sender<CacheKey>,
@@ -67,16 +72,20 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(settings: ReadSettings, cache: Arc<Cache>, namespace: Arc<Namespace>) -> Arc<Self> {
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        let turns = (settings.request_memory_bytes / BYTES_PER_REQUEST).clamp(8, MAX_REQUESTS) as usize;
         Arc::new(Self {
             cache,
             namespace,
             prefetch: settings.prefetch,
-            turns: Turns::new((settings.request_memory_bytes / BYTES_PER_REQUEST).clamp(8, MAX_REQUESTS) as usize),
+            turns: Turns::new(turns),
+            long_run_weight: (turns / (LONG_RUNS_PER_CORE * cores)).max(1),
             flights: Mutex::default(),
             memory: MemoryBlocks::new(settings.block_memory_bytes),
             streaming_files: 0.into(),
             datasets: Mutex::default(),
-            checkers: Semaphore::new(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
+            straddling_reads: Semaphore::new(turns),
+            checkers: Semaphore::new(cores.clamp(2, 16)),
             background_checker: Arc::new(Semaphore::new(1)),
             opens: broadcast::Sender::new(UNSEEN_OPENS),
             stats: ReadStats::default(),

@@ -108,6 +108,8 @@ impl OpenFile {
         if let Some(bytes) = file.hold.read_checked(range.clone()) {
             return Ok(vec![bytes]);
         }
+        // A read across two blocks keeps the first in memory while it waits for the second.
+        let _turn = if blocks_of(&range).count() > 1 { reader.straddling_reads.acquire().await.ok() } else { None };
         let range = &range;
         let piece = |index: BlockIndex| async move {
             let block = index.bytes_in(file.object.version.size);

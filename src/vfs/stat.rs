@@ -39,7 +39,7 @@ impl Vfs {
             uid: attributes.uid.unwrap_or(defaults.uid),
             gid: attributes.gid.unwrap_or(defaults.gid),
             mtime: attributes.mtime.unwrap_or(state.modified),
-            ctime: state.modified,
+            ctime: state.modified.max(state.changed),
             is_linked: !state.unlinked,
             valid_for: self.namespace.settings.metadata_ttl,
         };

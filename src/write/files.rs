@@ -152,7 +152,8 @@ impl Writer {
                 self.save_durably(&lane)?;
             }
             let file = staged.open(true)?;
-            if truncates {
+            // After a truncation to zero, even of an empty file, ext4 starts writing it out at close.
+            if truncates && file.metadata()?.len() > 0 {
                 file.set_len(0)?;
             }
             Ok(file)

@@ -225,8 +225,7 @@ impl Writer {
                 gid: new.gid.or(old.gid),
                 mtime: new.mtime.or(old.mtime),
             };
-            (state.attributes, state.modified) =
-                (Some(merged), if merged.mtime.is_some() { Timestamp::now() } else { state.modified });
+            (state.attributes, state.changed) = (Some(merged), Timestamp::now());
             let stays_local = staged.is_none() && (merged == old || self.is_scratch(&lane, &place.path));
             if state.unlinked || place.path.is_empty() || stays_local {
                 return Ok(());

@@ -190,7 +190,7 @@ impl Writer {
             self.delete(lane, queue, &it.from, node.kind, old_base);
         }
         let mut state = root.state();
-        (state.parent, state.name) = (Some(rename.to.0.clone()), rename.to.1.into());
+        (state.parent, state.name, state.changed) = (Some(rename.to.0.clone()), rename.to.1.into(), Timestamp::now());
         drop(state);
         self.touch_folder(lane, queue, rename.from.0, !Arc::ptr_eq(rename.from.0, rename.to.0));
         self.touch_folder(lane, queue, rename.to.0, false);
