@@ -54,7 +54,13 @@ type Result<T> = std::result::Result<T, Setback>;
 
 /// The size is known before the first part is sent, so no file outgrows the limit on parts.
 fn part_bytes(size: u64) -> u64 {
-    size.div_ceil(MAX_PARTS).next_multiple_of(BLOCK_BYTES).max(SMALLEST_PART_BYTES)
+    size.div_ceil(max_parts()).next_multiple_of(BLOCK_BYTES).max(SMALLEST_PART_BYTES)
+}
+
+/// A test lowers it, since reaching the real one takes 78 GiB.
+fn max_parts() -> u64 {
+    fail::fail_point!("two-parts", |_| 2);
+    MAX_PARTS
 }
 
 fn read_and_hash(file: &File, range: Range<u64>, size: u64) -> Result<(Bytes, Vec<Digest>)> {

@@ -207,6 +207,16 @@ fn a_file_renamed_while_uploading_arrives_under_its_new_name_only() {
 }
 
 #[test]
+fn a_stream_of_unannounced_length_stays_within_the_part_limit() {
+    let (s3, data) = (S3::new(), bytes(8, 33 * MIB));
+    let mount = Mount::of(&s3).variable("FAILPOINTS", "two-parts=return").started();
+    Ran::of(mount.program("sh").args(["-c", "cat > mnt/stream"]), &data).succeeds();
+    mount.sync();
+    s3.assert_has("stream", data);
+    assert_eq!(s3.count(Verb::Part), 2);
+}
+
+#[test]
 fn close_can_wait_for_the_store() {
     let s3 = S3::new();
     let mount = Mount::new(&s3, "--close store");
