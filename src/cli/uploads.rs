@@ -16,7 +16,7 @@ use super::target::Target;
 use crate::control::ControlError;
 use crate::control::protocol::{Backlog, Request, Status};
 use crate::fuse::table;
-use crate::write::{Action, Pending};
+use crate::write::{Action, Pending, Standing};
 
 const NAMED_LEFTOVERS: usize = 50;
 
@@ -42,7 +42,7 @@ pub fn one_line(it: &Pending) -> String {
     format!(
         "{} ({what}) is {}{why}",
         it.path,
-        if word(it.state) == "conflict" { "in conflict".into() } else { word(it.state) }
+        if it.state == Standing::Conflict { "in conflict".into() } else { word(it.state) }
     )
 }
 
@@ -68,7 +68,14 @@ fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
         }
     });
     bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
-    left.inspect(name_leftovers)
+    let left = left.inspect(name_leftovers)?;
+    if left.pending_uploads == 0 {
+        let all: Backlog = target.ask(&Request::Uploads(path.to_owned()))?;
+        for it in all.uploads.iter().filter(|it| it.state == Standing::Interrupted).take(NAMED_LEFTOVERS) {
+            complain(format!("note: {} was never closed before a crash, and is set aside", it.path));
+        }
+    }
+    Ok(left)
 }
 
 fn name_leftovers(left: &Backlog) {

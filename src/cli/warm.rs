@@ -137,6 +137,9 @@ fn wait(target: &Target, id: JobId, output: Output) -> Outcome {
         complain(format!("and {more} more"));
     }
     report.error.iter().for_each(complain);
+    if report.state == State::Done && report.files == 0 {
+        complain("note: no file was selected");
+    }
     output.report(&report, || summary(&report).into_iter().collect());
     Ok(report.state == State::Done && (report.mode != Mode::DryRun || report.fits))
 }

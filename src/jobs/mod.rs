@@ -163,6 +163,10 @@ impl Jobs {
             async { if job.spec.mode == Mode::Follow { self.follow(&job).await } else { self.warm(&job).await } };
         let outcome = job.cancelled.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await;
         let mut report = job.report();
+        if report.state == State::Running && job.spec.mode != Mode::Follow && matches!(outcome, Some(Ok(Err(_)))) {
+            // It stopped early, so files that it never got to are missing too.
+            report.missing_count = report.missing_count.max(report.files.saturating_sub(report.done_files));
+        }
         (report.state, report.error) = match outcome {
             None => (State::Cancelled, None),
             Some(Err(_)) => (State::Failed, Some("an internal error; see the log".into())),

@@ -138,7 +138,11 @@ impl Selector {
                 return Ok(found);
             }
         }
-        Err(if is_outside { "it is outside the mount" } else { "no such file or folder" }.into())
+        Err(match paths.first() {
+            _ if is_outside => "it is outside the mount".into(),
+            Some(path) if line.is_some() => format!("no such file or folder (looked for /{path} in the mount)"),
+            _ => "no such file or folder".into(),
+        })
     }
 
     async fn send_tree(&self, root: Place, named: Named, line: Option<u64>) -> Option<()> {

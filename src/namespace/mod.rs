@@ -37,6 +37,8 @@ type Result<T> = std::result::Result<T, StoreError>;
 /// How long to wait for the store when an expired answer could be served instead.
 const PATIENCE_WITH_FALLBACK: Duration = Duration::from_secs(3);
 const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
+/// The kernel rounds a TTL up to its clock's ticks.
+const KERNEL_TICKS: Duration = Duration::from_millis(30);
 const PARALLEL_REFRESHES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -68,6 +70,8 @@ pub struct Namespace {
     /// The addresses of the trees that `refresh` is working on.
     refreshing: Mutex<Vec<Weak<String>>>,
     expirations: Sender<Expired>,
+    /// When the kernel will have forgotten every absence that it has been told of.
+    absences_end: Mutex<Timestamp>,
 }
 
 fn folder_entry(inode: InodeId) -> Entry {
@@ -104,6 +108,7 @@ impl Namespace {
             misses: moka::sync::Cache::new(10_000),
             frontier: Mutex::default(),
             refreshing: Mutex::default(),
+            absences_end: Mutex::default(),
             settings,
             sources,
             inodes,
@@ -179,6 +184,7 @@ impl Namespace {
     /// Asks the store again about everything on record at or below `tree`, frozen or not.
     /// Returns how many folders were listed.
     pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+        self.records.forget_absences();
         let thawed = Arc::new(tree.address());
         self.refreshing.lock().retain(|other| other.strong_count() > 0);
         self.refreshing.lock().push(Arc::downgrade(&thawed));
@@ -249,11 +255,25 @@ impl Namespace {
         let _ = self.expirations.send(Expired::Name { parent, name: name.to_owned() });
     }
 
+    /// How long the kernel may trust an absence that holds until `expires`.
+    pub fn lend_absence(&self, expires: Timestamp) -> Duration {
+        let (span, mut end) = (expires.since(Timestamp::now()), self.absences_end.lock());
+        if !span.is_zero() {
+            *end = expires.plus(KERNEL_TICKS).max(*end);
+        }
+        span
+    }
+
     /// Returns once the kernel has been told of every name that has expired so far.
     pub async fn kernel_caught_up(&self) {
         let (barrier, passed) = tokio::sync::oneshot::channel();
         let _ = self.expirations.send(Expired::Barrier(barrier));
-        let _ = tokio::time::timeout(PATIENCE_WITH_FALLBACK, passed).await;
+        // Absences are not tracked by name, so they are waited out.
+        let absences_last = self.absences_end.lock().since(Timestamp::now());
+        let _ = tokio::time::timeout(PATIENCE_WITH_FALLBACK, async {
+            (tokio::time::sleep(absences_last).await, passed.await)
+        })
+        .await;
     }
 
     fn note_replaced(&self, Replaced { place, entry }: Replaced) {

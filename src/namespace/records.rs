@@ -310,6 +310,14 @@ impl Records {
         Ok(folders.iter().map(|path| tree.source.place(String::from_utf8_lossy(path).trim_end_matches('/'))).collect())
     }
 
+    /// Drops the absences that are known in memory only.
+    pub fn forget_absences(&self) {
+        self.rows
+            .iter()
+            .filter(|(_, row)| row.as_ref().is_some_and(|row| row.entry.is_none()))
+            .for_each(|(key, _)| self.rows.invalidate(&*key));
+    }
+
     pub fn skipped_below(&self, tree: &Place) -> u64 {
         let mut skipped = 0;
         let _ = self.index.scan(&LISTINGS, &tree_key(tree), b"", |_, listing| {

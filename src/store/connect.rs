@@ -61,6 +61,7 @@ fn advice(error: &StoreError, settings: &StoreSettings) -> String {
         StoreError::Denied(_) | StoreError::Credentials(_) => {
             format!("check {keys}; for a public bucket, add --no-sign-request")
         }
+        StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
         _ => format!("tried {endpoint}: check --endpoint-url and the network"),
     };
     format!(" ({advice})")

@@ -113,7 +113,7 @@ impl Vfs {
             !place.source.read_only && (made_here || is_creating().unwrap_or(written_in))
         };
         match self.namespace.find_or_assume_absent(&place, may_assume).await? {
-            Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: expires.since(Timestamp::now()) }),
+            Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: self.namespace.lend_absence(expires) }),
             Answer::Present(mut named) => {
                 self.namespace.load_attributes(&place, &mut named).await?;
                 Ok(Lookup::Found(self.found(&parent, &named)))

@@ -74,20 +74,9 @@ impl Writer {
             });
         }
         for node in fsynced {
-            // One that is still open is published only when its writer next says so.
-            if !node.staged().is_some_and(|file| file.has_writers()) || self.is_unchanged_since_fsync(&lane, node) {
-                self.make_durable(node, self.settings.fsync).await?;
-            }
+            self.make_durable(node, self.settings.fsync).await?;
         }
         Ok(())
-    }
-
-    fn is_unchanged_since_fsync(&self, lane: &Lane, node: &Node) -> bool {
-        let queue = lane.queue.lock();
-        node.staged()
-            .and_then(|file| queue.key_of(file.id))
-            .and_then(|key| queue.get(&key))
-            .is_some_and(|change| !change.is_half_written())
     }
 
     async fn try_rename(&self, lane: &Lane, rename: &Rename<'_>) -> Result<Outcome> {

@@ -9,6 +9,7 @@ use super::change::Standing;
 use super::journal::{CHANGES, Record};
 use super::order::{Seq, path_of};
 use super::queue::Queue;
+use super::recover::SetAside;
 use super::{Lane, Result, WriteError, Writer};
 use crate::cache::StagedFile;
 use crate::catalog::Batch;
@@ -87,9 +88,10 @@ impl Writer {
         let keys = lane.queue.lock().keys_within(&tree.path);
         let mut pending: Vec<Pending> =
             keys.iter().filter_map(|key| describe_change(&lane, &lane.queue.lock(), key, as_of)).collect();
-        // Files set aside are from before this mount, and are no write that a `sync` could be owed.
+        // A file that its writer never closed was never promised, so no `sync` is owed it.
+        let counts = |it: &&SetAside| as_of.is_none() || !it.record.writing.is_open;
         for it in
-            lane.set_aside.lock().iter().filter(|it| as_of.is_none() && paths::is_within(path_of(&it.key), &tree.path))
+            lane.set_aside.lock().iter().filter(counts).filter(|it| paths::is_within(path_of(&it.key), &tree.path))
         {
             let reason = it.record.trouble.as_ref().map(|trouble| trouble.reason.clone());
             pending.push(Pending {

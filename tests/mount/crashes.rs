@@ -87,7 +87,9 @@ impl Job {
             let read = fs::read(mount.path(key)).unwrap_or_else(|error| panic!("{context}: lost {key}: {error}"));
             assert!(read == self.content(key), "{context}: {key} has changed");
         }
-        mount.sync();
+        // It may name files that the crash cut short, and nothing else.
+        let left = mount.run("sync mnt --json").json();
+        assert_eq!(left["pending_uploads"], left["interrupted_uploads"], "{context}: {left}");
         self.check(s3, true, &format!("{context}, after recovery"));
         mount.run("uploads mnt discard").succeeds();
     }
@@ -200,6 +202,7 @@ fn closed_files_resume_and_unfinished_ones_are_kept_and_reported() {
     assert_eq!(["closed", "torn", "database"].map(|key| s3.get(key).unwrap()), [&b"whole"[..], b"good", b"good"]);
     assert_eq!([mount.read("torn"), mount.read("database")], [&b"good"[..], b"synced, then more"]);
     assert_eq!(mount.glance()["interrupted_uploads"], 2);
+    mount.run("sync mnt/torn").exits(0, &["torn was never closed"]);
     mount.run("uploads mnt retry").succeeds();
     assert_eq!([s3.get("torn").unwrap(), mount.read("torn")], [b"half"; 2]);
     s3.assert_has("database", "synced, then more");
@@ -220,7 +223,7 @@ fn after_a_reboot_nothing_goes_ahead_of_a_file_that_was_not_on_the_disk_yet() {
     });
     mount.set("FAILPOINTS", "rebooted=return(later)");
     mount.start();
-    mount.sync();
+    mount.run("sync mnt").exits(1, &["3/shard", "interrupted"]);
     assert!(s3.get("1/shard").is_some() && s3.get("3/latest").is_none(), "{:?}", s3.keys());
     assert!(mount.run("status mnt").out.contains("3/shard (1 B) is interrupted"));
 }

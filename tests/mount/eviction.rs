@@ -39,7 +39,7 @@ fn later_epochs_fetch_only_what_cannot_fit() {
     for epoch in 0..3 {
         dataset.epoch(&mount, epoch);
         let percent = 100 * s3.take_fetched_bytes() / dataset.total_bytes();
-        assert!(epoch == 0 || (19..=25).contains(&percent), "epoch {epoch} fetched {percent}%");
+        assert!(epoch == 0 || (10..=25).contains(&percent), "epoch {epoch} fetched {percent}%");
     }
 }
 

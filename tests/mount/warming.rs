@@ -77,6 +77,15 @@ fn listing_the_folder_around_a_pin_leaves_it_as_it_was() {
 }
 
 #[test]
+fn warming_gives_up_in_an_outage_and_counts_all_that_is_missing() {
+    let (s3, _) = small_set();
+    let mount = Mount::new(&s3, "--store-timeout 1s");
+    mount.run("warm mnt --include *.typo").exits(0, &["no file was selected"]);
+    s3.go_down();
+    assert_eq!(mount.run("warm mnt --json").exits(1, &["unavailable"]).json()["missing_count"], 40);
+}
+
+#[test]
 fn warming_repairs_damage() {
     let (s3, dataset) = small_set();
     let mut mount = Mount::new(&s3, "");
@@ -232,9 +241,10 @@ fn refresh_reaches_names_that_the_kernel_holds() {
     s3.put("d/file", "old");
     let mount = Mount::new(&s3, "");
     assert_eq!(mount.read("d/file"), b"old");
-    s3.put("d/file", "newer");
+    assert!(!mount.path("d/late").exists());
+    ["d/file", "d/late"].iter().for_each(|key| s3.put(key, "newer"));
     mount.run("refresh mnt").succeeds();
-    assert_eq!(mount.read("d/file"), b"newer");
+    assert_eq!([mount.read("d/file"), mount.read("d/late")], [b"newer"; 2]);
 }
 
 #[test]

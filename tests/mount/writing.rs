@@ -74,8 +74,11 @@ fn writes_after_fsync_are_kept(path: DataPath) {
     s3.assert_has("file", "first");
     drop(file.try_clone().unwrap());
     file.write_all(b" second").unwrap();
+    fs::rename(mount.path("file"), mount.path("moved")).unwrap();
+    s3.assert_has("moved", "first second");
+    file.write_all(b" third").unwrap();
     drop(file);
-    eventually("it uploads by itself", || s3.get("file").unwrap() == b"first second");
+    eventually("it uploads by itself", || s3.get("moved").unwrap() == b"first second third");
 }
 
 fn a_stored_file_can_be_changed_in_place_under_a_reader(path: DataPath) {
