@@ -108,9 +108,8 @@ impl Vfs {
             return source.map(|named| Lookup::Found(self.found(&parent, &named))).ok_or(VfsError::NotFound);
         };
         let may_assume = || {
-            let (made_here, written_in) =
-                Some(parent.state()).map(|state| (state.made_here, state.written_in)).unwrap_or_default();
-            !place.source.read_only && (made_here || is_creating().unwrap_or(written_in))
+            let folder = parent.state().clone();
+            !place.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
         };
         match self.namespace.find_or_assume_absent(&place, may_assume).await? {
             Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: self.namespace.lend_absence(expires) }),

@@ -6,7 +6,7 @@ use super::handles::{Handle, HandleId, OpenInode};
 use super::route::{Register, Route, WrongBacking};
 use super::{Result, Vfs, VfsError};
 use crate::namespace::{Content, InodeId, Node};
-use crate::store::StoreError;
+use crate::store::{Object, StoreError};
 use crate::write::WriteError;
 
 /// `open(2)`'s flags.
@@ -57,7 +57,7 @@ impl Vfs {
         let (inode, node) = (&handle.inode, &handle.inode.node);
         self.namespace.keep_fresh(node);
         while let Some(object) = node.object() {
-            let place = self.place_of_object(node, &object);
+            let place = node.source.as_ref().map(|source| source.place(&object.key));
             let source = self.source_of(inode, object, place.as_ref());
             match source.prepare(self.has_passthrough()).await {
                 Ok(()) => break,
@@ -120,12 +120,7 @@ impl Vfs {
 
     /// After a failed read of `object`. Returns `Ok` if the node's bytes have only moved, by a
     /// local rename or upload, so that the read can be tried again.
-    pub(super) async fn unless_moved(
-        &self,
-        node: &Node,
-        object: &crate::store::Object,
-        error: StoreError,
-    ) -> Result<()> {
+    pub(super) async fn unless_moved(&self, node: &Node, object: &Object, error: StoreError) -> Result<()> {
         if !matches!(error, StoreError::Changed | StoreError::NotFound) {
             return Err(error.into());
         }
@@ -139,10 +134,6 @@ impl Vfs {
             let _ = self.namespace.recheck(&place).await;
         }
         Err(VfsError::Stale)
-    }
-
-    fn place_of_object(&self, node: &Node, object: &crate::store::Object) -> Option<crate::namespace::Place> {
-        Some(node.source.as_ref()?.place(&object.key))
     }
 
     pub fn release(&self, handle: HandleId) {

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use super::change::{Fingerprint, Published, Standing, Trouble};
 use super::queue::Queue;
 use super::{Durability, Lane, Result, SETTLE, WriteError, Writer};
-use crate::cache::{Admission, BlockIndex, Digest, StagedFile, Stamp, blocks_of};
+use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
 use crate::namespace::{Content, Node};
 use crate::read::{Errand, OpenFile, Pattern, Priority};
 use crate::store::{Attributes, Expect, Object};
@@ -108,7 +108,7 @@ impl Writer {
         for index in blocks_of(&(0..size)) {
             let bytes = from.read(index.bytes_in(size), &pattern).await?.concat();
             self.with_room(|| file.write_all_at(&bytes, index.start()))?;
-            digests.push(Digest::of(&bytes, BlockIndex(index.0), size));
+            digests.push(Digest::of(&bytes, index, size));
         }
         Ok(digests)
     }

@@ -13,7 +13,7 @@ use crate::namespace::{Content, Kind, Named, Node, Place};
 use crate::store::Expect;
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
-pub const MAX_RENAMED_ENTRIES: usize = 100_000;
+const MAX_RENAMED_ENTRIES: usize = 100_000;
 
 pub struct Rename<'a> {
     pub from: (&'a Arc<Node>, &'a str),
@@ -63,15 +63,10 @@ impl Writer {
         }
         renamed.replaced.iter().for_each(|node| self.dispose(node));
         durable?;
-        if self.settings.fsync == Durability::Store {
-            self.edit(&lane, |queue| {
-                renamed
-                    .nodes
-                    .iter()
-                    .filter(|_| !fsynced.is_empty())
-                    .filter_map(|node| Some(node.place()?.key(node.kind)))
-                    .for_each(|key| queue.hurry(&key))
-            });
+        if self.settings.fsync == Durability::Store && !fsynced.is_empty() {
+            // All at once, since the waits below come one by one.
+            let keys = renamed.nodes.iter().filter_map(|node| Some(node.place()?.key(node.kind)));
+            self.edit(&lane, |queue| keys.for_each(|key| queue.hurry(&key)));
         }
         for node in fsynced {
             self.make_durable(node, self.settings.fsync).await?;

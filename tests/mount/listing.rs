@@ -136,10 +136,9 @@ fn a_new_object_opens_although_its_folder_was_listed_without_it() {
 fn names_in_use_are_refreshed_before_they_expire() {
     let s3 = S3::new();
     let dataset = Dataset::put(&s3, "set", 10, 10);
-    let mount = Mount::new(&s3, "--metadata-ttl 6s");
+    let (listed, mount) = (std::time::Instant::now(), Mount::new(&s3, "--metadata-ttl 6s"));
     assert_eq!(files_below(&mount.path("")).len(), 10);
     dataset.epoch(&mount, 0);
-    let listed = std::time::Instant::now();
     s3.take();
     eventually("a refresh is sent", || {
         dataset.epoch(&mount, 0);

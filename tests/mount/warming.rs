@@ -262,7 +262,9 @@ fn sampling_a_dataset_fetches_the_rest_of_it_and_nothing_else() {
     let (dataset, other) = (Dataset::put(&s3, "sets/a", 300, KIB), Dataset::put(&s3, "sets/b", 300, KIB));
     let mount = Mount::new(&s3, "--prefetch on");
     (0..3).for_each(|index| other.read(&mount, index));
-    (0..40).for_each(|index| dataset.read(&mount, index));
+    (0..39).for_each(|index| dataset.read(&mount, index));
+    // While one of its files is open, the loader counts as still there.
+    let _open = File::open(mount.path(&dataset.key(39))).unwrap();
     eventually("the rest arrives", || mount.status("sets/a")["cached_files"] == 300);
     assert_eq!(mount.status("sets/b")["cached_files"], 3);
     assert_eq!(mount.counter("prefetch_unused_bytes"), 260 * KIB);
