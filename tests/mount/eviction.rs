@@ -148,6 +148,34 @@ fn files_are_demoted_when_evicted_and_promoted_when_used() {
 }
 
 #[test]
+fn the_copy_from_an_interrupted_move_is_swept() {
+    let s3 = S3::new();
+    Dataset::put(&s3, "set", 1, FILE);
+    let mut mount = Mount::new(&s3, "--warm-tier-dir slow");
+    mount.run("warm mnt").succeeds();
+    mount.unmount();
+    mount.shell("cp -r cache/data slow/").succeeds();
+    mount.start();
+    eventually("the copy is gone", || files_below(&mount.file("slow/data")).is_empty());
+    assert_eq!(mount.cache_files().len(), 1);
+}
+
+#[test]
+fn a_shortage_of_inodes_evicts_only_what_it_must() {
+    let (s3, disk) = (S3::new(), SmallDisk::new(16));
+    let dataset = Dataset::put(&s3, "set", 31, KIB);
+    let mut mount = Mount::of(&s3).variable("TIERFS_CACHE_DIR", disk.path("cache")).started();
+    read_in_turn(&mount, &dataset, 0..30);
+    mount.unmount();
+    // A few short of the hundred that the cache leaves free.
+    let free = rustix::fs::statvfs(disk.path("")).unwrap().f_favail;
+    (0..free - 98).for_each(|number| fs::write(disk.path(&number.to_string()), "").unwrap());
+    mount.start();
+    dataset.read(&mount, 30);
+    assert!((15..30).contains(&cached(&mount, "")) && cached(&mount, &dataset.key(30)) == 1);
+}
+
+#[test]
 fn warming_fills_both_tiers() {
     let s3 = S3::new();
     Dataset::put(&s3, "set", 8, 3 * MIB);

@@ -166,6 +166,15 @@ fn a_walk_lists_folders_before_it_reaches_them() {
 }
 
 #[test]
+fn an_empty_page_that_is_not_the_last_hides_nothing() {
+    let s3 = S3::embedded();
+    s3.put("d/file", "here");
+    let mount = Mount::new(&s3, "");
+    s3.contents().first_pages_are_empty = true;
+    assert_eq!((mount.read("d/file"), names(mount.path("d"))), (b"here".to_vec(), vec!["file".to_owned()]));
+}
+
+#[test]
 fn many_lookups_turn_into_one_listing() {
     let s3 = S3::new();
     (0..200).for_each(|n| s3.put(&format!("d/{n}"), "x"));

@@ -48,6 +48,8 @@ pub struct Contents {
     pub objects: BTreeMap<String, Stored>,
     pub uploads: HashMap<String, Upload>,
     pub page_size: Option<usize>,
+    /// As in a versioned bucket where delete markers fill the first page.
+    pub first_pages_are_empty: bool,
     pub secrets: HashMap<String, String>,
 }
 
@@ -127,6 +129,7 @@ impl s3s::S3 for Bucket {
         };
         let prefix = input.prefix.clone().unwrap_or_default();
         let limit = contents.page_size.unwrap_or(1000).min(input.max_keys.unwrap_or(1000) as usize);
+        let limit = if contents.first_pages_are_empty && input.continuation_token.is_none() { 0 } else { limit };
         let token = input
             .continuation_token
             .as_deref()
