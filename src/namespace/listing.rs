@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
@@ -62,6 +63,9 @@ pub enum Progress {
 }
 
 pub struct Run {
+    pub folder: Place,
+    /// Names that it had recorded may have been dropped since.
+    pub spoiled: AtomicBool,
     pub started: Timestamp,
     pub progress: watch::Receiver<Progress>,
     /// Each page costs one permit, so a huge folder is listed only as far as there is demand.
@@ -117,7 +121,13 @@ impl Namespace {
             return run.clone();
         }
         let (progress, receiver) = watch::channel(Progress::To(String::new()));
-        let run = Arc::new(Run { started: Timestamp::now(), progress: receiver, credit: Semaphore::new(pages) });
+        let run = Arc::new(Run {
+            folder: folder.clone(),
+            spoiled: false.into(),
+            started: Timestamp::now(),
+            progress: receiver,
+            credit: Semaphore::new(pages),
+        });
         runs.insert(key.clone(), run.clone());
         drop(runs);
         self.misses.invalidate(&key);
@@ -154,6 +164,10 @@ impl Namespace {
             pages: pages.count,
             skipped: pages.merger.skipped,
         };
-        self.records.put_listing(&folder, listing).map_or(Progress::Unsaved, |()| Progress::To(END.into()))
+        match self.records.put_listing(&folder, listing, &run.spoiled) {
+            Ok(true) => Progress::To(END.into()),
+            Ok(false) => Progress::Abandoned,
+            Err(_) => Progress::Unsaved,
+        }
     }
 }

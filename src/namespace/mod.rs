@@ -241,8 +241,9 @@ impl Namespace {
     /// A folder made here holds nothing in the store, which saves asking.
     pub fn note_new_folder(&self, folder: &Place) {
         let now = Timestamp::now();
-        self.records.drop_tree(folder, drop);
-        let _ = self.records.put_listing(folder, Listing { started: now, finished: now, pages: 1, skipped: 0 });
+        self.drop_tree(folder, drop);
+        let listing = Listing { started: now, finished: now, pages: 1, skipped: 0 };
+        let _ = self.records.put_listing(folder, listing, &false.into());
     }
 
     pub fn expire(&self, node: &Node) {
@@ -281,10 +282,22 @@ impl Namespace {
             self.expire(&node);
         }
         if entry.kind == Kind::Folder {
-            self.records.drop_tree(&place, |file| self.note_replaced(file));
+            self.drop_tree(&place, |file| self.note_replaced(file));
         } else {
             self.cache.forget(CacheKey::new(&place.source.store.address(&place.key(entry.kind)), &entry.version));
         }
+    }
+
+    /// Forgets everything below a folder. No listing may vouch for the names that this removes, not
+    /// even one that is still running.
+    fn drop_tree(&self, folder: &Place, each_file: impl FnMut(Replaced)) {
+        self.records.drop_listings(folder);
+        self.records.drop_names(folder, each_file);
+        let tree = records::tree_key(folder);
+        let runs: Vec<_> =
+            self.runs.lock().iter().filter(|(key, _)| key.starts_with(&tree)).map(|(_, run)| run.clone()).collect();
+        runs.iter().for_each(|run| self.records.spoil(&run.folder, &run.spoiled));
+        self.records.drop_listings(folder);
     }
 
     fn is_frozen(&self, place: &Place) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use moka::sync::Cache;
 use parking_lot::{Mutex, MutexGuard};
@@ -139,11 +139,31 @@ impl Records {
         })
     }
 
-    pub fn put_listing(&self, folder: &Place, listing: Listing) -> catalog::Result<()> {
+    /// False if the listing was `spoiled` first.
+    pub fn put_listing(&self, folder: &Place, listing: Listing, spoiled: &AtomicBool) -> catalog::Result<bool> {
         let (_folder, key) = (self.lock(folder), tree_key(folder));
+        if spoiled.load(Relaxed) {
+            return Ok(false);
+        }
         self.write(Batch::default().put(&LISTINGS, &key, &listing))?;
         self.listings.insert(key, Some(listing));
-        Ok(())
+        Ok(true)
+    }
+
+    /// Once this returns, the listing of `folder` that has this flag is either on record or never will be.
+    pub fn spoil(&self, folder: &Place, spoiled: &AtomicBool) {
+        let _folder = self.lock(folder);
+        spoiled.store(true, Relaxed);
+    }
+
+    /// Each goes under its folder's lock, or memory could keep one that the index has lost.
+    pub fn drop_listings(&self, tree: &Place) {
+        for (key, _) in self.index.rows(&LISTINGS, &tree_key(tree)).unwrap_or_default() {
+            let path = String::from_utf8_lossy(&key[tree.source.id.len()..]);
+            let _folder = self.lock(&tree.source.place(path.trim_end_matches('/')));
+            let _ = self.write(Batch::default().delete(&LISTINGS, &key));
+            self.listings.invalidate(&key);
+        }
     }
 
     /// Up to `limit` rows of a folder, by position, after `after` and up to `to`.
@@ -268,14 +288,10 @@ impl Records {
         (rows, saved)
     }
 
-    /// Forgets everything below a folder that is gone, and returns the files among it.
-    pub fn drop_tree(&self, folder: &Place, mut each_file: impl FnMut(Replaced)) {
-        let tree = tree_key(folder);
-        let mut batch = Batch::default();
-        for (key, _) in self.index.rows(&LISTINGS, &tree).unwrap_or_default() {
-            batch.delete(&LISTINGS, &key);
-            self.listings.invalidate(&key);
-        }
+    /// Forgets the names below a folder that is gone, and returns the files among them.
+    pub fn drop_names(&self, folder: &Place, mut each_file: impl FnMut(Replaced)) {
+        let (tree, mut batch) = (tree_key(folder), Batch::default());
+        fail::fail_point!("dropping-tree");
         loop {
             let mut rows = Vec::new();
             let scanned = self.index.scan(&NAMES, &tree, b"", |key, row| {
@@ -287,9 +303,11 @@ impl Records {
                 return;
             }
             for (key, row) in rows {
-                self.rows.invalidate(&key);
                 let path = String::from_utf8_lossy(&key[folder.source.id.len()..]).replace('\0', "");
                 let place = folder.source.place(path.trim_end_matches('/'));
+                let parent = self.lock(&place.parent());
+                self.rows.invalidate(&key);
+                drop(parent);
                 row.entry
                     .filter(|entry| entry.kind != Kind::Folder)
                     .into_iter()

@@ -106,9 +106,9 @@ impl Writer {
             match change.flushed.map(|at| RELEASE_FOLLOWS_WITHIN.checked_sub(at.elapsed())) {
                 Some(Some(left)) => queue.schedule(&key, left),
                 Some(None) => {
-                    queue.edit(&key)?.writing.closing_at = None;
                     // Only a duplicate was closed, so nothing needs to wait for this file.
-                    queue.edit(&key)?.flushed = None;
+                    let change = queue.edit(&key)?;
+                    (change.writing.closing_at, change.flushed) = (None, None);
                     queue.forgive(&key);
                     lane.changed.send_replace(());
                 }

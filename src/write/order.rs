@@ -150,7 +150,7 @@ impl Order {
             return self.rival(key, true).or_else(|| match (is_folder(key), item.is_marker) {
                 (true, _) => inside(|other| other.owed_since.is_some()),
                 (false, true) => self.earlier_file_below(key, item),
-                (false, false) => self.marker_delete_above(key).filter(|_| item.recreates),
+                (false, false) => item.recreates.then(|| self.marker_delete_above(key)).flatten(),
             });
         }
         if let Some(content) = is_folder(key).then(|| inside(|other| other.is_delete)).flatten() {

@@ -198,3 +198,24 @@ fn a_folder_can_be_read_from_any_offset() {
         assert_eq!(folder.next().unwrap().unwrap().file_name(), all[index + 1].file_name());
     }
 }
+
+#[test]
+fn a_folder_that_vanishes_while_it_is_being_listed_can_come_back() {
+    let s3 = S3::embedded();
+    s3.put("folder/old", "1");
+    let mount =
+        Mount::of(&s3).flags("--metadata-ttl forever").variable("FAILPOINTS", "dropping-tree=sleep(400)").started();
+    assert_eq!(names(mount.path("folder")), ["old"]);
+    s3.delete("folder/old");
+    // The folder's own listing ends while its parent's is dropping it.
+    let mut asked = None;
+    s3.fail(move |seen| {
+        let is_early = seen.query.contains("prefix=folder")
+            && asked.get_or_insert_with(std::time::Instant::now).elapsed().as_millis() < 200;
+        is_early.then_some(Fault::Hold)
+    });
+    mount.run("refresh mnt").succeeds();
+    s3.put("folder/new", "2");
+    mount.run("refresh mnt").succeeds();
+    assert_eq!(names(mount.path("folder")), ["new"]);
+}

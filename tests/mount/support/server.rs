@@ -45,6 +45,7 @@ pub enum Verb {
 pub struct Seen {
     pub verb: Verb,
     pub key: String,
+    pub query: String,
     pub headers: HeaderMap,
     /// Of a GET's answer.
     pub bytes: usize,
@@ -130,7 +131,7 @@ fn describe(request: &Request<Bytes>) -> Seen {
     let key = percent_decode_str(request.uri().path().splitn(3, '/').nth(2).unwrap_or_default())
         .decode_utf8_lossy()
         .into_owned();
-    Seen { verb, key, headers: request.headers().clone(), bytes: 0 }
+    Seen { verb, key, query: query.to_owned(), headers: request.headers().clone(), bytes: 0 }
 }
 
 fn error(status: u16, code: &str) -> Response<Body> {
