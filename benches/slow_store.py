@@ -59,7 +59,7 @@ def relay(listener: socket.socket, port: int) -> None:
 
 
 @contextlib.contextmanager
-def slow_store(folder: Path) -> Iterator[str]:
+def slow_store(folder: Path, host: str = "127.0.0.1") -> Iterator[str]:
     """Yields the endpoint's URL."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
@@ -70,9 +70,9 @@ def slow_store(folder: Path) -> Iterator[str]:
             with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster"):
                 break
             time.sleep(0.1)
-        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        with socket.create_server((host, 0), backlog=1024) as listener:
             threading.Thread(target=relay, args=(listener, port), daemon=True).start()
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield f"http://{host}:{listener.getsockname()[1]}"
     finally:
         server.kill()
         server.wait()

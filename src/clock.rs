@@ -34,6 +34,10 @@ impl Timestamp {
         Self(i64::try_from(span.as_nanos()).map_or(i64::MAX, |nanos| self.0.saturating_add(nanos)))
     }
 
+    pub fn minus(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(Self(0).plus(span).0))
+    }
+
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())

@@ -12,6 +12,7 @@ mod counter;
 mod daemon;
 mod fuse;
 mod globs;
+mod group;
 mod jobs;
 mod namespace;
 mod paths;

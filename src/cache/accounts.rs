@@ -5,18 +5,21 @@ use std::sync::Arc;
 
 use super::disk::DiskIndex;
 use super::file::{CacheKey, CachedFile, FileState};
+use super::pins::Holding;
 use super::policy::{Eviction, History, Nanos, Queue, Usage};
 use super::rules::{Class, Rules};
 
 /// How far a block may go to get space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// A guess: free space only.
+    /// A guess: free space only, or for a stripe that this node owns, that of copies.
     Speculative,
     /// A reader's: it evicts if the policy agrees.
     Demand,
     /// Asked for by name: it evicts whatever is not open, pinned or of higher priority.
     Required,
+    /// Like `Required`, for some of a file's stripes.
+    Share,
 }
 
 pub struct Slot {
@@ -31,7 +34,9 @@ pub struct Slot {
     pub claims: u32,
     /// Inodes that have it open.
     pub readers: u32,
-    pub pinned: bool,
+    pub pinned: Holding,
+    /// It holds blocks that other nodes own. Those go before any that this node owns.
+    pub is_copy: bool,
     /// Fetched on a guess, and not opened since.
     pub speculative: bool,
     /// Goes with its last claim.
@@ -49,11 +54,25 @@ impl Slot {
             usage,
             claims: 0,
             readers: 0,
-            pinned: false,
+            pinned: Holding::Nothing,
+            is_copy: false,
             speculative: false,
             obsolete: false,
         }
     }
+
+    /// A file whose share is pinned can still lose the rest.
+    pub fn stays(&self) -> bool {
+        self.pinned == Holding::All || (self.pinned == Holding::Share && !self.is_copy)
+    }
+
+    fn queue(&self) -> usize {
+        queue_of(self.class, self.is_copy)
+    }
+}
+
+fn queue_of(class: Class, is_copy: bool) -> usize {
+    2 * usize::from(class.0) + usize::from(is_copy)
 }
 
 pub struct DiskAccount {
@@ -75,6 +94,7 @@ pub struct Need {
     pub disk: DiskIndex,
     pub bytes: u64,
     pub admission: Admission,
+    pub is_copy: bool,
 }
 
 pub enum Verdict {
@@ -101,7 +121,7 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn new(disks: usize, rules: Arc<Rules>, eviction: Eviction, max_files: usize) -> Self {
-        let queues = || rules.classes().map(|_| Queue::new(eviction)).collect();
+        let queues = || rules.classes().flat_map(|_| [Queue::new(eviction), Queue::new(eviction)]).collect();
         let disk = |_| DiskAccount { limit: 0, capacity: 0, used: 0, spare_inodes: 0, queues: queues() };
         Self {
             slots: HashMap::new(),
@@ -136,20 +156,20 @@ impl Accounts {
         if let Some(disk) = slot.disk {
             (self.files, self.class_bytes[class]) = (self.files - 1, self.class_bytes[class] - slot.bytes);
             self.disks[usize::from(disk.0)].spare_inodes += 1;
-            if slot.pinned {
+            if slot.stays() {
                 self.pinned_bytes -= slot.bytes;
             } else if slot.claims == 0 {
-                self.disks[usize::from(disk.0)].queues[class].remove(key.0, &slot.usage);
+                self.disks[usize::from(disk.0)].queues[slot.queue()].remove(key.0, &slot.usage);
             }
         }
         let outcome = change(slot);
         if let Some(disk) = slot.disk {
             (self.files, self.class_bytes[class]) = (self.files + 1, self.class_bytes[class] + slot.bytes);
             self.disks[usize::from(disk.0)].spare_inodes -= 1;
-            if slot.pinned {
+            if slot.stays() {
                 self.pinned_bytes += slot.bytes;
             } else if slot.claims == 0 {
-                self.disks[usize::from(disk.0)].queues[class].add(key.0, &slot.usage);
+                self.disks[usize::from(disk.0)].queues[slot.queue()].add(key.0, &slot.usage);
             }
         } else if slot.claims == 0 {
             self.slots.remove(&key);
@@ -179,26 +199,33 @@ impl Accounts {
     /// A reader is opening the file. Call this before claiming it, while it is still queued.
     pub fn note_hit(&mut self, key: CacheKey, now: Nanos) {
         self.history.record(key.0, now);
-        if let Some(Slot { disk: Some(disk), class, usage, .. }) = self.slots.get(&key) {
-            self.disks[usize::from(disk.0)].queues[usize::from(class.0)].note_hit(key.0, usage, now);
+        if let Some(slot @ Slot { disk: Some(disk), usage, .. }) = self.slots.get(&key) {
+            self.disks[usize::from(disk.0)].queues[slot.queue()].note_hit(key.0, usage, now);
             self.unsaved_usage.insert(key);
         }
     }
 
     fn front(&self, disk: usize, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
-        let queue = &self.disks[disk].queues[usize::from(class.0)];
-        let key = CacheKey(queue.victim()?);
-        Some((key, self.slots.get(&key)?, queue))
+        [true, false].into_iter().find_map(|is_copy| {
+            let queue = &self.disks[disk].queues[queue_of(class, is_copy)];
+            let key = CacheKey(queue.victim()?);
+            Some((key, self.slots.get(&key)?, queue))
+        })
+    }
+
+    /// Nothing displaces a file of higher standing.
+    fn standing(&self, class: Class, is_copy: bool) -> (i32, bool) {
+        (self.rules.get(class).priority, !is_copy)
     }
 
     fn next_on(&self, disk: DiskIndex) -> Option<(CacheKey, &Slot, &Queue)> {
         let fronts = self.rules.classes().filter_map(|class| self.front(usize::from(disk.0), class));
-        fronts.min_by_key(|(_, slot, _)| (self.rules.get(slot.class).priority, slot.usage.last_used))
+        fronts.min_by_key(|(_, slot, _)| (self.standing(slot.class, slot.is_copy), slot.usage.last_used))
     }
 
     fn next_in(&self, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
         let fronts = (0..self.disks.len()).filter_map(|disk| self.front(disk, class));
-        fronts.min_by_key(|(_, slot, _)| slot.usage.last_used)
+        fronts.min_by_key(|(_, slot, _)| (!slot.is_copy, slot.usage.last_used))
     }
 
     fn over_quota(&self, class: Class, extra: u64) -> bool {
@@ -209,6 +236,10 @@ impl Accounts {
         let (Some(slot), disk) = (self.slots.get(&need.key), &self.disks[usize::from(need.disk.0)]) else {
             return Verdict::Refused;
         };
+        if need.is_copy && slot.file.size > disk.capacity {
+            // It would fill the disk, and while it is open nothing could make room for owned stripes.
+            return Verdict::Refused;
+        }
         let is_move = slot.disk.is_some_and(|current| current != need.disk);
         let too_many_files = slot.disk.is_none() && (self.files >= self.max_files || disk.spare_inodes <= 0);
         let (next, may_demote) = if !is_move && self.over_quota(slot.class, need.bytes) {
@@ -219,12 +250,13 @@ impl Accounts {
             return Verdict::Fits;
         };
         let Some((victim, occupant, queue)) = next else { return Verdict::Refused };
-        let [ours, theirs] = [slot.class, occupant.class].map(|class| self.rules.get(class).priority);
+        let (ours, theirs) = (self.standing(slot.class, need.is_copy), self.standing(occupant.class, occupant.is_copy));
+        let is_pinned = slot.pinned == Holding::All || (slot.pinned == Holding::Share && !need.is_copy);
         let policy_agrees = || queue.replaces(&occupant.usage, self.history.earlier_uses(need.key.0), now);
         let wins = match need.admission {
-            Admission::Speculative => false,
-            Admission::Demand => ours > theirs || (ours == theirs && (slot.pinned || policy_agrees())),
-            Admission::Required => ours >= theirs || slot.pinned,
+            Admission::Speculative => ours > theirs && occupant.is_copy && !need.is_copy,
+            Admission::Demand => ours > theirs || (ours == theirs && (is_pinned || policy_agrees())),
+            Admission::Required | Admission::Share => ours.0 >= theirs.0 || is_pinned,
         };
         if wins { Verdict::Evict { victim, may_demote } } else { Verdict::Refused }
     }

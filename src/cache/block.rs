@@ -1,6 +1,7 @@
 //! Blocks: the unit of fetching, hashing and checking.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use blake3::hazmat::HasherExt;
 use bytes::Bytes;
@@ -42,7 +43,7 @@ pub fn blocks_of(bytes: &Range<u64>) -> impl Iterator<Item = BlockIndex> + use<>
 
 /// A block's node in the BLAKE3 tree of its file, so a file's digests merge into its `b3sum`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Digest([u8; 32]);
+pub struct Digest(pub [u8; 32]);
 
 impl Digest {
     pub fn of(bytes: &[u8], index: BlockIndex, file_size: u64) -> Self {
@@ -58,15 +59,21 @@ impl Digest {
 pub struct Block {
     index: BlockIndex,
     bytes: Bytes,
+    /// Shared by its clones, so that it is hashed once at most.
+    digest: Arc<OnceLock<Digest>>,
 }
 
 impl Block {
     pub fn from_store(index: BlockIndex, bytes: Bytes) -> Self {
-        Self { index, bytes }
+        Self { index, bytes, digest: Arc::default() }
     }
 
-    pub(super) fn check(index: BlockIndex, unchecked: Bytes, file_size: u64, expected: Digest) -> Option<Self> {
-        (Digest::of(&unchecked, index, file_size) == expected).then_some(Self { index, bytes: unchecked })
+    pub fn check(index: BlockIndex, unchecked: Bytes, file_size: u64, expected: Digest) -> Option<Self> {
+        Some(Self::from_store(index, unchecked)).filter(|block| block.digest(file_size) == expected)
+    }
+
+    pub fn digest(&self, file_size: u64) -> Digest {
+        *self.digest.get_or_init(|| Digest::of(&self.bytes, self.index, file_size))
     }
 
     pub fn index(&self) -> BlockIndex {

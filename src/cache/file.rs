@@ -133,6 +133,12 @@ impl FileState {
         self.present.into()
     }
 
+    /// Where it is, and the blocks that it has.
+    pub fn contents(&self) -> Option<(Location, Vec<BlockIndex>)> {
+        let indexes = (0..self.blocks.len() as u64).map(BlockIndex);
+        Some((self.location?, indexes.filter(|&index| self.block(index) >= BlockState::Unchecked).collect()))
+    }
+
     pub fn is_complete(&self, size: u64) -> bool {
         self.present_blocks() == block_count(size)
     }

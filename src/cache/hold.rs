@@ -30,8 +30,13 @@ pub struct Claim {
 impl Claim {
     /// A claim stops eviction, but not a failing disk, `evict`, or a maximum age.
     pub fn is_still_cached(&self) -> bool {
-        let is_complete = self.file.state.lock().is_complete(self.file.size);
-        is_complete && self.cache.accounts.lock().slot(self.key).is_some_and(|slot| !slot.obsolete)
+        self.still_has(0..block_count(self.file.size))
+    }
+
+    pub fn still_has(&self, blocks: Range<u64>) -> bool {
+        let state = self.file.state.lock();
+        let has_all = blocks.map(BlockIndex).all(|index| state.block(index) >= BlockState::Unchecked);
+        has_all && self.cache.accounts.lock().slot(self.key).is_some_and(|slot| !slot.obsolete)
     }
 }
 
@@ -130,12 +135,17 @@ impl Hold {
 
     /// Checks whatever has not been checked since the mount. True if the file is then whole.
     pub fn check_all(&self) -> bool {
-        for index in blocks_of(&(0..self.size())) {
+        self.check(0..block_count(self.size()))
+    }
+
+    pub fn check(&self, blocks: Range<u64>) -> bool {
+        for index in blocks.clone().map(BlockIndex) {
             if self.state().block(index) == BlockState::Unchecked {
                 self.read_block(index);
             }
         }
-        self.state().is_checked(self.size())
+        let state = self.state();
+        blocks.map(BlockIndex).all(|index| state.block(index) == BlockState::Checked)
     }
 
     /// The registration of a complete, checked file, made by `register` if there is none yet.
@@ -249,6 +259,16 @@ impl Hold {
         })
     }
 
+    /// For a peer, which does the check: a block as it is on the disk, with the digest from when it arrived.
+    pub fn read_with_digest(&self, index: BlockIndex) -> Option<(Bytes, Digest)> {
+        let unchecked = || {
+            let location = self.state().location?;
+            let digest = self.claim.cache.index.get(&DIGESTS, &digest_key(location.id, index)).ok()??;
+            Some((self.read_checked(index.bytes_in(self.size()))?, digest))
+        };
+        unchecked().or_else(|| self.read_block(index).map(|block| (block.bytes().clone(), block.digest(self.size()))))
+    }
+
     /// False if the block was not admitted or could not be written. One caller at a time per block.
     pub fn store(&self, block: &Block, admission: Admission) -> bool {
         self.is_cacheable() && block_in_place(|| self.admit_and_write(block, admission)).is_some()
@@ -259,7 +279,8 @@ impl Hold {
         let already_charged = self.state().block(index) > BlockState::Absent;
         let bytes = if already_charged { 0 } else { allocated(block.bytes().len() as u64) };
         let disk = {
-            let (disk, _layout) = cache.charge(self, bytes, admission)?;
+            let (disk, _layout) =
+                cache.charge(self, bytes, admission, cache.is_foreign(&self.address, self.key(), index))?;
             let mut state = self.state();
             state.set_block(index, BlockState::Charged);
             if state.location.is_none() {
@@ -276,7 +297,7 @@ impl Hold {
         }
         cache.note_write(disk, write_block(&file, block))?;
         let mut batch = Batch::default();
-        batch.put(&DIGESTS, &digest_key(location.id, index), &Digest::of(block.bytes(), index, self.size()));
+        batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
         let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);
         if is_first {
             let usage = cache.accounts.lock().slot(self.key())?.usage;

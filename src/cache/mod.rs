@@ -15,6 +15,7 @@ mod pins;
 mod policy;
 mod room;
 mod rules;
+mod share;
 mod staged;
 mod upkeep;
 
@@ -23,7 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use accounts::Accounts;
@@ -35,7 +36,7 @@ use file::Location;
 pub use file::{Backing, CacheKey, Stamp, read_range};
 pub use folder::OwnedFolder;
 pub use hold::{Claim, Condition, Hold};
-pub use pins::{Pin, Pins};
+pub use pins::{Holding, Pin, Pins};
 pub use policy::Eviction;
 pub use rules::Rule;
 use rules::Rules;
@@ -133,6 +134,7 @@ pub struct Cache {
     next_file_id: AtomicU64,
     promotions: Mutex<HashSet<CacheKey>>,
     is_swept: AtomicBool,
+    ownership: RwLock<Option<share::IsForeign>>,
     pub verify: Verify,
     pub max_files: usize,
     pub pins: Arc<Pins>,
@@ -151,6 +153,7 @@ impl Cache {
             next_file_id: AtomicU64::new(Timestamp::now().0.unsigned_abs() >> 10),
             promotions: Mutex::default(),
             is_swept: false.into(),
+            ownership: RwLock::default(),
             stats: CacheStats::default(),
             index,
             rules,
@@ -255,7 +258,7 @@ impl Cache {
     }
 
     pub fn residence(&self, key: CacheKey) -> Option<Residence> {
-        let (file, disk, pinned) = self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.pinned))?;
+        let (file, disk, pinned) = self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays()))?;
         let bytes = file.state.lock().present_bytes(file.size);
         Some(Residence { bytes, tier: self.disk(disk?).tier, pinned })
     }
@@ -295,6 +298,10 @@ impl Cache {
         self.sum_over_disks(|disk| disk.capacity).saturating_sub(self.pinned_bytes())
     }
 
+    pub fn limit_bytes(&self) -> u64 {
+        self.sum_over_disks(|disk| disk.limit)
+    }
+
     pub fn free_bytes(&self) -> u64 {
         self.sum_over_disks(|disk| disk.capacity.saturating_sub(disk.used))
     }
@@ -328,10 +335,12 @@ impl Cache {
     /// Evicts every version of every file at or below an address, but for pinned ones.
     pub fn evict_tree(self: &Arc<Self>, tree: &str, evicted: &mut Evicted) -> catalog::Result<()> {
         let mut keys = Vec::new();
-        self.visit_files(|key, address| keys.extend(paths::is_within(address, tree).then_some(key)))?;
-        for key in keys {
+        self.visit_files(|key, address| {
+            keys.extend(paths::is_within(address, tree).then(|| (key, self.pins.holds(address))))
+        })?;
+        for (key, holding) in keys {
             let Some(residence) = self.residence(key) else { continue };
-            if residence.pinned {
+            if holding != Holding::Nothing {
                 evicted.pinned_files += 1;
                 continue;
             }

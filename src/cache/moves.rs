@@ -1,14 +1,14 @@
 //! Moving whole files: between tiers, to a new key, and to and from the staging area.
 
 use std::fs;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
 
 use super::accounts::{Admission, Need};
-use super::block::{BlockIndex, Digest, block_count};
+use super::block::{BLOCK_BYTES, BlockIndex, Digest, block_count, blocks_of};
 use super::disk::{DiskIndex, Tier};
 use super::file::{BlockState, CacheKey, FileState, Location, Stamp};
 use super::hold::{Claim, Hold};
@@ -28,23 +28,29 @@ impl Cache {
         self.stats.promoted_files.add(self.move_to(claim, Tier::Hot, Admission::Demand).is_some().into());
     }
 
-    /// Copies a complete file, and switches to the copy if nobody else has claimed it meanwhile.
+    /// Copies a file, and switches to the copy if nobody else has claimed it meanwhile.
     fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<()> {
         // The sweep would take a fresh copy for a stray one.
         while !self.is_swept.load(std::sync::atomic::Ordering::Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
         let Claim { key, file, .. } = claim;
-        let from = Some(file.state.lock()).filter(|state| state.is_complete(file.size))?.location?;
-        let bytes = self.accounts.lock().slot(*key).filter(|_| self.disk(from.disk).tier != tier)?.bytes;
+        let (from, blocks) = file.state.lock().contents()?;
+        let (bytes, is_copy) = self
+            .accounts
+            .lock()
+            .slot(*key)
+            .filter(|_| self.disk(from.disk).tier != tier)
+            .map(|slot| (slot.bytes, slot.is_copy))?;
         let mut disks = self.disks_for(*key, tier).into_iter();
-        let mut reservation = disks.find_map(|disk| self.reserve(Need { key: *key, disk, bytes, admission }))?;
+        let mut reservation =
+            disks.find_map(|disk| self.reserve(Need { key: *key, disk, bytes, admission, is_copy }))?;
         let to = Location { disk: reservation.disk, ..from };
-        let copied = self.disk(to.disk).creating(to.id, |path| fs::copy(self.path_of(from), path));
+        let copied = self.copy_blocks(from, to, &blocks);
         let switched = copied.is_ok() && {
             let (_layout, mut state) = (file.layout.write(), file.state.lock());
             let switched = self.accounts.lock().update(*key, |slot| {
-                let alone = slot.claims == 1 && slot.bytes == bytes && state.location == Some(from);
+                let alone = slot.claims == 1 && slot.bytes == bytes && state.contents() == Some((from, blocks));
                 if alone {
                     // The reservation now stands for the old copy, until that is gone.
                     (slot.disk, reservation.disk) = (Some(to.disk), from.disk);
@@ -65,6 +71,17 @@ impl Cache {
         switched.then_some(())
     }
 
+    /// Makes a new sparse file of some blocks of another.
+    pub(super) fn copy_blocks(&self, from: Location, to: Location, blocks: &[BlockIndex]) -> io::Result<()> {
+        let (mut from, mut to) = (fs::File::open(self.path_of(from))?, self.disk(to.disk).create(to.id)?);
+        for run in blocks.chunk_by(|block, next| block.0 + 1 == next.0) {
+            let start = SeekFrom::Start(run[0].start());
+            from.seek(start).and(to.seek(start))?;
+            io::copy(&mut (&from).take(run.len() as u64 * BLOCK_BYTES), &mut to)?;
+        }
+        Ok(())
+    }
+
     /// Gives an empty held slot a whole file, which `install` puts at the location it is given.
     fn fill_slot(
         self: &Arc<Self>,
@@ -76,7 +93,8 @@ impl Cache {
         if size == 0 || !hold.is_cacheable() || hold.claim.file.state.lock().location.is_some() {
             return None;
         }
-        let disk = self.charge(hold, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand)?.0;
+        let is_copy = blocks_of(&(0..size)).any(|index| self.is_foreign(&hold.address, hold.key(), index));
+        let disk = self.charge(hold, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand, is_copy)?.0;
         let location = Location { disk, id: self.new_file_id() };
         let mut batch = Batch::default();
         batch.put(&FILES, &file_key(location.id), &self.record(&hold.address, &hold.version, disk, true));

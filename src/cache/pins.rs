@@ -15,8 +15,17 @@ const PINS: Table<Pin> = Table::new(TableId::Pins);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Pin {
     pub expires: Option<Timestamp>,
-    /// False if only the listings are frozen.
-    pub holds_data: bool,
+    pub holds: Holding,
+}
+
+/// Which of a tree's data a pin keeps. Its listings are frozen in any case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Holding {
+    #[default]
+    Nothing,
+    /// The stripes that this node owns in its group.
+    Share,
+    All,
 }
 
 /// Keyed by address, with no trailing slash.
@@ -50,8 +59,11 @@ impl Pins {
         self.any_over(address, |_| true)
     }
 
-    pub fn holds(&self, address: &str) -> bool {
-        self.any_over(address, |pin| pin.holds_data)
+    pub fn holds(&self, address: &str) -> Holding {
+        [Holding::All, Holding::Share]
+            .into_iter()
+            .find(|&holding| self.any_over(address, |pin| pin.holds == holding))
+            .unwrap_or_default()
     }
 
     pub fn any_below(&self, address: &str) -> bool {

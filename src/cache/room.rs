@@ -42,15 +42,14 @@ impl Cache {
                     accounts.disk(need.disk).used += need.bytes;
                     return Some(Reservation { cache: self, disk: need.disk, bytes: need.bytes });
                 }
+                Verdict::Refused if need.admission == Admission::Speculative => return None,
                 // A refusal may only mean that another writer's victim is still leaving the disk.
-                Verdict::Evict { .. } | Verdict::Refused
-                    if making_room.is_none() && need.admission != Admission::Speculative =>
-                {
+                Verdict::Evict { .. } | Verdict::Refused if making_room.is_none() => {
                     drop(accounts);
                     let lock = &self.disk(need.disk).making_room;
                     making_room = Some(match need.admission {
-                        Admission::Demand => lock.try_lock_for(READER_PATIENCE)?,
-                        _ => lock.lock(),
+                        Admission::Speculative | Admission::Demand => lock.try_lock_for(READER_PATIENCE)?,
+                        Admission::Required | Admission::Share => lock.lock(),
                     });
                 }
                 Verdict::Evict { victim, may_demote } => {
@@ -79,7 +78,7 @@ impl Cache {
 
     /// Space for a file that is on no disk yet. Free space in a tier is used before anything in it
     /// is evicted, and a disk that could hold the whole file before one that could not.
-    pub(super) fn place(self: &Arc<Self>, hold: &Hold, bytes: u64, admission: Admission) -> Option<Reservation<'_>> {
+    fn place(self: &Arc<Self>, hold: &Hold, need_on: impl Fn(DiskIndex) -> Need) -> Option<Reservation<'_>> {
         let whole = footprint(hold.version.size);
         let room = |disk| {
             let mut accounts = self.accounts.lock();
@@ -91,7 +90,7 @@ impl Cache {
             let (is_full, is_too_small) = room(disk);
             (is_too_small, self.disk(disk).tier, is_full)
         });
-        disks.into_iter().find_map(|disk| self.reserve(Need { key: hold.key(), disk, bytes, admission }))
+        disks.into_iter().find_map(|disk| self.reserve(need_on(disk)))
     }
 
     /// Counts `bytes` more against a held file. The guard keeps the file on that disk.
@@ -100,6 +99,7 @@ impl Cache {
         hold: &'a Hold,
         bytes: u64,
         admission: Admission,
+        is_copy: bool,
     ) -> Option<(DiskIndex, RwLockReadGuard<'a, ()>)> {
         let key = hold.key();
         let pinned = self.pins.holds(&hold.address);
@@ -113,11 +113,13 @@ impl Cache {
         // A file that must be whole takes all of its space now, while it can still choose a disk.
         let is_whole = current.is_none() && admission == Admission::Required;
         let prepaid = if is_whole { footprint(hold.version.size) - FILE_OVERHEAD_BYTES - bytes } else { 0 };
+        let need =
+            |disk, bytes| Need { key, disk, bytes, admission, is_copy: is_copy && admission != Admission::Required };
         let mut reservation = match current {
             Some(disk) if self.disk(disk).has_failed() => return None,
             Some(disk) if owed == 0 => Reservation { cache: self, disk, bytes: 0 },
-            Some(disk) => self.reserve(Need { key, disk, bytes: owed, admission })?,
-            None => self.place(hold, bytes + prepaid + FILE_OVERHEAD_BYTES, admission)?,
+            Some(disk) => self.reserve(need(disk, owed))?,
+            None => self.place(hold, |disk| need(disk, bytes + prepaid + FILE_OVERHEAD_BYTES))?,
         };
         let layout = hold.claim.file.layout.read();
         let handed_over = self.accounts.lock().update(key, |slot| {
@@ -128,6 +130,7 @@ impl Cache {
                 (slot.disk, slot.usage.admitted, slot.prepaid) = (Some(reservation.disk), Timestamp::now().0, prepaid);
             }
             slot.bytes += std::mem::take(&mut reservation.bytes);
+            slot.is_copy |= is_copy;
             true
         })?;
         handed_over.then_some((reservation.disk, layout))
@@ -156,7 +159,9 @@ impl Cache {
     /// Gets a file off its disk, unless a reader comes for it first.
     pub(super) fn displace(self: &Arc<Self>, key: CacheKey, may_demote: bool) {
         let Some(claim) = self.claim_cached(key) else { return };
-        if !(may_demote && self.demote(&claim)) && self.empty(key, &claim.file, |slot| slot.claims == 1) {
+        let is_copy = self.accounts.lock().slot(key).is_some_and(|slot| slot.is_copy);
+        let is_dealt_with = if is_copy { self.trim(&claim) } else { may_demote && self.demote(&claim) };
+        if !is_dealt_with && self.empty(key, &claim.file, |slot| slot.claims == 1) {
             self.stats.evicted_files.add(1);
         }
     }
@@ -180,6 +185,7 @@ impl Cache {
             let taken = self.accounts.lock().update(key, |slot| {
                 let disk = slot.disk.filter(|_| allowed(slot))?;
                 (slot.disk, slot.prepaid, slot.obsolete, slot.speculative) = (None, 0, false, false);
+                slot.is_copy = false;
                 Some((disk, std::mem::take(&mut slot.bytes)))
             });
             let Some((disk, bytes)) = taken.flatten() else { return false };

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Cache;
 use super::disk::{DiskIndex, FileId};
+use super::pins::Holding;
 use crate::clock::Timestamp;
 
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
@@ -78,7 +79,9 @@ impl Cache {
         if self.rules.classes().any(|class| self.rules.get(class).max_age.is_some()) {
             let too_old = self.accounts.lock().keys_where(|slot| {
                 let age = now.since(Timestamp(slot.usage.admitted));
-                slot.disk.is_some() && !slot.pinned && self.rules.get(slot.class).max_age.is_some_and(|max| age > max)
+                slot.disk.is_some()
+                    && slot.pinned == Holding::Nothing
+                    && self.rules.get(slot.class).max_age.is_some_and(|max| age > max)
             });
             too_old.into_iter().for_each(|key| self.forget(key));
         }

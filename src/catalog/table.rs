@@ -20,6 +20,7 @@ pub enum TableId {
     Changes = 9,
     Uploads = 10,
     Parts = 11,
+    Members = 12,
 }
 
 pub struct Table<V> {

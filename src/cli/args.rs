@@ -22,6 +22,9 @@ pub enum Command {
     /// Mount a bucket or folder, and return once it serves
     #[command(after_help = "Every flag is also a key in the config file, and a variable such as TIERFS_CACHE_SIZE.")]
     Mount(Box<MountArgs>),
+    /// Be a cache node of a group, with no mount; its cache folder then stands for a mount point
+    #[command(mut_arg("mountpoint", |arg| arg.hide(true)))]
+    Serve(Box<MountArgs>),
     /// Upload what is pending, then unmount
     #[command(visible_alias = "umount")]
     Unmount {
@@ -37,6 +40,9 @@ pub enum Command {
         /// Stop counting the tree after this long
         #[arg(long, value_name = "DURATION", default_value = "10s")]
         scan_time: Span,
+        /// Show each node of the cache group instead
+        #[arg(long, requires = "path")]
+        group: bool,
     },
     /// Fetch files into the cache; exit 0 once all are cached and checked
     #[command(visible_aliases = ["warmup", "prefetch"])]
@@ -51,6 +57,9 @@ pub enum Command {
         /// Return at once; see `tierfs jobs`
         #[arg(long)]
         background: bool,
+        /// Each stripe on its owner in the cache group
+        #[arg(long)]
+        group: bool,
     },
     /// Remove the pins at or below these paths
     Unpin(Paths),
@@ -72,12 +81,23 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<UploadAction>,
     },
+    /// Write a new random secret to a new file, for --group-secret-file
+    Secret { file: PathBuf },
+    /// Have the cache group give up on a node that is gone: its stripes, and its unsent writes
+    Release {
+        mountpoint: PathBuf,
+        /// Its address or id, as `status --group` shows it
+        node: String,
+    },
 }
 
 #[derive(Args)]
 pub struct Paths {
     #[arg(required = true)]
     pub paths: Vec<PathBuf>,
+    /// On every node of the cache group
+    #[arg(long)]
+    pub group: bool,
 }
 
 #[derive(Args)]
@@ -115,6 +135,9 @@ pub struct WarmArgs {
     /// Keep a window ahead of readers, in LIST's order
     #[arg(long, group = "mode", requires = "from_file", conflicts_with = "pin")]
     pub follow: bool,
+    /// Each stripe on its owner in the cache group
+    #[arg(long, conflicts_with_all = ["follow", "metadata_only"])]
+    pub group: bool,
     /// Also pin it
     #[arg(long)]
     pub pin: bool,
@@ -153,6 +176,8 @@ pub fn parse() -> Cli {
         // An empty variable counts as unset.
         if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) { arg.env(name).hide_env(true) } else { arg }
     };
-    let command = Cli::command().mut_subcommand("mount", |mount| mount.mut_args(with_variable));
+    let command = ["mount", "serve"]
+        .iter()
+        .fold(Cli::command(), |cli, name| cli.mut_subcommand(name, |it| it.mut_args(with_variable)));
     Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }

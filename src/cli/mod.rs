@@ -1,6 +1,7 @@
 //! The command line: arguments in, reports and an exit status out.
 
 mod args;
+mod group;
 mod mount;
 mod output;
 mod status;
@@ -9,6 +10,7 @@ mod trees;
 mod uploads;
 mod warm;
 
+use crate::config::Role;
 use std::process::ExitCode;
 
 use args::{Cli, Command, WarmArgs};
@@ -23,19 +25,24 @@ struct UsageError(String);
 
 fn dispatch(command: Command, output: Output) -> Outcome {
     match command {
-        Command::Mount(args) => mount::mount(*args),
+        Command::Mount(args) => mount::mount(*args, Role::Mount),
+        Command::Serve(args) => mount::mount(*args, Role::CacheNode),
         Command::Unmount { mountpoint, force } => uploads::unmount(&mountpoint, force, output),
-        Command::Status { path, scan_time } => status::status(path.as_deref(), scan_time.0, output),
+        Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
+        Command::Status { path, scan_time, .. } => status::status(path.as_deref(), scan_time.0, output),
         Command::Warm(args) => warm::warm(args, output),
-        Command::Pin { paths, duration, background } => {
-            warm::warm(WarmArgs { paths, pin: true, pin_for: duration, background, ..WarmArgs::default() }, output)
-        }
-        Command::Unpin(args) => trees::unpin(&args.paths, output),
-        Command::Evict(args) => trees::evict(&args.paths, output),
-        Command::Refresh(args) => trees::refresh(&args.paths, output),
+        Command::Pin { paths, duration, background, group } => warm::warm(
+            WarmArgs { paths, pin: true, pin_for: duration, background, group, ..WarmArgs::default() },
+            output,
+        ),
+        Command::Unpin(args) => trees::unpin(&args, output),
+        Command::Evict(args) => trees::evict(&args, output),
+        Command::Refresh(args) => trees::refresh(&args, output),
         Command::Jobs { mountpoint, action } => warm::jobs(&mountpoint, action, output),
         Command::Sync { path } => uploads::sync(&path, output),
         Command::Uploads { path, action } => uploads::uploads(&path, action, output),
+        Command::Secret { file } => group::secret(&file),
+        Command::Release { mountpoint, node } => group::release(&mountpoint, node, output),
     }
 }
 

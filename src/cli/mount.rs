@@ -1,13 +1,14 @@
-//! `mount`: in the foreground, or as a child that says when it serves.
+//! `mount` and `serve`: in the foreground, or as a child that says when it serves.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 
 use super::args::MountArgs;
 use super::output::complain;
 use super::{Outcome, UsageError};
+use crate::config::Role;
 use crate::{config, daemon};
 
 /// Set for the child. Its standard output is then a pipe that takes one line of JSON.
@@ -15,22 +16,26 @@ const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
 /// These are read again later, when the daemon has left its working folder.
 const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
 
-fn settings(MountArgs { config, mut options }: MountArgs) -> Result<config::Settings, config::ConfigError> {
-    let Some(path) = config else { return options.settings() };
+fn settings(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow::Result<config::Settings> {
+    ensure!(
+        role == Role::Mount || options.mountpoint.is_none(),
+        "serve takes one source and no mount point; list several in a --config file"
+    );
+    let Some(path) = config else { return Ok(options.settings(role)?) };
     let from_file = config::read_file(&path)?;
     // The file names the sources, so a lone argument is the mount point.
     if options.mountpoint.is_none() && (from_file.source.is_some() || from_file.sources.is_some()) {
         options.mountpoint = options.source.take_if(|word| !word.contains("://")).map(Into::into);
     }
-    options.or(from_file).settings()
+    Ok(options.or(from_file).settings(role)?)
 }
 
 fn tell_parent(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
 
-pub fn mount(args: MountArgs) -> Outcome {
-    let settings = settings(args).map_err(|error| UsageError(error.to_string()))?;
+pub fn mount(args: MountArgs, role: Role) -> Outcome {
+    let settings = settings(args, role).map_err(|error| UsageError(error.to_string()))?;
     let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
     if !is_child && !settings.foreground {
         return start_child(&settings);
@@ -67,11 +72,15 @@ fn start_child(settings: &config::Settings) -> Outcome {
         .context("cannot start the daemon")?;
     let mut line = String::new();
     BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
-    let log = settings.mount.cache_dir.join(daemon::LOG_FILE);
+    let log = settings.cache_dir().join(daemon::LOG_FILE);
     let outcome: Result<(), String> = serde_json::from_str(&line)
         .unwrap_or_else(|_| Err(format!("the daemon died while starting; see {}", log.display())));
     if outcome.is_err() {
         child.wait()?;
     }
-    outcome.map(|()| true).map_err(|error| anyhow!(error))
+    outcome.map_err(|error| anyhow!(error))?;
+    if settings.group.is_some() {
+        super::group::warn_of_trouble(settings.cache_dir());
+    }
+    Ok(true)
 }

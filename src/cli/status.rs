@@ -94,7 +94,7 @@ fn lines(status: &Status) -> Vec<String> {
     rows.push((
         "reads",
         format!(
-            "{opens}, {} on passthrough, {} for the store",
+            "{opens}, {} on passthrough, {}",
             counter("passthrough_opens"),
             counted(counter("store_waits"), "wait")
         ),
@@ -131,6 +131,15 @@ fn lines(status: &Status) -> Vec<String> {
                 counted(counter("disk_errors"), "disk error")
             ),
         ));
+    }
+    if let Some(group) = &status.group {
+        let traffic = format!(
+            "{} from peers, {} to peers",
+            size(counter("peer_received_bytes")),
+            size(counter("peer_sent_bytes"))
+        );
+        rows.push(("group", format!("{}; {traffic}", super::group::summary(group))));
+        rows.extend(group.warnings.iter().map(|warning| ("", warning.clone())));
     }
     rows.extend(status.running_jobs.iter().map(|job| ("job", warm::one_line(job))));
     rows.push(("uploads", uploads::summary(&status.backlog)));

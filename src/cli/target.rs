@@ -18,11 +18,27 @@ pub struct Target {
     pub path: String,
 }
 
+/// A cache node has no mount, so its cache folder stands for one.
+fn cache_node_at(folder: &Path) -> Option<MountedAt> {
+    let (mountpoint, cache_dir) = (folder.to_owned(), folder.to_owned());
+    folder.join(crate::control::SOCKET).exists().then(|| MountedAt {
+        mountpoint,
+        cache_dir,
+        subtree: "/".into(),
+        device: String::new(),
+    })
+}
+
 impl Target {
+    pub fn is_cache_folder(&self) -> bool {
+        self.mount.mountpoint == self.mount.cache_dir
+    }
+
     pub fn find(path: &Path) -> anyhow::Result<Self> {
         let resolved = table::resolve(path).with_context(|| format!("cannot use the path {path:?}"))?;
         let holding = table::mounts().into_iter().filter(|mount| resolved.starts_with(&mount.mountpoint));
         let mount = holding.max_by_key(|mount| mount.mountpoint.as_os_str().len());
+        let mount = mount.or_else(|| resolved.ancestors().find_map(cache_node_at));
         let mount = mount.with_context(|| format!("{} is not in a tierfs mount", path.display()))?;
         let inside = mount.subtree.join(resolved.strip_prefix(&mount.mountpoint)?);
         let path = inside

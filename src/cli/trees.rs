@@ -1,38 +1,48 @@
 //! `unpin`, `evict` and `refresh`.
 
-use std::path::PathBuf;
-
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::Outcome;
+use super::args::Paths;
 use super::output::{Output, complain, counted, size};
 use super::target::Target;
 use crate::cache::Evicted;
 use crate::control::protocol::Request;
+use crate::group::wire::TreeAction;
 
 /// Every path is found before any is acted on.
-fn ask_each<T: DeserializeOwned>(paths: &[PathBuf], request: fn(String) -> Request) -> anyhow::Result<Vec<T>> {
-    let targets = paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
-    targets.iter().map(|target| target.ask(&request(target.path.clone()))).collect()
+fn ask_each<T: DeserializeOwned>(args: &Paths, action: TreeAction) -> anyhow::Result<Vec<T>> {
+    let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    let mut answers = Vec::new();
+    for target in targets {
+        let path = target.path.clone();
+        match action {
+            _ if args.group => answers.extend(target.ask::<Vec<T>>(&Request::InGroup { action, path })?),
+            TreeAction::Unpin => answers.push(target.ask(&Request::Unpin(path))?),
+            TreeAction::Evict => answers.push(target.ask(&Request::Evict(path))?),
+            TreeAction::Refresh => answers.push(target.ask(&Request::Refresh(path))?),
+        }
+    }
+    Ok(answers)
 }
 
-pub fn unpin(paths: &[PathBuf], output: Output) -> Outcome {
-    let pins: u64 = ask_each::<u64>(paths, Request::Unpin)?.iter().sum();
+pub fn unpin(args: &Paths, output: Output) -> Outcome {
+    let pins: u64 = ask_each::<u64>(args, TreeAction::Unpin)?.iter().sum();
     output.report(&json!({ "removed_pins": pins }), || vec![format!("removed {}", counted(pins, "pin"))]);
     Ok(true)
 }
 
-pub fn refresh(paths: &[PathBuf], output: Output) -> Outcome {
-    let folders: u64 = ask_each::<u64>(paths, Request::Refresh)?.iter().sum();
+pub fn refresh(args: &Paths, output: Output) -> Outcome {
+    let folders: u64 = ask_each::<u64>(args, TreeAction::Refresh)?.iter().sum();
     output.report(&json!({ "listed_folders": folders }), || {
         vec![format!("refreshed; listed {} again", counted(folders, "folder"))]
     });
     Ok(true)
 }
 
-pub fn evict(paths: &[PathBuf], output: Output) -> Outcome {
-    let each: Vec<Evicted> = ask_each(paths, Request::Evict)?;
+pub fn evict(args: &Paths, output: Output) -> Outcome {
+    let each: Vec<Evicted> = ask_each(args, TreeAction::Evict)?;
     let sum = |figure: fn(&Evicted) -> u64| each.iter().map(figure).sum();
     let all = Evicted {
         files: sum(|it| it.files),

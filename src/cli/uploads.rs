@@ -27,6 +27,7 @@ pub fn summary(backlog: &Backlog) -> String {
     };
     let troubles = [
         (backlog.failed_uploads, "failing"),
+        (backlog.held_uploads, "held for another node"),
         (backlog.conflicts, "in conflict"),
         (backlog.interrupted_uploads, "interrupted"),
     ];
@@ -107,6 +108,7 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> Outcome {
         })
     };
     if let Err(ControlError::Dead) = target.send(&Request::UploadedBytes, None) {
+        ensure!(!target.is_cache_folder(), "no daemon is running on {}", mountpoint.display());
         complain("its daemon was not running; the next mount resumes whatever was pending");
         return unmount(true).map(|()| true);
     }
@@ -114,8 +116,9 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> Outcome {
         complain("still mounted; --force unmounts, and leaves them for the next mount");
         return Ok(false);
     }
-    let leaving = target.send(&Request::Leave { now: force }, None)?;
-    if !force {
+    let now = force || target.is_cache_folder();
+    let leaving = target.send(&Request::Leave { now }, None)?;
+    if !now {
         unmount(false)?;
         // A bind mount or a container keeps the filesystem, and so the daemon, alive.
         if !leaving.is_answered_within(Duration::from_secs(5))

@@ -81,6 +81,7 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
         include: args.include,
         exclude: args.exclude,
         pin: args.pin,
+        group: args.group,
         pin_expires: args.pin_for.map(|span| Timestamp::now().plus(span.0)),
         bytes_per_second: args.bandwidth.map(|rate| rate.0),
     };
@@ -149,6 +150,7 @@ fn summary(report: &Report) -> Option<String> {
         format!("{} ({})", counted(report.files, "file"), size(report.bytes)),
         report.bytes - report.already_cached_bytes,
     );
+    let place = if report.group { " in the group" } else { "" };
     let some = format!("{} of {all}", report.done_files);
     Some(match (report.state, report.mode) {
         (State::Cancelled, _) => format!("cancelled after {some}; what was fetched stays cached"),
@@ -164,12 +166,12 @@ fn summary(report: &Report) -> Option<String> {
             )
         }
         (_, Mode::Follow) => format!("fetched {some} ahead of the readers"),
-        (State::Done, Mode::Check) => format!("{all} cached and checked"),
+        (State::Done, Mode::Check) => format!("{all} cached{place} and checked"),
         (State::Done, Mode::Warm) => {
             let (pinned, rate) =
                 (if report.pin { ", pinned" } else { "" }, (to_fetch as f64 / report.seconds.max(0.001)) as u64);
             format!(
-                "{all} cached{pinned} and checked; fetched {} in {:.1} s ({}/s)",
+                "{all} cached{place}{pinned} and checked; fetched {} in {:.1} s ({}/s)",
                 size(to_fetch),
                 report.seconds,
                 size(rate)

@@ -14,13 +14,18 @@ pub fn as_text(input: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input)
 }
 
-pub fn read(path: &Path) -> Result<Options, ConfigError> {
+/// A small file, with its line ends as `\n`.
+pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| as_text(file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))? as u64 > MAX_FILE_BYTES {
         return Err(ConfigError(format!("{} is over 1 MiB, too large for a config file", path.display())));
     }
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub fn read(path: &Path) -> Result<Options, ConfigError> {
+    let text = read_text(path)?;
     let mut options: Options = toml::from_str(&text).map_err(|error| {
         let line =
             error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
@@ -49,6 +54,12 @@ fn anchor_paths(options: &mut Options, folder: &Path) {
         let from_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
         from_home.map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
     };
+    let Options { group_secret_file, etcd_password_file, etcd_ca_file, etcd_cert_file, etcd_key_file, .. } = options;
+    for path in
+        [group_secret_file, etcd_password_file, etcd_ca_file, etcd_cert_file, etcd_key_file].into_iter().flatten()
+    {
+        *path = anchored(path);
+    }
     let Options { mountpoint, staging_dir, cache_dir, warm_tier_dir, disks, source, sources, .. } = options;
     let lists = cache_dir.iter_mut().chain(warm_tier_dir).flatten();
     let disks = disks.iter_mut().flatten().map(|disk| &mut disk.dir);

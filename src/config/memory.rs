@@ -11,6 +11,8 @@ pub struct MemoryPlan {
     pub downloads: u64,
     pub blocks: u64,
     pub uploads: u64,
+    /// This much for requests to peers, and as much again for answers to them.
+    pub peers: u64,
     pub names: u64,
     pub index: u64,
     pub journal: u64,
@@ -18,17 +20,19 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    pub fn new(total: u64) -> Self {
+    pub fn new(total: u64, is_in_group: bool) -> Self {
+        let peers = if is_in_group { 5 } else { 0 };
         let share = |sixty_fourths: u64| (total - BASE_BYTES) / 64 * sixty_fourths;
         Self {
             downloads: share(10),
             blocks: share(9),
             uploads: share(9),
+            peers: share(peers),
             names: share(2),
             index: share(2),
             // Small, so that its log is trimmed often: it shares a disk with the files being written.
             journal: 2 << 20,
-            max_cached_files: (share(32) / BYTES_PER_CACHED_FILE) as usize,
+            max_cached_files: (share(32 - 2 * peers) / BYTES_PER_CACHED_FILE) as usize,
         }
     }
 }

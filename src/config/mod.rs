@@ -1,6 +1,7 @@
 //! Settings: from flags, variables and a file to checked values with their defaults.
 
 mod file;
+mod group;
 mod memory;
 mod options;
 mod values;
@@ -18,6 +19,7 @@ pub use values::{Rate, Span};
 use crate::cache::{DiskSize, Eviction, MAX_DISKS, MAX_RULES, Rule, Tier, Verify};
 use crate::fuse::{MountSettings, table};
 use crate::globs::Globs;
+use crate::group::GroupSettings;
 use crate::namespace::{NamespaceSettings, is_valid_name};
 use crate::paths;
 use crate::read::ReadSettings;
@@ -50,6 +52,12 @@ fn check(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(ConfigError(complaint())) }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Mount,
+    CacheNode,
+}
+
 pub struct SourceSettings {
     pub name: String,
     pub store: StoreSettings,
@@ -71,11 +79,19 @@ pub struct Settings {
     pub eviction: Eviction,
     pub verify: Verify,
     pub warm: Vec<String>,
-    pub mount: MountSettings,
+    /// `None` for a cache node.
+    pub mount: Option<MountSettings>,
+    pub group: Option<GroupSettings>,
     pub namespace: NamespaceSettings,
     pub read: ReadSettings,
     pub write: WriteSettings,
     pub vfs: VfsSettings,
+}
+
+impl Settings {
+    pub fn cache_dir(&self) -> &Path {
+        &self.disks[0].0
+    }
 }
 
 fn resolved(path: &Path) -> Result<PathBuf> {
@@ -103,7 +119,7 @@ impl Options {
         check((memory::LEAST_MEMORY_BYTES..=1 << 40).contains(&bytes), || {
             "--memory must be between 128MiB and 1TiB".into()
         })?;
-        Ok(MemoryPlan::new(bytes))
+        Ok(MemoryPlan::new(bytes, self.is_in_group()))
     }
 
     fn source_settings(&self, source: SourceOptions) -> Result<SourceSettings> {
@@ -188,8 +204,15 @@ impl Options {
         rules.map(rule).collect()
     }
 
-    pub fn settings(self) -> Result<Settings> {
+    pub fn settings(mut self, role: Role) -> Result<Settings> {
+        if role == Role::CacheNode {
+            check(self.cache_dir.is_some() || self.disks.is_some(), || "a cache node needs --cache-dir".into())?;
+            // Nothing can lie in it, so it passes every check on a mount point.
+            (self.mountpoint, self.read_only) = (Some("/dev/null/none".into()), Some(true));
+        }
         let (sources, memory) = (self.sources()?, self.memory()?);
+        let group =
+            (self.is_in_group() || role == Role::CacheNode).then(|| self.group_settings(&memory)).transpose()?;
         let mountpoint =
             resolved(self.mountpoint.as_deref().ok_or_else(|| ConfigError("no mount point was given".into()))?)?;
         let disks = self.disks(&mountpoint)?;
@@ -225,6 +248,7 @@ impl Options {
                 prefetch: self.prefetch != Some(Prefetch::Off),
                 request_memory_bytes: memory.downloads,
                 block_memory_bytes: memory.blocks,
+                peer_memory_bytes: memory.peers,
             },
             write: WriteSettings {
                 fsync: self.fsync.unwrap_or(Durability::Store),
@@ -241,14 +265,15 @@ impl Options {
                 file_mode: self.file_mode.map_or(0o644, |mode| mode.0),
                 folder_mode: self.dir_mode.map_or(0o755, |mode| mode.0),
             },
-            mount: MountSettings {
+            mount: (role == Role::Mount).then(|| MountSettings {
                 cache_dir: disks[0].0.clone(),
                 read_only: sources.iter().all(|source| source.read_only),
                 allow_other: self.allow_other.unwrap_or(false),
                 mountpoint,
                 data_dirs,
                 passthrough,
-            },
+            }),
+            group,
             log_level,
             memory,
             sources,

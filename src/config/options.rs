@@ -157,6 +157,54 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", help_heading = "Writes")]
     pub live_log_interval: Option<Span>,
 
+    /// The secret that every node shares; `tierfs secret FILE` makes one
+    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
+    pub group_secret_file: Option<PathBuf>,
+    /// Other nodes: addresses, or a DNS name that stands for several
+    #[arg(long, value_name = "ADDR,...", help_heading = "Cache group")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub peers: Option<Vec<String>>,
+    /// Find the other nodes through etcd
+    #[arg(long, value_name = "URL,...", help_heading = "Cache group")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub etcd: Option<Vec<String>>,
+    /// Keeps groups apart that share a secret or an etcd [default: default]
+    #[arg(long, value_name = "NAME", help_heading = "Cache group")]
+    pub group: Option<String>,
+    /// Where peers connect [default: 0.0.0.0:7420]
+    #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
+    pub listen: Option<String>,
+    /// The address that peers should use, such as one on a storage network
+    #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
+    pub advertise: Option<String>,
+    /// How many nodes own each stripe [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Cache group")]
+    pub replicas: Option<usize>,
+    /// Read from the group, and own no stripes
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Cache group")]
+    pub consumer: Option<bool>,
+    /// How long a peer may be silent before a read goes elsewhere [default: 750ms]
+    #[arg(long, value_name = "DURATION", help_heading = "Cache group")]
+    pub peer_timeout: Option<Span>,
+    /// How long an absent node keeps its stripes [default: 5m]
+    #[arg(long, value_name = "DURATION", help_heading = "Cache group")]
+    pub peer_grace: Option<Span>,
+    /// For an etcd with authentication
+    #[arg(long, value_name = "NAME", help_heading = "Cache group")]
+    pub etcd_user: Option<String>,
+    /// That user's password
+    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
+    pub etcd_password_file: Option<PathBuf>,
+    /// The authority that signed etcd's certificate, as PEM
+    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
+    pub etcd_ca_file: Option<PathBuf>,
+    /// A client certificate for etcd, as PEM
+    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
+    pub etcd_cert_file: Option<PathBuf>,
+    /// Its key, if that is in another file
+    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
+    pub etcd_key_file: Option<PathBuf>,
+
     #[arg(skip)]
     pub sources: Option<Vec<SourceOptions>>,
     #[arg(skip)]
@@ -224,6 +272,8 @@ impl Options {
             store_timeout download_limit upload_limit cache_dir cache_size warm_tier_dir warm_tier_size eviction
             prefetch verify passthrough warm read_only allow_other uid gid file_mode dir_mode metadata_ttl negative_ttl
             attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
+            group_secret_file peers etcd group listen advertise replicas consumer peer_timeout peer_grace etcd_user
+            etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file
         }
     }
 }

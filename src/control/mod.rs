@@ -13,7 +13,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use protocol::{END_OF_LIST, Envelope, Request, VERSION};
 
-const SOCKET: &str = "control.sock";
+pub const SOCKET: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
 
 type Answer<T> = Result<T, String>;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::DiskReport;
+use crate::group::wire::TreeAction;
 use crate::jobs::{JobId, Report, Spec};
 use crate::write::Pending;
 
@@ -44,6 +45,15 @@ pub enum Request {
     Refresh(String),
     Retry(String),
     Discard(String),
+    /// Answered with each node's answer to the request of the same name.
+    InGroup {
+        action: TreeAction,
+        path: String,
+    },
+    /// Answered with a `GroupStatus`.
+    GroupStatus,
+    /// Takes a member's address or id, and is answered with a count.
+    Release(String),
     /// Answered with a `Backlog`: all that is pending, and what is left after trying.
     Uploads(String),
     Sync(String),
@@ -60,6 +70,7 @@ pub struct Backlog {
     pub pending_uploads: u64,
     pub pending_upload_bytes: u64,
     pub failed_uploads: u64,
+    pub held_uploads: u64,
     pub conflicts: u64,
     pub interrupted_uploads: u64,
     pub scratch_bytes: u64,
@@ -102,7 +113,67 @@ pub struct Status {
     pub sources: Vec<SourceStatus>,
     pub disks: Vec<DiskReport>,
     pub running_jobs: Vec<Report>,
+    pub group: Option<GroupSummary>,
     pub counters: BTreeMap<String, u64>,
     pub version: String,
     pub pid: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GroupSummary {
+    pub name: String,
+    pub replicas: usize,
+    /// With this one.
+    pub members: usize,
+    pub unreachable: usize,
+    pub bypassed: usize,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GroupStatus {
+    #[serde(flatten)]
+    pub summary: GroupSummary,
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Up,
+    /// It has sent a damaged block within the last minute.
+    Bypassed,
+    Unreachable,
+    Left,
+}
+
+/// A member as the node that was asked sees it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub id: String,
+    pub host: String,
+    pub address: String,
+    pub is_self: bool,
+    pub health: Health,
+    pub reason: Option<String>,
+    pub weight_bytes: u64,
+    pub damaged_blocks_sent: u64,
+    pub latency_micros: Option<u64>,
+    pub slowest: bool,
+    pub report: Option<NodeReport>,
+}
+
+/// What a member says of itself.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    pub version: String,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    pub failed_disks: usize,
+    pub hit_rate: Option<f64>,
+    pub downloaded_bytes: u64,
+    pub sent_bytes: u64,
+    pub pending_uploads: u64,
+    pub pending_upload_bytes: u64,
 }

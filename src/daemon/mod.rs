@@ -1,6 +1,8 @@
 //! Wiring, start and stop.
 
 mod logs;
+mod members;
+mod peers;
 mod process;
 mod requests;
 mod status;
@@ -11,7 +13,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use futures_util::future::try_join_all;
+use futures_util::future::{OptionFuture, try_join_all};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -24,6 +26,8 @@ use crate::catalog::Catalog;
 use crate::config::{Settings, SourceSettings};
 use crate::control::{self, Call};
 use crate::fuse::{self, MountSettings, table};
+use crate::group::Group;
+use crate::group::wire::Root;
 use crate::jobs::{Jobs, Spec};
 use crate::namespace::{Expired, Namespace, Source};
 use crate::read::Reader;
@@ -37,7 +41,9 @@ const UPKEEP_OTHERWISE: Duration = Duration::from_millis(250);
 const IDLE_AFTER: Duration = Duration::from_secs(5);
 
 struct Daemon {
+    /// For a cache node, its cache folder.
     mountpoint: PathBuf,
+    group: Option<Arc<Group>>,
     catalogs: [Arc<Catalog>; 2],
     cache: Arc<Cache>,
     namespace: Arc<Namespace>,
@@ -61,12 +67,14 @@ pub fn run(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> a
 }
 
 async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
+    let cache_dir = settings.cache_dir().to_owned();
     let (daemon, mount, expirations) = Daemon::assemble(settings, logs_to_file).await?;
-    let (cache_dir, control) =
-        (mount.cache_dir.clone(), control::listen(&mount.cache_dir).context("cannot make the control socket")?);
+    let control = control::listen(&cache_dir).context("cannot make the control socket")?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    let unmounted = fuse::mount(mount, daemon.vfs.clone(), expirations)?;
+    let unmounted = mount.map(|mount| fuse::mount(mount, daemon.vfs.clone(), expirations)).transpose()?;
+    daemon.vfs.passthrough.get_or_init(|| Err("a cache node has no mount".into()));
+    daemon.join_group().await;
     tokio::spawn(daemon.clone().serve_control(control));
     let keeper = daemon.clone();
     std::thread::spawn(move || keeper.keep_house());
@@ -74,7 +82,7 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
     on_ready();
 
     tokio::select! {
-        outcome = unmounted => tracing::info!(?outcome, "unmounted"),
+        Some(outcome) = OptionFuture::from(unmounted) => tracing::info!(?outcome, "unmounted"),
         () = signalled() => tracing::info!("stopping on a signal; a second one skips the drain"),
         () = daemon.stop_now.cancelled() => {}
     }
@@ -113,15 +121,16 @@ impl Daemon {
     async fn assemble(
         settings: Settings,
         logs_to_file: bool,
-    ) -> anyhow::Result<(Arc<Self>, MountSettings, Receiver<Expired>)> {
+    ) -> anyhow::Result<(Arc<Self>, Option<MountSettings>, Receiver<Expired>)> {
+        let cache_dir = settings.cache_dir().to_owned();
         let Settings { mount, memory, .. } = settings;
-        fuse::prepare(&mount.mountpoint)?;
+        mount.iter().try_for_each(|mount| fuse::prepare(&mount.mountpoint))?;
         let claim = |(dir, tier, size): &(PathBuf, _, _)| {
             anyhow::Ok((OwnedFolder::claim(dir).context("the cache folder")?, *tier, *size))
         };
         let disks = settings.disks.iter().map(claim).collect::<anyhow::Result<Vec<_>>>()?;
         let staging = OwnedFolder::claim(&settings.staging_dir).context("the staging folder")?;
-        logs::start(&settings.log_level, logs_to_file.then_some(&mount.cache_dir)).context("cannot open the log")?;
+        logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
         let [download, upload] =
             [settings.download_limit, settings.upload_limit].map(|rate| Arc::new(RateLimit::new(rate)));
         let sources = connect(settings.sources, Limits { download, upload }).await?;
@@ -130,8 +139,8 @@ impl Daemon {
         let journal = Journal::open(staging, memory.journal)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
         let (journal_catalog, index) =
-            (journal.catalog.clone(), Arc::new(Catalog::open_index(&mount.cache_dir.join("index"), memory.index)?));
-        let rules = rules_by_address(settings.rules, &sources)?;
+            (journal.catalog.clone(), Arc::new(Catalog::open_index(&cache_dir.join("index"), memory.index)?));
+        let (rules, folder_id) = (rules_by_address(settings.rules, &sources)?, disks[0].0.id);
         let cache_settings = CacheSettings {
             disks,
             rules,
@@ -140,18 +149,32 @@ impl Daemon {
             max_files: memory.max_cached_files,
         };
         let cache = Cache::open(cache_settings, index.clone(), Arc::new(Pins::load(journal_catalog.clone())?));
+        let roots = sources.iter().map(|it| Root { address: it.store.address(""), writable: !it.read_only }).collect();
+        let group = settings
+            .group
+            .map(|group| Group::new(group, folder_id, cache.limit_bytes(), roots, journal_catalog.clone()));
+        let group = OptionFuture::from(group).await.transpose()?;
         let (expire, expirations) = std::sync::mpsc::channel();
-        let namespace = Namespace::new(settings.namespace, sources, index.clone(), cache.clone(), expire);
-        let reader = Reader::new(settings.read, cache.clone(), namespace.clone());
-        let writer = Writer::start(settings.write, journal, namespace.clone(), cache.clone(), reader.clone())?;
-        let jobs =
-            Jobs::start(namespace.clone(), cache.clone(), reader.clone(), journal_catalog.clone(), lists_folder)?;
+        let namespace =
+            Namespace::new(settings.namespace, sources, index.clone(), cache.clone(), group.clone(), expire);
+        let reader = Reader::new(settings.read, cache.clone(), namespace.clone(), group.clone());
+        let writer =
+            Writer::start(settings.write, journal, namespace.clone(), cache.clone(), reader.clone(), group.clone())?;
+        let jobs = Jobs::start(
+            namespace.clone(),
+            cache.clone(),
+            reader.clone(),
+            group.clone(),
+            journal_catalog.clone(),
+            lists_folder,
+        )?;
         let is_resuming = jobs.reports().iter().any(|job| !job.state.has_ended() && job.paths == settings.warm);
         if !settings.warm.is_empty() && !is_resuming {
             jobs.submit(Spec { paths: settings.warm, ..Spec::default() }, None)?;
         }
         let daemon = Self {
-            mountpoint: mount.mountpoint.clone(),
+            mountpoint: mount.as_ref().map_or(cache_dir, |mount| mount.mountpoint.clone()),
+            group,
             catalogs: [index, journal_catalog],
             vfs: Vfs::new(settings.vfs, namespace.clone(), reader.clone(), writer.clone()),
             stop_now: CancellationToken::new(),
@@ -170,10 +193,15 @@ impl Daemon {
         loop {
             std::thread::sleep(if self.writer.is_idle() { UPKEEP_OTHERWISE } else { UPKEEP_WHILE_WRITING });
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
+            self.jobs.drop_abandoned_shares();
             let moved = self.over_stores(|store| {
                 store.traffic.downloaded_bytes.get() + store.traffic.uploaded_bytes.get() + store.traffic.lists.get()
             });
-            if std::mem::replace(&mut activity, moved + self.reader.stats.daemon_reads.get()) != activity {
+            if std::mem::replace(
+                &mut activity,
+                moved + self.reader.stats.daemon_reads.get() + self.reader.stats.hits.get(),
+            ) != activity
+            {
                 active_at = Some(Instant::now());
             } else if active_at.is_some_and(|at| at.elapsed() > IDLE_AFTER) {
                 self.reader.release_memory();
@@ -189,6 +217,9 @@ impl Daemon {
             tracing::warn!(path = pending.path, state = ?pending.state, reason = pending.reason, "left for the next mount");
         }
         self.writer.stop();
+        if let Some(group) = &self.group {
+            group.leave(left.pending_uploads == 0).await;
+        }
         self.cache.close();
         self.catalogs.iter().for_each(|catalog| catalog.close());
         let calls = std::mem::take(&mut *self.awaiting_exit.lock());

@@ -13,6 +13,7 @@ use super::status::backlog;
 use crate::cache::Evicted;
 use crate::control::Call;
 use crate::control::protocol::{Backlog, Request};
+use crate::group::wire::TreeAction;
 use crate::jobs::Spec;
 use crate::namespace::Place;
 use crate::paths;
@@ -68,16 +69,12 @@ impl Daemon {
             Request::WaitForJob { id, millis } => json!(self.jobs.wait(id, Duration::from_millis(millis)).await?),
             Request::CancelJob(id) => json!(self.jobs.cancel(id).await?),
             Request::Jobs => json!(self.jobs.reports()),
-            Request::Evict(path) => json!(block_in_place(|| self.evict(&path))?),
-            Request::Unpin(path) => json!(block_in_place(|| self.unpin(&path))?),
-            Request::Refresh(path) => {
-                let mut folders = 0;
-                for place in self.places(&path)? {
-                    folders += self.namespace.refresh(&place).await?;
-                }
-                self.namespace.kernel_caught_up().await;
-                json!(folders)
-            }
+            Request::Evict(path) => self.act_on(&self.places(&path)?, TreeAction::Evict).await?,
+            Request::Unpin(path) => self.act_on(&self.places(&path)?, TreeAction::Unpin).await?,
+            Request::Refresh(path) => self.act_on(&self.places(&path)?, TreeAction::Refresh).await?,
+            Request::InGroup { action, path } => json!(self.act_in_group(&self.places(&path)?, action).await?),
+            Request::GroupStatus => json!(self.group_status().await?),
+            Request::Release(member) => json!(self.group()?.release(&member).await?),
             Request::Retry(path) => {
                 json!(self.places(&path)?.iter().map(|place| self.writer.retry(place)).sum::<Result<usize, _>>()?)
             }
@@ -106,21 +103,24 @@ impl Daemon {
         Ok(json!(submitted?))
     }
 
-    fn evict(&self, path: &str) -> anyhow::Result<Evicted> {
-        let mut evicted = Evicted::default();
-        for place in self.places(path)? {
-            self.cache.evict_tree(&place.address(), &mut evicted)?;
+    pub(super) async fn act_on(&self, places: &[Place], action: TreeAction) -> anyhow::Result<Value> {
+        let (mut evicted, mut count) = (Evicted::default(), 0);
+        for place in places {
+            let address = place.address();
+            match action {
+                TreeAction::Evict => block_in_place(|| self.cache.evict_tree(&address, &mut evicted))?,
+                TreeAction::Refresh => count += self.namespace.refresh(place).await?,
+                TreeAction::Unpin => {
+                    count +=
+                        block_in_place(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
+                    ensure!(!self.cache.pins.freezes(&address), "a folder above it is pinned; unpin that instead");
+                }
+            }
         }
-        Ok(evicted)
-    }
-
-    fn unpin(&self, path: &str) -> anyhow::Result<usize> {
-        let mut removed = 0;
-        for address in self.places(path)?.iter().map(Place::address) {
-            removed += self.cache.unpin_where(|tree, _| paths::is_within(tree, &address))?;
-            ensure!(!self.cache.pins.freezes(&address), "a folder above it is pinned; unpin that instead");
+        if matches!(action, TreeAction::Refresh) {
+            self.namespace.kernel_caught_up().await;
         }
-        Ok(removed)
+        Ok(if matches!(action, TreeAction::Evict) { json!(evicted) } else { json!(count) })
     }
 
     /// Returns what could not be sent.

@@ -21,6 +21,7 @@ pub fn backlog(mut uploads: Vec<Pending>, max_listed: usize) -> Backlog {
         pending_uploads: uploads.len() as u64 - count(&[Standing::Scratch]),
         pending_upload_bytes: bytes(false),
         failed_uploads: count(&[Standing::Failed, Standing::Retrying]),
+        held_uploads: count(&[Standing::Held]),
         conflicts: count(&[Standing::Conflict]),
         interrupted_uploads: count(&[Standing::Interrupted]),
         scratch_bytes: bytes(true),
@@ -56,6 +57,7 @@ impl Daemon {
             sources: self.namespace.sources.iter().map(source).collect(),
             disks: self.cache.disk_reports(),
             running_jobs: self.jobs.reports().into_iter().filter(|job| !job.state.has_ended()).collect(),
+            group: self.group.as_deref().map(super::members::summary),
             counters: self.counters(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -84,6 +86,10 @@ impl Daemon {
                         .ok_or("no such file or folder")?,
                 };
                 self.count(place, &named, &mut tree);
+                if named.entry.kind == Kind::Folder && patience.is_zero() {
+                    tree.complete = false;
+                    continue;
+                }
                 let mut walk =
                     (named.entry.kind == Kind::Folder).then(|| self.namespace.walk(place.clone(), Timestamp::LONG_AGO));
                 while let Some(walk) = &mut walk
@@ -137,6 +143,8 @@ impl Daemon {
             ("passthrough_opens", vfs.passthrough_opens.get()),
             ("daemon_opens", vfs.daemon_opens.get()),
             ("daemon_reads", reader.daemon_reads.get()),
+            ("cache_hits", reader.hits.get()),
+            ("cache_misses", reader.misses.get()),
             ("store_waits", reader.waits.get()),
             ("store_wait_micros", reader.waited_micros.get()),
             ("prefetched_bytes", cache.prefetched_bytes.get()),
@@ -156,6 +164,16 @@ impl Daemon {
             ("inodes", self.namespace.inodes.count() as u64),
             ("resident_bytes", process::resident_bytes()),
         ];
-        counters.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        let of_group = self.group.iter().map(|group| &group.stats).flat_map(|group| {
+            [
+                ("peer_received_bytes", group.received_bytes.get()),
+                ("peer_sent_bytes", group.sent_bytes.get()),
+                ("peer_failed_fetches", group.failed_fetches.get()),
+                ("peer_damaged_blocks", group.damaged_blocks.get()),
+                ("peer_refusals", group.refusals.get()),
+                ("peer_listing_pages", group.shared_pages.get()),
+            ]
+        });
+        counters.into_iter().chain(of_group).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }

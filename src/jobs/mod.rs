@@ -4,6 +4,8 @@ mod follow;
 mod list;
 mod report;
 mod select;
+mod share;
+mod spread;
 mod warm;
 mod window;
 
@@ -22,6 +24,7 @@ pub use report::{JobId, Mode, Report, Spec, State};
 use crate::cache::Cache;
 use crate::catalog::{Batch, Catalog, CatalogError, Table, TableId};
 use crate::counter::Counter;
+use crate::group::Group;
 use crate::namespace::Namespace;
 use crate::read::Reader;
 
@@ -83,13 +86,15 @@ pub struct Jobs {
     namespace: Arc<Namespace>,
     cache: Arc<Cache>,
     reader: Arc<Reader>,
+    group: Option<Arc<Group>>,
+    shares: share::Sessions,
     journal: Arc<Catalog>,
     lists_folder: PathBuf,
     jobs: Mutex<BTreeMap<JobId, Arc<Job>>>,
 }
 
 fn blank_report(id: JobId, spec: &Spec) -> Report {
-    Report { id, mode: spec.mode, paths: spec.paths.clone(), pin: spec.pin, ..Report::default() }
+    Report { id, mode: spec.mode, paths: spec.paths.clone(), pin: spec.pin, group: spec.group, ..Report::default() }
 }
 
 impl Jobs {
@@ -98,11 +103,21 @@ impl Jobs {
         namespace: Arc<Namespace>,
         cache: Arc<Cache>,
         reader: Arc<Reader>,
+        group: Option<Arc<Group>>,
         journal: Arc<Catalog>,
         lists_folder: PathBuf,
     ) -> Result<Arc<Self>, JobError> {
         std::fs::create_dir_all(&lists_folder)?;
-        let jobs = Arc::new(Self { namespace, cache, reader, journal, lists_folder, jobs: Mutex::default() });
+        let jobs = Arc::new(Self {
+            namespace,
+            cache,
+            reader,
+            group,
+            shares: Default::default(),
+            journal,
+            lists_folder,
+            jobs: Mutex::default(),
+        });
         let mut wanted_lists = Vec::new();
         for (_, json) in jobs.journal.rows(&JOBS, b"")? {
             let Ok((spec, report)) = serde_json::from_str::<(Spec, Report)>(&json) else { continue };
@@ -159,8 +174,16 @@ impl Jobs {
     }
 
     async fn run(self: Arc<Self>, job: Arc<Job>) {
-        let work =
-            async { if job.spec.mode == Mode::Follow { self.follow(&job).await } else { self.warm(&job).await } };
+        let work = async {
+            if let Some(group) = &self.group {
+                group.joined().await;
+            }
+            match job.spec.mode {
+                Mode::Follow => self.follow(&job).await,
+                _ if job.spec.group => self.warm_group(&job).await,
+                _ => self.warm(&job).await,
+            }
+        };
         let outcome = job.cancelled.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await;
         let mut report = job.report();
         if report.state == State::Running && job.spec.mode != Mode::Follow && matches!(outcome, Some(Ok(Err(_)))) {

@@ -31,6 +31,7 @@ pub struct Spec {
     pub pin: bool,
     pub pin_expires: Option<Timestamp>,
     pub bytes_per_second: Option<u64>,
+    pub group: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +69,7 @@ pub struct Report {
     pub mode: Mode,
     pub paths: Vec<String>,
     pub pin: bool,
+    pub group: bool,
     pub state: State,
     pub files: u64,
     pub bytes: u64,

@@ -9,10 +9,12 @@ use tokio::task::{JoinSet, block_in_place};
 use super::report::{Mode, State};
 use super::select::{Selected, Wanted};
 use super::{Job, Jobs};
-use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Pin, footprint};
+use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Holding, Pin, footprint};
 use crate::clock::Timestamp;
 use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
 use crate::store::{RateLimit, StoreError};
+
+pub const NOT_TAKEN: &str = "the cache did not take it (a quota, a priority, open files, or a failing disk)";
 
 #[derive(Default)]
 struct Plan {
@@ -22,6 +24,29 @@ struct Plan {
 }
 
 impl Job {
+    /// Whole trees are pinned, unless globs pick among their files.
+    pub(super) fn note_pin(
+        &self,
+        selected: &Selected,
+        addresses: &mut Vec<String>,
+        limit: usize,
+    ) -> Result<(), String> {
+        let pins_each_file = !(self.spec.include.is_empty() && self.spec.exclude.is_empty());
+        let address = match selected {
+            Selected::Root(place) if self.spec.pin && !pins_each_file => place.address(),
+            Selected::File(wanted) if self.spec.pin && pins_each_file => wanted.object.address(),
+            _ => return Ok(()),
+        };
+        if addresses.last() != Some(&address) {
+            addresses.push(address);
+        }
+        if addresses.len() > limit {
+            Err(format!("more than {limit} paths to pin; pin their folders instead"))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn errand(&self, priority: Priority) -> Errand {
         let limit = self.spec.bytes_per_second.map(|rate| Arc::new(RateLimit::new(Some(rate))));
         Errand { limit, progress: Some(self.done_bytes.clone()), ..Errand::new(priority, Admission::Required) }
@@ -47,7 +72,8 @@ impl Jobs {
             });
         }
         if job.spec.pin && mode != Mode::DryRun {
-            let pin = Pin { expires: job.spec.pin_expires, holds_data: mode == Mode::Warm };
+            let holds = if mode == Mode::Warm { Holding::All } else { Holding::Nothing };
+            let pin = Pin { expires: job.spec.pin_expires, holds };
             block_in_place(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
         }
         if matches!(mode, Mode::Warm | Mode::Check) {
@@ -58,23 +84,17 @@ impl Jobs {
     }
 
     async fn plan(&self, job: &Arc<Job>, asked: Timestamp) -> Result<Plan, String> {
-        let (mut selection, mut plan, spec) = (self.select(job, asked)?, Plan::default(), &job.spec);
-        let pins_each_file = !(spec.include.is_empty() && spec.exclude.is_empty());
+        let (mut selection, mut plan) = (self.select(job, asked)?, Plan::default());
         let (mut available, mut needed_by_rule) = (self.cache.unpinned_capacity(), HashMap::<_, u64>::new());
         while let Some(selected) = selection.items.recv().await {
             let has_room = plan.files.len() <= self.cache.max_files;
-            let may_pin = spec.pin && plan.addresses_to_pin.len() <= self.cache.max_files;
+            job.note_pin(&selected, &mut plan.addresses_to_pin, self.cache.max_files)?;
             let object = match selected {
                 Selected::Problem(problem) => {
                     job.report.lock().note(problem);
                     continue;
                 }
-                Selected::Root(place) => {
-                    let is_repeat = |address: &String| plan.addresses_to_pin.last() == Some(address);
-                    plan.addresses_to_pin
-                        .extend(Some(place.address()).filter(|it| may_pin && !pins_each_file && !is_repeat(it)));
-                    continue;
-                }
+                Selected::Root(_) => continue,
                 Selected::File(wanted) => wanted.object,
             };
             let (key, size) = (CacheKey::of(&object), object.version.size);
@@ -82,7 +102,7 @@ impl Jobs {
                 continue;
             }
             plan.files.extend(has_room.then_some((key, true)));
-            plan.addresses_to_pin.extend((may_pin && pins_each_file).then(|| object.address()));
+
             let (cached, pinned) = self.cache.residence(key).map_or((0, false), |it| (it.bytes, it.pinned));
             available += if pinned { footprint(cached) } else { 0 };
             if let Some(rule) = self.cache.quota_over(&object) {
@@ -93,9 +113,6 @@ impl Jobs {
             report.already_cached_bytes += cached;
             report.needed_bytes = report.needed_bytes.saturating_add(footprint(size));
             report.requests += (size - cached).div_ceil(MAX_RUN_BLOCKS * BLOCK_BYTES);
-        }
-        if plan.addresses_to_pin.len() > self.cache.max_files {
-            return Err(format!("more than {} paths to pin; pin their folders instead", self.cache.max_files));
         }
         selection.finish().await?;
         let mut report = job.report.lock();
@@ -174,7 +191,7 @@ impl Jobs {
                     return Ok(claim);
                 }
                 Ok(false) if file.hold.is_cacheable() => {
-                    break "the cache did not take it (a quota, a priority, open files, or a failing disk)".into();
+                    break NOT_TAKEN.into();
                 }
                 Ok(false) => break "a rule says never to cache it".into(),
                 Err(error @ (StoreError::Changed | StoreError::NotFound)) if std::mem::take(&mut may_look_again) => {

@@ -91,7 +91,7 @@ impl FolderReader {
     }
 
     fn list_directly(&mut self) {
-        self.basis = Basis::Direct(Box::new(Pages::new(self.folder.clone(), Timestamp::now())), BTreeMap::new());
+        self.basis = Basis::Direct(Box::new(Pages::new(self.folder.clone(), Timestamp::now(), None)), BTreeMap::new());
     }
 
     /// Waits until names after `self.after` are known. Returns how far, and until when they hold.
@@ -113,7 +113,7 @@ impl FolderReader {
                     let has_fallback = namespace.records.listing(&self.folder).is_some();
                     let waiting = run.past(&self.after, PAGES_AHEAD_OF_READER);
                     match namespace.unless_store_is_slow(&self.folder, has_fallback, waiting).await {
-                        Some(Progress::To(to)) => return Ok((to, run.started.plus(ttl))),
+                        Some(Progress::To(to)) => return Ok((to, run.started().plus(ttl))),
                         Some(Progress::Failed(error)) if !has_fallback => return Err(error),
                         Some(Progress::Failed(_)) | None => {
                             self.basis = Basis::Records { expires: namespace.stale_expiry() }

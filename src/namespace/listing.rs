@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
 
 use super::Namespace;
 use super::entry::{Entry, Place};
-use super::names::{END, Merger};
+use super::names::{END, Found, Merger};
 use super::records::{Listing, Row, tree_key};
 use crate::clock::Timestamp;
+use crate::group::Peer;
 use crate::paths;
 use crate::store::{PageToken, StoreError};
 
@@ -26,24 +27,45 @@ pub struct Pages {
     token: Option<PageToken>,
     merger: Merger,
     count: u64,
+    /// The peer that is asked instead of the store.
+    lister: Option<Arc<Peer>>,
+    /// When that peer's own listing ended.
+    ended: Option<Timestamp>,
 }
 
 impl Pages {
-    pub fn new(folder: Place, started: Timestamp) -> Self {
-        Self { folder, started, token: None, merger: Merger::default(), count: 0 }
+    pub fn new(folder: Place, started: Timestamp, lister: Option<Arc<Peer>>) -> Self {
+        Self { folder, started, token: None, merger: Merger::default(), count: 0, lister, ended: None }
     }
 
     pub fn settled_to(&self) -> &str {
         &self.merger.settled_to
     }
 
+    /// The position that the next page starts after, and its names.
+    async fn fetch(&mut self, namespace: &Namespace) -> Result<(String, Vec<Found>), StoreError> {
+        let after = self.merger.settled_to.clone();
+        if let Some(peer) = &self.lister {
+            let asked = Timestamp::now();
+            if let Some((page, found)) = namespace.page_from_peer(peer, &self.folder, &after).await {
+                self.started = self.started.min(asked.minus(page.began_ago));
+                self.ended = self.ended.into_iter().chain([asked.minus(page.ended_ago)]).min();
+                (self.merger.settled_to, self.merger.skipped) = (page.to, page.skipped);
+                return Ok((after, found));
+            }
+            *self = Self::new(self.folder.clone(), self.started, None);
+        }
+        let (after, prefix) = (self.merger.settled_to.clone(), paths::as_folder(&self.folder.path));
+        let page = self.folder.source.store.list(&prefix, self.token.as_ref(), None).await?;
+        let found = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
+        self.token = page.next;
+        Ok((after, found))
+    }
+
     /// The newly settled rows, and whether they were saved.
     pub async fn next(&mut self, namespace: &Namespace) -> Result<(BTreeMap<String, Row>, bool), StoreError> {
-        let prefix = paths::as_folder(&self.folder.path);
-        let page = self.folder.source.store.list(&prefix, self.token.as_ref(), None).await?;
-        let after = self.merger.settled_to.clone();
-        let found = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
-        (self.token, self.count) = (page.next, self.count + 1);
+        let (after, found) = self.fetch(namespace).await?;
+        self.count += 1;
         let (mut replaced, is_frozen) = (Vec::new(), |place: &Place, entry: &Entry| namespace.must_keep(place, entry));
         let span = (after.as_str(), self.settled_to());
         let merged = namespace.records.merge(&self.folder, span, &found, self.started, is_frozen, &mut replaced);
@@ -66,13 +88,18 @@ pub struct Run {
     pub folder: Place,
     /// Names that it had recorded may have been dropped since.
     pub spoiled: AtomicBool,
-    pub started: Timestamp,
+    started: AtomicI64,
     pub progress: watch::Receiver<Progress>,
     /// Each page costs one permit, so a huge folder is listed only as far as there is demand.
     credit: Semaphore,
 }
 
 impl Run {
+    /// It moves back if the names come from a peer's earlier listing.
+    pub fn started(&self) -> Timestamp {
+        Timestamp(self.started.load(Relaxed))
+    }
+
     /// Lets it get `pages` ahead of where it is.
     pub fn allow(&self, pages: usize) {
         self.credit.add_permits(pages.saturating_sub(self.credit.available_permits()));
@@ -115,6 +142,10 @@ impl Namespace {
 
     /// Starts listing a folder, or joins the listing under way.
     pub(super) fn list(self: &Arc<Self>, folder: &Place, pages: usize) -> Arc<Run> {
+        self.list_from(folder, pages, self.lister_of(folder))
+    }
+
+    pub(super) fn list_from(self: &Arc<Self>, folder: &Place, pages: usize, lister: Option<Arc<Peer>>) -> Arc<Run> {
         let (key, mut runs) = (tree_key(folder), self.runs.lock());
         if let Some(run) = runs.get(&key) {
             run.allow(pages);
@@ -124,24 +155,29 @@ impl Namespace {
         let run = Arc::new(Run {
             folder: folder.clone(),
             spoiled: false.into(),
-            started: Timestamp::now(),
+            started: Timestamp::now().0.into(),
             progress: receiver,
             credit: Semaphore::new(pages),
         });
         runs.insert(key.clone(), run.clone());
         drop(runs);
         self.misses.invalidate(&key);
-        let (registration, folder, own_run) = (Registration(self.clone(), key), folder.clone(), run.clone());
+        let (registration, own_run) = (Registration(self.clone(), key), run.clone());
         tokio::spawn(async move {
-            let end = registration.0.run_listing(folder, &own_run, &progress).await;
+            let end = registration.0.run_listing(&own_run, lister, &progress).await;
             drop(registration);
             progress.send_replace(end);
         });
         run
     }
 
-    async fn run_listing(self: &Arc<Self>, folder: Place, run: &Run, progress: &watch::Sender<Progress>) -> Progress {
-        let mut pages = Pages::new(folder.clone(), run.started);
+    async fn run_listing(
+        self: &Arc<Self>,
+        run: &Run,
+        lister: Option<Arc<Peer>>,
+        progress: &watch::Sender<Progress>,
+    ) -> Progress {
+        let (folder, mut pages) = (&run.folder, Pages::new(run.folder.clone(), run.started(), lister));
         let pause = self.settings.metadata_ttl.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         while pages.settled_to() != END {
             progress.send_replace(Progress::To(pages.settled_to().to_owned()));
@@ -149,8 +185,10 @@ impl Namespace {
                 return Progress::Abandoned;
             };
             permit.forget();
-            match pages.next(self).await {
-                Ok((rows, true)) => self.note_listed_ahead(&folder, &rows),
+            let outcome = pages.next(self).await;
+            run.started.store(pages.started.0, Relaxed);
+            match outcome {
+                Ok((rows, true)) => self.note_listed_ahead(folder, &rows),
                 Ok((_, false)) => return Progress::Unsaved,
                 Err(error) => {
                     tracing::warn!(folder = folder.in_mount(), %error, "cannot list");
@@ -159,12 +197,12 @@ impl Namespace {
             }
         }
         let listing = Listing {
-            started: run.started,
-            finished: Timestamp::now(),
+            started: pages.started,
+            finished: pages.ended.unwrap_or_else(Timestamp::now),
             pages: pages.count,
             skipped: pages.merger.skipped,
         };
-        match self.records.put_listing(&folder, listing, &run.spoiled) {
+        match self.records.put_listing(folder, listing, &run.spoiled) {
             Ok(true) => Progress::To(END.into()),
             Ok(false) => Progress::Abandoned,
             Err(_) => Progress::Unsaved,

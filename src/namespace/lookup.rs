@@ -42,7 +42,7 @@ impl Answer {
 
 impl Namespace {
     /// What is on record for a name, and when the store last confirmed that.
-    fn recorded(&self, place: &Place) -> (Option<Entry>, Timestamp) {
+    pub(super) fn recorded(&self, place: &Place) -> (Option<Entry>, Timestamp) {
         let (folder, now) = (place.parent(), Timestamp::now());
         // The listing is read first, so that it never vouches for a row from before it.
         let run = self.running(&folder).filter(|run| run.has_passed(&names::position(place.name())));
@@ -52,7 +52,7 @@ impl Namespace {
         // An absence must be recent, so there the start counts.
         let listed = listing.filter(|it| self.records.is_trusted(it.started));
         let listed = listed.map(|it| if entry.is_some() { it.finished } else { it.started });
-        let times = [seen, listed, run.map(|run| run.started)].into_iter().flatten();
+        let times = [seen, listed, run.map(|run| run.started())].into_iter().flatten();
         (entry, times.filter(|&at| at <= now && self.records.is_trusted(at)).max().unwrap_or(Timestamp::LONG_AGO))
     }
 

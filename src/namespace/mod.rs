@@ -9,6 +9,7 @@ mod names;
 mod node;
 mod overlay;
 mod records;
+mod sharing;
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -30,7 +31,9 @@ use records::{Listing, Records, Replaced};
 use crate::cache::{Cache, CacheKey};
 use crate::catalog::Catalog;
 use crate::clock::Timestamp;
-use crate::store::{ObjectVersion, StoreError};
+use crate::group::Group;
+use crate::group::wire::Piece;
+use crate::store::{Object, ObjectVersion, StoreError};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -63,6 +66,7 @@ pub struct Namespace {
     pub inodes: Inodes,
     records: Records,
     cache: Arc<Cache>,
+    group: Option<Arc<Group>>,
     runs: Mutex<HashMap<Vec<u8>, Arc<listing::Run>>>,
     probes: Mutex<HashMap<Vec<u8>, (Timestamp, lookup::Probe)>>,
     misses: moka::sync::Cache<Vec<u8>, Arc<AtomicU64>>,
@@ -96,6 +100,7 @@ impl Namespace {
         sources: Vec<Arc<Source>>,
         index: Arc<Catalog>,
         cache: Arc<Cache>,
+        group: Option<Arc<Group>>,
         expirations: Sender<Expired>,
     ) -> Arc<Self> {
         let inodes = Inodes::default();
@@ -113,6 +118,7 @@ impl Namespace {
             sources,
             inodes,
             cache,
+            group,
             expirations,
         })
     }
@@ -129,6 +135,32 @@ impl Namespace {
 
     pub fn places(&self, path: &str) -> Vec<Place> {
         places(&self.sources, path)
+    }
+
+    /// The places of an address: several if one bucket is mounted twice. A folder's slash is kept.
+    pub fn places_at(&self, address: &str) -> Vec<Place> {
+        let place = |source: &Arc<Source>| {
+            let path = address.strip_prefix(&source.store.address(""))?;
+            let is_plain =
+                path.split_terminator('/').all(|name| !matches!(name, "" | "." | "..") && !name.contains('\0'));
+            (is_plain && source.store.key_fits(path)).then(|| source.place(path))
+        };
+        self.sources.iter().filter_map(place).collect()
+    }
+
+    /// This node's parts of a tree, which may be wider than its sources.
+    pub fn places_within(&self, tree: &str) -> Vec<Place> {
+        let inside = self.sources.iter().filter(|source| crate::paths::is_within(&source.store.address(""), tree));
+        let mut places: Vec<Place> = inside.map(|source| source.place("")).collect();
+        places.extend(self.places_at(tree).into_iter().filter(|place| !place.path.is_empty()));
+        places
+    }
+
+    /// The object that a peer means, if it lies in a source of this node.
+    pub fn object_of(&self, piece: &Piece) -> Option<Object> {
+        let place =
+            self.places_at(&piece.address).pop().filter(|_| piece.is_valid() && !piece.address.ends_with('/'))?;
+        Some(place.object(Kind::File, piece.version.clone()))
     }
 
     /// Like `find`, but a source's root is found too.
@@ -195,11 +227,11 @@ impl Namespace {
         let folders = self.records.known_folders(tree).map_err(|error| StoreError::Rejected(error.to_string()))?;
         let list = |folder: Place| async move {
             loop {
-                let run = self.list(&folder, 1);
+                let run = self.list_from(&folder, 1, None);
                 match run.past(names::END, 16).await {
                     Progress::Failed(error) => return Err(error),
                     Progress::Unsaved => return Err(StoreError::Rejected("the index cannot be written".into())),
-                    Progress::To(_) if run.started >= asked => return Ok(1),
+                    Progress::To(_) if run.started() >= asked => return Ok(1),
                     Progress::To(_) | Progress::Abandoned => {}
                 }
             }
@@ -256,8 +288,12 @@ impl Namespace {
         let _ = self.expirations.send(Expired::Name { parent, name: name.to_owned() });
     }
 
-    /// How long the kernel may trust an absence that holds until `expires`.
+    /// How long the kernel may trust an absence that holds until `expires`. In a group a peer may
+    /// end it at any moment, so the kernel always asks.
     pub fn lend_absence(&self, expires: Timestamp) -> Duration {
+        if self.group.is_some() {
+            return Duration::ZERO;
+        }
         let (span, mut end) = (expires.since(Timestamp::now()), self.absences_end.lock());
         if !span.is_zero() {
             *end = expires.plus(KERNEL_TICKS).max(*end);

@@ -33,7 +33,7 @@ pub fn is_valid(name: &str) -> bool {
 }
 
 /// `rest` is the key without its folder.
-fn classify(rest: &str, item: &Listed) -> Option<Found> {
+pub fn classify(rest: &str, item: &Listed) -> Option<Found> {
     let link = rest.strip_suffix(LINK_SUFFIX).filter(|_| (1..=MAX_LINK_TARGET_BYTES).contains(&item.version.size));
     let (name, kind) = match (rest.strip_suffix('/'), link) {
         (Some(name), _) => (name, Kind::Folder),

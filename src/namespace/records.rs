@@ -100,6 +100,10 @@ impl Records {
         seen.0 >= self.trusted_from.load(Relaxed)
     }
 
+    pub fn trusted_for(&self) -> std::time::Duration {
+        Timestamp::now().since(Timestamp(self.trusted_from.load(Relaxed)))
+    }
+
     fn lock(&self, folder: &Place) -> MutexGuard<'_, ()> {
         self.stripes[self.stripe_hasher.hash_one(&folder.path) as usize % self.stripes.len()].lock()
     }

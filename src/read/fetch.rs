@@ -11,8 +11,9 @@ use tokio::task::JoinSet;
 use super::pattern::MAX_RUN_BLOCKS;
 use super::turns::Priority;
 use super::{Reader, Result};
-use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex, CacheKey, Condition, Hold, block_count};
+use crate::cache::{Admission, Block, BlockIndex, CacheKey, Condition, Hold, block_count};
 use crate::counter::Counter;
+use crate::group::wire::by_stripe;
 use crate::store::{Object, RateLimit, StoreError};
 
 const PARALLEL_RUNS_PER_FILE: usize = 32;
@@ -25,18 +26,24 @@ pub struct Fetchable {
     pub(super) bypassed: AtomicBool,
     /// Nobody wants its background fetches any more.
     pub(super) abandoned: AtomicBool,
+    /// It is fetched for a peer, and so no other node is asked to fetch it in turn.
+    pub(super) is_for_peer: bool,
 }
 
 impl Fetchable {
     pub fn new(object: Object, hold: Hold) -> Arc<Self> {
-        Arc::new(Self { object, hold, bypassed: false.into(), abandoned: false.into() })
+        Self::on_behalf(object, hold, false)
+    }
+
+    pub(super) fn on_behalf(object: Object, hold: Hold, is_for_peer: bool) -> Arc<Self> {
+        Arc::new(Self { object, hold, bypassed: false.into(), abandoned: false.into(), is_for_peer })
     }
 
     pub fn blocks(&self) -> u64 {
         block_count(self.object.version.size)
     }
 
-    fn bytes_of(&self, blocks: impl Iterator<Item = BlockIndex>) -> u64 {
+    pub(super) fn bytes_of(&self, blocks: impl Iterator<Item = BlockIndex>) -> u64 {
         blocks.map(|index| index.len_in(self.object.version.size) as u64).sum()
     }
 }
@@ -68,12 +75,27 @@ pub struct Arrival {
 pub type Flights = HashMap<(CacheKey, BlockIndex), Arrival>;
 
 /// The duty to fetch one block. If it is dropped undone, those who wait try for themselves.
-struct Flight {
+pub(super) struct Flight {
     reader: Arc<Reader>,
     key: CacheKey,
-    index: BlockIndex,
+    pub index: BlockIndex,
     block: watch::Sender<Option<Result<Block>>>,
     end: watch::Sender<Result<()>>,
+}
+
+impl Flight {
+    pub fn land(self, file: &Fetchable, block: Block, admission: Admission) {
+        self.block.send_replace(Some(Ok(block.clone())));
+        let on_disk = file.hold.store(&block, admission);
+        file.bypassed.store(!on_disk, Relaxed);
+        if !on_disk {
+            self.reader.memory.insert(self.key, block);
+        }
+    }
+
+    pub fn fail(self, error: &StoreError) {
+        let _ = (self.block.send(Some(Err(error.clone()))), self.end.send(Err(error.clone())));
+    }
 }
 
 impl Drop for Flight {
@@ -82,9 +104,14 @@ impl Drop for Flight {
     }
 }
 
+fn joined(outcome: std::result::Result<Result<()>, tokio::task::JoinError>) -> Result<()> {
+    outcome.unwrap_or_else(|error| Err(StoreError::Rejected(error.to_string())))
+}
+
 impl Reader {
-    fn is_at_hand(&self, file: &Fetchable, index: BlockIndex, admission: Admission) -> bool {
-        file.hold.has(index) || (admission != Admission::Required && self.memory.get(file.hold.key(), index).is_some())
+    pub(super) fn is_at_hand(&self, file: &Fetchable, index: BlockIndex, admission: Admission) -> bool {
+        let memory_will_do = matches!(admission, Admission::Speculative | Admission::Demand);
+        file.hold.has(index) || (memory_will_do && self.memory.get(file.hold.key(), index).is_some())
     }
 
     /// Takes on the wanted blocks that nobody is fetching. Returns those, and the arrivals of all.
@@ -110,36 +137,6 @@ impl Reader {
         (ours, arrivals)
     }
 
-    /// One request for each stretch of adjacent blocks.
-    async fn transfer(&self, file: &Fetchable, flights: Vec<Flight>, admission: Admission) {
-        let size = file.object.version.size;
-        let mut flights = std::collections::VecDeque::from(flights);
-        while let Some(first) = flights.front().map(|flight| flight.index) {
-            let count = flights.iter().zip(first.0..).take_while(|(flight, index)| flight.index.0 == *index).count();
-            let mut download =
-                file.object.download(first.start()..size.min(first.start() + count as u64 * BLOCK_BYTES));
-            for _ in 0..count {
-                let Some(flight) = flights.pop_front() else { return };
-                let block = match download.read(flight.index.len_in(size)).await {
-                    Ok(bytes) => Block::from_store(flight.index, bytes),
-                    Err(error) => {
-                        tracing::warn!(object = file.object.url(), %error, "cannot read");
-                        for flight in flights.iter().chain([&flight]) {
-                            let _ = (flight.block.send(Some(Err(error.clone()))), flight.end.send(Err(error.clone())));
-                        }
-                        return;
-                    }
-                };
-                flight.block.send_replace(Some(Ok(block.clone())));
-                let on_disk = file.hold.store(&block, admission);
-                file.bypassed.store(!on_disk, Relaxed);
-                if !on_disk {
-                    self.memory.insert(flight.key, block);
-                }
-            }
-        }
-    }
-
     /// A block that a reader is waiting for.
     pub(super) async fn block(self: &Arc<Self>, file: &Arc<Fetchable>, index: BlockIndex) -> Result<Block> {
         const ROUNDS: u32 = 8;
@@ -161,9 +158,11 @@ impl Reader {
             if !flights.is_empty() {
                 let (reader, file) = (self.clone(), file.clone());
                 tokio::spawn(async move {
-                    let _turn = reader.turns.take(Priority::Demand, 1).await;
-                    file.object.store.limits.download.take(file.bytes_of([index].into_iter())).await;
-                    reader.transfer(&file, flights, Admission::Demand).await;
+                    let (route, errand) =
+                        (reader.route(&file, index), Errand::new(Priority::Demand, Admission::Demand));
+                    let _turn =
+                        reader.take_turn(&file, &route, Priority::Demand, file.bytes_of([index].into_iter())).await;
+                    reader.transfer(&file, flights, route, &errand).await;
                 });
             }
             if let Some(outcome) =
@@ -175,14 +174,30 @@ impl Reader {
         Err(StoreError::Rejected("the fetch kept being interrupted".into()))
     }
 
-    /// Fetches what is missing of one run, and waits until it is stored or refused. Blocks are
-    /// taken on only once the turn has come, so a reader never waits behind queued background work.
+    /// Fetches what is missing of one run, and waits until it is stored or refused.
     pub(super) async fn fetch_run(
         self: &Arc<Self>,
-        file: &Fetchable,
+        file: &Arc<Fetchable>,
         blocks: Range<u64>,
         errand: &Errand,
     ) -> Result<()> {
+        if self.group.is_none() || by_stripe(blocks.clone()).count() < 2 {
+            return self.fetch_piece(file, blocks, errand).await;
+        }
+        // Tasks, because storing one piece's block would hold up the other's connection.
+        let spawn = |piece| {
+            let (reader, file, errand) = (self.clone(), file.clone(), errand.clone());
+            async move { reader.fetch_piece(&file, piece, &errand).await }
+        };
+        let mut pieces: JoinSet<_> = by_stripe(blocks).map(spawn).collect();
+        while let Some(outcome) = pieces.join_next().await {
+            joined(outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Blocks are taken on only once the turn has come, so a reader never waits behind queued background work.
+    async fn fetch_piece(self: &Arc<Self>, file: &Fetchable, blocks: Range<u64>, errand: &Errand) -> Result<()> {
         let wanted = |index| !self.is_at_hand(file, index, errand.admission);
         let missing_bytes = || file.bytes_of(blocks.clone().map(BlockIndex).filter(|&index| wanted(index)));
         let mut ends = Vec::new();
@@ -190,18 +205,14 @@ impl Reader {
             if let Some(limit) = &errand.limit {
                 limit.take(missing_bytes()).await;
             }
-            let weight = if missing_bytes() > 2 * BLOCK_BYTES { self.long_run_weight } else { 1 };
-            let _turn = self.turns.take(errand.priority, weight).await;
+            let route = self.route(file, BlockIndex(blocks.start));
+            let _turn = self.take_turn(file, &route, errand.priority, missing_bytes()).await;
             if file.abandoned.load(Relaxed) {
                 return Ok(());
             }
-            match errand.priority {
-                Priority::Demand => file.object.store.limits.download.take(missing_bytes()).await,
-                _ => file.object.store.limits.download.take_when_idle(missing_bytes()).await,
-            }
             let (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
             ends.extend(arrivals.into_iter().map(|arrival| arrival.end));
-            self.transfer(file, flights, errand.admission).await;
+            self.transfer(file, flights, route, errand).await;
         }
         for mut end in ends {
             while end.changed().await.is_ok() {}
@@ -228,9 +239,6 @@ impl Reader {
             return self.fetch_run(file, blocks, errand).await;
         }
         let mut runs = JoinSet::new();
-        let joined = |outcome: std::result::Result<_, tokio::task::JoinError>| {
-            outcome.unwrap_or_else(|error| Err(StoreError::Rejected(error.to_string())))
-        };
         for start in blocks.clone().step_by(run as usize) {
             if runs.len() >= PARALLEL_RUNS_PER_FILE {
                 runs.join_next().await.map_or(Ok(()), joined)?;
@@ -262,6 +270,29 @@ impl Reader {
             }
         }
         Ok(file.blocks() == 0)
+    }
+
+    /// Like `cache_whole`, for blocks of one stripe.
+    pub async fn cache_piece(
+        self: &Arc<Self>,
+        file: &Arc<Fetchable>,
+        blocks: Range<u64>,
+        errand: &Errand,
+    ) -> Result<bool> {
+        for _ in 0..3 {
+            self.fill(file, blocks.clone(), errand, |_| true).await?;
+            if self.check_piece(file, blocks.clone()).await {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn check_piece(&self, file: &Fetchable, blocks: Range<u64>) -> bool {
+        let _turn = self.checkers.acquire().await;
+        // This notices a complete file that has been changed or removed.
+        file.hold.condition();
+        file.hold.check(blocks)
     }
 
     /// Whether the whole file is on the disk and matches its digests.

@@ -6,12 +6,14 @@ mod memory;
 mod open_file;
 mod pattern;
 mod sampler;
+mod serve;
+mod transfer;
 mod turns;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, broadcast};
@@ -25,6 +27,7 @@ use turns::Turns;
 
 use crate::cache::{BLOCK_BYTES, Cache, CacheKey};
 use crate::counter::Counter;
+use crate::group::Group;
 use crate::namespace::Namespace;
 use crate::store::StoreError;
 
@@ -35,6 +38,7 @@ const BYTES_PER_REQUEST: u64 = BLOCK_BYTES * 3 / 2;
 const MAX_REQUESTS: u64 = 1024;
 /// More streams than the cores can hash and store only delay the block that a reader needs next.
 const LONG_RUNS_PER_CORE: usize = 6;
+const ONE_USE_LASTS: Duration = Duration::from_secs(5);
 const UNSEEN_OPENS: usize = 8192;
 
 #[derive(Clone, Copy)]
@@ -42,6 +46,7 @@ pub struct ReadSettings {
     pub prefetch: bool,
     pub request_memory_bytes: u64,
     pub block_memory_bytes: u64,
+    pub peer_memory_bytes: u64,
 }
 
 #[derive(Default)]
@@ -50,15 +55,21 @@ pub struct ReadStats {
     /// Opens and reads that had to wait for the store.
     pub waits: Counter,
     pub waited_micros: Counter,
+    /// Of opens and of peers' requests: whether all of it was cached here.
+    pub hits: Counter,
+    pub misses: Counter,
 }
 
 pub struct Reader {
     cache: Arc<Cache>,
     namespace: Arc<Namespace>,
     prefetch: bool,
+    group: Option<Arc<Group>>,
     turns: Arc<Turns>,
-    /// How many turns a request for many blocks takes.
-    long_run_weight: usize,
+    /// Apart from `turns`, or two nodes could each use all of theirs up in waiting for the other.
+    peer_turns: Arc<Turns>,
+    /// Files that peers have just been reading, so that one pass over a file counts as one use.
+    served: moka::sync::Cache<CacheKey, ()>,
     flights: Mutex<fetch::Flights>,
     memory: MemoryBlocks,
     streaming_files: AtomicU64,
@@ -71,15 +82,23 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(settings: ReadSettings, cache: Arc<Cache>, namespace: Arc<Namespace>) -> Arc<Self> {
+    pub fn new(
+        settings: ReadSettings,
+        cache: Arc<Cache>,
+        namespace: Arc<Namespace>,
+        group: Option<Arc<Group>>,
+    ) -> Arc<Self> {
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        let turns = (settings.request_memory_bytes / BYTES_PER_REQUEST).clamp(8, MAX_REQUESTS) as usize;
+        let [turns, peer_turns] = [settings.request_memory_bytes, settings.peer_memory_bytes]
+            .map(|bytes| (bytes / BYTES_PER_REQUEST).clamp(8, MAX_REQUESTS) as usize);
         Arc::new(Self {
             cache,
             namespace,
             prefetch: settings.prefetch,
-            turns: Turns::new(turns),
-            long_run_weight: (turns / (LONG_RUNS_PER_CORE * cores)).max(1),
+            group,
+            turns: Turns::new(turns, LONG_RUNS_PER_CORE * cores),
+            peer_turns: Turns::new(peer_turns, LONG_RUNS_PER_CORE * cores),
+            served: moka::sync::Cache::builder().max_capacity(4096).time_to_idle(ONE_USE_LASTS).build(),
             flights: Mutex::default(),
             memory: MemoryBlocks::new(settings.block_memory_bytes),
             streaming_files: 0.into(),
@@ -100,6 +119,10 @@ impl Reader {
     /// Every file that a reader opens from now on. Guessing is off while anybody listens.
     pub fn watch_opens(&self) -> broadcast::Receiver<CacheKey> {
         self.opens.subscribe()
+    }
+
+    fn count_hit(&self, is_hit: bool) {
+        if is_hit { self.stats.hits.add(1) } else { self.stats.misses.add(1) }
     }
 
     /// For when the mount is idle.

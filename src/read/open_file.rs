@@ -52,6 +52,7 @@ impl Reader {
     pub fn open(self: &Arc<Self>, object: Object, place: Option<&Place>) -> OpenFile {
         let (hold, was_prefetched) = self.cache.open_for_reader(&object);
         let is_cold = object.version.size > 0 && !hold.has(BlockIndex(0));
+        self.count_hit(hold.missing_blocks() == 0);
         let is_followed = self.opens.send(hold.key()).is_ok();
         let sampled =
             place.filter(|_| self.prefetch && !is_followed && (was_prefetched || (is_cold && hold.is_cacheable())));

@@ -19,6 +19,8 @@ const PRIORITIES: [Priority; 4] = [Priority::Demand, Priority::ReadAhead, Priori
 
 pub struct Turns {
     pub total: usize,
+    /// How many turns a request for many blocks takes.
+    pub long_run_weight: usize,
     state: Mutex<State>,
 }
 
@@ -35,8 +37,8 @@ pub struct Turn {
 }
 
 impl Turns {
-    pub fn new(total: usize) -> Arc<Self> {
-        Arc::new(Self { total, state: Mutex::default() })
+    pub fn new(total: usize, long_runs: usize) -> Arc<Self> {
+        Arc::new(Self { total, long_run_weight: (total / long_runs).max(1), state: Mutex::default() })
     }
 
     fn limit(&self, priority: Priority, state: &State) -> usize {
@@ -96,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_reader_gets_a_turn_while_warming_takes_all_it_can() {
-        let turns = Turns::new(16);
+        let turns = Turns::new(16, 1);
         let mut warming: Vec<Turn> = std::iter::from_fn(|| turns.take(Priority::Warm, 1).now_or_never()?).collect();
         assert_eq!(warming.len(), 14);
         let reader = turns.take(Priority::Demand, 1).now_or_never();

@@ -34,7 +34,7 @@ pub enum StoreError {
 pub type Result<T> = std::result::Result<T, StoreError>;
 
 /// Joins an error with its causes, leaving out those that the text already holds.
-pub(super) fn describe(error: &(dyn Error + 'static)) -> String {
+pub fn describe(error: &(dyn Error + 'static)) -> String {
     let mut text = String::new();
     for cause in std::iter::successors(Some(error), |&error| error.source()).map(ToString::to_string) {
         if !text.contains(&cause) {

@@ -28,7 +28,7 @@ pub use backend::Part;
 pub use connect::StoreSettings;
 use download::Download;
 use error::Result;
-pub use error::{StoreError, found};
+pub use error::{StoreError, describe, found};
 pub use location::Location;
 pub use object::{
     Attributes, Expect, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId,

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::order::Seq;
 use crate::cache::{Digest, StagedFile, Stamp};
 use crate::namespace::Node;
 use crate::store::{Attributes, Expect};
@@ -20,6 +21,8 @@ pub enum Standing {
     Open,
     /// It matches `--scratch`, and never uploads.
     Scratch,
+    /// It must wait for another node of the group, which is unreachable or stuck.
+    Held,
     /// The store is unavailable. It is tried again by itself.
     Retrying,
     /// The store refused it. It is tried again once a minute.
@@ -96,6 +99,8 @@ pub struct Change {
     /// Grows whenever a running attempt's picture of the change goes out of date.
     pub generation: u64,
     pub due: Option<Instant>,
+    /// The group's writes from before this moment are known to be in the store.
+    pub group_cleared: Seq,
     /// While an attempt runs: the flag that tells it to give up.
     pub running: Option<Arc<AtomicBool>>,
 }
@@ -116,6 +121,7 @@ impl Change {
             failures: 0,
             generation: 0,
             due: None,
+            group_cleared: Seq::default(),
             running: None,
         }
     }

@@ -15,6 +15,7 @@ use super::queue::Queue;
 use super::upload::Uploaded;
 use super::{Lane, SETTLE, Writer, crash_point};
 use crate::cache::{StagedFile, Stamp};
+use crate::group::wire::{News, Notice};
 use crate::namespace::{Content, Kind, Node};
 use crate::paths;
 use crate::store::{Expect, Metadata, Object, ObjectVersion, StoreError, Target, found};
@@ -41,6 +42,13 @@ pub struct Attempt {
     /// A log, or a file whose writer asked for it: it may be published while it is being written.
     pub may_be_open: bool,
     pub cancelled: Arc<AtomicBool>,
+}
+
+impl Attempt {
+    /// A delete of something that never reached the store.
+    fn is_void(&self) -> bool {
+        self.content.is_none() && self.target.expect == Expect::Nothing && !self.base_is_uncertain
+    }
 }
 
 pub enum Setback {
@@ -93,6 +101,9 @@ impl Writer {
                 let panicked = |_| Err(StoreError::Rejected("an internal error; see the log".into()).into());
                 let outcome =
                     AssertUnwindSafe(writer.send(&lane, &attempt)).catch_unwind().await.unwrap_or_else(panicked);
+                if let Ok(sent) = &outcome {
+                    writer.announce(&lane, &attempt, sent).await;
+                }
                 writer.conclude(&lane, &attempt, outcome);
                 drop(slot);
             });
@@ -100,7 +111,7 @@ impl Writer {
     }
 
     /// `None` if the change cannot go now. Whatever stops it schedules it again when it ends.
-    fn begin(&self, lane: &Lane, queue: &mut Queue, key: String) -> Option<Attempt> {
+    fn begin(self: &Arc<Self>, lane: &Arc<Lane>, queue: &mut Queue, key: String) -> Option<Attempt> {
         let change = queue.get(&key).filter(|change| change.running.is_none() && !change.is_held())?;
         if change.is_half_written() {
             match change.flushed.map(|at| RELEASE_FOLLOWS_WITHIN.checked_sub(at.elapsed())) {
@@ -125,7 +136,14 @@ impl Writer {
             if queue.get(&blocker).is_some_and(|it| it.due.is_some() && it.node.is_some()) && !key.ends_with('/') {
                 queue.hurry(&blocker);
             }
+            // A delete that waits for the group may now have to clear the way for this one instead.
+            if queue.gate.holds(&blocker) {
+                queue.schedule(&blocker, Duration::ZERO);
+            }
             queue.park(key, &blocker);
+            return None;
+        }
+        if !is_void && self.waits_for_group(lane, queue, &key) {
             return None;
         }
         let (closed, cancelled) = (queue.order.get(&key)?.closed, Arc::new(AtomicBool::new(false)));
@@ -157,7 +175,7 @@ impl Writer {
     }
 
     async fn send(self: &Arc<Self>, lane: &Arc<Lane>, attempt: &Attempt) -> Result<Sent, Setback> {
-        if attempt.content.is_none() && attempt.target.expect == Expect::Nothing && !attempt.base_is_uncertain {
+        if attempt.is_void() {
             return Ok(Sent::Deleted);
         }
         // A power cut must not bring back an older record, which would undo what is sent now. If the
@@ -221,6 +239,17 @@ impl Writer {
         };
         let copied = store.copy(from, version, target).await?;
         Ok(Sent::Copied(Object { store: store.clone(), key: from.clone(), version: version.clone() }, copied))
+    }
+
+    /// Before the change counts as sent, so that peers see it by the time that an fsync returns.
+    async fn announce(&self, lane: &Lane, attempt: &Attempt, sent: &Sent) {
+        let Some(group) = self.group.as_ref().filter(|_| !attempt.is_void()) else { return };
+        let news = match sent {
+            Sent::Deleted => News::Deleted,
+            Sent::Folder => News::Put(ObjectVersion::default()),
+            Sent::Copied(_, version) | Sent::Uploaded(_, Uploaded { version, .. }) => News::Put(version.clone()),
+        };
+        group.announce(Notice { address: lane.source.store.address(&attempt.key), news }).await;
     }
 
     fn conclude(&self, lane: &Lane, attempt: &Attempt, outcome: Result<Sent, Setback>) {

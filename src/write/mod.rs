@@ -4,6 +4,7 @@ mod change;
 mod drain;
 mod error;
 mod files;
+mod gate;
 mod journal;
 mod names;
 mod order;
@@ -33,6 +34,7 @@ pub use resolve::{Action, Pending};
 
 use crate::cache::Cache;
 use crate::globs::Globs;
+use crate::group::Group;
 use crate::namespace::{InodeId, Namespace, Node, Source};
 use crate::read::Reader;
 
@@ -78,6 +80,7 @@ pub struct Writer {
     namespace: Arc<Namespace>,
     cache: Arc<Cache>,
     reader: Arc<Reader>,
+    group: Option<Arc<Group>>,
     /// Held exclusively while a folder moves, and shared by whatever turns a node into a key.
     folder_renames: RwLock<()>,
     /// Renaming one of these is as durable as an fsync.
@@ -103,6 +106,7 @@ impl Writer {
         namespace: Arc<Namespace>,
         cache: Arc<Cache>,
         reader: Arc<Reader>,
+        group: Option<Arc<Group>>,
     ) -> Result<Arc<Self>> {
         let lane = |source: &Arc<Source>| {
             let (queue, set_aside, changed) = (Mutex::default(), Mutex::default(), watch::Sender::new(()));
@@ -123,6 +127,7 @@ impl Writer {
             namespace,
             cache,
             reader,
+            group,
         });
         writer.recover()?;
         writer.load_uploads()?;

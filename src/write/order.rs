@@ -59,6 +59,10 @@ impl Order {
         self.now
     }
 
+    pub fn advance_to(&mut self, moment: Seq) {
+        self.now = self.now.max(moment);
+    }
+
     pub fn get(&self, key: &str) -> Option<&Item> {
         self.items.get(key)
     }
@@ -156,12 +160,32 @@ impl Order {
         if let Some(content) = is_folder(key).then(|| inside(|other| other.is_delete)).flatten() {
             return Some(content);
         }
-        let is_being_replaced = || self.below(paths::split(key).0).any(|(_, other)| other.recreates);
-        if self.rival(key, false).is_some() || (item.is_marker && is_being_replaced()) {
+        if self.clears_the_way(key, item) {
             return None;
         }
-        let earlier_file = self.owed_files.range(..(item.closed.max(self.delete_fence), String::new())).next_back();
-        earlier_file.map(|(_, key)| key.as_str()).or_else(|| self.marker_delete_above(key).filter(|_| !item.is_marker))
+        self.file_before_delete(item.closed).or_else(|| self.marker_delete_above(key).filter(|_| !item.is_marker))
+    }
+
+    /// Whether a put waits for this delete, which therefore must wait for no put.
+    pub fn clears_the_way(&self, key: &str, delete: &Item) -> bool {
+        let is_being_replaced = || self.below(paths::split(key).0).any(|(_, other)| other.recreates);
+        self.rival(key, false).is_some() || (delete.is_marker && is_being_replaced())
+    }
+
+    /// A file that must go before a delete made at `moment`.
+    pub fn file_before_delete(&self, moment: Seq) -> Option<&str> {
+        self.owed_files.range(..(moment.max(self.delete_fence), String::new())).next_back().map(|(_, key)| key.as_str())
+    }
+
+    /// The files that must go before another node's marker in `folder`. Markers beside it are left
+    /// out, as is a key that one still has to be copied from, or two nodes could wait for each other.
+    pub fn files_before_foreign_marker<'a>(&'a self, folder: &'a str, moment: Seq) -> impl Iterator<Item = &'a str> {
+        let is_peer =
+            move |key: &str| paths::split(key).0 == folder && self.get(key).is_some_and(|item| item.is_marker);
+        let earlier = self.below(folder).filter(move |(key, item)| {
+            !item.is_delete && !is_folder(key) && item.owed_since.is_some_and(|since| since < moment)
+        });
+        earlier.map(|(key, _)| key).filter(move |key| !is_peer(key) && !self.copy_of(key).is_some_and(is_peer))
     }
 
     fn earlier_file_below(&self, key: &str, marker: &Item) -> Option<&str> {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::change::Change;
+use super::gate::Gate;
 use super::order::{Item, Order, path_of};
 use crate::cache::StagedId;
 use crate::namespace::{Kind, Node};
@@ -14,6 +15,7 @@ use crate::store::Expect;
 #[derive(Default)]
 pub struct Queue {
     pub order: Order,
+    pub gate: Gate,
     changes: HashMap<String, Change>,
     keys_of_staged: HashMap<StagedId, String>,
     due: BTreeSet<(Instant, String)>,
@@ -96,6 +98,7 @@ impl Queue {
         if let Some(due) = change.due {
             self.due.remove(&(due, key.to_owned()));
         }
+        self.gate.leave(key);
         self.order.remove(key);
         self.unsaved.insert(key.to_owned());
         // Not at once: `rm -r` may be about to remove the marker of a shard that has just gone.

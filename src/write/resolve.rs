@@ -58,10 +58,12 @@ fn describe_change(lane: &Lane, queue: &Queue, key: &str, as_of: Option<Seq>) ->
     let has_grown = || {
         staged.as_ref().and_then(|file| file.metadata().ok()).map(|it| it.len()) != change.published.map(|it| it.size)
     };
+    let holdup = queue.gate.holdup(key);
     let state = match &change.trouble {
         _ if change.is_scratch => Standing::Scratch,
         Some(trouble) => trouble.standing,
         None if change.is_half_written() => Standing::Open,
+        None if is_owed && holdup.is_some_and(|it| it.trouble.is_some()) => Standing::Held,
         None if is_owed || (as_of.is_none() && change.writing.is_log && has_grown()) => Standing::Pending,
         None => return None,
     };
@@ -71,8 +73,9 @@ fn describe_change(lane: &Lane, queue: &Queue, key: &str, as_of: Option<Seq>) ->
         (None, _) if key.ends_with('/') => Action::Mkdir,
         (None, _) => Action::Copy,
     };
-    let reason = change.trouble.as_ref().map(|trouble| trouble.reason.clone());
+    let reason = change.trouble.as_ref().map(|trouble| trouble.reason.clone()).or_else(|| holdup?.trouble.clone());
     let waiting_for = queue.order.blocker(key).map(|blocker| lane.source.place(path_of(blocker)).in_mount());
+    let waiting_for = waiting_for.or_else(|| Some(holdup?.what.clone()));
     Some(Pending { reason, waiting_for, ..describe(lane, key, action, state, staged.as_deref()) })
 }
 

@@ -8,15 +8,15 @@ use super::queue::Queue;
 use super::{Lane, Result, WriteError, Writer};
 use crate::namespace::{Node, Place};
 
-/// How long a file that holds things up may stay open.
-const PATIENCE_WITH_OPEN_FILES: Duration = Duration::from_secs(3);
+/// How long a file that holds things up may stay open, or a node that does stay away.
+const PATIENCE_WHEN_STUCK: Duration = Duration::from_secs(3);
 const MAX_CHAIN: usize = 64;
 
 struct Wait {
     /// Closes up to this one are waited for.
     through: Seq,
     started: Instant,
-    /// When what it depends on was first seen to be stuck behind an open file.
+    /// When what it depends on was first seen to be stuck.
     stuck_since: Option<Instant>,
 }
 
@@ -33,7 +33,8 @@ impl Wait {
     fn push(&mut self, lane: &Lane, queue: &mut Queue, key: &str) -> Result<()> {
         let next = |key: &String| queue.order.blocker(key).map(str::to_owned);
         let chain: Vec<String> = std::iter::successors(Some(key.to_owned()), next).take(MAX_CHAIN).collect();
-        let mut stuck = (chain.len() == MAX_CHAIN).then(|| (key.to_owned(), "it waits for changes that wait for it"));
+        let mut stuck = (chain.len() == MAX_CHAIN)
+            .then(|| (key.to_owned(), Standing::Open, "it waits for changes that wait for it".to_owned()));
         for link in chain {
             let Some(change) = queue.get(&link) else { continue };
             let blame = |standing, reason: &str| WriteError::NotPublished {
@@ -46,25 +47,26 @@ impl Wait {
                     return Err(blame(trouble.standing, &trouble.reason));
                 }
                 _ if change.running.is_some() => {}
-                _ if change.is_half_written() => stuck = Some((link, "it is still open for writing")),
+                _ if change.is_half_written() => {
+                    stuck = Some((link, Standing::Open, "it is still open for writing".into()))
+                }
+                _ if let Some(trouble) = queue.gate.holdup(&link).and_then(|it| it.trouble.clone()) => {
+                    stuck = Some((link, Standing::Held, trouble))
+                }
                 // It failed before this wait began, so it gets another try.
                 Some(_) => queue.schedule(&link, Duration::ZERO),
                 _ => queue.hurry(&link),
             }
         }
         lane.wake.notify_one();
-        let Some((link, reason)) = stuck else {
+        let Some((link, standing, reason)) = stuck else {
             self.stuck_since = None;
             return Ok(());
         };
-        if self.stuck_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE_WITH_OPEN_FILES {
+        if self.stuck_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE_WHEN_STUCK {
             return Ok(());
         }
-        Err(WriteError::NotPublished {
-            path: lane.source.place(&link).in_mount(),
-            standing: Standing::Open,
-            reason: reason.into(),
-        })
+        Err(WriteError::NotPublished { path: lane.source.place(&link).in_mount(), standing, reason })
     }
 
     /// `key` is asked again after each step, because a rename can move the change.

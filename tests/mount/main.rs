@@ -22,6 +22,7 @@ mod backends;
 mod crashes;
 mod credentials;
 mod eviction;
+mod group;
 mod libraries;
 mod lifecycle;
 mod listing;

@@ -14,8 +14,8 @@ pub struct SmallDisk {
     folder: tempfile::TempDir,
 }
 
-fn run(command: &mut Command) {
-    let output = command.output().expect("this test needs e2fsprogs and util-linux");
+pub fn run(command: &mut Command) {
+    let output = command.output().expect("this test needs the packages that scripts/test installs");
     assert!(output.status.success(), "{command:?} (this test needs root): {}", String::from_utf8_lossy(&output.stderr));
 }
 

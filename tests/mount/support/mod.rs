@@ -2,15 +2,19 @@
 
 mod bucket;
 mod disks;
+mod group;
 mod mount;
+mod network;
 mod server;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use disks::SmallDisk;
+pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use mount::{DataPath, Mount, Ran};
-pub use server::{ACCESS_KEY, Fault, S3, SECRET_KEY, Seen, Verb, serve};
+pub use network::Network;
+pub use server::{ACCESS_KEY, Fault, RUNTIME, S3, SECRET_KEY, Seen, Verb, serve};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -54,6 +54,10 @@ pub struct Mount {
     /// What follows `tierfs mount`. Commands run in the home folder, where the mount point is `mnt`.
     pub arguments: Vec<String>,
     pub variables: Vec<(String, String)>,
+    /// The network namespace that the daemon runs in.
+    pub network: Option<PathBuf>,
+    /// It runs `serve`, and commands take its cache folder.
+    pub is_cache_node: bool,
     wants_passthrough: bool,
     daemon: Option<Child>,
 }
@@ -63,7 +67,15 @@ impl Mount {
     pub fn with_arguments(arguments: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         fs::create_dir(home.path().join("mnt")).unwrap();
-        let mount = Self { home, arguments: Vec::new(), variables: Vec::new(), wants_passthrough: false, daemon: None };
+        let mount = Self {
+            home,
+            arguments: Vec::new(),
+            variables: Vec::new(),
+            network: None,
+            is_cache_node: false,
+            wants_passthrough: false,
+            daemon: None,
+        };
         mount.flags(arguments).variable("AWS_ACCESS_KEY_ID", ACCESS_KEY).variable("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
     }
 
@@ -140,13 +152,20 @@ impl Mount {
 
     pub fn start(&mut self) {
         let log = File::options().create(true).append(true).open(self.file("log")).unwrap();
-        let mut command = self.command("mount --foreground");
+        let mut command = self.program("nsenter");
+        command.args(self.network.iter().map(|path| format!("--net={}", path.display())));
+        command.args([
+            env!("CARGO_BIN_EXE_tierfs"),
+            if self.is_cache_node { "serve" } else { "mount" },
+            "--foreground",
+        ]);
         let mut daemon =
             command.args(&self.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
         let mut status = None;
         eventually("the mount serves", || {
             assert!(daemon.try_wait().unwrap().is_none(), "the daemon ended");
-            status = Some(self.run("status mnt --json --scan-time 0s")).filter(|ran| ran.code == 0);
+            status =
+                Some(self.run(&format!("status {} --json --scan-time 0s", self.target()))).filter(|ran| ran.code == 0);
             status.is_some()
         });
         self.daemon = Some(daemon);
@@ -158,6 +177,10 @@ impl Mount {
             // Past the test runner's capture, so that it is seen.
             std::io::stderr().write_all(format!("{complaint}\n").as_bytes()).unwrap();
         }
+    }
+
+    fn target(&self) -> &str {
+        if self.is_cache_node { "cache" } else { "mnt" }
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -179,7 +202,7 @@ impl Mount {
     pub fn unmount(&mut self) {
         // A process that another test is starting holds our descriptors for a moment.
         eventually("it unmounts", || {
-            let ran = self.run("unmount mnt");
+            let ran = self.run(&format!("unmount {}", self.target()));
             !ran.err.contains("resource busy") && ran.succeeds().code == 0
         });
         assert_eq!(self.wait_for_exit(), Some(0));
@@ -230,7 +253,7 @@ impl Mount {
 
     /// Lists nothing, and so sends no request.
     pub fn glance(&self) -> Value {
-        self.run("status mnt --json --scan-time 0s").succeeds().json()
+        self.run(&format!("status {} --json --scan-time 0s", self.target())).succeeds().json()
     }
 
     pub fn counter(&self, name: &str) -> usize {

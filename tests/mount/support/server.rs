@@ -23,7 +23,7 @@ use super::bucket::{self, Bucket, Contents, Stored};
 pub const ACCESS_KEY: &str = "test-access";
 pub const SECRET_KEY: &str = "test-secret-key";
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 static CLIENT: LazyLock<HttpClient> =
     LazyLock::new(|| ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true)).unwrap());
 
@@ -97,9 +97,17 @@ pub struct S3 {
 pub fn serve<F: Future<Output = Response<Body>> + Send + 'static>(
     answer: impl Fn(Request<Bytes>) -> F + Clone + Send + Sync + 'static,
 ) -> String {
-    let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    serve_on(std::net::TcpListener::bind("127.0.0.1:0").unwrap(), answer)
+}
+
+fn serve_on<F: Future<Output = Response<Body>> + Send + 'static>(
+    listener: std::net::TcpListener,
+    answer: impl Fn(Request<Bytes>) -> F + Clone + Send + Sync + 'static,
+) -> String {
     let url = format!("http://{}", listener.local_addr().unwrap());
+    listener.set_nonblocking(true).unwrap();
     RUNTIME.spawn(async move {
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
         while let Ok((stream, _)) = listener.accept().await {
             let (answer, _) = (answer.clone(), stream.set_nodelay(true));
             let service = hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
@@ -229,6 +237,22 @@ impl S3 {
         let client = AmazonS3Builder::new().with_endpoint(&url).with_allow_http(true).with_bucket_name(&bucket);
         let client = client.with_access_key_id(ACCESS_KEY).with_secret_access_key(SECRET_KEY).build().unwrap();
         Self::start(Upstream::Minio(url, client), bucket)
+    }
+
+    /// Also answers at the same URL inside a network namespace.
+    pub fn appear_in(&self, network: &std::path::Path) {
+        let bind = || {
+            rustix::thread::move_into_link_name_space(
+                std::os::fd::AsFd::as_fd(&std::fs::File::open(network).unwrap()),
+                None,
+            )
+            .unwrap();
+            std::net::TcpListener::bind(self.url.trim_start_matches("http://")).unwrap()
+        };
+        let serving = self.state.clone();
+        serve_on(std::thread::scope(|scope| scope.spawn(bind).join().unwrap()), move |request| {
+            serving.clone().answer(request)
+        });
     }
 
     pub fn contents(&self) -> parking_lot::MutexGuard<'_, Contents> {

@@ -1,0 +1,135 @@
+//! One namespace for a cache group: listings that one node makes for all, and news of changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::entry::{Kind, Place};
+use super::listing::Progress;
+use super::names::{self, END, Found};
+use super::{Namespace, Result};
+use crate::clock::Timestamp;
+use crate::group::Peer;
+use crate::group::wire::{Call, News, SharedPage};
+use crate::paths;
+use crate::store::{LINK_SUFFIX, Listed, StoreError};
+
+const NAMES_PER_PAGE: usize = 1000;
+const PAGES_AHEAD_OF_PEER: usize = 16;
+/// A peer that is itself waiting for a slow store is no faster than asking that store.
+const PATIENCE_WITH_LISTER: Duration = Duration::from_secs(10);
+
+fn declined(reason: impl ToString) -> StoreError {
+    StoreError::Rejected(reason.to_string())
+}
+
+impl Namespace {
+    /// Names in use are refreshed at half of their TTL, and an older listing would not refresh them.
+    fn max_shared_age(&self) -> Duration {
+        (self.settings.metadata_ttl / 2).min(self.records.trusted_for())
+    }
+
+    pub(super) fn lister_of(&self, folder: &Place) -> Option<Arc<Peer>> {
+        let group = self.group.as_ref().filter(|_| !self.max_shared_age().is_zero())?;
+        group.view().lister(&folder.source.store.address(&paths::as_folder(&folder.path)))
+    }
+
+    pub(super) async fn page_from_peer(
+        &self,
+        peer: &Peer,
+        folder: &Place,
+        after: &str,
+    ) -> Option<(SharedPage, Vec<Found>)> {
+        let address = folder.source.store.address(&paths::as_folder(&folder.path));
+        let call = Call::List { folder: address, after: after.to_owned(), max_age: self.max_shared_age() };
+        let mut page: SharedPage = tokio::time::timeout(PATIENCE_WITH_LISTER, peer.ask(&call)).await.ok()?.ok()?;
+        let classify = |(key, version, modified): (String, _, _)| {
+            let found = names::classify(&key, &Listed { key: String::new(), version, modified })?;
+            Some(names::position(&found.name)).filter(|at| after < at.as_str() && *at <= page.to).and(Some(found))
+        };
+        let found = page.keys.drain(..).map(classify).collect::<Option<_>>().filter(|_| page.to.as_str() > after)?;
+        self.group.as_ref()?.stats.shared_pages.add(1);
+        Some((page, found))
+    }
+
+    /// What the store has in a folder, from the records if they are recent enough.
+    pub async fn page_for_peer(self: &Arc<Self>, folder: &Place, after: &str, max_age: Duration) -> Result<SharedPage> {
+        if self.is_frozen(folder) || self.leads_to_pin(folder) {
+            return Err(declined("its names are pinned here"));
+        }
+        let (to, listed) = loop {
+            let now = Timestamp::now();
+            let recent = self.records.listing(folder).filter(|it| {
+                self.records.is_trusted(it.started) && it.finished <= now && now.since(it.finished) < max_age
+            });
+            if let Some(listing) = recent {
+                break (END.to_owned(), (listing.started, listing.finished));
+            }
+            let run = self.list_from(folder, PAGES_AHEAD_OF_PEER, None);
+            match run.past(after, PAGES_AHEAD_OF_PEER).await {
+                Progress::To(to) => break (to, (run.started(), Timestamp::now())),
+                Progress::Failed(error) => return Err(error),
+                Progress::Unsaved => return Err(declined("the index cannot be written")),
+                Progress::Abandoned => {}
+            }
+        };
+        let rows = self.records.rows(folder, after, &to, NAMES_PER_PAGE).map_err(declined)?;
+        let to = rows.keys().nth(NAMES_PER_PAGE - 1).cloned().unwrap_or(to);
+        let keys = rows.into_iter().filter_map(|(position, row)| {
+            let entry = row.entry?;
+            Some(([position.trim_end_matches('/'), entry.kind.suffix()].concat(), entry.version, entry.modified))
+        });
+        let (now, skipped) = (Timestamp::now(), self.records.listing(folder).map_or(0, |listing| listing.skipped));
+        Ok(SharedPage {
+            keys: keys.collect(),
+            to,
+            began_ago: now.since(listed.0),
+            ended_ago: now.since(listed.1),
+            skipped,
+        })
+    }
+
+    /// A peer has changed a key. `key.path` is that key, with any slash or link suffix.
+    pub async fn take_news(&self, key: &Place, news: &News) {
+        let (source, (folder, last)) = (&key.source, paths::split(&key.path));
+        let (version, modified) =
+            (if let News::Put(version) = news { version.clone() } else { Default::default() }, Timestamp::now());
+        let found = names::classify(last, &Listed { key: String::new(), version, modified });
+        let name = match (news, &found) {
+            (News::Put(_), Some(found)) => found.name.as_str(),
+            _ => last.strip_suffix('/').or(last.strip_suffix(LINK_SUFFIX)).unwrap_or(last),
+        };
+        let place = source.place(&[folder, name].concat());
+        if !names::is_valid(name) || self.is_frozen(&place) {
+            return;
+        }
+        let recorded = self.recorded(&place).0;
+        let is_plain = |kind: Kind| key.path == place.key(kind);
+        let exists = match (news, &recorded) {
+            (News::Put(_), _) if recorded.as_ref().is_none_or(|entry| is_plain(entry.kind)) => {
+                self.record_news(&place, found.as_ref())
+            }
+            (News::Deleted, None) => self.record_news(&place, None),
+            (News::Deleted, Some(entry)) if entry.kind != Kind::Folder && is_plain(entry.kind) => {
+                self.record_news(&place, None)
+            }
+            // Other keys bear on this name, such as those in a folder whose marker has gone.
+            _ => self.recheck(&place).await.is_ok_and(|row| row.entry.is_some()),
+        };
+        for folder in paths::folders_above(&place.path).filter(|folder| exists && !folder.is_empty()) {
+            let folder = source.place(folder.trim_end_matches('/'));
+            if self.recorded(&folder).0.is_none_or(|entry| entry.kind != Kind::Folder) && names::is_valid(folder.name())
+            {
+                let found =
+                    Found { name: folder.name().to_owned(), kind: Kind::Folder, version: Default::default(), modified };
+                self.record_news(&folder, Some(&found));
+            }
+        }
+    }
+
+    /// Returns whether the name exists.
+    fn record_news(&self, place: &Place, found: Option<&Found>) -> bool {
+        let (_, replaced) = self.records.put_probed(place, found, Timestamp::now());
+        replaced.into_iter().for_each(|replaced| self.note_replaced(replaced));
+        found.is_some()
+    }
+}

@@ -1,0 +1,123 @@
+//! Where blocks come from: the stripe's owner, the next in line, then the store.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::fetch::{Errand, Fetchable, Flight};
+use super::turns::{Priority, Turn};
+use super::{Reader, Result};
+use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex};
+use crate::group::wire::{Effort, Piece};
+use crate::group::{Peer, PeerError, Route};
+
+/// The adjacent blocks at the front, which make one request.
+fn first_stretch(flights: &VecDeque<Flight>) -> Option<Range<u64>> {
+    let first = flights.front()?.index.0;
+    Some(
+        first
+            ..first + flights.iter().zip(first..).take_while(|(flight, index)| flight.index.0 == *index).count() as u64,
+    )
+}
+
+async fn pay_for_download(file: &Fetchable, priority: Priority, bytes: u64) {
+    let limit = &file.object.store.limits.download;
+    if priority == Priority::Demand { limit.take(bytes).await } else { limit.take_when_idle(bytes).await }
+}
+
+impl Reader {
+    pub(super) fn route(&self, file: &Fetchable, index: BlockIndex) -> Route {
+        match self.group.as_ref().map(|group| group.view().route(&file.object.address(), file.hold.key(), index)) {
+            Some(Route::Ask(_)) if file.is_for_peer => Route::Fetch { next: None },
+            route => route.unwrap_or(Route::Fetch { next: None }),
+        }
+    }
+
+    pub(super) async fn take_turn(
+        &self,
+        file: &Fetchable,
+        route: &Route,
+        priority: Priority,
+        bytes: u64,
+    ) -> Option<Turn> {
+        let is_for_store = matches!(route, Route::Fetch { .. });
+        let turns = if is_for_store { &self.turns } else { &self.peer_turns };
+        let turn = turns.take(priority, if bytes > 2 * BLOCK_BYTES { turns.long_run_weight } else { 1 }).await;
+        if is_for_store && !file.abandoned.load(std::sync::atomic::Ordering::Relaxed) {
+            pay_for_download(file, priority, bytes).await;
+        }
+        turn
+    }
+
+    /// In a group, the blocks must lie in one stripe.
+    pub(super) async fn transfer(&self, file: &Fetchable, flights: Vec<Flight>, route: Route, errand: &Errand) {
+        let (mut flights, admission) = (VecDeque::from(flights), errand.admission);
+        match route {
+            Route::Fetch { next: None } => {}
+            Route::Fetch { next: Some(peer) } => {
+                drop(self.get_from_peer(file, &mut flights, peer, Effort::CachedOnly, admission).await)
+            }
+            Route::Ask(peers) => {
+                let effort = match (errand.priority, admission) {
+                    (_, Admission::Speculative) => Effort::Guess,
+                    (Priority::Demand | Priority::ReadAhead, _) => Effort::Urgent,
+                    (Priority::Prefetch | Priority::Warm, _) => Effort::Background,
+                };
+                for peer in peers.into_iter().filter(|peer| peer.is_reachable()) {
+                    // If the owner is well and still has no answer, only the store's own word will do.
+                    if let Ok(()) | Err(PeerError::Declined(_)) =
+                        self.get_from_peer(file, &mut flights, peer, effort, admission).await
+                    {
+                        break;
+                    }
+                }
+                if !flights.is_empty() {
+                    pay_for_download(file, errand.priority, file.bytes_of(flights.iter().map(|flight| flight.index)))
+                        .await;
+                }
+            }
+        }
+        if let Err(error) = self.get_from_store(file, &mut flights, admission).await {
+            tracing::warn!(object = file.object.url(), %error, "cannot read");
+            flights.into_iter().for_each(|flight| flight.fail(&error));
+        }
+    }
+
+    async fn get_from_peer(
+        &self,
+        file: &Fetchable,
+        flights: &mut VecDeque<Flight>,
+        peer: Arc<Peer>,
+        effort: Effort,
+        admission: Admission,
+    ) -> std::result::Result<(), PeerError> {
+        while let Some((group, blocks)) = self.group.as_ref().zip(first_stretch(flights)) {
+            let mut download = group.download(peer.clone(), Piece::of(&file.object, blocks.clone()), effort);
+            for _ in blocks {
+                let block = download.next().await?;
+                flights.pop_front().into_iter().for_each(|flight| flight.land(file, block.clone(), admission));
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_from_store(
+        &self,
+        file: &Fetchable,
+        flights: &mut VecDeque<Flight>,
+        admission: Admission,
+    ) -> Result<()> {
+        let size = file.object.version.size;
+        while let Some(blocks) = first_stretch(flights) {
+            let mut download = file.object.download(blocks.start * BLOCK_BYTES..size.min(blocks.end * BLOCK_BYTES));
+            for index in blocks.clone().map(BlockIndex) {
+                let block = Block::from_store(index, download.read(index.len_in(size)).await?);
+                flights.pop_front().into_iter().for_each(|flight| flight.land(file, block.clone(), admission));
+            }
+            if let Some(group) = self.group.as_ref().filter(|group| group.settings.replicas > 1) {
+                group.replicate(&Piece::of(&file.object, blocks));
+            }
+        }
+        Ok(())
+    }
+}
