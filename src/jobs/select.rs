@@ -132,7 +132,11 @@ impl Selector {
             let mut found = Vec::new();
             for place in self.namespace.places(path) {
                 let named = self.namespace.resolve(&place, self.asked).await.map_err(|error| error.to_string())?;
-                found.extend(named.map(|named| (place, named)));
+                for folder in crate::paths::folders_above(&place.path).filter(|_| self.job.spec.pin) {
+// A pin keeps the folders above it in view only if they are on record.
+let _ = self.namespace.resolve(&place.source.place(folder.trim_end_matches('/')), self.asked).await;
+}
+found.extend(named.map(|named| (place, named)));
             }
             if !found.is_empty() {
                 return Ok(found);
