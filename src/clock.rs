@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// Nanoseconds since 1970. Arithmetic saturates, so `Duration::MAX` works as "forever".
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Timestamp(pub i64);
 
 impl Timestamp {
@@ -68,4 +68,28 @@ pub fn boot_id() -> &'static str {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| fastrand::u64(..).to_string())
     });
     &ID
+}
+
+/// A time in JSON that people read: RFC 3339, in UTC.
+pub mod as_text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::Timestamp;
+
+    pub fn serialize<S: Serializer>(time: &Timestamp, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(&format_args!("{time:#}"))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Timestamp, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(input)?).map(Timestamp::from).map_err(D::Error::custom)
+    }
+}
+
+/// To the second, or with `#` to the millisecond.
+impl std::fmt::Display for Timestamp {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let format =
+            if formatter.alternate() { humantime::format_rfc3339_millis } else { humantime::format_rfc3339_seconds };
+        format(Self(self.0.max(0)).into()).fmt(formatter)
+    }
 }

@@ -41,6 +41,15 @@ pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
+pub const MAX_NAME_BYTES: usize = 255;
+/// Sorts after every name, since none may start with it.
+pub const LAST_NAME: &str = "\u{10ffff}\u{10ffff}\u{10ffff}\u{10ffff}";
+
+pub fn is_valid_name(name: &str) -> bool {
+    let is_special = matches!(name, "" | "." | "..") || name.starts_with(LAST_NAME);
+    !is_special && name.len() <= MAX_NAME_BYTES && !name.contains(|c: char| c == '/' || c.is_ascii_control())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

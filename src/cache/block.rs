@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use blake3::hazmat::HasherExt;
+use blake3::hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,28 @@ impl Digest {
     }
 }
 
+/// What `b3sum` gives for the file that has these blocks.
+pub fn file_hash(digests: &[Digest]) -> blake3::Hash {
+    fn halves(digests: &[Digest]) -> [[u8; 32]; 2] {
+        let (left, right) = digests.split_at(digests.len().next_power_of_two() / 2);
+        [left, right].map(|half| match half {
+            [only] => only.0,
+            _ => {
+                let [left, right] = halves(half);
+                merge_subtrees_non_root(&left, &right, Mode::Hash)
+            }
+        })
+    }
+    match digests {
+        [] => blake3::hash(b""),
+        [only] => only.0.into(),
+        _ => {
+            let [left, right] = halves(digests);
+            merge_subtrees_root(&left, &right, Mode::Hash)
+        }
+    }
+}
+
 /// Bytes that came from the store, or that matched their digest. There is no third way to get one.
 #[derive(Clone)]
 pub struct Block {
@@ -93,19 +115,20 @@ impl Block {
 
 #[cfg(test)]
 mod tests {
-    use blake3::hazmat::{Mode, merge_subtrees_non_root, merge_subtrees_root};
-
     use super::*;
 
     #[test]
     fn block_digests_merge_into_the_files_blake3() {
-        let mut file = vec![0; 2 * BLOCK_BYTES as usize + 17];
-        fastrand::Rng::with_seed(1).fill(&mut file);
-        let blocks = (0..).zip(file.chunks(BLOCK_BYTES as usize));
-        let digests: Vec<_> = blocks.map(|(i, bytes)| Digest::of(bytes, BlockIndex(i), file.len() as u64).0).collect();
-        let left = merge_subtrees_non_root(&digests[0], &digests[1], Mode::Hash);
-        assert_eq!(merge_subtrees_root(&left, &digests[2], Mode::Hash), blake3::hash(&file));
-        assert_eq!(Digest::of(b"small", BlockIndex(0), 5).0, *blake3::hash(b"small").as_bytes());
+        let mut bytes = vec![0; 9 * BLOCK_BYTES as usize];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        for size in (0..9).flat_map(|blocks| [0, 1, 1025].map(|extra| blocks * BLOCK_BYTES + extra)) {
+            let file = &bytes[..size as usize];
+            let digests: Vec<_> = (0..)
+                .zip(file.chunks(BLOCK_BYTES as usize))
+                .map(|(at, block)| Digest::of(block, BlockIndex(at), size))
+                .collect();
+            assert_eq!(file_hash(&digests), blake3::hash(file), "{size} bytes");
+        }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
@@ -64,8 +64,21 @@ impl Disk {
         self.creating(id, |path| OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path))
     }
 
+    /// An exported file has no write permission, which only root can ignore.
     pub fn open(&self, id: FileId) -> io::Result<File> {
-        OpenOptions::new().read(true).write(true).open(self.path_of(id))
+        let path = self.path_of(id);
+        OpenOptions::new().read(true).write(true).open(&path).or_else(|error| {
+            if error.kind() == io::ErrorKind::PermissionDenied { File::open(path) } else { Err(error) }
+        })
+    }
+
+    /// To repair such a file.
+    pub fn open_despite_mode(&self, id: FileId) -> io::Result<File> {
+        let path = self.path_of(id);
+        let mode = fs::metadata(&path)?.permissions();
+        fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
+        let file = OpenOptions::new().write(true).open(&path);
+        fs::set_permissions(path, mode).and(file)
     }
 
     pub fn remove(&self, id: FileId) {

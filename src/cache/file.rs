@@ -92,6 +92,7 @@ pub struct FileState {
     /// Open only while there is a `Hold`. A mere claim costs no descriptor.
     pub descriptor: Option<Arc<File>>,
     pub backing: Option<Backing>,
+    pub was_seen_complete: bool,
 }
 
 impl CachedFile {
@@ -137,6 +138,14 @@ impl FileState {
     pub fn contents(&self) -> Option<(Location, Vec<BlockIndex>)> {
         let indexes = (0..self.blocks.len() as u64).map(BlockIndex);
         Some((self.location?, indexes.filter(|&index| self.block(index) >= BlockState::Unchecked).collect()))
+    }
+
+    pub fn known_blocks(&self) -> Vec<(BlockIndex, BlockState)> {
+        (0..)
+            .map(BlockIndex)
+            .zip(self.blocks.iter().copied())
+            .filter(|(_, state)| *state > BlockState::Absent)
+            .collect()
     }
 
     pub fn is_complete(&self, size: u64) -> bool {

@@ -1,5 +1,6 @@
 //! A private folder that one daemon owns: a cache disk or the staging area.
 
+use super::encryption::{EncryptionError, EncryptionKey, is_locked};
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -24,6 +25,8 @@ pub enum FolderError {
     Newer(PathBuf, u32),
     #[error("cannot write to {0}: {1}; choose another folder")]
     Unwritable(PathBuf, io::Error),
+    #[error("{0}: {1}")]
+    Encryption(PathBuf, EncryptionError),
 }
 
 pub struct OwnedFolder {
@@ -40,7 +43,7 @@ fn parse_format(text: &str) -> Option<(u32, Option<u64>)> {
 }
 
 impl OwnedFolder {
-    pub fn claim(path: &Path) -> Result<Self, FolderError> {
+    pub fn claim(path: &Path, key: Option<&EncryptionKey>) -> Result<Self, FolderError> {
         let unwritable = |error| FolderError::Unwritable(path.into(), error);
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(unwritable)?;
         let (lock, format_path) = (File::open(path).map_err(unwritable)?, path.join(FORMAT_FILE));
@@ -55,6 +58,11 @@ impl OwnedFolder {
                 TryLockError::Error(error) => return Err(unwritable(error)),
             }
         }
+        let unlocked = key.map_or_else(
+            || if is_locked(&lock) { Err(EncryptionError::Locked) } else { Ok(()) },
+            |key| key.apply(&lock),
+        );
+        unlocked.map_err(|error| FolderError::Encryption(path.into(), error))?;
         // What tierfs does not know, it sweeps away. So it must never move into a folder that is in use.
         let mut entries = fs::read_dir(path).map_err(unwritable)?.flatten();
         if !format_path.exists() && entries.any(|entry| entry.file_name() != "lost+found") {

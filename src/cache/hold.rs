@@ -17,7 +17,7 @@ use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location
 use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
 use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
 use crate::catalog::Batch;
-use crate::store::{Object, ObjectVersion};
+use crate::store::ObjectVersion;
 
 /// Keeps a file, or the place for one, from being evicted.
 pub struct Claim {
@@ -69,20 +69,20 @@ pub enum Condition {
 }
 
 impl Hold {
-    pub(super) fn new(claim: Claim, address: String, object: &Object) -> Self {
+    pub(super) fn new(claim: Claim, address: String, version: &ObjectVersion) -> Self {
         claim.file.holds.fetch_add(1, Relaxed);
-        Self { claim, address, version: object.version.clone() }
+        Self { claim, address, version: version.clone() }
     }
 
     pub fn key(&self) -> CacheKey {
         self.claim.key
     }
 
-    fn size(&self) -> u64 {
+    pub(super) fn size(&self) -> u64 {
         self.version.size
     }
 
-    fn state(&self) -> parking_lot::MutexGuard<'_, FileState> {
+    pub(super) fn state(&self) -> parking_lot::MutexGuard<'_, FileState> {
         self.claim.file.state.lock()
     }
 
@@ -166,13 +166,6 @@ impl Hold {
         Some(backing)
     }
 
-    /// The digests of a complete file.
-    pub fn digests(&self) -> Option<Vec<Digest>> {
-        let location = self.state().location?;
-        let rows = self.claim.cache.index.rows(&DIGESTS, &file_key(location.id)).ok()?;
-        (rows.len() as u64 == block_count(self.size())).then(|| rows.into_iter().map(|(_, digest)| digest).collect())
-    }
-
     fn lose_file(&self, location: Location, error: &io::Error) {
         let cache = &self.claim.cache;
         tracing::warn!(address = self.address, %error, "cannot use a cache file");
@@ -248,8 +241,8 @@ impl Hold {
             let cache = &self.claim.cache;
             let (location, file) = self.descriptor(std::iter::once(index), BlockState::Unchecked)?;
             let unchecked = self.read_exactly(location, &file, index.bytes_in(self.size()))?;
-            let digest = cache.index.get(&DIGESTS, &digest_key(location.id, index)).ok().flatten();
-            let block = digest.and_then(|digest| Block::check(index, unchecked, self.size(), digest));
+            let block =
+                self.digest_at(location, index).and_then(|digest| Block::check(index, unchecked, self.size(), digest));
             if block.is_none() {
                 cache.stats.damaged_blocks.add(1);
                 tracing::warn!(address = self.address, block = index.0, "a cached block is damaged; fetching it again");
@@ -261,11 +254,7 @@ impl Hold {
 
     /// For a peer, which does the check: a block as it is on the disk, with the digest from when it arrived.
     pub fn read_with_digest(&self, index: BlockIndex) -> Option<(Bytes, Digest)> {
-        let unchecked = || {
-            let location = self.state().location?;
-            let digest = self.claim.cache.index.get(&DIGESTS, &digest_key(location.id, index)).ok()??;
-            Some((self.read_checked(index.bytes_in(self.size()))?, digest))
-        };
+        let unchecked = || Some((self.read_checked(index.bytes_in(self.size()))?, self.digest(index)?));
         unchecked().or_else(|| self.read_block(index).map(|block| (block.bytes().clone(), block.digest(self.size()))))
     }
 
@@ -295,7 +284,11 @@ impl Hold {
         if self.state().location != Some(location) {
             return None;
         }
-        cache.note_write(disk, write_block(&file, block))?;
+        let written = write_block(&file, block).or_else(|error| match error.raw_os_error() {
+            Some(libc::EBADF) => write_block(&cache.disk(disk).open_despite_mode(location.id)?, block),
+            _ => Err(error),
+        });
+        cache.note_write(disk, written)?;
         let mut batch = Batch::default();
         batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
         let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);

@@ -114,6 +114,16 @@ impl Cache {
         })
     }
 
+    /// Some of the cached files, in the order that they were cached in, each with its position.
+    pub fn files_from(&self, position: u64) -> catalog::Result<Vec<(u64, String, ObjectVersion)>> {
+        let mut files = Vec::new();
+        self.index.scan(&FILES, b"", &position.to_be_bytes(), |key, record| {
+            files.push((number(key), record.address, record.version));
+            files.len() < 100
+        })?;
+        Ok(files)
+    }
+
     pub(super) fn save_usage(&self) {
         let keys: Vec<CacheKey> = std::mem::take(&mut self.accounts.lock().unsaved_usage).into_iter().collect();
         for keys in keys.chunks(1000) {

@@ -6,6 +6,7 @@
 mod accounts;
 mod block;
 mod disk;
+mod encryption;
 mod file;
 mod folder;
 mod hold;
@@ -13,6 +14,7 @@ mod index;
 mod moves;
 mod pins;
 mod policy;
+mod proof;
 mod room;
 mod rules;
 mod share;
@@ -21,17 +23,18 @@ mod upkeep;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use accounts::Accounts;
 pub use accounts::Admission;
-pub use block::{BLOCK_BYTES, Block, BlockIndex, Digest, block_count, blocks_of};
+pub use block::{BLOCK_BYTES, Block, BlockIndex, Digest, block_count, blocks_of, file_hash};
 pub use disk::Tier;
 use disk::{Disk, DiskIndex, FileId};
+pub use encryption::EncryptionKey;
 use file::Location;
 pub use file::{Backing, CacheKey, Stamp, read_range};
 pub use folder::OwnedFolder;
@@ -46,8 +49,9 @@ pub use upkeep::Timers;
 use crate::catalog::{self, Catalog};
 use crate::clock::Timestamp;
 use crate::counter::Counter;
+use crate::ledger::Ledger;
 use crate::paths;
-use crate::store::Object;
+use crate::store::{Object, ObjectVersion};
 
 pub const MAX_DISKS: usize = 64;
 pub const MAX_RULES: usize = 1000;
@@ -115,6 +119,8 @@ pub struct Residence {
     pub bytes: u64,
     pub tier: Tier,
     pub pinned: bool,
+    pub cached_at: Timestamp,
+    pub last_opened: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -135,6 +141,10 @@ pub struct Cache {
     promotions: Mutex<HashSet<CacheKey>>,
     is_swept: AtomicBool,
     ownership: RwLock<Option<share::IsForeign>>,
+    pub demands: OnceLock<proof::Demands>,
+    ledger: Arc<Ledger>,
+    /// Not in the ledger yet, by the disks that they went from and to.
+    demotions: Mutex<moves::Demotions>,
     pub verify: Verify,
     pub max_files: usize,
     pub pins: Arc<Pins>,
@@ -143,7 +153,7 @@ pub struct Cache {
 
 impl Cache {
     /// Files that a damaged index no longer vouches for are swept away.
-    pub fn open(settings: CacheSettings, index: Arc<Catalog>, pins: Arc<Pins>) -> Arc<Self> {
+    pub fn open(settings: CacheSettings, index: Arc<Catalog>, pins: Arc<Pins>, ledger: Arc<Ledger>) -> Arc<Self> {
         let CacheSettings { disks, rules, eviction, verify, max_files } = settings;
         let (rules, sizes) = (Arc::new(Rules::new(rules)), disks.iter().map(|disk| disk.2).collect::<Vec<_>>());
         let cache = Arc::new(Self {
@@ -155,6 +165,9 @@ impl Cache {
             is_swept: false.into(),
             ownership: RwLock::default(),
             stats: CacheStats::default(),
+            demands: OnceLock::new(),
+            demotions: Mutex::default(),
+            ledger,
             index,
             rules,
             verify,
@@ -182,6 +195,7 @@ impl Cache {
     }
 
     pub fn close(&self) {
+        self.record_demotions();
         self.save_usage();
     }
 
@@ -203,10 +217,13 @@ impl Cache {
 
     /// For background work. It does not count as a use.
     pub fn hold(self: &Arc<Self>, object: &Object) -> Hold {
-        let address = object.address();
-        let (key, class) = (CacheKey::new(&address, &object.version), self.rules.class_of(&address));
-        let file = self.accounts.lock().claim(key, object.version.size, class, Timestamp::now().0);
-        Hold::new(Claim { cache: self.clone(), key, file, is_reader: false }, address, object)
+        self.hold_at(object.address(), &object.version)
+    }
+
+    pub fn hold_at(self: &Arc<Self>, address: String, version: &ObjectVersion) -> Hold {
+        let (key, class) = (CacheKey::new(&address, version), self.rules.class_of(&address));
+        let file = self.accounts.lock().claim(key, version.size, class, Timestamp::now().0);
+        Hold::new(Claim { cache: self.clone(), key, file, is_reader: false }, address, version)
     }
 
     /// For a job that must keep a cached or held file until it ends. It then counts as just used.
@@ -243,7 +260,7 @@ impl Cache {
         {
             promotions.insert(key);
         }
-        (Hold::new(Claim { cache: self.clone(), key, file, is_reader: true }, address, object), was_guessed)
+        (Hold::new(Claim { cache: self.clone(), key, file, is_reader: true }, address, &object.version), was_guessed)
     }
 
     fn note_speculation(&self, key: CacheKey, bytes: u64) {
@@ -258,9 +275,16 @@ impl Cache {
     }
 
     pub fn residence(&self, key: CacheKey) -> Option<Residence> {
-        let (file, disk, pinned) = self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays()))?;
+        let (file, disk, pinned, usage) =
+            self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays(), it.usage))?;
         let bytes = file.state.lock().present_bytes(file.size);
-        Some(Residence { bytes, tier: self.disk(disk?).tier, pinned })
+        Some(Residence {
+            bytes,
+            tier: self.disk(disk?).tier,
+            pinned,
+            cached_at: Timestamp(usage.admitted),
+            last_opened: (usage.uses > 0).then_some(Timestamp(usage.last_used)),
+        })
     }
 
     pub fn disk_reports(&self) -> Vec<DiskReport> {
@@ -323,6 +347,12 @@ impl Cache {
             self.apply_pins()?;
         }
         Ok(removed)
+    }
+
+    /// With no tree, it ends the export to `folder`.
+    pub fn set_export(&self, folder: &str, tree: Option<String>) -> catalog::Result<()> {
+        self.pins.set_export(folder, tree)?;
+        self.apply_pins()
     }
 
     fn apply_pins(&self) -> catalog::Result<()> {

@@ -1,7 +1,9 @@
 //! Moving whole files: between tiers, to a new key, and to and from the staging area.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,21 +17,44 @@ use super::hold::{Claim, Hold};
 use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::catalog::Batch;
+use crate::ledger::{Transfer, TransferKind};
 use crate::store::Object;
+
+pub type Demotions = BTreeMap<(DiskIndex, DiskIndex), Transfer>;
 
 impl Cache {
     pub(super) fn demote(self: &Arc<Self>, claim: &Claim) -> bool {
-        let moved = self.move_to(claim, Tier::Warm, Admission::Required).is_some();
-        self.stats.demoted_files.add(moved.into());
-        moved
+        let begun = Transfer::begin(TransferKind::Demotion, None);
+        let Some((from, to)) = self.move_to(claim, Tier::Warm, Admission::Required) else { return false };
+        self.stats.demoted_files.add(1);
+        let (bytes, mut demotions) = (claim.file.state.lock().present_bytes(claim.file.size), self.demotions.lock());
+        let batch = demotions.entry((from, to)).or_insert(begun);
+        (batch.files, batch.bytes) = (batch.files + 1, batch.bytes + bytes);
+        true
+    }
+
+    pub(super) fn record_demotions(&self) {
+        let demotions = std::mem::take(&mut *self.demotions.lock());
+        for ((from, to), batch) in demotions {
+            let [source, destination] = [from, to].map(|disk| self.disk(disk).folder.path.display().to_string());
+            self.ledger.record(Transfer { source, destination, ..batch });
+        }
     }
 
     pub(super) fn promote(self: &Arc<Self>, claim: &Claim) {
-        self.stats.promoted_files.add(self.move_to(claim, Tier::Hot, Admission::Demand).is_some().into());
+        let location = claim.file.state.lock().location;
+        if location.is_some_and(|location| !self.has_other_names(location)) {
+            self.stats.promoted_files.add(self.move_to(claim, Tier::Hot, Admission::Demand).is_some().into());
+        }
+    }
+
+    /// As it has while it is exported.
+    fn has_other_names(&self, location: Location) -> bool {
+        fs::metadata(self.path_of(location)).is_ok_and(|metadata| metadata.nlink() > 1)
     }
 
     /// Copies a file, and switches to the copy if nobody else has claimed it meanwhile.
-    fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<()> {
+    fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<(DiskIndex, DiskIndex)> {
         // The sweep would take a fresh copy for a stray one.
         while !self.is_swept.load(std::sync::atomic::Ordering::Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(10));
@@ -68,7 +93,7 @@ impl Cache {
             let _ = self.index.write(Batch::default().put(&FILES, &file_key(to.id), &record));
         }
         self.disk(reservation.disk).remove(to.id);
-        switched.then_some(())
+        switched.then_some((from.disk, to.disk))
     }
 
     /// Makes a new sparse file of some blocks of another.
@@ -165,7 +190,11 @@ impl Cache {
         let on_device = |disk: DiskIndex| self.disk(disk).folder.device == device;
         let mut renamed = false;
         let rename = |location: Location| {
-            renamed = fs::rename(self.path_of(location), path).is_ok();
+            let from = self.path_of(location);
+            renamed = !self.has_other_names(location)
+                && fs::set_permissions(&from, PermissionsExt::from_mode(0o600))
+                    .and_then(|()| fs::rename(from, path))
+                    .is_ok();
             self.disk(location.disk).remove(location.id);
         };
         if hold.claim.file.state.lock().is_checked(hold.version.size) {

@@ -11,6 +11,8 @@ use crate::clock::Timestamp;
 use crate::paths;
 
 const PINS: Table<Pin> = Table::new(TableId::Pins);
+/// From the export's folder to the address of its tree.
+const EXPORTS: Table<String> = Table::new(TableId::Exports);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Pin {
@@ -32,6 +34,8 @@ pub enum Holding {
 pub struct Pins {
     journal: Arc<Catalog>,
     pins: RwLock<BTreeMap<String, Pin>>,
+    /// Each pins its tree, and `unpin` does not touch it.
+    exports: RwLock<BTreeMap<String, String>>,
 }
 
 fn trimmed(address: &str) -> &str {
@@ -42,7 +46,11 @@ impl Pins {
     pub fn load(journal: Arc<Catalog>) -> catalog::Result<Self> {
         let rows = journal.rows(&PINS, b"")?.into_iter();
         let pins = RwLock::new(rows.map(|(key, pin)| (String::from_utf8_lossy(&key).into_owned(), pin)).collect());
-        Ok(Self { journal, pins })
+        let exports = journal
+            .rows(&EXPORTS, b"")?
+            .into_iter()
+            .map(|(key, tree)| (String::from_utf8_lossy(&key).into_owned(), tree));
+        Ok(Self { exports: RwLock::new(exports.collect()), journal, pins })
     }
 
     fn any_over(&self, address: &str, wanted: impl Fn(&Pin) -> bool) -> bool {
@@ -52,14 +60,38 @@ impl Pins {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.pins.read().is_empty()
+        self.pins.read().is_empty() && self.exports.read().is_empty()
+    }
+
+    pub fn exports(&self) -> BTreeMap<String, String> {
+        self.exports.read().clone()
+    }
+
+    pub fn is_exported(&self, address: &str) -> bool {
+        self.exports.read().values().any(|tree| paths::is_within(address, tree))
+    }
+
+    pub(super) fn set_export(&self, folder: &str, tree: Option<String>) -> catalog::Result<()> {
+        let mut batch = Batch::default();
+        match &tree {
+            Some(tree) => batch.put(&EXPORTS, folder.as_bytes(), tree),
+            None => batch.delete(&EXPORTS, folder.as_bytes()),
+        };
+        self.journal.write_durably(&batch)?;
+        let mut exports = self.exports.write();
+        exports.remove(folder);
+        exports.extend(tree.map(|tree| (folder.to_owned(), tree)));
+        Ok(())
     }
 
     pub fn freezes(&self, address: &str) -> bool {
-        self.any_over(address, |_| true)
+        self.any_over(address, |_| true) || self.is_exported(address)
     }
 
     pub fn holds(&self, address: &str) -> Holding {
+        if self.is_exported(address) {
+            return Holding::All;
+        }
         [Holding::All, Holding::Share]
             .into_iter()
             .find(|&holding| self.any_over(address, |pin| pin.holds == holding))
@@ -68,7 +100,8 @@ impl Pins {
 
     pub fn any_below(&self, address: &str) -> bool {
         let folder = paths::as_folder(address);
-        self.pins.read().range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
+        self.exports.read().values().any(|tree| tree.starts_with(&folder))
+            || self.pins.read().range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
     }
 
     pub fn count(&self) -> usize {
@@ -76,8 +109,14 @@ impl Pins {
     }
 
     pub(super) fn add(&self, addresses: &[String], pin: Pin) -> catalog::Result<()> {
-        let mut batch = Batch::default();
-        for address in addresses {
+        // A pin for the group must not take away one that this node has for itself.
+        let is_downgrade = |address: &&String| {
+            pin.holds == Holding::Share
+                && self.pins.read().get(trimmed(address)).is_some_and(|old| old.holds == Holding::All)
+        };
+        let (addresses, mut batch): (Vec<_>, _) =
+            (addresses.iter().filter(|address| !is_downgrade(address)).collect(), Batch::default());
+        for address in &addresses {
             batch.put(&PINS, trimmed(address).as_bytes(), &pin);
         }
         self.journal.write_durably(&batch)?;

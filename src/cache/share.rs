@@ -1,9 +1,14 @@
 //! In a cache group: telling the stripes that this node owns from copies of others'.
 
 use std::fs;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use super::block::BlockIndex;
+use rustix::fs::FallocateFlags;
+
+use super::block::{BLOCK_BYTES, BlockIndex};
 use super::file::{BlockState, CacheKey, FileState, Location};
 use super::hold::Claim;
 use super::index::{DIGESTS, FILES, digest_key, file_key};
@@ -37,8 +42,7 @@ impl Cache {
         }
     }
 
-    /// Takes others' stripes out of a file. False if it should go whole instead. The owned stripes are
-    /// copied to a new file, because punching holes would show as zeros in a mapping of the old one.
+    /// Takes others' stripes out of a file. False if it should go whole instead.
     pub(super) fn trim(&self, claim: &Claim) -> bool {
         let Claim { key, file, .. } = claim;
         let Some((location, blocks)) = file.state.lock().contents() else { return false };
@@ -48,37 +52,64 @@ impl Cache {
         if owned.is_empty() {
             return false;
         }
-        if foreign.is_empty() {
-            return self.accounts.lock().update(*key, |slot| slot.is_copy = false).is_some();
+        let (_layout, mut state) = (file.layout.write(), file.state.lock());
+        if self.accounts.lock().slot(*key).is_none_or(|slot| slot.claims > 1)
+            || state.contents() != Some((location, blocks))
+        {
+            return true;
         }
-        let (spare, mut batch) = (Location { id: self.new_file_id(), ..location }, Batch::default());
+        let mut batch = Batch::default();
         record.complete = false;
         batch.put(&FILES, &file_key(location.id), &record);
-        for index in foreign {
+        foreign.iter().for_each(|&index| {
             batch.delete(&DIGESTS, &digest_key(location.id, index));
-        }
-        let switch = || {
-            let (_layout, mut state) = (file.layout.write(), file.state.lock());
-            let mut accounts = self.accounts.lock();
-            if accounts.slot(*key).is_none_or(|slot| slot.claims > 1) || state.contents() != Some((location, blocks)) {
-                return true;
-            }
+        });
+        let is_trimmed = !foreign.is_empty() && {
+            // This also lets go of the kernel's registration.
             *state = FileState::at(location);
             owned.iter().for_each(|&index| state.set_block(index, BlockState::Unchecked));
-            let bytes =
-                FILE_OVERHEAD_BYTES + owned.iter().map(|index| allocated(index.len_in(file.size) as u64)).sum::<u64>();
-            let before = accounts.update(*key, |slot| {
-                (slot.is_copy, slot.prepaid) = (false, 0);
-                std::mem::replace(&mut slot.bytes, bytes)
-            });
-            drop(accounts);
-            let is_done =
-                self.index.write(&batch).is_ok() && fs::rename(self.path_of(spare), self.path_of(location)).is_ok();
-            self.accounts.lock().disk(location.disk).used -= before.unwrap_or(bytes) - bytes;
-            is_done
+            self.index.write(&batch).is_ok()
+                && self.punch(location, &foreign).or_else(|_| self.replace(location, &owned)).is_ok()
         };
-        let is_dealt_with = self.copy_blocks(location, spare, &owned).is_ok() && switch();
-        self.disk(spare.disk).remove(spare.id);
-        is_dealt_with
+        let bytes =
+            FILE_OVERHEAD_BYTES + owned.iter().map(|index| allocated(index.len_in(file.size) as u64)).sum::<u64>();
+        let mut accounts = self.accounts.lock();
+        let freed = accounts.update(*key, |slot| {
+            slot.is_copy = false;
+            let freed = if is_trimmed { slot.bytes.saturating_sub(bytes + slot.prepaid) } else { 0 };
+            slot.bytes -= freed;
+            freed
+        });
+        accounts.disk(location.disk).used -= freed.unwrap_or(0);
+        true
+    }
+
+    /// A hole would show as zeros in a mapping, which can outlive every handle. The kernel grants a
+    /// write lease only while nothing else has the file open or mapped.
+    fn punch(&self, location: Location, blocks: &[BlockIndex]) -> io::Result<()> {
+        let file = self.disk(location.disk).open(location.id)?;
+        // SAFETY: `file` is open, and F_SETLEASE takes an integer. Closing the file ends the lease.
+        let is_leased = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) } == 0;
+        if !is_leased || file.metadata()?.nlink() > 1 {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        for run in blocks.chunk_by(|block, next| block.0 + 1 == next.0) {
+            rustix::fs::fallocate(
+                &file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                run[0].start(),
+                run.len() as u64 * BLOCK_BYTES,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Puts a new file of just these blocks in the old one's place.
+    fn replace(&self, location: Location, blocks: &[BlockIndex]) -> io::Result<()> {
+        let spare = Location { id: self.new_file_id(), ..location };
+        let replaced = self
+            .copy_blocks(location, spare, blocks)
+            .and_then(|()| fs::rename(self.path_of(spare), self.path_of(location)));
+        replaced.inspect_err(|_| self.disk(spare.disk).remove(spare.id))
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use parking_lot::RwLock;
@@ -21,6 +22,8 @@ pub struct StagedFile {
     pub rewriters: AtomicU32,
     /// While the kernel uses it for passthrough, it must stay its inode's file.
     pub passthrough_users: AtomicU32,
+    /// Of its latest writer, for the ledger.
+    pub job: RwLock<Option<Arc<str>>>,
 }
 
 impl StagedFile {
@@ -31,6 +34,7 @@ impl StagedFile {
             writers: 0.into(),
             rewriters: 0.into(),
             passthrough_users: 0.into(),
+            job: RwLock::default(),
         }
     }
 

@@ -65,6 +65,7 @@ impl Cache {
         if timers.expired.elapsed() >= EXPIRE_EVERY {
             timers.expired = Instant::now();
             self.expire(Timestamp::now());
+            self.record_demotions();
         }
         if timers.saved_usage.elapsed() >= SAVE_USAGE_EVERY {
             timers.saved_usage = Instant::now();

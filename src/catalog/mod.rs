@@ -208,6 +208,15 @@ impl Catalog {
         })
     }
 
+    /// For loading in bulk. It survives nothing until `flush`.
+    pub fn write_unlogged(&self, batch: Batch) -> Result<()> {
+        self.with_db(|db| db.write_without_wal(batch.0).map_err(|error| self.explain(error)))
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.with_db(|db| db.flush().map_err(|error| self.explain(error)))
+    }
+
     /// Survives a power cut, and so does every earlier write.
     pub fn write_durably(&self, batch: &Batch) -> Result<()> {
         if batch.0.is_empty() { Ok(()) } else { self.write(batch).and_then(|()| self.sync()) }

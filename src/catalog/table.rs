@@ -21,6 +21,11 @@ pub enum TableId {
     Uploads = 10,
     Parts = 11,
     Members = 12,
+    Ledger = 13,
+    Proofs = 14,
+    Exports = 15,
+    DatasetUse = 16,
+    Import = 17,
 }
 
 pub struct Table<V> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{Options, Rate, Span};
+use crate::ledger::TransferKind;
 
 /// Mounts object-store buckets through a persistent, verified local cache.
 #[derive(Parser)]
@@ -60,6 +61,8 @@ pub enum Command {
         /// Each stripe on its owner in the cache group
         #[arg(long)]
         group: bool,
+        #[command(flatten)]
+        job: JobName,
     },
     /// Remove the pins at or below these paths
     Unpin(Paths),
@@ -81,7 +84,23 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<UploadAction>,
     },
-    /// Write a new random secret to a new file, for --group-secret-file
+    /// Hash what is cached again; exit 1 if damage was found
+    Verify(VerifyArgs),
+    /// Write a tree's names, sizes, versions and digests to a file, or compare two such files
+    Snapshot(SnapshotArgs),
+    /// Warm and pin a tree, and hard-link it into a plain folder on the cache disk
+    Export(ExportArgs),
+    /// Show what was moved where, when, and for which job
+    Ledger(LedgerArgs),
+    /// Sum up each dataset: its owner, its use, and what is past retention. Deletes nothing
+    Report {
+        /// [default: the only mount]
+        path: Option<PathBuf>,
+        /// What has not been opened for this long counts as unused
+        #[arg(long, value_name = "DURATION", default_value = "30d")]
+        unused_for: Span,
+    },
+    /// Write a new random secret to a new file, for --group-secret-file or --cache-key-file
     Secret { file: PathBuf },
     /// Have the cache group give up on a node that is gone: its stripes, and its unsent writes
     Release {
@@ -98,6 +117,8 @@ pub struct Paths {
     /// On every node of the cache group
     #[arg(long)]
     pub group: bool,
+    #[command(flatten)]
+    pub job: JobName,
 }
 
 #[derive(Args)]
@@ -150,6 +171,99 @@ pub struct WarmArgs {
     /// For example 100MB/s
     #[arg(long, value_name = "RATE")]
     pub bandwidth: Option<Rate>,
+    /// The files of this snapshot of PATH; exit 1 if any differs from it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["from_file", "group", "follow"])]
+    pub snapshot: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: JobName,
+}
+
+#[derive(Args, Default)]
+pub struct JobName {
+    /// For the ledger [default: from TIERFS_JOB, or Slurm's or Kubernetes' variables]
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+}
+
+impl JobName {
+    pub fn name(&self) -> Option<String> {
+        self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok()))
+    }
+}
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    pub path: PathBuf,
+    /// Fetch damaged blocks again
+    #[arg(long)]
+    pub repair: bool,
+    /// Also download what is cached, and compare
+    #[arg(long)]
+    pub store: bool,
+    /// Also check that the tree is exactly this snapshot's, downloading what is not cached
+    #[arg(long, value_name = "FILE")]
+    pub snapshot: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: JobName,
+}
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct SnapshotArgs {
+    #[command(subcommand)]
+    pub action: Option<SnapshotAction>,
+    /// A folder in a mount
+    #[arg(required = true)]
+    pub path: Option<PathBuf>,
+    #[arg(long, short, value_name = "FILE", required = true)]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: JobName,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotAction {
+    /// List the files that differ; exit 1 if any does
+    Diff { old: PathBuf, new: PathBuf },
+}
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// A folder in a mount
+    #[arg(required_unless_present = "release")]
+    pub path: Option<PathBuf>,
+    /// A new or empty folder on the cache's filesystem
+    #[arg(required_unless_present = "release")]
+    pub dir: Option<PathBuf>,
+    /// Remove this export's links, and unpin its tree
+    #[arg(long, value_name = "DIR", conflicts_with = "path")]
+    pub release: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: JobName,
+}
+
+#[derive(Args)]
+pub struct LedgerArgs {
+    /// Only what touched this tree [default: the only mount]
+    pub path: Option<PathBuf>,
+    /// May be repeated
+    #[arg(long, value_delimiter = ',')]
+    pub kind: Vec<TransferKind>,
+    /// Only jobs whose name holds this
+    #[arg(long, value_name = "NAME")]
+    pub job: Option<String>,
+    /// Only what ended within this long
+    #[arg(long, value_name = "DURATION")]
+    pub since: Option<Span>,
+    /// Only failed and partial transfers
+    #[arg(long)]
+    pub failed: bool,
+    /// The latest so many [default: 50, and all of them with --json or --csv]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
+    /// Report as CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
 }
 
 #[derive(Subcommand)]

@@ -36,7 +36,7 @@ pub fn warn_of_trouble(cache_dir: &Path) {
 }
 
 pub fn summary(group: &GroupSummary) -> String {
-    let troubles = [(group.unreachable, "UNREACHABLE"), (group.bypassed, "BYPASSED for damage")];
+    let troubles = [(group.unreachable, "UNREACHABLE"), (group.bypassed, "BYPASSED")];
     let troubles: String =
         troubles.iter().filter(|it| it.0 > 0).map(|(count, what)| format!(", {count} {what}")).collect();
     format!(

@@ -1,13 +1,19 @@
 //! The command line: arguments in, reports and an exit status out.
 
 mod args;
+mod export;
 mod group;
+mod jobs;
+mod ledger;
 mod mount;
 mod output;
+mod report;
+mod snapshot;
 mod status;
 mod target;
 mod trees;
 mod uploads;
+mod verify;
 mod warm;
 
 use crate::config::Role;
@@ -31,16 +37,21 @@ fn dispatch(command: Command, output: Output) -> Outcome {
         Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
         Command::Status { path, scan_time, .. } => status::status(path.as_deref(), scan_time.0, output),
         Command::Warm(args) => warm::warm(args, output),
-        Command::Pin { paths, duration, background, group } => warm::warm(
-            WarmArgs { paths, pin: true, pin_for: duration, background, group, ..WarmArgs::default() },
+        Command::Pin { paths, duration, background, group, job } => warm::warm(
+            WarmArgs { paths, pin: true, pin_for: duration, background, group, job, ..WarmArgs::default() },
             output,
         ),
         Command::Unpin(args) => trees::unpin(&args, output),
         Command::Evict(args) => trees::evict(&args, output),
         Command::Refresh(args) => trees::refresh(&args, output),
-        Command::Jobs { mountpoint, action } => warm::jobs(&mountpoint, action, output),
+        Command::Jobs { mountpoint, action } => jobs::jobs(&mountpoint, action, output),
         Command::Sync { path } => uploads::sync(&path, output),
         Command::Uploads { path, action } => uploads::uploads(&path, action, output),
+        Command::Verify(args) => verify::verify(args, output),
+        Command::Snapshot(args) => snapshot::snapshot(args, output),
+        Command::Export(args) => export::export(args, output),
+        Command::Ledger(args) => ledger::ledger(args, output),
+        Command::Report { path, unused_for } => report::report(path.as_deref(), unused_for.0, output),
         Command::Secret { file } => group::secret(&file),
         Command::Release { mountpoint, node } => group::release(&mountpoint, node, output),
     }

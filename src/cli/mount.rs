@@ -21,10 +21,13 @@ fn settings(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow:
         role == Role::Mount || options.mountpoint.is_none(),
         "serve takes one source and no mount point; list several in a --config file"
     );
-    let Some(path) = config else { return Ok(options.settings(role)?) };
-    let from_file = config::read_file(&path)?;
-    // The file names the sources, so a lone argument is the mount point.
-    if options.mountpoint.is_none() && (from_file.source.is_some() || from_file.sources.is_some()) {
+    let from_file = config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
+    // A config file or a snapshot names the sources, so a lone argument is the mount point.
+    let has_sources = from_file.source.is_some()
+        || from_file.sources.is_some()
+        || options.snapshot.is_some()
+        || from_file.snapshot.is_some();
+    if options.mountpoint.is_none() && has_sources && role == Role::Mount {
         options.mountpoint = options.source.take_if(|word| !word.contains("://")).map(Into::into);
     }
     Ok(options.or(from_file).settings(role)?)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Outcome;
 use super::output::{Output, complain, counted, size, word};
 use super::target::Target;
-use super::{uploads, warm};
+use super::{jobs, uploads};
 use crate::control::protocol::{Request, Status, TreeStatus};
 use crate::fuse::table;
 
@@ -60,6 +60,10 @@ fn lines(status: &Status) -> Vec<String> {
         let notes = [
             (!source.name.is_empty(), format!(" as {}", source.name)),
             (source.read_only, ", read-only".into()),
+            (
+                source.snapshot_digest.is_some(),
+                format!(", snapshot {:.16}", source.snapshot_digest.as_deref().unwrap_or_default()),
+            ),
             (!source.reachable, ", UNREACHABLE".into()),
         ];
         rows.push((
@@ -132,6 +136,12 @@ fn lines(status: &Status) -> Vec<String> {
             ),
         ));
     }
+    for (name, what) in [("checksum_mismatches", "the store's own checksum"), ("snapshot_mismatches", "the snapshot")] {
+        rows.extend((counter(name) > 0).then(|| {
+            ("MISMATCH", format!("{} did not match {what}; see the log", counted(counter(name), "download")))
+        }));
+    }
+    rows.extend(status.exports.iter().map(|folder| ("export", folder.clone())));
     if let Some(group) = &status.group {
         let traffic = format!(
             "{} from peers, {} to peers",
@@ -141,7 +151,7 @@ fn lines(status: &Status) -> Vec<String> {
         rows.push(("group", format!("{}; {traffic}", super::group::summary(group))));
         rows.extend(group.warnings.iter().map(|warning| ("", warning.clone())));
     }
-    rows.extend(status.running_jobs.iter().map(|job| ("job", warm::one_line(job))));
+    rows.extend(status.running_jobs.iter().map(|job| ("job", jobs::one_line(job))));
     rows.push(("uploads", uploads::summary(&status.backlog)));
     rows.extend(status.backlog.uploads.iter().filter(|it| it.reason.is_some()).map(|it| ("", uploads::one_line(it))));
     if counter("changes_for_other_sources") > 0 {

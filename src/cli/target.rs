@@ -30,6 +30,17 @@ fn cache_node_at(folder: &Path) -> Option<MountedAt> {
 }
 
 impl Target {
+    /// For commands that need no PATH where there is one mount.
+    pub fn or_only_mount(path: Option<&Path>) -> anyhow::Result<Self> {
+        match (path, &table::mounts()[..]) {
+            (Some(path), _) => Self::find(path),
+            (None, [only]) => Self::find(&only.mountpoint),
+            (None, []) => anyhow::bail!("nothing is mounted"),
+            (None, _) => Self::find(Path::new("."))
+                .map_err(|_| super::UsageError("there are several mounts: name a path in one".into()).into()),
+        }
+    }
+
     pub fn is_cache_folder(&self) -> bool {
         self.mount.mountpoint == self.mount.cache_dir
     }

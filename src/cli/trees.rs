@@ -16,11 +16,11 @@ fn ask_each<T: DeserializeOwned>(args: &Paths, action: TreeAction) -> anyhow::Re
     let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
     let mut answers = Vec::new();
     for target in targets {
-        let path = target.path.clone();
+        let (path, job) = (target.path.clone(), args.job.name());
         match action {
-            _ if args.group => answers.extend(target.ask::<Vec<T>>(&Request::InGroup { action, path })?),
+            _ if args.group => answers.extend(target.ask::<Vec<T>>(&Request::InGroup { action, path, job })?),
             TreeAction::Unpin => answers.push(target.ask(&Request::Unpin(path))?),
-            TreeAction::Evict => answers.push(target.ask(&Request::Evict(path))?),
+            TreeAction::Evict => answers.push(target.ask(&Request::Evict { path, job })?),
             TreeAction::Refresh => answers.push(target.ask(&Request::Refresh(path))?),
         }
     }

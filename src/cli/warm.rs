@@ -1,14 +1,14 @@
-//! `warm`, `pin` and `jobs`.
+//! `warm` and `pin`.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 
-use super::args::{JobAction, WarmArgs};
-use super::output::{Output, complain, counted, progress_bar, size, word};
+use super::args::WarmArgs;
+use super::jobs::{POLL_MILLIS, catch_interrupt, submit, wait};
+use super::output::{Output, complain, counted, size};
 use super::target::Target;
 use super::{Outcome, UsageError};
 use crate::clock::Timestamp;
@@ -17,21 +17,8 @@ use crate::control::protocol::Request;
 use crate::globs::Globs;
 use crate::jobs::{JobId, Mode, Report, Spec, State};
 
-const POLL_MILLIS: u64 = 100;
 const HEAD_START_MILLIS: u64 = 2000;
 const HEAD_START_FILES: u64 = 128;
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
-/// Ctrl-C then cancels the job, which would otherwise go on in the daemon. A second one kills us.
-fn catch_interrupt() {
-    extern "C" fn note(_: libc::c_int) {
-        INTERRUPTED.store(true, Relaxed);
-        // SAFETY: signal() is async-signal-safe.
-        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
-    }
-    // SAFETY: the handler only stores to an atomic and calls signal().
-    unsafe { libc::signal(libc::SIGINT, note as *const () as libc::sighandler_t) };
-}
 
 fn open_list(path: &Path) -> anyhow::Result<Box<dyn Read>> {
     if path == Path::new("-") {
@@ -58,8 +45,8 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
     if args.paths.is_empty() {
         args.paths.push(PathBuf::from("."));
     }
-    if args.from_file.is_some() && args.paths.len() > 1 {
-        return Err(UsageError("--from-file takes one PATH, which its relative lines start from".into()).into());
+    if (args.from_file.is_some() || args.snapshot.is_some()) && args.paths.len() > 1 {
+        return Err(UsageError("--from-file and --snapshot take one PATH, which their paths start from".into()).into());
     }
     Globs::new(&args.include).and(Globs::new(&args.exclude)).map_err(|error| UsageError(error.to_string()))?;
     let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
@@ -76,7 +63,9 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
     let spec = Spec {
         mode: modes.into_iter().find(|mode| mode.0).map_or(Mode::Warm, |mode| mode.1),
         paths: targets.iter().map(|target| target.path.clone()).collect(),
-        has_list: args.from_file.is_some(),
+        has_list: args.from_file.is_some() || args.snapshot.is_some(),
+        list_is_snapshot: args.snapshot.is_some(),
+        job: args.job.name(),
         spellings: spellings(target, &args.paths[0]),
         include: args.include,
         exclude: args.exclude,
@@ -84,10 +73,10 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
         group: args.group,
         pin_expires: args.pin_for.map(|span| Timestamp::now().plus(span.0)),
         bytes_per_second: args.bandwidth.map(|rate| rate.0),
+        ..Spec::default()
     };
-    let mut list = args.from_file.as_deref().map(open_list).transpose()?;
-    let sent = target.send(&Request::Submit(spec), list.as_mut().map(|list| list as &mut dyn Read));
-    let report: Report = sent.and_then(|sent| sent.answer()).with_context(|| target.resolved.display().to_string())?;
+    let list = args.from_file.as_deref().map(open_list).or(args.snapshot.as_deref().map(super::snapshot::open_checked));
+    let report = submit(target, spec, list.transpose()?)?;
     if args.background {
         if args.follow {
             give_head_start(target, report.id)?;
@@ -96,7 +85,7 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
         return Ok(true);
     }
     catch_interrupt();
-    wait(target, report.id, output)
+    conclude(&wait(target, report.id)?, output)
 }
 
 /// Readers that start together with the job would miss until it had overtaken them.
@@ -110,38 +99,11 @@ fn give_head_start(target: &Target, id: JobId) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn wait(target: &Target, id: JobId, output: Output) -> Outcome {
-    let bar = progress_bar(0);
-    let report = loop {
-        let request = if INTERRUPTED.load(Relaxed) {
-            Request::CancelJob(id)
-        } else {
-            Request::WaitForJob { id, millis: POLL_MILLIS }
-        };
-        let report: Report = target.ask(&request).inspect_err(|_| bar.finish_and_clear())?;
-        if report.state.has_ended() {
-            break report;
-        }
-        bar.set_length(report.bytes);
-        bar.set_position(report.done_bytes);
-        bar.set_message(match report.state {
-            State::Listing => format!("listing, {}", counted(report.files, "file")),
-            _ => format!("{}/{} files", report.done_files, report.files),
-        });
-    };
-    bar.finish_and_clear();
-    for problem in &report.missing {
-        let line = problem.line.map(|line| format!("line {line}: ")).unwrap_or_default();
-        complain(format!("{line}{}: {}", problem.path, problem.reason));
-    }
-    if let more @ 1.. = report.missing_count - report.missing.len() as u64 {
-        complain(format!("and {more} more"));
-    }
-    report.error.iter().for_each(complain);
+pub fn conclude(report: &Report, output: Output) -> Outcome {
     if report.state == State::Done && report.files == 0 {
         complain("note: no file was selected");
     }
-    output.report(&report, || summary(&report).into_iter().collect());
+    output.report(report, || summary(report).into_iter().collect());
     Ok(report.state == State::Done && (report.mode != Mode::DryRun || report.fits))
 }
 
@@ -179,32 +141,4 @@ fn summary(report: &Report) -> Option<String> {
         }
         _ => format!("{some} cached and checked; {} missing", report.missing_count),
     })
-}
-
-pub fn one_line(job: &Report) -> String {
-    let paths: Vec<String> = job.paths.iter().map(|path| format!("/{path}")).collect();
-    let (mode, progress) = (
-        if job.pin { "pin".into() } else { word(job.mode) },
-        format!("{} of {}", size(job.done_bytes), size(job.bytes)),
-    );
-    let error = job.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-    format!("{:<4} {:<9} {mode} {}, {progress}{error}", job.id.0, word(job.state), paths.join(" "))
-}
-
-pub fn jobs(mountpoint: &Path, action: Option<JobAction>, output: Output) -> Outcome {
-    let target = Target::find(mountpoint)?;
-    match action {
-        Some(JobAction::Wait { id }) => return wait(&target, JobId(id), output),
-        Some(JobAction::Cancel { id }) => {
-            let report: Report = target.ask(&Request::CancelJob(JobId(id)))?;
-            output.report(&report, || vec![one_line(&report)]);
-        }
-        None => {
-            let reports: Vec<Report> = target.ask(&Request::Jobs)?;
-            output.report(&reports, || {
-                if reports.is_empty() { vec!["no jobs".into()] } else { reports.iter().map(one_line).collect() }
-            });
-        }
-    }
-    Ok(true)
 }

@@ -24,6 +24,17 @@ pub fn read_text(path: &Path) -> Result<String, ConfigError> {
     Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// Raw bytes, or text, which is the same key however an editor has saved it.
+pub fn read_key(path: &Path) -> Result<Vec<u8>, ConfigError> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
+        .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
+    let mut text = String::new();
+    let is_text = as_text(&bytes[..]).read_to_string(&mut text).is_ok() && text.is_ascii();
+    Ok(if is_text { text.trim().into() } else { bytes })
+}
+
 pub fn read(path: &Path) -> Result<Options, ConfigError> {
     let text = read_text(path)?;
     let mut options: Options = toml::from_str(&text).map_err(|error| {
@@ -60,10 +71,22 @@ fn anchor_paths(options: &mut Options, folder: &Path) {
     {
         *path = anchored(path);
     }
-    let Options { mountpoint, staging_dir, cache_dir, warm_tier_dir, disks, source, sources, .. } = options;
+    let Options {
+        mountpoint,
+        staging_dir,
+        cache_key_file,
+        snapshot,
+        cache_dir,
+        warm_tier_dir,
+        disks,
+        source,
+        sources,
+        ..
+    } = options;
     let lists = cache_dir.iter_mut().chain(warm_tier_dir).flatten();
     let disks = disks.iter_mut().flatten().map(|disk| &mut disk.dir);
-    for path in mountpoint.iter_mut().chain(staging_dir).chain(lists).chain(disks) {
+    for path in mountpoint.iter_mut().chain(staging_dir).chain(cache_key_file).chain(snapshot).chain(lists).chain(disks)
+    {
         *path = anchored(path);
     }
     let urls = source.iter_mut().chain(sources.iter_mut().flatten().map(|source| &mut source.url));

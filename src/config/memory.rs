@@ -15,6 +15,8 @@ pub struct MemoryPlan {
     pub peers: u64,
     pub names: u64,
     pub index: u64,
+    /// A snapshot is read-only, so it has the memory for uploads.
+    pub snapshot: u64,
     pub journal: u64,
     pub max_cached_files: usize,
 }
@@ -30,6 +32,7 @@ impl MemoryPlan {
             peers: share(peers),
             names: share(2),
             index: share(2),
+            snapshot: share(4),
             // Small, so that its log is trimmed often: it shares a disk with the files being written.
             journal: 2 << 20,
             max_cached_files: (share(32 - 2 * peers) / BYTES_PER_CACHED_FILE) as usize,

@@ -4,6 +4,7 @@ mod file;
 mod group;
 mod memory;
 mod options;
+mod sources;
 mod values;
 
 use std::path::{Path, PathBuf};
@@ -12,19 +13,22 @@ use std::time::Duration;
 pub use file::{as_text, read as read_file};
 pub use memory::MemoryPlan;
 pub use options::Options;
-use options::{AttributeSource, Passthrough, Prefetch, SourceOptions};
+use options::{AttributeSource, Passthrough, Switch};
+pub use sources::SourceSettings;
 use values::SizeOrShare;
 pub use values::{Rate, Span};
 
+use crate::cache::EncryptionKey;
 use crate::cache::{DiskSize, Eviction, MAX_DISKS, MAX_RULES, Rule, Tier, Verify};
+use crate::datasets::Dataset;
 use crate::fuse::{MountSettings, table};
 use crate::globs::Globs;
 use crate::group::GroupSettings;
-use crate::namespace::{NamespaceSettings, is_valid_name};
+use crate::jobs::ScrubSettings;
+use crate::namespace::{Access, NamespaceSettings};
 use crate::paths;
 use crate::read::ReadSettings;
-use crate::store::{Location, StoreSettings};
-use crate::vfs::VfsSettings;
+use crate::store::Location;
 use crate::write::{Durability, WriteSettings};
 
 /// Files whose presence tells a loader that the checkpoint around them is whole.
@@ -58,12 +62,6 @@ pub enum Role {
     CacheNode,
 }
 
-pub struct SourceSettings {
-    pub name: String,
-    pub store: StoreSettings,
-    pub read_only: bool,
-}
-
 pub struct Settings {
     pub foreground: bool,
     pub log_level: String,
@@ -85,7 +83,11 @@ pub struct Settings {
     pub namespace: NamespaceSettings,
     pub read: ReadSettings,
     pub write: WriteSettings,
-    pub vfs: VfsSettings,
+    pub access: Access,
+    pub cache_key: Option<EncryptionKey>,
+    pub scrub: ScrubSettings,
+    pub datasets: Vec<Dataset>,
+    pub job: Option<String>,
 }
 
 impl Settings {
@@ -101,6 +103,10 @@ fn resolved(path: &Path) -> Result<PathBuf> {
 fn globs(built_in: &[&str], given: &Option<Vec<String>>) -> Result<Globs> {
     let patterns: Vec<&str> = built_in.iter().copied().chain(given.iter().flatten().map(String::as_str)).collect();
     Globs::new(&patterns).map_err(|error| ConfigError(error.to_string()))
+}
+
+fn cache_key(path: &Path) -> Result<EncryptionKey> {
+    EncryptionKey::new(&file::read_key(path)?).map_err(|why| ConfigError(format!("{}: {why}", path.display())))
 }
 
 fn span_or(given: Option<Span>, seconds: u64) -> Duration {
@@ -120,49 +126,6 @@ impl Options {
             "--memory must be between 128MiB and 1TiB".into()
         })?;
         Ok(MemoryPlan::new(bytes, self.is_in_group()))
-    }
-
-    fn source_settings(&self, source: SourceOptions) -> Result<SourceSettings> {
-        let location = match source.url.trim().parse().map_err(ConfigError)? {
-            Location::Folder(folder) => Location::Folder(resolved(&folder)?),
-            bucket => bucket,
-        };
-        let inherited =
-            |own: Option<String>, shared: &Option<String>| own.or(shared.clone()).filter(|text| !text.is_empty());
-        let timeout = span_or(self.store_timeout, 60);
-        check(timeout >= Duration::from_secs(1), || "--store-timeout must be at least 1s".into())?;
-        let store = StoreSettings {
-            location,
-            endpoint: inherited(source.endpoint_url, &self.endpoint_url),
-            region: inherited(source.region, &self.region),
-            profile: inherited(source.profile, &self.profile),
-            anonymous: source.no_sign_request.or(self.no_sign_request).unwrap_or(false),
-            identity: inherited(source.store_identity, &self.store_identity),
-            timeout,
-        };
-        Ok(SourceSettings {
-            name: source.name,
-            store,
-            read_only: self.read_only == Some(true) || source.read_only == Some(true),
-        })
-    }
-
-    fn sources(&self) -> Result<Vec<SourceSettings>> {
-        let listed = self.sources.clone().unwrap_or_default();
-        if let Some(url) = self.source.clone() {
-            check(listed.is_empty(), || "give either one source or [[sources]], not both".into())?;
-            return Ok(vec![self.source_settings(SourceOptions { url, ..SourceOptions::default() })?]);
-        }
-        check(!listed.is_empty(), || {
-            "nothing to mount: run `tierfs mount SOURCE MOUNTPOINT`, or list [[sources]] in a --config file".into()
-        })?;
-        for (index, SourceOptions { name, .. }) in listed.iter().enumerate() {
-            check(is_valid_name(name), || format!("the source name {name:?} must be one folder name, with no slash"))?;
-            check(listed[..index].iter().all(|other| other.name != *name), || {
-                format!("two sources are named {name:?}")
-            })?;
-        }
-        listed.into_iter().map(|source| self.source_settings(source)).collect()
     }
 
     fn disks(&self, mountpoint: &Path) -> Result<Vec<(PathBuf, Tier, DiskSize)>> {
@@ -201,7 +164,40 @@ impl Options {
                 never_cache: rule.never_cache,
             })
         };
-        rules.map(rule).collect()
+        let mut rules: Vec<Rule> = rules.map(rule).collect::<Result<_>>()?;
+        for (dataset, max_age) in self.datasets.iter().flatten().filter_map(|it| Some((it, it.max_age?.0))) {
+            let tree = path_in_mount(&dataset.path, mountpoint)?;
+            // The deepest rule wins whole, so the age goes into each rule in the dataset, and into a copy of the one around it.
+            let around = rules
+                .iter()
+                .filter(|rule| paths::is_within(&tree, &rule.tree))
+                .max_by_key(|rule| rule.tree.len())
+                .cloned();
+            rules.extend(
+                around
+                    .as_ref()
+                    .is_none_or(|rule| rule.tree != tree)
+                    .then(|| Rule { tree: tree.clone(), ..around.unwrap_or_default() }),
+            );
+            for rule in rules.iter_mut().filter(|rule| paths::is_within(&rule.tree, &tree)) {
+                rule.max_age = Some(rule.max_age.map_or(max_age, |own| own.min(max_age)));
+            }
+        }
+        Ok(rules)
+    }
+
+    fn datasets(&self, mountpoint: &Path) -> Result<Vec<Dataset>> {
+        let mut datasets: Vec<Dataset> = Vec::new();
+        for options::DatasetOptions { name, path, owner, purpose, retention, .. } in
+            self.datasets.clone().unwrap_or_default()
+        {
+            let path = path_in_mount(path.trim(), mountpoint)?;
+            let name = name.unwrap_or_else(|| format!("/{path}"));
+            check(datasets.iter().all(|other| other.name != name), || format!("two datasets are named {name:?}"))?;
+            check(datasets.len() < MAX_RULES, || format!("at most {MAX_RULES} datasets are supported"))?;
+            datasets.push(Dataset { name, path, owner, purpose, retention: retention.map(|span| span.0) });
+        }
+        Ok(datasets)
     }
 
     pub fn settings(mut self, role: Role) -> Result<Settings> {
@@ -245,7 +241,8 @@ impl Options {
                 memory_bytes: memory.names,
             },
             read: ReadSettings {
-                prefetch: self.prefetch != Some(Prefetch::Off),
+                prefetch: self.prefetch != Some(Switch::Off),
+                checks_store_checksums: self.store_checksums != Some(Switch::Off),
                 request_memory_bytes: memory.downloads,
                 block_memory_bytes: memory.blocks,
                 peer_memory_bytes: memory.peers,
@@ -259,12 +256,14 @@ impl Options {
                 log_interval: span_or(self.live_log_interval, 10).max(Duration::from_millis(100)),
                 memory_bytes: memory.uploads,
             },
-            vfs: VfsSettings {
-                uid: self.uid.unwrap_or(rustix::process::geteuid().as_raw()),
-                gid: self.gid.unwrap_or(rustix::process::getegid().as_raw()),
-                file_mode: self.file_mode.map_or(0o644, |mode| mode.0),
-                folder_mode: self.dir_mode.map_or(0o755, |mode| mode.0),
+            access: self.access(&Default::default()),
+            cache_key: self.cache_key_file.as_deref().map(cache_key).transpose()?,
+            scrub: ScrubSettings {
+                every: span_or(self.scrub_every, 7 * 86_400),
+                bytes_per_second: self.scrub_rate.map_or(20_000_000, |rate| rate.0),
             },
+            datasets: self.datasets(&mountpoint)?,
+            job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
             mount: (role == Role::Mount).then(|| MountSettings {
                 cache_dir: disks[0].0.clone(),
                 read_only: sources.iter().all(|source| source.read_only),

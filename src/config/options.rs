@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::values::{Permissions, Rate, Size, SizeOrShare, Span};
 use crate::cache::{Eviction, Tier, Verify};
+use crate::store::Encryption;
 use crate::write::Durability;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
@@ -19,7 +20,7 @@ pub enum AttributeSource {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Prefetch {
+pub enum Switch {
     On,
     Off,
 }
@@ -48,6 +49,10 @@ pub struct Options {
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<SizeOrShare>,
 
+    /// The job that the ledger names where a process names none [default: from Slurm's or Kubernetes' variables]
+    #[arg(long, value_name = "NAME")]
+    pub job: Option<String>,
+
     /// The server, for stores other than AWS, Google and Azure
     #[arg(long, value_name = "URL", help_heading = "Store")]
     pub endpoint_url: Option<String>,
@@ -73,6 +78,19 @@ pub struct Options {
     #[arg(long, value_name = "RATE", help_heading = "Store")]
     pub upload_limit: Option<Rate>,
 
+    /// Check downloads against the checksums that the store keeps [default: on]
+    #[arg(long, help_heading = "Store")]
+    pub store_checksums: Option<Switch>,
+    /// Server-side encryption for uploads to S3 [default: the bucket's]
+    #[arg(long, help_heading = "Store")]
+    pub sse: Option<Encryption>,
+    /// The KMS key for that
+    #[arg(long, value_name = "ID", help_heading = "Store")]
+    pub sse_kms_key_id: Option<String>,
+    /// For uploads, such as STANDARD_IA, NEARLINE or Cool
+    #[arg(long, value_name = "CLASS", help_heading = "Store")]
+    pub storage_class: Option<String>,
+
     /// Repeat it for several disks [default: a folder per mount in ~/.cache/tierfs]
     #[arg(long, value_name = "DIR", help_heading = "Cache")]
     #[serde(deserialize_with = "one_or_many")]
@@ -92,7 +110,7 @@ pub struct Options {
     pub eviction: Option<Eviction>,
     /// Fetch the rest of files and datasets that are being sampled [default: on]
     #[arg(long, help_heading = "Cache")]
-    pub prefetch: Option<Prefetch>,
+    pub prefetch: Option<Switch>,
     /// Check a block once per mount, or at every read from disk [default: first]
     #[arg(long, help_heading = "Cache")]
     pub verify: Option<Verify>,
@@ -104,6 +122,19 @@ pub struct Options {
     #[serde(deserialize_with = "one_or_many")]
     pub warm: Option<Vec<String>>,
 
+    /// Encrypt the cache and staging folders with this key; `tierfs secret FILE` makes one
+    #[arg(long, value_name = "FILE", help_heading = "Cache")]
+    pub cache_key_file: Option<PathBuf>,
+    /// How often the whole cache is hashed again; `forever` is never [default: 7d]
+    #[arg(long, value_name = "DURATION", help_heading = "Cache")]
+    pub scrub_every: Option<Span>,
+    /// How fast [default: 20MB/s]
+    #[arg(long, value_name = "RATE", help_heading = "Cache")]
+    pub scrub_rate: Option<Rate>,
+
+    /// Serve exactly the tree of this snapshot, read-only
+    #[arg(long, value_name = "FILE", help_heading = "Files")]
+    pub snapshot: Option<PathBuf>,
     /// Refuse all writes
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
     pub read_only: Option<bool>,
@@ -211,6 +242,8 @@ pub struct Options {
     pub disks: Option<Vec<DiskOptions>>,
     #[arg(skip)]
     pub rules: Option<Vec<RuleOptions>>,
+    #[arg(skip)]
+    pub datasets: Option<Vec<DatasetOptions>>,
 }
 
 /// What is left out is taken from the mount's own settings.
@@ -225,6 +258,24 @@ pub struct SourceOptions {
     pub no_sign_request: Option<bool>,
     pub store_identity: Option<String>,
     pub read_only: Option<bool>,
+    pub sse: Option<Encryption>,
+    pub sse_kms_key_id: Option<String>,
+    pub storage_class: Option<String>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub file_mode: Option<Permissions>,
+    pub dir_mode: Option<Permissions>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct DatasetOptions {
+    pub name: Option<String>,
+    pub path: String,
+    pub owner: Option<String>,
+    pub purpose: Option<String>,
+    pub retention: Option<Span>,
+    pub max_age: Option<Span>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -273,7 +324,8 @@ impl Options {
             prefetch verify passthrough warm read_only allow_other uid gid file_mode dir_mode metadata_ttl negative_ttl
             attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
             group_secret_file peers etcd group listen advertise replicas consumer peer_timeout peer_grace etcd_user
-            etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file
+            etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file store_checksums sse sse_kms_key_id
+            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets
         }
     }
 }

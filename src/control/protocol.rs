@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::DiskReport;
 use crate::group::wire::TreeAction;
 use crate::jobs::{JobId, Report, Spec};
+use crate::ledger::Filter;
 use crate::write::Pending;
 
 pub const VERSION: u32 = 1;
@@ -39,7 +40,10 @@ pub enum Request {
     /// Answered with a `Vec<Report>`.
     Jobs,
     /// Answered with an `Evicted`.
-    Evict(String),
+    Evict {
+        path: String,
+        job: Option<String>,
+    },
     /// These four are answered with a count.
     Unpin(String),
     Refresh(String),
@@ -49,7 +53,22 @@ pub enum Request {
     InGroup {
         action: TreeAction,
         path: String,
+        job: Option<String>,
     },
+    /// Answered with a page of the ledger.
+    Ledger {
+        filter: Filter,
+        ring: u8,
+        up_to: u64,
+    },
+    /// Answered with a `Vec<DatasetReport>`.
+    Report {
+        path: String,
+        unused_for_seconds: u64,
+    },
+    /// Answered with a `Vec<Export>`.
+    Exports,
+    ReleaseExport(String),
     /// Answered with a `GroupStatus`.
     GroupStatus,
     /// Takes a member's address or id, and is answered with a count.
@@ -98,6 +117,14 @@ pub struct SourceStatus {
     pub url: String,
     pub read_only: bool,
     pub reachable: bool,
+    pub snapshot_digest: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Export {
+    pub folder: String,
+    /// The file that lists its links.
+    pub links: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,6 +141,7 @@ pub struct Status {
     pub disks: Vec<DiskReport>,
     pub running_jobs: Vec<Report>,
     pub group: Option<GroupSummary>,
+    pub exports: Vec<String>,
     pub counters: BTreeMap<String, u64>,
     pub version: String,
     pub pid: u32,
@@ -141,7 +169,7 @@ pub struct GroupStatus {
 #[serde(rename_all = "lowercase")]
 pub enum Health {
     Up,
-    /// It has sent a damaged block within the last minute.
+    /// Within the last minute it has sent a damaged block, or been stuck.
     Bypassed,
     Unreachable,
     Left,

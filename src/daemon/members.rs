@@ -104,12 +104,17 @@ impl Daemon {
     }
 
     /// Every node that can be reached does it, even if some cannot.
-    pub(super) async fn act_in_group(&self, places: &[Place], action: TreeAction) -> anyhow::Result<Vec<Value>> {
+    pub(super) async fn act_in_group(
+        &self,
+        places: &[Place],
+        action: TreeAction,
+        job: Option<String>,
+    ) -> anyhow::Result<Vec<Value>> {
         let mut peers = self.group()?.peers();
         peers.retain(|peer| health(peer) != Health::Left);
-        let (mut answers, mut failures) = (vec![self.act_on(places, action).await?], Vec::new());
+        let (mut answers, mut failures) = (vec![self.act_on(places, action, job.clone()).await?], Vec::new());
         for place in places {
-            let call = Call::Tree { action, address: place.address() };
+            let call = Call::Tree { action, address: place.address(), job: job.clone() };
             for (peer, answer) in peers.iter().zip(join_all(peers.iter().map(|peer| peer.ask(&call))).await) {
                 match answer {
                     Ok(answer) => answers.push(answer),

@@ -1,5 +1,6 @@
 //! Wiring, start and stop.
 
+mod assemble;
 mod logs;
 mod members;
 mod peers;
@@ -9,11 +10,10 @@ mod status;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use futures_util::future::{OptionFuture, try_join_all};
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -21,23 +21,24 @@ use tokio_util::sync::CancellationToken;
 pub use logs::LOG_FILE;
 pub use process::exit;
 
-use crate::cache::{Cache, CacheSettings, OwnedFolder, Pins, Rule, Timers};
+use crate::cache::{Cache, Timers};
 use crate::catalog::Catalog;
-use crate::config::{Settings, SourceSettings};
+use crate::config::Settings;
 use crate::control::{self, Call};
-use crate::fuse::{self, MountSettings, table};
+use crate::datasets::Datasets;
+use crate::fuse::{self, table};
 use crate::group::Group;
-use crate::group::wire::Root;
-use crate::jobs::{Jobs, Spec};
-use crate::namespace::{Expired, Namespace, Source};
+use crate::jobs::Jobs;
+use crate::ledger::Ledger;
+use crate::namespace::Namespace;
 use crate::read::Reader;
-use crate::store::{Limits, RateLimit, Store};
 use crate::vfs::Vfs;
-use crate::write::{Journal, Writer};
+use crate::write::Writer;
 
 /// Passthrough writers can fill the disk's free margin in well under a second.
 const UPKEEP_WHILE_WRITING: Duration = Duration::from_millis(50);
 const UPKEEP_OTHERWISE: Duration = Duration::from_millis(250);
+const SAVE_USE_EVERY: Duration = Duration::from_secs(30);
 const IDLE_AFTER: Duration = Duration::from_secs(5);
 
 struct Daemon {
@@ -50,6 +51,8 @@ struct Daemon {
     reader: Arc<Reader>,
     writer: Arc<Writer>,
     jobs: Arc<Jobs>,
+    ledger: Arc<Ledger>,
+    datasets: Arc<Datasets>,
     vfs: Arc<Vfs>,
     stop_now: CancellationToken,
     awaiting_exit: Mutex<Vec<Call>>,
@@ -99,101 +102,17 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
     Ok(daemon.stop(left.unwrap_or_else(|| status::backlog(daemon.pending(&everything), 100))).await)
 }
 
-async fn connect(sources: Vec<SourceSettings>, limits: Limits) -> anyhow::Result<Vec<Arc<Source>>> {
-    let connect = async |source: SourceSettings| {
-        anyhow::Ok(Source::new(source.name, Store::connect(source.store, limits.clone()).await?, source.read_only))
-    };
-    try_join_all(sources.into_iter().map(connect)).await
-}
-
-/// Rules name paths in the mount, and the cache knows files by address.
-fn rules_by_address(rules: Vec<Rule>, sources: &[Arc<Source>]) -> anyhow::Result<Vec<Rule>> {
-    let mut by_address = Vec::new();
-    for rule in rules {
-        let places = crate::namespace::places(sources, &rule.tree);
-        anyhow::ensure!(!places.is_empty(), "the rule for {:?} does not start with the name of a source", rule.tree);
-        by_address.extend(places.iter().map(|place| Rule { tree: place.address(), ..rule.clone() }));
-    }
-    Ok(by_address)
-}
-
 impl Daemon {
-    async fn assemble(
-        settings: Settings,
-        logs_to_file: bool,
-    ) -> anyhow::Result<(Arc<Self>, Option<MountSettings>, Receiver<Expired>)> {
-        let cache_dir = settings.cache_dir().to_owned();
-        let Settings { mount, memory, .. } = settings;
-        mount.iter().try_for_each(|mount| fuse::prepare(&mount.mountpoint))?;
-        let claim = |(dir, tier, size): &(PathBuf, _, _)| {
-            anyhow::Ok((OwnedFolder::claim(dir).context("the cache folder")?, *tier, *size))
-        };
-        let disks = settings.disks.iter().map(claim).collect::<anyhow::Result<Vec<_>>>()?;
-        let staging = OwnedFolder::claim(&settings.staging_dir).context("the staging folder")?;
-        logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
-        let [download, upload] =
-            [settings.download_limit, settings.upload_limit].map(|rate| Arc::new(RateLimit::new(rate)));
-        let sources = connect(settings.sources, Limits { download, upload }).await?;
-
-        let lists_folder = staging.path.join("lists");
-        let journal = Journal::open(staging, memory.journal)
-            .context("cannot open the journal; the files that it has not uploaded are untouched")?;
-        let (journal_catalog, index) =
-            (journal.catalog.clone(), Arc::new(Catalog::open_index(&cache_dir.join("index"), memory.index)?));
-        let (rules, folder_id) = (rules_by_address(settings.rules, &sources)?, disks[0].0.id);
-        let cache_settings = CacheSettings {
-            disks,
-            rules,
-            eviction: settings.eviction,
-            verify: settings.verify,
-            max_files: memory.max_cached_files,
-        };
-        let cache = Cache::open(cache_settings, index.clone(), Arc::new(Pins::load(journal_catalog.clone())?));
-        let roots = sources.iter().map(|it| Root { address: it.store.address(""), writable: !it.read_only }).collect();
-        let group = settings
-            .group
-            .map(|group| Group::new(group, folder_id, cache.limit_bytes(), roots, journal_catalog.clone()));
-        let group = OptionFuture::from(group).await.transpose()?;
-        let (expire, expirations) = std::sync::mpsc::channel();
-        let namespace =
-            Namespace::new(settings.namespace, sources, index.clone(), cache.clone(), group.clone(), expire);
-        let reader = Reader::new(settings.read, cache.clone(), namespace.clone(), group.clone());
-        let writer =
-            Writer::start(settings.write, journal, namespace.clone(), cache.clone(), reader.clone(), group.clone())?;
-        let jobs = Jobs::start(
-            namespace.clone(),
-            cache.clone(),
-            reader.clone(),
-            group.clone(),
-            journal_catalog.clone(),
-            lists_folder,
-        )?;
-        let is_resuming = jobs.reports().iter().any(|job| !job.state.has_ended() && job.paths == settings.warm);
-        if !settings.warm.is_empty() && !is_resuming {
-            jobs.submit(Spec { paths: settings.warm, ..Spec::default() }, None)?;
-        }
-        let daemon = Self {
-            mountpoint: mount.as_ref().map_or(cache_dir, |mount| mount.mountpoint.clone()),
-            group,
-            catalogs: [index, journal_catalog],
-            vfs: Vfs::new(settings.vfs, namespace.clone(), reader.clone(), writer.clone()),
-            stop_now: CancellationToken::new(),
-            awaiting_exit: Mutex::default(),
-            cache,
-            namespace,
-            reader,
-            writer,
-            jobs,
-        };
-        Ok((Arc::new(daemon), mount, expirations))
-    }
-
     fn keep_house(&self) {
-        let (mut timers, mut activity, mut active_at) = (Timers::default(), 0, None);
+        let (mut timers, mut activity, mut active_at, mut saved_at) = (Timers::default(), 0, None, Instant::now());
         loop {
             std::thread::sleep(if self.writer.is_idle() { UPKEEP_OTHERWISE } else { UPKEEP_WHILE_WRITING });
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
             self.jobs.drop_abandoned_shares();
+            if saved_at.elapsed() > SAVE_USE_EVERY {
+                saved_at = Instant::now();
+                self.datasets.save();
+            }
             let moved = self.over_stores(|store| {
                 store.traffic.downloaded_bytes.get() + store.traffic.uploaded_bytes.get() + store.traffic.lists.get()
             });
@@ -221,6 +140,7 @@ impl Daemon {
             group.leave(left.pending_uploads == 0).await;
         }
         self.cache.close();
+        self.datasets.save();
         self.catalogs.iter().for_each(|catalog| catalog.close());
         let calls = std::mem::take(&mut *self.awaiting_exit.lock());
         for call in calls {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::Daemon;
+use crate::clock::Timestamp;
 use crate::group::wire::{Call, Effort, Notice, Piece, Ticket};
 use crate::group::{BlockSink, Refusal, Service};
 use crate::store::Object;
@@ -52,13 +53,12 @@ impl Daemon {
             if keys.is_empty() {
                 outcome = Err(outside(&notice.address));
             }
-            news.extend(keys.into_iter().map(|key| (key, notice.news.clone())));
+            news.extend(keys.into_iter().map(|key| (key, notice.news.clone(), Timestamp::now().minus(notice.age))));
         }
         stream::iter(news)
-            .for_each_concurrent(
-                PARALLEL_NOTICES,
-                |(key, news)| async move { self.namespace.take_news(&key, &news).await },
-            )
+            .for_each_concurrent(PARALLEL_NOTICES, |(key, news, at)| async move {
+                self.namespace.take_news(&key, &news, at).await
+            })
             .await;
         let _ = tokio::time::timeout(PATIENCE_WITH_KERNEL, self.namespace.kernel_caught_up()).await;
         outcome
@@ -86,8 +86,8 @@ impl Service for Daemon {
                 json!((Ticket { started, moment }, holdup))
             }
             Call::Share { session, step } => self.jobs.take_share_step(session, step).await?,
-            Call::Tree { action, address } => {
-                self.act_on(&self.namespace.places_within(&address), action).await.map_err(failed)?
+            Call::Tree { action, address, job } => {
+                self.act_on(&self.namespace.places_within(&address), action, job).await.map_err(failed)?
             }
             Call::Report => json!(self.node_report()),
             Call::Hello(_) | Call::Release(_) | Call::Blocks { .. } => Value::Null,

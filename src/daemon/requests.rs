@@ -12,9 +12,10 @@ use super::Daemon;
 use super::status::backlog;
 use crate::cache::Evicted;
 use crate::control::Call;
-use crate::control::protocol::{Backlog, Request};
+use crate::control::protocol::{Backlog, Export, Request};
 use crate::group::wire::TreeAction;
 use crate::jobs::Spec;
+use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::Place;
 use crate::paths;
 use crate::write::Standing;
@@ -69,10 +70,24 @@ impl Daemon {
             Request::WaitForJob { id, millis } => json!(self.jobs.wait(id, Duration::from_millis(millis)).await?),
             Request::CancelJob(id) => json!(self.jobs.cancel(id).await?),
             Request::Jobs => json!(self.jobs.reports()),
-            Request::Evict(path) => self.act_on(&self.places(&path)?, TreeAction::Evict).await?,
-            Request::Unpin(path) => self.act_on(&self.places(&path)?, TreeAction::Unpin).await?,
-            Request::Refresh(path) => self.act_on(&self.places(&path)?, TreeAction::Refresh).await?,
-            Request::InGroup { action, path } => json!(self.act_in_group(&self.places(&path)?, action).await?),
+            Request::Evict { path, job } => self.act_on(&self.places(&path)?, TreeAction::Evict, job).await?,
+            Request::Unpin(path) => self.act_on(&self.places(&path)?, TreeAction::Unpin, None).await?,
+            Request::Refresh(path) => self.act_on(&self.places(&path)?, TreeAction::Refresh, None).await?,
+            Request::InGroup { action, path, job } => {
+                json!(self.act_in_group(&self.places(&path)?, action, job).await?)
+            }
+            Request::Ledger { filter, ring, up_to } => json!(self.ledger.page(&filter, ring, up_to)?),
+            Request::Report { path, unused_for_seconds } => json!(
+                self.datasets
+                    .report(&path, Duration::from_secs(unused_for_seconds), &self.namespace, &self.cache)
+                    .await
+            ),
+            Request::Exports => {
+                let export =
+                    |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };
+                json!(self.cache.pins.exports().into_keys().map(export).collect::<Vec<_>>())
+            }
+            Request::ReleaseExport(folder) => json!(block_in_place(|| self.jobs.release_export(&folder))?),
             Request::GroupStatus => json!(self.group_status().await?),
             Request::Release(member) => json!(self.group()?.release(&member).await?),
             Request::Retry(path) => {
@@ -103,16 +118,25 @@ impl Daemon {
         Ok(json!(submitted?))
     }
 
-    pub(super) async fn act_on(&self, places: &[Place], action: TreeAction) -> anyhow::Result<Value> {
+    pub(super) async fn act_on(
+        &self,
+        places: &[Place],
+        action: TreeAction,
+        job: Option<String>,
+    ) -> anyhow::Result<Value> {
         let (mut evicted, mut count) = (Evicted::default(), 0);
         for place in places {
             let address = place.address();
             match action {
-                TreeAction::Evict => block_in_place(|| self.cache.evict_tree(&address, &mut evicted))?,
+                TreeAction::Evict => block_in_place(|| self.evict(place, job.clone(), &mut evicted))?,
                 TreeAction::Refresh => count += self.namespace.refresh(place).await?,
                 TreeAction::Unpin => {
                     count +=
                         block_in_place(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
+                    ensure!(
+                        !self.cache.pins.is_exported(&address),
+                        "it is exported; `tierfs export --release DIR` ends that"
+                    );
                     ensure!(!self.cache.pins.freezes(&address), "a folder above it is pinned; unpin that instead");
                 }
             }
@@ -121,6 +145,30 @@ impl Daemon {
             self.namespace.kernel_caught_up().await;
         }
         Ok(if matches!(action, TreeAction::Evict) { json!(evicted) } else { json!(count) })
+    }
+
+    fn evict(&self, place: &Place, job: Option<String>, evicted: &mut Evicted) -> anyhow::Result<()> {
+        let (begun, before) = (Transfer::begin(TransferKind::Eviction, job), *evicted);
+        let outcome = self.cache.evict_tree(&place.address(), evicted);
+        let (files, bytes, pinned) =
+            (evicted.files - before.files, evicted.bytes - before.bytes, evicted.pinned_files - before.pinned_files);
+        let trouble = outcome
+            .as_ref()
+            .err()
+            .map(ToString::to_string)
+            .or((pinned > 0).then(|| format!("pinned files were kept: {pinned}")));
+        self.ledger.record(
+            Transfer {
+                paths: vec![place.in_mount()],
+                source: "cache".into(),
+                destination: "evicted".into(),
+                files,
+                bytes,
+                ..begun
+            }
+            .unless(trouble),
+        );
+        Ok(outcome?)
     }
 
     /// Returns what could not be sent.

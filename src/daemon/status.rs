@@ -49,6 +49,7 @@ impl Daemon {
             url: source.store.url().to_owned(),
             read_only: source.read_only,
             reachable: !source.store.is_down(),
+            snapshot_digest: source.snapshot.as_ref().map(|snapshot| snapshot.digest.clone()),
         };
         Ok(Status {
             mountpoint: self.mountpoint.display().to_string(),
@@ -58,6 +59,7 @@ impl Daemon {
             disks: self.cache.disk_reports(),
             running_jobs: self.jobs.reports().into_iter().filter(|job| !job.state.has_ended()).collect(),
             group: self.group.as_deref().map(super::members::summary),
+            exports: self.cache.pins.exports().into_keys().collect(),
             counters: self.counters(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -153,6 +155,9 @@ impl Daemon {
                 cache.prefetched_bytes.get().saturating_sub(cache.prefetched_and_opened_bytes.get()),
             ),
             ("damaged_blocks", cache.damaged_blocks.get()),
+            ("scrubbed_bytes", self.jobs.scrubbed_bytes.get()),
+            ("checksum_mismatches", reader.checksum_mismatches.get()),
+            ("snapshot_mismatches", reader.snapshot_mismatches.get()),
             ("disk_errors", cache.disk_errors.get()),
             ("evicted_files", cache.evicted_files.get()),
             ("demoted_files", cache.demoted_files.get()),

@@ -37,6 +37,8 @@ impl From<VfsError> for Errno {
             VfsError::Write(WriteError::InvalidName) => libc::EINVAL,
             VfsError::Write(WriteError::CrossesSources) => libc::EXDEV,
             VfsError::Write(WriteError::Busy) => libc::EBUSY,
+            VfsError::Write(WriteError::Exported) => libc::ETXTBSY,
+            VfsError::NoAttribute => libc::ENODATA,
             VfsError::Write(WriteError::Journal(CatalogError::Full(_))) => libc::ENOSPC,
             VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. }) => libc::EIO,
         };

@@ -1,6 +1,6 @@
 //! Turns each kernel request into a `vfs` call.
 //!
-//! Locks, extended attributes, `lseek` and `copy_file_range` are left out on purpose: the kernel
+//! Locks, `listxattr`, `setxattr`, `lseek` and `copy_file_range` are left out on purpose: the kernel
 //! then handles locks itself, and falls back or refuses for the rest. Hard links get EPERM.
 
 use std::any::Any;
@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 use fuser::{
     BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
     LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
 use super::caller;
@@ -33,6 +33,7 @@ const MAX_BACKGROUND_REQUESTS: u16 = 1024;
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// A bucket has no size, and download tools check for room.
 const REPORTED_FREE_BYTES: u64 = 1 << 50;
+const HASH_ATTRIBUTE: &str = "user.tierfs.blake3";
 const TYPICAL_ENTRY_BYTES: usize = 40;
 const TYPICAL_PLUS_ENTRY_BYTES: usize = 168;
 
@@ -112,7 +113,9 @@ impl Filesystem for Operations {
             | InitFlags::FUSE_READDIRPLUS_AUTO
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_ASYNC_DIO
-            | InitFlags::FUSE_CACHE_SYMLINKS;
+            | InitFlags::FUSE_CACHE_SYMLINKS
+// Without it, the kernel asks for an extended attribute before every write.
+| InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
         let _ = config.set_max_write(MAX_REQUEST_BYTES);
@@ -155,7 +158,7 @@ impl Filesystem for Operations {
         _chgtime: Option<SystemTime>,
         _bkuptime: Option<SystemTime>,
         _flags: Option<BsdFileFlags>,
-        _kill_suid_gid: bool,
+        kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
         let mtime = mtime.map(|time| match time {
@@ -163,9 +166,17 @@ impl Filesystem for Operations {
             TimeOrNow::Now => Timestamp::now(),
         });
         let (handle, new) = (handle.map(|handle| HandleId(handle.0)), Attributes { mode, uid, gid, mtime });
-        self.serve(
-            |vfs| async move { replies::stat(reply, vfs.set_attributes(InodeId(ino.0), handle, size, new).await) },
-        );
+        self.serve(|vfs| async move {
+            let dropped = if kill_suid_gid { vfs.drop_privileges(InodeId(ino.0)).await } else { Ok(()) };
+            replies::stat(
+                reply,
+                async {
+                    dropped?;
+                    vfs.set_attributes(InodeId(ino.0), handle, size, new).await
+                }
+                .await,
+            )
+        });
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
@@ -234,8 +245,15 @@ impl Filesystem for Operations {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let (mode, thread) = (OpenMode(flags.0), request.pid());
+        let (mode, thread, is_root) = (OpenMode(flags.0), request.pid(), request.uid() == Some(0));
         let open = |vfs: Arc<Vfs>| async move {
+            // At the open, because passthrough writes are never seen.
+            if mode.writes()
+                && !is_root
+                && let Err(error) = vfs.drop_privileges(InodeId(ino.0)).await
+            {
+                return reply.error(error.into());
+            }
             let opened =
                 match vfs.open(InodeId(ino.0), mode, thread, &|file: &File| erased(reply.open_backing(file))).await {
                     Ok(opened) => opened,
@@ -443,6 +461,25 @@ impl Filesystem for Operations {
 
     fn fsyncdir(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve_aside(|vfs| async move { replies::done(reply, vfs.fsync_folder(InodeId(ino.0)).await) });
+    }
+
+    /// It is not listed, or `cp -a` would put a digest on a copy that may then change.
+    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        const HEX_DIGITS: u32 = 2 * blake3::OUT_LEN as u32;
+        match size {
+            // With this answer, `ls -l` stops asking about each file's ACL.
+            _ if name != HASH_ATTRIBUTE => {
+                reply.error(if name.as_bytes().starts_with(b"user.") { Errno::ENODATA } else { Errno::EOPNOTSUPP })
+            }
+            0 => reply.size(HEX_DIGITS),
+            1..HEX_DIGITS => reply.error(Errno::ERANGE),
+            _ => self.serve_aside(|vfs| async move {
+                match vfs.hash(InodeId(ino.0)).await {
+                    Ok(hash) => reply.data(hash.to_hex().as_bytes()),
+                    Err(error) => reply.error(error.into()),
+                }
+            }),
+        }
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

@@ -23,7 +23,8 @@ pub struct PeerDownload {
 
 impl PeerDownload {
     pub async fn next(&mut self) -> Result<Block> {
-        let too_slow = |_| Err(PeerError::Declined("it is taking too long".into()));
+        let is_urgent = self.effort == Effort::Urgent;
+        let too_slow = |_| Err(if is_urgent { PeerError::Stuck } else { PeerError::Declined("it is busy".into()) });
         let outcome = tokio::time::timeout(PATIENCE_WITH_HEARTBEATS, self.receive()).await.unwrap_or_else(too_slow);
         match &outcome {
             Err(PeerError::Damaged) => self.report_damage(BlockIndex(self.piece.blocks.start - 1)),
@@ -36,7 +37,7 @@ impl PeerDownload {
         outcome
     }
 
-    pub fn report_damage(&self, index: BlockIndex) {
+    fn report_damage(&self, index: BlockIndex) {
         self.group.stats.damaged_blocks.add(1);
         self.peer.note_failure(&PeerError::Damaged);
         self.group.hint(self.peer.clone(), Call::Recheck(Piece { blocks: index.0..index.0 + 1, ..self.piece.clone() }));

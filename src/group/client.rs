@@ -31,6 +31,8 @@ pub enum PeerError {
     /// It is well, and did not do this.
     #[error("{0}")]
     Declined(String),
+    #[error("it is alive, and has sent no block for too long")]
+    Stuck,
     #[error("it sent a damaged block")]
     Damaged,
 }

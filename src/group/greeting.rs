@@ -34,7 +34,7 @@ struct Seeds {
 impl Group {
     /// Starts serving, and returns once the nodes that are up know of this one.
     pub async fn join(self: &Arc<Self>, service: Arc<dyn Service>, has_pending_writes: bool) {
-        self.recall(has_pending_writes);
+        self.recall();
         self.review();
         self.listener.lock().take().map(|listener| tokio::spawn(self.clone().accept(listener, service)));
         tokio::spawn(self.clone().deliver_notices());
@@ -45,6 +45,9 @@ impl Group {
         let mut seeds = Seeds::default();
         self.discover(&mut seeds).await;
         join_all(self.peers().iter().filter(|peer| !peer.is_reachable()).map(|peer| self.greet_peer(peer))).await;
+        if !has_pending_writes {
+            self.excuse_the_unlisted(&self.listed(&seeds));
+        }
         self.joined.cancel();
         let group = self.clone();
         tokio::spawn(async move {
@@ -64,6 +67,10 @@ impl Group {
         let _ = tokio::time::timeout(DISCOVERY_PATIENCE, async { tokio::join!(goodbyes, self.leave_etcd()) }).await;
     }
 
+    fn listed(&self, seeds: &Seeds) -> Vec<String> {
+        seeds.resolved.values().flatten().cloned().chain(self.etcd.iter().flat_map(|etcd| etcd.addresses())).collect()
+    }
+
     async fn discover(self: &Arc<Self>, seeds: &mut Seeds) {
         let resolve = async |name: &String| {
             let found = tokio::time::timeout(DISCOVERY_PATIENCE, tokio::net::lookup_host(name)).await;
@@ -72,8 +79,7 @@ impl Group {
             Some((name.clone(), found.ok()?.take(MAX_MEMBERS).map(|address| address.to_string()).collect()))
         };
         seeds.resolved.extend(join_all(self.settings.peers.iter().map(resolve)).await.into_iter().flatten());
-        let mut addresses: Vec<String> = seeds.resolved.values().flatten().cloned().collect();
-        addresses.extend(self.etcd.iter().flat_map(|etcd| etcd.addresses()));
+        let mut addresses = self.listed(seeds);
         let is_up = |id: &NodeId| {
             let peer = self.peers.lock().get(id).cloned();
             *id == self.dialer.node || peer.is_some_and(|peer| peer.is_reachable())

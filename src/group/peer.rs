@@ -13,7 +13,7 @@ use super::client::{Link, PeerError, Result};
 use super::wire::{Call, Member, NodeId, Stage};
 use crate::counter::Counter;
 
-const BYPASSED_AFTER_DAMAGE: Duration = Duration::from_secs(60);
+const BYPASSED_FOR: Duration = Duration::from_secs(60);
 
 pub struct PeerState {
     pub member: Member,
@@ -21,7 +21,10 @@ pub struct PeerState {
     /// Why it cannot be reached.
     pub trouble: Option<String>,
     pub last_seen: Instant,
-    pub damaged_at: Option<Instant>,
+    /// Something has shown it alive since this node started.
+    pub is_vouched_for: bool,
+    /// When it last sent a damaged block, or only heartbeats for too long.
+    pub failed_at: Option<Instant>,
     /// A moving average of the time to the first byte of an answer.
     pub latency: Option<Duration>,
     /// Addresses that changed here while it could not be told.
@@ -35,17 +38,20 @@ pub struct Peer {
     /// Its part of the memory for blocks on their way out, so that it cannot take all by not reading.
     pub(super) sending: Arc<Semaphore>,
     pub(super) greet_now: Notify,
+    /// Told when it stops being reachable.
+    pub(super) lost: Notify,
     pub(super) forgotten: CancellationToken,
 }
 
 impl Peer {
     pub(super) fn new(member: Member, link: Arc<Link>, sending: usize) -> Arc<Self> {
         let (id, trouble) = (member.id, Some("it has not answered yet".into()));
-        let (damaged_at, latency, missed) = Default::default();
-        let state = PeerState { member, link, trouble, last_seen: Instant::now(), damaged_at, latency, missed };
-        let (damaged_blocks, greet_now, forgotten) = Default::default();
+        let (is_vouched_for, failed_at, latency, missed) = Default::default();
+        let state =
+            PeerState { member, link, trouble, last_seen: Instant::now(), is_vouched_for, failed_at, latency, missed };
+        let (damaged_blocks, greet_now, lost, forgotten) = Default::default();
         let sending = Arc::new(Semaphore::new(sending));
-        Arc::new(Self { id, state: Mutex::new(state), damaged_blocks, sending, greet_now, forgotten })
+        Arc::new(Self { id, state: Mutex::new(state), damaged_blocks, sending, greet_now, lost, forgotten })
     }
 
     pub fn state(&self) -> MutexGuard<'_, PeerState> {
@@ -61,7 +67,7 @@ impl Peer {
     }
 
     pub fn is_bypassed(&self) -> bool {
-        self.state().damaged_at.is_some_and(|at| at.elapsed() < BYPASSED_AFTER_DAMAGE)
+        self.state().failed_at.is_some_and(|at| at.elapsed() < BYPASSED_FOR)
     }
 
     /// Whether it may hold writes in or around `tree` that the store lacks.
@@ -85,9 +91,13 @@ impl Peer {
         let mut state = self.state();
         match error {
             PeerError::Declined(_) => {}
+            PeerError::Stuck => {
+                tracing::warn!(node = state.member.address, "a peer is stuck; bypassing it for a minute");
+                state.failed_at = Some(Instant::now());
+            }
             PeerError::Damaged => {
                 tracing::warn!(node = state.member.address, "a peer sent a damaged block; bypassing it for a minute");
-                state.damaged_at = Some(Instant::now());
+                state.failed_at = Some(Instant::now());
                 self.damaged_blocks.add(1);
             }
             PeerError::Unreachable(_) if state.member.stage != Stage::Serving => {}
@@ -95,6 +105,7 @@ impl Peer {
                 state.link.close_idle(true);
                 if state.trouble.replace(reason.clone()).is_none() {
                     tracing::warn!(node = state.member.address, reason, "a peer cannot be reached");
+                    self.lost.notify_waiters();
                     // It may be this node that stood still.
                     self.greet_now.notify_one();
                 }

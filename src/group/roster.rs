@@ -19,7 +19,9 @@ pub const MAX_MEMBERS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Word {
-    /// From a third node, or from an earlier run of this one.
+    /// From an earlier run of this node.
+    Memory,
+    /// From a third node, which reaches it.
     Hearsay,
     ItCalled,
     ItAnswered,
@@ -47,8 +49,12 @@ impl Group {
         drop(peers);
         let mut state = peer.state();
         let is_other_run = member.started != state.member.started;
+        state.is_vouched_for |= word != Word::Memory;
         let is_news = match word {
-            Word::Hearsay => state.trouble.is_some() && member.started > state.member.started,
+            Word::Memory => false,
+            Word::Hearsay => {
+                state.trouble.is_some() && (member.started, member.stage) >= (state.member.started, state.member.stage)
+            }
             // An answer may have been on its way while the node said goodbye.
             Word::ItCalled | Word::ItAnswered => is_other_run || member.stage >= state.member.stage,
         };
@@ -84,13 +90,22 @@ impl Group {
         }
     }
 
-    /// Members of an earlier run keep their stripes while they come back up. They hold back writes
-    /// only if that run left some, as no later write can depend on a node that it never met.
-    pub(super) fn recall(self: &Arc<Self>, has_pending_writes: bool) {
-        for (_, json) in self.journal.rows(&MEMBERS, b"").unwrap_or_default() {
-            if let Ok(mut member) = serde_json::from_str::<Member>(&json) {
-                member.roots.iter_mut().for_each(|root| root.writable &= has_pending_writes);
-                self.learn(member, Word::Hearsay);
+    /// Members of an earlier run keep their stripes while they come back up.
+    pub(super) fn recall(self: &Arc<Self>) {
+        let records = self.journal.rows(&MEMBERS, b"").unwrap_or_default();
+        records
+            .iter()
+            .filter_map(|(_, json)| serde_json::from_str(json).ok())
+            .for_each(|member| self.learn(member, Word::Memory));
+    }
+
+    /// At a start with nothing pending. A member of an earlier run that nothing names any more, such
+    /// as a node of yesterday's job, must not hold back today's markers.
+    pub(super) fn excuse_the_unlisted(&self, listed: &[String]) {
+        for peer in self.peers() {
+            let mut state = peer.state();
+            if state.trouble.is_some() && !state.is_vouched_for && !listed.contains(&state.member.address) {
+                state.member.roots.iter_mut().for_each(|root| root.writable = false);
             }
         }
     }

@@ -7,20 +7,23 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use futures_util::stream;
 use http::{Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Group;
 use super::client::IDLE_CONNECTION_LASTS;
+use super::peer::Peer;
 use super::wire::{self, BLOCK_TAG, Call, Effort, HEARTBEAT, HEARTBEAT_EVERY, MAX_MESSAGE_BYTES, NodeId, Piece};
 use crate::cache::{BLOCK_BYTES, Digest};
 
@@ -155,13 +158,26 @@ impl Server {
                 return self.count_refusal(from, &format!("no TLS handshake, as with another secret: {error}"));
             }
         };
-        let respond = |request| {
+        let (first_caller, named) = (Mutex::new(None), Notify::new());
+        let respond = |request: Request<Incoming>| {
             let server = self.clone();
-            async move { Ok::<_, Infallible>(server.respond(request, from).await) }
+            let caller = request.headers().get(wire::NODE_HEADER).and_then(|id| hex::FromHex::from_hex(id).ok());
+            let caller = caller.and_then(|id| self.group.peers.lock().get(&NodeId(id)).cloned());
+            if caller.is_some() && std::mem::replace(&mut *first_caller.lock(), caller.clone()).is_none() {
+                named.notify_one();
+            }
+            async move { Ok::<_, Infallible>(server.respond(request, caller, from).await) }
         };
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(2 * IDLE_CONNECTION_LASTS).max_buf_size(64 << 10);
-        let ended = http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(respond)).await;
+        // Blocks on their way to a peer that has gone would hold memory that others need.
+        let caller_is_lost = async {
+            named.notified().await;
+            let caller: Option<Arc<Peer>> = first_caller.lock().clone();
+            OptionFuture::from(caller.as_ref().map(|peer| peer.lost.notified())).await
+        };
+        let serving = http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(respond));
+        let ended = tokio::select! { ended = serving => ended, _ = caller_is_lost => Ok(()) };
         if let Some(error) = ended.err().filter(hyper::Error::is_parse) {
             self.count_refusal(from, &error.to_string());
         }
@@ -188,9 +204,12 @@ impl Server {
             .map_err(|it| malformed(it.to_string()))
     }
 
-    async fn respond(self: Arc<Self>, request: Request<Incoming>, from: SocketAddr) -> Answer {
-        let caller =
-            request.headers().get(wire::NODE_HEADER).and_then(|id| hex::FromHex::from_hex(id).ok()).map(NodeId);
+    async fn respond(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        caller: Option<Arc<Peer>>,
+        from: SocketAddr,
+    ) -> Answer {
         let call = match self.read_call(request).await {
             Ok(call) => call,
             Err((status, reason)) => {
@@ -218,7 +237,7 @@ impl Server {
     async fn carry_out(
         self: Arc<Self>,
         call: Call,
-        caller: Option<NodeId>,
+        caller: Option<Arc<Peer>>,
         from: SocketAddr,
         frames: mpsc::Sender<Bytes>,
     ) {
@@ -238,7 +257,7 @@ impl Server {
                 Ok(Value::Null)
             }
             Call::Blocks { piece, effort } => {
-                let own = caller.and_then(|id| Some(group.peers.lock().get(&id)?.sending.clone()));
+                let own = caller.map(|peer| peer.sending.clone());
                 let budgets = own.into_iter().chain([self.sending.clone()]).collect();
                 let sink = BlockSink { group: group.clone(), frames, budgets };
                 return drop(self.service.clone().send_blocks(piece, effort, sink).await.map_err(reason_for));

@@ -131,6 +131,8 @@ pub enum News {
 pub struct Notice {
     pub address: String,
     pub news: News,
+    /// How long it has waited to be sent.
+    pub age: Duration,
 }
 
 /// A stretch of a folder's listing.
@@ -151,7 +153,8 @@ pub struct SharedPage {
 pub struct Scope {
     /// A folder's address.
     pub tree: String,
-    pub is_for_marker: bool,
+    /// By the asking node's clock. `None` for a delete.
+    pub marker_closed_at: Option<Timestamp>,
 }
 
 /// A moment in one run of a peer. Asking again with it keeps later writes out of the question.
@@ -243,6 +246,7 @@ pub enum Call {
     Tree {
         action: TreeAction,
         address: String,
+        job: Option<String>,
     },
     Report,
 }

@@ -1,7 +1,7 @@
 //! Telling peers what has changed in the store, and waiting for what they have yet to send there.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -13,21 +13,23 @@ use super::wire::{Call, Holdup, News, NodeId, Notice, Scope, Ticket};
 
 /// Past this, a peer that was away learns of a change when its TTL ends.
 const MAX_MISSED_NOTICES: usize = 1000;
+/// Each costs the peer a request to the store.
+const MISSED_NOTICES_PER_CALL: usize = 64;
 const NOTICE_PATIENCE: Duration = Duration::from_secs(5);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 /// It needs no bound of its own: each notice is a running upload, which waits for it.
 #[derive(Default)]
 pub struct Outbox {
-    notices: Mutex<Vec<(Notice, oneshot::Sender<()>)>>,
+    notices: Mutex<Vec<(Notice, Instant, oneshot::Sender<()>)>>,
     has_mail: Notify,
 }
 
 impl Group {
     /// Returns once every peer that can be reached has taken it in.
-    pub async fn announce(&self, notice: Notice) {
+    pub async fn announce(&self, address: String, news: News) {
         let (delivered, done) = oneshot::channel();
-        self.outbox.notices.lock().push((notice, delivered));
+        self.outbox.notices.lock().push((Notice { address, news, age: Duration::ZERO }, Instant::now(), delivered));
         self.outbox.has_mail.notify_one();
         let _ = done.await;
     }
@@ -36,20 +38,18 @@ impl Group {
         self.joined.cancelled().await;
         loop {
             self.outbox.has_mail.notified().await;
-            let (notices, _waiting): (Vec<_>, Vec<_>) =
-                std::mem::take(&mut *self.outbox.notices.lock()).into_iter().unzip();
+            let mail = std::mem::take(&mut *self.outbox.notices.lock());
+            let notices: Vec<_> =
+                mail.iter().map(|(notice, at, _)| Notice { age: at.elapsed(), ..notice.clone() }).collect();
             join_all(self.peers().iter().map(|peer| deliver(peer, &notices))).await;
         }
     }
 
     pub(super) async fn send_missed(&self, peer: &Peer) {
         if peer.is_reachable() {
-            let missed = std::mem::take(&mut peer.state().missed);
-            deliver(
-                peer,
-                &missed.into_iter().map(|address| Notice { address, news: News::Changed }).collect::<Vec<_>>(),
-            )
-            .await;
+            let missed: Vec<_> = peer.state().missed.extract_if(|_| true).take(MISSED_NOTICES_PER_CALL).collect();
+            let notice = |address| Notice { address, news: News::Changed, age: Duration::ZERO };
+            deliver(peer, &missed.into_iter().map(notice).collect::<Vec<_>>()).await;
         }
     }
 

@@ -36,7 +36,7 @@ impl Jobs {
                         window.push(CacheKey::of(&wanted.object), footprint(size), wanted);
                     }
                     Some(Selected::Problem(problem)) => job.report.lock().note(problem),
-                    Some(Selected::Root(_)) => {}
+                    Some(Selected::Root(_) | Selected::Folder(_)) => {}
                     None => list_has_ended = true,
                 },
                 _ = ticks.tick() => window.drop_skipped(Instant::now()),

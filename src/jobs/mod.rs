@@ -1,11 +1,16 @@
 //! Warm-up jobs. They run in the daemon, can be awaited and cancelled, and resume after a remount.
 
+mod account;
+mod export;
 mod follow;
 mod list;
 mod report;
+mod scrub;
 mod select;
 mod share;
+mod snapshot;
 mod spread;
+mod verify;
 mod warm;
 mod window;
 
@@ -19,12 +24,16 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+pub use export::Link;
 pub use report::{JobId, Mode, Report, Spec, State};
+pub use scrub::ScrubSettings;
 
 use crate::cache::Cache;
 use crate::catalog::{Batch, Catalog, CatalogError, Table, TableId};
+use crate::clock::Timestamp;
 use crate::counter::Counter;
 use crate::group::Group;
+use crate::ledger::Ledger;
 use crate::namespace::Namespace;
 use crate::read::Reader;
 
@@ -88,13 +97,24 @@ pub struct Jobs {
     reader: Arc<Reader>,
     group: Option<Arc<Group>>,
     shares: share::Sessions,
+    ledger: Arc<Ledger>,
+    pub scrubbed_bytes: Counter,
     journal: Arc<Catalog>,
     lists_folder: PathBuf,
     jobs: Mutex<BTreeMap<JobId, Arc<Job>>>,
 }
 
 fn blank_report(id: JobId, spec: &Spec) -> Report {
-    Report { id, mode: spec.mode, paths: spec.paths.clone(), pin: spec.pin, group: spec.group, ..Report::default() }
+    Report {
+        id,
+        mode: spec.mode,
+        paths: spec.paths.clone(),
+        pin: spec.pin,
+        group: spec.group,
+        job: spec.job.clone(),
+        started: Timestamp::now(),
+        ..Report::default()
+    }
 }
 
 impl Jobs {
@@ -104,6 +124,7 @@ impl Jobs {
         cache: Arc<Cache>,
         reader: Arc<Reader>,
         group: Option<Arc<Group>>,
+        ledger: Arc<Ledger>,
         journal: Arc<Catalog>,
         lists_folder: PathBuf,
     ) -> Result<Arc<Self>, JobError> {
@@ -114,13 +135,23 @@ impl Jobs {
             reader,
             group,
             shares: Default::default(),
+            ledger,
+            scrubbed_bytes: Counter::default(),
             journal,
             lists_folder,
             jobs: Mutex::default(),
         });
-        let mut wanted_lists = Vec::new();
+        let mut wanted_lists: Vec<_> = jobs.cache.pins.exports().keys().map(|folder| jobs.links_path(folder)).collect();
         for (_, json) in jobs.journal.rows(&JOBS, b"")? {
-            let Ok((spec, report)) = serde_json::from_str::<(Spec, Report)>(&json) else { continue };
+            let Ok((spec, mut report)) = serde_json::from_str::<(Spec, Report)>(&json) else { continue };
+            if !report.state.has_ended() {
+                let cut_short = Report { state: State::Cancelled, error: Some("the daemon stopped".into()), ..report };
+                jobs.account_for(&spec, &cut_short);
+                // These three are of no use without the command that was waiting for them.
+                let has_caller = matches!(spec.mode, Mode::Verify | Mode::Snapshot | Mode::Export);
+                report = if has_caller { cut_short } else { blank_report(cut_short.id, &spec) };
+                jobs.journal.write(&jobs.record(&Job::new(spec.clone(), report.clone())))?;
+            }
             let job = Job::new(spec, report);
             jobs.jobs.lock().insert(job.id, job.clone());
             if job.report().state.has_ended() {
@@ -180,13 +211,19 @@ impl Jobs {
             }
             match job.spec.mode {
                 Mode::Follow => self.follow(&job).await,
+                Mode::Verify => self.verify(&job).await,
+                Mode::Snapshot => self.snapshot(&job).await,
+                Mode::Export => self.export(&job).await,
                 _ if job.spec.group => self.warm_group(&job).await,
                 _ => self.warm(&job).await,
             }
         };
         let outcome = job.cancelled.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await;
         let mut report = job.report();
-        if report.state == State::Running && job.spec.mode != Mode::Follow && matches!(outcome, Some(Ok(Err(_)))) {
+        if report.state == State::Running
+            && matches!(job.spec.mode, Mode::Warm | Mode::Check)
+            && matches!(outcome, Some(Ok(Err(_))))
+        {
             // It stopped early, so files that it never got to are missing too.
             report.missing_count = report.missing_count.max(report.files.saturating_sub(report.done_files));
         }
@@ -198,6 +235,7 @@ impl Jobs {
             Some(Ok(Ok(()))) => (State::Done, None),
         };
         tracing::info!(job = job.id.0, state = ?report.state, files = report.done_files, error = report.error, "a job has ended");
+        self.account_for(&job.spec, &report);
         *job.report.lock() = report;
         let _ = self.journal.write(&self.record(&job));
         let _ = std::fs::remove_file(self.list_path(job.id));

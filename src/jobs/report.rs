@@ -15,6 +15,9 @@ pub enum Mode {
     DryRun,
     MetadataOnly,
     Follow,
+    Verify,
+    Snapshot,
+    Export,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -32,6 +35,12 @@ pub struct Spec {
     pub pin_expires: Option<Timestamp>,
     pub bytes_per_second: Option<u64>,
     pub group: bool,
+    /// The list is a snapshot of the one path.
+    pub list_is_snapshot: bool,
+    pub repair: bool,
+    pub compares_with_store: bool,
+    pub export_folder: Option<String>,
+    pub job: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +97,14 @@ pub struct Report {
     /// The first hundred.
     pub missing: Vec<Problem>,
     pub error: Option<String>,
+    pub job: Option<String>,
+    pub started: Timestamp,
+    /// Of the whole tree, as a snapshot has it.
+    pub digest: Option<String>,
+    pub damaged_blocks: u64,
+    pub repaired_files: u64,
+    /// The file that it has made for its caller.
+    pub output: Option<String>,
 }
 
 impl Report {

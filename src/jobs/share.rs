@@ -15,7 +15,7 @@ use crate::cache::{Admission, BlockIndex, CacheKey, Claim, Holding, Pin, footpri
 use crate::counter::Counter;
 use crate::group::Refusal;
 use crate::group::wire::{Piece, SharePlan, ShareStep};
-use crate::read::{Errand, Fetchable, Priority};
+use crate::read::{Errand, Priority};
 use crate::store::{Object, RateLimit};
 
 /// What a job has fetched is let go if its node says nothing for this long.
@@ -129,7 +129,7 @@ impl Jobs {
                 let trouble = match errand {
                     Some(errand) => jobs.fetch_share(&session, object, piece.blocks, &errand).await.err(),
                     None => {
-                        let file = Fetchable::new(object.clone(), jobs.cache.hold(&object));
+                        let file = jobs.reader.fetchable(object);
                         (!jobs.reader.check_piece(&file, piece.blocks).await).then(|| "it is not wholly cached".into())
                     }
                 };
@@ -154,7 +154,7 @@ impl Jobs {
             // Keeping a file also keeps its copies of others' stripes, whose room is needed.
             block_in_place(|| self.cache.drop_copies(key));
         }
-        let file = Fetchable::new(object.clone(), self.cache.hold(&object));
+        let file = self.reader.fetchable(object);
         let claim = self.cache.keep(key);
         if !self.reader.cache_piece(&file, blocks.clone(), errand).await.map_err(|error| error.to_string())? {
             return Err(NOT_TAKEN.into());

@@ -175,7 +175,7 @@ impl Spread {
                 }
                 Selected::File(wanted) if !seen.contains(&CacheKey::of(&wanted.object)) => Ok(wanted),
                 Selected::Problem(problem) => Err(problem),
-                Selected::File(_) | Selected::Root(_) => continue,
+                Selected::File(_) | Selected::Root(_) | Selected::Folder(_) => continue,
             };
             match wanted {
                 Err(_) if problems_to_skip > 0 => problems_to_skip -= 1,

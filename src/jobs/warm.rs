@@ -7,11 +7,12 @@ use bytesize::ByteSize;
 use tokio::task::{JoinSet, block_in_place};
 
 use super::report::{Mode, State};
-use super::select::{Selected, Wanted};
+use super::select::{DIFFERS, Selected, Wanted};
 use super::{Job, Jobs};
-use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Holding, Pin, footprint};
+use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Holding, Pin, file_hash, footprint};
 use crate::clock::Timestamp;
-use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
+use crate::read::{Errand, MAX_RUN_BLOCKS, Priority};
+use crate::snapshot::DatasetDigest;
 use crate::store::{RateLimit, StoreError};
 
 pub const NOT_TAKEN: &str = "the cache did not take it (a quota, a priority, open files, or a failing disk)";
@@ -55,7 +56,7 @@ impl Job {
 
 impl Jobs {
     pub(super) async fn warm(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
-        let (asked, mode) = (Timestamp::now(), job.spec.mode);
+        let (asked, mode) = (Timestamp::now(), if job.spec.mode == Mode::Export { Mode::Warm } else { job.spec.mode });
         let plan = self.plan(job, asked).await?;
         let report = job.report();
         if mode == Mode::Warm && !report.fits {
@@ -76,9 +77,16 @@ impl Jobs {
             let pin = Pin { expires: job.spec.pin_expires, holds };
             block_in_place(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
         }
+        if let Some(folder) = &job.spec.export_folder {
+            let tree = self.only_folder(job).await?.address();
+            block_in_place(|| self.cache.set_export(folder, Some(tree))).map_err(|error| error.to_string())?;
+        }
         if matches!(mode, Mode::Warm | Mode::Check) {
             job.report.lock().state = State::Running;
-            self.work_through(job, asked, plan.files).await?;
+            let _kept = self.work_through(job, asked, plan.files).await?;
+            if job.spec.list_is_snapshot || job.report.lock().missing_count == 0 {
+                self.digest_cached(job, asked).await?;
+            }
         }
         Ok(())
     }
@@ -94,7 +102,7 @@ impl Jobs {
                     job.report.lock().note(problem);
                     continue;
                 }
-                Selected::Root(_) => continue,
+                Selected::Root(_) | Selected::Folder(_) => continue,
                 Selected::File(wanted) => wanted.object,
             };
             let (key, size) = (CacheKey::of(&object), object.version.size);
@@ -130,7 +138,7 @@ impl Jobs {
         job: &Arc<Job>,
         asked: Timestamp,
         mut to_do: HashMap<CacheKey, bool>,
-    ) -> Result<(), String> {
+    ) -> Result<Vec<Claim>, String> {
         // What is there already must not be evicted for what is not, nor the first files for the last.
         let is_check = job.spec.mode == Mode::Check;
         let mut claims: Vec<Claim> =
@@ -153,7 +161,7 @@ impl Jobs {
                             job.report.lock().note(problem);
                         }
                     }
-                    Selected::File(_) | Selected::Root(_) => {}
+                    Selected::File(_) | Selected::Root(_) | Selected::Folder(_) => {}
                 },
                 Some(outcome) = fetches.join_next() => claims.extend(outcome.map_err(|error| error.to_string())??),
                 else => break,
@@ -164,12 +172,39 @@ impl Jobs {
             lost if lost > 0 && job.report.lock().missing_count == 0 => Err(format!(
                 "{lost} files left the cache meanwhile, through a failing disk, a change in the store, `evict` or a maximum age"
             )),
-            _ => Ok(()),
+            _ => Ok(claims),
         }
     }
 
+    /// Gives the tree's digest, and holds each file to a snapshot's. A list has no order to digest it in.
+    async fn digest_cached(&self, job: &Arc<Job>, asked: Timestamp) -> Result<(), String> {
+        if job.spec.paths.len() > 1 || (job.spec.has_list && !job.spec.list_is_snapshot) {
+            return Ok(());
+        }
+        let (mut selection, mut digest, mut items) =
+            (self.select(job, asked)?, Some(DatasetDigest::default()), Vec::new());
+        while selection.items.recv_many(&mut items, 1000).await > 0 {
+            block_in_place(|| {
+                for wanted in items.drain(..).filter_map(Selected::file) {
+                    let size = wanted.object.version.size;
+                    let hash = if size == 0 { Some(Vec::new()) } else { self.cache.hold(&wanted.object).digests() }
+                        .map(|it| file_hash(&it));
+                    match (hash, &mut digest) {
+                        (Some(hash), Some(digest)) => digest.add(&wanted.key_from(&job.spec.paths[0]), size, &hash),
+                        _ => digest = None,
+                    }
+                    if wanted.expected.zip(hash).is_some_and(|(expected, hash)| expected != hash) {
+                        job.report.lock().note(wanted.problem(DIFFERS));
+                    }
+                }
+            });
+        }
+        job.report.lock().digest = digest.map(|digest| digest.hex());
+        selection.finish().await
+    }
+
     async fn check(&self, job: &Job, wanted: Wanted) -> Result<Option<Claim>, String> {
-        let file = Fetchable::new(wanted.object.clone(), self.cache.hold(&wanted.object));
+        let file = self.reader.fetchable(wanted.object.clone());
         if self.reader.check_whole(&file).await {
             job.done_bytes.add(wanted.object.version.size);
             job.report.lock().done_files += 1;
@@ -183,7 +218,7 @@ impl Jobs {
     pub(super) async fn fetch(&self, job: &Job, mut wanted: Wanted, errand: &Errand) -> Result<Option<Claim>, String> {
         let mut may_look_again = true;
         let reason = loop {
-            let file = Fetchable::new(wanted.object.clone(), self.cache.hold(&wanted.object));
+            let file = self.reader.fetchable(wanted.object.clone());
             let claim = self.cache.keep(file.hold.key());
             match self.reader.cache_whole(&file, errand).await {
                 Ok(true) => {

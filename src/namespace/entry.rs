@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::imported::{self, Imported};
 use super::overlay::Overlay;
 use crate::clock::Timestamp;
 use crate::paths;
@@ -47,22 +48,41 @@ pub struct Entry {
     pub attributes: Option<Attributes>,
 }
 
+/// What is shown for objects that carry no attributes.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub uid: u32,
+    pub gid: u32,
+    pub file_mode: u32,
+    pub folder_mode: u32,
+}
+
 /// One bucket prefix or folder in the mount.
 pub struct Source {
     /// Its folder under the mount point; empty if it is the whole mount.
     pub name: String,
     pub store: Arc<Store>,
     pub read_only: bool,
+    pub access: Access,
+    /// If so, its names are exactly these, and the store is never listed.
+    pub snapshot: Option<Arc<Imported>>,
     pub(super) id: [u8; 8],
     pub(super) overlay: Overlay,
 }
 
 impl Source {
-    pub fn new(name: String, store: Store, read_only: bool) -> Arc<Self> {
+    pub fn new(
+        name: String,
+        store: Store,
+        read_only: bool,
+        access: Access,
+        snapshot: Option<Arc<Imported>>,
+    ) -> Arc<Self> {
         // The name is part of it, so that one bucket mounted twice never shares an inode.
         let hash = blake3::hash(format!("{name}\0{}", store.address("")).as_bytes());
-        let id = std::array::from_fn(|index| hash.as_bytes()[index]);
-        Arc::new(Self { name, store: Arc::new(store), read_only, id, overlay: Overlay::default() })
+        let id =
+            if snapshot.is_some() { imported::SOURCE_ID } else { std::array::from_fn(|index| hash.as_bytes()[index]) };
+        Arc::new(Self { name, store: Arc::new(store), read_only, access, snapshot, id, overlay: Overlay::default() })
     }
 
     pub fn place(self: &Arc<Self>, path: &str) -> Place {
@@ -101,6 +121,10 @@ impl Place {
 
     pub fn object(&self, kind: Kind, version: ObjectVersion) -> Object {
         Object { store: self.source.store.clone(), key: self.key(kind), version }
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}/{}", self.source.store.url(), self.path).trim_end_matches('/').to_owned()
     }
 
     /// As seen from the mount point.

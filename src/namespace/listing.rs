@@ -44,6 +44,9 @@ impl Pages {
 
     /// The position that the next page starts after, and its names.
     async fn fetch(&mut self, namespace: &Namespace) -> Result<(String, Vec<Found>), StoreError> {
+        if self.folder.source.snapshot.is_some() {
+            return Err(super::snapshot_is_unreadable());
+        }
         let after = self.merger.settled_to.clone();
         if let Some(peer) = &self.lister {
             let asked = Timestamp::now();

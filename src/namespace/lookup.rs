@@ -105,6 +105,9 @@ impl Namespace {
         if !names::is_valid(place.name()) || !place.source.store.key_fits(&place.path) {
             return Ok(Answer::Absent { expires: Timestamp::now() });
         }
+        if place.source.snapshot.is_some() {
+            return Ok(self.answer(place, self.recheck(place).await?.entry, Timestamp(i64::MAX)));
+        }
         if let Some(answer) = self.known_answer(place, asked) {
             return Ok(answer);
         }
@@ -197,6 +200,10 @@ impl Namespace {
     /// Asks the store about one name now, whatever is on record.
     pub async fn recheck(&self, place: &Place) -> Result<Row> {
         let started = Timestamp::now();
+        if place.source.snapshot.is_some() {
+            let absent = || (!self.records.has_failed.load(Relaxed)).then_some(Row { entry: None, seen: started });
+            return self.records.row(place).or_else(absent).ok_or_else(super::snapshot_is_unreadable);
+        }
         let items = place.source.store.probe(&place.path).await;
         let items = items.inspect_err(|error| tracing::warn!(path = place.in_mount(), %error, "cannot look up"))?;
         let (folder, name) = paths::split(&place.path);
@@ -236,7 +243,11 @@ impl Namespace {
     /// With `--attributes object`, pays one HEAD for an entry whose attributes are not known.
     pub async fn load_attributes(&self, place: &Place, named: &mut Named) -> Result<()> {
         let entry = &mut named.entry;
-        if !self.settings.attributes_from_objects || entry.attributes.is_some() || named.local.is_some() {
+        if !self.settings.attributes_from_objects
+            || place.source.snapshot.is_some()
+            || entry.attributes.is_some()
+            || named.local.is_some()
+        {
             return Ok(());
         }
         let head = match found(place.source.store.head(&place.key(entry.kind)).await) {

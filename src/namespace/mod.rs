@@ -3,6 +3,7 @@
 mod ahead;
 mod entry;
 mod folder;
+mod imported;
 mod listing;
 mod lookup;
 mod names;
@@ -20,8 +21,9 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-pub use entry::{Entry, InodeId, Kind, Place, Source};
+pub use entry::{Access, Entry, InodeId, Kind, Place, Source};
 pub use folder::{FolderReader, Named, Walk};
+pub use imported::Imported;
 use listing::Progress;
 pub use lookup::Answer;
 pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
@@ -78,6 +80,10 @@ pub struct Namespace {
     absences_end: Mutex<Timestamp>,
 }
 
+fn snapshot_is_unreadable() -> StoreError {
+    StoreError::Rejected("the snapshot's catalog cannot be read; mount again to rebuild it".into())
+}
+
 fn folder_entry(inode: InodeId) -> Entry {
     Entry { inode, kind: Kind::Folder, version: ObjectVersion::default(), modified: Timestamp::now(), attributes: None }
 }
@@ -107,7 +113,10 @@ impl Namespace {
         let whole_mount = sources.iter().find(|source| source.name.is_empty()).cloned();
         inodes.remember(InodeId::ROOT, || Node::new(whole_mount, None, "", folder_entry(InodeId::ROOT)));
         Arc::new(Self {
-            records: Records::new(index, settings.memory_bytes),
+            records: Records::new(
+                sources.iter().find_map(|source| Some(source.snapshot.as_ref()?.catalog.clone())).unwrap_or(index),
+                settings.memory_bytes,
+            ),
             runs: Mutex::default(),
             probes: Mutex::default(),
             misses: moka::sync::Cache::new(10_000),
@@ -216,6 +225,9 @@ impl Namespace {
     /// Asks the store again about everything on record at or below `tree`, frozen or not.
     /// Returns how many folders were listed.
     pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+        if tree.source.snapshot.is_some() {
+            return Ok(0);
+        }
         self.records.forget_absences();
         let thawed = Arc::new(tree.address());
         self.refreshing.lock().retain(|other| other.strong_count() > 0);
@@ -337,7 +349,7 @@ impl Namespace {
     }
 
     fn is_frozen(&self, place: &Place) -> bool {
-        !self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address())
+        place.source.snapshot.is_some() || (!self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address()))
     }
 
     fn leads_to_pin(&self, folder: &Place) -> bool {
@@ -360,6 +372,9 @@ impl Namespace {
     /// When a folder's listing expires, if it has one that was still valid at `asked`.
     fn listing_expiry(&self, folder: &Place, asked: Timestamp) -> Option<Timestamp> {
         let (now, ttl) = (Timestamp::now(), self.settings.metadata_ttl);
+        if folder.source.snapshot.is_some() {
+            return Some(Timestamp(i64::MAX));
+        }
         let listing =
             self.records.listing(folder).filter(|it| self.records.is_trusted(it.started) && it.finished <= now)?;
         let expires = if self.is_frozen(folder) { now } else { listing.finished }.plus(ttl);

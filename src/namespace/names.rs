@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 
 use super::entry::Kind;
 use crate::clock::Timestamp;
+pub use crate::paths::{MAX_NAME_BYTES, is_valid_name as is_valid};
 use crate::store::{LINK_SUFFIX, Listed, ObjectVersion, StoreError};
 
-pub const MAX_NAME_BYTES: usize = 255;
 const MAX_LINK_TARGET_BYTES: u64 = 4095;
-/// After every position, as no name holds a slash and this is the last character.
-pub const END: &str = "\u{10ffff}\u{10ffff}\u{10ffff}\u{10ffff}";
+/// After every position.
+pub const END: &str = crate::paths::LAST_NAME;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Found {
@@ -25,11 +25,6 @@ pub struct Found {
 
 pub fn position(name: &str) -> String {
     [name, "/"].concat()
-}
-
-pub fn is_valid(name: &str) -> bool {
-    let is_special = matches!(name, "" | "." | "..") || name.starts_with(END);
-    !is_special && name.len() <= MAX_NAME_BYTES && !name.contains(|c: char| c == '/' || c.is_ascii_control())
 }
 
 /// `rest` is the key without its folder.

@@ -16,7 +16,7 @@ use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
 
-const NAMES: Table<Row> = Table::new(TableId::Names);
+pub const NAMES: Table<Row> = Table::new(TableId::Names);
 const LISTINGS: Table<Listing> = Table::new(TableId::Listings);
 const SETTINGS: Table<i64> = Table::new(TableId::Settings);
 const TRUSTED_FROM: &[u8] = b"names-trusted-from";
@@ -55,6 +55,7 @@ pub struct Records {
     next_inode: AtomicI64,
     /// Older records may have missed a write, and count as expired.
     trusted_from: AtomicI64,
+    pub has_failed: AtomicBool,
 }
 
 fn name_key(place: &Place) -> Vec<u8> {
@@ -89,6 +90,7 @@ impl Records {
             // Numbers are handed out far slower than time passes, so no mount repeats another's.
             next_inode: now.max(1 << 20).into(),
             trusted_from: trusted_from.into(),
+            has_failed: false.into(),
         }
     }
 
@@ -109,7 +111,10 @@ impl Records {
     }
 
     fn distrust_on_error<T>(&self, outcome: catalog::Result<T>) -> catalog::Result<T> {
-        outcome.inspect_err(|_| self.trusted_from.store(Timestamp::now().0, Relaxed))
+        outcome.inspect_err(|_| {
+            self.trusted_from.store(Timestamp::now().0, Relaxed);
+            self.has_failed.store(true, Relaxed);
+        })
     }
 
     fn write(&self, batch: &Batch) -> catalog::Result<()> {

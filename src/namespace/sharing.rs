@@ -40,7 +40,9 @@ impl Namespace {
         after: &str,
     ) -> Option<(SharedPage, Vec<Found>)> {
         let address = folder.source.store.address(&paths::as_folder(&folder.path));
-        let call = Call::List { folder: address, after: after.to_owned(), max_age: self.max_shared_age() };
+        // A listing from before this node's own would undo that.
+        let own_age = self.records.listing(folder).map_or(Duration::MAX, |own| Timestamp::now().since(own.finished));
+        let call = Call::List { folder: address, after: after.to_owned(), max_age: self.max_shared_age().min(own_age) };
         let mut page: SharedPage = tokio::time::timeout(PATIENCE_WITH_LISTER, peer.ask(&call)).await.ok()?.ok()?;
         let classify = |(key, version, modified): (String, _, _)| {
             let found = names::classify(&key, &Listed { key: String::new(), version, modified })?;
@@ -55,6 +57,9 @@ impl Namespace {
     pub async fn page_for_peer(self: &Arc<Self>, folder: &Place, after: &str, max_age: Duration) -> Result<SharedPage> {
         if self.is_frozen(folder) || self.leads_to_pin(folder) {
             return Err(declined("its names are pinned here"));
+        }
+        if !folder.source.overlay.after(&paths::as_folder(&folder.path), "", 1).is_empty() {
+            return Err(declined("names in it have pending changes here"));
         }
         let (to, listed) = loop {
             let now = Timestamp::now();
@@ -89,7 +94,7 @@ impl Namespace {
     }
 
     /// A peer has changed a key. `key.path` is that key, with any slash or link suffix.
-    pub async fn take_news(&self, key: &Place, news: &News) {
+    pub async fn take_news(&self, key: &Place, news: &News, at: Timestamp) {
         let (source, (folder, last)) = (&key.source, paths::split(&key.path));
         let (version, modified) =
             (if let News::Put(version) = news { version.clone() } else { Default::default() }, Timestamp::now());
@@ -102,9 +107,10 @@ impl Namespace {
         if !names::is_valid(name) || self.is_frozen(&place) {
             return;
         }
-        let recorded = self.recorded(&place).0;
+        let (recorded, confirmed) = self.recorded(&place);
         let is_plain = |kind: Kind| key.path == place.key(kind);
         let exists = match (news, &recorded) {
+            _ if confirmed > at => self.recheck(&place).await.is_ok_and(|row| row.entry.is_some()),
             (News::Put(_), _) if recorded.as_ref().is_none_or(|entry| is_plain(entry.kind)) => {
                 self.record_news(&place, found.as_ref())
             }

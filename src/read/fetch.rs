@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -28,6 +28,8 @@ pub struct Fetchable {
     pub(super) abandoned: AtomicBool,
     /// It is fetched for a peer, and so no other node is asked to fetch it in turn.
     pub(super) is_for_peer: bool,
+    /// Why nothing more may be read from it.
+    pub(super) fault: OnceLock<StoreError>,
 }
 
 impl Fetchable {
@@ -36,7 +38,14 @@ impl Fetchable {
     }
 
     pub(super) fn on_behalf(object: Object, hold: Hold, is_for_peer: bool) -> Arc<Self> {
-        Arc::new(Self { object, hold, bypassed: false.into(), abandoned: false.into(), is_for_peer })
+        Arc::new(Self {
+            object,
+            hold,
+            bypassed: false.into(),
+            abandoned: false.into(),
+            is_for_peer,
+            fault: OnceLock::new(),
+        })
     }
 
     pub fn blocks(&self) -> u64 {
@@ -213,6 +222,9 @@ impl Reader {
             let (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
             ends.extend(arrivals.into_iter().map(|arrival| arrival.end));
             self.transfer(file, flights, route, errand).await;
+        }
+        if let Some(fault) = file.fault.get() {
+            return Err(fault.clone());
         }
         for mut end in ends {
             while end.changed().await.is_ok() {}

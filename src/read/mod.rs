@@ -1,9 +1,11 @@
 //! Getting bytes to readers: shared fetches, read-ahead, dataset prefetch and priorities.
 
 mod dataset;
+mod digests;
 mod fetch;
 mod memory;
 mod open_file;
+mod origin;
 mod pattern;
 mod sampler;
 mod serve;
@@ -29,7 +31,7 @@ use crate::cache::{BLOCK_BYTES, Cache, CacheKey};
 use crate::counter::Counter;
 use crate::group::Group;
 use crate::namespace::Namespace;
-use crate::store::StoreError;
+use crate::store::{Object, StoreError};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
@@ -44,6 +46,7 @@ const UNSEEN_OPENS: usize = 8192;
 #[derive(Clone, Copy)]
 pub struct ReadSettings {
     pub prefetch: bool,
+    pub checks_store_checksums: bool,
     pub request_memory_bytes: u64,
     pub block_memory_bytes: u64,
     pub peer_memory_bytes: u64,
@@ -58,12 +61,18 @@ pub struct ReadStats {
     /// Of opens and of peers' requests: whether all of it was cached here.
     pub hits: Counter,
     pub misses: Counter,
+    /// Downloads that differed from the store's own checksum, or from the snapshot.
+    pub checksum_mismatches: Counter,
+    pub snapshot_mismatches: Counter,
 }
 
 pub struct Reader {
     cache: Arc<Cache>,
     namespace: Arc<Namespace>,
     prefetch: bool,
+    checks_store_checksums: bool,
+    /// In blocks: those fetched only for their digests must fit in `memory` until they are hashed.
+    hashing: Semaphore,
     group: Option<Arc<Group>>,
     turns: Arc<Turns>,
     /// Apart from `turns`, or two nodes could each use all of theirs up in waiting for the other.
@@ -95,6 +104,8 @@ impl Reader {
             cache,
             namespace,
             prefetch: settings.prefetch,
+            checks_store_checksums: settings.checks_store_checksums,
+            hashing: Semaphore::new(digests::RUN_BLOCKS.max(settings.block_memory_bytes / 2 / BLOCK_BYTES) as usize),
             group,
             turns: Turns::new(turns, LONG_RUNS_PER_CORE * cores),
             peer_turns: Turns::new(peer_turns, LONG_RUNS_PER_CORE * cores),
@@ -109,6 +120,12 @@ impl Reader {
             opens: broadcast::Sender::new(UNSEEN_OPENS),
             stats: ReadStats::default(),
         })
+    }
+
+    /// For work that does not count as a use.
+    pub fn fetchable(&self, object: Object) -> Arc<Fetchable> {
+        let hold = self.cache.hold(&object);
+        Fetchable::new(object, hold)
     }
 
     /// How many files are worth fetching at once.

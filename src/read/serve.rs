@@ -43,6 +43,10 @@ impl Reader {
         if let Some(errand) = &errand {
             let is_hit = blocks.clone().all(|index| self.is_at_hand(&file, BlockIndex(index), Admission::Demand));
             self.count_hit(is_hit);
+            if !is_hit && file.object.store.is_failing_now() {
+                // The caller may still have its own way to the store.
+                return Ok(());
+            }
             if !is_hit {
                 sink.note_miss().await;
                 self.fetch_run(&file, blocks.clone(), errand).await?;
@@ -62,7 +66,7 @@ impl Reader {
 
     /// Copies blocks from their first owner.
     pub async fn replicate(self: &Arc<Self>, object: Object, blocks: Range<u64>) -> Result<()> {
-        let file = Fetchable::new(object.clone(), self.cache.hold(&object));
+        let file = self.fetchable(object);
         self.fetch_run(&file, blocks, &Errand::new(Priority::Warm, Admission::Demand)).await
     }
 

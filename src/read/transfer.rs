@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Reader;
 use super::fetch::{Errand, Fetchable, Flight};
 use super::turns::{Priority, Turn};
-use super::{Reader, Result};
-use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex};
+use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
 use crate::group::wire::{Effort, Piece};
 use crate::group::{Peer, PeerError, Route};
 
 /// The adjacent blocks at the front, which make one request.
-fn first_stretch(flights: &VecDeque<Flight>) -> Option<Range<u64>> {
+pub(super) fn first_stretch(flights: &VecDeque<Flight>) -> Option<Range<u64>> {
     let first = flights.front()?.index.0;
     Some(
         first
@@ -63,9 +63,9 @@ impl Reader {
                     (Priority::Demand | Priority::ReadAhead, _) => Effort::Urgent,
                     (Priority::Prefetch | Priority::Warm, _) => Effort::Background,
                 };
-                for peer in peers.into_iter().filter(|peer| peer.is_reachable()) {
+                for peer in peers {
                     // If the owner is well and still has no answer, only the store's own word will do.
-                    if let Ok(()) | Err(PeerError::Declined(_)) =
+                    if let Ok(()) | Err(PeerError::Declined(_) | PeerError::Stuck) =
                         self.get_from_peer(file, &mut flights, peer, effort, admission).await
                     {
                         break;
@@ -90,32 +90,22 @@ impl Reader {
         peer: Arc<Peer>,
         effort: Effort,
         admission: Admission,
-    ) -> std::result::Result<(), PeerError> {
+    ) -> Result<(), PeerError> {
+        if !peer.is_reachable() || peer.is_bypassed() {
+            return Err(PeerError::Unreachable("it failed while this waited for its turn".into()));
+        }
         while let Some((group, blocks)) = self.group.as_ref().zip(first_stretch(flights)) {
             let mut download = group.download(peer.clone(), Piece::of(&file.object, blocks.clone()), effort);
             for _ in blocks {
                 let block = download.next().await?;
+                if file
+                    .hold
+                    .demanded_digest(block.index())
+                    .map_or(true, |demanded| demanded.is_some_and(|it| it != block.digest(file.object.version.size)))
+                {
+                    return Err(PeerError::Declined("its block is not the snapshot's".into()));
+                }
                 flights.pop_front().into_iter().for_each(|flight| flight.land(file, block.clone(), admission));
-            }
-        }
-        Ok(())
-    }
-
-    async fn get_from_store(
-        &self,
-        file: &Fetchable,
-        flights: &mut VecDeque<Flight>,
-        admission: Admission,
-    ) -> Result<()> {
-        let size = file.object.version.size;
-        while let Some(blocks) = first_stretch(flights) {
-            let mut download = file.object.download(blocks.start * BLOCK_BYTES..size.min(blocks.end * BLOCK_BYTES));
-            for index in blocks.clone().map(BlockIndex) {
-                let block = Block::from_store(index, download.read(index.len_in(size)).await?);
-                flights.pop_front().into_iter().for_each(|flight| flight.land(file, block.clone(), admission));
-            }
-            if let Some(group) = self.group.as_ref().filter(|group| group.settings.replicas > 1) {
-                group.replicate(&Piece::of(&file.object, blocks));
             }
         }
         Ok(())

@@ -8,10 +8,20 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
 use super::LINK_SUFFIX;
+use super::checksum::Checksum;
 use super::error::{Result, found};
 use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
+
+pub struct Get<'a> {
+    pub key: &'a str,
+    pub version: &'a ObjectVersion,
+    pub version_id: Option<&'a str>,
+    pub range: Range<u64>,
+    /// For a range that is the whole object.
+    pub wants_checksum: bool,
+}
 
 pub struct Part {
     pub index: usize,
@@ -53,7 +63,11 @@ pub trait Backend: Send + Sync {
     async fn head(&self, key: &str) -> Result<Head>;
 
     /// Yields bytes of `version` only, from the start of `range`. It may end early.
-    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream>;
+    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)>;
+
+    async fn checksum(&self, _key: &str, _version: &ObjectVersion) -> Result<Option<Checksum>> {
+        Ok(None)
+    }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion>;
 

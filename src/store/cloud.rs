@@ -1,7 +1,5 @@
 //! A bucket or container, through object_store.
 
-use std::ops::Range;
-
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
@@ -13,9 +11,10 @@ use object_store::{
     UpdateVersion,
 };
 
-use super::backend::{Backend, ByteStream, Part};
+use super::backend::{Backend, ByteStream, Get, Part};
+use super::checksum::Checksum;
 use super::error::{Result, StoreError};
-use super::http::Capture;
+use super::http::{Capture, ChecksumSeen};
 use super::listing;
 use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
 
@@ -29,6 +28,7 @@ pub enum Dialect {
 pub struct Cloud<S> {
     pub client: S,
     pub dialect: Dialect,
+    pub storage_class: Option<String>,
 }
 
 /// `Path::from` would percent-encode, and so name another key.
@@ -37,10 +37,6 @@ fn path(key: &str) -> Result<Path> {
         Ok(path) if path.as_ref() == key => Ok(path),
         _ => Err(StoreError::Unsupported(format!("the key {key:?}"))),
     }
-}
-
-fn attributes(metadata: &Metadata) -> object_store::Attributes {
-    metadata.to_pairs().into_iter().map(|(key, value)| (Attribute::Metadata(key.into()), value)).collect()
 }
 
 fn version_of(result: &GetResult) -> ObjectVersion {
@@ -52,6 +48,33 @@ fn written(result: PutResult, size: u64) -> ObjectVersion {
 }
 
 impl<S: ObjectStore> Cloud<S> {
+    fn attributes(&self, metadata: &Metadata) -> object_store::Attributes {
+        let class = self.storage_class.clone().map(|class| (Attribute::StorageClass, class));
+        metadata
+            .to_pairs()
+            .into_iter()
+            .map(|(key, value)| (Attribute::Metadata(key.into()), value))
+            .chain(class)
+            .collect()
+    }
+
+    async fn get_exactly(
+        &self,
+        key: &str,
+        version: &ObjectVersion,
+        mut options: GetOptions,
+    ) -> Result<(GetResult, Option<Checksum>)> {
+        if version.etag().is_empty() {
+            return Err(StoreError::Unsupported("reading an object that has no ETag".into()));
+        }
+        let seen = ChecksumSeen::default();
+        options.if_match = Some(version.quoted_etag());
+        options.extensions.insert(seen.clone());
+        let result = self.client.get_opts(&path(key)?, options).await?;
+        // Some stores ignore If-Match.
+        if version_of(&result) == *version { Ok((result, seen.0.lock().take())) } else { Err(StoreError::Changed) }
+    }
+
     async fn put_mode(&self, target: &Target) -> Result<PutMode> {
         let expected = match &target.expect {
             Expect::Anything => return Ok(PutMode::Overwrite),
@@ -92,32 +115,36 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> 
     async fn head(&self, key: &str) -> Result<Head> {
         let result = self.client.get_opts(&path(key)?, GetOptions { head: true, ..GetOptions::default() }).await?;
         let value_of = |key: &'static str| result.attributes.get(&Attribute::Metadata(key.into())).map(AsRef::as_ref);
-        Ok(Head { version: version_of(&result), metadata: Metadata::from_pairs(value_of) })
+        Ok(Head {
+            version: version_of(&result),
+            metadata: Metadata::from_pairs(value_of),
+            version_id: result.meta.version.clone(),
+        })
     }
 
-    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream> {
-        if version.etag().is_empty() {
-            return Err(StoreError::Unsupported("reading an object that has no ETag".into()));
-        }
-        let options =
-            GetOptions { if_match: Some(version.quoted_etag()), range: Some(range.into()), ..GetOptions::default() };
-        let result = self.client.get_opts(&path(key)?, options).await?;
-        // Some stores ignore If-Match.
-        if version_of(&result) != *version {
-            return Err(StoreError::Changed);
-        }
-        Ok(result.into_stream().map_err(StoreError::from).boxed())
+    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+        let options = GetOptions {
+            range: Some(get.range.into()),
+            version: get.version_id.map(str::to_owned),
+            ..GetOptions::default()
+        };
+        let (result, checksum) = self.get_exactly(get.key, get.version, options).await?;
+        Ok((result.into_stream().map_err(StoreError::from).boxed(), checksum.filter(|_| get.wants_checksum)))
+    }
+
+    async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+        Ok(self.get_exactly(key, version, GetOptions { head: true, ..GetOptions::default() }).await?.1)
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
         let (path, size) = (path(&target.key)?, body.len() as u64);
         let mode = self.put_mode(target).await?;
-        let options = PutOptions { mode, attributes: attributes(&target.metadata), ..PutOptions::default() };
+        let options = PutOptions { mode, attributes: self.attributes(&target.metadata), ..PutOptions::default() };
         Ok(written(self.client.put_opts(&path, body.into(), options).await?, size))
     }
 
     async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
-        let options = PutMultipartOptions { attributes: attributes(&target.metadata), ..Default::default() };
+        let options = PutMultipartOptions { attributes: self.attributes(&target.metadata), ..Default::default() };
         let path = path(&target.key)?;
         let id = match self.client.create_multipart_opts(&path, options).await {
             Err(object_store::Error::NotSupported { .. }) => self.client.create_multipart(&path).await,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::client::HttpConnector;
 use object_store::gcp::GoogleCloudStorageBuilder;
@@ -17,7 +17,7 @@ use super::http::Connector;
 use super::local::Local;
 use super::retry::Retrier;
 use super::s3::S3;
-use super::{Limits, Location, Store};
+use super::{Keeping, Limits, Location, Store};
 
 const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFAULT_REGION: &str = "us-east-1";
@@ -32,6 +32,9 @@ pub struct StoreSettings {
     /// Stands for the endpoint in cache keys, where one store has several addresses.
     pub identity: Option<String>,
     pub timeout: Duration,
+    pub keeping: Keeping,
+    /// Where nothing may be listed, a HEAD of this key proves the connection instead.
+    pub known_key: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -117,7 +120,15 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         credentials.get_credential().await?;
     }
     let http = Connector.connect(&client_options()?)?;
-    let client = AmazonS3Builder::new()
+    let encryption = [
+        ("server_side_encryption", settings.keeping.encryption_name()),
+        ("sse_kms_key_id", settings.keeping.kms_key_id.clone()),
+    ];
+    let mut builder = AmazonS3Builder::new();
+    for (key, value) in encryption.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+        builder = builder.with_config(key.parse::<AmazonS3ConfigKey>()?, value);
+    }
+    let client = builder
         .with_bucket_name(bucket)
         .with_region(region)
         .with_endpoint(&bucket_url)
@@ -128,11 +139,12 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .with_http_connector(OnePool(http.clone()))
         .build()?;
     Ok(Box::new(S3 {
-        cloud: Cloud { client, dialect: Dialect::S3 },
+        cloud: Cloud { client, dialect: Dialect::S3, storage_class: settings.keeping.storage_class.clone() },
         http,
         bucket: bucket.to_owned(),
         bucket_url,
         region: region.to_owned(),
+        keeping: settings.keeping.clone(),
         credentials: Some(credentials).filter(|_| !settings.anonymous),
     }))
 }
@@ -157,7 +169,11 @@ fn gcs(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
     if let Some(endpoint) = &settings.endpoint {
         builder = builder.with_base_url(endpoint);
     }
-    Ok(Box::new(Cloud { client: builder.build()?, dialect: Dialect::Gcs }))
+    Ok(Box::new(Cloud {
+        client: builder.build()?,
+        dialect: Dialect::Gcs,
+        storage_class: settings.keeping.storage_class.clone(),
+    }))
 }
 
 fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
@@ -171,7 +187,7 @@ fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         builder = builder.with_endpoint(endpoint.clone());
     }
     let client = builder.build().map_err(|error| StoreError::Credentials(error.to_string()))?;
-    Ok(Box::new(Cloud { client, dialect: Dialect::Azure }))
+    Ok(Box::new(Cloud { client, dialect: Dialect::Azure, storage_class: settings.keeping.storage_class.clone() }))
 }
 
 /// A container's name is unique only within its account.
@@ -219,14 +235,20 @@ impl Store {
                 Dialect::Gcs => gcs(&bucket, settings)?,
                 Dialect::Azure => azure(&bucket, settings)?,
             };
-            let first_listing = || backend.list(&prefix, None, Some(1));
-            match Retrier::new(FIRST_LISTING_TIMEOUT).run(&*backend, Duration::ZERO, first_listing).await {
+            let known_key = settings.known_key.as_ref().map(|key| format!("{prefix}{key}"));
+            let first_request = || async {
+                match &known_key {
+                    Some(key) => super::found(backend.head(key).await).map(drop),
+                    None => backend.list(&prefix, None, Some(1)).await.map(drop),
+                }
+            };
+            match Retrier::new(FIRST_LISTING_TIMEOUT).run(&*backend, Duration::ZERO, first_request).await {
                 Err(StoreError::WrongRegion(Some(region))) if may_discover => {
                     (settings.region, may_discover) = (Some(region), false);
                 }
                 Err(StoreError::NotFound) => return Err(StoreError::NoBucket),
                 Err(error) => return Err(error),
-                Ok(_) => break backend,
+                Ok(()) => break backend,
             }
         };
         let server = settings.identity.clone().or(settings.endpoint.clone());

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 
 use super::Object;
-use super::backend::ByteStream;
+use super::backend::{ByteStream, Get};
+use super::checksum::Checksum;
 use super::error::{Result, StoreError};
 use super::retry::Attempts;
 
@@ -17,11 +18,32 @@ pub struct Download<'a> {
     range: Range<u64>,
     body: Option<ByteStream>,
     arrived: Bytes,
+    version_id: Option<&'a str>,
+    wants_checksum: bool,
+    /// The store's, once it has been given.
+    pub checksum: Option<Checksum>,
 }
 
 impl<'a> Download<'a> {
     pub(super) fn new(object: &'a Object, range: Range<u64>) -> Self {
-        Self { object, range, body: None, arrived: Bytes::new() }
+        Self {
+            object,
+            range,
+            body: None,
+            arrived: Bytes::new(),
+            version_id: None,
+            wants_checksum: false,
+            checksum: None,
+        }
+    }
+
+    pub fn of_version(self, id: Option<&'a str>) -> Self {
+        Self { version_id: id, ..self }
+    }
+
+    /// The range must be the whole object.
+    pub fn with_checksum(self) -> Self {
+        Self { wants_checksum: true, ..self }
     }
 
     /// Exactly the next `length` bytes, all of the object's version.
@@ -53,7 +75,12 @@ impl<'a> Download<'a> {
             None => {
                 store.traffic.gets.add(1);
                 let key = store.whole_key(key);
-                attempts.request(Duration::ZERO, store.backend.get(&key, version, self.range.clone())).await?
+                let wants_checksum = self.wants_checksum && self.range.start == 0;
+                let get =
+                    Get { key: &key, version, version_id: self.version_id, range: self.range.clone(), wants_checksum };
+                let (body, checksum) = attempts.request(Duration::ZERO, store.backend.get(get)).await?;
+                self.checksum = self.checksum.take().or(checksum);
+                body
             }
         };
         let cut_short = || Err(StoreError::Unavailable("the response was cut short".into()));

@@ -19,6 +19,7 @@ use object_store::client::{
 use parking_lot::Mutex;
 use serde::Deserialize;
 
+use super::checksum::Checksum;
 use super::error::{Result, StoreError, describe};
 use crate::paths::printable;
 
@@ -28,6 +29,10 @@ const MAX_DOCUMENT_BYTES: usize = 32 << 20;
 /// A request extension that receives the response's body. The request itself then fails.
 #[derive(Clone, Default)]
 pub struct Capture(pub Arc<Mutex<Option<Bytes>>>);
+
+/// A request extension that receives the checksum in the response's headers.
+#[derive(Clone, Default)]
+pub struct ChecksumSeen(pub Arc<Mutex<Option<Checksum>>>);
 
 #[derive(Debug)]
 pub struct Connector;
@@ -47,7 +52,9 @@ impl HttpService for Inspector {
         let fail = |error: StoreError| HttpError::new(HttpErrorKind::Unknown, error);
         let capture = request.extensions().get::<Capture>().cloned();
         let range = header(request.headers(), RANGE.as_str()).and_then(parse_range);
+        let checksum = request.extensions().get::<ChecksumSeen>().cloned();
         let response = self.0.execute(request).await?;
+        checksum.iter().for_each(|seen| *seen.0.lock() = Checksum::offered(response.headers()));
         if !response.status().is_success() {
             let (head, body) = response.into_parts();
             return Err(fail(classify(head.status, &head.headers, &document(body).await.unwrap_or_default())));

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::ops::Range;
+
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -17,7 +17,8 @@ use rustix::io::Errno;
 use tokio::task::block_in_place;
 
 use super::LINK_SUFFIX;
-use super::backend::{Backend, ByteStream, Part};
+use super::backend::{Backend, ByteStream, Get, Part};
+use super::checksum::Checksum;
 use super::error::{Result, StoreError, found};
 use super::object::{
     Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId, key_from_bytes,
@@ -234,15 +235,16 @@ impl Backend for Local {
             gid: Some(stat.st_gid),
             mtime: Some(modified(&stat)),
         };
-        Ok(Head { version: version_of(&stat), metadata: Metadata { attributes, writer: None } })
+        Ok(Head { version: version_of(&stat), metadata: Metadata { attributes, writer: None }, version_id: None })
     }
 
-    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream> {
+    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+        let Get { key, version, range, .. } = get;
         let file = match block_in_place(|| self.open_version(key, version))? {
             Content::File(file) => file,
             Content::Link(target) => {
                 let part = target.get(range.start as usize..range.end as usize).ok_or(StoreError::Changed)?;
-                return Ok(stream::iter([Ok(Bytes::copy_from_slice(part))]).boxed());
+                return Ok((stream::iter([Ok(Bytes::copy_from_slice(part))]).boxed(), None));
             }
         };
         let version = version.clone();
@@ -252,7 +254,7 @@ impl Backend for Local {
             still(&file, &version)?;
             Ok(read.map(|()| chunk.into())?)
         });
-        Ok(stream::iter(chunks).boxed())
+        Ok((stream::iter(chunks).boxed(), None))
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {

@@ -1,6 +1,7 @@
 //! The cold tier: one source's keys, credentials, deadlines and retries.
 
 mod backend;
+mod checksum;
 mod cloud;
 mod connect;
 mod credentials;
@@ -31,7 +32,8 @@ use error::Result;
 pub use error::{StoreError, describe, found};
 pub use location::Location;
 pub use object::{
-    Attributes, Expect, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId,
+    Attributes, Encryption, Expect, Head, Keeping, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target,
+    UploadId,
 };
 pub use rate::RateLimit;
 use retry::Retrier;
@@ -91,6 +93,11 @@ pub struct Object {
 impl Object {
     pub fn download(&self, range: Range<u64>) -> Download<'_> {
         Download::new(self, range)
+    }
+
+    pub async fn checksum(&self) -> Result<Option<checksum::Checksum>> {
+        let (store, key) = (&self.store, self.store.whole_key(&self.key));
+        store.ask(&store.traffic.heads, || store.backend.checksum(&key, &self.version)).await
     }
 
     pub fn address(&self) -> String {

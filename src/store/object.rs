@@ -70,6 +70,35 @@ impl Metadata {
 pub struct Head {
     pub version: ObjectVersion,
     pub metadata: Metadata,
+    /// In a bucket that keeps old versions, what reads this one after it has been replaced.
+    pub version_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Deserialize)]
+pub enum Encryption {
+    #[value(name = "AES256", alias = "aes256")]
+    #[serde(rename = "AES256", alias = "aes256")]
+    StoreKey,
+    #[value(name = "aws:kms")]
+    #[serde(rename = "aws:kms")]
+    Kms,
+    #[value(name = "aws:kms:dsse")]
+    #[serde(rename = "aws:kms:dsse")]
+    KmsTwice,
+}
+
+/// How new objects are kept. `None` leaves it to the bucket.
+#[derive(Clone, Default)]
+pub struct Keeping {
+    pub encryption: Option<Encryption>,
+    pub kms_key_id: Option<String>,
+    pub storage_class: Option<String>,
+}
+
+impl Keeping {
+    pub(super) fn encryption_name(&self) -> Option<String> {
+        Some(clap::ValueEnum::to_possible_value(&self.encryption?)?.get_name().to_owned())
+    }
 }
 
 /// One line of a listing: an object, or a common prefix, whose key ends with a slash.

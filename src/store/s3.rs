@@ -1,7 +1,6 @@
 //! S3: object_store, plus signed requests of our own for what it lacks: encoded listings, folder
-//! markers, conditional multipart completion, and conditional copies of any size.
+//! markers, checksums, conditional multipart completion, and conditional copies of any size.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,17 +10,18 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Method, StatusCode};
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3, AwsAuthorizer};
-use object_store::client::HttpClient;
+use object_store::client::{HttpClient, HttpResponse};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::backend::{Backend, ByteStream, Part};
+use super::backend::{Backend, ByteStream, Get, Part};
+use super::checksum::Checksum;
 use super::cloud::Cloud;
 use super::credentials::AwsCredentials;
 use super::error::{Result, StoreError};
 use super::http::{classify, document, header};
 use super::listing::{parse_s3, parse_xml};
-use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Expect, Head, Keeping, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
 
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
@@ -38,6 +38,9 @@ const CONTENT_HEADERS: [&str; 6] = [
     "x-amz-storage-class",
 ];
 
+const ENCRYPTION: &str = "x-amz-server-side-encryption";
+const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
+
 type Headers = Vec<(String, String)>;
 
 pub struct S3 {
@@ -46,6 +49,7 @@ pub struct S3 {
     pub bucket: String,
     pub bucket_url: String,
     pub region: String,
+    pub keeping: Keeping,
     /// `None` for unsigned requests.
     pub credentials: Option<Arc<AwsCredentials>>,
 }
@@ -66,10 +70,6 @@ fn condition(expect: &Expect) -> Headers {
     }
 }
 
-fn metadata_headers(metadata: &Metadata) -> Headers {
-    metadata.to_pairs().into_iter().map(|(key, value)| (format!("x-amz-meta-{key}"), value)).collect()
-}
-
 impl S3 {
     async fn send(
         &self,
@@ -79,6 +79,43 @@ impl S3 {
         headers: &[(String, String)],
         body: Bytes,
     ) -> Result<(HeaderMap, Bytes)> {
+        let (head, body) = self.request(method, key, query, headers, body).await?.into_parts();
+        Ok((head.headers, document(body).await?))
+    }
+
+    /// S3 gives a checksum only when asked, and not for a range.
+    async fn request_with_checksum(&self, method: Method, key: &str, version: &ObjectVersion) -> Result<HttpResponse> {
+        let headers = [("if-match".into(), version.quoted_etag()), ("x-amz-checksum-mode".into(), "ENABLED".into())];
+        let response = self.request(method, key, &[], &headers, Bytes::new()).await?;
+        let value_of = |name| header(response.headers(), name).unwrap_or_default();
+        let found = ObjectVersion::new(value_of("etag"), value_of("content-length").parse().unwrap_or(version.size));
+        if found == *version { Ok(response) } else { Err(StoreError::Changed) }
+    }
+
+    fn headers_for_new_object(&self, metadata: &Metadata) -> Headers {
+        let Keeping { kms_key_id, storage_class, .. } = self.keeping.clone();
+        let keeping = [
+            (ENCRYPTION, self.keeping.encryption_name()),
+            (KMS_KEY, kms_key_id),
+            ("x-amz-storage-class", storage_class),
+        ];
+        let keeping = keeping.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+        metadata
+            .to_pairs()
+            .into_iter()
+            .map(|(key, value)| (format!("x-amz-meta-{key}"), value))
+            .chain(keeping)
+            .collect()
+    }
+
+    async fn request(
+        &self,
+        method: Method,
+        key: &str,
+        query: &[(&str, &str)],
+        headers: &[(String, String)],
+        body: Bytes,
+    ) -> Result<HttpResponse> {
         let mut url = self.bucket_url.clone();
         if !key.is_empty() {
             url = format!("{url}/{}", utf8_percent_encode(key, PATH_ESCAPES));
@@ -97,8 +134,7 @@ impl S3 {
             let credential = credentials.get_credential().await?;
             AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
         }
-        let (head, body) = self.http.execute(request).await?.into_parts();
-        Ok((head.headers, document(body).await?))
+        Ok(self.http.execute(request).await?)
     }
 
     /// For requests that can take long: they answer 200 at once, and may then put an error in the body.
@@ -126,9 +162,11 @@ impl S3 {
     /// The source's own headers, with our attributes laid over them: a rename must lose no metadata.
     async fn headers_for_copy(&self, from: &str, metadata: &Metadata) -> Result<Headers> {
         let (existing, _) = self.send(Method::HEAD, from, &[], &[], Bytes::new()).await?;
-        let mut headers = metadata_headers(metadata);
+        let mut headers = self.headers_for_new_object(metadata);
         for name in existing.keys().map(|name| name.as_str()) {
-            let follows = name.starts_with("x-amz-meta-") || CONTENT_HEADERS.contains(&name);
+            // Or a rename would take an object from under its own key to the bucket's default.
+            let keeps_key = [ENCRYPTION, KMS_KEY].contains(&name) && self.keeping.encryption.is_none();
+            let follows = name.starts_with("x-amz-meta-") || CONTENT_HEADERS.contains(&name) || keeps_key;
             if follows && !headers.iter().any(|(ours, _)| ours == name) {
                 headers.extend(header(&existing, name).map(|value| (name.to_owned(), value.to_owned())));
             }
@@ -173,18 +211,28 @@ impl Backend for S3 {
         Ok(Head {
             version: ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0),
             metadata: Metadata::from_pairs(|key| header(&headers, &format!("x-amz-meta-{key}"))),
+            version_id: None,
         })
     }
 
-    async fn get(&self, key: &str, version: &ObjectVersion, range: Range<u64>) -> Result<ByteStream> {
-        self.cloud.get(key, version, range).await
+    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+        if !get.wants_checksum || get.version.etag().is_empty() {
+            return self.cloud.get(get).await;
+        }
+        let (head, body) = self.request_with_checksum(Method::GET, get.key, get.version).await?.into_parts();
+        Ok((body.bytes_stream().map_err(StoreError::from).boxed(), Checksum::offered(&head.headers)))
+    }
+
+    async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+        Ok(Checksum::offered(self.request_with_checksum(Method::HEAD, key, version).await?.headers()))
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
         if !target.key.ends_with('/') {
             return self.cloud.put(target, body).await;
         }
-        let (headers, _) = self.send(Method::PUT, &target.key, &[], &metadata_headers(&target.metadata), body).await?;
+        let (headers, _) =
+            self.send(Method::PUT, &target.key, &[], &self.headers_for_new_object(&target.metadata), body).await?;
         Ok(ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0))
     }
 

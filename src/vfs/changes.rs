@@ -46,7 +46,8 @@ impl Vfs {
             mtime: None,
         };
         // An ordinary folder needs no object to carry its attributes.
-        let defaults = (self.settings.folder_mode, self.settings.uid, self.settings.gid);
+        let access = self.access(&parent);
+        let defaults = (access.folder_mode, access.uid, access.gid);
         let is_ordinary = new.kind == Kind::Folder && (permissions, new.uid, gid) == defaults;
         let attributes = Some(if is_ordinary { Attributes::default() } else { attributes });
         Ok(self.found(&parent, &self.writer.create(&parent, new.name, new.kind, attributes, new.link_target).await?))
@@ -90,6 +91,22 @@ impl Vfs {
             drop(in_use);
         });
         Some(())
+    }
+
+    /// Clears the set-id bits, as a change of owner or a write by anyone but root must.
+    pub async fn drop_privileges(self: &Arc<Self>, id: InodeId) -> Result<()> {
+        let stat = self.stat(id)?;
+        let bits = libc::S_ISUID | if stat.permissions & libc::S_IXGRP != 0 { libc::S_ISGID } else { 0 };
+        if stat.kind == Kind::File && stat.permissions & bits != 0 {
+            self.set_attributes(
+                id,
+                None,
+                None,
+                Attributes { mode: Some(stat.permissions & !bits), ..Attributes::default() },
+            )
+            .await?;
+        }
+        Ok(())
     }
 
     pub async fn set_attributes(

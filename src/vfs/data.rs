@@ -11,8 +11,9 @@ use tokio::task::block_in_place;
 
 use super::handles::{Handle, HandleId};
 use super::{Result, Vfs, VfsError};
-use crate::cache::read_range;
-use crate::namespace::InodeId;
+use crate::cache::{Admission, file_hash, read_range};
+use crate::namespace::{InodeId, Kind};
+use crate::read::{Errand, Priority};
 use crate::store::MAX_OBJECT_BYTES;
 
 const MAX_LINK_BYTES: u64 = 4096;
@@ -48,6 +49,27 @@ impl Vfs {
 
     pub async fn read_link(self: &Arc<Self>, id: InodeId) -> Result<Vec<u8>> {
         Ok(self.read_from(&self.new_handle(self.node(id)?), 0..MAX_LINK_BYTES).await?.concat())
+    }
+
+    /// What `b3sum` would print. Whatever is not cached has to be downloaded for it.
+    pub async fn hash(self: &Arc<Self>, id: InodeId) -> Result<blake3::Hash> {
+        let node = self.node(id)?;
+        if node.kind != Kind::File {
+            return Err(VfsError::NoAttribute);
+        }
+        loop {
+            if let Some(staged) = node.staged() {
+                return Ok(block_in_place(|| {
+                    blake3::Hasher::new().update_reader(staged.open(false)?).map(|it| it.finalize())
+                })?);
+            }
+            let Some(object) = node.object() else { continue };
+            let file = self.reader.fetchable(object.clone());
+            match self.reader.digests(&file, &Errand::new(Priority::ReadAhead, Admission::Demand)).await {
+                Ok(digests) => return Ok(file_hash(&digests)),
+                Err(error) => self.unless_moved(&node, &object, error).await?,
+            }
+        }
     }
 
     /// Changes a handle's file, which must then not reach past `end`.

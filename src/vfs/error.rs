@@ -12,6 +12,8 @@ pub enum VfsError {
     BadHandle,
     #[error("no such file or folder")]
     NotFound,
+    #[error("no such attribute")]
+    NoAttribute,
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]

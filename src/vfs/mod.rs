@@ -23,20 +23,13 @@ pub use stat::Stat;
 
 use crate::clock::Timestamp;
 use crate::counter::Counter;
-use crate::namespace::{Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node};
+use crate::datasets::Datasets;
+use crate::ledger::Ledger;
+use crate::namespace::{Access, Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node};
 use crate::read::Reader;
 use crate::write::{WriteError, Writer};
 
 pub type Result<T> = std::result::Result<T, VfsError>;
-
-/// What is shown for objects that carry no attributes.
-#[derive(Clone, Copy)]
-pub struct VfsSettings {
-    pub uid: u32,
-    pub gid: u32,
-    pub file_mode: u32,
-    pub folder_mode: u32,
-}
 
 #[derive(Default)]
 pub struct VfsStats {
@@ -56,7 +49,10 @@ pub enum Lookup {
 }
 
 pub struct Vfs {
-    settings: VfsSettings,
+    /// For the root of a mount with several sources.
+    root_access: Access,
+    ledger: Arc<Ledger>,
+    datasets: Arc<Datasets>,
     namespace: Arc<Namespace>,
     reader: Arc<Reader>,
     writer: Arc<Writer>,
@@ -70,13 +66,31 @@ pub struct Vfs {
 
 impl Vfs {
     pub fn new(
-        settings: VfsSettings,
+        root_access: Access,
         namespace: Arc<Namespace>,
         reader: Arc<Reader>,
         writer: Arc<Writer>,
+        ledger: Arc<Ledger>,
+        datasets: Arc<Datasets>,
     ) -> Arc<Self> {
         let (files, folders, open_inodes, passthrough, stats) = Default::default();
-        Arc::new(Self { settings, namespace, reader, writer, files, folders, open_inodes, passthrough, stats })
+        Arc::new(Self {
+            root_access,
+            ledger,
+            datasets,
+            namespace,
+            reader,
+            writer,
+            files,
+            folders,
+            open_inodes,
+            passthrough,
+            stats,
+        })
+    }
+
+    fn access(&self, node: &Node) -> Access {
+        node.source.as_ref().map_or(self.root_access, |source| source.access)
     }
 
     fn has_passthrough(&self) -> bool {

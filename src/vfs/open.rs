@@ -50,6 +50,10 @@ impl Vfs {
             &self.stats.daemon_opens
         };
         opens.add(1);
+        if let Some(writing) = &handle.writing {
+            *writing.staged.job.write() = self.ledger.jobs.of_thread(thread);
+        }
+        self.datasets.note_use(&handle.inode.node, || self.ledger.jobs.of_thread(thread));
         Ok(Opened { handle: self.files.insert(handle), route, is_direct })
     }
 

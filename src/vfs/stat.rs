@@ -26,7 +26,7 @@ pub struct Stat {
 impl Vfs {
     pub(super) fn stat_of(&self, node: &Node) -> Stat {
         let state = node.state();
-        let (attributes, defaults) = (state.attributes.unwrap_or_default(), &self.settings);
+        let (attributes, defaults) = (state.attributes.unwrap_or_default(), self.access(node));
         let mut stat = Stat {
             inode: node.id,
             kind: node.kind,

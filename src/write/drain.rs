@@ -15,7 +15,7 @@ use super::queue::Queue;
 use super::upload::Uploaded;
 use super::{Lane, SETTLE, Writer, crash_point};
 use crate::cache::{StagedFile, Stamp};
-use crate::group::wire::{News, Notice};
+use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::{Content, Kind, Node};
 use crate::paths;
 use crate::store::{Expect, Metadata, Object, ObjectVersion, StoreError, Target, found};
@@ -32,7 +32,9 @@ const TRIES_WHILE_CHANGING: u32 = 10;
 pub struct Attempt {
     pub key: String,
     node: Option<Arc<Node>>,
-    content: Option<Content>,
+    pub content: Option<Content>,
+    /// The attempt before it failed too.
+    pub is_repeat: bool,
     target: Target,
     base_is_uncertain: bool,
     generation: u64,
@@ -46,7 +48,7 @@ pub struct Attempt {
 
 impl Attempt {
     /// A delete of something that never reached the store.
-    fn is_void(&self) -> bool {
+    pub fn is_void(&self) -> bool {
         self.content.is_none() && self.target.expect == Expect::Nothing && !self.base_is_uncertain
     }
 }
@@ -71,7 +73,7 @@ impl From<std::io::Error> for Setback {
     }
 }
 
-enum Sent {
+pub enum Sent {
     Deleted,
     Folder,
     Copied(Object, ObjectVersion),
@@ -98,12 +100,11 @@ impl Writer {
             };
             let (writer, lane) = (self.clone(), lane.clone());
             tokio::spawn(async move {
+                let begun = Transfer::begin(TransferKind::Drain, None);
                 let panicked = |_| Err(StoreError::Rejected("an internal error; see the log".into()).into());
                 let outcome =
                     AssertUnwindSafe(writer.send(&lane, &attempt)).catch_unwind().await.unwrap_or_else(panicked);
-                if let Ok(sent) = &outcome {
-                    writer.announce(&lane, &attempt, sent).await;
-                }
+                writer.account_for(&lane, &attempt, &outcome, begun).await;
                 writer.conclude(&lane, &attempt, outcome);
                 drop(slot);
             });
@@ -158,6 +159,7 @@ impl Writer {
             content: state.map(|state| state.content),
             target: Target { key: key.clone(), metadata, expect: change.base.clone() },
             generation: change.generation,
+            is_repeat: change.trouble.is_some(),
             whole_at: change.writing.whole_at,
             published: change.published,
             may_be_open: change.is_forced || change.writing.is_log,
@@ -239,17 +241,6 @@ impl Writer {
         };
         let copied = store.copy(from, version, target).await?;
         Ok(Sent::Copied(Object { store: store.clone(), key: from.clone(), version: version.clone() }, copied))
-    }
-
-    /// Before the change counts as sent, so that peers see it by the time that an fsync returns.
-    async fn announce(&self, lane: &Lane, attempt: &Attempt, sent: &Sent) {
-        let Some(group) = self.group.as_ref().filter(|_| !attempt.is_void()) else { return };
-        let news = match sent {
-            Sent::Deleted => News::Deleted,
-            Sent::Folder => News::Put(ObjectVersion::default()),
-            Sent::Copied(_, version) | Sent::Uploaded(_, Uploaded { version, .. }) => News::Put(version.clone()),
-        };
-        group.announce(Notice { address: lane.source.store.address(&attempt.key), news }).await;
     }
 
     fn conclude(&self, lane: &Lane, attempt: &Attempt, outcome: Result<Sent, Setback>) {

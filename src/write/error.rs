@@ -27,6 +27,8 @@ pub enum WriteError {
     CrossesSources,
     #[error("the file is in use")]
     Busy,
+    #[error("the file is exported")]
+    Exported,
     #[error("{path} is not in the store: {reason}")]
     NotPublished { path: String, standing: Standing, reason: String },
     #[error(transparent)]

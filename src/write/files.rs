@@ -53,6 +53,9 @@ impl Writer {
     /// Gives a node that is in the store a staged file: with its bytes if `from` is given, and
     /// empty otherwise. The cached file itself is taken if it can be.
     pub async fn stage(&self, node: &Arc<Node>, object: Object, from: Option<&OpenFile>) -> Result<()> {
+        if self.cache.pins.is_exported(&object.address()) {
+            return Err(WriteError::Exported);
+        }
         let (lane, staged) = (self.lane(node)?, self.journal.new_staged());
         let filled = match from {
             Some(from) => self.fill_staged(&staged, from).await.map(Some),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::order::{Seq, path_of};
 use super::queue::Queue;
 use super::{Lane, Writer};
+use crate::clock::Timestamp;
 use crate::group::wire::{Holdup, NodeId, Scope};
 use crate::paths;
 
@@ -48,7 +49,7 @@ impl Writer {
             return false;
         }
         let tree = lane.source.store.address(if item.is_delete { "" } else { paths::split(key).0 });
-        let scope = Scope { tree, is_for_marker: !item.is_delete };
+        let scope = Scope { tree, marker_closed_at: (!item.is_delete).then_some(item.closed_at) };
         queue.gate.waiting.insert(key.to_owned(), scope.clone());
         if queue.gate.asking.contains_key(&scope) {
             return true;
@@ -90,7 +91,7 @@ impl Writer {
                 continue;
             };
             let mut changed = lane.changed.subscribe();
-            while let Some(holdup) = self.holdup_for_peer(lane, folder, scope.is_for_marker, moment) {
+            while let Some(holdup) = self.holdup_for_peer(lane, folder, scope.marker_closed_at, moment) {
                 if !matches!(tokio::time::timeout_at(deadline, changed.changed()).await, Ok(Ok(())))
                     || deadline <= tokio::time::Instant::now()
                 {
@@ -101,7 +102,13 @@ impl Writer {
         (moment.0, None)
     }
 
-    fn holdup_for_peer(&self, lane: &Lane, folder: &str, is_for_marker: bool, moment: Seq) -> Option<Holdup> {
+    fn holdup_for_peer(
+        &self,
+        lane: &Lane,
+        folder: &str,
+        marker_closed_at: Option<Timestamp>,
+        moment: Seq,
+    ) -> Option<Holdup> {
         let holdup = |key: &str, trouble| Holdup { what: lane.source.place(path_of(key)).in_mount(), trouble };
         let is_lost =
             |it: &&super::recover::SetAside| it.record.item.owed_since.is_some() && it.key.starts_with(folder);
@@ -109,19 +116,27 @@ impl Writer {
             return Some(holdup(&lost.key, Some("it was set aside after a crash; retry or discard it there".into())));
         }
         let mut queue = lane.queue.lock();
-        let key = match is_for_marker {
-            true => queue.order.files_before_foreign_marker(folder, moment).next(),
-            false => queue.order.file_before_delete(moment),
+        let first = match marker_closed_at {
+            Some(closed_at) => queue.order.files_before_foreign_marker(folder, moment, closed_at).next(),
+            None => queue.order.file_before_delete(moment),
         }?
         .to_owned();
-        queue.hurry(&key);
+        let chain = queue.order.chain(&first);
+        chain.iter().for_each(|link| queue.hurry(link));
         lane.wake.notify_one();
-        let change = queue.get(&key)?;
-        let trouble = change
-            .trouble
-            .as_ref()
-            .map(|trouble| trouble.reason.clone())
-            .or_else(|| queue.gate.holdup(&key)?.trouble.as_ref().map(|_| "that waits for a third node".into()));
-        Some(holdup(&key, trouble.or_else(|| change.is_half_written().then(|| "it is still open for writing".into()))))
+        let trouble = |link: &String| {
+            let change = queue.get(link)?;
+            let is_held = queue.gate.holdup(link).is_some_and(|it| it.trouble.is_some());
+            let reason = change
+                .trouble
+                .as_ref()
+                .map(|trouble| trouble.reason.as_str())
+                .or(is_held.then_some("that is held for another node"));
+            Some(holdup(
+                link,
+                Some(reason.or(change.is_half_written().then_some("it is still open for writing"))?.into()),
+            ))
+        };
+        chain.iter().find_map(trouble).or(Some(holdup(&first, None)))
     }
 }

@@ -1,5 +1,6 @@
 //! Staging, the journal, and the ordered drain to the store. `docs/checkpoints.md` has the promises.
 
+mod account;
 mod change;
 mod drain;
 mod error;
@@ -35,6 +36,7 @@ pub use resolve::{Action, Pending};
 use crate::cache::Cache;
 use crate::globs::Globs;
 use crate::group::Group;
+use crate::ledger::Ledger;
 use crate::namespace::{InodeId, Namespace, Node, Source};
 use crate::read::Reader;
 
@@ -81,6 +83,7 @@ pub struct Writer {
     cache: Arc<Cache>,
     reader: Arc<Reader>,
     group: Option<Arc<Group>>,
+    ledger: Arc<Ledger>,
     /// Held exclusively while a folder moves, and shared by whatever turns a node into a key.
     folder_renames: RwLock<()>,
     /// Renaming one of these is as durable as an fsync.
@@ -107,6 +110,7 @@ impl Writer {
         cache: Arc<Cache>,
         reader: Arc<Reader>,
         group: Option<Arc<Group>>,
+        ledger: Arc<Ledger>,
     ) -> Result<Arc<Self>> {
         let lane = |source: &Arc<Source>| {
             let (queue, set_aside, changed) = (Mutex::default(), Mutex::default(), watch::Sender::new(()));
@@ -128,6 +132,7 @@ impl Writer {
             cache,
             reader,
             group,
+            ledger,
         });
         writer.recover()?;
         writer.load_uploads()?;

@@ -11,8 +11,11 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::Timestamp;
 use crate::paths;
 use crate::store::LINK_SUFFIX;
+
+pub const MAX_CHAIN: usize = 64;
 
 /// A moment in the order of closes, renames and unlinks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,6 +32,8 @@ pub struct Item {
     pub owed_since: Option<Seq>,
     /// The latest close. This says what the item itself waits for.
     pub closed: Seq,
+    /// The same by the clock, which orders markers that different nodes write side by side.
+    pub closed_at: Timestamp,
 }
 
 #[derive(Default)]
@@ -166,6 +171,11 @@ impl Order {
         self.file_before_delete(item.closed).or_else(|| self.marker_delete_above(key).filter(|_| !item.is_marker))
     }
 
+    /// A change, the one that it waits for, and so on. It has `MAX_CHAIN` links only if it is a circle.
+    pub fn chain(&self, key: &str) -> Vec<String> {
+        std::iter::successors(Some(key), |key| self.blocker(key)).take(MAX_CHAIN).map(str::to_owned).collect()
+    }
+
     /// Whether a put waits for this delete, which therefore must wait for no put.
     pub fn clears_the_way(&self, key: &str, delete: &Item) -> bool {
         let is_being_replaced = || self.below(paths::split(key).0).any(|(_, other)| other.recreates);
@@ -177,11 +187,18 @@ impl Order {
         self.owed_files.range(..(moment.max(self.delete_fence), String::new())).next_back().map(|(_, key)| key.as_str())
     }
 
-    /// The files that must go before another node's marker in `folder`. Markers beside it are left
+    /// The files that must go before another node's marker in `folder`. Later markers beside it are left
     /// out, as is a key that one still has to be copied from, or two nodes could wait for each other.
-    pub fn files_before_foreign_marker<'a>(&'a self, folder: &'a str, moment: Seq) -> impl Iterator<Item = &'a str> {
-        let is_peer =
-            move |key: &str| paths::split(key).0 == folder && self.get(key).is_some_and(|item| item.is_marker);
+    pub fn files_before_foreign_marker<'a>(
+        &'a self,
+        folder: &'a str,
+        moment: Seq,
+        closed_at: Timestamp,
+    ) -> impl Iterator<Item = &'a str> {
+        let is_peer = move |key: &str| {
+            paths::split(key).0 == folder
+                && self.get(key).is_some_and(|item| item.is_marker && item.closed_at >= closed_at)
+        };
         let earlier = self.below(folder).filter(move |(key, item)| {
             !item.is_delete && !is_folder(key) && item.owed_since.is_some_and(|since| since < moment)
         });

@@ -112,6 +112,7 @@ impl Queue {
     /// Gives a change its place in the order, as of now.
     pub fn close(&mut self, key: &str) {
         self.order.close(key);
+        self.order.update(key, |item| item.closed_at = crate::clock::Timestamp::now());
         self.unsaved.insert(key.to_owned());
         // A marker that waited for this one may now have to go first.
         if self.order.get(key).is_some_and(|item| item.is_marker) {

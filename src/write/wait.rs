@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::change::Standing;
-use super::order::Seq;
+use super::order::{MAX_CHAIN, Seq};
 use super::queue::Queue;
 use super::{Lane, Result, WriteError, Writer};
 use crate::namespace::{Node, Place};
 
 /// How long a file that holds things up may stay open, or a node that does stay away.
 const PATIENCE_WHEN_STUCK: Duration = Duration::from_secs(3);
-const MAX_CHAIN: usize = 64;
 
 struct Wait {
     /// Closes up to this one are waited for.
@@ -31,8 +30,7 @@ impl Wait {
 
     /// Pushes a change and all that it waits for. An error names the one that cannot go.
     fn push(&mut self, lane: &Lane, queue: &mut Queue, key: &str) -> Result<()> {
-        let next = |key: &String| queue.order.blocker(key).map(str::to_owned);
-        let chain: Vec<String> = std::iter::successors(Some(key.to_owned()), next).take(MAX_CHAIN).collect();
+        let chain = queue.order.chain(key);
         let mut stuck = (chain.len() == MAX_CHAIN)
             .then(|| (key.to_owned(), Standing::Open, "it waits for changes that wait for it".to_owned()));
         for link in chain {

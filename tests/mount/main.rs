@@ -22,6 +22,7 @@ mod backends;
 mod crashes;
 mod credentials;
 mod eviction;
+mod governance;
 mod group;
 mod libraries;
 mod lifecycle;

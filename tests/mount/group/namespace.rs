@@ -107,6 +107,39 @@ fn markers_of_two_nodes_in_one_folder_do_not_wait_for_each_other() {
 }
 
 #[test]
+fn a_marker_goes_after_an_earlier_one_and_names_the_upload_that_is_stuck() {
+    let s3 = S3::new();
+    let [a, b] = Cluster::new(&s3, 2).start("");
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with("z-shard")).then_some(Fault::Error(403, "AccessDenied")));
+    b.write("run/z-shard", "1");
+    b.write("run/.metadata", "2");
+    a.write("run/_SUCCESS", "");
+    a.run("sync mnt").exits(1, &["run/_SUCCESS", "run/z-shard", "AccessDenied"]);
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with(".metadata")).then_some(Fault::Hold));
+    b.run("sync mnt/run/z-shard").succeeds();
+    eventually("it waits for the marker", || {
+        pending(&a, "run/_SUCCESS")["waiting_for"].to_string().contains("run/.metadata on")
+    });
+    s3.heal();
+    a.sync();
+}
+
+#[test]
+fn after_a_restart_only_a_member_that_is_still_listed_holds_markers_back() {
+    let s3 = S3::new();
+    let [mut a, mut b] = Cluster::new(&s3, 2).start("");
+    a.unmount();
+    b.kill();
+    let listed = a.variables.clone();
+    a.set("TIERFS_PEERS", "");
+    a.start();
+    save(&a, "first/_SUCCESS", b"").unwrap();
+    a.variables = listed;
+    a.remount();
+    assert_eq!(errno(save(&a, "second/_SUCCESS", b"")), libc::EIO);
+}
+
+#[test]
 fn an_unreachable_member_holds_a_marker_back_until_it_returns() {
     let s3 = S3::new();
     let cluster = Cluster::new(&s3, 2);

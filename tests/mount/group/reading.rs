@@ -1,5 +1,7 @@
 //! What leaves the store, and which node keeps what.
 
+use std::os::unix::fs::MetadataExt;
+
 use super::{read_together, used_bytes};
 use crate::support::*;
 
@@ -33,11 +35,7 @@ fn later_epochs_fetch_little(dataset: impl Fn(&S3) -> Dataset) {
     let later = epoch(2) + epoch(3);
     assert!(later < 2 * dataset.total_bytes() / 20, "{later} in two epochs of {}", dataset.total_bytes());
     for node in &nodes {
-        let allocated: u64 = node
-            .cache_files()
-            .iter()
-            .map(|it| std::os::unix::fs::MetadataExt::blocks(&it.metadata().unwrap()) * 512)
-            .sum();
+        let allocated: u64 = node.cache_files().iter().map(|it| it.metadata().unwrap().blocks() * 512).sum();
         assert!(allocated as usize <= used_bytes(node) && used_bytes(node) <= dataset.total_bytes() * 2 / 5);
     }
 }
@@ -49,6 +47,15 @@ fn small_files_of_more_than_one_cache_stay_in_the_group() {
 
 #[test]
 fn copies_in_a_file_of_several_stripes_give_way_to_owned_stripes() {
+    a_file_is_trimmed(false);
+}
+
+#[test]
+fn a_mapping_keeps_its_bytes_when_its_file_is_trimmed() {
+    a_file_is_trimmed(true);
+}
+
+fn a_file_is_trimmed(is_mapped: bool) {
     let s3 = S3::embedded();
     let (shard, others) = (bytes(1, 160 * MIB), Dataset::put(&s3, "others", 60, MIB));
     s3.put("shard", shard.clone());
@@ -57,14 +64,17 @@ fn copies_in_a_file_of_several_stripes_give_way_to_owned_stripes() {
     assert_eq!(a.status("shard")["cached_bytes"], shard.len());
     let owned = shard.len() - b.counter("peer_sent_bytes");
     assert!((1..shard.len()).contains(&owned), "both own a part of it");
-    // A mapping holds the cache file in the same way.
-    let mut still_open = std::fs::File::open(&a.cache_files()[0]).unwrap();
+    eventually("it is closed", || a.counter("open_files") == 0);
+    // SAFETY: nothing writes to the file, which is what this test checks.
+    let mapping =
+        is_mapped.then(|| unsafe { memmap2::Mmap::map(&std::fs::File::open(a.path("shard")).unwrap()) }.unwrap());
+    let (file, inode) = (a.cache_files().remove(0), a.cache_files()[0].metadata().unwrap().ino());
     eventually("it is closed", || a.counter("open_files") == 0);
     others.epoch(&b, 1);
     assert_eq!(a.status("shard")["cached_bytes"], owned);
-    let mut old_copy = Vec::new();
-    std::io::Read::read_to_end(&mut still_open, &mut old_copy).unwrap();
-    assert_same(&old_copy, &shard);
+    assert!(file.metadata().unwrap().blocks() as usize * 512 < owned + MIB);
+    assert_eq!(file.metadata().unwrap().ino() != inode, is_mapped, "it is copied only if it must be");
+    mapping.iter().for_each(|mapping| assert_same(mapping, &shard));
     s3.take();
     assert_same(&b.read("shard"), &shard);
     assert_eq!(s3.take_fetched_bytes(), 0);

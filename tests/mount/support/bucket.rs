@@ -20,12 +20,12 @@ pub struct Stored {
     pub body: Bytes,
     etag: String,
     metadata: Option<Metadata>,
+    pub crc32c: Option<String>,
 }
-
 impl Stored {
     pub fn new(body: Bytes, metadata: Option<Metadata>) -> Self {
         let etag = Md5::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { body, etag, metadata }
+        Self { body, etag, metadata, crc32c: None }
     }
 
     fn etag(&self) -> Option<ETag> {
@@ -47,10 +47,18 @@ pub struct Upload {
 pub struct Contents {
     pub objects: BTreeMap<String, Stored>,
     pub uploads: HashMap<String, Upload>,
+    /// Replaced objects that the bucket still keeps, by version id, which here is the ETag.
+    pub old_versions: HashMap<String, Stored>,
     pub page_size: Option<usize>,
     /// As in a versioned bucket where delete markers fill the first page.
     pub first_pages_are_empty: bool,
     pub secrets: HashMap<String, String>,
+}
+
+impl Contents {
+    pub fn keep_version(&mut self, key: &str) {
+        self.old_versions.insert(self.objects[key].etag.clone(), self.objects[key].clone());
+    }
 }
 
 #[derive(Clone, Default)]
@@ -172,6 +180,8 @@ impl s3s::S3 for Bucket {
         let object = self.get(&request.input.key)?;
         let (content_length, e_tag) = (Some(object.body.len() as i64), object.etag());
         Ok(S3Response::new(HeadObjectOutput {
+            version_id: Some(object.etag.clone()),
+            checksum_crc32c: object.crc32c.filter(|_| request.input.checksum_mode.is_some()),
             content_length,
             e_tag,
             last_modified: modified(),
@@ -181,7 +191,8 @@ impl s3s::S3 for Bucket {
     }
 
     async fn get_object(&self, request: S3Request<GetObjectInput>) -> Answer<GetObjectOutput> {
-        let object = self.get(&request.input.key)?;
+        let old = |id: &String| self.0.lock().old_versions.get(id).cloned().ok_or_else(|| s3_error!(NoSuchVersion));
+        let object = request.input.version_id.as_ref().map_or_else(|| self.get(&request.input.key), old)?;
         object.check(&request.input.if_match)?;
         let size = object.body.len() as u64;
         let range = request.input.range.map(|range| range.check(size)).transpose()?;
@@ -190,6 +201,7 @@ impl s3s::S3 for Bucket {
             .map_or(object.body.clone(), |range| object.body.slice(range.start as usize..range.end as usize));
         Ok(S3Response::new(GetObjectOutput {
             content_length: Some(body.len() as i64),
+            checksum_crc32c: object.crc32c.clone().filter(|_| request.input.checksum_mode.is_some() && range.is_none()),
             content_range: range.map(|range| format!("bytes {}-{}/{size}", range.start, range.end - 1)),
             body: Some(s3s::Body::from(body).into()),
             e_tag: object.etag(),
@@ -267,8 +279,12 @@ impl s3s::S3 for Bucket {
             }
             bodies.push(part.body.clone());
         }
-        let object =
-            Stored { body: bodies.concat().into(), etag: format!("{}-{}", input.upload_id, bodies.len()), metadata };
+        let object = Stored {
+            body: bodies.concat().into(),
+            etag: format!("{}-{}", input.upload_id, bodies.len()),
+            metadata,
+            crc32c: None,
+        };
         let e_tag = self.put(input.key, object, &input.if_match, input.if_none_match.is_some())?;
         self.0.lock().uploads.remove(&input.upload_id);
         Ok(S3Response::new(CompleteMultipartUploadOutput { e_tag, ..Default::default() }))

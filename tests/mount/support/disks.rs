@@ -21,15 +21,19 @@ pub fn run(command: &mut Command) {
 
 impl SmallDisk {
     pub fn new(mebibytes: u64) -> Self {
+        Self::with_features(mebibytes, "extent")
+    }
+
+    pub fn with_features(mebibytes: u64, features: &str) -> Self {
         let disk = Self { folder: tempfile::tempdir().unwrap() };
         File::create(disk.image()).unwrap().set_len(mebibytes << 20).unwrap();
-        run(Command::new("mkfs.ext4").args(["-q", "-m", "0", "-b", "4096"]).arg(disk.image()));
+        run(Command::new("mkfs.ext4").args(["-q", "-m", "0", "-b", "4096", "-O", features]).arg(disk.image()));
         std::fs::create_dir(disk.path("")).unwrap();
         disk.mount();
         disk
     }
 
-    fn image(&self) -> PathBuf {
+    pub fn image(&self) -> PathBuf {
         self.folder.path().join("image")
     }
 

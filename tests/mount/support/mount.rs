@@ -140,6 +140,21 @@ impl Mount {
         Ran::of(self.program("sh").args(["-ec", script]), b"")
     }
 
+    /// As the user `nobody`, who gets a copy of the program, since its own folder may be private.
+    pub fn shell_as_another_user(&self, script: &str) -> Ran {
+        self.shell("chmod 755 .; [ -e tierfs ] || cp \"$TIERFS\" tierfs").succeeds();
+        Ran::of(
+            self.program("setpriv").args(["--reuid=65534", "--regid=65534", "--clear-groups", "sh", "-ec", script]),
+            b"",
+        )
+    }
+
+    /// Adds a config file.
+    pub fn configured(self, text: &str) -> Self {
+        fs::write(self.file("config.toml"), text).unwrap();
+        self.flags("--config config.toml")
+    }
+
     /// Mounts in the background, as a user would.
     pub fn try_mount(&self) -> Ran {
         Ran::of(self.command("mount").args(&self.arguments), b"")

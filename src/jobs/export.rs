@@ -1,0 +1,88 @@
+//! `export`: pin and warm a tree, and list the links for the command to make.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::select::{Selected, Wanted};
+use super::{Job, JobError, Jobs};
+use crate::cache::BlockIndex;
+use crate::clock::Timestamp;
+use crate::paths;
+
+/// One line of an export's list, as JSON. Each path is from the export's folder.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Link {
+    Folder {
+        path: String,
+    },
+    /// An empty file has nothing in the cache.
+    File {
+        path: String,
+        cached_at: Option<PathBuf>,
+        mode: u32,
+    },
+    Symlink {
+        path: String,
+        target: Vec<u8>,
+    },
+}
+
+impl Jobs {
+    pub fn links_path(&self, folder: &str) -> PathBuf {
+        self.lists_folder.join(format!("export-{:.16}", blake3::hash(folder.as_bytes()).to_hex().as_str()))
+    }
+
+    /// The command releases the export if this fails.
+    pub(super) async fn export(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
+        let (root, folder) =
+            (self.only_folder(job).await?, job.spec.export_folder.as_deref().ok_or("no folder was named")?);
+        self.warm(job).await?;
+        let unwritable = |error: io::Error| format!("cannot write the list of links: {error}");
+        let mut list = BufWriter::new(File::create(self.links_path(folder)).map_err(unwritable)?);
+        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.path).len());
+        while let Some(selected) = selection.items.recv().await.filter(|_| job.report.lock().missing_count == 0) {
+            let link = match selected {
+                Selected::Root(_) => continue,
+                Selected::Problem(problem) => return Err(format!("{}: {}", problem.path, problem.reason)),
+                Selected::Folder(place) => Link::Folder { path: place.path[skip..].to_owned() },
+                Selected::File(wanted) => self
+                    .link_to(&wanted, skip)
+                    .ok_or_else(|| format!("{} left the cache meanwhile", wanted.place.in_mount()))?,
+            };
+            serde_json::to_writer(&mut list, &link)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(list))
+                .map_err(unwritable)?;
+        }
+        list.flush().and_then(|()| list.get_ref().sync_all()).map_err(unwritable)?;
+        job.report.lock().output = Some(self.links_path(folder).display().to_string());
+        Ok(())
+    }
+
+    fn link_to(&self, Wanted { place, object, .. }: &Wanted, skip: usize) -> Option<Link> {
+        let (path, hold) = (place.path[skip..].to_owned(), self.cache.hold(object));
+        if object.key != place.path {
+            return Some(Link::Symlink { path, target: hold.read_block(BlockIndex(0))?.bytes().to_vec() });
+        }
+        let cached_at = if object.version.size == 0 { None } else { Some(hold.path().filter(|_| hold.check_all())?) };
+        let mode = self
+            .namespace
+            .peek(place)?
+            .entry
+            .attributes
+            .and_then(|it| it.mode)
+            .unwrap_or(place.source.access.file_mode);
+        Some(Link::File { path, cached_at, mode: mode & 0o555 | 0o400 })
+    }
+
+    pub fn release_export(&self, folder: &str) -> Result<(), JobError> {
+        self.cache.set_export(folder, None)?;
+        let _ = fs::remove_file(self.links_path(folder));
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Slowly hashes the whole cache again. It finds the damage that passthrough readers would not.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+
+use super::Jobs;
+use super::verify::damaged_among;
+use crate::catalog::{self, Batch, Table, TableId};
+use crate::clock::Timestamp;
+use crate::namespace::Kind;
+use crate::store::{ObjectVersion, RateLimit};
+
+/// When the next pass is counted from, and how far a pass under way has got.
+const PROGRESS: Table<(Timestamp, Option<u64>)> = Table::new(TableId::Settings);
+const PROGRESS_KEY: &[u8] = b"scrub";
+/// A small file costs a seek, whatever its size.
+const LEAST_BYTES_PER_READ: u64 = 64 << 10;
+const LOOK_AT_CLOCK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub struct ScrubSettings {
+    pub every: Duration,
+    pub bytes_per_second: u64,
+}
+
+impl Jobs {
+    pub async fn scrub(self: Arc<Self>, settings: ScrubSettings) {
+        let limit = RateLimit::new(Some(settings.bytes_per_second));
+        let mut progress = self.journal.get(&PROGRESS, PROGRESS_KEY).ok().flatten().unwrap_or((Timestamp::now(), None));
+        loop {
+            let _ = self.journal.write(Batch::default().put(&PROGRESS, PROGRESS_KEY, &progress));
+            while progress.1.is_none() {
+                tokio::time::sleep(LOOK_AT_CLOCK_EVERY).await;
+                if progress.0.plus(settings.every) <= Timestamp::now() {
+                    progress = (Timestamp::now(), Some(0));
+                }
+            }
+            progress.1 = self.scrub_some(progress.1.unwrap_or(0), &limit).await.ok().flatten();
+        }
+    }
+
+    /// Returns where to go on from.
+    async fn scrub_some(&self, position: u64, limit: &RateLimit) -> catalog::Result<Option<u64>> {
+        let files = self.cache.files_from(position)?;
+        for (_, address, version) in &files {
+            self.scrub_file(address, version, limit).await;
+        }
+        Ok(files.last().map(|(position, ..)| position + 1))
+    }
+
+    async fn scrub_file(&self, address: &str, version: &ObjectVersion, limit: &RateLimit) {
+        // Held for a block at a time, so that it never keeps a file from eviction for long.
+        let (hold, mut damaged) = (|| self.cache.hold_at(address.to_owned(), version), Vec::new());
+        let blocks = hold().vouched_blocks();
+        for index in blocks {
+            limit.take(LEAST_BYTES_PER_READ.max(index.len_in(version.size) as u64)).await;
+            block_in_place(|| {
+                let hold = hold();
+                if hold.has(index) {
+                    damaged.extend(damaged_among(&hold, &[index], |bytes| self.scrubbed_bytes.add(bytes)));
+                }
+            });
+        }
+        if let Some(place) = self.namespace.places_at(address).pop().filter(|_| !damaged.is_empty()) {
+            let file = self.reader.fetchable(place.object(Kind::File, version.clone()));
+            let _ = self.repair(&file, place.in_mount(), &damaged, Some("scrub".into())).await;
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `snapshot`: hash a tree, and write its manifest for the command to pick up.
+
+use std::fs::File;
+use std::io::BufWriter;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::report::{Problem, State};
+use super::select::{Selected, Wanted};
+use super::{Job, Jobs};
+use crate::cache::Admission;
+use crate::clock::Timestamp;
+use crate::namespace::{Kind, Place};
+use crate::paths;
+use crate::read::{Errand, Priority};
+use crate::snapshot::{Content, Item, SnapshotWriter};
+use crate::store::StoreError;
+
+impl Jobs {
+    /// The job's one path, which must be a folder in one source.
+    pub(super) async fn only_folder(&self, job: &Job) -> Result<Place, String> {
+        let places: Vec<_> = job.spec.paths.iter().flat_map(|path| self.namespace.places(path)).collect();
+        let [place] = <[Place; 1]>::try_from(places).map_err(|_| "name one folder in one source")?;
+        let named = self.namespace.resolve(&place, Timestamp::now()).await.map_err(|error| error.to_string())?;
+        named.filter(|named| named.entry.kind == Kind::Folder).map(|_| place).ok_or("there is no such folder".into())
+    }
+
+    pub(super) async fn snapshot(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
+        let (root, path) = (self.only_folder(job).await?, self.list_path(job.id).with_extension("snapshot"));
+        let outcome = self.write_snapshot(job, &root, &path).await;
+        let mut report = job.report.lock();
+        if outcome.is_ok() && report.missing_count == 0 {
+            report.output = Some(path.display().to_string());
+        } else {
+            (report.digest, _) = (None, std::fs::remove_file(path));
+        }
+        outcome
+    }
+
+    async fn write_snapshot(
+        self: &Arc<Self>,
+        job: &Arc<Job>,
+        root: &Place,
+        path: &std::path::Path,
+    ) -> Result<(), String> {
+        let unwritable = |error: std::io::Error| format!("cannot write the snapshot in the staging folder: {error}");
+        let mut writer = File::create(path)
+            .and_then(|file| SnapshotWriter::new(BufWriter::new(file), &root.url()))
+            .map_err(unwritable)?;
+        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.path).len());
+        job.report.lock().state = State::Running;
+        let describe = |selected| {
+            let (jobs, job) = (self.clone(), job.clone());
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                Ok::<_, Problem>(match selected {
+                    Selected::Root(_) => None,
+                    Selected::Problem(problem) => return Err(problem),
+                    Selected::Folder(place) => Some(Item { path: place.path[skip..].to_owned(), content: None }),
+                    Selected::File(wanted) => Some(Item {
+                        content: Some(jobs.content_of(&job, &wanted).await.map_err(|error| wanted.problem(error))?),
+                        path: wanted.place.path[skip..].to_owned(),
+                    }),
+                })
+            }))
+        };
+        let mut items = stream::poll_fn(|context| selection.items.poll_recv(context))
+            .map(describe)
+            .buffered(self.reader.parallelism());
+        while let Some(item) = items.next().await {
+            match item.map_err(|error| error.to_string())? {
+                Ok(item) => item.iter().try_for_each(|item| writer.add(item)).map_err(unwritable)?,
+                Err(problem) => {
+                    job.report.lock().note(problem);
+                    if root.source.store.is_down() {
+                        return Err("the store is unavailable".into());
+                    }
+                }
+            }
+        }
+        drop(items);
+        job.report.lock().digest = Some(writer.finish().map_err(unwritable)?.1.hex());
+        selection.finish().await
+    }
+
+    async fn content_of(
+        &self,
+        job: &Job,
+        Wanted { place, object, modified, .. }: &Wanted,
+    ) -> Result<Content, StoreError> {
+        {
+            let mut report = job.report.lock();
+            (report.files, report.bytes) = (report.files + 1, report.bytes.saturating_add(object.version.size));
+        }
+        // A listing has no version ids, and may be out of date.
+        let version_id = async {
+            if let Some(snapshot) = &place.source.snapshot {
+                let proof = snapshot
+                    .proof(&object.key, &object.version, crate::cache::BlockIndex(0))
+                    .map_err(|error| StoreError::Rejected(error.to_string()))?;
+                return Ok(proof.and_then(|proof| proof.version_id));
+            }
+            let head = object.store.head(&object.key).await?;
+            if head.version == object.version {
+                Ok(head.version_id)
+            } else {
+                Err(StoreError::Rejected("it has changed since it was listed; run `tierfs refresh`".into()))
+            }
+        };
+        let (file, errand) = (
+            self.reader.fetchable(object.clone()),
+            Errand { admission: Admission::Speculative, ..job.errand(Priority::Warm) },
+        );
+        let (version_id, digests) = tokio::try_join!(version_id, self.reader.digests(&file, &errand))?;
+        job.report.lock().done_files += 1;
+        Ok(Content {
+            is_link: object.key != place.path,
+            version: object.version.clone(),
+            version_id,
+            modified: *modified,
+            digests,
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! `verify`, the scrub, the store's own checksums, and a file's digest.
+
+use std::fs;
+
+use base64::Engine;
+
+use super::flip_a_bit;
+use crate::support::*;
+
+on_both_paths!(a_files_blake3_is_an_extended_attribute);
+
+fn hash_attribute(mount: &Mount, path: &str) -> rustix::io::Result<String> {
+    let mut value = [0; 100];
+    rustix::fs::getxattr(mount.path(path), "user.tierfs.blake3", &mut value)
+        .map(|length| String::from_utf8_lossy(&value[..length]).into())
+}
+
+fn a_files_blake3_is_an_extended_attribute(path: DataPath) {
+    let s3 = S3::new();
+    let mount = Mount::on(&s3, path, "--cache-size 12MiB --memory 128MiB");
+    let sizes = [0, 1, MIB, MIB + 1, 5 * MIB + 7, 40 * MIB];
+    sizes.iter().for_each(|&size| s3.put(&size.to_string(), bytes(1, size)));
+    for size in sizes {
+        assert_eq!(hash_attribute(&mount, &size.to_string()).unwrap(), blake3::hash(&bytes(1, size)).to_string());
+    }
+    mount.read("1");
+    s3.take();
+    hash_attribute(&mount, "1").unwrap();
+    assert_eq!(s3.take_fetched_bytes(), 0);
+    s3.hold_writes();
+    mount.write("folder/staged", "new");
+    assert_eq!(hash_attribute(&mount, "folder/staged").unwrap(), blake3::hash(b"new").to_string());
+    assert_eq!(hash_attribute(&mount, "folder"), Err(rustix::io::Errno::NODATA));
+    assert_eq!(mount.shell("cp -a mnt/1 copy; ls -l mnt >/dev/null").succeeds().err, "");
+}
+
+#[test]
+fn verify_finds_damage_and_repairs_it_on_request() {
+    let s3 = S3::new();
+    let (_small, large) = (Dataset::put(&s3, "set", 150, KIB), bytes(1, 70 * MIB));
+    s3.put("set/large", large.clone());
+    s3.put("cold", "never read");
+    let mount = Mount::new(&s3, "");
+    mount.run("warm mnt/set").succeeds();
+    s3.take();
+    assert_eq!(mount.run("verify mnt --json").succeeds().json()["done_bytes"], 150 * KIB + 70 * MIB);
+    let mut files = mount.cache_files();
+    files.sort_by_key(|file| file.metadata().unwrap().len());
+    flip_a_bit(&files[150], 66 * MIB as u64);
+    assert_eq!(
+        mount.run("verify mnt --json").exits(1, &["set/large", "1 of its 70", "--repair"]).json()["damaged_blocks"],
+        1
+    );
+    assert_eq!(s3.take_fetched_bytes(), 0);
+    fs::remove_file(&files[0]).unwrap();
+    assert_eq!(mount.run("verify mnt --repair --json").exits(1, &["repaired"]).json()["repaired_files"], 2);
+    assert_eq!(s3.take_fetched_bytes(), MIB + KIB);
+    mount.run("verify mnt").succeeds();
+    assert_eq!(mount.run("ledger mnt --kind repair --json").json().as_array().unwrap().len(), 2);
+    mount.run("verify mnt/nothing").exits(1, &["no such file"]);
+    s3.go_down();
+    assert_same(&mount.read("set/large"), &large);
+}
+
+#[test]
+fn verify_with_the_store_finds_a_copy_that_was_wrong_on_arrival() {
+    let s3 = S3::embedded();
+    ["wrong", "replaced", "fine"].iter().for_each(|key| s3.put(key, "right"));
+    s3.contents().objects.get_mut("wrong").unwrap().body = "wrong".into();
+    let mount = Mount::new(&s3, "");
+    mount.run("warm mnt").succeeds();
+    s3.put("wrong", "right");
+    s3.put("replaced", "other");
+    mount.run("verify mnt").succeeds();
+    let ran = mount
+        .run("verify mnt --store --repair")
+        .exits(1, &["wrong: the cached copy differs", "replaced: cannot compare"]);
+    assert!(!ran.err.contains("fine"));
+    assert_eq!(mount.read("wrong"), b"right");
+}
+
+#[test]
+fn the_scrub_mends_damage_that_no_reader_has_met() {
+    let (s3, content) = (S3::new(), bytes(1, 3 * MIB));
+    s3.put("file", content.clone());
+    let mount = Mount::new(&s3, "--scrub-every 1s");
+    mount.read("file");
+    flip_a_bit(&mount.cache_files()[0], 5);
+    eventually("it is mended", || mount.run("ledger mnt --kind repair --json").json()[0]["job"] == "scrub");
+    assert_same(&fs::read(&mount.cache_files()[0]).unwrap(), &content);
+}
+
+#[test]
+fn a_download_is_held_to_the_stores_own_checksum() {
+    let s3 = S3::embedded();
+    for (key, size, is_rotten) in [
+        ("small", 2 * MIB + 1, false),
+        ("large", 9 * MIB, false),
+        ("small-rotten", 100, true),
+        ("large-rotten", 9 * MIB, true),
+    ] {
+        let mut content = bytes(1, size);
+        let checksum = base64::prelude::BASE64_STANDARD.encode(crc_fast::crc32_iscsi(&content).to_be_bytes());
+        content[50] ^= u8::from(is_rotten);
+        s3.put(key, content);
+        s3.contents().objects.get_mut(key).unwrap().crc32c = Some(checksum);
+    }
+    let mount = Mount::new(&s3, "");
+    mount.run("warm mnt/small mnt/large").succeeds();
+    assert_eq!(mount.counter("checksum_mismatches"), 0);
+    assert_eq!(errno(fs::read(mount.path("small-rotten"))), libc::EIO);
+    mount.run("warm mnt/large-rotten").exits(1, &["CRC32C", "--store-checksums"]);
+    assert_eq!(mount.status("large-rotten")["cached_bytes"], 0);
+    assert!(mount.run("status mnt").out.contains("MISMATCH"));
+    assert_eq!(Mount::new(&s3, "--store-checksums off").read("small-rotten").len(), 100);
+}
