@@ -2,6 +2,7 @@
 //!
 //! The supported interface is the `tierfs` command. `docs/architecture.md` maps the modules.
 
+mod bench;
 mod cache;
 mod catalog;
 mod cli;
@@ -15,6 +16,7 @@ mod fuse;
 mod globs;
 mod group;
 mod jobs;
+mod latency;
 mod ledger;
 mod namespace;
 mod paths;

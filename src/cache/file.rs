@@ -92,7 +92,6 @@ pub struct FileState {
     /// Open only while there is a `Hold`. A mere claim costs no descriptor.
     pub descriptor: Option<Arc<File>>,
     pub backing: Option<Backing>,
-    pub was_seen_complete: bool,
 }
 
 impl CachedFile {

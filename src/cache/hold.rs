@@ -153,6 +153,8 @@ impl Hold {
         let location = {
             let state = self.state();
             let location = state.location.filter(|_| state.is_checked(self.size()))?;
+            self.claim.cache.stats.passthrough_bytes[self.claim.cache.disk(location.disk).tier as usize]
+                .add(self.size());
             if let Some(backing) = &state.backing {
                 return Some(backing.clone());
             }
@@ -213,7 +215,12 @@ impl Hold {
     fn read_exactly(&self, location: Location, file: &File, range: Range<u64>) -> Option<Bytes> {
         let cache = &self.claim.cache;
         match read_range(file, range.clone()) {
-            Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Some(bytes),
+            Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
+                let tier = cache.disk(location.disk).tier as usize;
+                cache.stats.reads[tier].add(1);
+                cache.stats.read_bytes[tier].add(bytes.len() as u64);
+                return Some(bytes);
+            }
             Ok(_) => cache.stats.damaged_blocks.add(1),
             Err(error) => {
                 cache.stats.disk_errors.add(1);

@@ -99,6 +99,10 @@ pub struct CacheStats {
     pub evicted_files: Counter,
     pub demoted_files: Counter,
     pub promoted_files: Counter,
+    /// These are by `Tier`. What is read on passthrough is not seen, so the size of each file opened stands for it.
+    pub reads: [Counter; 2],
+    pub read_bytes: [Counter; 2],
+    pub passthrough_bytes: [Counter; 2],
     pub prefetched_bytes: Counter,
     pub prefetched_and_opened_bytes: Counter,
 }

@@ -56,12 +56,6 @@ impl Hold {
         known.into_iter().filter(is_vouched).map(|(index, _)| index).collect()
     }
 
-    /// True once, after the file has become complete.
-    pub fn take_first_completion(&self) -> bool {
-        let mut state = self.state();
-        state.is_complete(self.size()) && !std::mem::replace(&mut state.was_seen_complete, true)
-    }
-
     /// Drops all of it at once, however many have it open.
     pub fn discard(&self) {
         self.claim.cache.stats.damaged_blocks.add(self.state().present_blocks());

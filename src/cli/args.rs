@@ -9,7 +9,7 @@ use crate::ledger::TransferKind;
 
 /// Mounts object-store buckets through a persistent, verified local cache.
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 done, 1 not done or the check failed, 2 wrong usage.")]
+#[command(name = "tierfs", version, after_help = "Exit status: 0 done, 1 not done or the check failed, 2 wrong usage.")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -100,6 +100,26 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", default_value = "30d")]
         unused_for: Span,
     },
+    /// Watch throughput, hits, waits, jobs and the busiest files; into a pipe, one interval
+    Top {
+        /// [default: the only mount]
+        path: Option<PathBuf>,
+        #[arg(long, value_name = "DURATION", default_value = "1s")]
+        interval: Span,
+    },
+    /// Record a job's I/O, and advise on settings
+    Profile(super::profile::ProfileArgs),
+    /// Check FUSE, passthrough, limits, the cache disk and the store; takes a mount's path, or the flags of `mount`
+    #[command(mut_arg("mountpoint", |arg| arg.hide(true)))]
+    Doctor(Box<MountArgs>),
+    /// Feed emulated accelerators from a folder, and time a checkpoint burst in it
+    Bench(super::bench::BenchArgs),
+    /// Work out the bandwidth, cache and requests that a job needs
+    Size(super::size::SizeArgs),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    Manpages { folder: PathBuf },
     /// Write a new random secret to a new file, for --group-secret-file or --cache-key-file
     Secret { file: PathBuf },
     /// Have the cache group give up on a node that is gone: its stripes, and its unsent writes
@@ -284,14 +304,14 @@ pub enum UploadAction {
     Discard,
 }
 
-pub fn parse() -> Cli {
+pub fn parse(words: Vec<std::ffi::OsString>) -> Cli {
     let with_variable = |arg: clap::Arg| {
         let name = format!("TIERFS_{}", arg.get_id().as_str().to_uppercase());
         // An empty variable counts as unset.
         if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) { arg.env(name).hide_env(true) } else { arg }
     };
-    let command = ["mount", "serve"]
+    let command = ["mount", "serve", "doctor"]
         .iter()
         .fold(Cli::command(), |cli, name| cli.mut_subcommand(name, |it| it.mut_args(with_variable)));
-    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    Cli::from_arg_matches(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
 }

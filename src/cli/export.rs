@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -16,7 +16,7 @@ use super::target::Target;
 use super::{Outcome, jobs};
 use crate::control::protocol::{Export, Request, Status};
 use crate::fuse::table;
-use crate::jobs::{Link, Mode, Spec, State};
+use crate::jobs::{Link, Mode, Rights, Spec, State};
 
 const SAME_FILESYSTEM: &str =
     "an export is made of hard links to the cache's files, and a hard link cannot leave its filesystem or mount";
@@ -41,6 +41,12 @@ fn check_place(target: &Target, dir: &Path) -> anyhow::Result<()> {
         dir.display()
     );
     let device = dir.ancestors().find_map(|folder| folder.metadata().ok()).map(|metadata| metadata.dev());
+    let devices: std::collections::HashSet<_> =
+        status.disks.iter().map(|disk| fs::metadata(&disk.dir).map(|it| it.dev()).ok()).collect();
+    ensure!(
+        devices.len() == 1,
+        "this mount caches on several filesystems, and {SAME_FILESYSTEM}; export from a mount with one"
+    );
     for disk in status.disks.iter().map(|disk| Path::new(&disk.dir)) {
         let beside = disk.with_file_name("export");
         ensure!(
@@ -65,16 +71,27 @@ fn check_place(target: &Target, dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Only root can give a file away. A group that cannot be kept must not pass its rights to another.
+fn grant(path: &Path, Rights { uid, gid, .. }: Rights, mode: u32) -> io::Result<()> {
+    let has_group = lchown(path, Some(uid), Some(gid)).or_else(|_| lchown(path, None, Some(gid))).is_ok();
+    fs::set_permissions(
+        path,
+        PermissionsExt::from_mode(if has_group { mode } else { mode & !0o070 | (mode & 0o007) << 3 }),
+    )
+}
+
 fn make(link: Link, dir: &Path) -> io::Result<()> {
     match link {
-        Link::Folder { path } => fs::create_dir(dir.join(path)),
+        Link::Folder { path, rights } => {
+            fs::create_dir(dir.join(&path)).and_then(|()| grant(&dir.join(path), rights, rights.mode & 0o755 | 0o700))
+        }
         Link::Symlink { path, target } => symlink(OsStr::from_bytes(&target), dir.join(path)),
-        Link::File { path, cached_at, mode } => {
-            cached_at.map_or_else(
+        Link::File { path, cached, rights } => {
+            cached.map_or_else(
                 || File::create_new(dir.join(&path)).map(drop),
-                |cached| fs::hard_link(cached, dir.join(&path)),
+                |(cached, _)| fs::hard_link(cached, dir.join(&path)),
             )?;
-            fs::set_permissions(dir.join(path), PermissionsExt::from_mode(mode))
+            grant(&dir.join(path), rights, rights.mode & 0o555 | 0o400)
         }
     }
 }
@@ -95,20 +112,18 @@ pub fn export(args: ExportArgs, output: Output) -> Outcome {
         return Ok(false);
     };
     let link_all = || {
-        fs::create_dir_all(dir)?;
-        // As private as the tree is in the mount.
-        let tree = target
-            .resolved
-            .ancestors()
-            .take_while(|folder| folder.starts_with(&target.mount.mountpoint))
-            .filter_map(|folder| folder.metadata().ok());
-        fs::set_permissions(
-            dir,
-            PermissionsExt::from_mode(tree.fold(0o755, |mode, folder| mode & folder.mode()) | 0o700),
-        )?;
+        let allowed = dir.metadata().map_or(0o755, |existing| existing.mode() & 0o755);
+        // Private while it is made, and then as private as the tree is in the mount.
+        fs::create_dir_all(dir).and_then(|()| fs::set_permissions(dir, PermissionsExt::from_mode(0o700)))?;
         links(&list)?.try_for_each(|link| {
             if jobs::is_interrupted() { Err(io::ErrorKind::Interrupted.into()) } else { make(link?, dir) }
-        })
+        })?;
+        let (tree, above) = (
+            target.resolved.metadata()?,
+            target.resolved.ancestors().take_while(|folder| folder.starts_with(&target.mount.mountpoint)),
+        );
+        let mode = above.filter_map(|folder| folder.metadata().ok()).fold(allowed, |mode, folder| mode & folder.mode());
+        grant(dir, Rights { mode, uid: tree.uid(), gid: tree.gid() }, mode | 0o700)
     };
     if let Err(error) = link_all() {
         remove(&target, &Export { folder: folder.clone(), links: list })?;
@@ -132,16 +147,21 @@ pub fn export(args: ExportArgs, output: Output) -> Outcome {
 fn remove(target: &Target, export: &Export) -> anyhow::Result<bool> {
     let (dir, mut folders) = (Path::new(&export.folder), vec![export.folder.clone().into()]);
     for link in links(&export.links).into_iter().flatten().map_while(Result::ok) {
-        let (path, is_ours): (_, fn(&fs::Metadata) -> bool) = match link {
-            Link::Folder { path } => {
+        let found = |path: &str| dir.join(path).symlink_metadata().ok().filter(fs::Metadata::is_file);
+        let (is_ours, path) = match link {
+            Link::Folder { path, .. } => {
                 folders.push(dir.join(path));
                 continue;
             }
-            Link::Symlink { path, .. } => (dir.join(path), fs::Metadata::is_symlink),
-            Link::File { path, .. } => (dir.join(path), |it| it.is_file() && it.permissions().readonly()),
+            Link::Symlink { path, target } => {
+                (dir.join(&path).read_link().is_ok_and(|it| it.as_os_str().as_bytes() == target), path)
+            }
+            Link::File { path, cached, .. } => {
+                (found(&path).is_some_and(|it| cached.map_or(it.len() == 0, |(_, inode)| inode == it.ino())), path)
+            }
         };
-        if path.symlink_metadata().is_ok_and(|it| is_ours(&it)) {
-            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        if is_ours {
+            fs::remove_file(dir.join(&path)).with_context(|| format!("cannot remove {path} from {}", dir.display()))?;
         }
     }
     folders.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));

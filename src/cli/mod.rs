@@ -1,23 +1,33 @@
 //! The command line: arguments in, reports and an exit status out.
 
 mod args;
+mod bench;
+mod doctor;
 mod export;
 mod group;
+mod helper;
 mod jobs;
 mod ledger;
 mod mount;
 mod output;
+mod profile;
 mod report;
+mod size;
 mod snapshot;
 mod status;
 mod target;
+mod top;
 mod trees;
 mod uploads;
 mod verify;
 mod warm;
 
 use crate::config::Role;
+use std::io::Write;
 use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::CommandFactory;
 
 use args::{Cli, Command, WarmArgs};
 use output::{Output, complain};
@@ -52,9 +62,29 @@ fn dispatch(command: Command, output: Output) -> Outcome {
         Command::Export(args) => export::export(args, output),
         Command::Ledger(args) => ledger::ledger(args, output),
         Command::Report { path, unused_for } => report::report(path.as_deref(), unused_for.0, output),
+        Command::Top { path, interval } => top::top(path.as_deref(), interval.0, output),
+        Command::Profile(args) => profile::profile(args, output),
+        Command::Doctor(args) => doctor::doctor(*args, output),
+        Command::Bench(args) => bench::bench(args, output),
+        Command::Size(args) => size::size(args, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tierfs", &mut script);
+            Ok(std::io::stdout().write_all(&script).is_ok())
+        }
+        Command::Manpages { folder } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .map(|()| true)
+            .with_context(|| format!("cannot write in {}", folder.display())),
         Command::Secret { file } => group::secret(&file),
         Command::Release { mountpoint, node } => group::release(&mountpoint, node, output),
     }
+}
+
+/// This process's command line, as that of `tierfs`. `None` if there is nothing to do.
+fn words() -> Option<Vec<std::ffi::OsString>> {
+    let mut words = std::env::args_os().peekable();
+    if words.next_if(helper::is_helper).is_some() { helper::arguments(words) } else { Some(words.collect()) }
 }
 
 /// Runs the `tierfs` command with this process's arguments.
@@ -63,7 +93,8 @@ pub fn run() -> ExitCode {
         // Test builds only: reads the FAILPOINTS variable.
         std::mem::forget(fail::FailScenario::setup());
     }
-    let Cli { command, json } = args::parse();
+    let Some(words) = words() else { return ExitCode::SUCCESS };
+    let Cli { command, json } = args::parse(words);
     match dispatch(command, Output { json }) {
         Ok(done) => ExitCode::from(u8::from(!done)),
         Err(error) => {

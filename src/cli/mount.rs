@@ -1,6 +1,7 @@
 //! `mount` and `serve`: in the foreground, or as a child that says when it serves.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, ensure};
@@ -62,7 +63,7 @@ pub fn mount(args: MountArgs, role: Role) -> Outcome {
 
 fn start_child(settings: &config::Settings) -> Outcome {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1)).env(CHILD_VARIABLE, "1");
+    command.arg0("tierfs").args(super::words().into_iter().flatten().skip(1)).env(CHILD_VARIABLE, "1");
     for name in PATH_VARIABLES {
         let relative = std::env::var_os(name).filter(|path| !path.as_encoded_bytes().starts_with(b"~"));
         command.envs(relative.and_then(|path| std::path::absolute(path).ok()).map(|path| (name, path)));

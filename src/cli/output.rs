@@ -59,3 +59,8 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
         |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect::<String>();
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
+
+/// A title, then indented rows.
+pub fn labelled<'a>(title: String, rows: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    std::iter::once(title).chain(rows.into_iter().map(|(label, text)| format!("  {label:<12} {text}"))).collect()
+}

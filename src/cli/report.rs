@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::Outcome;
-use super::output::{Output, counted, size};
+use super::output::{Output, counted, labelled, size};
 use super::target::Target;
 use crate::control::protocol::Request;
 use crate::datasets::DatasetReport;
@@ -61,8 +61,7 @@ fn lines(it: &DatasetReport, unused_for: &str) -> Vec<String> {
             .map(|more| format!("and {more} more")),
     ));
     rows.push(("INCOMPLETE", it.error.clone()));
-    let rows = rows.into_iter().filter_map(|(label, text)| Some(format!("  {label:<12} {}", text?)));
-    std::iter::once(format!("{} at /{}", it.name, it.path)).chain(rows).collect()
+    labelled(format!("{} at /{}", it.name, it.path), rows.into_iter().filter_map(|(label, text)| Some((label, text?))))
 }
 
 pub fn report(path: Option<&Path>, unused_for: Duration, output: Output) -> Outcome {

@@ -46,19 +46,23 @@ pub fn snapshot(args: SnapshotArgs, output: Output) -> Outcome {
         output.report(&report, Vec::new);
         return Ok(false);
     };
-    // An earlier snapshot of that name is replaced whole or not at all. A pipe or a device is just written to.
-    let is_replaced = file.metadata().map_or(true, |metadata| metadata.is_file());
+    // An earlier snapshot of that name is replaced whole or not at all. A link or a device is just written to.
+    let is_replaced = file.symlink_metadata().map_or(true, |metadata| metadata.is_file());
     draft.as_mut_os_string().push(if is_replaced { format!(".{}.tmp", std::process::id()) } else { String::new() });
     let written = File::create(&draft).and_then(|mut draft| {
         std::io::copy(&mut File::open(&made)?, &mut draft)
             .and_then(|_| if is_replaced { draft.sync_all() } else { Ok(()) })
     });
+    let _ = file.metadata().map(|old| is_replaced.then(|| fs::set_permissions(&draft, old.permissions())));
     let written = written.and_then(|()| if is_replaced { fs::rename(&draft, &file) } else { Ok(()) });
     let _ = (fs::remove_file(made), is_replaced.then(|| fs::remove_file(draft)));
     written.with_context(|| format!("cannot write {}", file.display()))?;
     let status: Status = target.ask(&Request::Status { path: target.path.clone(), scan_millis: Some(0) })?;
     if let Some(skipped @ 1..) = status.tree.map(|tree| tree.skipped_keys) {
         complain(format!("note: left out {} that cannot be shown as files", counted(skipped, "key")));
+    }
+    if file == Path::new("/dev/stdout") {
+        return Ok(true);
     }
     report.output = Some(file.display().to_string());
     output.report(&report, || {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::Outcome;
-use super::output::{Output, complain, counted, size, word};
+use super::output::{Output, complain, counted, labelled, size, word};
 use super::target::Target;
 use super::{jobs, uploads};
 use crate::control::protocol::{Request, Status, TreeStatus};
@@ -164,5 +164,5 @@ fn lines(status: &Status) -> Vec<String> {
         ));
     }
     let title = format!("{}/{}", status.mountpoint, status.path).trim_end_matches('/').to_owned();
-    std::iter::once(title).chain(rows.into_iter().map(|(label, text)| format!("  {label:<12} {text}"))).collect()
+    labelled(title, rows)
 }

@@ -33,8 +33,8 @@ fn with_port(flag: &str, text: &str, default_port: u16) -> Result<String> {
 
 /// An IP address, a port, or both.
 pub fn listen_address(flag: &str, text: &str, default: SocketAddr) -> Result<SocketAddr> {
-    let (text, port_only) =
-        (text.trim(), text.trim().trim_start_matches(':').parse().map(|port| (default.ip(), port).into()).ok());
+    let text = &text.trim().replacen("localhost", "127.0.0.1", 1);
+    let port_only = text.trim_start_matches(':').parse().map(|port| (default.ip(), port).into()).ok();
     let parsed = text.parse().ok().or(text.parse::<IpAddr>().map(|ip| (ip, default.port()).into()).ok()).or(port_only);
     parsed.ok_or_else(|| ConfigError(format!("{flag} takes an IP address and a port, as in {default}, not {text:?}")))
 }

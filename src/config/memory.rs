@@ -8,6 +8,7 @@ const BYTES_PER_CACHED_FILE: u64 = 400;
 
 #[derive(Clone, Copy)]
 pub struct MemoryPlan {
+    pub total: u64,
     pub downloads: u64,
     pub blocks: u64,
     pub uploads: u64,
@@ -26,6 +27,7 @@ impl MemoryPlan {
         let peers = if is_in_group { 5 } else { 0 };
         let share = |sixty_fourths: u64| (total - BASE_BYTES) / 64 * sixty_fourths;
         Self {
+            total,
             downloads: share(10),
             blocks: share(9),
             uploads: share(9),

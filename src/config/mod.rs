@@ -7,6 +7,7 @@ mod options;
 mod sources;
 mod values;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ pub use options::Options;
 use options::{AttributeSource, Passthrough, Switch};
 pub use sources::SourceSettings;
 use values::SizeOrShare;
-pub use values::{Rate, Span};
+pub use values::{Rate, Size, Span};
 
 use crate::cache::EncryptionKey;
 use crate::cache::{DiskSize, Eviction, MAX_DISKS, MAX_RULES, Rule, Tier, Verify};
@@ -44,6 +45,7 @@ const MARKERS: [&str; 10] = [
     "*.safetensors.index.json",
     "*.bin.index.json",
 ];
+const METRICS_PORT: u16 = 7421;
 const LIVE_LOGS: [&str; 2] = ["*.log", "*.tfevents.*"];
 
 #[derive(Debug, thiserror::Error)]
@@ -88,6 +90,7 @@ pub struct Settings {
     pub scrub: ScrubSettings,
     pub datasets: Vec<Dataset>,
     pub job: Option<String>,
+    pub metrics: Option<SocketAddr>,
 }
 
 impl Settings {
@@ -263,6 +266,11 @@ impl Options {
                 bytes_per_second: self.scrub_rate.map_or(20_000_000, |rate| rate.0),
             },
             datasets: self.datasets(&mountpoint)?,
+            metrics: self
+                .metrics
+                .as_ref()
+                .map(|text| group::listen_address("--metrics", text, ([127, 0, 0, 1], METRICS_PORT).into()))
+                .transpose()?,
             job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
             mount: (role == Role::Mount).then(|| MountSettings {
                 cache_dir: disks[0].0.clone(),

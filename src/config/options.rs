@@ -53,6 +53,11 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     pub job: Option<String>,
 
+    /// Serve /metrics, /healthz and /readyz here; a bare port is on loopback
+    #[arg(long, value_name = "ADDR")]
+    #[serde(deserialize_with = "text_or_number")]
+    pub metrics: Option<String>,
+
     /// The server, for stores other than AWS, Google and Azure
     #[arg(long, value_name = "URL", help_heading = "Store")]
     pub endpoint_url: Option<String>,
@@ -204,6 +209,7 @@ pub struct Options {
     pub group: Option<String>,
     /// Where peers connect [default: 0.0.0.0:7420]
     #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
+    #[serde(deserialize_with = "text_or_number")]
     pub listen: Option<String>,
     /// The address that peers should use, such as one on a storage network
     #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
@@ -299,6 +305,14 @@ pub struct RuleOptions {
     pub never_cache: bool,
 }
 
+/// A port may be written bare.
+fn text_or_number<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    Ok(Some(match super::values::Text::deserialize(input)? {
+        super::values::Text::Words(words) => words,
+        super::values::Text::Number(number) => number.to_string(),
+    }))
+}
+
 fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Option<Vec<T>>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected text in quotes, or a list of such")]
@@ -325,7 +339,7 @@ impl Options {
             attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
             group_secret_file peers etcd group listen advertise replicas consumer peer_timeout peer_grace etcd_user
             etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file store_checksums sse sse_kms_key_id
-            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets
+            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets metrics
         }
     }
 }

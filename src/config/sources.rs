@@ -99,6 +99,10 @@ impl Options {
 
     pub(super) fn sources(&self) -> Result<Vec<SourceSettings>> {
         let listed = self.sources.clone().unwrap_or_default();
+        let wants_modes = self.attributes == Some(super::options::AttributeSource::Object);
+        check(!(wants_modes && self.snapshot.is_some()), || {
+            "a snapshot records no modes or owners, so it cannot have --attributes object; use --file-mode and --dir-mode".into()
+        })?;
         let of_snapshot = self.snapshot.as_ref().map(|path| source_of_snapshot(path, self.source.as_deref()));
         if let Some(url) = of_snapshot.transpose()?.or(self.source.clone()) {
             check(listed.is_empty(), || "give either one source or snapshot, or [[sources]], not both".into())?;

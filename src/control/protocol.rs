@@ -8,6 +8,7 @@ use crate::cache::DiskReport;
 use crate::group::wire::TreeAction;
 use crate::jobs::{JobId, Report, Spec};
 use crate::ledger::Filter;
+use crate::vfs::Extent;
 use crate::write::Pending;
 
 pub const VERSION: u32 = 1;
@@ -66,6 +67,14 @@ pub enum Request {
         path: String,
         unused_for_seconds: u64,
     },
+    /// Answered with a `Recording`.
+    Watch {
+        id: u64,
+        sees_every_read: bool,
+        extent: Extent,
+    },
+    /// Answered, for each source, with its URL and a `Result` of several requests' times.
+    Ping,
     /// Answered with a `Vec<Export>`.
     Exports,
     ReleaseExport(String),
@@ -93,6 +102,7 @@ pub struct Backlog {
     pub conflicts: u64,
     pub interrupted_uploads: u64,
     pub scratch_bytes: u64,
+    pub oldest_upload_seconds: f64,
     /// The stuck ones first. It may be cut short.
     pub uploads: Vec<Pending>,
 }

@@ -130,10 +130,10 @@ impl Daemon {
             lists_folder,
         )?;
         tokio::spawn(jobs.clone().scrub(settings.scrub));
-        let is_resuming = jobs.reports().iter().any(|job| !job.state.has_ended() && job.paths == settings.warm);
-        if !settings.warm.is_empty() && !is_resuming {
-            jobs.submit(Spec { paths: settings.warm, ..Spec::default() }, None)?;
-        }
+        let resumed = jobs.reports().into_iter().find(|job| !job.state.has_ended() && job.paths == settings.warm);
+        let warm_up =
+            || resumed.map_or_else(|| jobs.submit(Spec { paths: settings.warm.clone(), ..Spec::default() }, None), Ok);
+        let first_job = (!settings.warm.is_empty()).then(warm_up).transpose()?.map(|job| job.id);
         for dataset in &settings.datasets {
             anyhow::ensure!(
                 !namespace.places(&dataset.path).is_empty(),
@@ -154,6 +154,8 @@ impl Daemon {
                 ledger.clone(),
                 datasets.clone(),
             ),
+            first_job,
+            is_stopping: false.into(),
             stop_now: CancellationToken::new(),
             awaiting_exit: Mutex::default(),
             cache,

@@ -3,6 +3,8 @@
 mod assemble;
 mod logs;
 mod members;
+mod metrics;
+mod monitor;
 mod peers;
 mod process;
 mod requests;
@@ -10,11 +12,13 @@ mod status;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -28,10 +32,11 @@ use crate::control::{self, Call};
 use crate::datasets::Datasets;
 use crate::fuse::{self, table};
 use crate::group::Group;
-use crate::jobs::Jobs;
+use crate::jobs::{JobId, Jobs};
 use crate::ledger::Ledger;
 use crate::namespace::Namespace;
 use crate::read::Reader;
+use crate::store::Store;
 use crate::vfs::Vfs;
 use crate::write::Writer;
 
@@ -54,6 +59,9 @@ struct Daemon {
     ledger: Arc<Ledger>,
     datasets: Arc<Datasets>,
     vfs: Arc<Vfs>,
+    /// That of `--warm`.
+    first_job: Option<JobId>,
+    is_stopping: AtomicBool,
     stop_now: CancellationToken,
     awaiting_exit: Mutex<Vec<Call>>,
 }
@@ -71,6 +79,10 @@ pub fn run(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> a
 
 async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
     let cache_dir = settings.cache_dir().to_owned();
+    let bind = async |address| {
+        tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot serve --metrics on {address}"))
+    };
+    let monitor = OptionFuture::from(settings.metrics.map(bind)).await.transpose()?;
     let (daemon, mount, expirations) = Daemon::assemble(settings, logs_to_file).await?;
     let control = control::listen(&cache_dir).context("cannot make the control socket")?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -82,6 +94,8 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
     let keeper = daemon.clone();
     std::thread::spawn(move || keeper.keep_house());
     tracing::info!(mountpoint = ?daemon.mountpoint, passthrough = ?daemon.vfs.passthrough.get(), "serving");
+    monitor.map(|listener| tokio::spawn(daemon.clone().serve_monitor(listener)));
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
     on_ready();
 
     tokio::select! {
@@ -89,6 +103,8 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
         () = signalled() => tracing::info!("stopping on a signal; a second one skips the drain"),
         () = daemon.stop_now.cancelled() => {}
     }
+    daemon.is_stopping.store(true, Relaxed);
+    let _ = sd_notify::notify(&[NotifyState::Stopping, NotifyState::Status("uploading what is pending")]);
     if table::mounted_at(&daemon.mountpoint).is_some_and(|mount| mount.cache_dir == cache_dir) {
         let _ = table::unmount(&daemon.mountpoint, true).inspect_err(|error| tracing::warn!(%error, "cannot unmount"));
     }
@@ -102,6 +118,20 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
     Ok(daemon.stop(left.unwrap_or_else(|| status::backlog(daemon.pending(&everything), 100))).await)
 }
 
+/// A source's URL, and how long each of a few requests took.
+pub type Ping = (String, Result<Vec<Duration>, String>);
+
+pub async fn ping(store: &Store) -> Ping {
+    let mut times = Vec::new();
+    for _ in 0..7 {
+        match store.ping().await {
+            Ok(time) => times.push(time),
+            Err(error) => return (store.url().to_owned(), Err(error.to_string())),
+        }
+    }
+    (store.url().to_owned(), Ok(times))
+}
+
 impl Daemon {
     fn keep_house(&self) {
         let (mut timers, mut activity, mut active_at, mut saved_at) = (Timers::default(), 0, None, Instant::now());
@@ -109,6 +139,7 @@ impl Daemon {
             std::thread::sleep(if self.writer.is_idle() { UPKEEP_OTHERWISE } else { UPKEEP_WHILE_WRITING });
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
             self.jobs.drop_abandoned_shares();
+            self.vfs.activity.drop_absent_watchers();
             if saved_at.elapsed() > SAVE_USE_EVERY {
                 saved_at = Instant::now();
                 self.datasets.save();

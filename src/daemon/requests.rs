@@ -82,6 +82,14 @@ impl Daemon {
                     .report(&path, Duration::from_secs(unused_for_seconds), &self.namespace, &self.cache)
                     .await
             ),
+            Request::Watch { id, sees_every_read, extent } => json!(
+                block_in_place(|| self.vfs.activity.watch(id, sees_every_read, extent))
+                    .context("too many are watching this mount")?
+            ),
+            Request::Ping => json!(
+                futures_util::future::join_all(self.namespace.sources.iter().map(|source| super::ping(&source.store)))
+                    .await
+            ),
             Request::Exports => {
                 let export =
                     |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };

@@ -25,6 +25,7 @@ pub fn backlog(mut uploads: Vec<Pending>, max_listed: usize) -> Backlog {
         conflicts: count(&[Standing::Conflict]),
         interrupted_uploads: count(&[Standing::Interrupted]),
         scratch_bytes: bytes(true),
+        oldest_upload_seconds: uploads.iter().map(|it| it.age_seconds).fold(0.0, f64::max),
         uploads: Vec::new(),
     };
     uploads.sort_by_key(|it| (it.reason.is_none(), it.state == Standing::Scratch, it.waiting_for.is_some()));
@@ -144,6 +145,12 @@ impl Daemon {
             ("uploaded_bytes", self.over_stores(|store| store.traffic.uploaded_bytes.get())),
             ("passthrough_opens", vfs.passthrough_opens.get()),
             ("daemon_opens", vfs.daemon_opens.get()),
+            ("hot_reads", cache.reads[0].get()),
+            ("warm_reads", cache.reads[1].get()),
+            ("hot_read_bytes", cache.read_bytes[0].get()),
+            ("warm_read_bytes", cache.read_bytes[1].get()),
+            ("hot_passthrough_bytes", cache.passthrough_bytes[0].get()),
+            ("warm_passthrough_bytes", cache.passthrough_bytes[1].get()),
             ("daemon_reads", reader.daemon_reads.get()),
             ("cache_hits", reader.hits.get()),
             ("cache_misses", reader.misses.get()),
@@ -171,6 +178,7 @@ impl Daemon {
         ];
         let of_group = self.group.iter().map(|group| &group.stats).flat_map(|group| {
             [
+                ("peer_requests", crate::latency::PEER.get_sample_count()),
                 ("peer_received_bytes", group.received_bytes.get()),
                 ("peer_sent_bytes", group.sent_bytes.get()),
                 ("peer_failed_fetches", group.failed_fetches.get()),

@@ -133,6 +133,10 @@ pub fn mount(
         for expired in expirations {
             let (parent, name) = match expired {
                 Expired::Name { parent, name } => (parent, name),
+                Expired::Pages(inode) => {
+                    let _ = notifier.inval_inode(INodeNo(inode.0), 0, 0);
+                    continue;
+                }
                 Expired::Barrier(passed) => {
                     let _ = passed.send(());
                     continue;

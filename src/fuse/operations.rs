@@ -21,12 +21,14 @@ use fuser::{
     ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
+use futures_util::FutureExt;
+
 use super::caller;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use crate::clock::Timestamp;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::store::Attributes;
-use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Vfs};
+use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Span, Vfs};
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
@@ -55,11 +57,15 @@ fn text(name: &OsStr) -> String {
 }
 
 impl Operations {
+    fn begin(&self, operation: Operation, request: &Request) -> Span {
+        self.vfs.activity.begin(operation, request.pid())
+    }
+
     /// Runs a request on this thread for as long as it need not wait, so hits never change threads.
     /// After a panic the reply is dropped, which answers EIO, and the thread lives on.
-    fn serve<F: Future<Output = ()> + Send + 'static>(&self, request: impl FnOnce(Arc<Vfs>) -> F) {
+    fn serve<F: Future<Output = ()> + Send + 'static>(&self, span: Span, request: impl FnOnce(Arc<Vfs>) -> F) {
         let _in_runtime = self.runtime.enter();
-        let mut request = Box::pin(request(self.vfs.clone()));
+        let mut request = Box::pin(request(self.vfs.clone()).map(|()| drop(span)));
         if let Ok(Poll::Pending) =
             catch_unwind(AssertUnwindSafe(|| request.as_mut().poll(&mut Context::from_waker(Waker::noop()))))
         {
@@ -68,12 +74,13 @@ impl Operations {
     }
 
     /// For a request that may keep a disk busy for long, and so must not occupy a FUSE thread.
-    fn serve_aside<F: Future<Output = ()> + Send + 'static>(&self, request: impl FnOnce(Arc<Vfs>) -> F) {
-        self.runtime.spawn(request(self.vfs.clone()));
+    fn serve_aside<F: Future<Output = ()> + Send + 'static>(&self, span: Span, request: impl FnOnce(Arc<Vfs>) -> F) {
+        self.runtime.spawn(request(self.vfs.clone()).map(|()| drop(span)));
     }
 
     fn make(
         &self,
+        request: &Request,
         (parent, name): (INodeNo, &OsStr),
         (kind, permissions): (Kind, u32),
         owner: Owner,
@@ -81,7 +88,7 @@ impl Operations {
         reply: ReplyEntry,
     ) {
         let (parent, name, target) = (InodeId(parent.0), text(name), target.to_vec());
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Change, request), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -100,9 +107,11 @@ impl Operations {
         });
     }
 
-    fn remove(&self, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
+    fn remove(&self, request: &Request, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
         let name = text(name);
-        self.serve(|vfs| async move { replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder).await) });
+        self.serve(self.begin(Operation::Change, request), |vfs| async move {
+            replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder).await)
+        });
     }
 }
 
@@ -129,7 +138,7 @@ impl Filesystem for Operations {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (name, thread) = (text(name), request.pid());
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Lookup, request), |vfs| async move {
             replies::entry(reply, vfs.lookup(InodeId(parent.0), &name, || caller::is_creating(thread)).await)
         });
     }
@@ -138,13 +147,15 @@ impl Filesystem for Operations {
         self.vfs.forget(InodeId(ino.0), lookups);
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(|vfs| async move { replies::stat(reply, vfs.stat(InodeId(ino.0))) });
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.serve(self.begin(Operation::Stat, request), |vfs| async move {
+            replies::stat(reply, vfs.stat(InodeId(ino.0)))
+        });
     }
 
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         mode: Option<u32>,
         uid: Option<u32>,
@@ -166,7 +177,7 @@ impl Filesystem for Operations {
             TimeOrNow::Now => Timestamp::now(),
         });
         let (handle, new) = (handle.map(|handle| HandleId(handle.0)), Attributes { mode, uid, gid, mtime });
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Change, request), |vfs| async move {
             let dropped = if kill_suid_gid { vfs.drop_privileges(InodeId(ino.0)).await } else { Ok(()) };
             replies::stat(
                 reply,
@@ -179,8 +190,8 @@ impl Filesystem for Operations {
         });
     }
 
-    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        self.serve(|vfs| async move {
+    fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
+        self.serve(self.begin(Operation::Read, request), |vfs| async move {
             match vfs.read_link(InodeId(ino.0)).await {
                 Ok(target) => reply.data(&target),
                 Err(error) => reply.error(error.into()),
@@ -190,7 +201,7 @@ impl Filesystem for Operations {
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -200,30 +211,47 @@ impl Filesystem for Operations {
         reply: ReplyEntry,
     ) {
         match mode & libc::S_IFMT {
-            libc::S_IFREG => self.make((parent, name), (Kind::File, mode), owner, b"", reply),
+            libc::S_IFREG => self.make(request, (parent, name), (Kind::File, mode), owner, b"", reply),
             _ => reply.error(Errno::EPERM),
         }
     }
 
-    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
-        self.make((parent, name), (Kind::Folder, mode), owner, b"", reply);
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, (parent, name), (Kind::Folder, mode), owner, b"", reply);
     }
 
-    fn symlink(&self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        self.make((parent, name), (Kind::Symlink, 0o777), owner, target.as_os_str().as_bytes(), reply);
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, (parent, name), (Kind::Symlink, 0o777), owner, target.as_os_str().as_bytes(), reply);
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(parent, name, false, reply);
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, parent, name, false, reply);
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(parent, name, true, reply);
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, parent, name, true, reply);
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -236,7 +264,7 @@ impl Filesystem for Operations {
             return reply.error(Errno::EINVAL);
         }
         let (name, new_name) = (text(name), text(new_name));
-        self.serve_aside(|vfs| async move {
+        self.serve_aside(self.begin(Operation::Change, request), |vfs| async move {
             replies::done(
                 reply,
                 vfs.rename((InodeId(parent.0), &name), (InodeId(new_parent.0), &new_name), flags.is_empty()).await,
@@ -264,7 +292,11 @@ impl Filesystem for Operations {
                 (flags, None) => reply.opened(FileHandle(opened.handle.0), flags),
             }
         };
-        if mode.writes() { self.serve_aside(open) } else { self.serve(open) }
+        if mode.writes() {
+            self.serve_aside(self.begin(Operation::Open, request), open)
+        } else {
+            self.serve(self.begin(Operation::Open, request), open)
+        }
     }
 
     fn create(
@@ -282,7 +314,7 @@ impl Filesystem for Operations {
         let (parent, name, thread) = (InodeId(parent.0), text(name), request.pid());
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Open, request), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -316,7 +348,7 @@ impl Filesystem for Operations {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -325,7 +357,7 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Read, request), |vfs| async move {
             match vfs.read(HandleId(handle.0), offset..offset.saturating_add(size.into())).await {
                 Ok(pieces) => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
                 Err(error) => reply.error(error.into()),
@@ -335,7 +367,7 @@ impl Filesystem for Operations {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -345,10 +377,10 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let length = bytes.len() as u32;
+        let (length, _span) = (bytes.len() as u32, self.begin(Operation::Write, request));
         match catch_unwind(AssertUnwindSafe(|| self.vfs.write(HandleId(handle.0), offset, bytes))) {
             Ok(Ok(false)) => reply.written(length),
-            Ok(Ok(true)) => self.serve_aside(|vfs| async move {
+            Ok(Ok(true)) => self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
                 match vfs.fsync(InodeId(ino.0)).await {
                     Ok(()) => reply.written(length),
                     Err(error) => reply.error(error.into()),
@@ -361,7 +393,7 @@ impl Filesystem for Operations {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -370,17 +402,21 @@ impl Filesystem for Operations {
         reply: ReplyEmpty,
     ) {
         let range = offset..offset.saturating_add(length);
-        self.serve(|vfs| async move { replies::done(reply, vfs.allocate(HandleId(handle.0), range, mode as u32)) });
+        self.serve(self.begin(Operation::Write, request), |vfs| async move {
+            replies::done(reply, vfs.allocate(HandleId(handle.0), range, mode as u32))
+        });
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         let thread = request.pid();
-        self.serve(|vfs| async move { replies::done(reply, vfs.flush(HandleId(handle.0), thread).await) });
+        self.serve(self.begin(Operation::Close, request), |vfs| async move {
+            replies::done(reply, vfs.flush(HandleId(handle.0), thread).await)
+        });
     }
 
     fn release(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
@@ -388,14 +424,16 @@ impl Filesystem for Operations {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::Close, request), |vfs| async move {
             vfs.release(HandleId(handle.0));
             reply.ok();
         });
     }
 
-    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(|vfs| async move { replies::done(reply, vfs.fsync(InodeId(ino.0)).await) });
+    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
+            replies::done(reply, vfs.fsync(InodeId(ino.0)).await)
+        });
     }
 
     fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -405,9 +443,9 @@ impl Filesystem for Operations {
         }
     }
 
-    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+    fn readdir(&self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES);
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::List, request), |vfs| async move {
             let (names, dots) =
                 match vfs.read_folder(handle, offset, limit, false).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
                     Ok(both) => both,
@@ -423,9 +461,16 @@ impl Filesystem for Operations {
         });
     }
 
-    fn readdirplus(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+    fn readdirplus(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
         let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES);
-        self.serve(|vfs| async move {
+        self.serve(self.begin(Operation::List, request), |vfs| async move {
             let (names, dots) =
                 match vfs.read_folder(handle, offset, limit, true).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
                     Ok(both) => both,
@@ -459,12 +504,14 @@ impl Filesystem for Operations {
         reply.ok();
     }
 
-    fn fsyncdir(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(|vfs| async move { replies::done(reply, vfs.fsync_folder(InodeId(ino.0)).await) });
+    fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
+            replies::done(reply, vfs.fsync_folder(InodeId(ino.0)).await)
+        });
     }
 
     /// It is not listed, or `cp -a` would put a digest on a copy that may then change.
-    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+    fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         const HEX_DIGITS: u32 = 2 * blake3::OUT_LEN as u32;
         match size {
             // With this answer, `ls -l` stops asking about each file's ACL.
@@ -473,7 +520,7 @@ impl Filesystem for Operations {
             }
             0 => reply.size(HEX_DIGITS),
             1..HEX_DIGITS => reply.error(Errno::ERANGE),
-            _ => self.serve_aside(|vfs| async move {
+            _ => self.serve_aside(self.begin(Operation::Stat, request), |vfs| async move {
                 match vfs.hash(InodeId(ino.0)).await {
                     Ok(hash) => reply.data(hash.to_hex().as_bytes()),
                     Err(error) => reply.error(error.into()),

@@ -97,6 +97,6 @@ pub fn open_flags(opened: &Opened, mode: OpenMode) -> (FopenFlags, Option<&Backi
     flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
     flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
     // An inode's bytes change only through this kernel. With passthrough the flag is an error.
-    flags.set(FopenFlags::FOPEN_KEEP_CACHE, backing.is_none());
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, backing.is_none() && opened.keeps_pages);
     (flags, backing)
 }

@@ -51,6 +51,7 @@ impl PeerDownload {
                 let mut reply = self.peer.link().send(&call).await?;
                 reply.has_more().await?;
                 self.peer.note_latency(started.elapsed());
+                crate::latency::PEER.observe(started.elapsed().as_secs_f64());
                 reply
             }
         };

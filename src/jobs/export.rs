@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use super::select::{Selected, Wanted};
 use super::{Job, JobError, Jobs};
 use crate::cache::BlockIndex;
 use crate::clock::Timestamp;
+use crate::namespace::{Kind, Place};
 use crate::paths;
 
 /// One line of an export's list, as JSON. Each path is from the export's folder.
@@ -19,17 +21,26 @@ use crate::paths;
 pub enum Link {
     Folder {
         path: String,
+        rights: Rights,
     },
-    /// An empty file has nothing in the cache.
+    /// With the cache file's path and inode. An empty file has nothing in the cache.
     File {
         path: String,
-        cached_at: Option<PathBuf>,
-        mode: u32,
+        cached: Option<(PathBuf, u64)>,
+        rights: Rights,
     },
     Symlink {
         path: String,
         target: Vec<u8>,
     },
+}
+
+/// As in the mount.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Rights {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
 }
 
 impl Jobs {
@@ -49,9 +60,11 @@ impl Jobs {
             let link = match selected {
                 Selected::Root(_) => continue,
                 Selected::Problem(problem) => return Err(format!("{}: {}", problem.path, problem.reason)),
-                Selected::Folder(place) => Link::Folder { path: place.path[skip..].to_owned() },
+                Selected::Folder(place) => {
+                    Link::Folder { path: place.path[skip..].to_owned(), rights: self.rights_of(&place).await? }
+                }
                 Selected::File(wanted) => self
-                    .link_to(&wanted, skip)
+                    .link_to(&wanted, skip, self.rights_of(&wanted.place).await?)
                     .ok_or_else(|| format!("{} left the cache meanwhile", wanted.place.in_mount()))?,
             };
             serde_json::to_writer(&mut list, &link)
@@ -64,20 +77,27 @@ impl Jobs {
         Ok(())
     }
 
-    fn link_to(&self, Wanted { place, object, .. }: &Wanted, skip: usize) -> Option<Link> {
+    fn link_to(&self, Wanted { place, object, .. }: &Wanted, skip: usize, rights: Rights) -> Option<Link> {
         let (path, hold) = (place.path[skip..].to_owned(), self.cache.hold(object));
         if object.key != place.path {
             return Some(Link::Symlink { path, target: hold.read_block(BlockIndex(0))?.bytes().to_vec() });
         }
-        let cached_at = if object.version.size == 0 { None } else { Some(hold.path().filter(|_| hold.check_all())?) };
-        let mode = self
-            .namespace
-            .peek(place)?
-            .entry
-            .attributes
-            .and_then(|it| it.mode)
-            .unwrap_or(place.source.access.file_mode);
-        Some(Link::File { path, cached_at, mode: mode & 0o555 | 0o400 })
+        let with_inode = |path: PathBuf| Some((path.clone(), path.metadata().ok()?.ino()));
+        let cached = if object.version.size == 0 {
+            None
+        } else {
+            Some(hold.path().filter(|_| hold.check_all()).and_then(with_inode)?)
+        };
+        Some(Link::File { path, cached, rights })
+    }
+
+    async fn rights_of(&self, place: &Place) -> Result<Rights, String> {
+        let mut named = self.namespace.peek(place).ok_or_else(|| format!("{} has gone meanwhile", place.in_mount()))?;
+        self.namespace.load_attributes(place, &mut named).await.map_err(|error| error.to_string())?;
+        let (own, access) = (named.entry.attributes.unwrap_or_default(), place.source.access);
+        let mode =
+            own.mode.unwrap_or(if named.entry.kind == Kind::Folder { access.folder_mode } else { access.file_mode });
+        Ok(Rights { mode, uid: own.uid.unwrap_or(access.uid), gid: own.gid.unwrap_or(access.gid) })
     }
 
     pub fn release_export(&self, folder: &str) -> Result<(), JobError> {

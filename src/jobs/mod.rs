@@ -24,7 +24,7 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub use export::Link;
+pub use export::{Link, Rights};
 pub use report::{JobId, Mode, Report, Spec, State};
 pub use scrub::ScrubSettings;
 

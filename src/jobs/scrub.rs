@@ -54,7 +54,7 @@ impl Jobs {
         // Held for a block at a time, so that it never keeps a file from eviction for long.
         let (hold, mut damaged) = (|| self.cache.hold_at(address.to_owned(), version), Vec::new());
         let blocks = hold().vouched_blocks();
-        for index in blocks {
+        for &index in &blocks {
             limit.take(LEAST_BYTES_PER_READ.max(index.len_in(version.size) as u64)).await;
             block_in_place(|| {
                 let hold = hold();
@@ -62,6 +62,12 @@ impl Jobs {
                     damaged.extend(damaged_among(&hold, &[index], |bytes| self.scrubbed_bytes.add(bytes)));
                 }
             });
+        }
+        if !damaged.is_empty() {
+            self.namespace.drop_pages(address);
+            // A file that has gone takes its other blocks with it.
+            damaged = blocks;
+            damaged.retain(|&index| !hold().has(index));
         }
         if let Some(place) = self.namespace.places_at(address).pop().filter(|_| !damaged.is_empty()) {
             let file = self.reader.fetchable(place.object(Kind::File, version.clone()));

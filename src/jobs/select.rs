@@ -33,6 +33,17 @@ pub struct Wanted {
 }
 
 impl Wanted {
+    /// On a mount of a snapshot.
+    pub fn recorded_version_id(&self) -> Option<String> {
+        self.place
+            .source
+            .snapshot
+            .as_ref()?
+            .proof(&self.object.key, &self.object.version, crate::cache::BlockIndex(0))
+            .ok()??
+            .version_id
+    }
+
     /// Its key, from a folder of the mount. A file that is that path itself keeps its name.
     pub fn key_from(&self, folder: &str) -> String {
         let key = [paths::as_folder(&self.place.source.name).as_str(), &self.object.key].concat();

@@ -84,22 +84,16 @@ impl Jobs {
         selection.finish().await
     }
 
-    async fn content_of(
-        &self,
-        job: &Job,
-        Wanted { place, object, modified, .. }: &Wanted,
-    ) -> Result<Content, StoreError> {
+    async fn content_of(&self, job: &Job, wanted: &Wanted) -> Result<Content, StoreError> {
+        let Wanted { place, object, modified, .. } = wanted;
         {
             let mut report = job.report.lock();
             (report.files, report.bytes) = (report.files + 1, report.bytes.saturating_add(object.version.size));
         }
         // A listing has no version ids, and may be out of date.
         let version_id = async {
-            if let Some(snapshot) = &place.source.snapshot {
-                let proof = snapshot
-                    .proof(&object.key, &object.version, crate::cache::BlockIndex(0))
-                    .map_err(|error| StoreError::Rejected(error.to_string()))?;
-                return Ok(proof.and_then(|proof| proof.version_id));
+            if place.source.snapshot.is_some() {
+                return Ok(wanted.recorded_version_id());
             }
             let head = object.store.head(&object.key).await?;
             if head.version == object.version {

@@ -1,5 +1,6 @@
 //! `verify`: hash what is cached again, and compare it with the store or a snapshot if asked.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -13,11 +14,12 @@ use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, CacheKey, Condition, Dige
 use crate::clock::Timestamp;
 use crate::ledger::{Transfer, TransferKind};
 use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
-use crate::store::StoreError;
+use crate::store::{LINK_SUFFIX, Object, StoreError};
 
 const BLOCKS_PER_TASK: usize = 32;
 const FILES_PER_TASK: usize = 64;
 const PARALLEL_COMPARISONS: usize = 32;
+const CUT_FROM_EXPORT: &str = "its export is no longer the cached file; release that, and export it again";
 
 struct Verifier {
     jobs: Arc<Jobs>,
@@ -58,6 +60,7 @@ impl Jobs {
             }
         }
         while tasks.join_next().await.transpose().map_err(|error| error.to_string())?.is_some() {}
+        self.namespace.kernel_caught_up().await;
         selection.finish().await
     }
 
@@ -113,7 +116,7 @@ impl Verifier {
         let cached = self.jobs.cache.residence(CacheKey::of(&wanted.object)).map(|it| it.bytes);
         let mut report = self.job.report.lock();
         (report.files, report.bytes) = (report.files + 1, report.bytes + cached.unwrap_or(0));
-        (cached.is_some() || wanted.expected.is_some()).then_some(wanted)
+        (cached.is_some() || wanted.expected.is_some() || self.must_be_linked(&wanted.object)).then_some(wanted)
     }
 
     async fn verify(self: Arc<Self>, files: Vec<Wanted>) {
@@ -168,13 +171,18 @@ impl Verifier {
     ) -> Result<(), String> {
         let (spec, mut what) =
             (&self.job.spec, format!("{} of its {} cached blocks failed the check", damaged.len(), blocks.len()));
-        let agrees = if spec.compares_with_store { self.agrees_with_store(file, &blocks).await } else { Ok(true) };
+        let agrees = if spec.compares_with_store {
+            self.agrees_with_store(file, &blocks, wanted.recorded_version_id().as_deref()).await
+        } else {
+            Ok(true)
+        };
         if agrees == Ok(false) {
             file.hold.discard();
             (damaged, what) = (blocks, "the cached copy differs from the store's object".into());
         }
         if !damaged.is_empty() {
             self.job.report.lock().damaged_blocks += damaged.len() as u64;
+            self.jobs.namespace.drop_pages(&file.object.address());
             if !spec.repair {
                 return Err(format!("{what}; they will be fetched again when read, or with --repair"));
             }
@@ -183,7 +191,13 @@ impl Verifier {
                 .await
                 .map_err(|why| format!("{what}, and it cannot be repaired: {why}"))?;
             self.job.report.lock().repaired_files += 1;
-            return Err(format!("{what}; repaired"));
+            return Err(format!(
+                "{what}; repaired{}",
+                if self.is_cut_from_export(file) { format!(", but {CUT_FROM_EXPORT}") } else { String::new() }
+            ));
+        }
+        if self.is_cut_from_export(file) {
+            return Err(CUT_FROM_EXPORT.into());
         }
         agrees.map_err(|error| format!("cannot compare it with the store: {error}"))?;
         let Some(expected) = wanted.expected else { return Ok(()) };
@@ -196,7 +210,24 @@ impl Verifier {
         if file_hash(&digests) == expected { Ok(()) } else { Err(DIFFERS.into()) }
     }
 
-    async fn agrees_with_store(&self, file: &Fetchable, blocks: &[BlockIndex]) -> Result<bool, StoreError> {
+    fn is_cut_from_export(&self, file: &Fetchable) -> bool {
+        let is_linked =
+            || file.hold.path().and_then(|path| path.metadata().ok()).is_some_and(|metadata| metadata.nlink() > 1);
+        self.must_be_linked(&file.object) && !is_linked()
+    }
+
+    fn must_be_linked(&self, object: &Object) -> bool {
+        self.jobs.cache.pins.is_exported(&object.address())
+            && object.version.size > 0
+            && !object.key.ends_with(LINK_SUFFIX)
+    }
+
+    async fn agrees_with_store(
+        &self,
+        file: &Fetchable,
+        blocks: &[BlockIndex],
+        version_id: Option<&str>,
+    ) -> Result<bool, StoreError> {
         let size = file.object.version.size;
         let runs = blocks
             .chunk_by(|block, next| block.0 + 1 == next.0)
@@ -209,7 +240,7 @@ impl Verifier {
                 run[0].start()..size.min(run[0].start() + run.len() as u64 * BLOCK_BYTES),
             );
             file.object.store.limits.download.take_when_idle(bytes.end - bytes.start).await;
-            let (mut download, mut agrees) = (file.object.download(bytes), true);
+            let (mut download, mut agrees) = (file.object.download(bytes).of_version(version_id), true);
             for index in run {
                 let theirs = Digest::of(&download.read(index.len_in(size)).await?, index, size);
                 agrees &= file.hold.digest(index).is_none_or(|ours| ours == theirs);

@@ -250,10 +250,7 @@ impl Namespace {
         {
             return Ok(());
         }
-        let head = match found(place.source.store.head(&place.key(entry.kind)).await) {
-            Err(StoreError::Unsupported(_)) => None,
-            other => other?,
-        };
+        let head = found(place.source.store.head(&place.key(entry.kind)).await)?;
         entry.attributes = Some(head.map(|head| head.metadata.attributes).unwrap_or_default());
         self.records.amend(place, entry.inode, |recorded| recorded.attributes = entry.attributes);
         Ok(())

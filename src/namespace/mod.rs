@@ -58,6 +58,8 @@ pub struct NamespaceSettings {
 pub enum Expired {
     /// A name that it should look up again.
     Name { parent: InodeId, name: String },
+    /// A file whose pages may hold damaged bytes.
+    Pages(InodeId),
     /// Dropped once all that came before has been passed on.
     Barrier(tokio::sync::oneshot::Sender<()>),
 }
@@ -298,6 +300,12 @@ impl Namespace {
     /// The queue needs no bound of its own: only names that the kernel holds enter it.
     pub fn expire_name(&self, parent: InodeId, name: &str) {
         let _ = self.expirations.send(Expired::Name { parent, name: name.to_owned() });
+    }
+
+    pub fn drop_pages(&self, address: &str) {
+        for named in self.places_at(address).iter().filter_map(|place| self.peek(place)) {
+            let _ = self.expirations.send(Expired::Pages(named.entry.inode));
+        }
     }
 
     /// How long the kernel may trust an absence that holds until `expires`. In a group a peer may

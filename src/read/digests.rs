@@ -17,11 +17,8 @@ impl Reader {
     pub async fn digests(self: &Arc<Self>, file: &Arc<Fetchable>, errand: &Errand) -> Result<Vec<Digest>> {
         let of_run = |run: std::ops::Range<u64>| {
             let (reader, file, errand) = (self.clone(), file.clone(), errand.clone());
-            let known = |file: &Fetchable, index| {
-                file.hold.demanded_digest(index).ok().flatten().or_else(|| file.hold.digest(index))
-            };
             tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
-                if let Some(digests) = run.clone().map(|index| known(&file, BlockIndex(index))).collect() {
+                if let Some(digests) = run.clone().map(|index| file.hold.digest(BlockIndex(index))).collect() {
                     errand
                         .progress
                         .iter()
@@ -32,7 +29,7 @@ impl Reader {
                 reader.fetch_run(&file, run.clone(), &errand).await?;
                 let mut digests = Vec::new();
                 for index in run.map(BlockIndex) {
-                    digests.push(match known(&file, index) {
+                    digests.push(match file.hold.digest(index) {
                         Some(digest) => digest,
                         None => reader.block(&file, index).await?.digest(file.object.version.size),
                     });

@@ -155,6 +155,7 @@ impl Reader {
         }
         let outcome = work.await;
         self.stats.waits.add(1);
+        crate::latency::WAIT.observe(started.elapsed().as_secs_f64());
         self.stats.waited_micros.add(started.elapsed().as_micros() as u64);
         outcome
     }

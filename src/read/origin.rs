@@ -62,15 +62,20 @@ impl Reader {
                 }
                 None => {
                     let mut download = file.object.download(bytes_of(&blocks, size));
+                    let mut is_checked = false;
                     for index in blocks.clone().map(BlockIndex) {
-                        land(
-                            file,
-                            flights,
-                            Block::from_store(index, download.read(index.len_in(size)).await?),
-                            admission,
-                        );
+                        let block = Block::from_store(index, download.read(index.len_in(size)).await?);
+                        // Held back, so that reading all of a bad object cannot succeed.
+                        is_checked = file.hold.missing_blocks() == 1 && !file.hold.has(index);
+                        if is_checked {
+                            self.check_whole_object(file, Some(&block)).await?;
+                        }
+                        land(file, flights, block, admission);
                     }
-                    self.check_if_complete(file).await;
+                    // The last two blocks may have landed at once.
+                    if !is_checked && file.hold.missing_blocks() == 0 {
+                        self.check_whole_object(file, None).await?;
+                    }
                 }
             }
             if let Some(group) = self.group.as_ref().filter(|group| group.settings.replicas > 1) {
@@ -102,25 +107,32 @@ impl Reader {
     }
 
     /// A checksum covers a whole object, so a large one can be checked only when its last block is in.
-    async fn check_if_complete(&self, file: &Fetchable) {
-        if !self.checks_store_checksums || !file.hold.take_first_completion() {
-            return;
+    async fn check_whole_object(&self, file: &Fetchable, last: Option<&Block>) -> Result<()> {
+        if !self.checks_store_checksums {
+            return Ok(());
         }
-        let Ok(Some(mut checksum)) = file.object.checksum().await else { return };
-        let _turn = self.checkers.acquire().await;
-        let name = checksum.name;
+        let offered =
+            file.object.checksum().await.inspect_err(
+                |error| tracing::warn!(object = file.object.url(), %error, "cannot get the store's checksum"),
+            );
+        let Ok(Some(mut checksum)) = offered else { return Ok(()) };
+        let (_turn, name) = (self.checkers.acquire().await, checksum.name);
         let sum_up = || {
             for index in (0..file.blocks()).map(BlockIndex) {
-                checksum.update(&file.hold.read_with_digest(index)?.0);
+                let held_back = last.filter(|block| block.index() == index).map(|block| block.bytes().clone());
+                checksum.update(&held_back.or_else(|| Some(file.hold.read_with_digest(index)?.0))?);
             }
             Some(checksum.matches())
         };
-        if tokio::task::block_in_place(sum_up) == Some(false) {
-            tracing::error!(object = file.object.url(), "{}; parts of it may have been read", mismatch(name));
-            self.stats.checksum_mismatches.add(1);
-            file.fault.get_or_init(|| mismatch(name));
-            file.hold.discard();
+        if tokio::task::block_in_place(sum_up) != Some(false) {
+            return Ok(());
         }
+        tracing::error!(object = file.object.url(), "{}; parts of it may have been read", mismatch(name));
+        self.stats.checksum_mismatches.add(1);
+        let fault = file.fault.get_or_init(|| mismatch(name)).clone();
+        file.hold.discard();
+        self.namespace.drop_pages(&file.object.address());
+        Err(fault)
     }
 
     /// Any object will do whose bytes are the snapshot's: the same one, its old version, or a copy.
@@ -133,7 +145,11 @@ impl Reader {
     ) -> Result<()> {
         let Object { store, key, version } = &file.object;
         let mut outcome = self.get_demanded(file, flights, &file.object, None, admission).await;
-        if matches!(outcome, Err(StoreError::Changed | StoreError::NotFound)) {
+        // Credentials that may not list get a denial for a key that has gone.
+        if matches!(
+            (&outcome, version_id),
+            (Err(StoreError::Changed | StoreError::NotFound), _) | (Err(StoreError::Denied(_)), Some(_))
+        ) {
             outcome = self.get_demanded(file, flights, &file.object, version_id.or(Some(UNVERSIONED)), admission).await;
             if outcome.as_ref().is_err_and(|error| !matches!(error, StoreError::Unavailable(_))) {
                 outcome = match store.head(key).await {

@@ -1,17 +1,15 @@
-//! A bucket or container, through object_store.
+//! The calls that go through object_store, for every kind of bucket.
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{
-    Attribute, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutMultipartOptions, PutOptions, PutResult,
-    UpdateVersion,
+    Attribute, GetOptions, GetResult, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutResult, UpdateVersion,
 };
 
-use super::backend::{Backend, ByteStream, Get, Part};
+use super::backend::{ByteStream, Get, Part};
 use super::checksum::Checksum;
 use super::error::{Result, StoreError};
 use super::http::{Capture, ChecksumSeen};
@@ -47,7 +45,7 @@ fn written(result: PutResult, size: u64) -> ObjectVersion {
     ObjectVersion::new(&result.e_tag.unwrap_or_default(), size)
 }
 
-impl<S: ObjectStore> Cloud<S> {
+impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
     fn attributes(&self, metadata: &Metadata) -> object_store::Attributes {
         let class = self.storage_class.clone().map(|class| (Attribute::StorageClass, class));
         metadata
@@ -75,25 +73,7 @@ impl<S: ObjectStore> Cloud<S> {
         if version_of(&result) == *version { Ok((result, seen.0.lock().take())) } else { Err(StoreError::Changed) }
     }
 
-    async fn put_mode(&self, target: &Target) -> Result<PutMode> {
-        let expected = match &target.expect {
-            Expect::Anything => return Ok(PutMode::Overwrite),
-            Expect::Nothing => return Ok(PutMode::Create),
-            Expect::Version(version) => version,
-        };
-        let mut update = UpdateVersion { e_tag: Some(expected.quoted_etag()), version: None };
-        if self.dialect == Dialect::Gcs {
-            // Its writes are conditional on a generation, not on an ETag.
-            let options = GetOptions { head: true, if_match: update.e_tag.clone(), ..GetOptions::default() };
-            update.version = self.client.get_opts(&path(&target.key)?, options).await?.meta.version;
-        }
-        Ok(PutMode::Update(update))
-    }
-}
-
-#[async_trait]
-impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> {
-    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
+    pub async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         let capture = Capture::default();
         let mut options = PaginatedListOptions {
             delimiter: Some("/".into()),
@@ -112,7 +92,7 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> 
         }
     }
 
-    async fn head(&self, key: &str) -> Result<Head> {
+    pub async fn head(&self, key: &str) -> Result<Head> {
         let result = self.client.get_opts(&path(key)?, GetOptions { head: true, ..GetOptions::default() }).await?;
         let value_of = |key: &'static str| result.attributes.get(&Attribute::Metadata(key.into())).map(AsRef::as_ref);
         Ok(Head {
@@ -122,7 +102,7 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> 
         })
     }
 
-    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+    pub async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let options = GetOptions {
             range: Some(get.range.into()),
             version: get.version_id.map(str::to_owned),
@@ -132,57 +112,46 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Backend for Cloud<S> 
         Ok((result.into_stream().map_err(StoreError::from).boxed(), checksum.filter(|_| get.wants_checksum)))
     }
 
-    async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+    pub async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
         Ok(self.get_exactly(key, version, GetOptions { head: true, ..GetOptions::default() }).await?.1)
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    pub async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
         let (path, size) = (path(&target.key)?, body.len() as u64);
-        let mode = self.put_mode(target).await?;
+        let mode = match &target.expect {
+            Expect::Anything => PutMode::Overwrite,
+            Expect::Nothing => PutMode::Create,
+            Expect::Version(version) => {
+                PutMode::Update(UpdateVersion { e_tag: Some(version.quoted_etag()), version: None })
+            }
+        };
         let options = PutOptions { mode, attributes: self.attributes(&target.metadata), ..PutOptions::default() };
         Ok(written(self.client.put_opts(&path, body.into(), options).await?, size))
     }
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    pub async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
         let options = PutMultipartOptions { attributes: self.attributes(&target.metadata), ..Default::default() };
-        let path = path(&target.key)?;
-        let id = match self.client.create_multipart_opts(&path, options).await {
-            Err(object_store::Error::NotSupported { .. }) => self.client.create_multipart(&path).await,
-            other => other,
-        };
-        Ok(UploadId(id?))
+        Ok(UploadId(self.client.create_multipart_opts(&path(&target.key)?, options).await?))
     }
 
-    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+    pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
         Ok(PartTag(
             self.client.put_part(&path(key)?, &upload.0, part.index, part.body.clone().into()).await?.content_id,
         ))
     }
 
-    async fn complete(&self, to: &Target, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        self.check_expectation(to).await?;
+    pub async fn complete(
+        &self,
+        to: &Target,
+        upload: &UploadId,
+        parts: &[PartTag],
+        size: u64,
+    ) -> Result<ObjectVersion> {
         let parts = parts.iter().map(|tag| PartId { content_id: tag.0.clone() }).collect();
         Ok(written(self.client.complete_multipart(&path(&to.key)?, &upload.0, parts).await?, size))
     }
 
-    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
+    pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
         Ok(self.client.abort_multipart(&path(key)?, &upload.0).await?)
-    }
-
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
-        if self.head(from).await?.version != *version {
-            return Err(StoreError::Changed);
-        }
-        // object_store's copy cannot replace metadata, so a copy onto itself has nothing to do.
-        if from == target.key {
-            return Ok(version.clone());
-        }
-        self.check_expectation(target).await?;
-        self.client.copy(&path(from)?, &path(&target.key)?).await?;
-        Ok(self.head(&target.key).await?.version)
-    }
-
-    async fn delete(&self, key: &str) -> Result<()> {
-        Ok(self.client.delete(&path(key)?).await?)
     }
 }

@@ -6,15 +6,18 @@ use std::time::Duration;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::client::HttpConnector;
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::{Certificate, ClientOptions, CredentialProvider, RetryConfig};
 
+use super::azure::Azure;
 use super::backend::Backend;
 use super::cloud::{Cloud, Dialect};
 use super::credentials::{AwsCredentials, configured_region_and_endpoint};
 use super::error::{Result, StoreError};
+use super::gcs::Gcs;
 use super::http::Connector;
 use super::local::Local;
+use super::rest::{Rest, Signer};
 use super::retry::Retrier;
 use super::s3::S3;
 use super::{Keeping, Limits, Location, Store};
@@ -140,13 +143,21 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .build()?;
     Ok(Box::new(S3 {
         cloud: Cloud { client, dialect: Dialect::S3, storage_class: settings.keeping.storage_class.clone() },
-        http,
+        rest: Rest {
+            http,
+            bucket_url,
+            signer: settings.signer(Signer::Aws { credentials, region: region.to_owned() }),
+            metadata_prefix: "x-amz-meta-",
+        },
         bucket: bucket.to_owned(),
-        bucket_url,
-        region: region.to_owned(),
         keeping: settings.keeping.clone(),
-        credentials: Some(credentials).filter(|_| !settings.anonymous),
     }))
+}
+
+impl StoreSettings {
+    fn signer(&self, signer: Signer) -> Signer {
+        if self.anonymous { Signer::Nobody } else { signer }
+    }
 }
 
 /// Lets object_store and our own requests share connections.
@@ -160,34 +171,50 @@ impl HttpConnector for OnePool {
 }
 
 fn gcs(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
-    let mut builder = GoogleCloudStorageBuilder::from_env()
+    let builder = GoogleCloudStorageBuilder::from_env();
+    let server = settings.endpoint.clone().or(builder.get_config_value(&GoogleConfigKey::BaseUrl));
+    let server = checked_endpoint(server.as_deref().unwrap_or("https://storage.googleapis.com"))?;
+    let client = builder
         .with_bucket_name(bucket)
+        .with_base_url(&server)
         .with_skip_signature(settings.anonymous)
         .with_client_options(client_options()?)
         .with_retry(no_retries())
-        .with_http_connector(Connector);
-    if let Some(endpoint) = &settings.endpoint {
-        builder = builder.with_base_url(endpoint);
-    }
-    Ok(Box::new(Cloud {
-        client: builder.build()?,
-        dialect: Dialect::Gcs,
-        storage_class: settings.keeping.storage_class.clone(),
+        .with_http_connector(Connector)
+        .build()?;
+    let (http, signer) =
+        (Connector.connect(&client_options()?)?, settings.signer(Signer::Google(client.credentials().clone())));
+    Ok(Box::new(Gcs {
+        cloud: Cloud { client, dialect: Dialect::Gcs, storage_class: settings.keeping.storage_class.clone() },
+        rest: Rest { http, bucket_url: format!("{server}/{bucket}"), signer, metadata_prefix: "x-goog-meta-" },
+        bucket: bucket.to_owned(),
     }))
 }
 
 fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
-    let mut builder = MicrosoftAzureBuilder::from_env()
+    let builder = MicrosoftAzureBuilder::from_env();
+    let account = builder
+        .get_config_value(&AzureConfigKey::AccountName)
+        .ok_or(StoreError::Credentials("no account is named".into()))?;
+    let server = settings.endpoint.clone().or(builder.get_config_value(&AzureConfigKey::Endpoint));
+    let server = checked_endpoint(&server.unwrap_or_else(|| format!("https://{account}.blob.core.windows.net")))?;
+    let builder = builder
         .with_container_name(container)
+        .with_endpoint(server.clone())
+        .with_use_emulator(false)
         .with_skip_signature(settings.anonymous)
         .with_client_options(client_options()?)
         .with_retry(no_retries())
         .with_http_connector(Connector);
-    if let Some(endpoint) = &settings.endpoint {
-        builder = builder.with_endpoint(endpoint.clone());
-    }
     let client = builder.build().map_err(|error| StoreError::Credentials(error.to_string()))?;
-    Ok(Box::new(Cloud { client, dialect: Dialect::Azure, storage_class: settings.keeping.storage_class.clone() }))
+    let (http, signer) = (
+        Connector.connect(&client_options()?)?,
+        settings.signer(Signer::Azure { credentials: client.credentials().clone(), account }),
+    );
+    Ok(Box::new(Azure {
+        cloud: Cloud { client, dialect: Dialect::Azure, storage_class: settings.keeping.storage_class.clone() },
+        rest: Rest { http, bucket_url: format!("{server}/{container}"), signer, metadata_prefix: "x-ms-meta-" },
+    }))
 }
 
 /// A container's name is unique only within its account.

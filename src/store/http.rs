@@ -106,7 +106,9 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> StoreEr
         (501, _) => StoreError::Unsupported(text),
         (408 | 429 | 500.., _)
         | (_, "RequestTimeout" | "ConditionalRequestConflict" | "OperationAborted" | "IncompleteBody")
-        | (_, "BadDigest" | "XAmzContentSHA256Mismatch") => StoreError::Unavailable(text),
+        | (_, "BadDigest" | "Md5Mismatch" | "PendingCopyOperation" | "XAmzContentSHA256Mismatch") => {
+            StoreError::Unavailable(text)
+        }
         _ => StoreError::Rejected(text),
     }
 }

@@ -1,5 +1,6 @@
 //! The cold tier: one source's keys, credentials, deadlines and retries.
 
+mod azure;
 mod backend;
 mod checksum;
 mod cloud;
@@ -7,12 +8,14 @@ mod connect;
 mod credentials;
 mod download;
 mod error;
+mod gcs;
 mod http;
 mod listing;
 mod local;
 mod location;
 mod object;
 mod rate;
+mod rest;
 mod retry;
 mod s3;
 
@@ -156,6 +159,16 @@ impl Store {
     /// `is_down` is out of date when no request has been sent for a while. This is not.
     pub fn is_failing_now(&self) -> bool {
         self.retrier.is_down() && self.retrier.has_just_failed()
+    }
+
+    /// How long the cheapest request takes.
+    pub async fn ping(&self) -> Result<Duration> {
+        let started = std::time::Instant::now();
+        self.retrier
+            .attempts()
+            .request(Duration::ZERO, self.backend.list(&self.prefix, None, Some(1)))
+            .await
+            .map(|_| started.elapsed())
     }
 
     pub fn retries(&self) -> u64 {

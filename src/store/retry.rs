@@ -95,6 +95,7 @@ impl Attempts<'_> {
         if allowance.is_zero() {
             let (usual, taken) = (&self.retrier.usual_latency_micros, self.latest_started.elapsed().as_micros() as u64);
             usual.store((usual.load(Relaxed) * 15 + taken) / 16, Relaxed);
+            crate::latency::STORE.observe(taken as f64 / 1e6);
         }
         Ok(answer)
     }

@@ -1,35 +1,31 @@
 //! S3: object_store, plus signed requests of our own for what it lacks: encoded listings, folder
 //! markers, checksums, conditional multipart completion, and conditional copies of any size.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use http::{HeaderMap, Method, StatusCode};
-use object_store::CredentialProvider;
-use object_store::aws::{AmazonS3, AwsAuthorizer};
-use object_store::client::{HttpClient, HttpResponse};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use http::{Method, StatusCode};
+use object_store::aws::AmazonS3;
+use object_store::client::HttpResponse;
+use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 
 use super::backend::{Backend, ByteStream, Get, Part};
 use super::checksum::Checksum;
 use super::cloud::Cloud;
-use super::credentials::AwsCredentials;
 use super::error::{Result, StoreError};
-use super::http::{classify, document, header};
+use super::http::{classify, header};
 use super::listing::{parse_s3, parse_xml};
-use super::object::{Expect, Head, Keeping, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, Keeping, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::rest::{Headers, PATH_ESCAPES, Rest, Signer, condition, version_in};
 
-const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
 /// S3 copies 5 GiB at most in one request. Smaller parts, in parallel, are also faster.
 const COPY_PART_BYTES: u64 = 256 << 20;
 const PARALLEL_COPY_PARTS: usize = 16;
 /// Headers that describe an object's content, and so follow it through a copy.
-const CONTENT_HEADERS: [&str; 6] = [
+pub const CONTENT_HEADERS: [&str; 6] = [
     "content-type",
     "content-encoding",
     "content-language",
@@ -41,17 +37,11 @@ const CONTENT_HEADERS: [&str; 6] = [
 const ENCRYPTION: &str = "x-amz-server-side-encryption";
 const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
 
-type Headers = Vec<(String, String)>;
-
 pub struct S3 {
     pub cloud: Cloud<AmazonS3>,
-    pub http: HttpClient,
+    pub rest: Rest,
     pub bucket: String,
-    pub bucket_url: String,
-    pub region: String,
     pub keeping: Keeping,
-    /// `None` for unsigned requests.
-    pub credentials: Option<Arc<AwsCredentials>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,31 +52,11 @@ struct Receipt {
     code: String,
 }
 
-fn condition(expect: &Expect) -> Headers {
-    match expect {
-        Expect::Anything => vec![],
-        Expect::Nothing => vec![("if-none-match".into(), "*".into())],
-        Expect::Version(version) => vec![("if-match".into(), version.quoted_etag())],
-    }
-}
-
 impl S3 {
-    async fn send(
-        &self,
-        method: Method,
-        key: &str,
-        query: &[(&str, &str)],
-        headers: &[(String, String)],
-        body: Bytes,
-    ) -> Result<(HeaderMap, Bytes)> {
-        let (head, body) = self.request(method, key, query, headers, body).await?.into_parts();
-        Ok((head.headers, document(body).await?))
-    }
-
     /// S3 gives a checksum only when asked, and not for a range.
     async fn request_with_checksum(&self, method: Method, key: &str, version: &ObjectVersion) -> Result<HttpResponse> {
         let headers = [("if-match".into(), version.quoted_etag()), ("x-amz-checksum-mode".into(), "ENABLED".into())];
-        let response = self.request(method, key, &[], &headers, Bytes::new()).await?;
+        let response = self.rest.request(method, key, &[], &headers, Bytes::new()).await?;
         let value_of = |name| header(response.headers(), name).unwrap_or_default();
         let found = ObjectVersion::new(value_of("etag"), value_of("content-length").parse().unwrap_or(version.size));
         if found == *version { Ok(response) } else { Err(StoreError::Changed) }
@@ -100,41 +70,7 @@ impl S3 {
             ("x-amz-storage-class", storage_class),
         ];
         let keeping = keeping.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-        metadata
-            .to_pairs()
-            .into_iter()
-            .map(|(key, value)| (format!("x-amz-meta-{key}"), value))
-            .chain(keeping)
-            .collect()
-    }
-
-    async fn request(
-        &self,
-        method: Method,
-        key: &str,
-        query: &[(&str, &str)],
-        headers: &[(String, String)],
-        body: Bytes,
-    ) -> Result<HttpResponse> {
-        let mut url = self.bucket_url.clone();
-        if !key.is_empty() {
-            url = format!("{url}/{}", utf8_percent_encode(key, PATH_ESCAPES));
-        }
-        for (index, (name, value)) in query.iter().enumerate() {
-            url +=
-                &format!("{}{name}={}", if index == 0 { '?' } else { '&' }, utf8_percent_encode(value, QUERY_ESCAPES));
-        }
-        let mut builder = http::Request::builder().method(&method).uri(url);
-        if method == Method::PUT || method == Method::POST {
-            builder = builder.header("content-length", body.len());
-        }
-        builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(name, value));
-        let mut request = builder.body(body.into()).map_err(|error| StoreError::Rejected(error.to_string()))?;
-        if let Some(credentials) = &self.credentials {
-            let credential = credentials.get_credential().await?;
-            AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
-        }
-        Ok(self.http.execute(request).await?)
+        self.rest.metadata_headers(metadata).into_iter().chain(keeping).collect()
     }
 
     /// For requests that can take long: they answer 200 at once, and may then put an error in the body.
@@ -146,7 +82,7 @@ impl S3 {
         headers: &[(String, String)],
         body: Bytes,
     ) -> Result<Receipt> {
-        let (headers, body) = self.send(method, key, query, headers, body).await?;
+        let (headers, body) = self.rest.send(method, key, query, headers, body).await?;
         let receipt: Receipt = parse_xml(body.trim_ascii_start()).unwrap_or_default();
         let status = match receipt.code.as_str() {
             "" if !(receipt.e_tag.is_empty() && receipt.upload_id.is_empty()) => return Ok(receipt),
@@ -161,15 +97,11 @@ impl S3 {
 
     /// The source's own headers, with our attributes laid over them: a rename must lose no metadata.
     async fn headers_for_copy(&self, from: &str, metadata: &Metadata) -> Result<Headers> {
-        let (existing, _) = self.send(Method::HEAD, from, &[], &[], Bytes::new()).await?;
-        let mut headers = self.headers_for_new_object(metadata);
-        for name in existing.keys().map(|name| name.as_str()) {
+        let (existing, mut headers) = (self.rest.headers_of(from).await?, self.headers_for_new_object(metadata));
+        self.rest.inherit(&mut headers, &existing, &CONTENT_HEADERS);
+        if self.keeping.encryption.is_none() {
             // Or a rename would take an object from under its own key to the bucket's default.
-            let keeps_key = [ENCRYPTION, KMS_KEY].contains(&name) && self.keeping.encryption.is_none();
-            let follows = name.starts_with("x-amz-meta-") || CONTENT_HEADERS.contains(&name) || keeps_key;
-            if follows && !headers.iter().any(|(ours, _)| ours == name) {
-                headers.extend(header(&existing, name).map(|value| (name.to_owned(), value.to_owned())));
-            }
+            self.rest.inherit(&mut headers, &existing, &[ENCRYPTION, KMS_KEY]);
         }
         Ok(headers)
     }
@@ -200,19 +132,11 @@ impl Backend for S3 {
         let mut query = vec![("delimiter", "/"), ("encoding-type", "url"), ("list-type", "2"), ("prefix", prefix)];
         query.extend(limit.as_deref().map(|limit| ("max-keys", limit)));
         query.extend(token.map(|token| ("continuation-token", token.0.as_str())));
-        parse_s3(&self.send(Method::GET, "", &query, &[], Bytes::new()).await?.1)
+        parse_s3(&self.rest.send(Method::GET, "", &query, &[], Bytes::new()).await?.1)
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        if !key.ends_with('/') {
-            return self.cloud.head(key).await;
-        }
-        let (headers, _) = self.send(Method::HEAD, key, &[], &[], Bytes::new()).await?;
-        Ok(Head {
-            version: ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0),
-            metadata: Metadata::from_pairs(|key| header(&headers, &format!("x-amz-meta-{key}"))),
-            version_id: None,
-        })
+        if key.ends_with('/') { self.rest.head_of_marker(key).await } else { self.cloud.head(key).await }
     }
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
@@ -232,8 +156,8 @@ impl Backend for S3 {
             return self.cloud.put(target, body).await;
         }
         let (headers, _) =
-            self.send(Method::PUT, &target.key, &[], &self.headers_for_new_object(&target.metadata), body).await?;
-        Ok(ObjectVersion::new(header(&headers, "etag").unwrap_or_default(), 0))
+            self.rest.send(Method::PUT, &target.key, &[], &self.headers_for_new_object(&target.metadata), body).await?;
+        Ok(version_in(&headers, 0))
     }
 
     async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
@@ -285,13 +209,13 @@ impl Backend for S3 {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.send(Method::DELETE, key, &[], &[], Bytes::new()).await.map(drop)
+        self.rest.delete(key).await
     }
 
     async fn renew_credentials(&self, since: Instant) -> bool {
-        match &self.credentials {
-            Some(credentials) => credentials.renew(since).await,
-            None => false,
+        match &self.rest.signer {
+            Signer::Aws { credentials, .. } => credentials.renew(since).await,
+            _ => false,
         }
     }
 }

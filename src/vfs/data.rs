@@ -5,13 +5,14 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use tokio::task::block_in_place;
 
 use super::handles::{Handle, HandleId};
 use super::{Result, Vfs, VfsError};
-use crate::cache::{Admission, file_hash, read_range};
+use crate::cache::{Admission, BlockIndex, file_hash, read_range};
 use crate::namespace::{InodeId, Kind};
 use crate::read::{Errand, Priority};
 use crate::store::MAX_OBJECT_BYTES;
@@ -22,7 +23,17 @@ impl Vfs {
     /// Less than `range` comes back only at the end of the file.
     pub async fn read(&self, handle: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
         fail::fail_point!("read");
-        self.read_from(&*self.files.get(handle)?, range).await
+        let handle = self.files.get(handle)?;
+        // The kernel's read-ahead comes a little out of order.
+        let is_sequential =
+            handle.read_to.swap(range.end, Relaxed).abs_diff(range.start) <= 2 * (range.end - range.start);
+        let pieces = self.read_from(&handle, range).await?;
+        self.activity.note(|recorder| {
+            let (bytes, totals) = (pieces.iter().map(|piece| piece.len() as u64).sum::<u64>(), &mut recorder.totals);
+            *if is_sequential { &mut totals.sequential_read_bytes } else { &mut totals.random_read_bytes } += bytes;
+            recorder.note_file(&handle.inode.node, |file| file.read_bytes += bytes);
+        });
+        Ok(pieces)
     }
 
     async fn read_from(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {
@@ -65,6 +76,10 @@ impl Vfs {
             }
             let Some(object) = node.object() else { continue };
             let file = self.reader.fetchable(object.clone());
+            let demanded = (0..file.blocks()).map(|index| file.hold.demanded_digest(BlockIndex(index)).ok().flatten());
+            if let Some(digests) = demanded.collect::<Option<Vec<_>>>() {
+                return Ok(file_hash(&digests));
+            }
             match self.reader.digests(&file, &Errand::new(Priority::ReadAhead, Admission::Demand)).await {
                 Ok(digests) => return Ok(file_hash(&digests)),
                 Err(error) => self.unless_moved(&node, &object, error).await?,
@@ -94,6 +109,13 @@ impl Vfs {
         if let (Err(VfsError::Disk(error)), Some(writing)) = (&written, &handle.writing) {
             self.writer.note_failed_write(writing, error);
         }
+        self.activity.note(|recorder| {
+            recorder.totals.written_bytes += bytes.len() as u64;
+            recorder.note_file(&handle.inode.node, |file| {
+                (file.written_bytes, file.size) =
+                    (file.written_bytes + bytes.len() as u64, file.size.max(offset.saturating_add(bytes.len() as u64)))
+            });
+        });
         written.map(|()| handle.syncs_each_write)
     }
 

@@ -72,6 +72,8 @@ pub struct Handle {
     vfs: Arc<Vfs>,
     pub inode: Arc<OpenInode>,
     pub pattern: Pattern,
+    /// Where the latest read that was recorded ended.
+    pub read_to: AtomicU64,
     pub writing: Option<WriteHandle>,
     /// The id of the thread that opened it.
     pub opener: u32,
@@ -102,6 +104,7 @@ impl Vfs {
             vfs: self.clone(),
             inode: inode.clone(),
             pattern: Pattern::default(),
+            read_to: 0.into(),
             writing: None,
             opener: 0,
             is_passthrough: false,

@@ -1,23 +1,27 @@
 //! File operations and handles, with nothing of the kernel's protocol in them.
 
+mod activity;
 mod changes;
 mod data;
 mod error;
 mod folders;
 mod handles;
 mod open;
+mod recording;
 mod route;
 mod stat;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use activity::{Operation, Span};
 pub use changes::NewName;
 pub use error::VfsError;
 pub use folders::FIRST_NAME_OFFSET;
 pub use handles::HandleId;
 use handles::{Handle, HandleTable, OpenInodes};
 pub use open::{OpenMode, Opened};
+pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
 pub use route::Route;
 pub use stat::Stat;
 
@@ -62,6 +66,7 @@ pub struct Vfs {
     /// Set once the kernel has been asked. An error says why there is no passthrough.
     pub passthrough: OnceLock<std::result::Result<(), String>>,
     pub stats: VfsStats,
+    pub activity: Arc<activity::Activity>,
 }
 
 impl Vfs {
@@ -73,7 +78,7 @@ impl Vfs {
         ledger: Arc<Ledger>,
         datasets: Arc<Datasets>,
     ) -> Arc<Self> {
-        let (files, folders, open_inodes, passthrough, stats) = Default::default();
+        let (files, folders, open_inodes, passthrough, stats, activity) = Default::default();
         Arc::new(Self {
             root_access,
             ledger,
@@ -86,6 +91,7 @@ impl Vfs {
             open_inodes,
             passthrough,
             stats,
+            activity,
         })
     }
 

@@ -28,6 +28,7 @@ pub struct Opened {
     pub route: Route,
     /// On a passthrough inode: reads and writes must come to the daemon all the same.
     pub is_direct: bool,
+    pub keeps_pages: bool,
 }
 
 impl Vfs {
@@ -50,11 +51,25 @@ impl Vfs {
             &self.stats.daemon_opens
         };
         opens.add(1);
+        self.activity.note(|recorder| {
+            let is_unseen = matches!(route, Route::Passthrough(_));
+            recorder.totals.passthrough_opens += u64::from(is_unseen);
+            recorder.note_file(&handle.inode.node, |file| {
+                (file.opens, file.was_opened_for_writing) =
+                    (file.opens + 1, file.was_opened_for_writing || mode.writes());
+                file.unseen_bytes += if is_unseen { file.size } else { 0 };
+            });
+        });
         if let Some(writing) = &handle.writing {
             *writing.staged.job.write() = self.ledger.jobs.of_thread(thread);
         }
         self.datasets.note_use(&handle.inode.node, || self.ledger.jobs.of_thread(thread));
-        Ok(Opened { handle: self.files.insert(handle), route, is_direct })
+        Ok(Opened {
+            handle: self.files.insert(handle),
+            route,
+            is_direct,
+            keeps_pages: !self.activity.sees_every_read(),
+        })
     }
 
     async fn open_for_reading(&self, handle: Handle, register: &impl Register) -> Result<(Handle, Route, bool)> {

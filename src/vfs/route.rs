@@ -66,7 +66,7 @@ impl Vfs {
         register: &impl Register,
     ) -> Result<Route, WrongBacking> {
         let mut open = inode.state.lock();
-        let may_pass = self.has_passthrough() && !needs_daemon;
+        let may_pass = self.has_passthrough() && !needs_daemon && !self.activity.sees_every_read();
         let node_state = inode.node.state();
         let staged: Option<&Arc<StagedFile>> = match &node_state.content {
             Content::Staged(file) => Some(file),

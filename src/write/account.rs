@@ -1,5 +1,6 @@
 //! Who hears of an attempt's outcome: the ledger, and the cache group.
 
+use super::change::{Standing, Trouble};
 use super::drain::{Attempt, Sent, Setback};
 use super::order::path_of;
 use super::{Lane, Writer};
@@ -7,7 +8,12 @@ use crate::cache::file_hash;
 use crate::group::wire::News;
 use crate::ledger::Transfer;
 use crate::namespace::Content;
-use crate::store::ObjectVersion;
+use crate::store::{ObjectVersion, StoreError};
+
+fn is_same(earlier: &Trouble, error: &StoreError) -> bool {
+    earlier.reason == error.to_string()
+        || (earlier.standing == Standing::Retrying && matches!(error, StoreError::Unavailable(_)))
+}
 
 impl Writer {
     /// This comes before the change counts as sent, so that peers see it by the time an fsync returns.
@@ -32,7 +38,9 @@ impl Writer {
         transfer.paths = vec![path];
         let news = match outcome {
             // One record stands for all the retries of an outage.
-            Err(Setback::Store(error)) if !attempt.is_repeat => {
+            Err(Setback::Store(error))
+                if attempt.earlier_trouble.as_ref().is_none_or(|earlier| !is_same(earlier, error)) =>
+            {
                 return self.ledger.record(transfer.unless(Some(error.to_string())));
             }
             Err(_) => return,

@@ -33,8 +33,7 @@ pub struct Attempt {
     pub key: String,
     node: Option<Arc<Node>>,
     pub content: Option<Content>,
-    /// The attempt before it failed too.
-    pub is_repeat: bool,
+    pub earlier_trouble: Option<Trouble>,
     target: Target,
     base_is_uncertain: bool,
     generation: u64,
@@ -159,7 +158,7 @@ impl Writer {
             content: state.map(|state| state.content),
             target: Target { key: key.clone(), metadata, expect: change.base.clone() },
             generation: change.generation,
-            is_repeat: change.trouble.is_some(),
+            earlier_trouble: change.trouble.clone(),
             whole_at: change.writing.whole_at,
             published: change.published,
             may_be_open: change.is_forced || change.writing.is_log,
@@ -217,19 +216,14 @@ impl Writer {
 
     async fn send_to(self: &Arc<Self>, lane: &Arc<Lane>, attempt: &Attempt, target: &Target) -> Result<Sent, Setback> {
         let (store, key) = (&lane.source.store, &attempt.key);
-        // GCS and Azure are reached through a client that cannot name a folder's marker.
-        let unless_unsupported = |outcome| match outcome {
-            Err(StoreError::Unsupported(_)) if key.ends_with('/') => Ok(()),
-            other => other,
-        };
         let (from, version) = match &attempt.content {
-            None => return Ok(unless_unsupported(store.delete(key).await).map(|()| Sent::Deleted)?),
+            None => return Ok(store.delete(key).await.map(|()| Sent::Deleted)?),
             Some(_) if key.ends_with('/') => {
                 if target.metadata.attributes != Default::default()
                     || store.list(key, None, Some(2)).await?.items.is_empty()
                 {
                     let target = Target { expect: Expect::Anything, ..target.clone() };
-                    unless_unsupported(store.put(&target, Bytes::new()).await.map(drop))?;
+                    store.put(&target, Bytes::new()).await?;
                 }
                 return Ok(Sent::Folder);
             }

@@ -37,6 +37,8 @@ pub struct Pending {
     pub waiting_for: Option<String>,
     /// Where its bytes are on this node.
     pub staged_file: Option<String>,
+    /// Since the store has lacked it.
+    pub age_seconds: f64,
 }
 
 fn describe(lane: &Lane, key: &str, action: Action, state: Standing, file: Option<&StagedFile>) -> Pending {
@@ -48,6 +50,7 @@ fn describe(lane: &Lane, key: &str, action: Action, state: Standing, file: Optio
         state,
         reason: None,
         waiting_for: None,
+        age_seconds: 0.0,
     }
 }
 
@@ -76,7 +79,8 @@ fn describe_change(lane: &Lane, queue: &Queue, key: &str, as_of: Option<Seq>) ->
     let reason = change.trouble.as_ref().map(|trouble| trouble.reason.clone()).or_else(|| holdup?.trouble.clone());
     let waiting_for = queue.order.blocker(key).map(|blocker| lane.source.place(path_of(blocker)).in_mount());
     let waiting_for = waiting_for.or_else(|| Some(holdup?.what.clone()));
-    Some(Pending { reason, waiting_for, ..describe(lane, key, action, state, staged.as_deref()) })
+    let age_seconds = if is_owed { crate::clock::Timestamp::now().since(item.closed_at).as_secs_f64() } else { 0.0 };
+    Some(Pending { reason, waiting_for, age_seconds, ..describe(lane, key, action, state, staged.as_deref()) })
 }
 
 impl Writer {

@@ -1,5 +1,5 @@
 //! tierfs as a user meets it: the real binary, a kernel mount, and an S3 server over HTTP.
-//! With `TIERFS_TEST_MINIO_URL` set, that server is MinIO wherever a test allows.
+//! `scripts/test` can put MinIO, Azurite or a mock of Google's in its place, wherever a test allows.
 
 /// Runs each function with passthrough on and off.
 macro_rules! on_both_paths {

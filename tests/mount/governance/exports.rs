@@ -26,9 +26,10 @@ fn an_export_is_plain_files_that_stay_put_until_it_is_released() {
     mount.run("verify mnt/set --repair").exits(1, &["repaired"]);
     assert_same(&fs::read(&exported).unwrap(), &dataset.content(3));
 
-    mount.shell("echo mine >out/set/notes; ln out/set/class3/00003.bin kept").succeeds();
+    mount.shell("cd out/set; echo mine >notes; ln class3/00003.bin ../../kept; cp -a class4 copy; rm -r class4; mv copy class4").succeeds();
+    mount.run("verify mnt/set").exits(1, &["class4/00004.bin", "export it again"]);
     mount.run("export --release out/set").exits(0, &["holds other files"]);
-    assert_eq!(names(mount.file("out/set")), ["notes"]);
+    assert_eq!(names(mount.file("out/set")), ["class4", "notes"]);
     mount.shell("echo more >>mnt/set/class3/00003.bin").succeeds();
     assert_same(&fs::read(mount.file("kept")).unwrap(), &dataset.content(3));
     mount.run("evict mnt/set").succeeds();

@@ -97,6 +97,8 @@ fn a_second_user_reaches_no_private_source_cache_or_socket() {
         .configured(&config)
         .started();
     mount.run("export mnt/private out").succeeds();
+    mount.shell("mkdir -m 700 mnt/team/own; echo x >mnt/team/own/file; mkdir -m 755 mnt/team/set; mv mnt/team/own mnt/team/set; echo y >mnt/team/set/open; chgrp 65534 mnt/team/set; $TIERFS sync mnt; $TIERFS export mnt/team/set team").succeeds();
+    assert_eq!(mount.shell_as_another_user("cat team/open").succeeds().out, "y\n");
     mount.shell("cp /bin/true mnt/team/tool; chmod 4777 mnt/team/tool").succeeds();
     assert_eq!(
         mount
@@ -110,6 +112,7 @@ fn a_second_user_reaches_no_private_source_cache_or_socket() {
         "cat mnt/private/file",
         "ls mnt/private",
         "cat out/file",
+        "cat team/own/file",
         "ls cache",
         "cat cache/TIERFS",
         "echo x >mnt/public/file",

@@ -71,6 +71,10 @@ fn a_changed_object_is_read_from_its_old_version_or_fails_loudly() {
     for path in ["a/small", "a.b", "=x y"] {
         assert_eq!(errno(fs::read(mount.path(path))), libc::EIO, "{path}");
     }
+    mount.run("verify mnt/a/large --store").succeeds();
+    mount
+        .run(&format!("verify mnt --snapshot {}", maker.file("v1").display()))
+        .exits(1, &["a/small", "since the snapshot"]);
     assert!(
         mount.log().contains("since the snapshot")
             && mount.run("status mnt").out.contains("did not match the snapshot")
@@ -132,7 +136,7 @@ fn diff_warm_and_verify_hold_a_tree_to_a_snapshot() {
     mount.run("snapshot mnt/set -o v2").succeeds();
     let differences = mount.run("snapshot diff v1 v2 --json").exits(1, &[]).json();
     assert_eq!(differences, serde_json::json!({ "added": ["extra"], "removed": ["a.b"], "changed": ["a/small"] }));
-    mount.run("snapshot diff v2 v2").succeeds();
+    mount.shell("ln -s v2 alias; $TIERFS snapshot mnt/set -o alias; test -L alias; $TIERFS snapshot mnt/set -o /dev/stdout | cat >piped; $TIERFS snapshot diff v2 piped").succeeds();
     s3.hold_writes();
     mount.write("set/pending", "x");
     mount.run("snapshot mnt/set -o v3").exits(1, &["pending", "tierfs sync"]);

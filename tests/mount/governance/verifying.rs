@@ -80,6 +80,19 @@ fn verify_with_the_store_finds_a_copy_that_was_wrong_on_arrival() {
 }
 
 #[test]
+fn a_repair_also_drops_the_damaged_pages_that_the_kernel_holds() {
+    let s3 = S3::new();
+    s3.put("file", "right");
+    let mount = Mount::on(&s3, DataPath::Daemon, "");
+    mount.run("warm mnt").succeeds();
+    let open = fs::File::open(mount.path("file")).unwrap();
+    flip_a_bit(&mount.cache_files()[0], 0);
+    assert_eq!(std::io::read_to_string(open).unwrap(), "vight");
+    mount.run("verify mnt --repair").exits(1, &["repaired"]);
+    assert_eq!(mount.read("file"), b"right");
+}
+
+#[test]
 fn the_scrub_mends_damage_that_no_reader_has_met() {
     let (s3, content) = (S3::new(), bytes(1, 3 * MIB));
     s3.put("file", content.clone());
@@ -109,6 +122,7 @@ fn a_download_is_held_to_the_stores_own_checksum() {
     mount.run("warm mnt/small mnt/large").succeeds();
     assert_eq!(mount.counter("checksum_mismatches"), 0);
     assert_eq!(errno(fs::read(mount.path("small-rotten"))), libc::EIO);
+    assert_eq!(errno(fs::read(mount.path("large-rotten"))), libc::EIO);
     mount.run("warm mnt/large-rotten").exits(1, &["CRC32C", "--store-checksums"]);
     assert_eq!(mount.status("large-rotten")["cached_bytes"], 0);
     assert!(mount.run("status mnt").out.contains("MISMATCH"));

@@ -21,11 +21,13 @@ pub struct Stored {
     etag: String,
     metadata: Option<Metadata>,
     pub crc32c: Option<String>,
+    pub generation: u64,
+    pub google_hash: Arc<std::sync::OnceLock<String>>,
 }
 impl Stored {
     pub fn new(body: Bytes, metadata: Option<Metadata>) -> Self {
         let etag = Md5::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { body, etag, metadata, crc32c: None }
+        Self { body, etag, metadata, generation: fastrand::u64(1..1 << 50), ..Stored::default() }
     }
 
     fn etag(&self) -> Option<ETag> {
@@ -191,7 +193,10 @@ impl s3s::S3 for Bucket {
     }
 
     async fn get_object(&self, request: S3Request<GetObjectInput>) -> Answer<GetObjectOutput> {
-        let old = |id: &String| self.0.lock().old_versions.get(id).cloned().ok_or_else(|| s3_error!(NoSuchVersion));
+        let old = |id: &String| {
+            let current = self.get(&request.input.key).ok().filter(|it| it.etag == *id);
+            current.or(self.0.lock().old_versions.get(id).cloned()).ok_or_else(|| s3_error!(NoSuchVersion))
+        };
         let object = request.input.version_id.as_ref().map_or_else(|| self.get(&request.input.key), old)?;
         object.check(&request.input.if_match)?;
         let size = object.body.len() as u64;
@@ -283,7 +288,8 @@ impl s3s::S3 for Bucket {
             body: bodies.concat().into(),
             etag: format!("{}-{}", input.upload_id, bodies.len()),
             metadata,
-            crc32c: None,
+            generation: fastrand::u64(1..1 << 50),
+            ..Stored::default()
         };
         let e_tag = self.put(input.key, object, &input.if_match, input.if_none_match.is_some())?;
         self.0.lock().uploads.remove(&input.upload_id);

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod disks;
+mod google;
 mod group;
 mod mount;
 mod network;

@@ -81,8 +81,11 @@ impl Mount {
 
     /// Not started yet. The defaults are variables, so that a flag overrides them.
     pub fn of(s3: &S3) -> Self {
-        let mount = Self::with_arguments(&format!("s3://{} mnt --endpoint-url {}", s3.bucket, s3.url));
+        let mount = Self::with_arguments(&format!("{}://{} mnt --endpoint-url {}", s3.scheme, s3.bucket, s3.url));
         mount
+            .variable("GOOGLE_BEARER_TOKEN", super::google::TOKEN)
+            .variable("AZURE_STORAGE_ACCOUNT_NAME", super::server::AZURE_ACCOUNT)
+            .variable("AZURE_STORAGE_ACCOUNT_KEY", super::server::AZURE_KEY)
             .variable("TIERFS_CACHE_DIR", "cache")
             .variable("TIERFS_METADATA_TTL", "1h")
             .variable("TIERFS_PREFETCH", "off")

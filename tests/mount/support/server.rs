@@ -1,4 +1,4 @@
-//! An S3 server on loopback that records every request and injects faults.
+//! A store on loopback that records every request and injects faults.
 
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
@@ -9,7 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential};
+use object_store::aws::{AmazonS3Builder, AwsAuthorizer, AwsCredential};
+use object_store::azure::{AzureAccessKey, AzureAuthorizer, AzureCredential, MicrosoftAzureBuilder};
 use object_store::client::{HttpClient, HttpConnector, ReqwestConnector};
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt};
@@ -19,9 +20,12 @@ use s3s::Body;
 use tokio::runtime::Runtime;
 
 use super::bucket::{self, Bucket, Contents, Stored};
+use super::google;
 
 pub const ACCESS_KEY: &str = "test-access";
 pub const SECRET_KEY: &str = "test-secret-key";
+pub const AZURE_ACCOUNT: &str = "devstoreaccount1";
+pub const AZURE_KEY: &str = "dGVzdC1zZWNyZXQta2V5";
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 static CLIENT: LazyLock<HttpClient> =
@@ -78,7 +82,9 @@ type Rule = Box<dyn FnMut(&Seen) -> Option<Fault> + Send>;
 
 enum Upstream {
     Embedded(Bucket),
-    Minio(String, AmazonS3),
+    Google(Bucket),
+    /// MinIO or Azurite: its URL, and a client for the test itself.
+    Server(String, Box<dyn ObjectStore>),
 }
 
 struct State {
@@ -90,6 +96,7 @@ struct State {
 pub struct S3 {
     pub url: String,
     pub bucket: String,
+    pub scheme: &'static str,
     state: Arc<State>,
 }
 
@@ -128,21 +135,26 @@ fn serve_on<F: Future<Output = Response<Body>> + Send + 'static>(
 fn describe(request: &Request<Bytes>) -> Seen {
     let query = request.uri().query().unwrap_or_default();
     let verb = match (request.method().clone(), query.contains("uploadId")) {
-        (Method::GET, _) if query.contains("list-type") => Verb::List,
+        (Method::GET, _) if query.contains("list-type") || query.contains("comp=list") => Verb::List,
+        _ if query.contains("comp=blocklist") => Verb::Complete,
+        _ if query.contains("comp=block") => Verb::Part,
+        _ if query.contains("comp=metadata") => Verb::Copy,
         (Method::GET, _) => Verb::Get,
         (Method::HEAD, _) => Verb::Head,
-        (Method::PUT, _) if request.headers().contains_key("x-amz-copy-source") => Verb::Copy,
+        (Method::PUT, _) if request.headers().keys().any(|name| name.as_str().ends_with("-copy-source")) => Verb::Copy,
         (Method::PUT, is_part) => [Verb::Put, Verb::Part][usize::from(is_part)],
         (Method::POST, has_id) => [Verb::Begin, Verb::Complete][usize::from(has_id)],
         (_, has_id) => [Verb::Delete, Verb::Abort][usize::from(has_id)],
     };
-    let key = percent_decode_str(request.uri().path().splitn(3, '/').nth(2).unwrap_or_default())
-        .decode_utf8_lossy()
-        .into_owned();
+    let key = percent_decode_str(
+        request.uri().path().trim_start_matches("/devstoreaccount1").splitn(3, '/').nth(2).unwrap_or_default(),
+    )
+    .decode_utf8_lossy()
+    .into_owned();
     Seen { verb, key, query: query.to_owned(), headers: request.headers().clone(), bytes: 0 }
 }
 
-fn error(status: u16, code: &str) -> Response<Body> {
+fn error<B: From<String>>(status: u16, code: &str) -> Response<B> {
     let body = format!("<Error><Code>{code}</Code><Message>injected</Message><Region>eu-north-1</Region></Error>");
     Response::builder().status(status).body(body.into()).unwrap()
 }
@@ -160,10 +172,22 @@ impl State {
                 let (head, body) = service.build().call(request.map(Body::from)).await.unwrap().into_parts();
                 Response::from_parts(head, BodyExt::collect(body).await.unwrap().to_bytes())
             }
-            Upstream::Minio(url, _) => {
+            Upstream::Google(bucket) => {
+                let key = describe(&request).key;
+                let current = || bucket.0.lock().objects.get(&key).cloned();
+                if let Err((status, code)) = google::admit(&mut request, current().as_ref()) {
+                    return error(status, code);
+                }
+                request.headers_mut().remove("authorization");
+                let service = s3s::service::S3ServiceBuilder::new(bucket.clone()).build();
+                let (mut head, body) = service.call(request.map(Body::from)).await.unwrap().into_parts();
+                head.headers = google::answer_headers(&head.headers, current().as_ref());
+                Response::from_parts(head, BodyExt::collect(body).await.unwrap().to_bytes())
+            }
+            Upstream::Server(url, _) => {
                 *request.uri_mut() = format!("{url}{}", request.uri()).parse().unwrap();
                 let Ok(response) = CLIENT.execute(request.map(Into::into)).await else {
-                    return error(502, "BadGateway").map(|_| Bytes::new());
+                    return error(502, "BadGateway");
                 };
                 let (head, body) = response.into_parts();
                 Response::from_parts(head, body.bytes().await.unwrap_or_default())
@@ -216,7 +240,7 @@ impl S3 {
     fn start(upstream: Upstream, bucket: String) -> Self {
         let state = Arc::new(State { upstream, seen: Mutex::default(), rule: Mutex::default() });
         let serving = state.clone();
-        Self { url: serve(move |request| serving.clone().answer(request)), bucket, state }
+        Self { url: serve(move |request| serving.clone().answer(request)), bucket, scheme: "s3", state }
     }
 
     /// For tests that need more control than MinIO gives, or keys that it refuses.
@@ -226,17 +250,46 @@ impl S3 {
         Self::start(Upstream::Embedded(bucket), bucket::NAME.into())
     }
 
+    /// Whichever store `scripts/test` has chosen.
     pub fn new() -> Self {
-        let Ok(url) = std::env::var("TIERFS_TEST_MINIO_URL") else { return Self::embedded() };
-        assert!(url.starts_with("http://127.0.0.1:"), "tests talk to loopback only");
-        let bucket = format!("test-{}", fastrand::u64(..));
+        let (bucket, chosen) =
+            (format!("test-{}", fastrand::u64(..)), std::env::var("TIERFS_TEST_STORE").unwrap_or_default());
+        match chosen.split_once(" http://127.0.0.1:").map(|(kind, port)| (kind, format!("http://127.0.0.1:{port}"))) {
+            Some(("minio", url)) => Self::minio(url, bucket),
+            Some(("azurite", url)) => Self::azurite(url, bucket),
+            _ if chosen == "google" => {
+                Self { scheme: "gs", ..Self::start(Upstream::Google(Bucket::default()), bucket::NAME.into()) }
+            }
+            _ if chosen.is_empty() => Self::embedded(),
+            _ => panic!("{chosen:?} is no store on loopback"),
+        }
+    }
+
+    fn azurite(url: String, container: String) -> Self {
+        let credential = AzureCredential::AccessKey(AzureAccessKey::try_new(AZURE_KEY).unwrap());
+        let mut create = Request::put(format!("{url}/{AZURE_ACCOUNT}/{container}?restype=container"))
+            .body(Bytes::new().into())
+            .unwrap();
+        AzureAuthorizer::new(&credential, AZURE_ACCOUNT).try_authorize(&mut create).unwrap();
+        assert!(RUNTIME.block_on(CLIENT.execute(create)).expect("Azurite is not running").status().is_success());
+        let client = MicrosoftAzureBuilder::new()
+            .with_endpoint(format!("{url}/{AZURE_ACCOUNT}"))
+            .with_allow_http(true)
+            .with_account(AZURE_ACCOUNT)
+            .with_access_key(AZURE_KEY)
+            .with_container_name(&container);
+        let store = Self::start(Upstream::Server(url, Box::new(client.build().unwrap())), container);
+        Self { url: format!("{}/{AZURE_ACCOUNT}", store.url), scheme: "az", ..store }
+    }
+
+    fn minio(url: String, bucket: String) -> Self {
         let credential = AwsCredential { key_id: ACCESS_KEY.into(), secret_key: SECRET_KEY.into(), token: None };
         let mut create = Request::put(format!("{url}/{bucket}")).body(Bytes::new().into()).unwrap();
         AwsAuthorizer::new(&credential, "s3", "us-east-1").try_authorize(&mut create, None).unwrap();
         assert!(RUNTIME.block_on(CLIENT.execute(create)).expect("MinIO is not running").status().is_success());
         let client = AmazonS3Builder::new().with_endpoint(&url).with_allow_http(true).with_bucket_name(&bucket);
         let client = client.with_access_key_id(ACCESS_KEY).with_secret_access_key(SECRET_KEY).build().unwrap();
-        Self::start(Upstream::Minio(url, client), bucket)
+        Self::start(Upstream::Server(url, Box::new(client)), bucket)
     }
 
     /// Also answers at the same URL inside a network namespace.
@@ -256,15 +309,19 @@ impl S3 {
     }
 
     pub fn contents(&self) -> parking_lot::MutexGuard<'_, Contents> {
-        let Upstream::Embedded(bucket) = &self.state.upstream else { panic!("this takes S3::embedded()") };
+        let (Upstream::Embedded(bucket) | Upstream::Google(bucket)) = &self.state.upstream else {
+            panic!("this takes S3::embedded()")
+        };
         bucket.0.lock()
     }
 
     pub fn put(&self, key: &str, body: impl Into<Bytes>) {
         let body = body.into();
         match &self.state.upstream {
-            Upstream::Embedded(_) => drop(self.contents().objects.insert(key.into(), Stored::new(body, None))),
-            Upstream::Minio(_, client) => {
+            Upstream::Embedded(_) | Upstream::Google(_) => {
+                drop(self.contents().objects.insert(key.into(), Stored::new(body, None)))
+            }
+            Upstream::Server(_, client) => {
                 drop(RUNTIME.block_on(client.put(&Path::parse(key).unwrap(), body.into())).unwrap())
             }
         }
@@ -272,8 +329,10 @@ impl S3 {
 
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         match &self.state.upstream {
-            Upstream::Embedded(_) => self.contents().objects.get(key).map(|object| object.body.to_vec()),
-            Upstream::Minio(_, client) => RUNTIME.block_on(async {
+            Upstream::Embedded(_) | Upstream::Google(_) => {
+                self.contents().objects.get(key).map(|object| object.body.to_vec())
+            }
+            Upstream::Server(_, client) => RUNTIME.block_on(async {
                 Some(client.get(&Path::parse(key).unwrap()).await.ok()?.bytes().await.ok()?.to_vec())
             }),
         }
@@ -281,16 +340,16 @@ impl S3 {
 
     pub fn delete(&self, key: &str) {
         match &self.state.upstream {
-            Upstream::Embedded(_) => drop(self.contents().objects.remove(key)),
-            Upstream::Minio(_, client) => RUNTIME.block_on(client.delete(&Path::parse(key).unwrap())).unwrap(),
+            Upstream::Embedded(_) | Upstream::Google(_) => drop(self.contents().objects.remove(key)),
+            Upstream::Server(_, client) => RUNTIME.block_on(client.delete(&Path::parse(key).unwrap())).unwrap(),
         }
     }
 
     /// From MinIO, a folder's marker comes without its slash.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = match &self.state.upstream {
-            Upstream::Embedded(_) => self.contents().objects.keys().cloned().collect(),
-            Upstream::Minio(_, client) => {
+            Upstream::Embedded(_) | Upstream::Google(_) => self.contents().objects.keys().cloned().collect(),
+            Upstream::Server(_, client) => {
                 RUNTIME.block_on(client.list(None).map_ok(|it| it.location.to_string()).try_collect()).unwrap()
             }
         };

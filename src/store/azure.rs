@@ -1,0 +1,145 @@
+//! Azure Blob Storage. Writes are our own, for checksums, folder markers, metadata and conditions on
+//! large blobs, and copies that are awaited: Azure may answer one long before it is done.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::Method;
+use object_store::azure::{AzureCredential, MicrosoftAzure};
+
+use super::backend::{Backend, ByteStream, Get, Part};
+use super::checksum::Checksum;
+use super::cloud::Cloud;
+use super::error::{Result, StoreError};
+use super::http::header;
+use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::rest::{Headers, Rest, Signer, condition, content_md5, version_in};
+
+const ASK_ABOUT_COPY_EVERY: Duration = Duration::from_millis(250);
+
+pub struct Azure {
+    pub cloud: Cloud<MicrosoftAzure>,
+    pub rest: Rest,
+}
+
+impl Azure {
+    fn headers_for(&self, target: &Target) -> Headers {
+        let tier = self.cloud.storage_class.clone().map(|tier| ("x-ms-access-tier".into(), tier));
+        self.rest.metadata_headers(&target.metadata).into_iter().chain(condition(&target.expect)).chain(tier).collect()
+    }
+
+    /// A shared access signature covers a copy's source only if its URL has it too.
+    async fn source_url(&self, key: &str) -> Result<String> {
+        let Signer::Azure { credentials, .. } = &self.rest.signer else { return Ok(self.rest.url(key, &[])) };
+        Ok(match &*credentials.get_credential().await? {
+            AzureCredential::SASToken(pairs) => self
+                .rest
+                .url(key, &pairs.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect::<Vec<_>>()),
+            _ => self.rest.url(key, &[]),
+        })
+    }
+}
+
+#[async_trait]
+impl Backend for Azure {
+    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
+        self.cloud.list(prefix, token, limit).await
+    }
+
+    async fn head(&self, key: &str) -> Result<Head> {
+        if key.ends_with('/') { self.rest.head_of_marker(key).await } else { self.cloud.head(key).await }
+    }
+
+    async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+        self.cloud.get(get).await
+    }
+
+    async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+        self.cloud.checksum(key, version).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.rest.delete(key).await
+    }
+
+    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+        let (mut headers, size) = (self.headers_for(target), body.len() as u64);
+        headers.extend([("x-ms-blob-type".into(), "BlockBlob".into()), content_md5(&body)]);
+        // With a hierarchical namespace, this makes it a directory.
+        headers.extend(target.key.ends_with('/').then(|| ("x-ms-meta-hdi_isfolder".into(), "true".into())));
+        Ok(version_in(&self.rest.send(Method::PUT, &target.key, &[], &headers, body).await?.0, size))
+    }
+
+    /// Blocks are simply staged under ids of our choosing.
+    async fn begin_upload(&self, _: &Target) -> Result<UploadId> {
+        Ok(UploadId(format!("{:024x}", fastrand::u64(..))))
+    }
+
+    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+        let id = BASE64_STANDARD.encode(format!("{}{:08x}", upload.0, part.index));
+        self.rest
+            .send(
+                Method::PUT,
+                key,
+                &[("comp", "block"), ("blockid", &id)],
+                &[content_md5(&part.body)],
+                part.body.clone(),
+            )
+            .await?;
+        Ok(PartTag(id))
+    }
+
+    async fn complete(&self, to: &Target, _: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+        let blocks: String = parts.iter().map(|id| format!("<Latest>{}</Latest>", id.0)).collect();
+        let body = format!("<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>{blocks}</BlockList>");
+        Ok(version_in(
+            &self
+                .rest
+                .send(Method::PUT, &to.key, &[("comp", "blocklist")], &self.headers_for(to), body.into())
+                .await?
+                .0,
+            size,
+        ))
+    }
+
+    /// There is no such call. Azure drops staged blocks after a week.
+    async fn abort(&self, _: &str, _: &UploadId) -> Result<()> {
+        Ok(())
+    }
+
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+        let (source, mut headers) = (self.rest.headers_of(from).await?, self.headers_for(target));
+        if version_in(&source, version.size) != *version {
+            return Err(StoreError::Changed);
+        }
+        self.rest.inherit(&mut headers, &source, &[]);
+        if from == target.key {
+            headers.retain(|(name, _)| name.starts_with(self.rest.metadata_prefix));
+            headers.push(("if-match".into(), version.quoted_etag()));
+            return Ok(version_in(
+                &self.rest.send(Method::PUT, from, &[("comp", "metadata")], &headers, Bytes::new()).await?.0,
+                version.size,
+            ));
+        }
+        headers.extend([
+            ("x-ms-copy-source".into(), self.source_url(from).await?),
+            ("x-ms-source-if-match".into(), version.quoted_etag()),
+        ]);
+        let mut answer = self.rest.send(Method::PUT, &target.key, &[], &headers, Bytes::new()).await?.0;
+        loop {
+            match header(&answer, "x-ms-copy-status") {
+                Some("success") => return Ok(version_in(&answer, version.size)),
+                Some("pending") => tokio::time::sleep(ASK_ABOUT_COPY_EVERY).await,
+                other => {
+                    return Err(StoreError::Unavailable(format!(
+                        "a copy ended as {}",
+                        other.unwrap_or("something else")
+                    )));
+                }
+            }
+            answer = self.rest.headers_of(&target.key).await?;
+        }
+    }
+}

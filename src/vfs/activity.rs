@@ -1,0 +1,104 @@
+//! What programs are doing on the mount: always timed, and recorded in detail while somebody watches.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use prometheus::Histogram;
+use serde::{Deserialize, Serialize};
+
+use super::recording::{Extent, Recorder, Recording};
+
+/// A recording ends if its command stops asking for it.
+const WATCHER_GONE_AFTER: Duration = Duration::from_secs(15);
+const MAX_WATCHERS: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Lookup,
+    Stat,
+    List,
+    Open,
+    Read,
+    Write,
+    Close,
+    Sync,
+    Change,
+}
+
+static LATENCIES: LazyLock<[Histogram; 9]> = LazyLock::new(|| {
+    ["lookup", "stat", "list", "open", "read", "write", "close", "sync", "change"]
+        .map(|name| crate::latency::OPERATIONS.with_label_values(&[name]))
+});
+
+#[derive(Default)]
+pub struct Activity {
+    watchers: Mutex<HashMap<u64, (Recorder, Instant)>>,
+    is_watched: AtomicBool,
+    sees_every_read: AtomicBool,
+    in_flight: AtomicU64,
+}
+
+/// A request, which is accounted for when this is dropped.
+pub struct Span {
+    activity: Arc<Activity>,
+    operation: Operation,
+    thread: u32,
+    started: Instant,
+    is_watched: bool,
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        let taken = self.started.elapsed();
+        LATENCIES[self.operation as usize].observe(taken.as_secs_f64());
+        if self.is_watched {
+            let in_flight = self.activity.in_flight.fetch_sub(1, Relaxed);
+            self.activity.note(|recorder| recorder.note_request(self.operation, self.thread, taken, in_flight));
+        }
+    }
+}
+
+impl Activity {
+    pub fn begin(self: &Arc<Self>, operation: Operation, thread: u32) -> Span {
+        let is_watched = self.is_watched.load(Relaxed);
+        if is_watched {
+            self.in_flight.fetch_add(1, Relaxed);
+        }
+        Span { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
+    }
+
+    pub(super) fn note(&self, note: impl Fn(&mut Recorder)) {
+        if self.is_watched.load(Relaxed) {
+            self.watchers.lock().values_mut().for_each(|(recorder, _)| note(recorder));
+        }
+    }
+
+    /// If so, files that are opened now get neither passthrough nor their pages from earlier opens.
+    pub fn sees_every_read(&self) -> bool {
+        self.sees_every_read.load(Relaxed)
+    }
+
+    pub fn drop_absent_watchers(&self) {
+        let mut watchers = self.watchers.lock();
+        watchers.retain(|_, (_, asked)| asked.elapsed() < WATCHER_GONE_AFTER);
+        self.is_watched.store(!watchers.is_empty(), Relaxed);
+        self.sees_every_read.store(watchers.values().any(|(recorder, _)| recorder.sees_every_read), Relaxed);
+    }
+
+    /// Starts a recording or keeps it going, and gives what `extent` asks for. `None` if there are too many.
+    pub fn watch(&self, id: u64, sees_every_read: bool, extent: Extent) -> Option<Recording> {
+        let mut watchers = self.watchers.lock();
+        let known = watchers.remove(&id).map(|(recorder, _)| recorder);
+        let mut recorder = known.or_else(|| (watchers.len() < MAX_WATCHERS).then(|| Recorder::new(sees_every_read)))?;
+        let taken =
+            (extent != Extent::Nothing).then(|| std::mem::replace(&mut recorder, Recorder::new(sees_every_read)));
+        watchers.extend((extent != Extent::AllAndStop).then(|| (id, (recorder, Instant::now()))));
+        drop(watchers);
+        self.drop_absent_watchers();
+        Some(taken.map(|recorder| recorder.finish(extent)).unwrap_or_default())
+    }
+}
