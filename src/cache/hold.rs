@@ -94,6 +94,13 @@ impl Hold {
         block_count(self.size()) - self.state().present_blocks()
     }
 
+    pub fn lacks_only(&self, blocks: &[BlockIndex]) -> bool {
+        let state = self.state();
+        state.present_blocks()
+            + blocks.iter().filter(|&&index| state.block(index) < BlockState::Unchecked).count() as u64
+            == block_count(self.size())
+    }
+
     pub fn is_cacheable(&self) -> bool {
         let cache = &self.claim.cache;
         self.size() <= MAX_CACHED_FILE_BYTES && !cache.rules.get(cache.rules.class_of(&self.address)).never_cache

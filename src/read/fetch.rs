@@ -30,6 +30,7 @@ pub struct Fetchable {
     pub(super) is_for_peer: bool,
     /// Why nothing more may be read from it.
     pub(super) fault: OnceLock<StoreError>,
+    pub(super) landing: watch::Sender<Vec<BlockIndex>>,
 }
 
 impl Fetchable {
@@ -45,6 +46,7 @@ impl Fetchable {
             abandoned: false.into(),
             is_for_peer,
             fault: OnceLock::new(),
+            landing: watch::Sender::default(),
         })
     }
 

@@ -27,6 +27,34 @@ fn land(file: &Fetchable, flights: &mut VecDeque<Flight>, block: Block, admissio
     }
 }
 
+/// A block that has been downloaded, and is not on the disk yet.
+struct Landing<'a> {
+    file: &'a Fetchable,
+    index: BlockIndex,
+    is_last: bool,
+}
+
+impl<'a> Landing<'a> {
+    fn begin(file: &'a Fetchable, index: BlockIndex) -> Self {
+        let mut is_last = false;
+        file.landing.send_modify(|landing| {
+            landing.push(index);
+            is_last = !file.hold.has(index) && file.hold.lacks_only(landing);
+        });
+        Self { file, index, is_last }
+    }
+
+    async fn others_have_landed(&self) {
+        let _ = self.file.landing.subscribe().wait_for(|landing| landing.first() == Some(&self.index)).await;
+    }
+}
+
+impl Drop for Landing<'_> {
+    fn drop(&mut self) {
+        self.file.landing.send_modify(|landing| landing.retain(|&other| other != self.index));
+    }
+}
+
 fn mismatch(name: &str) -> StoreError {
     StoreError::Rejected(format!("its bytes do not match the store's own {name} checksum (see --store-checksums)"))
 }
@@ -66,13 +94,15 @@ impl Reader {
                     for index in blocks.clone().map(BlockIndex) {
                         let block = Block::from_store(index, download.read(index.len_in(size)).await?);
                         // Held back, so that reading all of a bad object cannot succeed.
-                        is_checked = file.hold.missing_blocks() == 1 && !file.hold.has(index);
+                        let landing = Landing::begin(file, index);
+                        is_checked = landing.is_last;
                         if is_checked {
+                            landing.others_have_landed().await;
                             self.check_whole_object(file, Some(&block)).await?;
                         }
                         land(file, flights, block, admission);
                     }
-                    // The last two blocks may have landed at once.
+                    // A job and a reader may have landed the last two blocks at once.
                     if !is_checked && file.hold.missing_blocks() == 0 {
                         self.check_whole_object(file, None).await?;
                     }

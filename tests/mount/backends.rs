@@ -1,4 +1,4 @@
-//! Stores other than S3: a real folder, and mocks of the parts of GCS and Azure that reading uses.
+//! Stores other than S3: a real folder, and what the emulators of GCS and Azure do not show.
 
 use std::fs;
 
@@ -94,4 +94,60 @@ fn azure_is_listed_and_read() {
         .started();
     assert_eq!(names(mount.path("")), ["a b", "folder"]);
     assert_eq!(mount.read("a b"), b"hello");
+}
+
+#[test]
+fn a_rename_on_azure_deletes_the_source_only_once_the_copy_has_ended() {
+    let calls = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
+    let seen = calls.clone();
+    let url = serve(move |request| {
+        let call = format!("{} {}", request.method(), request.uri().path());
+        let copy_status = if seen.lock().iter().filter(|it| **it == call).count() < 2 { "pending" } else { "success" };
+        seen.lock().push(call);
+        let has_file = !request.uri().query().unwrap_or_default().contains("prefix=to");
+        let file = if has_file {
+            "<Blob><Name>from</Name><Properties><Etag>1</Etag><Content-Length>0</Content-Length></Properties></Blob>"
+        } else {
+            ""
+        };
+        let body = format!("<EnumerationResults><Blobs>{file}</Blobs></EnumerationResults>");
+        std::future::ready(
+            http::Response::builder()
+                .header("etag", "1")
+                .header("x-ms-copy-status", copy_status)
+                .body(body.into())
+                .unwrap(),
+        )
+    });
+    let mount = Mount::with_arguments(&format!("az://data mnt --endpoint-url {url}")).started();
+    fs::rename(mount.path("from"), mount.path("to")).unwrap();
+    mount.sync();
+    calls.lock().retain(|call| !call.starts_with("GET"));
+    assert_eq!(
+        calls.lock()[1..],
+        ["PUT /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/to", "DELETE /data/from"]
+    );
+}
+
+#[test]
+fn on_any_store_a_large_upload_keeps_its_mode_and_never_overwrites_a_rival() {
+    let (s3, large) = (S3::new(), bytes(1, 9 * MIB));
+    let mount = Mount::new(&s3, "");
+    mount.write("kept", &large);
+    mount
+        .shell("chmod 640 mnt/kept; $TIERFS sync mnt; mv mnt/kept mnt/moved; chown 7 mnt/moved; mkdir mnt/empty")
+        .succeeds();
+    mount.sync();
+    assert_eq!(
+        Mount::new(&s3, "--attributes object").shell("cd mnt; stat -c '%a %u' moved; ls").succeeds().out,
+        "640 7\nempty\nmoved\n"
+    );
+    for (name, content) in [("small", &large[..9]), ("large", &large[..])] {
+        let mut file = fs::File::create(mount.path(name)).unwrap();
+        s3.put(name, "the rival's");
+        std::io::Write::write_all(&mut file, content).unwrap();
+        drop(file);
+        mount.run(&format!("sync mnt/{name}")).exits(1, &["in conflict"]);
+        s3.assert_has(name, "the rival's");
+    }
 }

@@ -28,6 +28,7 @@ mod libraries;
 mod lifecycle;
 mod listing;
 mod model;
+mod operating;
 mod reading;
 mod support;
 mod uploading;

@@ -361,7 +361,10 @@ fn a_large_rename_is_copied_in_parts_inside_the_store() {
     let mount = Mount::new(&s3, "");
     fs::rename(mount.path("from"), mount.path("to")).unwrap();
     mount.sync();
-    assert_eq!((s3.keys(), s3.count(Verb::Copy), s3.count(Verb::Get)), (vec!["to".to_owned()], 2, 0));
+    assert_eq!(
+        (s3.keys(), s3.count(Verb::Copy), s3.count(Verb::Get)),
+        (vec!["to".to_owned()], if s3.scheme == "s3" { 2 } else { 1 }, 0)
+    );
     s3.assert_has("to", data);
 }
 
@@ -369,13 +372,17 @@ fn a_large_rename_is_copied_in_parts_inside_the_store() {
 fn scratch_files_never_upload_until_they_are_renamed() {
     let s3 = S3::new();
     s3.put("old.lock", "stored");
+    s3.put("work/there", "");
     let mut mount = Mount::new(&s3, "--scratch *.lock --scratch work/tmp");
     mount.write("work/tmp/deep/file", "scratch");
     read_write(&mount, "work/a.lock").sync_all().unwrap();
     mount.shell("chmod 600 mnt/old.lock; mv mnt/old.lock mnt/work/old").succeeds();
     mount.remount();
-    assert_eq!((s3.keys(), mount.read("work/tmp/deep/file")), (vec!["work/old".to_owned()], b"scratch".to_vec()));
+    assert_eq!(
+        (s3.keys(), mount.read("work/tmp/deep/file")),
+        (vec!["work/old".to_owned(), "work/there".into()], b"scratch".to_vec())
+    );
     fs::rename(mount.path("work/tmp/deep/file"), mount.path("work/kept")).unwrap();
     mount.sync();
-    assert_eq!(s3.keys(), ["work/kept", "work/old"]);
+    assert_eq!(s3.keys(), ["work/kept", "work/old", "work/there"]);
 }

@@ -76,16 +76,20 @@ impl Mount {
             wants_passthrough: false,
             daemon: None,
         };
-        mount.flags(arguments).variable("AWS_ACCESS_KEY_ID", ACCESS_KEY).variable("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+        // With no credentials, each cloud's client would look for a metadata server.
+        mount
+            .flags(arguments)
+            .variable("GOOGLE_BEARER_TOKEN", super::google::TOKEN)
+            .variable("AZURE_STORAGE_ACCOUNT_NAME", super::server::AZURE_ACCOUNT)
+            .variable("AZURE_STORAGE_ACCOUNT_KEY", super::server::AZURE_KEY)
+            .variable("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+            .variable("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
     }
 
     /// Not started yet. The defaults are variables, so that a flag overrides them.
     pub fn of(s3: &S3) -> Self {
         let mount = Self::with_arguments(&format!("{}://{} mnt --endpoint-url {}", s3.scheme, s3.bucket, s3.url));
         mount
-            .variable("GOOGLE_BEARER_TOKEN", super::google::TOKEN)
-            .variable("AZURE_STORAGE_ACCOUNT_NAME", super::server::AZURE_ACCOUNT)
-            .variable("AZURE_STORAGE_ACCOUNT_KEY", super::server::AZURE_KEY)
             .variable("TIERFS_CACHE_DIR", "cache")
             .variable("TIERFS_METADATA_TTL", "1h")
             .variable("TIERFS_PREFETCH", "off")

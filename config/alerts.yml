@@ -1,0 +1,57 @@
+# Prometheus alert rules for `tierfs mount --metrics`. List this file under `rule_files`.
+groups:
+  - name: tierfs
+    rules:
+      - alert: TierfsReadersStarved
+        expr: rate(tierfs_reader_wait_duration_seconds_sum[5m]) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Readers on {{ $labels.instance }} keep waiting for data"
+          description: "Run `tierfs profile` there. Warm the dataset, or give it more cache."
+
+      - alert: TierfsStoreUnreachable
+        expr: tierfs_store_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.source }}"
+          description: "Cached files are still served. Run `tierfs doctor` on the mount."
+
+      - alert: TierfsUploadsStuck
+        expr: tierfs_drain_stuck_files > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has uploads that cannot go ({{ $labels.state }})"
+          description: "Their only copy is on that node. See `tierfs uploads`."
+
+      - alert: TierfsDrainBehind
+        expr: tierfs_drain_oldest_age_seconds > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A write on {{ $labels.instance }} has waited half an hour for the store"
+          description: "Checkpoints come faster than the store takes them."
+
+      - alert: TierfsDamageFound
+        expr: increase(tierfs_damage_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} found damaged data ({{ $labels.found }})"
+          description: "See its log, and run `tierfs verify --repair`."
+
+      - alert: TierfsDiskFailed
+        expr: tierfs_cache_failed_disks > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has dropped a cache disk"
+          description: "Replace the disk and mount again."
+
+      - alert: TierfsPeerDown
+        expr: tierfs_peers{state!="up"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has peers that are {{ $labels.state }}"
+          description: "A lost writer holds back markers and deletes. See `tierfs status --group`."

@@ -1,0 +1,16 @@
+# For `promtool test rules`: the alerts fire on trouble, and only on trouble.
+rule_files: [../config/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'tierfs_reader_wait_duration_seconds_sum{instance="starved"}', values: 0+120x30}
+      - {series: 'tierfs_reader_wait_duration_seconds_sum{instance="fed"}', values: 0+6x30}
+      - {series: 'tierfs_drain_stuck_files{instance="stuck", state="conflict"}', values: 1x30}
+      - {series: 'tierfs_drain_stuck_files{instance="blip", state="failing"}', values: 0x25 1x4}
+      - {series: 'tierfs_peers{instance="fed", state="up"}', values: 3x30}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="TierfsReadersStarved", instance="starved"}', value: 1}
+          - {labels: '{alertname="TierfsUploadsStuck", instance="stuck"}', value: 1}
