@@ -27,3 +27,6 @@ mod vfs;
 mod write;
 
 pub use cli::run;
+
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;

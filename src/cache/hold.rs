@@ -19,6 +19,8 @@ use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
 use crate::catalog::Batch;
 use crate::store::ObjectVersion;
 
+const BULK_FILE_BYTES: u64 = 64 << 20;
+
 /// Keeps a file, or the place for one, from being evicted.
 pub struct Claim {
     pub(super) cache: Arc<Cache>,
@@ -298,10 +300,14 @@ impl Hold {
         if self.state().location != Some(location) {
             return None;
         }
-        let written = write_block(&file, block).or_else(|error| match error.raw_os_error() {
-            Some(libc::EBADF) => write_block(&cache.disk(disk).open_despite_mode(location.id)?, block),
-            _ => Err(error),
-        });
+        // A warm-up is usually far larger than memory, and would only push out pages that are in use.
+        let is_bulk = matches!(admission, Admission::Required | Admission::Share) && self.size() >= BULK_FILE_BYTES;
+        let written = (if is_bulk { write_uncached(&file, block) } else { write_block(&file, block) }).or_else(
+            |error| match error.raw_os_error() {
+                Some(libc::EBADF) => write_block(&cache.disk(disk).open_despite_mode(location.id)?, block),
+                _ => Err(error),
+            },
+        );
         cache.note_write(disk, written)?;
         let mut batch = Batch::default();
         batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
@@ -334,4 +340,16 @@ impl Hold {
 fn write_block(file: &File, block: &Block) -> io::Result<()> {
     fail::fail_point!("cache-write", |_| Err(io::Error::from_raw_os_error(libc::EIO)));
     file.write_all_at(block.bytes(), block.index().start())
+}
+
+/// Linux drops such pages once they are on the disk. Before 6.14, and on some filesystems, it refuses.
+fn write_uncached(file: &File, block: &Block) -> io::Result<()> {
+    const RWF_DONTCACHE: u32 = 0x80;
+    let (bytes, flags) =
+        ([io::IoSlice::new(block.bytes())], rustix::io::ReadWriteFlags::from_bits_retain(RWF_DONTCACHE));
+    if rustix::io::pwritev2(file, &bytes, block.index().start(), flags) == Ok(block.bytes().len()) {
+        Ok(())
+    } else {
+        write_block(file, block)
+    }
 }

@@ -219,7 +219,10 @@ impl Options {
         let data_dirs: Vec<PathBuf> = disks.iter().map(|disk| disk.0.clone()).chain([staging_dir.clone()]).collect();
         check_apart(&mountpoint, &data_dirs, &sources)?;
         let verify = self.verify.unwrap_or(Verify::First);
+        let (skips_opens, read_only) = (self.no_open == Some(true), sources.iter().all(|source| source.read_only));
+        check(read_only || !skips_opens, || "--no-open needs --read-only".into())?;
         let passthrough = match (self.passthrough, verify) {
+            _ if skips_opens => Err("--no-open".into()),
             (Some(Passthrough::Off), _) => Err("--passthrough off".into()),
             (_, Verify::Always) => Err("--verify always checks every read".into()),
             _ => Ok(()),
@@ -274,7 +277,8 @@ impl Options {
             job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
             mount: (role == Role::Mount).then(|| MountSettings {
                 cache_dir: disks[0].0.clone(),
-                read_only: sources.iter().all(|source| source.read_only),
+                read_only,
+                skips_opens,
                 allow_other: self.allow_other.unwrap_or(false),
                 mountpoint,
                 data_dirs,

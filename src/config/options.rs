@@ -143,6 +143,9 @@ pub struct Options {
     /// Refuse all writes
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
     pub read_only: Option<bool>,
+    /// With --read-only: no request for each open. Faster for small files that fit in memory; turns passthrough off
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
+    pub no_open: Option<bool>,
     /// Let other users in, as far as the modes allow
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
     pub allow_other: Option<bool>,
@@ -339,7 +342,7 @@ impl Options {
             attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
             group_secret_file peers etcd group listen advertise replicas consumer peer_timeout peer_grace etcd_user
             etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file store_checksums sse sse_kms_key_id
-            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets metrics
+            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets metrics no_open
         }
     }
 }

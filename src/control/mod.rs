@@ -42,7 +42,7 @@ fn line_of(body: impl serde::Serialize) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Answer<T> {
+pub fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Answer<T> {
     let envelope: Envelope<serde_json::Value> =
         serde_json::from_slice(line).map_err(|error| format!("a malformed message: {error}"))?;
     if envelope.version > VERSION {

@@ -140,6 +140,7 @@ impl Daemon {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
             self.jobs.drop_abandoned_shares();
             self.vfs.activity.drop_absent_watchers();
+            self.vfs.close_idle_handles();
             if saved_at.elapsed() > SAVE_USE_EVERY {
                 saved_at = Instant::now();
                 self.datasets.save();

@@ -31,6 +31,7 @@ pub struct MountSettings {
     pub data_dirs: Vec<PathBuf>,
     pub read_only: bool,
     pub allow_other: bool,
+    pub skips_opens: bool,
     /// An error says why it is not wanted.
     pub passthrough: Result<(), String>,
 }
@@ -114,6 +115,7 @@ pub fn mount(
         vfs: vfs.clone(),
         runtime,
         stack_depth,
+        skips_opens: settings.skips_opens,
         kernel_has_passthrough: kernel_has_passthrough.clone(),
     };
     let session = Session::new(operations, &settings.mountpoint, &config)
@@ -133,8 +135,9 @@ pub fn mount(
         for expired in expirations {
             let (parent, name) = match expired {
                 Expired::Name { parent, name } => (parent, name),
-                Expired::Pages(inode) => {
-                    let _ = notifier.inval_inode(INodeNo(inode.0), 0, 0);
+                Expired::Pages(inode, bytes) => {
+                    let _ =
+                        notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);
                     continue;
                 }
                 Expired::Barrier(passed) => {

@@ -44,6 +44,7 @@ pub struct Operations {
     pub runtime: tokio::runtime::Handle,
     /// `None` if passthrough is not wanted.
     pub stack_depth: Option<u32>,
+    pub skips_opens: bool,
     pub kernel_has_passthrough: Arc<AtomicBool>,
 }
 
@@ -126,6 +127,7 @@ impl Filesystem for Operations {
 // Without it, the kernel asks for an extended attribute before every write.
 | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
+        self.skips_opens &= config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT);
         let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
         let _ = config.set_max_write(MAX_REQUEST_BYTES);
         if let Some(depth) = self.stack_depth {
@@ -273,6 +275,10 @@ impl Filesystem for Operations {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        if self.skips_opens {
+            // The kernel takes this as success, and never asks again.
+            return reply.error(Errno::ENOSYS);
+        }
         let (mode, thread, is_root) = (OpenMode(flags.0), request.pid(), request.uid() == Some(0));
         let open = |vfs: Arc<Vfs>| async move {
             // At the open, because passthrough writes are never seen.
@@ -349,7 +355,7 @@ impl Filesystem for Operations {
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -357,8 +363,15 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let (range, thread, is_unopened) =
+            (offset..offset.saturating_add(size.into()), request.pid(), self.skips_opens);
         self.serve(self.begin(Operation::Read, request), |vfs| async move {
-            match vfs.read(HandleId(handle.0), offset..offset.saturating_add(size.into())).await {
+            let read = if is_unopened {
+                vfs.read_unopened(InodeId(ino.0), range, thread).await
+            } else {
+                vfs.read(HandleId(handle.0), range).await
+            };
+            match read {
                 Ok(pieces) => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
                 Err(error) => reply.error(error.into()),
             }
@@ -408,6 +421,9 @@ impl Filesystem for Operations {
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        if self.skips_opens {
+            return reply.error(Errno::ENOSYS);
+        }
         let thread = request.pid();
         self.serve(self.begin(Operation::Close, request), |vfs| async move {
             replies::done(reply, vfs.flush(HandleId(handle.0), thread).await)

@@ -262,3 +262,13 @@ impl Jobs {
         self.wait(id, Duration::from_secs(60)).await
     }
 }
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz_list(bytes: &[u8]) {
+    for (_, line) in list::Lines::new(bytes).flatten() {
+        let paths = list::readings(&line).into_iter().filter_map(|text| {
+            list::path_in_mount(text, "base", &[("/mnt".into(), String::new()), ("s3://b".into(), "b".into())])
+        });
+        paths.for_each(|path| assert!(!path.starts_with('/') && path.split('/').all(|name| name != "..")));
+    }
+}

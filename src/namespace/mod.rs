@@ -13,6 +13,7 @@ mod records;
 mod sharing;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
@@ -58,8 +59,8 @@ pub struct NamespaceSettings {
 pub enum Expired {
     /// A name that it should look up again.
     Name { parent: InodeId, name: String },
-    /// A file whose pages may hold damaged bytes.
-    Pages(InodeId),
+    /// Bytes of a file that it should not keep. An empty range means all.
+    Pages(InodeId, Range<u64>),
     /// Dropped once all that came before has been passed on.
     Barrier(tokio::sync::oneshot::Sender<()>),
 }
@@ -304,8 +305,12 @@ impl Namespace {
 
     pub fn drop_pages(&self, address: &str) {
         for named in self.places_at(address).iter().filter_map(|place| self.peek(place)) {
-            let _ = self.expirations.send(Expired::Pages(named.entry.inode));
+            self.drop_range(named.entry.inode, 0..0);
         }
+    }
+
+    pub fn drop_range(&self, inode: InodeId, bytes: Range<u64>) {
+        let _ = self.expirations.send(Expired::Pages(inode, bytes));
     }
 
     /// How long the kernel may trust an absence that holds until `expires`. In a group a peer may
@@ -415,5 +420,13 @@ impl Namespace {
             answer = asking => Some(answer),
             () = gave_up => None,
         }
+    }
+}
+
+/// Lookup and listing must agree on every name.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz_keys(items: Vec<crate::store::Listed>) {
+    for found in names::Merger::default().feed("", &items, true).unwrap_or_default() {
+        assert_eq!(names::pick("", &found.name, &items), Some(found));
     }
 }

@@ -75,6 +75,13 @@ impl DatasetDigest {
 #[derive(Default)]
 struct Chain([u8; 32]);
 
+/// Gives each line its check, which a fuzzer could not guess.
+#[cfg(any(test, fuzzing))]
+pub fn with_checks(text: &str) -> String {
+    let mut chain = Chain::default();
+    text.lines().map(|line| format!("{line}\t{}\n", chain.next(line))).collect()
+}
+
 impl Chain {
     fn next(&mut self, line: &str) -> String {
         self.0 = blake3::keyed_hash(&self.0, line.as_bytes()).into();

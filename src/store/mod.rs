@@ -303,3 +303,8 @@ impl Store {
         found(self.change(WRITE_ALLOWANCE, || self.backend.delete(&key)).await).map(drop)
     }
 }
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz_page(bytes: &[u8]) -> Option<Vec<Listed>> {
+    Some(listing::parse_s3(bytes).or_else(|_| listing::parse_azure(bytes)).ok()?.items)
+}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::handles::HandleId;
 use super::open::OpenMode;
+use super::route::no_passthrough;
 use super::{Found, Result, Stat, Vfs};
 use crate::cache::Admission;
 use crate::namespace::{InodeId, Kind, Node};
@@ -123,7 +124,6 @@ impl Vfs {
                     Some(handle) => handle,
                     None => {
                         let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
-                        let no_passthrough = |_: &std::fs::File| Err(std::io::ErrorKind::Unsupported.into());
                         Arc::new(self.open_for_writing(self.new_handle(node.clone()), mode, &no_passthrough).await?.0)
                     }
                 };

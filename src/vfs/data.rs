@@ -18,22 +18,43 @@ use crate::read::{Errand, Priority};
 use crate::store::MAX_OBJECT_BYTES;
 
 const MAX_LINK_BYTES: u64 = 4096;
+const PAGES_KEPT_BEHIND_BYTES: u64 = 16 << 20;
 
 impl Vfs {
     /// Less than `range` comes back only at the end of the file.
     pub async fn read(&self, handle: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
         fail::fail_point!("read");
-        let handle = self.files.get(handle)?;
+        self.read_through(&*self.files.get(handle)?, range).await
+    }
+
+    pub(super) async fn read_through(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {
         // The kernel's read-ahead comes a little out of order.
         let is_sequential =
             handle.read_to.swap(range.end, Relaxed).abs_diff(range.start) <= 2 * (range.end - range.start);
-        let pieces = self.read_from(&handle, range).await?;
+        let pieces = self.read_from(handle, range.clone()).await?;
+        self.drop_pages_behind(handle, &range, is_sequential);
         self.activity.note(|recorder| {
             let (bytes, totals) = (pieces.iter().map(|piece| piece.len() as u64).sum::<u64>(), &mut recorder.totals);
             *if is_sequential { &mut totals.sequential_read_bytes } else { &mut totals.random_read_bytes } += bytes;
             recorder.note_file(&handle.inode.node, |file| file.read_bytes += bytes);
         });
         Ok(pieces)
+    }
+
+    /// A long stream would leave its bytes in the page cache twice, though the next open, on
+    /// passthrough, uses only the cache file's pages. Fresh pages are also the dearest part of a cold read.
+    fn drop_pages_behind(&self, handle: &Handle, read: &Range<u64>, is_sequential: bool) {
+        if !is_sequential {
+            return handle.dropped_to.store(read.start, Relaxed);
+        }
+        let (from, to) = (handle.dropped_to.load(Relaxed), read.start.saturating_sub(PAGES_KEPT_BEHIND_BYTES));
+        if to >= from + PAGES_KEPT_BEHIND_BYTES && self.has_passthrough() && handle.writing.is_none() {
+            handle.dropped_to.store(to, Relaxed);
+            let source = handle.inode.state.lock().source.clone();
+            if source.is_some_and(|source| source.file.hold.has(BlockIndex::containing(from))) {
+                self.namespace.drop_range(handle.inode.node.id, from..to);
+            }
+        }
     }
 
     async fn read_from(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {

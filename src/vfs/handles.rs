@@ -72,8 +72,9 @@ pub struct Handle {
     vfs: Arc<Vfs>,
     pub inode: Arc<OpenInode>,
     pub pattern: Pattern,
-    /// Where the latest read that was recorded ended.
+    /// Where the latest read ended, and how far the pages behind it have been dropped.
     pub read_to: AtomicU64,
+    pub dropped_to: AtomicU64,
     pub writing: Option<WriteHandle>,
     /// The id of the thread that opened it.
     pub opener: u32,
@@ -105,6 +106,7 @@ impl Vfs {
             inode: inode.clone(),
             pattern: Pattern::default(),
             read_to: 0.into(),
+            dropped_to: 0.into(),
             writing: None,
             opener: 0,
             is_passthrough: false,

@@ -10,6 +10,7 @@ mod open;
 mod recording;
 mod route;
 mod stat;
+mod unopened;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -63,6 +64,7 @@ pub struct Vfs {
     files: HandleTable<Handle>,
     folders: HandleTable<folders::FolderHandle>,
     open_inodes: OpenInodes,
+    unopened: unopened::Unopened,
     /// Set once the kernel has been asked. An error says why there is no passthrough.
     pub passthrough: OnceLock<std::result::Result<(), String>>,
     pub stats: VfsStats,
@@ -78,7 +80,7 @@ impl Vfs {
         ledger: Arc<Ledger>,
         datasets: Arc<Datasets>,
     ) -> Arc<Self> {
-        let (files, folders, open_inodes, passthrough, stats, activity) = Default::default();
+        let (files, folders, open_inodes, unopened, passthrough, stats, activity) = Default::default();
         Arc::new(Self {
             root_access,
             ledger,
@@ -89,6 +91,7 @@ impl Vfs {
             files,
             folders,
             open_inodes,
+            unopened,
             passthrough,
             stats,
             activity,

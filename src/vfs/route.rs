@@ -21,6 +21,10 @@ static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
 pub trait Register: Fn(&File) -> io::Result<Box<dyn Any + Send + Sync>> + Send + Sync {}
 impl<F: Fn(&File) -> io::Result<Box<dyn Any + Send + Sync>> + Send + Sync> Register for F {}
 
+pub fn no_passthrough(_: &File) -> io::Result<Box<dyn Any + Send + Sync>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 pub struct Registration {
     pub id: Box<dyn Any + Send + Sync>,
     file: (u64, u64),

@@ -29,6 +29,8 @@ pub use change::Standing;
 pub use error::WriteError;
 pub use files::WriteHandle;
 pub use journal::Journal;
+#[cfg(any(test, fuzzing))]
+pub use journal::Record;
 use queue::Queue;
 pub use rename::Rename;
 pub use resolve::{Action, Pending};

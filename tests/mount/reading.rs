@@ -272,3 +272,20 @@ fn a_panic_costs_one_request() {
     assert_eq!(errno(fs::read(mount.path("file"))), libc::EIO);
     eventually("the panics run out", || fs::read(mount.path("file")).is_ok_and(|read| read == b"fine"));
 }
+
+#[test]
+fn with_no_open_the_daemon_hears_only_of_pages_that_the_kernel_lacks() {
+    let (s3, large) = (S3::new(), bytes(1, 40 * MIB));
+    let dataset = Dataset::put(&s3, "train", 30, 3 * KIB);
+    s3.put("large", large.clone());
+    Mount::of(&s3).flags("--no-open").try_mount().exits(2, &["--read-only"]);
+    let mount = Mount::new(&s3, "--no-open --read-only");
+    (0..3).for_each(|seed| dataset.epoch(&mount, seed));
+    assert!(mount.counter("daemon_opens") < 2 * dataset.files);
+    assert_same(&mount.read("large"), &large);
+    assert_eq!(s3.take_fetched_bytes(), dataset.total_bytes() + large.len());
+    s3.put("large", "replaced");
+    mount.run("refresh mnt").succeeds();
+    assert_eq!(mount.read("large"), b"replaced");
+    eventually("the old version is let go", || mount.counter("files_in_cache") == dataset.files + 1);
+}
