@@ -53,7 +53,7 @@ fn training(result: &TrainingResult) -> String {
     for ((name, phase), colour) in result.phases().into_iter().zip(COLOURS) {
         let (asked, at_least) = (&phase.asked, if phase.may_feed_more { "at least " } else { "" });
         page += &format!(
-            "<tr><td>{name}<td>{}<td>{:.1}%<td>{}<td>{} waited {:.2} s<td>{at_least}{}",
+            "<tr><td>{name}<td>{}<td>{:.1}%<td>{}<td>#{} waited {:.2} s<td>{at_least}{}",
             asked.accelerators,
             asked.utilisation * 100.0,
             rate(asked.bytes_per_second),

@@ -135,6 +135,10 @@ impl BenchArgs {
 
     fn check(&self) -> anyhow::Result<()> {
         ensure!((0.001..=1.0).contains(&self.scale), UsageError("--scale must be from 0.001 to 1".into()));
+        let has_limit = [self.max_close, self.max_durable, self.max_restore].iter().any(Option::is_some);
+        let is_measured = (!has_limit || self.workload.contains(&Workload::Checkpoint))
+            && (self.target.is_empty() || self.workload != [Workload::Checkpoint]);
+        ensure!(is_measured, UsageError("a target is for a workload that --workload leaves out".into()));
         ensure!(self.trial_time.0.as_secs() <= 86_400, UsageError("--trial-time is a day at most".into()));
         for (workload, shape) in
             self.workload.iter().filter_map(|workload| Some((workload, workload.shape(self.scale)?)))
@@ -256,9 +260,9 @@ fn lines(results: &Results) -> Vec<String> {
                 word(result.workload),
                 name.into(),
                 it.accelerators.to_string(),
-                format!("{:.1}% of {:.0}%", it.utilisation * 100.0, result.shape.needed_utilisation * 100.0),
+                format!("{:.1}% (needs {:.0}%)", it.utilisation * 100.0, result.shape.needed_utilisation * 100.0),
                 rate(it.bytes_per_second),
-                format!("{} waited {:.2} s", it.slowest_worker, it.slowest_worker_wait_seconds),
+                format!("#{} waited {:.2} s", it.slowest_worker, it.slowest_worker_wait_seconds),
                 format!("{}{}", phase.most_accelerators, if phase.may_feed_more { " or more" } else { "" }),
             ]
         })
@@ -293,7 +297,12 @@ pub fn bench(mut args: BenchArgs, output: Output) -> Outcome {
     let has_folder = |path: &&PathBuf| {
         !path.is_dir() && path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir())
     };
-    args.html.iter().try_for_each(|path| Some(path).filter(has_folder).map(drop).with_context(|| unwritable(path)))?;
+    args.html.iter().try_for_each(|path| {
+        Some(path)
+            .filter(has_folder)
+            .map(drop)
+            .with_context(|| format!("{}: name a file in an existing folder", unwritable(path)))
+    })?;
     jobs::catch_interrupt();
     let root = tempfile::Builder::new()
         .prefix("tierfs-bench-")

@@ -219,6 +219,7 @@ fn connect_and_ping(source: SourceSettings) -> anyhow::Result<Ping> {
 fn of_mount(target: &Target) -> anyhow::Result<Vec<Finding>> {
     let status: Status = target.ask(&Request::Status { path: String::new(), scan_millis: None })?;
     let mut findings = vec![finding("fuse", format!("{} is served", status.mountpoint), None), passthrough(&status)];
+    findings.retain(|_| !target.is_cache_folder());
     findings.extend(limits(None, false));
     let dropped = |dir: &String| {
         finding(
@@ -250,6 +251,25 @@ fn of_settings(MountArgs { config, options }: MountArgs) -> anyhow::Result<Vec<F
     findings
         .extend(limits(Some(settings.memory.total), settings.mount.as_ref().is_some_and(|mount| mount.allow_other)));
     findings.extend(settings.disks.iter().map(|(dir, ..)| disk(dir)));
+    let is_taken = |dir: &&PathBuf| File::open(dir).is_ok_and(|folder| folder.try_lock().is_err());
+    let taken = |dir: &PathBuf| {
+        finding(
+            "cache disk",
+            format!("{} is in use by another tierfs", dir.display()),
+            Some((Verdict::Failed, "choose another --cache-dir; to check that mount, name its path")),
+        )
+    };
+    findings.extend(settings.disks.iter().map(|(dir, ..)| dir).filter(is_taken).map(taken));
+    for address in settings.metrics.into_iter().chain(settings.group.as_ref().map(|group| group.listen)) {
+        findings.push(match std::net::TcpListener::bind(address) {
+            Ok(_) => finding("port", format!("{address} is free"), None),
+            Err(error) => finding(
+                "port",
+                format!("{address}: {error}"),
+                Some((Verdict::Failed, "choose another with --listen or --metrics")),
+            ),
+        });
+    }
     for source in settings.sources.into_iter().filter(|_| has_source) {
         findings.extend(store(connect_and_ping(source)?));
     }

@@ -53,7 +53,7 @@ fn row(node: &NodeStatus) -> [String; 9] {
     let notes = [
         node.is_self.then(|| "this node".to_owned()),
         (node.weight_bytes == 0).then(|| "consumer".into()),
-        node.slowest.then(|| "SLOWEST".into()),
+        node.slowest.then(|| "slowest".into()),
         (node.damaged_blocks_sent > 0).then(|| format!("sent {}", counted(node.damaged_blocks_sent, "damaged block"))),
         (failed_disks > 0).then(|| counted(failed_disks, "FAILED disk")),
         node.reason.as_ref().map(|reason| format!("{reason}; id {}", node.id)),

@@ -10,7 +10,7 @@ use super::Outcome;
 use super::args::JobAction;
 use super::output::{Output, complain, counted, progress_bar, size, word};
 use super::target::Target;
-use crate::control::protocol::Request;
+use crate::control::protocol::{Request, Status};
 use crate::jobs::{JobId, Mode, Report, Spec, State};
 
 pub const POLL_MILLIS: u64 = 100;
@@ -43,7 +43,20 @@ pub fn submit(target: &Target, spec: Spec, mut list: Option<Box<dyn Read>>) -> a
 pub fn run(target: &Target, spec: Spec, list: Option<Box<dyn Read>>) -> anyhow::Result<Report> {
     let id = submit(target, Spec { paths: vec![target.path.clone()], ..spec }, list)?.id;
     catch_interrupt();
-    wait(target, id)
+    let report = wait(target, id)?;
+    if report.state == State::Cancelled {
+        complain("cancelled");
+    }
+    let status: Status = target
+        .ask(&Request::Status { path: target.path.clone(), scan_millis: Some(0) })
+        .or_else(|_| target.ask(&Request::Status { path: String::new(), scan_millis: None }))?;
+    if let Some(skipped @ 1..) = status.tree.map(|tree| tree.skipped_keys) {
+        complain(format!(
+            "note: left out {} that cannot be a file's name, as with a control character in it",
+            counted(skipped, "key")
+        ));
+    }
+    Ok(report)
 }
 
 /// Shows progress, and then names what went wrong. An interrupt cancels the job, which would otherwise go on.

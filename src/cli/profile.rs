@@ -99,7 +99,7 @@ fn sum_up(recording: &Recording, before: &Status, after: &Status) -> Profile {
         passthrough_opens: recording.passthrough_opens,
         requests: recording.requests.clone(),
         metadata_requests_per_second: metadata as f64 / seconds,
-        mean_concurrency: recording.processes.iter().map(|process| process.waited_seconds).sum::<f64>() / seconds,
+        mean_concurrency: recording.processes.iter().fold(0.0, |sum, process| sum + process.waited_seconds) / seconds,
         peak_concurrency: recording.peak_concurrency,
         downloaded_bytes: grown("downloaded_bytes"),
         store_wait_seconds: grown("store_wait_micros") as f64 / 1e6,
@@ -235,5 +235,6 @@ pub fn profile(args: ProfileArgs, output: Output) -> Outcome {
     }
     let profile = sum_up(&recording, &before, &status()?);
     output.report(&profile, || lines(&profile));
-    Ok(job.map(|mut job| job.wait()).transpose()?.is_none_or(|ended| ended.success()))
+    let failure = job.map(|mut job| job.wait()).transpose()?.filter(|ended| !ended.success());
+    Ok(failure.inspect(|ended| complain(format!("the job ended with {ended}"))).is_none())
 }

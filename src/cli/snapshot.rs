@@ -11,7 +11,7 @@ use super::args::{SnapshotAction, SnapshotArgs};
 use super::output::{Output, complain, counted, size};
 use super::target::Target;
 use super::{Outcome, jobs};
-use crate::control::protocol::{Request, Status};
+
 use crate::jobs::{Mode, Spec};
 use crate::snapshot::{Difference, Item, SnapshotReader};
 
@@ -57,10 +57,6 @@ pub fn snapshot(args: SnapshotArgs, output: Output) -> Outcome {
     let written = written.and_then(|()| if is_replaced { fs::rename(&draft, &file) } else { Ok(()) });
     let _ = (fs::remove_file(made), is_replaced.then(|| fs::remove_file(draft)));
     written.with_context(|| format!("cannot write {}", file.display()))?;
-    let status: Status = target.ask(&Request::Status { path: target.path.clone(), scan_millis: Some(0) })?;
-    if let Some(skipped @ 1..) = status.tree.map(|tree| tree.skipped_keys) {
-        complain(format!("note: left out {} that cannot be shown as files", counted(skipped, "key")));
-    }
     if file == Path::new("/dev/stdout") {
         return Ok(true);
     }

@@ -57,7 +57,10 @@ pub fn evict(args: &Paths, output: Output) -> Outcome {
     };
     output.report(&all, || vec![format!("evicted {} ({}){later}", counted(all.files, "file"), size(all.bytes))]);
     if all.pinned_files > 0 {
-        complain(format!("kept {}; `tierfs unpin` first", counted(all.pinned_files, "pinned file")));
+        complain(format!(
+            "kept {}; unpin them, or release their export, first",
+            counted(all.pinned_files, "pinned file")
+        ));
     }
     Ok(all.pinned_files == 0)
 }

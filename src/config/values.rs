@@ -89,8 +89,15 @@ impl FromStr for Rate {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let Size(bytes) =
-            text.trim().trim_end_matches("/s").parse().map_err(|error| format!("{error}; a rate reads 100MB/s"))?;
+        let amount = text.trim().trim_end_matches("/s");
+        // Networks are spoken of in bits. All in lower case, `mb` more likely means bytes.
+        let in_bits = ["bit", "bps"]
+            .iter()
+            .find_map(|unit| amount.strip_suffix(unit))
+            .or(amount.strip_suffix('b').filter(|rest| rest.ends_with(char::is_uppercase)));
+        let Size(amount) =
+            in_bits.unwrap_or(amount).parse().map_err(|error| format!("{error}; a rate reads 100MB/s or 10Gb/s"))?;
+        let bytes = if in_bits.is_some() { amount / 8 } else { amount };
         if bytes < 1000 { Err("a rate must be at least 1kB/s".into()) } else { Ok(Self(bytes)) }
     }
 }
@@ -107,7 +114,7 @@ impl FromStr for Span {
             "forever" => Ok(Self(Duration::MAX)),
             text => humantime::parse_duration(text)
                 .map(Self)
-                .map_err(|_| format!("{text:?} is not a duration such as 90s, 1h or forever")),
+                .map_err(|_| format!("{text:?} is not a duration such as 250ms, 90s, 1h or forever")),
         }
     }
 }

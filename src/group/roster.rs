@@ -151,6 +151,9 @@ impl Group {
     pub async fn release(&self, name: &str) -> Result<usize, GroupError> {
         let peers = self.peers();
         let mut named: Vec<_> = peers.iter().filter(|it| it.address() == name || it.id.to_string() == name).collect();
+        if named.is_empty() && (name == self.me().address || name == self.me().id.to_string()) {
+            return Err(GroupError::Reachable(format!("{name} is this node, and")));
+        }
         if named.is_empty() {
             return Err(GroupError::Unknown(name.into()));
         }

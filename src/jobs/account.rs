@@ -16,10 +16,18 @@ impl Jobs {
             Mode::Snapshot => (TransferKind::Snapshot, store, String::new()),
             Mode::Export => (TransferKind::Export, store, spec.export_folder.clone().unwrap_or_default()),
         };
-        let first = report
-            .missing
-            .first()
-            .map(|it| format!("{} in all, first {}: {}", report.missing_count, it.path, it.reason));
+        let first = report.missing.first().map(|it| {
+            format!(
+                "{}: {}{}",
+                it.path,
+                it.reason,
+                if report.missing_count > 1 {
+                    format!("; and {} more", report.missing_count - 1)
+                } else {
+                    String::new()
+                }
+            )
+        });
         let trouble =
             (report.state != State::Done).then(|| report.error.clone().or(first).unwrap_or("cancelled".into()));
         let transfer = Transfer {
@@ -32,6 +40,9 @@ impl Jobs {
             destination,
             ..Transfer::begin(kind, spec.job.clone())
         };
-        self.ledger.record(transfer.unless(trouble));
+        // These two leave nothing behind unless they are whole.
+        let is_void = trouble.is_some() && matches!(spec.mode, Mode::Snapshot | Mode::Export);
+        self.ledger
+            .record(if is_void { Transfer { files: 0, bytes: 0, ..transfer } } else { transfer }.unless(trouble));
     }
 }

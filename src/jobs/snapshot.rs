@@ -24,7 +24,10 @@ impl Jobs {
         let places: Vec<_> = job.spec.paths.iter().flat_map(|path| self.namespace.places(path)).collect();
         let [place] = <[Place; 1]>::try_from(places).map_err(|_| "name one folder in one source")?;
         let named = self.namespace.resolve(&place, Timestamp::now()).await.map_err(|error| error.to_string())?;
-        named.filter(|named| named.entry.kind == Kind::Folder).map(|_| place).ok_or("there is no such folder".into())
+        named
+            .filter(|named| named.entry.kind == Kind::Folder)
+            .map(|_| place)
+            .ok_or(format!("there is no such folder as /{} in the mount", job.spec.paths.concat()))
     }
 
     pub(super) async fn snapshot(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {

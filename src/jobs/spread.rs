@@ -85,7 +85,7 @@ impl Jobs {
         let spread =
             Arc::new(Spread { jobs: self.clone(), job: job.clone(), view, owners, session: fastrand::u64(..) });
         let _ending = Ending(spread.clone());
-        spread.ask_all::<SharePlan>(|| ShareStep::Plan { pieces: Vec::new(), keeps: false }).await?;
+        try_join_all(spread.owners.values().map(|owner| spread.call(owner, Vec::new(), true))).await?;
         let keeping_alive = async {
             loop {
                 tokio::time::sleep(SESSION_LASTS / 6).await;

@@ -62,9 +62,10 @@ impl Jobs {
         if mode == Mode::Warm && !report.fits {
             return Err(match report.needed_bytes > report.available_bytes {
                 true => format!(
-                    "it needs {} and the cache has room for {}; nothing was fetched (raise --cache-size or the quota, unpin something, or select less)",
+                    "it needs {} and the cache has room for {}; nothing was fetched (raise --cache-size or the quota, unpin something, or select less{})",
                     ByteSize(report.needed_bytes),
-                    ByteSize(report.available_bytes)
+                    ByteSize(report.available_bytes),
+                    if self.group.is_some() { "; --group spreads it over the nodes" } else { "" }
                 ),
                 false => format!(
                     "it has {} files and the cache holds {}; nothing was fetched (raise --memory)",
@@ -194,7 +195,9 @@ impl Jobs {
                         _ => digest = None,
                     }
                     if wanted.expected.zip(hash).is_some_and(|(expected, hash)| expected != hash) {
-                        job.report.lock().note(wanted.problem(DIFFERS));
+                        let mut report = job.report.lock();
+                        report.done_files = report.done_files.saturating_sub(1);
+                        report.note(wanted.problem(DIFFERS));
                     }
                 }
             });

@@ -99,7 +99,7 @@ fn cache_nodes_serve_a_consumer_that_gives_no_disk() {
     assert!(!servers[0].is_mounted());
     servers[0].run("warm cache/train --group --check").succeeds();
     let text = consumer.run("status mnt --group").succeeds().out;
-    assert!(text.contains("3 nodes") && text.contains("this node, consumer") && text.contains("SLOWEST"), "{text}");
+    assert!(text.contains("3 nodes") && text.contains("this node, consumer") && text.contains("slowest"), "{text}");
     servers[0].unmount();
     assert_eq!(health_of(&consumer, &cluster.addresses[0])["health"], "left");
 }

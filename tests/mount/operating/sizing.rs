@@ -60,6 +60,7 @@ fn bench_checks_for_space_first_and_cleans_up_after_ctrl_c() {
     let bench = |flags: &str| format!("bench {} {flags}", disk.path("").display());
     shell.run(&bench("")).exits(1, &["free", "lower --size"]);
     shell.run(&bench("--size 1MiB")).exits(2, &["unet3d needs a --size"]);
+    shell.run(&bench("--workload checkpoint --target warm")).exits(2, &["leaves out"]);
     shell.run("bench nowhere").exits(1, &["nowhere"]);
     let mut running = shell.command(&bench("--workload cosmoflow --size 30MiB --trial-time 10m")).spawn().unwrap();
     eventually("it has written", || files_below(&disk.path("")).len() > 5);
@@ -76,7 +77,7 @@ fn size_gives_the_textbook_figures_with_their_formulas() {
         .succeeds()
         .out;
     assert!(text.contains("37.3 GB/s") && text.contains("1.1 TB x 2 for safety / 60 s"), "{text}");
-    let figures = shell.run("size --gpus 64 --batch 400 --sample-size 100kB --step-time 0.25s --dataset-size 8TB --file-size 100MB --json").succeeds().json();
+    let figures = shell.run("size --gpus 64 --batch 400 --sample-size 100kB --step-time 0.25s --dataset-size 8TB --file-size 100MB --store-bandwidth 8Gb/s --json").succeeds().json();
     let values = ["read_bytes_per_second", "node_cache_bytes_in_group", "warm_seconds_in_group", "warm_requests"]
         .map(|name| figures[name]["value"].as_f64().unwrap().round());
     assert_eq!(values, [10.24e9, 1.15e12, 1000.0, 480_080.0]);

@@ -117,7 +117,7 @@ fn a_profile_tells_streams_from_scattered_reads_and_lists_what_to_warm() {
     let light = mount.run("profile mnt --light --json -- sh job").succeeds().json();
     assert_eq!(light["passthrough_opens"].as_u64() > Some(0), mount.glance()["passthrough"] == true);
     assert!(mount.run("profile mnt --for 100ms").succeeds().out.contains("Nothing used the mount"));
-    mount.run("profile mnt -- false").exits(1, &[]);
+    mount.run("profile mnt --json -- ls . nothing").exits(1, &["exit status: 2"]).json();
 }
 
 #[test]
@@ -141,6 +141,8 @@ fn the_doctor_passes_a_sound_setup_and_says_how_to_mend_others() {
     assert!(no_fuse.out.contains("/dev/fuse is missing"), "{}", no_fuse.out);
     mount.start();
     assert!(mount.run("doctor mnt").succeeds().out.contains("ms a request"));
+    let clash = mount.run(&format!("{line} --metrics {}", s3.url.trim_start_matches("http://"))).exits(1, &[]).out;
+    assert!(clash.contains("in use by another tierfs") && clash.contains("Address already in use"), "{clash}");
     mount.set("AWS_SECRET_ACCESS_KEY", "wrong");
     assert!(mount.run(&line).exits(1, &[]).out.contains("AWS_SECRET_ACCESS_KEY"));
 }
