@@ -216,11 +216,14 @@ fn a_bad_setting_is_a_usage_error_with_its_line_and_a_hint() {
 
 #[test]
 fn the_example_configs_are_valid() {
-    let examples = files_below(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("config"));
-    assert!(examples.len() >= 2);
+    let mut examples = files_below(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("config"));
+    examples.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    assert!(examples.len() >= 3);
     for example in examples {
         // A missing mount point is the first thing noticed after the settings, before any request.
         let mount = Mount::with_arguments("");
-        Ran::of(mount.command("mount missing --config").arg(example), b"").exits(1, &["existing folder"]);
+        mount.run("secret secret").succeeds();
+        Ran::of(mount.command("mount missing --group-secret-file secret --config").arg(example), b"")
+            .exits(1, &["existing folder"]);
     }
 }
