@@ -13,7 +13,7 @@ const STYLE: &str = "body{font:15px/1.5 system-ui,sans-serif;max-width:760px;mar
     .note{color:#666}.missed{color:#b3261e;font-weight:600}";
 const COLOURS: [&str; 2] = ["#2f6fb3", "#d9771e"];
 const BAR_LEFT: f64 = 170.0;
-const BAR_WIDTH: f64 = 440.0;
+const BAR_WIDTH: f64 = 400.0;
 const ROW_HEIGHT: usize = 22;
 
 fn rate(bytes: f64) -> String {

@@ -19,6 +19,12 @@ use crate::store::MAX_OBJECT_BYTES;
 
 const MAX_LINK_BYTES: u64 = 4096;
 const PAGES_KEPT_BEHIND_BYTES: u64 = 16 << 20;
+const MAX_DISORDER_BYTES: u64 = 4 << 20;
+
+/// The kernel splits its read-ahead into requests, which a busy machine serves in any order.
+fn continues(last_end: u64, read: &Range<u64>) -> bool {
+    last_end.abs_diff(read.start) <= (read.end - read.start).saturating_mul(16).min(MAX_DISORDER_BYTES)
+}
 
 impl Vfs {
     /// Less than `range` comes back only at the end of the file.
@@ -28,9 +34,7 @@ impl Vfs {
     }
 
     pub(super) async fn read_through(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {
-        // The kernel's read-ahead comes a little out of order.
-        let is_sequential =
-            handle.read_to.swap(range.end, Relaxed).abs_diff(range.start) <= 2 * (range.end - range.start);
+        let is_sequential = continues(handle.read_to.swap(range.end, Relaxed), &range);
         let pieces = self.read_from(handle, range.clone()).await?;
         self.drop_pages_behind(handle, &range, is_sequential);
         self.activity.note(|recorder| {
@@ -156,5 +160,18 @@ impl Vfs {
 
     pub async fn fsync(&self, id: InodeId) -> Result<()> {
         Ok(self.writer.fsync(&*self.node(id)?).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::continues;
+
+    #[test]
+    fn read_ahead_served_out_of_order_is_still_a_stream() {
+        let piece = |index: u64| index << 18..(index + 1) << 18;
+        assert!([0, 8, 1, 7, 2].windows(2).all(|pair| continues(piece(pair[0]).end, &piece(pair[1]))));
+        assert!(!continues(0, &piece(100)));
+        assert!(!continues(0, &(1 << 20..(1 << 20) + 4096)));
     }
 }
