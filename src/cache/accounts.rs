@@ -5,9 +5,14 @@ use std::sync::Arc;
 
 use super::disk::DiskIndex;
 use super::file::{CacheKey, CachedFile, FileState};
+use super::folder::Space;
 use super::pins::Holding;
 use super::policy::{Eviction, History, Nanos, Queue, Usage};
 use super::rules::{Class, Rules};
+
+/// The cache leaves a twentieth of a filesystem free, up to this. Writes land in that gap.
+const LARGEST_FLOOR_BYTES: u64 = 10 << 30;
+const FLOOR_INODES: i64 = 100;
 
 /// How far a block may go to get space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +90,14 @@ pub struct DiskAccount {
     /// How many more files its filesystem can take.
     pub spare_inodes: i64,
     queues: Vec<Queue>,
+}
+
+impl DiskAccount {
+    pub fn fit_to(&mut self, space: Space) {
+        let floor = LARGEST_FLOOR_BYTES.min(space.total_bytes / 20);
+        self.capacity = self.limit.min(self.used.saturating_add(space.free_bytes).saturating_sub(floor));
+        self.spare_inodes = space.free_inodes.min(1 << 60) as i64 - FLOOR_INODES;
+    }
 }
 
 /// A wish for space on one disk.
@@ -177,14 +190,17 @@ impl Accounts {
         Some(outcome)
     }
 
-    /// Enters a file that an earlier mount left on `disk`.
-    pub fn restore(&mut self, key: CacheKey, slot: Slot, disk: DiskIndex) {
+    /// Enters a file that an earlier mount left on `disk`. False if the key has one already.
+    pub fn restore(&mut self, key: CacheKey, slot: Slot, disk: DiskIndex) -> bool {
+        if self.slots.contains_key(&key) {
+            return false;
+        }
         if slot.usage.uses > 0 {
             self.history.record(key.0, slot.usage.last_used);
         }
         self.disk(disk).used += slot.bytes;
         self.slots.insert(key, slot);
-        self.update(key, |slot| slot.disk = Some(disk));
+        self.update(key, |slot| slot.disk = Some(disk)).is_some()
     }
 
     /// Adds a claim, on an empty slot if the file is not cached.

@@ -41,6 +41,11 @@ pub fn blocks_of(bytes: &Range<u64>) -> impl Iterator<Item = BlockIndex> + use<>
     (bytes.start / BLOCK_BYTES..block_count(bytes.end)).map(BlockIndex)
 }
 
+/// Adjacent blocks, taken together.
+pub fn runs_of(blocks: &[BlockIndex]) -> impl Iterator<Item = Range<u64>> {
+    blocks.chunk_by(|block, next| block.0 + 1 == next.0).map(|run| run[0].0..run[0].0 + run.len() as u64)
+}
+
 /// A block's node in the BLAKE3 tree of its file, so a file's digests merge into its `b3sum`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 32]);

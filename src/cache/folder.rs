@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// Covers the layout of the folder and the size of a block.
 const FORMAT_VERSION: u32 = 1;
-const FORMAT_FILE: &str = "TIERFS";
+pub const FORMAT_FILE: &str = "TIERFS";
 /// After `umount` returns, the daemon before us needs a moment to let go.
 const LOCK_WAIT: Duration = Duration::from_secs(3);
 

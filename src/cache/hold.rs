@@ -14,7 +14,7 @@ use tokio::task::block_in_place;
 use super::accounts::Admission;
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
 use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location, Stamp, read_range};
-use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
+use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
 use crate::catalog::Batch;
 use crate::store::ObjectVersion;
@@ -313,9 +313,7 @@ impl Hold {
         batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
         let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);
         if is_first {
-            let usage = cache.accounts.lock().slot(self.key())?.usage;
-            batch.put(&FILES, &file_key(location.id), &cache.record(&self.address, &self.version, disk, is_only));
-            batch.put(&USAGE, &file_key(location.id), &usage);
+            cache.add_rows(&mut batch, self, location, is_only)?;
         }
         // Clean data needs no fsync: the check after a mount catches a torn block.
         cache.index.write(&batch).ok()?;
@@ -344,9 +342,8 @@ fn write_block(file: &File, block: &Block) -> io::Result<()> {
 
 /// Linux drops such pages once they are on the disk. Before 6.14, and on some filesystems, it refuses.
 fn write_uncached(file: &File, block: &Block) -> io::Result<()> {
-    const RWF_DONTCACHE: u32 = 0x80;
     let (bytes, flags) =
-        ([io::IoSlice::new(block.bytes())], rustix::io::ReadWriteFlags::from_bits_retain(RWF_DONTCACHE));
+        ([io::IoSlice::new(block.bytes())], rustix::io::ReadWriteFlags::from_bits_retain(libc::RWF_DONTCACHE as u32));
     if rustix::io::pwritev2(file, &bytes, block.index().start(), flags) == Ok(block.bytes().len()) {
         Ok(())
     } else {

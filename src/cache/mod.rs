@@ -11,14 +11,17 @@ mod file;
 mod folder;
 mod hold;
 mod index;
+mod load;
 mod moves;
 mod pins;
 mod policy;
 mod proof;
+mod report;
 mod room;
 mod rules;
 mod share;
 mod staged;
+mod trees;
 mod upkeep;
 
 use std::collections::HashSet;
@@ -31,26 +34,28 @@ use serde::{Deserialize, Serialize};
 
 use accounts::Accounts;
 pub use accounts::Admission;
-pub use block::{BLOCK_BYTES, Block, BlockIndex, Digest, block_count, blocks_of, file_hash};
+pub use block::{BLOCK_BYTES, Block, BlockIndex, Digest, block_count, blocks_of, file_hash, runs_of};
 pub use disk::Tier;
 use disk::{Disk, DiskIndex, FileId};
 pub use encryption::EncryptionKey;
 use file::Location;
 pub use file::{Backing, CacheKey, Stamp, read_range};
-pub use folder::OwnedFolder;
+pub use folder::{FORMAT_FILE, OwnedFolder};
 pub use hold::{Claim, Condition, Hold};
+use load::AccountsLock;
 pub use pins::{Holding, Pin, Pins};
 pub use policy::Eviction;
+pub use report::{DiskReport, Residence};
 pub use rules::Rule;
 use rules::Rules;
 pub use staged::{StagedFile, StagedId};
+pub use trees::Evicted;
 pub use upkeep::Timers;
 
-use crate::catalog::{self, Catalog};
+use crate::catalog::Catalog;
 use crate::clock::Timestamp;
 use crate::counter::Counter;
 use crate::ledger::Ledger;
-use crate::paths;
 use crate::store::{Object, ObjectVersion};
 
 pub const MAX_DISKS: usize = 64;
@@ -107,39 +112,10 @@ pub struct CacheStats {
     pub prefetched_and_opened_bytes: Counter,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DiskReport {
-    pub dir: String,
-    pub tier: Tier,
-    pub limit_bytes: u64,
-    pub capacity_bytes: u64,
-    pub used_bytes: u64,
-    pub failed: bool,
-}
-
-/// How much of one object is cached.
-#[derive(Clone, Copy)]
-pub struct Residence {
-    pub bytes: u64,
-    pub tier: Tier,
-    pub pinned: bool,
-    pub cached_at: Timestamp,
-    pub last_opened: Option<Timestamp>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Evicted {
-    pub files: u64,
-    pub bytes: u64,
-    pub pinned_files: u64,
-    /// These go when they are closed.
-    pub open_files: u64,
-}
-
 pub struct Cache {
     disks: Vec<Disk>,
     index: Arc<Catalog>,
-    accounts: Mutex<Accounts>,
+    accounts: AccountsLock,
     rules: Arc<Rules>,
     next_file_id: AtomicU64,
     promotions: Mutex<HashSet<CacheKey>>,
@@ -156,12 +132,11 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Files that a damaged index no longer vouches for are swept away.
     pub fn open(settings: CacheSettings, index: Arc<Catalog>, pins: Arc<Pins>, ledger: Arc<Ledger>) -> Arc<Self> {
         let CacheSettings { disks, rules, eviction, verify, max_files } = settings;
         let (rules, sizes) = (Arc::new(Rules::new(rules)), disks.iter().map(|disk| disk.2).collect::<Vec<_>>());
         let cache = Arc::new(Self {
-            accounts: Mutex::new(Accounts::new(disks.len(), rules.clone(), eviction, max_files)),
+            accounts: AccountsLock::new(Accounts::new(disks.len(), rules.clone(), eviction, max_files)),
             disks: disks.into_iter().map(|(folder, tier, _)| Disk::new(folder, tier)).collect(),
             // Counting on from the time keeps ids unique even when the index has been lost.
             next_file_id: AtomicU64::new(Timestamp::now().0.unsigned_abs() >> 10),
@@ -178,23 +153,7 @@ impl Cache {
             max_files,
             pins,
         });
-        let known = cache.load();
-        for (index, size) in cache.disk_indexes().zip(sizes) {
-            let space = cache.disk(index).folder.space().unwrap_or_default();
-            let mut accounts = cache.accounts.lock();
-            let account = accounts.disk(index);
-            account.limit = match size {
-                DiskSize::Bytes(bytes) => bytes,
-                DiskSize::PercentOfDisk(percent) => (space.total_bytes as f64 * percent / 100.0) as u64,
-                DiskSize::HalfOfFree => (space.free_bytes + account.used) / 2,
-            };
-        }
-        let (sweeper, first_new) = (cache.clone(), FileId(cache.next_file_id.load(Relaxed)));
-        std::thread::spawn(move || {
-            sweeper.sweep(&known, first_new);
-            sweeper.is_swept.store(true, Relaxed);
-        });
-        cache.keep_floor();
+        cache.start_loading(sizes);
         cache
     }
 
@@ -216,6 +175,7 @@ impl Cache {
     }
 
     fn new_file_id(&self) -> FileId {
+        self.accounts.wait_until_loaded();
         FileId(self.next_file_id.fetch_add(1, Relaxed))
     }
 
@@ -226,7 +186,8 @@ impl Cache {
 
     pub fn hold_at(self: &Arc<Self>, address: String, version: &ObjectVersion) -> Hold {
         let (key, class) = (CacheKey::new(&address, version), self.rules.class_of(&address));
-        let file = self.accounts.lock().claim(key, version.size, class, Timestamp::now().0);
+        self.load_or_wait(key);
+        let file = self.accounts.lock_while_loading().claim(key, version.size, class, Timestamp::now().0);
         Hold::new(Claim { cache: self.clone(), key, file, is_reader: false }, address, version)
     }
 
@@ -245,7 +206,8 @@ impl Cache {
     pub fn open_for_reader(self: &Arc<Self>, object: &Object) -> (Hold, bool) {
         let (address, now) = (object.address(), Timestamp::now().0);
         let (key, class) = (CacheKey::new(&address, &object.version), self.rules.class_of(&address));
-        let mut accounts = self.accounts.lock();
+        self.load_or_wait(key);
+        let mut accounts = self.accounts.lock_while_loading();
         accounts.note_hit(key, now);
         let file = accounts.claim(key, object.version.size, class, now);
         let before = accounts.update(key, |slot| {
@@ -276,114 +238,5 @@ impl Cache {
         if unopened != Some(true) {
             self.stats.prefetched_and_opened_bytes.add(bytes);
         }
-    }
-
-    pub fn residence(&self, key: CacheKey) -> Option<Residence> {
-        let (file, disk, pinned, usage) =
-            self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays(), it.usage))?;
-        let bytes = file.state.lock().present_bytes(file.size);
-        Some(Residence {
-            bytes,
-            tier: self.disk(disk?).tier,
-            pinned,
-            cached_at: Timestamp(usage.admitted),
-            last_opened: (usage.uses > 0).then_some(Timestamp(usage.last_used)),
-        })
-    }
-
-    pub fn disk_reports(&self) -> Vec<DiskReport> {
-        let mut accounts = self.accounts.lock();
-        let report = |index| {
-            let (disk, account) = (self.disk(index), accounts.disk(index));
-            DiskReport {
-                dir: disk.folder.path.display().to_string(),
-                tier: disk.tier,
-                limit_bytes: account.limit,
-                capacity_bytes: account.capacity,
-                used_bytes: account.used,
-                failed: disk.has_failed(),
-            }
-        };
-        self.disk_indexes().map(report).collect()
-    }
-
-    /// The tree whose quota an object counts against, and that quota.
-    pub fn quota_over(&self, object: &Object) -> Option<(&str, u64)> {
-        let rule = self.rules.get(self.rules.class_of(&object.address()));
-        Some((&rule.tree, rule.quota_bytes?))
-    }
-
-    pub fn files(&self) -> usize {
-        self.accounts.lock().files
-    }
-
-    pub fn pinned_bytes(&self) -> u64 {
-        self.accounts.lock().pinned_bytes
-    }
-
-    /// What could be cached if everything that is not pinned were evicted.
-    pub fn unpinned_capacity(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.capacity).saturating_sub(self.pinned_bytes())
-    }
-
-    pub fn limit_bytes(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.limit)
-    }
-
-    pub fn free_bytes(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.capacity.saturating_sub(disk.used))
-    }
-
-    fn sum_over_disks(&self, amount: impl Fn(&accounts::DiskAccount) -> u64) -> u64 {
-        let mut accounts = self.accounts.lock();
-        self.disk_indexes().map(|disk| amount(accounts.disk(disk))).sum()
-    }
-
-    pub fn pin(&self, addresses: &[String], pin: Pin) -> catalog::Result<()> {
-        self.pins.add(addresses, pin)?;
-        self.apply_pins()
-    }
-
-    /// Returns how many pins were removed.
-    pub fn unpin_where(&self, unwanted: impl Fn(&str, &Pin) -> bool) -> catalog::Result<usize> {
-        let removed = self.pins.remove_where(unwanted)?;
-        if removed > 0 {
-            self.apply_pins()?;
-        }
-        Ok(removed)
-    }
-
-    /// With no tree, it ends the export to `folder`.
-    pub fn set_export(&self, folder: &str, tree: Option<String>) -> catalog::Result<()> {
-        self.pins.set_export(folder, tree)?;
-        self.apply_pins()
-    }
-
-    fn apply_pins(&self) -> catalog::Result<()> {
-        self.visit_files(|key, address| {
-            let pinned = self.pins.holds(address);
-            self.accounts.lock().update(key, |slot| slot.pinned = pinned);
-        })
-    }
-
-    /// Evicts every version of every file at or below an address, but for pinned ones.
-    pub fn evict_tree(self: &Arc<Self>, tree: &str, evicted: &mut Evicted) -> catalog::Result<()> {
-        let mut keys = Vec::new();
-        self.visit_files(|key, address| {
-            keys.extend(paths::is_within(address, tree).then(|| (key, self.pins.holds(address))))
-        })?;
-        for (key, holding) in keys {
-            let Some(residence) = self.residence(key) else { continue };
-            if holding != Holding::Nothing {
-                evicted.pinned_files += 1;
-                continue;
-            }
-            self.forget(key);
-            match self.residence(key) {
-                Some(_) => evicted.open_files += 1,
-                None => (evicted.files, evicted.bytes) = (evicted.files + 1, evicted.bytes + residence.bytes),
-            }
-        }
-        Ok(())
     }
 }

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use tokio::task::block_in_place;
 
 use super::accounts::{Admission, Need};
-use super::block::{BLOCK_BYTES, BlockIndex, Digest, block_count, blocks_of};
+use super::block::{BLOCK_BYTES, BlockIndex, Digest, block_count, blocks_of, runs_of};
 use super::disk::{DiskIndex, Tier};
 use super::file::{BlockState, CacheKey, FileState, Location, Stamp};
 use super::hold::{Claim, Hold};
-use super::index::{DIGESTS, FILES, USAGE, digest_key, file_key};
+use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::catalog::Batch;
 use crate::ledger::{Transfer, TransferKind};
@@ -99,10 +99,10 @@ impl Cache {
     /// Makes a new sparse file of some blocks of another.
     pub(super) fn copy_blocks(&self, from: Location, to: Location, blocks: &[BlockIndex]) -> io::Result<()> {
         let (mut from, mut to) = (fs::File::open(self.path_of(from))?, self.disk(to.disk).create(to.id)?);
-        for run in blocks.chunk_by(|block, next| block.0 + 1 == next.0) {
-            let start = SeekFrom::Start(run[0].start());
+        for run in runs_of(blocks) {
+            let start = SeekFrom::Start(run.start * BLOCK_BYTES);
             from.seek(start).and(to.seek(start))?;
-            io::copy(&mut (&from).take(run.len() as u64 * BLOCK_BYTES), &mut to)?;
+            io::copy(&mut (&from).take((run.end - run.start) * BLOCK_BYTES), &mut to)?;
         }
         Ok(())
     }
@@ -122,8 +122,7 @@ impl Cache {
         let disk = self.charge(hold, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand, is_copy)?.0;
         let location = Location { disk, id: self.new_file_id() };
         let mut batch = Batch::default();
-        batch.put(&FILES, &file_key(location.id), &self.record(&hold.address, &hold.version, disk, true));
-        batch.put(&USAGE, &file_key(location.id), &self.accounts.lock().slot(hold.key())?.usage);
+        self.add_rows(&mut batch, hold, location, true)?;
         for (index, digest) in (0..).map(BlockIndex).zip(digests) {
             batch.put(&DIGESTS, &digest_key(location.id, index), digest);
         }
@@ -133,7 +132,7 @@ impl Cache {
         let Some(block_state) = installed.filter(|_| still_ours) else {
             drop((state, layout));
             self.disk(disk).remove(location.id);
-            self.remove_rows(location.id);
+            self.remove_rows(hold.key(), location.id);
             self.empty(hold.key(), &hold.claim.file, |_| true);
             return None;
         };

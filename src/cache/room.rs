@@ -166,8 +166,8 @@ impl Cache {
         }
     }
 
-    /// Removes a claimed file's bytes, if `allowed`. A file is only ever unlinked, never cut or
-    /// punched, because a mapping of it can outlive every handle.
+    /// Removes a claimed file's bytes, if `allowed`. The file is unlinked, not cut,
+    /// because a mapping of it can outlive every handle.
     pub(super) fn empty(&self, key: CacheKey, file: &CachedFile, allowed: impl FnOnce(&Slot) -> bool) -> bool {
         self.empty_with(key, file, allowed, |location| self.disk(location.disk).remove(location.id))
     }
@@ -194,7 +194,7 @@ impl Cache {
             drop((state, layout));
             if let Some(location) = old.location {
                 remove(location);
-                self.remove_rows(location.id);
+                self.remove_rows(key, location.id);
             }
             drop((old, leaving));
             true
@@ -205,11 +205,11 @@ impl Cache {
         let Claim { key, file, is_reader, .. } = claim;
         let is_last = |slot: &Slot| slot.claims == 1;
         let (last, obsolete) =
-            self.accounts.lock().slot(*key).map_or((false, false), |slot| (is_last(slot), slot.obsolete));
+            self.accounts.lock_while_loading().slot(*key).map_or((false, false), |slot| (is_last(slot), slot.obsolete));
         if last && obsolete {
             self.empty(*key, file, is_last);
         }
-        let mut accounts = self.accounts.lock();
+        let mut accounts = self.accounts.lock_while_loading();
         let refund = accounts.update(*key, |slot| {
             (slot.claims, slot.readers) = (slot.claims - 1, slot.readers - u32::from(*is_reader));
             let unused = if slot.claims == 0 { std::mem::take(&mut slot.prepaid) } else { 0 };

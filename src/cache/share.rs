@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::FallocateFlags;
 
-use super::block::{BLOCK_BYTES, BlockIndex};
+use super::block::{BLOCK_BYTES, BlockIndex, runs_of};
 use super::file::{BlockState, CacheKey, FileState, Location};
 use super::hold::Claim;
 use super::index::{DIGESTS, FILES, digest_key, file_key};
@@ -93,12 +93,12 @@ impl Cache {
         if !is_leased || file.metadata()?.nlink() > 1 {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
-        for run in blocks.chunk_by(|block, next| block.0 + 1 == next.0) {
+        for run in runs_of(blocks) {
             rustix::fs::fallocate(
                 &file,
                 FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                run[0].start(),
-                run.len() as u64 * BLOCK_BYTES,
+                run.start * BLOCK_BYTES,
+                (run.end - run.start) * BLOCK_BYTES,
             )?;
         }
         Ok(())

@@ -10,9 +10,6 @@ use crate::clock::Timestamp;
 
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
 const SAVE_USAGE_EVERY: Duration = Duration::from_secs(30);
-/// The cache leaves a twentieth of a filesystem free, up to this. Writes land in that gap.
-const LARGEST_FLOOR_BYTES: u64 = 10 << 30;
-const FLOOR_INODES: i64 = 100;
 
 pub struct Timers {
     expired: Instant,
@@ -31,12 +28,12 @@ impl Cache {
         for index in self.disk_indexes() {
             let disk = self.disk(index);
             let space = disk.folder.space().inspect_err(|error| disk.note_error(error)).unwrap_or_default();
-            let floor = LARGEST_FLOOR_BYTES.min(space.total_bytes / 20);
             let mut accounts = self.accounts.lock();
             let account = accounts.disk(index);
-            let available = account.used.saturating_add(space.free_bytes).saturating_sub(floor);
-            account.capacity = if disk.has_failed() { 0 } else { account.limit.min(available) };
-            account.spare_inodes = space.free_inodes.min(1 << 60) as i64 - FLOOR_INODES;
+            account.fit_to(space);
+            if disk.has_failed() {
+                account.capacity = 0;
+            }
             if disk.has_failed() && account.used > 0 {
                 let lost = accounts.keys_where(|slot| slot.disk == Some(index));
                 drop(accounts);

@@ -26,6 +26,7 @@ pub enum TableId {
     Exports = 15,
     DatasetUse = 16,
     Import = 17,
+    FileIds = 18,
 }
 
 pub struct Table<V> {

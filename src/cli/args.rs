@@ -70,7 +70,7 @@ pub enum Command {
     Evict(Paths),
     /// Ask the store again about these trees, pinned or not
     Refresh(Paths),
-    /// List warm-up jobs, or wait for or cancel one
+    /// List jobs such as warm-ups, or wait for or cancel one
     Jobs {
         mountpoint: PathBuf,
         #[command(subcommand)]

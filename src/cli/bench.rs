@@ -9,13 +9,14 @@ use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 
+use super::interrupt;
 use super::output::{Output, complain, size, table, word};
 use super::target::Target;
 use super::{Outcome, UsageError, jobs};
 use crate::bench::{self, Plan, Results, Stage, Workload};
 use crate::cache::Evicted;
 use crate::config::{Size, Span};
-use crate::control::protocol::{Backlog, Request, Status};
+use crate::control::protocol::{Backlog, Request};
 
 /// MLPerf's own rule, which keeps the page cache from serving the dataset.
 const TIMES_MEMORY: u64 = 5;
@@ -124,7 +125,7 @@ impl Stage for Surroundings {
     }
 
     fn is_interrupted(&self) -> bool {
-        jobs::is_interrupted()
+        interrupt::is_interrupted()
     }
 }
 
@@ -157,10 +158,7 @@ impl BenchArgs {
             );
         }
         // A tierfs mount reports no end to its space, but what is written has to be staged.
-        let mount = Target::find(&self.dir)
-            .ok()
-            .map(|target| target.ask::<Status>(&Request::Status { path: String::new(), scan_millis: None }))
-            .transpose()?;
+        let mount = Target::find(&self.dir).ok().map(|target| target.status()).transpose()?;
         let (disk, evictable) = mount
             .as_ref()
             .and_then(|it| it.disks.first())
@@ -303,7 +301,7 @@ pub fn bench(mut args: BenchArgs, output: Output) -> Outcome {
             .map(drop)
             .with_context(|| format!("{}: name a file in an existing folder", unwritable(path)))
     })?;
-    jobs::catch_interrupt();
+    interrupt::catch_interrupt();
     let root = tempfile::Builder::new()
         .prefix("tierfs-bench-")
         .tempdir_in(&args.dir)

@@ -14,7 +14,7 @@ use super::args::MountArgs;
 use super::output::{Output, size, word};
 use super::target::Target;
 use super::{Outcome, UsageError};
-use crate::config::{self, Role, SourceSettings};
+use crate::config::{Role, SourceSettings};
 use crate::control::protocol::{Request, Status};
 use crate::daemon::{Ping, ping};
 use crate::store::{Limits, RateLimit, Store};
@@ -51,11 +51,11 @@ fn finding(check: &'static str, found: impl ToString, trouble: Option<(Verdict, 
 
 fn passthrough(status: &Status) -> Finding {
     let Some(reason) = &status.passthrough_off_reason else { return finding("passthrough", "works", None) };
-    let remedy = match reason {
-        _ if reason.contains("CAP_SYS_ADMIN") => {
+    let remedy = match reason.as_str() {
+        crate::fuse::LACKS_PRIVILEGE => {
             "mount as root, or give the container that capability; without it cached reads are several times slower"
         }
-        _ if reason.contains("6.9") => "use Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH",
+        crate::fuse::KERNEL_TOO_OLD => "use Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH",
         _ if reason.starts_with("--") => "drop that flag, if speed matters more",
         _ => "put the cache on a plain local filesystem such as ext4 or XFS",
     };
@@ -84,8 +84,7 @@ fn trial_mount(cache_near: &Path) -> Vec<Finding> {
             "{}",
             String::from_utf8_lossy(&mounted.stderr).trim().trim_start_matches("tierfs: ")
         );
-        let status = Target::find(&mountpoint)
-            .and_then(|it| it.ask::<Status>(&Request::Status { path: String::new(), scan_millis: None }));
+        let status = Target::find(&mountpoint).and_then(|it| it.status());
         tierfs(&[Path::new("unmount"), &mountpoint, Path::new("--force")])?;
         status
     };
@@ -217,7 +216,7 @@ fn connect_and_ping(source: SourceSettings) -> anyhow::Result<Ping> {
 }
 
 fn of_mount(target: &Target) -> anyhow::Result<Vec<Finding>> {
-    let status: Status = target.ask(&Request::Status { path: String::new(), scan_millis: None })?;
+    let status = target.status()?;
     let mut findings = vec![finding("fuse", format!("{} is served", status.mountpoint), None), passthrough(&status)];
     findings.retain(|_| !target.is_cache_folder());
     findings.extend(limits(None, false));
@@ -240,9 +239,8 @@ fn of_mount(target: &Target) -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn of_settings(MountArgs { config, options }: MountArgs) -> anyhow::Result<Vec<Finding>> {
-    let from_file = config.as_deref().map(config::read_file).transpose();
-    let mut options = options.or(from_file.map_err(|error| UsageError(error.to_string()))?.unwrap_or_default());
+fn of_settings(args: MountArgs) -> anyhow::Result<Vec<Finding>> {
+    let mut options = super::mount::options(args, Role::Mount).map_err(|error| UsageError(error.to_string()))?;
     let has_source = options.source.is_some() || options.sources.is_some() || options.snapshot.is_some();
     options.source = options.source.or((!has_source).then(|| "s3://none".into()));
     options.mountpoint.get_or_insert(PathBuf::from("/dev/null/mount"));

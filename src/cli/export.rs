@@ -11,10 +11,11 @@ use anyhow::{Context, bail, ensure};
 use serde_json::json;
 
 use super::args::ExportArgs;
+use super::interrupt;
 use super::output::{Output, complain, counted, size};
 use super::target::Target;
 use super::{Outcome, jobs};
-use crate::control::protocol::{Export, Request, Status};
+use crate::control::protocol::{Export, Request};
 use crate::fuse::table;
 use crate::jobs::{Link, Mode, Rights, Spec, State};
 
@@ -34,7 +35,7 @@ fn absolute(dir: &Path) -> anyhow::Result<String> {
 
 /// Everything that can be known before any download.
 fn check_place(target: &Target, dir: &Path) -> anyhow::Result<()> {
-    let status: Status = target.ask(&Request::Status { path: String::new(), scan_millis: None })?;
+    let status = target.status()?;
     ensure!(
         !status.exports.iter().any(|other| dir == Path::new(other)),
         "{} is an export already; `tierfs export --release` it first",
@@ -116,7 +117,7 @@ pub fn export(args: ExportArgs, output: Output) -> Outcome {
         // Private while it is made, and then as private as the tree is in the mount.
         fs::create_dir_all(dir).and_then(|()| fs::set_permissions(dir, PermissionsExt::from_mode(0o700)))?;
         links(&list)?.try_for_each(|link| {
-            if jobs::is_interrupted() { Err(io::ErrorKind::Interrupted.into()) } else { make(link?, dir) }
+            if interrupt::is_interrupted() { Err(io::ErrorKind::Interrupted.into()) } else { make(link?, dir) }
         })?;
         let (tree, above) = (
             target.resolved.metadata()?,

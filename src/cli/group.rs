@@ -25,8 +25,7 @@ pub fn release(mountpoint: &Path, node: String, output: Output) -> Outcome {
 
 /// For a mount that has just started, whose log nobody is watching.
 pub fn warn_of_trouble(cache_dir: &Path) {
-    let request = Request::Status { path: String::new(), scan_millis: None };
-    let Ok(Status { group: Some(group), .. }) = Target::find(cache_dir).and_then(|target| target.ask(&request)) else {
+    let Ok(Status { group: Some(group), .. }) = Target::find(cache_dir).and_then(|target| target.status()) else {
         return;
     };
     group.warnings.iter().take(WARNINGS_AT_MOUNT).for_each(|warning| complain(format!("warning: {warning}")));

@@ -2,37 +2,18 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 
 use super::Outcome;
 use super::args::JobAction;
+use super::interrupt::{catch_interrupt, is_interrupted};
 use super::output::{Output, complain, counted, progress_bar, size, word};
 use super::target::Target;
 use crate::control::protocol::{Request, Status};
 use crate::jobs::{JobId, Mode, Report, Spec, State};
 
 pub const POLL_MILLIS: u64 = 100;
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
-/// Ctrl-C then only sets a flag, so that the command can clean up. A second one kills it.
-pub fn catch_interrupt() {
-    extern "C" fn note(signal: libc::c_int) {
-        INTERRUPTED.store(true, Relaxed);
-        // SAFETY: signal() is async-signal-safe.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic and calls signal().
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
-    }
-}
-
-pub fn is_interrupted() -> bool {
-    INTERRUPTED.load(Relaxed)
-}
 
 pub fn submit(target: &Target, spec: Spec, mut list: Option<Box<dyn Read>>) -> anyhow::Result<Report> {
     let sent = target.send(&Request::Submit(spec), list.as_mut().map(|list| list as &mut dyn Read));
@@ -49,7 +30,7 @@ pub fn run(target: &Target, spec: Spec, list: Option<Box<dyn Read>>) -> anyhow::
     }
     let status: Status = target
         .ask(&Request::Status { path: target.path.clone(), scan_millis: Some(0) })
-        .or_else(|_| target.ask(&Request::Status { path: String::new(), scan_millis: None }))?;
+        .or_else(|_| target.status())?;
     if let Some(skipped @ 1..) = status.tree.map(|tree| tree.skipped_keys) {
         complain(format!(
             "note: left out {} that cannot be a file's name, as with a control character in it",

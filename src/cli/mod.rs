@@ -6,6 +6,7 @@ mod doctor;
 mod export;
 mod group;
 mod helper;
+mod interrupt;
 mod jobs;
 mod ledger;
 mod mount;
@@ -18,6 +19,7 @@ mod status;
 mod target;
 mod top;
 mod trees;
+mod unmount;
 mod uploads;
 mod verify;
 mod warm;
@@ -43,7 +45,7 @@ fn dispatch(command: Command, output: Output) -> Outcome {
     match command {
         Command::Mount(args) => mount::mount(*args, Role::Mount),
         Command::Serve(args) => mount::mount(*args, Role::CacheNode),
-        Command::Unmount { mountpoint, force } => uploads::unmount(&mountpoint, force, output),
+        Command::Unmount { mountpoint, force } => unmount::unmount(&mountpoint, force, output),
         Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
         Command::Status { path, scan_time, .. } => status::status(path.as_deref(), scan_time.0, output),
         Command::Warm(args) => warm::warm(args, output),

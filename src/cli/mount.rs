@@ -17,7 +17,8 @@ const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
 /// These are read again later, when the daemon has left its working folder.
 const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
 
-fn settings(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow::Result<config::Settings> {
+/// The flags, over the config file.
+pub fn options(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow::Result<config::Options> {
     ensure!(
         role == Role::Mount || options.mountpoint.is_none(),
         "serve takes one source and no mount point; list several in a --config file"
@@ -31,7 +32,7 @@ fn settings(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow:
     if options.mountpoint.is_none() && has_sources && role == Role::Mount {
         options.mountpoint = options.source.take_if(|word| !word.contains("://")).map(Into::into);
     }
-    Ok(options.or(from_file).settings(role)?)
+    Ok(options.or(from_file))
 }
 
 fn tell_parent(outcome: Result<(), String>) {
@@ -39,7 +40,8 @@ fn tell_parent(outcome: Result<(), String>) {
 }
 
 pub fn mount(args: MountArgs, role: Role) -> Outcome {
-    let settings = settings(args, role).map_err(|error| UsageError(error.to_string()))?;
+    let settings = options(args, role).and_then(|options| Ok(options.settings(role)?));
+    let settings = settings.map_err(|error| UsageError(error.to_string()))?;
     let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
     if !is_child && !settings.foreground {
         return start_child(&settings);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use serde::Serialize;
 
+use super::interrupt;
 use super::output::{Output, complain, counted, labelled, size, table};
 use super::target::Target;
 use super::{Outcome, jobs};
@@ -199,7 +200,7 @@ pub fn profile(args: ProfileArgs, output: Output) -> Outcome {
         .as_ref()
         .map(|path| File::options().create(true).append(true).open(path).with_context(|| unwritable(path)))
         .transpose()?;
-    let status = || target.ask::<Status>(&Request::Status { path: String::new(), scan_millis: None });
+    let status = || target.status();
     let watch = |extent| target.ask::<Recording>(&Request::Watch { id, sees_every_read: !args.light, extent });
     let (before, _) = (status()?, watch(Extent::Nothing)?);
     // The job's own output must not end up in a JSON report.
@@ -215,12 +216,12 @@ pub fn profile(args: ProfileArgs, output: Output) -> Outcome {
         Instant::now(),
         args.duration.map_or(if job.is_some() { Duration::MAX } else { Duration::from_secs(30) }, |span| span.0),
     );
-    jobs::catch_interrupt();
+    interrupt::catch_interrupt();
     if job.is_none() {
         complain(format!("recording for {}; Ctrl-C ends it sooner", humantime::format_duration(limit)));
     }
     while started.elapsed() < limit
-        && !jobs::is_interrupted()
+        && !interrupt::is_interrupted()
         && job.as_mut().is_none_or(|job| matches!(job.try_wait(), Ok(None)))
     {
         std::thread::sleep(Duration::from_millis(jobs::POLL_MILLIS));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::de::DeserializeOwned;
 
-use crate::control::protocol::Request;
+use crate::control::protocol::{Request, Status};
 use crate::control::{ControlError, Sent};
 use crate::fuse::table::{self, MountedAt};
 
@@ -62,6 +62,11 @@ impl Target {
 
     pub fn send(&self, request: &Request, list: Option<&mut dyn Read>) -> Result<Sent, ControlError> {
         Sent::new(&self.mount.cache_dir, request, list)
+    }
+
+    /// Of the whole mount, with no tree counted.
+    pub fn status(&self) -> anyhow::Result<Status> {
+        self.ask(&Request::Status { path: String::new(), scan_millis: None })
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> anyhow::Result<T> {

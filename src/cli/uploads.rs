@@ -1,21 +1,18 @@
-//! `sync`, `unmount` and `uploads`.
+//! `sync` and `uploads`.
 
 use std::fs::{self, File};
 use std::io::IsTerminal;
 use std::path::Path;
-use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::json;
 
 use super::Outcome;
 use super::args::UploadAction;
 use super::output::{Output, complain, counted, progress_bar, size, word};
 use super::target::Target;
-use crate::control::ControlError;
 use crate::control::protocol::{Backlog, Request, Status};
-use crate::fuse::table;
 use crate::write::{Action, Pending, Standing};
 
 const NAMED_LEFTOVERS: usize = 50;
@@ -48,26 +45,19 @@ pub fn one_line(it: &Pending) -> String {
 }
 
 /// Returns what could not be sent, having named it.
-fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
+pub fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
     let mut bar = None;
     if std::io::stderr().is_terminal() {
         let status: Status = target.ask(&Request::Status { path: path.to_owned(), scan_millis: None })?;
         let before = status.counters.get("uploaded_bytes").copied().unwrap_or(0);
         bar = Some((progress_bar(status.backlog.pending_upload_bytes).with_message("uploading"), before));
     }
-    let (sender, outcome) = std::sync::mpsc::channel();
-    let left: anyhow::Result<Backlog> = std::thread::scope(|scope| {
-        scope.spawn(move || sender.send(target.ask(&Request::Sync(path.to_owned()))));
-        loop {
-            match (outcome.recv_timeout(Duration::from_millis(100)), &bar) {
-                (Err(RecvTimeoutError::Timeout), Some((bar, before))) => {
-                    bar.set_position(target.ask::<u64>(&Request::UploadedBytes)? - before)
-                }
-                (Err(RecvTimeoutError::Timeout), None) => {}
-                (outcome, _) => return outcome?,
-            }
-        }
-    });
+    let in_mount = || target.resolved.display().to_string();
+    let syncing = target.send(&Request::Sync(path.to_owned()), None).with_context(in_mount)?;
+    while let Some((bar, before)) = bar.as_ref().filter(|_| !syncing.is_answered_within(Duration::from_millis(100))) {
+        bar.set_position(target.ask::<u64>(&Request::UploadedBytes)? - before);
+    }
+    let left = syncing.answer::<Backlog>().with_context(in_mount);
     bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
     let left = left.inspect(name_leftovers)?;
     if left.pending_uploads == 0 {
@@ -79,7 +69,7 @@ fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
     Ok(left)
 }
 
-fn name_leftovers(left: &Backlog) {
+pub fn name_leftovers(left: &Backlog) {
     left.uploads.iter().take(NAMED_LEFTOVERS).for_each(|it| complain(one_line(it)));
     if left.pending_uploads > 0 {
         complain(format!("not in the store: {}; see `tierfs uploads --help`", counted(left.pending_uploads, "change")));
@@ -91,50 +81,6 @@ pub fn sync(path: &Path, output: Output) -> Outcome {
     let left = drain(&target, &target.path)?;
     output.report(&left, Vec::new);
     Ok(left.pending_uploads == 0)
-}
-
-pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> Outcome {
-    let target = Target::find(mountpoint)?;
-    let mountpoint = &target.mount.mountpoint;
-    ensure!(
-        target.resolved == *mountpoint,
-        "{} is not a mount point; its mount is at {}",
-        target.resolved.display(),
-        mountpoint.display()
-    );
-    let unmount = |lazily| {
-        table::unmount(mountpoint, lazily).with_context(|| {
-            format!("cannot unmount {} (--force unmounts it even if it is busy)", mountpoint.display())
-        })
-    };
-    if let Err(ControlError::Dead) = target.send(&Request::UploadedBytes, None) {
-        ensure!(!target.is_cache_folder(), "no daemon is running on {}", mountpoint.display());
-        complain("its daemon was not running; the next mount resumes whatever was pending");
-        return unmount(true).map(|()| true);
-    }
-    if !force && drain(&target, "")?.pending_uploads > 0 {
-        complain("still mounted; --force unmounts, and leaves them for the next mount");
-        return Ok(false);
-    }
-    let now = force || target.is_cache_folder();
-    let leaving = target.send(&Request::Leave { now }, None)?;
-    if !now {
-        unmount(false)?;
-        // A bind mount or a container keeps the filesystem, and so the daemon, alive.
-        if !leaving.is_answered_within(Duration::from_secs(5))
-            && target.ask::<Backlog>(&Request::Uploads(String::new())).is_ok_and(|it| it.pending_uploads == 0)
-        {
-            return Ok(true);
-        }
-    }
-    let left = match leaving.answer::<Backlog>() {
-        // It was gone before it had read the request.
-        Err(ControlError::Dead) => Backlog::default(),
-        other => other?,
-    };
-    name_leftovers(&left);
-    output.report(&left, Vec::new);
-    Ok(force || left.pending_uploads == 0)
 }
 
 pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Outcome {

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::args::WarmArgs;
-use super::jobs::{POLL_MILLIS, catch_interrupt, submit, wait};
+use super::interrupt::catch_interrupt;
+use super::jobs::{POLL_MILLIS, submit, wait};
 use super::output::{Output, complain, counted, size};
 use super::target::Target;
 use super::{Outcome, UsageError};

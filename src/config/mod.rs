@@ -143,11 +143,13 @@ impl Options {
         ];
         let mut disks = Vec::new();
         for (dirs, tier, size) in tiers {
+            let sharers = dirs.len() + listed.clone().filter(|disk| disk.tier == tier && disk.size.is_none()).count();
             for dir in &dirs {
-                disks.push((resolved(dir)?, tier, SizeOrShare::for_one_of(size, dirs.len())));
+                disks.push((resolved(dir)?, tier, SizeOrShare::for_one_of(size, sharers)));
             }
             for disk in listed.clone().filter(|disk| disk.tier == tier) {
-                disks.push((resolved(&disk.dir)?, tier, SizeOrShare::for_one_of(disk.size.or(size), 1)));
+                let sharers = if disk.size.is_some() { 1 } else { sharers };
+                disks.push((resolved(&disk.dir)?, tier, SizeOrShare::for_one_of(disk.size.or(size), sharers)));
             }
         }
         check(disks.len() <= MAX_DISKS, || format!("at most {MAX_DISKS} cache folders are supported"))?;

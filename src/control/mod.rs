@@ -36,6 +36,18 @@ fn with_socket_path<T>(cache_dir: &Path, use_path: impl FnOnce(PathBuf) -> io::R
     use_path(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into())
 }
 
+fn leads_to_zombie(stream: &std::os::unix::net::UnixStream) -> bool {
+    let status = rustix::net::sockopt::socket_peercred(stream)
+        .map(|daemon| std::fs::read_to_string(format!("/proc/{}/status", daemon.pid.as_raw_nonzero())));
+    matches!(status, Ok(Ok(status)) if status.contains("\nState:\tZ"))
+}
+
+/// A daemon that is killed in the midst of a notification cannot end: that thread waits for a folder's
+/// lock, whose holder waits for the daemon. Its socket and its mount then stay open, and never answer.
+pub fn is_stuck_in_death(cache_dir: &Path) -> bool {
+    with_socket_path(cache_dir, std::os::unix::net::UnixStream::connect).is_ok_and(|stream| leads_to_zombie(&stream))
+}
+
 fn line_of(body: impl serde::Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(&Envelope { version: VERSION, body })?;
     line.push(b'\n');
@@ -113,6 +125,9 @@ impl Sent {
                 _ => error.into(),
             }
         })?;
+        if leads_to_zombie(&stream) {
+            return Err(ControlError::Dead);
+        }
         let sent = stream.write_all(&line_of(request)?).and_then(|()| match list {
             Some(list) => io::copy(list, &mut stream).and_then(|_| stream.write_all(&[END_OF_LIST])),
             None => Ok(()),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::DiskReport;
-use crate::group::wire::TreeAction;
+use crate::group::wire::{NodeReport, TreeAction};
 use crate::jobs::{JobId, Report, Spec};
 use crate::ledger::Filter;
 use crate::vfs::Extent;
@@ -199,19 +199,4 @@ pub struct NodeStatus {
     pub latency_micros: Option<u64>,
     pub slowest: bool,
     pub report: Option<NodeReport>,
-}
-
-/// What a member says of itself.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NodeReport {
-    pub version: String,
-    pub used_bytes: u64,
-    pub capacity_bytes: u64,
-    pub failed_disks: usize,
-    pub hit_rate: Option<f64>,
-    pub downloaded_bytes: u64,
-    pub sent_bytes: u64,
-    pub pending_uploads: u64,
-    pub pending_upload_bytes: u64,
 }

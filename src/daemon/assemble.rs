@@ -61,6 +61,8 @@ impl Daemon {
     ) -> anyhow::Result<(Arc<Self>, Option<MountSettings>, Receiver<Expired>)> {
         let cache_dir = settings.cache_dir().to_owned();
         let Settings { mount, memory, .. } = settings;
+        let old_mount = mount.as_ref().and_then(|mount| fuse::table::mounted_at(&mount.mountpoint));
+        old_mount.filter(|old| crate::control::is_stuck_in_death(&old.cache_dir)).inspect(fuse::table::abort);
         mount.iter().try_for_each(|mount| fuse::prepare(&mount.mountpoint))?;
         let claim = |(dir, tier, size): &(PathBuf, _, _)| {
             anyhow::Ok((

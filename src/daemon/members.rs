@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::Daemon;
 use super::status::backlog;
-use crate::control::protocol::{GroupStatus, GroupSummary, Health, NodeReport, NodeStatus};
+use crate::control::protocol::{GroupStatus, GroupSummary, Health, NodeStatus};
+use crate::group::wire::NodeReport;
 use crate::group::wire::{Call, Member, Stage, TreeAction};
 use crate::group::{Group, Peer};
 use crate::namespace::Place;

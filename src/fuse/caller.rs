@@ -20,3 +20,10 @@ pub fn is_creating(thread: u32) -> Option<bool> {
         _ => false,
     })
 }
+
+/// The kernel turns every fatal signal into a SIGKILL for each thread.
+pub fn is_killed(thread: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
+    let pending = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigPnd:")?.trim(), 16).ok());
+    pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
+}

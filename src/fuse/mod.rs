@@ -1,7 +1,9 @@
 //! The kernel's side: mounting, passthrough, and the FUSE protocol.
 
 mod caller;
+mod dispatch;
 mod errno;
+mod interrupts;
 mod operations;
 mod replies;
 pub mod table;
@@ -19,10 +21,14 @@ use tokio::sync::oneshot;
 use crate::namespace::Expired;
 use crate::vfs::Vfs;
 
+/// Reasons why passthrough is off.
+pub const LACKS_PRIVILEGE: &str = "it takes CAP_SYS_ADMIN";
+pub const KERNEL_TOO_OLD: &str = "this kernel lacks it; it came with Linux 6.9";
+
 const DEVICE: &str = "/dev/fuse";
 /// The default of 128 KiB makes eight requests of every block.
 const KERNEL_READ_AHEAD_KIB: &str = "1024";
-const STACKED_FILESYSTEMS: [rustix::fs::FsWord; 2] = [0x794c_7630, 0x6573_5546]; // overlayfs, FUSE
+const STACKED_FILESYSTEMS: [rustix::fs::FsWord; 2] = [libc::OVERLAYFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC];
 
 pub struct MountSettings {
     pub mountpoint: PathBuf,
@@ -71,10 +77,10 @@ fn probe_passthrough(session: &Session<operations::Operations>, cache_dir: &Path
     let flags = rustix::fs::OFlags::TMPFILE | rustix::fs::OFlags::RDWR | rustix::fs::OFlags::CLOEXEC;
     let file = rustix::fs::open(cache_dir, flags, rustix::fs::Mode::RUSR)
         .map(File::from)
-        .or_else(|_| File::open(cache_dir.join("TIERFS")));
+        .or_else(|_| File::open(cache_dir.join(crate::cache::FORMAT_FILE)));
     match file.and_then(|file| BackingId::create_raw(session, file)) {
         Ok(_) => Ok(()),
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err("it takes CAP_SYS_ADMIN".into()),
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(LACKS_PRIVILEGE.into()),
         Err(error) => Err(format!("the kernel refused a cache file as backing: {error}")),
     }
 }
@@ -116,6 +122,7 @@ pub fn mount(
         runtime,
         stack_depth,
         skips_opens: settings.skips_opens,
+        interrupts: Arc::default(),
         kernel_has_passthrough: kernel_has_passthrough.clone(),
     };
     let session = Session::new(operations, &settings.mountpoint, &config)
@@ -123,7 +130,7 @@ pub fn mount(
 
     let _ = vfs.passthrough.set(settings.passthrough.and_then(|()| match kernel_has_passthrough.load(Relaxed) {
         true => probe_passthrough(&session, &settings.cache_dir),
-        false => Err("this kernel lacks it; it came with Linux 6.9".into()),
+        false => Err(KERNEL_TOO_OLD.into()),
     }));
     if let Some(mount) = table::mounted_at(&settings.mountpoint) {
         // Only root may; everybody else keeps the default.

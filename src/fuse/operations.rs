@@ -12,23 +12,22 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
     BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
     LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
+    WriteFlags,
 };
 
-use futures_util::FutureExt;
-
 use super::caller;
+use super::interrupts::Interrupts;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use crate::clock::Timestamp;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::store::Attributes;
-use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Span, Vfs};
+use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Vfs, VfsError};
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
@@ -45,6 +44,7 @@ pub struct Operations {
     /// `None` if passthrough is not wanted.
     pub stack_depth: Option<u32>,
     pub skips_opens: bool,
+    pub interrupts: Arc<Interrupts>,
     pub kernel_has_passthrough: Arc<AtomicBool>,
 }
 
@@ -58,27 +58,6 @@ fn text(name: &OsStr) -> String {
 }
 
 impl Operations {
-    fn begin(&self, operation: Operation, request: &Request) -> Span {
-        self.vfs.activity.begin(operation, request.pid())
-    }
-
-    /// Runs a request on this thread for as long as it need not wait, so hits never change threads.
-    /// After a panic the reply is dropped, which answers EIO, and the thread lives on.
-    fn serve<F: Future<Output = ()> + Send + 'static>(&self, span: Span, request: impl FnOnce(Arc<Vfs>) -> F) {
-        let _in_runtime = self.runtime.enter();
-        let mut request = Box::pin(request(self.vfs.clone()).map(|()| drop(span)));
-        if let Ok(Poll::Pending) =
-            catch_unwind(AssertUnwindSafe(|| request.as_mut().poll(&mut Context::from_waker(Waker::noop()))))
-        {
-            self.runtime.spawn(request);
-        }
-    }
-
-    /// For a request that may keep a disk busy for long, and so must not occupy a FUSE thread.
-    fn serve_aside<F: Future<Output = ()> + Send + 'static>(&self, span: Span, request: impl FnOnce(Arc<Vfs>) -> F) {
-        self.runtime.spawn(request(self.vfs.clone()).map(|()| drop(span)));
-    }
-
     fn make(
         &self,
         request: &Request,
@@ -124,8 +103,8 @@ impl Filesystem for Operations {
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_ASYNC_DIO
             | InitFlags::FUSE_CACHE_SYMLINKS
-// Without it, the kernel asks for an extended attribute before every write.
-| InitFlags::FUSE_HANDLE_KILLPRIV_V2;
+            // Without it, the kernel asks for an extended attribute before every write.
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
         self.skips_opens &= config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT);
         let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
@@ -135,6 +114,11 @@ impl Filesystem for Operations {
                 && config.set_max_stack_depth(depth).is_ok();
             self.kernel_has_passthrough.store(agreed, Relaxed);
         }
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
+        self.interrupts.note_signal(request);
         Ok(())
     }
 
@@ -299,7 +283,7 @@ impl Filesystem for Operations {
             }
         };
         if mode.writes() {
-            self.serve_aside(self.begin(Operation::Open, request), open)
+            self.serve_aside(self.begin(Operation::Open, request).to_the_end(), open)
         } else {
             self.serve(self.begin(Operation::Open, request), open)
         }
@@ -320,7 +304,7 @@ impl Filesystem for Operations {
         let (parent, name, thread) = (InodeId(parent.0), text(name), request.pid());
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
-        self.serve(self.begin(Operation::Open, request), |vfs| async move {
+        self.serve(self.begin(Operation::Open, request).to_the_end(), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -332,6 +316,10 @@ impl Filesystem for Operations {
             };
             let stat = match vfs.create(new).await {
                 Ok(found) => found.stat,
+                // The kernel went by an absence that has ended since. On ESTALE it looks again.
+                Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
+                    return reply.error(VfsError::Stale.into());
+                }
                 Err(error) => return reply.error(error.into()),
             };
             let opened = match vfs.open(stat.inode, mode, thread, &|file: &File| erased(reply.open_backing(file))).await

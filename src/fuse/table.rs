@@ -83,6 +83,13 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(resolved)
 }
 
+/// Fails every request that waits for the mount's daemon. The first way is root's, the second its owner's.
+pub fn abort(mount: &MountedAt) {
+    let connection = mount.device.trim_start_matches("0:");
+    let _ = rustix::mount::unmount(&mount.mountpoint, UnmountFlags::FORCE | UnmountFlags::DETACH)
+        .or_else(|_| std::fs::write(format!("/sys/fs/fuse/connections/{connection}/abort"), "1"));
+}
+
 /// A lazy unmount succeeds while files are still open.
 pub fn unmount(mountpoint: &Path, lazily: bool) -> io::Result<()> {
     match rustix::mount::unmount(mountpoint, if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {

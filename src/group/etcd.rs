@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
@@ -61,6 +62,15 @@ impl Session {
         })
     }
 
+    async fn log_in(&mut self, settings: &EtcdSettings) -> Result<()> {
+        if let Some((name, password)) = &settings.user {
+            self.token = None;
+            let answer = self.call("auth/authenticate", json!({ "name": name, "password": password })).await?;
+            self.token = answer["token"].as_str().map(str::to_owned);
+        }
+        Ok(())
+    }
+
     async fn call(&self, method: &str, body: Value) -> Result<Value> {
         let answer = tokio::time::timeout(REQUEST_TIMEOUT, async { self.send(method, body).await?.next().await }).await;
         answer.unwrap_or_else(|_| Err("it does not answer".into()))
@@ -88,8 +98,8 @@ impl Lines {
         };
         let line: Vec<u8> = self.buffer.drain(..end).collect();
         let status = self.response.status();
-        let value: Value =
-            serde_json::from_slice(&line).map_err(|_| format!("{status}, and not from etcd 3.4 or later"))?;
+        let value: Value = serde_json::from_slice(&line)
+            .map_err(|_| format!("{status}, and not from etcd 3.4 or later with enable-grpc-gateway on"))?;
         match value["message"].as_str().or(value["error"]["message"].as_str()) {
             Some(complaint) => Err(crate::paths::printable(complaint)),
             None if status.is_success() => Ok(value),
@@ -119,6 +129,11 @@ impl Etcd {
         self.addresses.lock().values().cloned().collect()
     }
 
+    /// Whether `addresses` has ever been etcd's word. It then holds this node, at the least.
+    pub fn has_answered(&self) -> bool {
+        !self.addresses.lock().is_empty()
+    }
+
     /// Takes in one key and value. A deleted key has no value.
     fn note(&self, pair: &Value) {
         let key = pair["key"].as_str().unwrap_or_default().to_owned();
@@ -129,6 +144,20 @@ impl Etcd {
             Some(address) => addresses.insert(key, address.to_owned()),
             None => addresses.remove(&key),
         };
+    }
+}
+
+/// A member that is down, or has lost its quorum, stalls a read rather than refuse it.
+async fn quickest(sessions: impl ExactSizeIterator<Item = Session>) -> usize {
+    if sessions.len() < 2 {
+        return 0;
+    }
+    let read = |(index, session): (usize, Session)| {
+        Box::pin(async move { session.send("kv/range", json!({ "key": "AA==" })).await.map(|_| index) })
+    };
+    match tokio::time::timeout(REQUEST_TIMEOUT, select_ok(sessions.enumerate().map(read))).await {
+        Ok(Ok((index, _))) => index,
+        _ => 0,
     }
 }
 
@@ -143,9 +172,10 @@ impl Group {
     pub(super) async fn follow_etcd(self: Arc<Self>) {
         let (Some(etcd), Some(settings)) = (&self.etcd, &self.settings.etcd) else { return };
         while self.me().stage == Stage::Serving {
-            for url in &settings.urls {
-                let session = Session { http: etcd.http.clone(), url: url.clone(), token: None };
-                let Err(trouble) = self.stay_registered(etcd, settings, session).await;
+            let session_with = |url: &Url| Session { http: etcd.http.clone(), url: url.clone(), token: None };
+            let first = quickest(settings.urls.iter().map(session_with)).await;
+            for url in settings.urls.iter().cycle().skip(first).take(settings.urls.len()) {
+                let Err(trouble) = self.stay_registered(etcd, settings, session_with(url)).await;
                 self.warn("etcd", Some(format!("{url}: {trouble}; the members known so far stand")));
             }
             etcd.first_attempt.cancel();
@@ -154,10 +184,7 @@ impl Group {
     }
 
     async fn stay_registered(&self, etcd: &Etcd, settings: &EtcdSettings, mut session: Session) -> Result<Infallible> {
-        if let Some((name, password)) = &settings.user {
-            let answer = session.call("auth/authenticate", json!({ "name": name, "password": password })).await?;
-            session.token = answer["token"].as_str().map(str::to_owned);
-        }
+        session.log_in(settings).await?;
         let (mut me, encode) = (self.me(), |text: String| BASE64_STANDARD.encode(text));
         locate(&mut me.address, own_ip_towards(&session.url).await);
         let lease = session.call("lease/grant", json!({ "TTL": LEASE_SECONDS })).await?["ID"].take();
@@ -182,7 +209,7 @@ impl Group {
             loop {
                 let change = changes.next().await?["result"].take();
                 if change["canceled"] == true {
-                    return Err("it has ended the watch".to_owned());
+                    return Err(format!("it has ended the watch: {}", change["cancel_reason"]));
                 }
                 change["events"].as_array().into_iter().flatten().for_each(|event| etcd.note(&event["kv"]));
             }
@@ -200,7 +227,10 @@ impl Group {
     }
 
     pub(super) async fn leave_etcd(&self) {
-        if let Some((session, lease)) = self.etcd.as_ref().and_then(|etcd| etcd.lease.lock().take()) {
+        let held = self.etcd.as_ref().and_then(|etcd| etcd.lease.lock().take());
+        if let Some(((mut session, lease), settings)) = held.zip(self.settings.etcd.as_ref()) {
+            // A token lasts five minutes, though renewing the lease goes on without one.
+            let _ = session.log_in(settings).await;
             let _ = session.call("lease/revoke", json!({ "ID": lease })).await;
         }
     }

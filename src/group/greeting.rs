@@ -45,7 +45,7 @@ impl Group {
         let mut seeds = Seeds::default();
         self.discover(&mut seeds).await;
         join_all(self.peers().iter().filter(|peer| !peer.is_reachable()).map(|peer| self.greet_peer(peer))).await;
-        if !has_pending_writes {
+        if !has_pending_writes && self.etcd.as_ref().is_none_or(|etcd| etcd.has_answered()) {
             self.excuse_the_unlisted(&self.listed(&seeds));
         }
         self.joined.cancel();

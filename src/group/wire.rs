@@ -251,6 +251,21 @@ pub enum Call {
     Report,
 }
 
+/// What a member says of itself.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    pub version: String,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    pub failed_disks: usize,
+    pub hit_rate: Option<f64>,
+    pub downloaded_bytes: u64,
+    pub sent_bytes: u64,
+    pub pending_uploads: u64,
+    pub pending_upload_bytes: u64,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,9 +1,10 @@
-//! Warm-up jobs. They run in the daemon, can be awaited and cancelled, and resume after a remount.
+//! Warm-ups, checks, snapshots and exports. They run in the daemon, can be awaited and cancelled, and resume after a remount.
 
 mod account;
 mod export;
 mod follow;
 mod list;
+mod repair;
 mod report;
 mod scrub;
 mod select;

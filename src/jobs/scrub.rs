@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::task::block_in_place;
 
 use super::Jobs;
-use super::verify::damaged_among;
+use super::repair::damaged_among;
 use crate::catalog::{self, Batch, Table, TableId};
 use crate::clock::Timestamp;
 use crate::namespace::Kind;

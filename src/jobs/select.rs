@@ -259,7 +259,7 @@ impl Selector {
             Ok(items) => items,
             Err(error) => return self.send_problem(base, error).await,
         };
-        let (mut walk, base) = (self.namespace.walk(root.clone(), self.asked), paths::as_folder(&base));
+        let (mut walk, base) = (self.namespace.walk(root.clone(), self.asked), paths::as_folder(&root.in_mount()));
         self.output.send(Selected::Root(root)).await.ok()?;
         let (mut item, mut entry) = (items.next(), walk.next().await);
         loop {

@@ -7,12 +7,12 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, block_in_place};
 
+use super::repair::damaged_among;
 use super::report::State;
 use super::select::{DIFFERS, Selected, Wanted};
 use super::{Job, Jobs};
-use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, CacheKey, Condition, Digest, Hold, file_hash};
+use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, CacheKey, Condition, Digest, file_hash};
 use crate::clock::Timestamp;
-use crate::ledger::{Transfer, TransferKind};
 use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
 use crate::store::{LINK_SUFFIX, Object, StoreError};
 
@@ -26,15 +26,6 @@ struct Verifier {
     job: Arc<Job>,
     cores: Arc<Semaphore>,
     downloads: Semaphore,
-}
-
-/// Hashes blocks again, and returns those that fail. They are never served afterwards.
-pub fn damaged_among(hold: &Hold, blocks: &[BlockIndex], mut note_bytes: impl FnMut(u64)) -> Vec<BlockIndex> {
-    blocks
-        .iter()
-        .copied()
-        .filter(|&index| hold.read_block(index).inspect(|block| note_bytes(block.bytes().len() as u64)).is_none())
-        .collect()
 }
 
 impl Jobs {
@@ -62,47 +53,6 @@ impl Jobs {
         while tasks.join_next().await.transpose().map_err(|error| error.to_string())?.is_some() {}
         self.namespace.kernel_caught_up().await;
         selection.finish().await
-    }
-
-    /// Fetches blocks that were found damaged, and writes that in the ledger.
-    pub(super) async fn repair(
-        &self,
-        file: &Arc<Fetchable>,
-        path: String,
-        blocks: &[BlockIndex],
-        job: Option<String>,
-    ) -> Result<(), String> {
-        let mut transfer = Transfer {
-            paths: vec![path],
-            source: file.object.url(),
-            destination: "cache".into(),
-            ..Transfer::begin(TransferKind::Repair, job)
-        };
-        let mut trouble = None;
-        for run in blocks.chunk_by(|block, next| block.0 + 1 == next.0) {
-            match self
-                .reader
-                .cache_piece(
-                    file,
-                    run[0].0..run[0].0 + run.len() as u64,
-                    &Errand::new(Priority::Warm, Admission::Share),
-                )
-                .await
-            {
-                Ok(true) => {
-                    transfer.bytes += run.iter().map(|index| index.len_in(file.object.version.size) as u64).sum::<u64>()
-                }
-                Ok(false) => trouble = Some(super::warm::NOT_TAKEN.to_owned()),
-                Err(error) => {
-                    trouble = Some(error.to_string());
-                    break;
-                }
-            }
-        }
-        (transfer.files, transfer.digest) =
-            (trouble.is_none().into(), file.hold.digests().map(|digests| file_hash(&digests).to_string()));
-        self.ledger.record(transfer.unless(trouble.clone()));
-        trouble.map_or(Ok(()), Err)
     }
 }
 

@@ -15,7 +15,7 @@ use super::records::{Row, tree_key};
 use super::{Namespace, Result, names};
 use crate::clock::Timestamp;
 use crate::paths;
-use crate::store::{StoreError, found};
+use crate::store::found;
 
 /// A folder gets listed once its lookups have cost about as much as that would.
 const MISSES_PER_PAGE: u64 = 4;
@@ -193,7 +193,7 @@ impl Namespace {
             }
             row
         });
-        let probe = task.map(|joined| joined.unwrap_or_else(|error| Err(StoreError::Rejected(error.to_string()))));
+        let probe = task.map(|joined| joined?);
         probes.entry(key).insert_entry((started, probe.boxed().shared())).get().1.clone()
     }
 

@@ -3,8 +3,11 @@
 mod ahead;
 mod entry;
 mod folder;
+mod freshness;
 mod imported;
+mod kernel;
 mod listing;
+mod local;
 mod lookup;
 mod names;
 mod node;
@@ -13,23 +16,21 @@ mod records;
 mod sharing;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 pub use entry::{Access, Entry, InodeId, Kind, Place, Source};
 pub use folder::{FolderReader, Named, Walk};
 pub use imported::Imported;
-use listing::Progress;
+pub use kernel::Expired;
 pub use lookup::Answer;
 pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 pub use node::{Content, Inodes, Node};
-use records::{Listing, Records, Replaced};
+use records::{Records, Replaced};
 
 use crate::cache::{Cache, CacheKey};
 use crate::catalog::Catalog;
@@ -40,29 +41,12 @@ use crate::store::{Object, ObjectVersion, StoreError};
 
 type Result<T> = std::result::Result<T, StoreError>;
 
-/// How long to wait for the store when an expired answer could be served instead.
-const PATIENCE_WITH_FALLBACK: Duration = Duration::from_secs(3);
-const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
-/// The kernel rounds a TTL up to its clock's ticks.
-const KERNEL_TICKS: Duration = Duration::from_millis(30);
-const PARALLEL_REFRESHES: usize = 32;
-
 #[derive(Clone, Copy)]
 pub struct NamespaceSettings {
     pub metadata_ttl: Duration,
     pub negative_ttl: Duration,
     pub attributes_from_objects: bool,
     pub memory_bytes: u64,
-}
-
-/// For the kernel, in order.
-pub enum Expired {
-    /// A name that it should look up again.
-    Name { parent: InodeId, name: String },
-    /// Bytes of a file that it should not keep. An empty range means all.
-    Pages(InodeId, Range<u64>),
-    /// Dropped once all that came before has been passed on.
-    Barrier(tokio::sync::oneshot::Sender<()>),
 }
 
 pub struct Namespace {
@@ -225,119 +209,6 @@ impl Namespace {
         self.records.skipped_below(tree)
     }
 
-    /// Asks the store again about everything on record at or below `tree`, frozen or not.
-    /// Returns how many folders were listed.
-    pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
-        if tree.source.snapshot.is_some() {
-            return Ok(0);
-        }
-        self.records.forget_absences();
-        let thawed = Arc::new(tree.address());
-        self.refreshing.lock().retain(|other| other.strong_count() > 0);
-        self.refreshing.lock().push(Arc::downgrade(&thawed));
-        if !tree.path.is_empty() {
-            self.recheck(tree).await?;
-        }
-        let asked = Timestamp::now();
-        let folders = self.records.known_folders(tree).map_err(|error| StoreError::Rejected(error.to_string()))?;
-        let list = |folder: Place| async move {
-            loop {
-                let run = self.list_from(&folder, 1, None);
-                match run.past(names::END, 16).await {
-                    Progress::Failed(error) => return Err(error),
-                    Progress::Unsaved => return Err(StoreError::Rejected("the index cannot be written".into())),
-                    Progress::To(_) if run.started() >= asked => return Ok(1),
-                    Progress::To(_) | Progress::Abandoned => {}
-                }
-            }
-        };
-        let listed = stream::iter(folders).map(list).buffer_unordered(PARALLEL_REFRESHES);
-        listed.try_fold(0, |total, one| async move { Ok(total + one) }).await
-    }
-
-    /// Makes a local change visible: `node` is at `place`, or nothing is.
-    pub fn set_local(&self, place: &Place, node: Option<Arc<Node>>) {
-        place.source.overlay.set(&place.path, node);
-    }
-
-    pub fn local(&self, place: &Place) -> Option<Arc<Node>> {
-        place.source.overlay.get(&place.path).flatten()
-    }
-
-    /// Writes down that the store has `node` at `place`, while the overlay still covers it.
-    pub fn record(&self, place: &Place, node: &Node) {
-        self.records.put(place, Some(node.entry()));
-    }
-
-    /// The store now shows the local change at `place`, so the records take over.
-    pub fn settle(&self, place: &Place) {
-        if let Some(node) = place.source.overlay.get(&place.path) {
-            self.records.put(place, node.map(|node| node.entry()));
-            place.source.overlay.clear(&place.path);
-        }
-    }
-
-    /// Gives up the local change at `place`, so that what the store has shows again.
-    pub fn revert(&self, place: &Place) {
-        let local = self.local(place);
-        self.records.erase(place);
-        place.source.overlay.clear(&place.path);
-        local.into_iter().for_each(|node| self.expire(&node));
-    }
-
-    /// A folder made here holds nothing in the store, which saves asking.
-    pub fn note_new_folder(&self, folder: &Place) {
-        let now = Timestamp::now();
-        self.drop_tree(folder, drop);
-        let listing = Listing { started: now, finished: now, pages: 1, skipped: 0 };
-        let _ = self.records.put_listing(folder, listing, &false.into());
-    }
-
-    pub fn expire(&self, node: &Node) {
-        let state = node.state();
-        state.parent.iter().for_each(|parent| self.expire_name(parent.id, &state.name));
-    }
-
-    /// The queue needs no bound of its own: only names that the kernel holds enter it.
-    pub fn expire_name(&self, parent: InodeId, name: &str) {
-        let _ = self.expirations.send(Expired::Name { parent, name: name.to_owned() });
-    }
-
-    pub fn drop_pages(&self, address: &str) {
-        for named in self.places_at(address).iter().filter_map(|place| self.peek(place)) {
-            self.drop_range(named.entry.inode, 0..0);
-        }
-    }
-
-    pub fn drop_range(&self, inode: InodeId, bytes: Range<u64>) {
-        let _ = self.expirations.send(Expired::Pages(inode, bytes));
-    }
-
-    /// How long the kernel may trust an absence that holds until `expires`. In a group a peer may
-    /// end it at any moment, so the kernel always asks.
-    pub fn lend_absence(&self, expires: Timestamp) -> Duration {
-        if self.group.is_some() {
-            return Duration::ZERO;
-        }
-        let (span, mut end) = (expires.since(Timestamp::now()), self.absences_end.lock());
-        if !span.is_zero() {
-            *end = expires.plus(KERNEL_TICKS).max(*end);
-        }
-        span
-    }
-
-    /// Returns once the kernel has been told of every name that has expired so far.
-    pub async fn kernel_caught_up(&self) {
-        let (barrier, passed) = tokio::sync::oneshot::channel();
-        let _ = self.expirations.send(Expired::Barrier(barrier));
-        // Absences are not tracked by name, so they are waited out.
-        let absences_last = self.absences_end.lock().since(Timestamp::now());
-        let _ = tokio::time::timeout(PATIENCE_WITH_FALLBACK, async {
-            (tokio::time::sleep(absences_last).await, passed.await)
-        })
-        .await;
-    }
-
     fn note_replaced(&self, Replaced { place, entry }: Replaced) {
         if let Some(node) = self.inodes.get(entry.inode) {
             self.expire(&node);
@@ -359,67 +230,6 @@ impl Namespace {
             self.runs.lock().iter().filter(|(key, _)| key.starts_with(&tree)).map(|(_, run)| run.clone()).collect();
         runs.iter().for_each(|run| self.records.spoil(&run.folder, &run.spoiled));
         self.records.drop_listings(folder);
-    }
-
-    fn is_frozen(&self, place: &Place) -> bool {
-        place.source.snapshot.is_some() || (!self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address()))
-    }
-
-    fn leads_to_pin(&self, folder: &Place) -> bool {
-        !self.cache.pins.is_empty() && self.cache.pins.any_below(&folder.address())
-    }
-
-    /// A listing of the folder around a pin must not change what is pinned. Only `refresh` does.
-    fn must_keep(&self, place: &Place, entry: &Entry) -> bool {
-        let address = place.address();
-        let is_pinned = self.is_frozen(place) || (entry.kind == Kind::Folder && self.leads_to_pin(place));
-        is_pinned
-            && !self
-                .refreshing
-                .lock()
-                .iter()
-                .filter_map(Weak::upgrade)
-                .any(|tree| crate::paths::is_within(&address, &tree))
-    }
-
-    /// When a folder's listing expires, if it has one that was still valid at `asked`.
-    fn listing_expiry(&self, folder: &Place, asked: Timestamp) -> Option<Timestamp> {
-        let (now, ttl) = (Timestamp::now(), self.settings.metadata_ttl);
-        if folder.source.snapshot.is_some() {
-            return Some(Timestamp(i64::MAX));
-        }
-        let listing =
-            self.records.listing(folder).filter(|it| self.records.is_trusted(it.started) && it.finished <= now)?;
-        let expires = if self.is_frozen(folder) { now } else { listing.finished }.plus(ttl);
-        (expires >= asked).then_some(expires)
-    }
-
-    fn stale_expiry(&self) -> Timestamp {
-        Timestamp::now().plus(STALE_ANSWER_TTL.min(self.settings.metadata_ttl))
-    }
-
-    /// While the store is down, what is on record keeps being served: `None` says to do that.
-    async fn unless_store_is_slow<T>(
-        &self,
-        at: &Place,
-        has_fallback: bool,
-        asking: impl Future<Output = T>,
-    ) -> Option<T> {
-        if !has_fallback {
-            return Some(asking.await);
-        }
-        let store = &at.source.store;
-        let gave_up = async {
-            let started = std::time::Instant::now();
-            while !store.is_down() && started.elapsed() < PATIENCE_WITH_FALLBACK {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            answer = asking => Some(answer),
-            () = gave_up => None,
-        }
     }
 }
 

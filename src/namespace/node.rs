@@ -35,6 +35,8 @@ pub struct NodeState {
     pub made_here: bool,
     /// A folder in which this mount has made or removed a name.
     pub written_in: bool,
+    /// It has been written on passthrough, past any pages that `fadvise` had put in the mount's own cache.
+    pub has_stale_pages: bool,
     /// When an open should next check that the name is not about to expire.
     pub(super) check_at: Timestamp,
 }
@@ -61,6 +63,7 @@ impl Node {
             unlinked: false,
             made_here: false,
             written_in: false,
+            has_stale_pages: false,
             check_at,
         };
         Arc::new(Self { id: inode, kind, source, state: Mutex::new(state) })

@@ -22,6 +22,11 @@ fn declined(reason: impl ToString) -> StoreError {
     StoreError::Rejected(reason.to_string())
 }
 
+fn page_end(to: String) -> String {
+    fail::fail_point!("peer-overshoots-page", |_| format!("{END}x"));
+    to
+}
+
 impl Namespace {
     /// Names in use are refreshed at half of their TTL, and an older listing would not refresh them.
     fn max_shared_age(&self) -> Duration {
@@ -48,7 +53,12 @@ impl Namespace {
             let found = names::classify(&key, &Listed { key: String::new(), version, modified })?;
             Some(names::position(&found.name)).filter(|at| after < at.as_str() && *at <= page.to).and(Some(found))
         };
-        let found = page.keys.drain(..).map(classify).collect::<Option<_>>().filter(|_| page.to.as_str() > after)?;
+        let found = page
+            .keys
+            .drain(..)
+            .map(classify)
+            .collect::<Option<_>>()
+            .filter(|_| *after < *page.to && *page.to <= *names::END)?;
         self.group.as_ref()?.stats.shared_pages.add(1);
         Some((page, found))
     }
@@ -83,6 +93,7 @@ impl Namespace {
             let entry = row.entry?;
             Some(([position.trim_end_matches('/'), entry.kind.suffix()].concat(), entry.version, entry.modified))
         });
+        let to = page_end(to);
         let (now, skipped) = (Timestamp::now(), self.records.listing(folder).map_or(0, |listing| listing.skipped));
         Ok(SharedPage {
             keys: keys.collect(),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::Reader;
-use super::fetch::{Errand, Fetchable};
+use super::flight::{Errand, Fetchable};
 use super::sampler::Sampler;
 use super::turns::Priority;
 use crate::cache::{Admission, footprint};

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::fetch::{Errand, Fetchable};
+use super::flight::{Errand, Fetchable};
 use super::{Reader, Result};
 use crate::cache::{BlockIndex, Digest};
 use crate::group::wire::{STRIPE_BLOCKS, by_stripe};
-use crate::store::StoreError;
 
 pub const RUN_BLOCKS: u64 = STRIPE_BLOCKS;
 const PARALLEL_RUNS: usize = 16;
@@ -38,8 +37,6 @@ impl Reader {
             }))
         };
         let runs = stream::iter(by_stripe(0..file.blocks())).map(of_run).buffered(PARALLEL_RUNS);
-        runs.map(|joined| joined.unwrap_or_else(|error| Err(StoreError::Rejected(error.to_string()))))
-            .try_concat()
-            .await
+        runs.map(|joined| joined?).try_concat().await
     }
 }

@@ -3,6 +3,8 @@
 mod dataset;
 mod digests;
 mod fetch;
+mod fill;
+mod flight;
 mod memory;
 mod open_file;
 mod origin;
@@ -20,7 +22,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, broadcast};
 
-pub use fetch::{Errand, Fetchable};
+pub use flight::{Errand, Fetchable};
 use memory::MemoryBlocks;
 pub use open_file::{OpenFile, Pattern};
 pub use pattern::MAX_RUN_BLOCKS;
@@ -79,7 +81,7 @@ pub struct Reader {
     peer_turns: Arc<Turns>,
     /// Files that peers have just been reading, so that one pass over a file counts as one use.
     served: moka::sync::Cache<CacheKey, ()>,
-    flights: Mutex<fetch::Flights>,
+    flights: Mutex<flight::Flights>,
     memory: MemoryBlocks,
     streaming_files: AtomicU64,
     datasets: Mutex<dataset::Datasets>,

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::dataset::Interest;
-use super::fetch::{Errand, Fetchable};
+use super::flight::{Errand, Fetchable};
 use super::pattern::{Step, Streams};
 use super::turns::Priority;
 use super::{Reader, Result};
@@ -18,7 +18,7 @@ use crate::namespace::Place;
 use crate::store::Object;
 
 /// Up to this, a file is fetched whole when it is opened: one request, and then passthrough.
-const FETCHED_AT_OPEN_BLOCKS: u64 = 4;
+const FETCHED_AT_OPEN_BLOCKS: u64 = super::origin::HELD_BACK_BLOCKS;
 /// Up to this, a cached file is checked when it is opened. Larger ones are checked as they are read.
 const CHECKED_AT_OPEN_BLOCKS: u64 = 64;
 const MAX_WINDOW_BLOCKS: u64 = 256;

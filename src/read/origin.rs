@@ -4,15 +4,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::fetch::{Fetchable, Flight};
-use super::transfer::first_stretch;
+use super::flight::{Fetchable, Flight, first_stretch};
 use super::{Reader, Result};
 use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex};
 use crate::group::wire::Piece;
 use crate::store::{Object, StoreError};
 
 /// Up to this, no byte of a download is served before all of it has matched the store's checksum.
-const HELD_BACK_BLOCKS: u64 = 4;
+pub const HELD_BACK_BLOCKS: u64 = 4;
 const TRIES_AT_A_CHECKSUM: u32 = 3;
 /// S3's id for a version from before versions were kept.
 const UNVERSIONED: &str = "null";

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::fetch::{Errand, Fetchable};
+use super::flight::{Errand, Fetchable};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, BlockIndex, CacheKey, block_count};

@@ -1,24 +1,14 @@
 //! Where blocks come from: the stripe's owner, the next in line, then the store.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::Reader;
-use super::fetch::{Errand, Fetchable, Flight};
+use super::flight::{Errand, Fetchable, Flight, first_stretch};
 use super::turns::{Priority, Turn};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
 use crate::group::wire::{Effort, Piece};
 use crate::group::{Peer, PeerError, Route};
-
-/// The adjacent blocks at the front, which make one request.
-pub(super) fn first_stretch(flights: &VecDeque<Flight>) -> Option<Range<u64>> {
-    let first = flights.front()?.index.0;
-    Some(
-        first
-            ..first + flights.iter().zip(first..).take_while(|(flight, index)| flight.index.0 == *index).count() as u64,
-    )
-}
 
 async fn pay_for_download(file: &Fetchable, priority: Priority, bytes: u64) {
     let limit = &file.object.store.limits.download;

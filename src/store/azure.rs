@@ -14,10 +14,11 @@ use super::checksum::Checksum;
 use super::cloud::Cloud;
 use super::error::{Result, StoreError};
 use super::http::header;
-use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Expect, Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
 use super::rest::{Headers, Rest, Signer, condition, content_md5, version_in};
 
 const ASK_ABOUT_COPY_EVERY: Duration = Duration::from_millis(250);
+const IS_FOLDER: &str = "x-ms-meta-hdi_isfolder";
 
 pub struct Azure {
     pub cloud: Cloud<MicrosoftAzure>,
@@ -28,6 +29,20 @@ impl Azure {
     fn headers_for(&self, target: &Target) -> Headers {
         let tier = self.cloud.storage_class.clone().map(|tier| ("x-ms-access-tier".into(), tier));
         self.rest.metadata_headers(&target.metadata).into_iter().chain(condition(&target.expect)).chain(tier).collect()
+    }
+
+    /// With a hierarchical namespace a folder is named without its slash, as a file in its place would be.
+    async fn delete_directory(&self, name: &str) -> Result<()> {
+        let found = self.rest.headers_of(name).await?;
+        if header(&found, IS_FOLDER) != Some("true") {
+            return Ok(());
+        }
+        let unchanged = condition(&Expect::Version(version_in(&found, 0)));
+        match self.rest.send(Method::DELETE, name, &[], &unchanged, Bytes::new()).await {
+            // It holds keys that somebody else wrote, which stay on any store.
+            Err(error) if error.has_code("DirectoryIsNotEmpty") => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// A shared access signature covers a copy's source only if its URL has it too.
@@ -61,14 +76,22 @@ impl Backend for Azure {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.rest.delete(key).await
+        match (self.rest.delete(key).await, key.strip_suffix('/')) {
+            (Err(error), Some(name)) if error.has_code("InvalidUri") => self.delete_directory(name).await,
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// It drops a dot at the end of a name, and turns a backslash into a slash.
+    fn keeps_name(&self, name: &str) -> bool {
+        !name.ends_with('.') && !name.contains('\\')
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
         let (mut headers, size) = (self.headers_for(target), body.len() as u64);
         headers.extend([("x-ms-blob-type".into(), "BlockBlob".into()), content_md5(&body)]);
         // With a hierarchical namespace, this makes it a directory.
-        headers.extend(target.key.ends_with('/').then(|| ("x-ms-meta-hdi_isfolder".into(), "true".into())));
+        headers.extend(target.key.ends_with('/').then(|| (IS_FOLDER.into(), "true".into())));
         Ok(version_in(&self.rest.send(Method::PUT, &target.key, &[], &headers, body).await?.0, size))
     }
 

@@ -85,6 +85,11 @@ pub trait Backend: Send + Sync {
 
     async fn delete(&self, key: &str) -> Result<()>;
 
+    /// False if the store would file this name under another.
+    fn keeps_name(&self, _name: &str) -> bool {
+        true
+    }
+
     /// Called after a denial. True if the credentials now differ from those in use at `since`.
     async fn renew_credentials(&self, _since: Instant) -> bool {
         false

@@ -14,14 +14,8 @@ use super::checksum::Checksum;
 use super::error::{Result, StoreError};
 use super::http::{Capture, ChecksumSeen};
 use super::listing;
+use super::location::Dialect;
 use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
-    S3,
-    Gcs,
-    Azure,
-}
 
 pub struct Cloud<S> {
     pub client: S,

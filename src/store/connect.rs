@@ -11,12 +11,13 @@ use object_store::{Certificate, ClientOptions, CredentialProvider, RetryConfig};
 
 use super::azure::Azure;
 use super::backend::Backend;
-use super::cloud::{Cloud, Dialect};
+use super::cloud::Cloud;
 use super::credentials::{AwsCredentials, configured_region_and_endpoint};
 use super::error::{Result, StoreError};
 use super::gcs::Gcs;
 use super::http::Connector;
 use super::local::Local;
+use super::location::Dialect;
 use super::rest::{Rest, Signer};
 use super::retry::Retrier;
 use super::s3::S3;
@@ -122,7 +123,7 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
     if !settings.anonymous {
         credentials.get_credential().await?;
     }
-    let http = Connector.connect(&client_options()?)?;
+    let http = Connector::new(&bucket_url, Dialect::S3).connect(&client_options()?)?;
     let encryption = [
         ("server_side_encryption", settings.keeping.encryption_name()),
         ("sse_kms_key_id", settings.keeping.kms_key_id.clone()),
@@ -174,16 +175,17 @@ fn gcs(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
     let builder = GoogleCloudStorageBuilder::from_env();
     let server = settings.endpoint.clone().or(builder.get_config_value(&GoogleConfigKey::BaseUrl));
     let server = checked_endpoint(server.as_deref().unwrap_or("https://storage.googleapis.com"))?;
+    let connector = Connector::new(&server, Dialect::Gcs);
     let client = builder
         .with_bucket_name(bucket)
         .with_base_url(&server)
         .with_skip_signature(settings.anonymous)
         .with_client_options(client_options()?)
         .with_retry(no_retries())
-        .with_http_connector(Connector)
+        .with_http_connector(connector.clone())
         .build()?;
     let (http, signer) =
-        (Connector.connect(&client_options()?)?, settings.signer(Signer::Google(client.credentials().clone())));
+        (connector.connect(&client_options()?)?, settings.signer(Signer::Google(client.credentials().clone())));
     Ok(Box::new(Gcs {
         cloud: Cloud { client, dialect: Dialect::Gcs, storage_class: settings.keeping.storage_class.clone() },
         rest: Rest { http, bucket_url: format!("{server}/{bucket}"), signer, metadata_prefix: "x-goog-meta-" },
@@ -198,6 +200,7 @@ fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .ok_or(StoreError::Credentials("no account is named".into()))?;
     let server = settings.endpoint.clone().or(builder.get_config_value(&AzureConfigKey::Endpoint));
     let server = checked_endpoint(&server.unwrap_or_else(|| format!("https://{account}.blob.core.windows.net")))?;
+    let connector = Connector::new(&server, Dialect::Azure);
     let builder = builder
         .with_container_name(container)
         .with_endpoint(server.clone())
@@ -205,10 +208,10 @@ fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .with_skip_signature(settings.anonymous)
         .with_client_options(client_options()?)
         .with_retry(no_retries())
-        .with_http_connector(Connector);
+        .with_http_connector(connector.clone());
     let client = builder.build().map_err(|error| StoreError::Credentials(error.to_string()))?;
     let (http, signer) = (
-        Connector.connect(&client_options()?)?,
+        connector.connect(&client_options()?)?,
         settings.signer(Signer::Azure { credentials: client.credentials().clone(), account }),
     );
     Ok(Box::new(Azure {

@@ -55,6 +55,11 @@ impl From<HttpError> for StoreError {
 }
 
 impl StoreError {
+    /// Whether the store gave this code, for the few that mean something else to one kind of request.
+    pub(super) fn has_code(&self, code: &str) -> bool {
+        matches!(self, Self::Rejected(text) | Self::Unavailable(text) if text.split([' ', ':']).nth(2) == Some(code))
+    }
+
     fn from_transport(error: &HttpError) -> Self {
         find::<Self>(error).cloned().unwrap_or_else(|| Self::Unavailable(describe(error.source().unwrap_or(error))))
     }
@@ -81,6 +86,12 @@ impl From<io::Error> for StoreError {
             Some(libc::ENOSPC | libc::EIO | libc::EMFILE | libc::ESTALE) => Self::Unavailable(error.to_string()),
             _ => Self::Rejected(error.to_string()),
         }
+    }
+}
+
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Rejected(error.to_string())
     }
 }
 

@@ -7,8 +7,9 @@ use std::task::{Context, Poll, ready};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE};
-use http::{HeaderMap, StatusCode};
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, RANGE};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use http_body::{Body, Frame};
 use http_body_util::{BodyExt, Limited};
 use object_store::ClientOptions;
@@ -21,6 +22,7 @@ use serde::Deserialize;
 
 use super::checksum::Checksum;
 use super::error::{Result, StoreError, describe};
+use super::location::Dialect;
 use crate::paths::printable;
 
 /// Well above a page of 5,000 keys of the greatest length.
@@ -34,30 +36,55 @@ pub struct Capture(pub Arc<Mutex<Option<Bytes>>>);
 #[derive(Clone, Default)]
 pub struct ChecksumSeen(pub Arc<Mutex<Option<Checksum>>>);
 
-#[derive(Debug)]
-pub struct Connector;
+#[derive(Clone, Debug)]
+pub struct Connector {
+    /// object_store sends its requests for tokens this way too.
+    store: Option<Authority>,
+    dialect: Dialect,
+}
+
+impl Connector {
+    pub fn new(store_url: &str, dialect: Dialect) -> Self {
+        Self { store: store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority), dialect }
+    }
+}
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Inspector(ReqwestConnector::default().connect(options)?)))
+        Ok(HttpClient::new(Inspector(ReqwestConnector::default().connect(options)?, self.clone())))
     }
 }
 
 #[derive(Debug)]
-struct Inspector(HttpClient);
+struct Inspector(HttpClient, Connector);
 
 #[async_trait]
 impl HttpService for Inspector {
-    async fn call(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
+    async fn call(&self, mut request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
+        let Self(client, Connector { store, dialect }) = self;
         let fail = |error: StoreError| HttpError::new(HttpErrorKind::Unknown, error);
         let capture = request.extensions().get::<Capture>().cloned();
         let range = header(request.headers(), RANGE.as_str()).and_then(parse_range);
         let checksum = request.extensions().get::<ChecksumSeen>().cloned();
-        let response = self.0.execute(request).await?;
+        let (is_for_store, is_head) = (request.uri().authority() == store.as_ref(), request.method() == Method::HEAD);
+        if *dialect == Dialect::Gcs && is_for_store && request.method().is_safe() && capture.is_none() {
+            // Or Google would unpack an object that is stored compressed.
+            request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+        let mut response = client.execute(request).await?;
+        drop_unreadable(response.headers_mut());
         checksum.iter().for_each(|seen| *seen.0.lock() = Checksum::offered(response.headers()));
         if !response.status().is_success() {
             let (head, body) = response.into_parts();
-            return Err(fail(classify(head.status, &head.headers, &document(body).await.unwrap_or_default())));
+            return Err(fail(match head.status.as_u16() {
+                // Azure's token service answers so while it is being updated. It says nothing of any object.
+                404 | 410 if !is_for_store => {
+                    StoreError::Unavailable(format!("{} from the token service", head.status))
+                }
+                // An answer to HEAD has no body to say ExpiredToken in.
+                400 if is_head && *dialect == Dialect::S3 => StoreError::Denied("HTTP 400".into()),
+                _ => classify(head.status, &head.headers, &document(body).await.unwrap_or_default()),
+            }));
         }
         if let Some(capture) = capture {
             *capture.0.lock() = Some(document(response.into_body()).await.map_err(fail)?);
@@ -67,6 +94,13 @@ impl HttpService for Inspector {
             Some(range) if response.status() == StatusCode::OK => cut_to_range(response, range).map_err(fail),
             _ => Ok(response),
         }
+    }
+}
+
+/// object_store fails a whole read for one value that is not ASCII, such as a name to download under.
+fn drop_unreadable(headers: &mut HeaderMap) {
+    while let Some(name) = headers.iter().find(|(_, value)| value.to_str().is_err()).map(|(name, _)| name.clone()) {
+        headers.remove(name);
     }
 }
 
@@ -102,6 +136,7 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> StoreEr
         }
         (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => StoreError::Denied(text),
         (404, _) => StoreError::NotFound,
+        (412, _) if code.starts_with("Lease") => StoreError::Rejected(text),
         (412 | 416, _) | (_, "BlobAlreadyExists") => StoreError::Changed,
         (501, _) => StoreError::Unsupported(text),
         (408 | 429 | 500.., _)
@@ -126,9 +161,12 @@ fn cut_to_range(response: HttpResponse, (first, last): (u64, u64)) -> Result<Htt
         head.status = StatusCode::PARTIAL_CONTENT;
         return Ok(HttpResponse::from_parts(head, body));
     }
-    let size: u64 = header(&head.headers, CONTENT_LENGTH.as_str())
-        .and_then(|length| length.parse().ok())
-        .ok_or_else(|| StoreError::Rejected("the store ignored a range and gave no length".into()))?;
+    let size: u64 =
+        header(&head.headers, CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok()).ok_or_else(|| {
+            StoreError::Rejected(
+                "the store gave no length, as some do when they unpack an object that has a Content-Encoding".into(),
+            )
+        })?;
     if last >= size {
         return Err(StoreError::Changed);
     }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::cloud::Dialect;
 use crate::paths;
 
 #[derive(Clone)]
@@ -41,6 +40,13 @@ impl FromStr for Location {
         }
         Ok(Self::Bucket { dialect, bucket: bucket.into(), prefix: paths::as_folder(prefix) })
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    S3,
+    Gcs,
+    Azure,
 }
 
 impl Dialect {

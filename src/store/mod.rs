@@ -151,6 +151,10 @@ impl Store {
         self.prefix.len() + key.len() <= MAX_KEY_BYTES
     }
 
+    pub fn keeps_name(&self, name: &str) -> bool {
+        self.backend.keeps_name(name)
+    }
+
     /// Whether the latest requests kept failing.
     pub fn is_down(&self) -> bool {
         self.retrier.is_down()

@@ -6,6 +6,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::CONTENT_LENGTH;
 use http::{Method, StatusCode};
 use object_store::aws::AmazonS3;
 use object_store::client::HttpResponse;
@@ -106,11 +107,17 @@ impl S3 {
         Ok(headers)
     }
 
-    async fn copy_parts(&self, source: &Headers, size: u64, to: &Target, upload: &UploadId) -> Result<ObjectVersion> {
+    async fn copy_parts(
+        &self,
+        source: &[(String, String)],
+        size: u64,
+        to: &Target,
+        upload: &UploadId,
+    ) -> Result<Vec<PartTag>> {
         let part_bytes = COPY_PART_BYTES.max(size.div_ceil(super::MAX_PARTS));
         let copies = (0..size.div_ceil(part_bytes)).map(|index| async move {
             let (first, number) = (index * part_bytes, (index + 1).to_string());
-            let mut headers = source.clone();
+            let mut headers = source.to_vec();
             headers.push((
                 "x-amz-copy-source-range".into(),
                 format!("bytes={first}-{}", size.min(first + part_bytes) - 1),
@@ -119,8 +126,7 @@ impl S3 {
             let receipt = self.send_for_receipt(Method::PUT, &to.key, &query, &headers, Bytes::new()).await?;
             Ok::<_, StoreError>(PartTag(receipt.e_tag))
         });
-        let parts: Vec<PartTag> = stream::iter(copies).buffered(PARALLEL_COPY_PARTS).try_collect().await?;
-        self.complete(to, upload, &parts, size).await
+        stream::iter(copies).buffered(PARALLEL_COPY_PARTS).try_collect().await
     }
 }
 
@@ -144,6 +150,10 @@ impl Backend for S3 {
             return self.cloud.get(get).await;
         }
         let (head, body) = self.request_with_checksum(Method::GET, get.key, get.version).await?.into_parts();
+        if !head.headers.contains_key(CONTENT_LENGTH) {
+            // It may be the object unpacked, of which the first bytes would pass for all of it.
+            return self.cloud.get(get).await;
+        }
         Ok((body.bytes_stream().map_err(StoreError::from).boxed(), Checksum::offered(&head.headers)))
     }
 
@@ -176,8 +186,11 @@ impl Backend for S3 {
         }
         body += "</CompleteMultipartUpload>";
         let (query, headers) = ([("uploadId", upload.0.as_str())], condition(&to.expect));
-        let receipt = self.send_for_receipt(Method::POST, &to.key, &query, &headers, body.into()).await?;
-        Ok(ObjectVersion::new(&receipt.e_tag, size))
+        match self.send_for_receipt(Method::POST, &to.key, &query, &headers, body.into()).await {
+            // This upload can then never be completed.
+            Err(error) if error.has_code("ConditionalRequestConflict") => Err(StoreError::Changed),
+            outcome => Ok(ObjectVersion::new(&outcome?.e_tag, size)),
+        }
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
@@ -201,7 +214,16 @@ impl Backend for S3 {
         let begun =
             self.send_for_receipt(Method::POST, &target.key, &[("uploads", "")], &headers, Bytes::new()).await?;
         let upload = UploadId(begun.upload_id);
-        let copied = self.copy_parts(&source, version.size, target, &upload).await;
+        let copied = async {
+            // R2 takes no condition on a part's source, so the source is also checked afterwards.
+            let parts = match self.copy_parts(&source, version.size, target, &upload).await {
+                Err(StoreError::Unsupported(_)) => self.copy_parts(&source[..1], version.size, target, &upload).await?,
+                other => other?,
+            };
+            self.request_with_checksum(Method::HEAD, from, version).await?;
+            self.complete(target, &upload, &parts, version.size).await
+        };
+        let copied = copied.await;
         if copied.is_err() {
             let _ = self.abort(&target.key, &upload).await;
         }

@@ -153,7 +153,10 @@ impl Vfs {
     pub async fn flush(&self, handle: HandleId, thread: u32) -> Result<()> {
         let handle = self.files.get(handle)?;
         match &handle.writing {
-            Some(writing) => Ok(self.writer.flush(&handle.inode.node, writing, thread == handle.opener).await?),
+            // Every caller from another PID namespace has the id 0.
+            Some(writing) => {
+                Ok(self.writer.flush(&handle.inode.node, writing, thread != 0 && thread == handle.opener).await?)
+            }
             None => Ok(()),
         }
     }

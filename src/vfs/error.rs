@@ -21,3 +21,9 @@ pub enum VfsError {
     #[error(transparent)]
     Disk(#[from] std::io::Error),
 }
+
+impl VfsError {
+    pub fn is_name_taken(&self) -> bool {
+        matches!(self, Self::Write(WriteError::Exists))
+    }
+}

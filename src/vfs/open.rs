@@ -64,12 +64,12 @@ impl Vfs {
             *writing.staged.job.write() = self.ledger.jobs.of_thread(thread);
         }
         self.datasets.note_use(&handle.inode.node, || self.ledger.jobs.of_thread(thread));
-        Ok(Opened {
-            handle: self.files.insert(handle),
-            route,
-            is_direct,
-            keeps_pages: !self.activity.sees_every_read(),
-        })
+        let mut state = handle.inode.node.state();
+        state.has_stale_pages |= matches!(route, Route::Passthrough(_)) && mode.writes();
+        let drops_pages = matches!(route, Route::Daemon) && std::mem::take(&mut state.has_stale_pages);
+        drop(state);
+        let keeps_pages = !drops_pages && !self.activity.sees_every_read();
+        Ok(Opened { handle: self.files.insert(handle), route, is_direct, keeps_pages })
     }
 
     async fn open_for_reading(&self, handle: Handle, register: &impl Register) -> Result<(Handle, Route, bool)> {

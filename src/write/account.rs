@@ -1,7 +1,7 @@
 //! Who hears of an attempt's outcome: the ledger, and the cache group.
 
+use super::attempt::{Attempt, Sent, Setback};
 use super::change::{Standing, Trouble};
-use super::drain::{Attempt, Sent, Setback};
 use super::order::path_of;
 use super::{Lane, Writer};
 use crate::cache::file_hash;

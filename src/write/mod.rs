@@ -1,6 +1,7 @@
 //! Staging, the journal, and the ordered drain to the store. `docs/checkpoints.md` has the promises.
 
 mod account;
+mod attempt;
 mod change;
 mod drain;
 mod error;
@@ -9,10 +10,12 @@ mod gate;
 mod journal;
 mod names;
 mod order;
+mod outcome;
 mod queue;
 mod recover;
 mod rename;
 mod resolve;
+mod send;
 mod upload;
 mod wait;
 

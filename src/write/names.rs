@@ -34,7 +34,11 @@ pub(super) fn check_key(place: &Place, kind: Kind) -> Result<()> {
         return Err(WriteError::NameTooLong);
     }
     let is_reserved = kind == Kind::File && name.ends_with(LINK_SUFFIX);
-    if is_valid_name(name) && !is_reserved { Ok(()) } else { Err(WriteError::InvalidName) }
+    if is_valid_name(name) && !is_reserved && place.source.store.keeps_name(name) {
+        Ok(())
+    } else {
+        Err(WriteError::InvalidName)
+    }
 }
 
 pub(super) fn child_of(parent: &Node, name: &str) -> Result<Place> {

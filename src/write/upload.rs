@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::{JoinSet, block_in_place};
 
+use super::attempt::{Attempt, Setback};
 use super::change::{Fingerprint, Published};
-use super::drain::{Attempt, Setback};
 use super::files::stamp_of;
 use super::{Lane, Writer, crash_point};
 use crate::cache::{BLOCK_BYTES, Digest, StagedFile, StagedId, Stamp, blocks_of, read_range};
@@ -206,7 +206,7 @@ impl Writer {
         let (size, mut sending, mut sent) = (snapshot.stamp.size, JoinSet::new(), Vec::new());
         let joined =
             |outcome: std::result::Result<_, tokio::task::JoinError>| -> Result<(usize, PartTag, Vec<Digest>)> {
-                outcome.map_err(|error| StoreError::Rejected(error.to_string()))?
+                outcome.map_err(StoreError::from)?
             };
         for (index, offset) in (0..size).step_by(part_bytes(size) as usize).enumerate() {
             let range = offset..size.min(offset + part_bytes(size));

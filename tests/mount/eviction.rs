@@ -189,6 +189,7 @@ fn disks_share_the_load_and_a_failed_one_is_dropped() {
     let (s3, disk) = (S3::new(), SmallDisk::new(64));
     let dataset = Dataset::put(&s3, "set", 200, FILE);
     let mount = with_config(&s3, &format!("cache-size = '40MiB'\n[[disks]]\ndir = {:?}", disk.path("cache")));
+    assert_eq!([0, 1].map(|disk| mount.glance()["disks"][disk]["limit_bytes"].as_u64()), [Some(20 << 20); 2]);
     mount.run("warm mnt").succeeds();
     assert!((60..140).contains(&mount.cache_files().len()));
     disk.cut_power();

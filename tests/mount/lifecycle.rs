@@ -227,3 +227,27 @@ fn the_example_configs_are_valid() {
             .exits(1, &["existing folder"]);
     }
 }
+
+#[test]
+fn cached_files_are_served_while_the_accounts_load_and_are_counted_once() {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "set", 20, 10 * KIB);
+    let mut mount = Mount::new(&s3, "");
+    dataset.epoch(&mount, 1);
+    let disk = mount.glance()["disks"][0]["used_bytes"].clone();
+    mount.unmount();
+    s3.take();
+
+    mount.set("FAILPOINTS", "cache-load=pause");
+    let mut daemon = mount.command("mount --foreground --log-level error").args(&mount.arguments).spawn().unwrap();
+    eventually("it is mounted", || mount.is_mounted());
+    dataset.epoch(&mount, 2);
+    let _ = (daemon.kill(), daemon.wait());
+
+    mount.set("FAILPOINTS", "cache-load=sleep(1000)");
+    mount.try_mount().succeeds();
+    (0..10).for_each(|index| dataset.read(&mount, index));
+    assert_eq!(mount.glance()["disks"][0]["used_bytes"], disk);
+    dataset.epoch(&mount, 3);
+    assert_eq!((s3.count(Verb::Get), mount.cache_files().len()), (0, 20));
+}

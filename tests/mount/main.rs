@@ -19,12 +19,14 @@ macro_rules! on_both_paths {
 }
 
 mod backends;
+mod clouds;
 mod crashes;
 mod credentials;
 mod eviction;
 mod fixtures;
 mod governance;
 mod group;
+mod kernel;
 mod libraries;
 mod lifecycle;
 mod listing;

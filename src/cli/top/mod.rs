@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use serde::Serialize;
 
+use super::Outcome;
+use super::interrupt;
 use super::output::Output;
 use super::target::Target;
-use super::{Outcome, jobs};
 use crate::control::protocol::{Request, Status};
 use crate::vfs::{Extent, FileSeen, Recording};
 
@@ -53,11 +54,7 @@ impl Watcher {
     fn sample(target: &Target, id: u64) -> anyhow::Result<Sample> {
         let Recording { seconds, files, .. } =
             target.ask(&Request::Watch { id, sees_every_read: false, extent: Extent::Busiest })?;
-        Ok(Sample {
-            seconds,
-            busiest: files,
-            status: target.ask(&Request::Status { path: String::new(), scan_millis: None })?,
-        })
+        Ok(Sample { seconds, busiest: files, status: target.status()? })
     }
 
     fn advance(&mut self) -> anyhow::Result<()> {
@@ -88,7 +85,7 @@ impl Watcher {
 
     fn run(&mut self, terminal: &mut ratatui::DefaultTerminal, interval: Duration) -> anyhow::Result<()> {
         let mut due = Instant::now() + interval;
-        while !jobs::is_interrupted() {
+        while !interrupt::is_interrupted() {
             terminal.draw(|frame| screen::draw(frame, &self.latest, &self.history))?;
             if !event::poll(due.saturating_duration_since(Instant::now()))? {
                 self.advance()?;
@@ -112,7 +109,7 @@ pub fn top(path: Option<&Path>, interval: Duration, output: Output) -> Outcome {
     );
     let mut watcher = Watcher { latest: Watcher::sample(&target, id)?, target, id, history: VecDeque::new() };
     let shown = if std::io::stdout().is_terminal() && !output.json {
-        jobs::catch_interrupt();
+        interrupt::catch_interrupt();
         let shown =
             ratatui::try_init().map_err(Into::into).and_then(|mut terminal| watcher.run(&mut terminal, interval));
         ratatui::restore();

@@ -162,3 +162,12 @@ fn a_cut_edited_or_newer_snapshot_is_refused_with_its_line() {
         }
     }
 }
+
+#[test]
+fn the_root_of_a_mount_with_one_named_source_is_held_to_its_snapshot() {
+    let mount = Mount::with_arguments("mnt").configured("[[sources]]\nname = 'only'\nurl = 'src'\n");
+    mount.shell("mkdir src; echo hello > src/file").succeeds();
+    let mount = mount.started();
+    mount.run("snapshot mnt -o v1").succeeds();
+    mount.run("verify mnt --snapshot v1").succeeds();
+}

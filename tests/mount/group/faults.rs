@@ -133,3 +133,14 @@ fn reads_go_on_across_networks_through_kills_pauses_partitions_and_no_etcd() {
     });
     assert!(victim.counter("peer_sent_bytes") > 0, "it serves again, with no etcd");
 }
+
+#[test]
+fn a_page_that_claims_to_reach_past_the_last_name_is_not_believed() {
+    let s3 = S3::embedded();
+    let (dataset, cluster) = (Dataset::put(&s3, "train", 20, KIB), Cluster::new(&s3, 2));
+    let liar = cluster.node(0).variable("FAILPOINTS", "peer-overshoots-page=return").started();
+    let reader = cluster.node(1).started();
+    wait_until_all_are_up([&liar, &reader]);
+    assert_eq!(files_below(&reader.path("train")).len(), dataset.files);
+    assert_eq!(reader.counter("peer_listing_pages"), 0);
+}

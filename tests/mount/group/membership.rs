@@ -130,3 +130,23 @@ fn wrong_group_settings_name_their_cause() {
     assert_eq!(first.shell("stat -c '%a %s' new").out, "600 65\n");
     Mount::new(&s3, "").run("status mnt --group").exits(1, &["not in a cache group"]);
 }
+
+#[test]
+fn an_etcd_member_that_stalls_does_not_keep_a_node_from_its_group() {
+    let (s3, etcd) = (S3::embedded(), Etcd::new(&own_ip(), None, "--auth-token-ttl 1"));
+    for line in ["user add root:opensesame", "user grant-role root root", "auth enable"] {
+        etcd.control(line);
+    }
+    let (silent, cluster) = (serve(|_| std::future::pending()), Cluster::new(&s3, 2));
+    let start = |index| {
+        let node = with_etcd(&cluster, index, &format!("--etcd {silent},{} --etcd-user root", etcd.url));
+        std::fs::write(node.file("password"), "opensesame").unwrap();
+        node.flags("--etcd-password-file password").started()
+    };
+    let (_first, mut second) = (start(0), start(1));
+    eventually("they have met", || second.glance()["group"]["members"] == 2);
+    assert!(!second.log().contains("does not answer"));
+    second.unmount();
+    let listed = etcd.control("--user root:opensesame get --prefix /tierfs/default/").out;
+    assert!(listed.contains(&cluster.addresses[0]) && !listed.contains(&cluster.addresses[1]), "{listed}");
+}

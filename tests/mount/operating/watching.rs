@@ -146,3 +146,9 @@ fn the_doctor_passes_a_sound_setup_and_says_how_to_mend_others() {
     mount.set("AWS_SECRET_ACCESS_KEY", "wrong");
     assert!(mount.run(&line).exits(1, &[]).out.contains("AWS_SECRET_ACCESS_KEY"));
 }
+
+#[test]
+fn the_doctor_takes_a_config_file_and_a_mount_point_as_mount_does() {
+    let mount = Mount::with_arguments("").configured("[[sources]]\nname = 'only'\nurl = 'src'\n");
+    assert!(mount.shell("mkdir src; $TIERFS doctor --config config.toml mnt").succeeds().out.contains("/src"));
+}

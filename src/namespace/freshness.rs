@@ -1,0 +1,109 @@
+//! How long what is on record may be served: TTLs, pins, outages and `refresh`.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::listing::Progress;
+use super::{Entry, Kind, Namespace, Place, Result, names};
+use crate::clock::Timestamp;
+use crate::store::StoreError;
+
+/// How long to wait for the store when an expired answer could be served instead.
+pub const PATIENCE_WITH_FALLBACK: Duration = Duration::from_secs(3);
+const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
+const PARALLEL_REFRESHES: usize = 32;
+
+impl Namespace {
+    /// Asks the store again about everything on record at or below `tree`, frozen or not.
+    /// Returns how many folders were listed.
+    pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+        if tree.source.snapshot.is_some() {
+            return Ok(0);
+        }
+        self.records.forget_absences();
+        let thawed = Arc::new(tree.address());
+        self.refreshing.lock().retain(|other| other.strong_count() > 0);
+        self.refreshing.lock().push(Arc::downgrade(&thawed));
+        if !tree.path.is_empty() {
+            self.recheck(tree).await?;
+        }
+        let asked = Timestamp::now();
+        let folders = self.records.known_folders(tree).map_err(|error| StoreError::Rejected(error.to_string()))?;
+        let list = |folder: Place| async move {
+            loop {
+                let run = self.list_from(&folder, 1, None);
+                match run.past(names::END, 16).await {
+                    Progress::Failed(error) => return Err(error),
+                    Progress::Unsaved => return Err(StoreError::Rejected("the index cannot be written".into())),
+                    Progress::To(_) if run.started() >= asked => return Ok(1),
+                    Progress::To(_) | Progress::Abandoned => {}
+                }
+            }
+        };
+        let listed = stream::iter(folders).map(list).buffer_unordered(PARALLEL_REFRESHES);
+        listed.try_fold(0, |total, one| async move { Ok(total + one) }).await
+    }
+
+    pub(super) fn is_frozen(&self, place: &Place) -> bool {
+        place.source.snapshot.is_some() || (!self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address()))
+    }
+
+    pub(super) fn leads_to_pin(&self, folder: &Place) -> bool {
+        !self.cache.pins.is_empty() && self.cache.pins.any_below(&folder.address())
+    }
+
+    /// A listing of the folder around a pin must not change what is pinned. Only `refresh` does.
+    pub(super) fn must_keep(&self, place: &Place, entry: &Entry) -> bool {
+        let address = place.address();
+        let is_pinned = self.is_frozen(place) || (entry.kind == Kind::Folder && self.leads_to_pin(place));
+        is_pinned
+            && !self
+                .refreshing
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .any(|tree| crate::paths::is_within(&address, &tree))
+    }
+
+    /// When a folder's listing expires, if it has one that was still valid at `asked`.
+    pub(super) fn listing_expiry(&self, folder: &Place, asked: Timestamp) -> Option<Timestamp> {
+        let (now, ttl) = (Timestamp::now(), self.settings.metadata_ttl);
+        if folder.source.snapshot.is_some() {
+            return Some(Timestamp(i64::MAX));
+        }
+        let listing =
+            self.records.listing(folder).filter(|it| self.records.is_trusted(it.started) && it.finished <= now)?;
+        let expires = if self.is_frozen(folder) { now } else { listing.finished }.plus(ttl);
+        (expires >= asked).then_some(expires)
+    }
+
+    pub(super) fn stale_expiry(&self) -> Timestamp {
+        Timestamp::now().plus(STALE_ANSWER_TTL.min(self.settings.metadata_ttl))
+    }
+
+    /// While the store is down, what is on record keeps being served: `None` says to do that.
+    pub(super) async fn unless_store_is_slow<T>(
+        &self,
+        at: &Place,
+        has_fallback: bool,
+        asking: impl Future<Output = T>,
+    ) -> Option<T> {
+        if !has_fallback {
+            return Some(asking.await);
+        }
+        let store = &at.source.store;
+        let gave_up = async {
+            let started = std::time::Instant::now();
+            while !store.is_down() && started.elapsed() < PATIENCE_WITH_FALLBACK {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = asking => Some(answer),
+            () = gave_up => None,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Getting whole files and stripes onto the disk, checked.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::task::JoinSet;
+
+use super::flight::{Errand, Fetchable};
+use super::pattern::MAX_RUN_BLOCKS;
+use super::{Reader, Result};
+use crate::cache::Condition;
+
+const PARALLEL_RUNS_PER_FILE: usize = 32;
+
+impl Reader {
+    /// Fetches a range of blocks with several requests at once. It stops early, without an error,
+    /// if the disk does not take them or `go_on` says so. Dropping it cancels the requests.
+    pub async fn fill(
+        self: &Arc<Self>,
+        file: &Arc<Fetchable>,
+        blocks: Range<u64>,
+        errand: &Errand,
+        mut go_on: impl FnMut(u64) -> bool,
+    ) -> Result<()> {
+        // Under a bandwidth limit, long runs would come as bursts.
+        let is_limited = errand.limit.is_some() || file.object.store.limits.download.is_limited();
+        let run = if is_limited { 1 } else { MAX_RUN_BLOCKS };
+        file.bypassed.store(false, Relaxed);
+        if blocks.end - blocks.start <= run {
+            return self.fetch_run(file, blocks, errand).await;
+        }
+        let mut runs = JoinSet::new();
+        for start in blocks.clone().step_by(run as usize) {
+            if runs.len() >= PARALLEL_RUNS_PER_FILE {
+                runs.join_next().await.transpose()?.transpose()?;
+            }
+            if file.bypassed.load(Relaxed) || file.abandoned.load(Relaxed) || !go_on(start) {
+                break;
+            }
+            let (reader, file, errand, end) = (self.clone(), file.clone(), errand.clone(), blocks.end.min(start + run));
+            runs.spawn(async move { reader.fetch_run(&file, start..end, &errand).await });
+        }
+        while let Some(outcome) = runs.join_next().await {
+            outcome??;
+        }
+        Ok(())
+    }
+
+    /// Gets a whole file onto the disk, checked. False if the cache does not take it.
+    pub async fn cache_whole(self: &Arc<Self>, file: &Arc<Fetchable>, errand: &Errand) -> Result<bool> {
+        // A second round picks up damage, and blocks that somebody else fetched but did not store.
+        let mut errand = errand.clone();
+        for _ in 0..3 {
+            if !file.hold.is_cacheable() {
+                break;
+            }
+            self.fill(file, 0..file.blocks(), &errand, |_| true).await?;
+            errand.progress = None;
+            if self.check_whole(file).await {
+                return Ok(true);
+            }
+        }
+        Ok(file.blocks() == 0)
+    }
+
+    /// Like `cache_whole`, for blocks of one stripe.
+    pub async fn cache_piece(
+        self: &Arc<Self>,
+        file: &Arc<Fetchable>,
+        blocks: Range<u64>,
+        errand: &Errand,
+    ) -> Result<bool> {
+        for _ in 0..3 {
+            self.fill(file, blocks.clone(), errand, |_| true).await?;
+            if self.check_piece(file, blocks.clone()).await {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn check_piece(&self, file: &Fetchable, blocks: Range<u64>) -> bool {
+        let _turn = self.checkers.acquire().await;
+        // This notices a complete file that has been changed or removed.
+        file.hold.condition();
+        file.hold.check(blocks)
+    }
+
+    /// Whether the whole file is on the disk and matches its digests.
+    pub async fn check_whole(&self, file: &Fetchable) -> bool {
+        match file.hold.condition() {
+            Condition::Incomplete => file.blocks() == 0,
+            Condition::Checked => true,
+            Condition::Unchecked => {
+                let _turn = self.checkers.acquire().await;
+                file.hold.check_all()
+            }
+        }
+    }
+}
