@@ -18,7 +18,7 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub fn to_the_end(self) -> Self {
+    pub fn uninterruptible(self) -> Self {
         Self { may_end_early: None, ..self }
     }
 }

@@ -283,7 +283,7 @@ impl Filesystem for Operations {
             }
         };
         if mode.writes() {
-            self.serve_aside(self.begin(Operation::Open, request).to_the_end(), open)
+            self.serve_aside(self.begin(Operation::Open, request).uninterruptible(), open)
         } else {
             self.serve(self.begin(Operation::Open, request), open)
         }
@@ -304,7 +304,7 @@ impl Filesystem for Operations {
         let (parent, name, thread) = (InodeId(parent.0), text(name), request.pid());
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
-        self.serve(self.begin(Operation::Open, request).to_the_end(), |vfs| async move {
+        self.serve(self.begin(Operation::Open, request).uninterruptible(), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
