@@ -127,7 +127,10 @@ class Bench:
                 print(f"{count:,} files: cached at {seconds('tierfs warm mnt') / count * 1e6:.0f} us each,", end=" ")
                 print(f"{peak()};", end=" ")
             with self.mounted(f"tree-{count}-9") as taken:
-                print(f"remounted in {taken:.2f} s, {peak()}")
+                served = taken + seconds(f"cat mnt/{count // PAGE - 1:08}/00000999")
+                loaded = served + seconds("tierfs status mnt --scan-time 0s")
+                assert status()["counters"]["downloaded_bytes"] == 0
+                print(f"remounted and read in {served:.2f} s, all accounts loaded in {loaded:.2f} s, {peak()}")
 
     def handles(self) -> None:
         with self.mounted("flat-10048-100000"), Pool(64) as pool:
