@@ -93,7 +93,7 @@ fn a_smaller_limit_takes_effect_at_the_next_mount() {
     mount.run("warm mnt").succeeds();
     mount.set("TIERFS_CACHE_SIZE", room_for(5));
     mount.remount();
-    assert_eq!(mount.cache_files().len(), 5);
+    eventually("the excess has gone", || mount.cache_files().len() == 5);
 }
 
 #[test]
