@@ -60,10 +60,11 @@ impl Cache {
             let first_new = FileId(cache.next_file_id.load(Relaxed));
             cache.disk_indexes().zip(sizes).for_each(|(disk, size)| cache.set_limit(disk, size));
             cache.accounts.loaded.get_or_init(|| ());
-            cache.keep_floor();
-            drop(is_busy);
             cache.sweep(&known, first_new);
             cache.is_swept.store(true, Relaxed);
+            // After the sweep, because a demotion waits for that.
+            cache.keep_floor();
+            drop(is_busy);
         });
         let _ = ended.recv_timeout(WAIT_AT_START);
     }

@@ -119,6 +119,7 @@ pub fn mount(
     let runtime = tokio::runtime::Handle::current();
     let operations = operations::Operations {
         vfs: vfs.clone(),
+        mountpoint: settings.mountpoint.clone(),
         runtime,
         stack_depth,
         skips_opens: settings.skips_opens,

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -40,6 +40,7 @@ const TYPICAL_PLUS_ENTRY_BYTES: usize = 168;
 
 pub struct Operations {
     pub vfs: Arc<Vfs>,
+    pub mountpoint: PathBuf,
     pub runtime: tokio::runtime::Handle,
     /// `None` if passthrough is not wanted.
     pub stack_depth: Option<u32>,
@@ -115,6 +116,14 @@ impl Filesystem for Operations {
             self.kernel_has_passthrough.store(agreed, Relaxed);
         }
         Ok(())
+    }
+
+    fn destroy(&self) {
+        // If it is still mounted, its connection was aborted, and files may be half written.
+        if super::table::mounted_at(&self.mountpoint).is_none() {
+            let _in_runtime = self.runtime.enter();
+            self.vfs.release_closed();
+        }
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {

@@ -45,6 +45,10 @@ impl<T> HandleTable<T> {
         self.handles.write().remove(&id)
     }
 
+    pub fn remove_where(&self, unwanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+        self.handles.write().extract_if(|_, handle| unwanted(handle)).map(|(_, handle)| handle).collect()
+    }
+
     pub fn count(&self) -> usize {
         self.handles.read().len()
     }

@@ -156,6 +156,12 @@ impl Vfs {
     }
 
     pub fn release(&self, handle: HandleId) {
+        fail::fail_point!("release", |_| ());
         self.files.remove(handle);
+    }
+
+    /// After an unmount, for which the kernel drops the releases that it has not delivered yet.
+    pub fn release_closed(&self) {
+        self.files.remove_where(|handle| handle.writing.as_ref().is_some_and(|it| it.is_unchanged_since_close()));
     }
 }

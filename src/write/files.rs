@@ -26,6 +26,14 @@ pub struct WriteHandle {
     pub staged: Arc<StagedFile>,
     is_log: bool,
     lane: Arc<Lane>,
+    /// The file as it was at the latest `close`, of a duplicate or not.
+    closed_at: parking_lot::Mutex<Option<Stamp>>,
+}
+
+impl WriteHandle {
+    pub fn is_unchanged_since_close(&self) -> bool {
+        self.closed_at.lock().is_some_and(|closed| stamp_of(&self.staged).is_ok_and(|now| now == closed))
+    }
 }
 
 pub fn stamp_of(file: &StagedFile) -> io::Result<Stamp> {
@@ -162,7 +170,7 @@ impl Writer {
             Ok(file)
         };
         match open() {
-            Ok(file) => Ok(Some(WriteHandle { file, staged, is_log, lane })),
+            Ok(file) => Ok(Some(WriteHandle { file, staged, is_log, lane, closed_at: Default::default() })),
             Err(error) => {
                 self.note_closed(&lane, &staged, is_log, false);
                 Err(error)
@@ -190,6 +198,7 @@ impl Writer {
             let (is_premature, is_log) = (change.base != Expect::Nothing && stamp.size == 0, change.writing.is_log);
             let is_last = is_by_opener && !is_premature && handle.staged.writers.load(SeqCst) == 1;
             change.writing.closing_at = is_last.then_some(stamp);
+            *handle.closed_at.lock() = (!is_premature).then_some(stamp);
             queue.close(&key);
             queue.schedule(&key, if is_log { self.settings.log_interval } else { SETTLE });
             Some(is_premature)
@@ -200,7 +209,7 @@ impl Writer {
         }
     }
 
-    pub fn close(&self, WriteHandle { file, staged, is_log, lane }: WriteHandle, was_passthrough: bool) {
+    pub fn close(&self, WriteHandle { file, staged, is_log, lane, .. }: WriteHandle, was_passthrough: bool) {
         drop(file);
         // The daemon does not see passthrough writes fail, and a full disk is the likely cause.
         self.note_closed(&lane, &staged, is_log, was_passthrough && self.journal.is_full());

@@ -78,3 +78,13 @@ fn creating_a_name_that_has_appeared_since_the_kernel_asked_opens_it() {
     mount.run("refresh mnt/file").succeeds();
     assert_eq!(mount.shell("echo ours >> mnt/file; cat mnt/file").succeeds().out, "theirs, ours\n");
 }
+
+#[test]
+fn a_closed_file_is_uploaded_though_the_unmount_overtook_its_release() {
+    let s3 = S3::new();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=return").started();
+    mount.shell("echo whole > mnt/file").succeeds();
+    mount.signal(Signal::TERM);
+    assert_eq!(mount.wait_for_exit(), Some(0));
+    s3.assert_has("file", "whole\n");
+}
