@@ -41,9 +41,11 @@ fn a_replaced_object_never_mixes_versions(path: DataPath) {
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
         s3.put("file", new.clone());
         assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
+        // The kernel is told by another thread, a moment later.
+        let old_inode = file.metadata().unwrap().ino();
+        eventually("the name has a new inode", || fs::metadata(mount.path("file")).unwrap().ino() != old_inode);
         assert_same(&mount.read("file"), &new);
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
-        assert_ne!(file.metadata().unwrap().ino(), fs::metadata(mount.path("file")).unwrap().ino());
     }
 }
 
