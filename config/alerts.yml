@@ -34,6 +34,13 @@ groups:
           summary: "A write on {{ $labels.instance }} has waited half an hour for the store"
           description: "Checkpoints come faster than the store takes them."
 
+      - alert: TierfsCheckpointsSkipped
+        expr: increase(tierfs_skipped_checkpoints_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} skips checkpoints, because they come faster than the store takes them"
+          description: "Losing that node would lose more than one save. Save less often, or give it a faster uplink."
+
       - alert: TierfsDamageFound
         expr: increase(tierfs_damage_total[1h]) > 0
         labels: {severity: warning}

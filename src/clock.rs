@@ -1,9 +1,11 @@
-//! Wall-clock time in a form that can be stored and compared across mounts.
+//! The two clocks: wall-clock time in a form that can be stored and compared across mounts, and a
+//! monotonic one. The simulation drives both, and Clippy bans the standard library's.
 
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+pub use tokio::time::Instant;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
@@ -14,7 +16,12 @@ pub struct Timestamp(pub i64);
 impl Timestamp {
     pub const LONG_AGO: Self = Self(i64::MIN);
 
+    #[expect(clippy::disallowed_methods, reason = "this is the one place that may")]
     pub fn now() -> Self {
+        #[cfg(test)]
+        if let Some(now) = crate::runtime::simulated::now() {
+            return now;
+        }
         SystemTime::now().into()
     }
 
@@ -61,13 +68,17 @@ impl From<Timestamp> for SystemTime {
 }
 
 /// Changes at every boot. Bytes that were never synced can be trusted only while it is the same.
-pub fn boot_id() -> &'static str {
+pub fn boot_id() -> String {
+    #[cfg(test)]
+    if let Some(id) = crate::runtime::simulated::boot_id() {
+        return id;
+    }
     static ID: LazyLock<String> = LazyLock::new(|| {
         fail::fail_point!("rebooted", |id: Option<String>| id.unwrap_or_default());
         // With no way to tell, every start counts as a reboot.
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| fastrand::u64(..).to_string())
     });
-    &ID
+    ID.clone()
 }
 
 /// A time in JSON that people read: RFC 3339, in UTC.

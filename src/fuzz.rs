@@ -17,7 +17,10 @@ pub fn parse(bytes: &[u8]) {
             }
         }
         4 => drop(control::parse_line::<control::protocol::Request>(bytes)),
-        5 => drop((postcard::from_bytes::<write::Record>(bytes), postcard::from_bytes::<namespace::Entry>(bytes))),
+        5 => {
+            write::fuzz_record(bytes);
+            drop(postcard::from_bytes::<namespace::Entry>(bytes));
+        }
         _ => {
             let keys = text.lines().map(|key| store::Listed {
                 key: key.into(),

@@ -21,6 +21,9 @@ mod ledger;
 mod namespace;
 mod paths;
 mod read;
+mod runtime;
+#[cfg(test)]
+mod simulation;
 mod snapshot;
 mod store;
 mod vfs;

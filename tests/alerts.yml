@@ -7,10 +7,14 @@ tests:
       - {series: 'tierfs_reader_wait_duration_seconds_sum{instance="fed"}', values: 0+6x30}
       - {series: 'tierfs_drain_stuck_files{instance="stuck", state="conflict"}', values: 1x30}
       - {series: 'tierfs_drain_stuck_files{instance="blip", state="failing"}', values: 0x25 1x4}
+      - {series: 'tierfs_skipped_checkpoints_total{instance="slow"}', values: 0x10 2x19}
+      - {series: 'tierfs_skipped_checkpoints_total{instance="caught-up"}', values: 5x30}
+      - {series: 'tierfs_skipped_checkpoints_total{instance="remounted"}', values: 5x10 0x19}
       - {series: 'tierfs_peers{instance="fed", state="up"}', values: 3x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="TierfsReadersStarved", instance="starved"}', value: 1}
+          - {labels: '{alertname="TierfsCheckpointsSkipped", instance="slow"}', value: 1}
           - {labels: '{alertname="TierfsUploadsStuck", instance="stuck"}', value: 1}

@@ -2,11 +2,11 @@
 
 use std::io;
 use std::path::Path;
-use std::time::Instant;
 
 use serde::Serialize;
 
 use super::{Stage, data, on_threads};
+use crate::clock::Instant;
 
 /// The first two times count from the first write.
 #[derive(Serialize)]

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::training::Shape;
 use super::{Stage, on_threads};
+use crate::clock::Instant;
 
 const PREFETCHED_BATCHES: usize = 2;
 const READ_BYTES: usize = 1 << 20;

@@ -1,11 +1,15 @@
 //! A private folder that one daemon owns: a cache disk or the staging area.
 
-use super::encryption::{EncryptionError, EncryptionKey, is_locked};
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+
+use super::encryption::{EncryptionError, EncryptionKey, is_locked};
+use crate::clock::Instant;
 
 /// Covers the layout of the folder and the size of a block.
 const FORMAT_VERSION: u32 = 1;
@@ -34,12 +38,22 @@ pub struct OwnedFolder {
     /// Stays with the folder when it is moved or mounted elsewhere.
     pub id: u64,
     pub device: u64,
-    _lock: File,
+    /// The folder itself, locked.
+    lock: File,
 }
 
 fn parse_format(text: &str) -> Option<(u32, Option<u64>)> {
     let mut words = text.strip_prefix("tierfs ")?.split_whitespace();
     Some((words.next()?.parse().ok()?, words.next().and_then(|id| id.parse().ok())))
+}
+
+/// Goes through the descriptor, so that another folder that has taken the same path is never marked as ours.
+fn write_format_file(folder: &File, id: u64) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+    let mut file = File::from(rustix::fs::openat(folder, FORMAT_FILE, flags, Mode::from_raw_mode(0o644))?);
+    writeln!(file, "tierfs {FORMAT_VERSION} {id}")?;
+    file.sync_all()?;
+    folder.sync_all()
 }
 
 impl OwnedFolder {
@@ -78,13 +92,19 @@ impl OwnedFolder {
             Some((_, Some(id))) => id,
             _ => {
                 let id = fastrand::u64(..);
-                let mut file = File::create(&format_path).map_err(unwritable)?;
-                writeln!(file, "tierfs {FORMAT_VERSION} {id}").and_then(|()| file.sync_all()).map_err(unwritable)?;
-                lock.sync_all().map_err(unwritable)?;
+                write_format_file(&lock, id).map_err(unwritable)?;
                 id
             }
         };
-        Ok(Self { path: path.canonicalize().map_err(unwritable)?, id, device: metadata.dev(), _lock: lock })
+        Ok(Self { path: path.canonicalize().map_err(unwritable)?, id, device: metadata.dev(), lock })
+    }
+
+    /// If the folder was emptied while in use, the next mount would refuse the files put there since as foreign.
+    pub fn restore_format_file(&self) {
+        if !self.path.join(FORMAT_FILE).exists() {
+            // This fails if the folder itself was deleted, which leaves nothing to refuse.
+            let _ = write_format_file(&self.lock, self.id);
+        }
     }
 
     pub fn space(&self) -> io::Result<Space> {

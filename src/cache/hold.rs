@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tokio::task::block_in_place;
 
 use super::accounts::Admission;
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
@@ -17,6 +16,7 @@ use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location
 use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
 use crate::catalog::Batch;
+use crate::runtime::blocking;
 use crate::store::ObjectVersion;
 
 const BULK_FILE_BYTES: u64 = 64 << 20;
@@ -118,7 +118,7 @@ impl Hold {
             (location, state.stamp, state.is_checked(self.size()))
         };
         let path = self.claim.cache.path_of(location);
-        let found = block_in_place(|| fs::metadata(&path)).and_then(|metadata| {
+        let found = blocking(|| fs::metadata(&path)).and_then(|metadata| {
             if metadata.len() <= self.size() {
                 return Ok(metadata);
             }
@@ -245,7 +245,7 @@ impl Hold {
         if self.claim.cache.verify == Verify::Always {
             return None;
         }
-        block_in_place(|| {
+        blocking(|| {
             let (location, file) = self.descriptor(blocks_of(&range), BlockState::Checked)?;
             self.read_exactly(location, &file, range)
         })
@@ -253,7 +253,7 @@ impl Hold {
 
     /// Reads a whole block and checks it against its digest.
     pub fn read_block(&self, index: BlockIndex) -> Option<Block> {
-        block_in_place(|| {
+        blocking(|| {
             let cache = &self.claim.cache;
             let (location, file) = self.descriptor(std::iter::once(index), BlockState::Unchecked)?;
             let unchecked = self.read_exactly(location, &file, index.bytes_in(self.size()))?;
@@ -276,7 +276,7 @@ impl Hold {
 
     /// False if the block was not admitted or could not be written. One caller at a time per block.
     pub fn store(&self, block: &Block, admission: Admission) -> bool {
-        self.is_cacheable() && block_in_place(|| self.admit_and_write(block, admission)).is_some()
+        self.is_cacheable() && blocking(|| self.admit_and_write(block, admission)).is_some()
     }
 
     fn admit_and_write(&self, block: &Block, admission: Admission) -> Option<()> {

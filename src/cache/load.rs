@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use tokio::task::block_in_place;
 
 use super::accounts::{Accounts, Slot};
 use super::block::{BlockIndex, block_count};
@@ -17,6 +16,7 @@ use super::index::{DIGESTS, FILE_IDS, FILES, FileRecord, USAGE, file_key, number
 use super::policy::Usage;
 use super::{Cache, DiskSize, FILE_OVERHEAD_BYTES, allocated};
 use crate::catalog;
+use crate::runtime::blocking;
 
 /// Most caches load within this, and so are within their limits before they serve.
 const WAIT_AT_START: Duration = Duration::from_millis(200);
@@ -35,7 +35,7 @@ impl AccountsLock {
 
     pub fn wait_until_loaded(&self) {
         if self.loaded.get().is_none() {
-            block_in_place(|| self.loaded.wait());
+            blocking(|| self.loaded.wait());
         }
     }
 
@@ -54,7 +54,7 @@ impl Cache {
     /// Also sweeps away files that a damaged index no longer vouches for.
     pub(super) fn start_loading(self: &Arc<Self>, sizes: Vec<DiskSize>) {
         let (cache, (is_busy, ended)) = (self.clone(), std::sync::mpsc::channel::<()>());
-        std::thread::spawn(move || {
+        crate::runtime::spawn_thread(move || {
             fail::fail_point!("cache-load");
             let known = cache.load_all();
             let first_new = FileId(cache.next_file_id.load(Relaxed));

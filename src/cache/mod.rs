@@ -8,6 +8,7 @@ mod block;
 mod disk;
 mod encryption;
 mod file;
+mod filesystem;
 mod folder;
 mod hold;
 mod index;
@@ -40,6 +41,7 @@ use disk::{Disk, DiskIndex, FileId};
 pub use encryption::EncryptionKey;
 use file::Location;
 pub use file::{Backing, CacheKey, Stamp, read_range};
+pub use filesystem::network_filesystem;
 pub use folder::{FORMAT_FILE, OwnedFolder};
 pub use hold::{Claim, Condition, Hold};
 use load::AccountsLock;
@@ -48,7 +50,7 @@ pub use policy::Eviction;
 pub use report::{DiskReport, Residence};
 pub use rules::Rule;
 use rules::Rules;
-pub use staged::{StagedFile, StagedId};
+pub use staged::{StagedFile, StagedId, has_leases};
 pub use trees::Evicted;
 pub use upkeep::Timers;
 
@@ -160,6 +162,7 @@ impl Cache {
     pub fn close(&self) {
         self.record_demotions();
         self.save_usage();
+        self.disks.iter().for_each(|disk| disk.folder.restore_format_file());
     }
 
     fn disk(&self, index: DiskIndex) -> &Disk {

@@ -7,8 +7,6 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio::task::block_in_place;
-
 use super::accounts::{Admission, Need};
 use super::block::{BLOCK_BYTES, BlockIndex, Digest, block_count, blocks_of, runs_of};
 use super::disk::{DiskIndex, Tier};
@@ -18,6 +16,7 @@ use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::catalog::Batch;
 use crate::ledger::{Transfer, TransferKind};
+use crate::runtime::blocking;
 use crate::store::Object;
 
 pub type Demotions = BTreeMap<(DiskIndex, DiskIndex), Transfer>;
@@ -155,7 +154,7 @@ impl Cache {
     /// take away its old name.
     pub fn adopt(self: &Arc<Self>, object: &Object, path: &Path, digests: &[Digest], detach: impl FnOnce()) {
         let install = |to| self.link_or_copy(path, to, BlockState::Checked).inspect(|_| detach());
-        block_in_place(|| self.fill_slot(&self.hold(object), digests, install));
+        blocking(|| self.fill_slot(&self.hold(object), digests, install));
     }
 
     /// Follows a copy inside the store, so that a rename costs no download.
@@ -176,7 +175,7 @@ impl Cache {
             if self.empty_with(from.key(), &from.claim.file, |slot| slot.disk == Some(location.disk), set_aside) {
                 let (path, remove_spare) = (self.path_of(spare), || self.disk(spare.disk).remove(spare.id));
                 let install = |at| self.link_or_copy(&path, at, BlockState::Unchecked).inspect(|_| remove_spare());
-                block_in_place(|| self.fill_slot(&to, &digests, install));
+                blocking(|| self.fill_slot(&to, &digests, install));
                 remove_spare();
             }
         }

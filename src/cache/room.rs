@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
-use tokio::task::block_in_place;
 
 use super::accounts::{Admission, Need, Slot, Verdict};
 use super::disk::{DiskIndex, Tier};
@@ -13,6 +12,7 @@ use super::file::{CacheKey, CachedFile, Location};
 use super::hold::{Claim, Hold};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::clock::Timestamp;
+use crate::runtime::blocking;
 
 /// Behind a long demotion, a reader's block goes through memory instead.
 const READER_PATIENCE: Duration = Duration::from_millis(500);
@@ -179,7 +179,7 @@ impl Cache {
         allowed: impl FnOnce(&Slot) -> bool,
         remove: impl FnOnce(Location),
     ) -> bool {
-        block_in_place(|| {
+        blocking(|| {
             let layout = file.layout.write();
             let mut state = file.state.lock();
             let taken = self.accounts.lock().update(key, |slot| {

@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use parking_lot::RwLock;
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+use super::Stamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StagedId(pub u64);
 
 pub struct StagedFile {
@@ -22,19 +22,36 @@ pub struct StagedFile {
     pub rewriters: AtomicU32,
     /// While the kernel uses it for passthrough, it must stay its inode's file.
     pub passthrough_users: AtomicU32,
-    /// Of its latest writer, for the ledger.
-    pub job: RwLock<Option<Arc<str>>>,
+    /// A write that the daemon did not see may have failed.
+    pub may_be_cut: AtomicBool,
+    has_leases: bool,
+}
+
+/// Takes a read lease, which closing the file ends. The kernel refuses it while anything can write to the file.
+fn take_lease(file: &File) -> io::Result<()> {
+    fail::fail_point!("no-leases", |_| Err(io::Error::from_raw_os_error(libc::EINVAL)));
+    fail::fail_point!("leases-refused", |_| Err(io::Error::from_raw_os_error(libc::EAGAIN)));
+    // SAFETY: `file` is open, and F_SETLEASE takes an integer.
+    let outcome = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Whether a lease is granted on a file that nobody writes to. Some filesystems have none, and NFS
+/// refuses them all as if there were a writer.
+pub fn has_leases(idle_file: &Path) -> bool {
+    File::open(idle_file).and_then(|file| take_lease(&file)).is_ok()
 }
 
 impl StagedFile {
-    pub fn new(id: StagedId, path: PathBuf) -> Self {
+    pub fn new(id: StagedId, path: PathBuf, has_leases: bool) -> Self {
         Self {
             id,
             place: RwLock::new((path, None)),
             writers: 0.into(),
             rewriters: 0.into(),
             passthrough_users: 0.into(),
-            job: RwLock::default(),
+            may_be_cut: false.into(),
+            has_leases,
         }
     }
 
@@ -50,6 +67,10 @@ impl StagedFile {
         fs::metadata(&self.place.read().0)
     }
 
+    pub fn stamp(&self) -> io::Result<Stamp> {
+        Ok(Stamp::from(&self.metadata()?))
+    }
+
     pub fn has_writers(&self) -> bool {
         self.writers.load(SeqCst) > 0
     }
@@ -63,22 +84,21 @@ impl StagedFile {
         let mut place = self.place.write();
         if place.1.is_none() {
             let kept = File::open(&place.0);
-            let _ = fs::remove_file(&place.0);
+            let _ = crate::runtime::remove_file(&place.0);
             if let Ok(file) = kept {
                 *place = (format!("/proc/self/fd/{}", file.as_raw_fd()).into(), Some(file));
             }
         }
     }
 
-    /// Whether anything can still write to it. A shared mapping outlives its handle and changes
-    /// no timestamp, but the kernel refuses a read lease for as long as it exists.
+    /// On passthrough a shared mapping outlives its handle and changes no timestamp, but the kernel
+    /// refuses a read lease for as long as it exists. Without leases no writer gets passthrough.
+    pub fn is_mapped(&self) -> bool {
+        self.has_leases && self.open(false).is_ok_and(|file| take_lease(&file).is_err())
+    }
+
+    /// Whether anything can still write to it.
     pub fn may_change(&self) -> bool {
-        if self.has_writers() {
-            return true;
-        }
-        let Ok(file) = self.open(false) else { return true };
-        // SAFETY: `file` is open, and F_SETLEASE takes an integer. Closing the file ends the lease.
-        let refused = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) } != 0;
-        refused && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN)
+        self.has_writers() || self.is_mapped()
     }
 }

@@ -1,12 +1,12 @@
 //! Background work: the free-space floor, expiry, promotion, and files that a crash left behind.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Cache;
 use super::disk::{DiskIndex, FileId};
 use super::pins::Holding;
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
 const SAVE_USAGE_EVERY: Duration = Duration::from_secs(30);

@@ -3,23 +3,28 @@
 //! A mount has two catalogs. The *index* (listings, cached blocks) is disposable. The *journal*
 //! (pending writes, pins, jobs) is precious, and nothing here ever deletes it.
 
+#[cfg(test)]
+mod memory;
 mod table;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions};
 use serde::de::DeserializeOwned;
-use tokio::task::block_in_place;
 
+#[cfg(test)]
+pub use memory::MemoryDb;
 pub use table::{Batch, Table, TableId};
 
+use crate::clock::Instant;
 use crate::clock::boot_id;
+use crate::runtime::blocking;
 
-/// Covers the encoding of every table. Raise it with any change to a stored record.
+/// Covers the encoding of every table of an index or a snapshot. The journal has a version of its own.
 const FORMAT_VERSION: u32 = 1;
 const FORMAT: Table<u32> = Table::new(TableId::Format);
 /// Present once damage has been seen in an index, so that the next start rebuilds it.
@@ -30,8 +35,8 @@ const REOPEN_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum CatalogError {
-    #[error("{path} has format {found}, and this tierfs reads up to {FORMAT_VERSION}: upgrade tierfs")]
-    Newer { path: PathBuf, found: u32 },
+    #[error("{path} has format {found}, and this tierfs reads up to {known}: upgrade tierfs")]
+    Newer { path: PathBuf, found: u32, known: u32 },
     #[error("{path} is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
     #[error("no space is left for {0}")]
@@ -50,6 +55,9 @@ pub struct Catalog {
     reopened: Mutex<Option<Instant>>,
     lost_writes_earlier: bool,
     write_failed: AtomicBool,
+    /// Stands in for `db` in the simulation.
+    #[cfg(test)]
+    memory: Option<std::sync::Arc<MemoryDb>>,
 }
 
 fn options(memory_bytes: u64) -> Options {
@@ -96,6 +104,11 @@ impl Catalog {
     }
 
     pub fn open(path: &Path, memory_bytes: u64) -> Result<Self> {
+        Self::open_version(path, memory_bytes, FORMAT_VERSION)
+    }
+
+    /// A new catalog gets `version`, and one with a later version is refused.
+    pub fn open_version(path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
         let running = path.join(RUNNING_FILE);
         let catalog = Self {
             path: path.into(),
@@ -104,16 +117,42 @@ impl Catalog {
             reopened: Mutex::new(None),
             lost_writes_earlier: fs::read_to_string(&running).is_ok_and(|boot| boot != boot_id()),
             write_failed: false.into(),
+            #[cfg(test)]
+            memory: None,
         };
         *catalog.db.write() = Some(DB::open(&catalog.options, path).map_err(|error| catalog.explain(error))?);
         match catalog.get(&FORMAT, b"")? {
-            Some(found) if found > FORMAT_VERSION => return Err(CatalogError::Newer { path: path.into(), found }),
+            Some(found) if found > version => {
+                return Err(CatalogError::Newer { path: path.into(), found, known: version });
+            }
             Some(_) => {}
-            None => catalog.write_durably(Batch::default().put(&FORMAT, b"", &FORMAT_VERSION))?,
+            None => catalog.write_durably(Batch::default().put(&FORMAT, b"", &version))?,
         }
         let marked = fs::write(&running, boot_id()).and_then(|()| fs::File::open(&running)?.sync_all());
         marked.map_err(|error| CatalogError::Failed { path: path.into(), reason: error.to_string() })?;
         Ok(catalog)
+    }
+
+    pub fn version(&self) -> Result<u32> {
+        Ok(self.get(&FORMAT, b"")?.unwrap_or_default())
+    }
+
+    /// Writes a migration and its version together.
+    pub fn upgrade(&self, mut migration: Batch, version: u32) -> Result<()> {
+        self.write_durably(migration.put(&FORMAT, b"", &version))
+    }
+
+    #[cfg(test)]
+    pub fn in_memory(memory: std::sync::Arc<MemoryDb>, lost_writes_earlier: bool) -> Self {
+        Self {
+            path: PathBuf::from("/dev/null"),
+            options: Options::default(),
+            db: RwLock::new(None),
+            reopened: Mutex::new(None),
+            lost_writes_earlier,
+            write_failed: false.into(),
+            memory: Some(memory),
+        }
     }
 
     /// Whether the run before this one may have lost writes, to a power cut or a failing disk.
@@ -148,10 +187,14 @@ impl Catalog {
 
     fn with_db<T>(&self, work: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
         let closed = || CatalogError::Full(self.path.clone());
-        block_in_place(|| work(self.db.read().as_ref().ok_or_else(closed)?))
+        blocking(|| work(self.db.read().as_ref().ok_or_else(closed)?))
     }
 
     pub fn get<V: DeserializeOwned>(&self, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
+        #[cfg(test)]
+        if let Some(memory) = &self.memory {
+            return memory.get(&table.key(key)).map(|bytes| self.decode(&bytes)).transpose();
+        }
         self.with_db(|db| {
             let value = db.get_pinned(table.key(key)).map_err(|error| self.explain(error))?;
             value.map(|bytes| self.decode(&bytes)).transpose()
@@ -167,6 +210,15 @@ impl Catalog {
         from: &[u8],
         mut visit: impl FnMut(&[u8], V) -> bool,
     ) -> Result<()> {
+        #[cfg(test)]
+        if let Some(memory) = &self.memory {
+            for (key, value) in memory.scan(&table.key(prefix), table.key(from.max(prefix))) {
+                if !visit(&key[1..], self.decode(&value)?) {
+                    break;
+                }
+            }
+            return Ok(());
+        }
         self.with_db(|db| {
             let mut bounds = ReadOptions::default();
             bounds.set_iterate_range(rocksdb::PrefixRange(table.key(prefix)));
@@ -194,6 +246,11 @@ impl Catalog {
     /// Survives a crash of the daemon, but maybe not a power cut.
     pub fn write(&self, batch: &Batch) -> Result<()> {
         if batch.0.is_empty() {
+            return Ok(());
+        }
+        #[cfg(test)]
+        if let Some(memory) = &self.memory {
+            memory.write(batch);
             return Ok(());
         }
         let attempt = || {
@@ -224,6 +281,11 @@ impl Catalog {
 
     /// Unlike a synchronous write, this holds up no other writer.
     pub fn sync(&self) -> Result<()> {
+        #[cfg(test)]
+        if let Some(memory) = &self.memory {
+            memory.sync();
+            return Ok(());
+        }
         self.with_db(|db| db.flush_wal(true).map_err(|error| self.explain(error)))
     }
 
@@ -240,7 +302,7 @@ impl Catalog {
 
     /// After one failed write RocksDB refuses all others, until it is opened again.
     pub fn reopen(&self) -> bool {
-        block_in_place(|| {
+        blocking(|| {
             let mut db = self.db.write();
             *db = None;
             *db = DB::open(&self.options, &self.path).ok();

@@ -17,7 +17,7 @@ pub enum TableId {
     Usage = 6,
     Pins = 7,
     Jobs = 8,
-    Changes = 9,
+    ChangesV1 = 9,
     Uploads = 10,
     Parts = 11,
     Members = 12,
@@ -27,6 +27,9 @@ pub enum TableId {
     DatasetUse = 16,
     Import = 17,
     FileIds = 18,
+    Changes = 19,
+    Quarantine = 20,
+    WrittenFolders = 21,
 }
 
 pub struct Table<V> {

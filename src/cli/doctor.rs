@@ -4,8 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Serialize;
@@ -14,10 +13,12 @@ use super::args::MountArgs;
 use super::output::{Output, size, word};
 use super::target::Target;
 use super::{Outcome, UsageError};
+use crate::cache::network_filesystem;
+use crate::clock::Instant;
 use crate::config::{Role, SourceSettings};
 use crate::control::protocol::{Request, Status};
 use crate::daemon::{Ping, ping};
-use crate::store::{Limits, RateLimit, Store};
+use crate::store::{Limits, Store};
 
 const LEAST_DESCRIPTORS: u64 = 16_384;
 const TRIAL_BYTES: usize = 32 << 20;
@@ -162,7 +163,7 @@ fn disk(dir: &Path) -> Finding {
     };
     let remedy = match kind {
         libc::TMPFS_MAGIC => Some("it is memory, so a reboot loses pending writes: pass a --cache-dir on a disk"),
-        libc::NFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC => {
+        _ if network_filesystem(dir).is_some() => {
             Some("it is not a local filesystem: pass a --cache-dir on this node's NVMe")
         }
         libc::OVERLAYFS_SUPER_MAGIC => {
@@ -206,9 +207,8 @@ fn store((url, times): Ping) -> Vec<Finding> {
 }
 
 fn connect_and_ping(source: SourceSettings) -> anyhow::Result<Ping> {
-    let unlimited = Arc::new(RateLimit::new(None));
     Ok(tokio::runtime::Runtime::new()?.block_on(async {
-        match Store::connect(source.store, Limits { download: unlimited.clone(), upload: unlimited }).await {
+        match Store::connect(source.store, Limits::new(None, None, 0)).await {
             Ok(store) => ping(&store).await,
             Err(error) => (String::new(), Err(error.to_string())),
         }

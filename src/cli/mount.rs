@@ -39,6 +39,12 @@ fn tell_parent(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
 
+fn warn(warnings: &[String]) {
+    for warning in warnings {
+        complain(format!("warning: {warning}"));
+    }
+}
+
 pub fn mount(args: MountArgs, role: Role) -> Outcome {
     let settings = options(args, role).and_then(|options| Ok(options.settings(role)?));
     let settings = settings.map_err(|error| UsageError(error.to_string()))?;
@@ -50,9 +56,13 @@ pub fn mount(args: MountArgs, role: Role) -> Outcome {
         let _ = rustix::process::setsid();
         let _ = std::env::set_current_dir("/");
     }
+    let warnings = daemon::folder_warnings(&settings);
     let on_ready = || {
         if is_child {
             tell_parent(Ok(()));
+        } else if !tracing::enabled!(tracing::Level::WARN) {
+            // In the foreground the log is standard error, so at other levels they are there already.
+            warn(&warnings);
         }
     };
     match daemon::run(settings, is_child, on_ready) {
@@ -64,6 +74,8 @@ pub fn mount(args: MountArgs, role: Role) -> Outcome {
 }
 
 fn start_child(settings: &config::Settings) -> Outcome {
+    // First, since it may also explain why the daemon fails to start.
+    warn(&daemon::folder_warnings(settings));
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0("tierfs").args(super::words().into_iter().flatten().skip(1)).env(CHILD_VARIABLE, "1");
     for name in PATH_VARIABLES {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use serde::Serialize;
@@ -13,6 +13,7 @@ use super::interrupt;
 use super::output::{Output, complain, counted, labelled, size, table};
 use super::target::Target;
 use super::{Outcome, jobs};
+use crate::clock::Instant;
 use crate::config::Span;
 use crate::control::protocol::{Request, Status};
 use crate::vfs::{Extent, FileSeen, Operation, ProcessSeen, Recording};

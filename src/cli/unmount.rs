@@ -9,6 +9,7 @@ use super::Outcome;
 use super::output::{Output, complain};
 use super::target::Target;
 use super::uploads::{drain, name_leftovers};
+use crate::cache::FORMAT_FILE;
 use crate::control::ControlError;
 use crate::control::protocol::{Backlog, Request};
 use crate::fuse::table;
@@ -27,16 +28,31 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> Outcome {
             format!("cannot unmount {} (--force unmounts it even if it is busy)", mountpoint.display())
         })
     };
-    if let Err(ControlError::Dead) = target.send(&Request::UploadedBytes, None) {
-        ensure!(!target.is_cache_folder(), "no daemon is running on {}", mountpoint.display());
-        complain("its daemon was not running; the next mount resumes whatever was pending");
-        if crate::control::is_stuck_in_death(&target.mount.cache_dir) {
-            table::abort(&target.mount);
+    let unmount_without_daemon = || table::mounted_at(mountpoint).map_or(Ok(()), |_| unmount(true)).map(|()| true);
+    match target.send(&Request::UploadedBytes, None) {
+        Err(ControlError::Dead) => {
+            ensure!(!target.is_cache_folder(), "no daemon is running on {}", mountpoint.display());
+            complain("its daemon was not running; the next mount resumes whatever was pending");
+            if crate::control::is_stuck_in_death(&target.mount.cache_dir) {
+                table::abort(&target.mount);
+            }
+            return unmount_without_daemon();
         }
-        return table::mounted_at(mountpoint).map_or(Ok(()), |_| unmount(true)).map(|()| true);
+        Err(ControlError::SocketGone(socket)) if force => {
+            complain(format!("{} is gone; writes that were pending in that folder may be lost", socket.display()));
+            return unmount_without_daemon();
+        }
+        // Any other failure comes again below, and is reported there.
+        _ => {}
     }
     if !force && drain(&target, "")?.pending_uploads > 0 {
-        complain("still mounted; --force unmounts, and leaves them for the next mount");
+        let cache_dir = &target.mount.cache_dir;
+        if cache_dir.join(FORMAT_FILE).exists() {
+            complain("still mounted; --force unmounts, and leaves them for the next mount");
+        } else {
+            complain(format!("the cache folder {} was deleted; what was staged in it is lost", cache_dir.display()));
+            complain("still mounted; --force unmounts");
+        }
         return Ok(false);
     }
     let now = force || target.is_cache_folder();

@@ -1,8 +1,9 @@
 //! `sync` and `uploads`.
 
 use std::fs::{self, File};
-use std::io::IsTerminal;
-use std::path::Path;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,7 +14,7 @@ use super::args::UploadAction;
 use super::output::{Output, complain, counted, progress_bar, size, word};
 use super::target::Target;
 use crate::control::protocol::{Backlog, Request, Status};
-use crate::write::{Action, Pending, Standing};
+use crate::write::{Action, Pending, UploadStatus};
 
 const NAMED_LEFTOVERS: usize = 50;
 
@@ -40,7 +41,7 @@ pub fn one_line(it: &Pending) -> String {
     format!(
         "{} ({what}) is {}{why}",
         it.path,
-        if it.state == Standing::Conflict { "in conflict".into() } else { word(it.state) }
+        if it.state == UploadStatus::Conflict { "in conflict".into() } else { word(it.state) }
     )
 }
 
@@ -62,7 +63,7 @@ pub fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
     let left = left.inspect(name_leftovers)?;
     if left.pending_uploads == 0 {
         let all: Backlog = target.ask(&Request::Uploads(path.to_owned()))?;
-        for it in all.uploads.iter().filter(|it| it.state == Standing::Interrupted).take(NAMED_LEFTOVERS) {
+        for it in all.uploads.iter().filter(|it| it.state == UploadStatus::Interrupted).take(NAMED_LEFTOVERS) {
             complain(format!("note: {} was never closed before a crash, and is set aside", it.path));
         }
     }
@@ -94,7 +95,7 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Out
         }
         Some(UploadAction::Retry) => ("retried", target.ask(&Request::Retry(target.path.clone()))?),
         Some(UploadAction::Discard) => ("discarded", target.ask(&Request::Discard(target.path.clone()))?),
-        Some(UploadAction::Save { folder }) => ("saved", save(&list()?, &target.path, folder)?),
+        Some(UploadAction::Save { folder }) => ("saved", save(&list()?, &target, folder)?),
     };
     let is_sent = !matches!(action, Some(UploadAction::Retry)) || drain(&target, &target.path)?.pending_uploads == 0;
     output.report(&json!({ verb: count }), || vec![format!("{verb} {}", counted(count, "change"))]);
@@ -102,17 +103,34 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Out
 }
 
 /// Keeps each file's path from the mount point, and overwrites nothing.
-fn save(backlog: &Backlog, named: &str, folder: &Path) -> anyhow::Result<u64> {
+fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64> {
     let mut saved = 0;
-    for it in backlog.uploads.iter().filter(|it| it.reason.is_some() || it.path == named) {
-        let (Some(staged), copy) = (&it.staged_file, folder.join(&it.path)) else { continue };
-        let write = || {
-            copy.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let (mut from, mut to) = (File::open(staged)?, File::create_new(&copy)?);
-            std::io::copy(&mut from, &mut to).and_then(|_| to.sync_all())
+    let mut first_error = None;
+    for it in backlog.uploads.iter().filter(|it| it.reason.is_some() || it.path == target.path) {
+        let original = match &it.staged_file {
+            Some(staged) => PathBuf::from(staged),
+            // Its object may be gone from the store, and then only the mount's cache has the bytes.
+            None if it.action == Action::Copy && it.state == UploadStatus::Conflict => {
+                target.resolved.iter().chain(Path::new(&it.path).strip_prefix(&target.path)?).collect()
+            }
+            None => continue,
         };
-        write().with_context(|| format!("cannot save {}", copy.display()))?;
-        saved += 1;
+        let copy = folder.join(&it.path);
+        match copy_to_new_file(&original, &copy).with_context(|| format!("cannot save {}", copy.display())) {
+            Ok(()) => saved += 1,
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
     }
-    Ok(saved)
+    first_error.map_or(Ok(saved), Err)
+}
+
+fn copy_to_new_file(original: &Path, copy: &Path) -> io::Result<()> {
+    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if original.is_symlink() {
+        return symlink(fs::read_link(original)?, copy);
+    }
+    let mut from = File::open(original)?;
+    let mut to = File::create_new(copy)?;
+    // A part of a file must not pass for a saved one.
+    io::copy(&mut from, &mut to).and_then(|_| to.sync_all()).inspect_err(|_| drop(fs::remove_file(copy)))
 }

@@ -5,6 +5,8 @@ pub const LEAST_MEMORY_BYTES: u64 = 128 << 20;
 const BASE_BYTES: u64 = 48 << 20;
 /// A cached file's slot, its place in a queue, and the history of two files.
 const BYTES_PER_CACHED_FILE: u64 = 400;
+/// A pending change, its node, its staged file and its places in the indexes.
+const BYTES_PER_PENDING_CHANGE: u64 = 2000;
 
 #[derive(Clone, Copy)]
 pub struct MemoryPlan {
@@ -20,6 +22,7 @@ pub struct MemoryPlan {
     pub snapshot: u64,
     pub journal: u64,
     pub max_cached_files: usize,
+    pub max_pending_changes: usize,
 }
 
 impl MemoryPlan {
@@ -38,6 +41,7 @@ impl MemoryPlan {
             // Small, so that its log is trimmed often: it shares a disk with the files being written.
             journal: 2 << 20,
             max_cached_files: (share(32 - 2 * peers) / BYTES_PER_CACHED_FILE) as usize,
+            max_pending_changes: (share(8) / BYTES_PER_PENDING_CHANGE) as usize,
         }
     }
 }

@@ -33,7 +33,7 @@ use crate::store::Location;
 use crate::write::{Durability, WriteSettings};
 
 /// Files whose presence tells a loader that the checkpoint around them is whole.
-const MARKERS: [&str; 10] = [
+pub const MARKERS: [&str; 10] = [
     ".metadata",
     ".snapshot_metadata",
     "_SUCCESS",
@@ -262,7 +262,7 @@ impl Options {
                 markers: globs(&MARKERS, &self.marker)?,
                 logs: globs(&LIVE_LOGS, &self.live_log)?,
                 log_interval: span_or(self.live_log_interval, 10).max(Duration::from_millis(100)),
-                memory_bytes: memory.uploads,
+                max_changes: memory.max_pending_changes,
             },
             access: self.access(&Default::default()),
             cache_key: self.cache_key_file.as_deref().map(cache_key).transpose()?,

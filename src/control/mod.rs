@@ -1,10 +1,11 @@
 //! The typed API between the CLI and the daemon, on a Unix socket in the cache folder.
 
+mod deleted_socket;
 pub mod protocol;
 
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -12,6 +13,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use protocol::{END_OF_LIST, Envelope, Request, VERSION};
+
+use crate::runtime::blocking;
 
 pub const SOCKET: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
@@ -22,6 +25,9 @@ type Answer<T> = Result<T, String>;
 pub enum ControlError {
     #[error("its daemon is not running; mount it again to recover, or `tierfs unmount` it")]
     Dead,
+    /// The daemon may be dead, or alive where this process cannot see it.
+    #[error("{0} is gone, so there is no telling which writes are lost; `tierfs unmount --force` unmounts it")]
+    SocketGone(PathBuf),
     #[error("only the mount's owner and root may control it")]
     NotAllowed,
     #[error("{0}")]
@@ -66,20 +72,43 @@ pub fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Answer<T> {
     serde_json::from_value(envelope.body).map_err(|error| format!("a message from another version of tierfs: {error}"))
 }
 
+/// The daemon's socket. Commands can reach it even after its name has been deleted.
+pub struct Listener {
+    socket: UnixListener,
+    _inode: OwnedFd,
+}
+
+impl Listener {
+    pub async fn accept(&self) -> io::Result<Call> {
+        let (stream, _) = self.socket.accept().await?;
+        Ok(Call(BufReader::new(stream)))
+    }
+}
+
 /// The caller holds the cache folder's lock, so a socket that is there is a dead one.
-pub fn listen(cache_dir: &Path) -> io::Result<UnixListener> {
-    let _ = std::fs::remove_file(cache_dir.join(SOCKET));
-    with_socket_path(cache_dir, UnixListener::bind)
+pub fn listen(cache_dir: &Path) -> io::Result<Listener> {
+    let path = cache_dir.join(SOCKET);
+    let _ = std::fs::remove_file(&path);
+    let socket = with_socket_path(cache_dir, UnixListener::bind)?;
+    Ok(Listener { socket, _inode: deleted_socket::keep_reachable(&path)? })
+}
+
+fn connect(cache_dir: &Path) -> Result<std::os::unix::net::UnixStream, ControlError> {
+    with_socket_path(cache_dir, std::os::unix::net::UnixStream::connect).or_else(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => Err(ControlError::NotAllowed),
+        io::ErrorKind::ConnectionRefused => Err(ControlError::Dead),
+        io::ErrorKind::NotFound => {
+            let path = cache_dir.join(SOCKET);
+            deleted_socket::connect(&path).ok_or(ControlError::SocketGone(path))
+        }
+        _ => Err(error.into()),
+    })
 }
 
 /// The daemon's end of one exchange.
 pub struct Call(BufReader<UnixStream>);
 
 impl Call {
-    pub fn new(stream: UnixStream) -> Self {
-        Self(BufReader::new(stream))
-    }
-
     pub async fn request(&mut self) -> Answer<Request> {
         let caller = self.0.get_ref().peer_cred().map_err(|error| error.to_string())?.uid();
         if caller != 0 && caller != rustix::process::geteuid().as_raw() {
@@ -94,7 +123,7 @@ impl Call {
     pub async fn receive_list(&mut self, path: &Path) -> io::Result<()> {
         let (mut file, mut last) = (File::create(path)?, None);
         while let chunk @ [.., end] = self.0.fill_buf().await? {
-            tokio::task::block_in_place(|| file.write_all(chunk))?;
+            blocking(|| file.write_all(chunk))?;
             let length = chunk.len();
             last = Some(*end);
             self.0.consume(length);
@@ -103,7 +132,7 @@ impl Call {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         file.set_len(file.metadata()?.len() - 1)?;
-        tokio::task::block_in_place(|| file.sync_all())
+        blocking(|| file.sync_all())
     }
 
     pub async fn answer(mut self, answer: Answer<serde_json::Value>) {
@@ -118,13 +147,7 @@ pub struct Sent(std::os::unix::net::UnixStream);
 
 impl Sent {
     pub fn new(cache_dir: &Path, request: &Request, list: Option<&mut dyn Read>) -> Result<Self, ControlError> {
-        let mut stream = with_socket_path(cache_dir, std::os::unix::net::UnixStream::connect).map_err(|error| {
-            match error.kind() {
-                io::ErrorKind::PermissionDenied => ControlError::NotAllowed,
-                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => ControlError::Dead,
-                _ => error.into(),
-            }
-        })?;
+        let mut stream = connect(cache_dir)?;
         if leads_to_zombie(&stream) {
             return Err(ControlError::Dead);
         }

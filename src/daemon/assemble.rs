@@ -21,9 +21,9 @@ use crate::jobs::{Jobs, Spec};
 use crate::ledger::Ledger;
 use crate::namespace::{Expired, Imported, Namespace, Source};
 use crate::read::Reader;
-use crate::store::{Limits, RateLimit, Store};
+use crate::store::{Limits, Store};
 use crate::vfs::Vfs;
-use crate::write::{Journal, Writer};
+use crate::write::{Journal, Peers, Writer};
 
 async fn connect(
     sources: Vec<SourceSettings>,
@@ -75,9 +75,8 @@ impl Daemon {
         let staging =
             OwnedFolder::claim(&settings.staging_dir, settings.cache_key.as_ref()).context("the staging folder")?;
         logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
-        let [download, upload] =
-            [settings.download_limit, settings.upload_limit].map(|rate| Arc::new(RateLimit::new(rate)));
-        let sources = connect(settings.sources, Limits { download, upload }, &cache_dir, memory.snapshot).await?;
+        let limits = Limits::new(settings.download_limit, settings.upload_limit, memory.uploads);
+        let sources = connect(settings.sources, limits, &cache_dir, memory.snapshot).await?;
 
         let lists_folder = staging.path.join("lists");
         let journal = Journal::open(staging, memory.journal)
@@ -119,7 +118,7 @@ impl Daemon {
             namespace.clone(),
             cache.clone(),
             reader.clone(),
-            group.clone(),
+            group.clone().map(|group| group as Arc<dyn Peers>),
             ledger.clone(),
         )?;
         let jobs = Jobs::start(

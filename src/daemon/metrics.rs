@@ -26,6 +26,8 @@ const FROM_COUNTERS: &[Family] = &[
         &[("list", "list_requests"), ("head", "head_requests"), ("get", "get_requests"), ("write", "write_requests")]),
     ("store_retries_total", "Requests to the store that were sent again.", "", &[("", "retries")]),
     ("uploaded_bytes_total", "Bytes sent to the store.", "", &[("", "uploaded_bytes")]),
+    ("skipped_checkpoints_total", "Checkpoints that were replaced before the uplink had time for them.", "",
+        &[("", "skipped_checkpoints")]),
     ("prefetched_bytes_total", "Bytes fetched on a guess.", "", &[("", "prefetched_bytes")]),
     ("prefetch_unused_bytes", "Those of them that have not been opened.", "", &[("", "prefetch_unused_bytes")]),
     ("moved_files_total", "Files that left the cache or changed tiers.", "move",

@@ -9,11 +9,12 @@ mod peers;
 mod process;
 mod requests;
 mod status;
+mod warnings;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
@@ -24,9 +25,11 @@ use tokio_util::sync::CancellationToken;
 
 pub use logs::LOG_FILE;
 pub use process::exit;
+pub use warnings::folder_warnings;
 
 use crate::cache::{Cache, Timers};
 use crate::catalog::Catalog;
+use crate::clock::Instant;
 use crate::config::Settings;
 use crate::control::{self, Call};
 use crate::datasets::Datasets;
@@ -83,7 +86,11 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
         tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot serve --metrics on {address}"))
     };
     let monitor = OptionFuture::from(settings.metrics.map(bind)).await.transpose()?;
+    let warnings = folder_warnings(&settings);
     let (daemon, mount, expirations) = Daemon::assemble(settings, logs_to_file).await?;
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     let control = control::listen(&cache_dir).context("cannot make the control socket")?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
@@ -137,6 +144,8 @@ impl Daemon {
         let (mut timers, mut activity, mut active_at, mut saved_at) = (Timers::default(), 0, None, Instant::now());
         loop {
             std::thread::sleep(if self.writer.is_idle() { UPKEEP_OTHERWISE } else { UPKEEP_WHILE_WRITING });
+            // First, because eviction frees space.
+            self.writer.staging().watch_for_full_disk();
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
             self.jobs.drop_abandoned_shares();
             self.vfs.activity.drop_absent_watchers();

@@ -6,12 +6,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::task::block_in_place;
 
 use super::Daemon;
 use crate::clock::Timestamp;
 use crate::group::wire::{Call, Effort, Notice, Piece, Ticket};
 use crate::group::{BlockSink, Refusal, Service};
+use crate::runtime::blocking;
 use crate::store::Object;
 
 const PARALLEL_NOTICES: usize = 16;
@@ -35,7 +35,7 @@ impl Daemon {
         tokio::spawn(async move {
             while views.changed().await.is_ok() {
                 let view = views.borrow_and_update().clone();
-                block_in_place(|| {
+                blocking(|| {
                     cache.set_ownership(Arc::new(move |address, key, block| view.is_foreign(address, key, block)))
                 });
             }

@@ -5,32 +5,31 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
-use tokio::net::UnixListener;
-use tokio::task::block_in_place;
 
 use super::Daemon;
 use super::status::backlog;
 use crate::cache::Evicted;
-use crate::control::Call;
 use crate::control::protocol::{Backlog, Export, Request};
+use crate::control::{Call, Listener};
 use crate::group::wire::TreeAction;
 use crate::jobs::Spec;
 use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::Place;
 use crate::paths;
-use crate::write::Standing;
+use crate::runtime::blocking;
+use crate::write::UploadStatus;
 
 const UPLOADS_NAMED_BY_SYNC: usize = 1000;
 
 impl Daemon {
-    pub(super) async fn serve_control(self: Arc<Self>, listener: UnixListener) {
+    pub(super) async fn serve_control(self: Arc<Self>, listener: Listener) {
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok(mut call) = listener.accept().await else {
                 // Out of descriptors, most likely.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (daemon, mut call) = (self.clone(), Call::new(stream));
+            let daemon = self.clone();
             tokio::spawn(async move {
                 let answer = match call.request().await {
                     Ok(Request::Leave { now }) => return daemon.note_leaving(call, now),
@@ -83,7 +82,7 @@ impl Daemon {
                     .await
             ),
             Request::Watch { id, sees_every_read, extent } => json!(
-                block_in_place(|| self.vfs.activity.watch(id, sees_every_read, extent))
+                blocking(|| self.vfs.activity.watch(id, sees_every_read, extent))
                     .context("too many are watching this mount")?
             ),
             Request::Ping => json!(
@@ -95,19 +94,23 @@ impl Daemon {
                     |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };
                 json!(self.cache.pins.exports().into_keys().map(export).collect::<Vec<_>>())
             }
-            Request::ReleaseExport(folder) => json!(block_in_place(|| self.jobs.release_export(&folder))?),
+            Request::ReleaseExport(folder) => json!(blocking(|| self.jobs.release_export(&folder))?),
             Request::GroupStatus => json!(self.group_status().await?),
             Request::Release(member) => json!(self.group()?.release(&member).await?),
             Request::Retry(path) => {
-                json!(self.places(&path)?.iter().map(|place| self.writer.retry(place)).sum::<Result<usize, _>>()?)
+                let mut retried = 0;
+                for place in self.places(&path)? {
+                    retried += self.writer.of_source(&place.source)?.retry(&place.path).await?;
+                }
+                json!(retried)
             }
             Request::Discard(path) => {
-                let mut discarded = 0;
+                let mut counts = Vec::new();
                 for place in self.places(&path)? {
-                    discarded += self.writer.discard(&place).await?;
+                    counts.push(self.writer.of_source(&place.source)?.discard(&place.path).await);
                 }
                 self.namespace.kernel_caught_up().await;
-                json!(discarded)
+                json!(counts.into_iter().sum::<Result<usize, _>>()?)
             }
             Request::Uploads(path) => json!(backlog(self.pending(&self.places(&path)?), usize::MAX)),
             Request::Sync(path) => json!(self.sync(&self.places(&path)?).await),
@@ -136,11 +139,10 @@ impl Daemon {
         for place in places {
             let address = place.address();
             match action {
-                TreeAction::Evict => block_in_place(|| self.evict(place, job.clone(), &mut evicted))?,
+                TreeAction::Evict => blocking(|| self.evict(place, job.clone(), &mut evicted))?,
                 TreeAction::Refresh => count += self.namespace.refresh(place).await?,
                 TreeAction::Unpin => {
-                    count +=
-                        block_in_place(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
+                    count += blocking(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
                     ensure!(
                         !self.cache.pins.is_exported(&address),
                         "it is exported; `tierfs export --release DIR` ends that"
@@ -182,8 +184,9 @@ impl Daemon {
     /// Returns what could not be sent.
     pub(super) async fn sync(&self, places: &[Place]) -> Backlog {
         let sync = async |place: &Place| {
-            let mut left = self.writer.sync(place).await;
-            left.retain(|it| it.state != Standing::Scratch);
+            let Ok(writer) = self.writer.of_source(&place.source) else { return Vec::new() };
+            let mut left = writer.sync(&place.path).await;
+            left.retain(|it| it.state != UploadStatus::Scratch);
             left
         };
         backlog(futures_util::future::join_all(places.iter().map(sync)).await.concat(), UPLOADS_NAMED_BY_SYNC)

@@ -8,27 +8,29 @@ use crate::cache::{CacheKey, Tier};
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, SourceStatus, Status, TreeStatus};
 use crate::namespace::{Kind, Named, Place};
+use crate::runtime::blocking;
 use crate::store::Store;
-use crate::write::{Pending, Standing};
+use crate::write::{Pending, UploadStatus};
 
 const UPLOADS_IN_STATUS: usize = 20;
 
 pub fn backlog(mut uploads: Vec<Pending>, max_listed: usize) -> Backlog {
-    let count = |states: &[Standing]| uploads.iter().filter(|it| states.contains(&it.state)).count() as u64;
-    let bytes =
-        |scratch: bool| uploads.iter().filter(|it| (it.state == Standing::Scratch) == scratch).map(|it| it.bytes).sum();
+    let count = |states: &[UploadStatus]| uploads.iter().filter(|it| states.contains(&it.state)).count() as u64;
+    let bytes = |scratch: bool| {
+        uploads.iter().filter(|it| (it.state == UploadStatus::Scratch) == scratch).map(|it| it.bytes).sum()
+    };
     let totals = Backlog {
-        pending_uploads: uploads.len() as u64 - count(&[Standing::Scratch]),
+        pending_uploads: uploads.len() as u64 - count(&[UploadStatus::Scratch]),
         pending_upload_bytes: bytes(false),
-        failed_uploads: count(&[Standing::Failed, Standing::Retrying]),
-        held_uploads: count(&[Standing::Held]),
-        conflicts: count(&[Standing::Conflict]),
-        interrupted_uploads: count(&[Standing::Interrupted]),
+        failed_uploads: count(&[UploadStatus::Failed, UploadStatus::Retrying]),
+        held_uploads: count(&[UploadStatus::Held]),
+        conflicts: count(&[UploadStatus::Conflict]),
+        interrupted_uploads: count(&[UploadStatus::Interrupted]),
         scratch_bytes: bytes(true),
         oldest_upload_seconds: uploads.iter().map(|it| it.age_seconds).fold(0.0, f64::max),
         uploads: Vec::new(),
     };
-    uploads.sort_by_key(|it| (it.reason.is_none(), it.state == Standing::Scratch, it.waiting_for.is_some()));
+    uploads.sort_by_key(|it| (it.reason.is_none(), it.state == UploadStatus::Scratch, it.waiting_for.is_some()));
     uploads.truncate(max_listed);
     Backlog { uploads, ..totals }
 }
@@ -71,7 +73,8 @@ impl Daemon {
     }
 
     pub(super) fn pending(&self, places: &[Place]) -> Vec<Pending> {
-        tokio::task::block_in_place(|| places.iter().flat_map(|place| self.writer.pending(place)).collect())
+        let pending = |place: &Place| self.writer.of_source(&place.source).map(|writer| writer.pending(&place.path));
+        blocking(|| places.iter().flat_map(pending).flatten().collect())
     }
 
     /// Uses listings of any age, and asks the store only about folders that were never listed.
@@ -170,7 +173,8 @@ impl Daemon {
             ("demoted_files", cache.demoted_files.get()),
             ("promoted_files", cache.promoted_files.get()),
             ("files_in_cache", self.cache.files() as u64),
-            ("changes_for_other_sources", self.writer.foreign_changes.get()),
+            ("changes_for_other_sources", self.writer.foreign_changes),
+            ("skipped_checkpoints", self.writer.skipped_checkpoints()),
             ("pins", self.cache.pins.count() as u64),
             ("open_files", self.vfs.open_files() as u64),
             ("inodes", self.namespace.inodes.count() as u64),

@@ -1,4 +1,14 @@
-//! What the thread behind a request is doing. A LOOKUP does not say.
+//! What /proc says of the thread behind a request: whether its LOOKUP is to make a name, and whether its
+//! FLUSH closes the file's last descriptor.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+const MAX_DESCRIPTORS: usize = 1024;
+const LOOK_FOR: Duration = Duration::from_millis(200);
 
 /// Whether the thread is blocked in a system call that makes a name. `None` where the kernel does
 /// not let us look.
@@ -19,6 +29,36 @@ pub fn is_creating(thread: u32) -> Option<bool> {
         Some(libc::SYS_creat | libc::SYS_mkdir | libc::SYS_symlink | libc::SYS_rename | libc::SYS_renameat) => true,
         _ => false,
     })
+}
+
+/// Whether the thread, or a child that it has started, may have a descriptor of a file with this name.
+/// During a `close`, the one being closed is gone already. True if that cannot be told cheaply.
+pub async fn may_have_open(thread: u32, name: String) -> bool {
+    // A `close` can be a part of `execve`, and the kernel may keep us out of /proc until that ends.
+    let looking = tokio::task::spawn_blocking(move || look_for_descriptor(thread, &name));
+    !matches!(tokio::time::timeout(LOOK_FOR, looking).await, Ok(Ok(false)))
+}
+
+fn look_for_descriptor(thread: u32, name: &str) -> bool {
+    let children = std::fs::read_to_string(format!("/proc/{thread}/task/{thread}/children")).unwrap_or_default();
+    let mut processes = children.split_whitespace().filter_map(|child| child.parse().ok()).chain([thread]);
+    let mut allowance = MAX_DESCRIPTORS;
+    processes.any(|process| has_descriptor(process, name, &mut allowance).unwrap_or(true))
+}
+
+/// `None` if the process cannot be looked at, or has more descriptors than are left of `allowance`.
+fn has_descriptor(process: u32, name: &str, allowance: &mut usize) -> Option<bool> {
+    // Every `close` waits for this, so the path through /proc is walked only once.
+    let folder = File::open(format!("/proc/{process}/fd")).ok()?;
+    for descriptor in rustix::fs::Dir::read_from(&folder).ok()? {
+        *allowance = allowance.checked_sub(1)?;
+        // Only the link's text is read: following it would be a request to this very mount.
+        let target = rustix::fs::readlinkat(&folder, descriptor.ok()?.file_name(), Vec::new());
+        if target.is_ok_and(|path| Path::new(OsStr::from_bytes(path.as_bytes())).ends_with(name)) {
+            return Some(true);
+        }
+    }
+    Some(false)
 }
 
 /// The kernel turns every fatal signal into a SIGKILL for each thread.

@@ -35,14 +35,14 @@ impl From<VfsError> for Errno {
             VfsError::Write(WriteError::NotEmpty) => libc::ENOTEMPTY,
             VfsError::Write(WriteError::NameTooLong) => libc::ENAMETOOLONG,
             VfsError::Write(WriteError::InvalidName) => libc::EINVAL,
-            VfsError::Write(WriteError::CrossesSources) => libc::EXDEV,
-            VfsError::Write(WriteError::Busy) => libc::EBUSY,
+            VfsError::Write(WriteError::NeedsCopy) => libc::EXDEV,
+            VfsError::Write(WriteError::Busy | WriteError::ChangeNeeded { .. }) => libc::EBUSY,
             VfsError::Write(WriteError::Exported) => libc::ETXTBSY,
             VfsError::NoAttribute => libc::ENODATA,
-            VfsError::Write(WriteError::Journal(CatalogError::Full(_))) => libc::ENOSPC,
+            VfsError::Write(WriteError::Journal(CatalogError::Full(_)) | WriteError::BacklogFull(_)) => libc::ENOSPC,
             VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. }) => libc::EIO,
         };
-        if errno == libc::EIO {
+        if errno == libc::EIO || matches!(error, VfsError::Write(WriteError::BacklogFull(_))) {
             tracing::warn!(error = error.to_string(), "a file operation failed");
         }
         Errno::from_i32(errno)

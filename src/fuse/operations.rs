@@ -27,7 +27,7 @@ use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use crate::clock::Timestamp;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::store::Attributes;
-use crate::vfs::{FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Vfs, VfsError};
+use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Vfs, VfsError};
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
@@ -58,6 +58,10 @@ fn text(name: &OsStr) -> String {
     name.to_str().unwrap_or("\0").to_owned()
 }
 
+fn caller_of(request: &Request) -> Caller {
+    Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() }
+}
+
 impl Operations {
     fn make(
         &self,
@@ -69,6 +73,7 @@ impl Operations {
         reply: ReplyEntry,
     ) {
         let (parent, name, target) = (InodeId(parent.0), text(name), target.to_vec());
+        let caller = caller_of(request);
         self.serve(self.begin(Operation::Change, request), |vfs| async move {
             let new = NewName {
                 parent,
@@ -79,10 +84,11 @@ impl Operations {
                 gid: owner.gid,
                 link_target: &target,
             };
-            let mut made = vfs.create(new).await;
+            let mut made = vfs.create(new, caller).await;
             if let (Ok(found), Kind::File) = (&made, kind) {
                 // Nothing will open and close it, and it is the close that queues a file.
-                made = vfs.set_attributes(found.stat.inode, None, Some(0), Attributes::default()).await.and(made);
+                made =
+                    vfs.set_attributes(found.stat.inode, None, Some(0), Attributes::default(), caller).await.and(made);
             }
             replies::entry(reply, made.map(Lookup::Found));
         });
@@ -90,8 +96,9 @@ impl Operations {
 
     fn remove(&self, request: &Request, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
         let name = text(name);
+        let caller = caller_of(request);
         self.serve(self.begin(Operation::Change, request), |vfs| async move {
-            replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder).await)
+            replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder, caller).await)
         });
     }
 }
@@ -132,9 +139,12 @@ impl Filesystem for Operations {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (name, thread) = (text(name), request.pid());
+        let (name, caller) = (text(name), caller_of(request));
         self.serve(self.begin(Operation::Lookup, request), |vfs| async move {
-            replies::entry(reply, vfs.lookup(InodeId(parent.0), &name, || caller::is_creating(thread)).await)
+            replies::entry(
+                reply,
+                vfs.lookup(InodeId(parent.0), &name, caller, || caller::is_creating(caller.thread)).await,
+            )
         });
     }
 
@@ -172,13 +182,14 @@ impl Filesystem for Operations {
             TimeOrNow::Now => Timestamp::now(),
         });
         let (handle, new) = (handle.map(|handle| HandleId(handle.0)), Attributes { mode, uid, gid, mtime });
+        let caller = caller_of(request);
         self.serve(self.begin(Operation::Change, request), |vfs| async move {
-            let dropped = if kill_suid_gid { vfs.drop_privileges(InodeId(ino.0)).await } else { Ok(()) };
+            let dropped = if kill_suid_gid { vfs.drop_privileges(InodeId(ino.0), caller).await } else { Ok(()) };
             replies::stat(
                 reply,
                 async {
                     dropped?;
-                    vfs.set_attributes(InodeId(ino.0), handle, size, new).await
+                    vfs.set_attributes(InodeId(ino.0), handle, size, new, caller).await
                 }
                 .await,
             )
@@ -259,10 +270,12 @@ impl Filesystem for Operations {
             return reply.error(Errno::EINVAL);
         }
         let (name, new_name) = (text(name), text(new_name));
+        let caller = caller_of(request);
         self.serve_aside(self.begin(Operation::Change, request), |vfs| async move {
             replies::done(
                 reply,
-                vfs.rename((InodeId(parent.0), &name), (InodeId(new_parent.0), &new_name), flags.is_empty()).await,
+                vfs.rename((InodeId(parent.0), &name), (InodeId(new_parent.0), &new_name), flags.is_empty(), caller)
+                    .await,
             );
         });
     }
@@ -272,17 +285,18 @@ impl Filesystem for Operations {
             // The kernel takes this as success, and never asks again.
             return reply.error(Errno::ENOSYS);
         }
-        let (mode, thread, is_root) = (OpenMode(flags.0), request.pid(), request.uid() == Some(0));
+        let mode = OpenMode(flags.0);
+        let caller = caller_of(request);
         let open = |vfs: Arc<Vfs>| async move {
             // At the open, because passthrough writes are never seen.
             if mode.writes()
-                && !is_root
-                && let Err(error) = vfs.drop_privileges(InodeId(ino.0)).await
+                && caller.uid != 0
+                && let Err(error) = vfs.drop_privileges(InodeId(ino.0), caller).await
             {
                 return reply.error(error.into());
             }
             let opened =
-                match vfs.open(InodeId(ino.0), mode, thread, &|file: &File| erased(reply.open_backing(file))).await {
+                match vfs.open(InodeId(ino.0), mode, caller, &|file: &File| erased(reply.open_backing(file))).await {
                     Ok(opened) => opened,
                     Err(error) => return reply.error(error.into()),
                 };
@@ -310,7 +324,7 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (parent, name, thread) = (InodeId(parent.0), text(name), request.pid());
+        let (parent, name, caller) = (InodeId(parent.0), text(name), caller_of(request));
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
         self.serve(self.begin(Operation::Open, request).uninterruptible(), |vfs| async move {
@@ -323,7 +337,7 @@ impl Filesystem for Operations {
                 gid: owner.gid,
                 link_target: b"",
             };
-            let stat = match vfs.create(new).await {
+            let stat = match vfs.create(new, caller).await {
                 Ok(found) => found.stat,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
@@ -331,7 +345,7 @@ impl Filesystem for Operations {
                 }
                 Err(error) => return reply.error(error.into()),
             };
-            let opened = match vfs.open(stat.inode, mode, thread, &|file: &File| erased(reply.open_backing(file))).await
+            let opened = match vfs.open(stat.inode, mode, caller, &|file: &File| erased(reply.open_backing(file))).await
             {
                 Ok(opened) => opened,
                 Err(error) => {
@@ -360,11 +374,11 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (range, thread, is_unopened) =
-            (offset..offset.saturating_add(size.into()), request.pid(), self.skips_opens);
+        let (range, caller, is_unopened) =
+            (offset..offset.saturating_add(size.into()), caller_of(request), self.skips_opens);
         self.serve(self.begin(Operation::Read, request), |vfs| async move {
             let read = if is_unopened {
-                vfs.read_unopened(InodeId(ino.0), range, thread).await
+                vfs.read_unopened(InodeId(ino.0), range, caller).await
             } else {
                 vfs.read(HandleId(handle.0), range).await
             };
@@ -423,7 +437,10 @@ impl Filesystem for Operations {
         }
         let thread = request.pid();
         self.serve(self.begin(Operation::Close, request), |vfs| async move {
-            replies::done(reply, vfs.flush(HandleId(handle.0), thread).await)
+            replies::done(
+                reply,
+                vfs.flush(HandleId(handle.0), thread, |name| caller::may_have_open(thread, name)).await,
+            )
         });
     }
 
@@ -458,12 +475,16 @@ impl Filesystem for Operations {
 
     fn readdir(&self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES);
+        let caller = caller_of(request);
         self.serve(self.begin(Operation::List, request), |vfs| async move {
-            let (names, dots) =
-                match vfs.read_folder(handle, offset, limit, false).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
-                    Ok(both) => both,
-                    Err(error) => return reply.error(error.into()),
-                };
+            let (names, dots) = match vfs
+                .read_folder(handle, offset, limit, false, caller)
+                .await
+                .and_then(|it| Ok((it, vfs.dots(handle)?)))
+            {
+                Ok(both) => both,
+                Err(error) => return reply.error(error.into()),
+            };
             let dots =
                 dots.iter().zip([".", ".."]).map(|(stat, name)| (stat.inode, Kind::Folder, name)).skip(offset as usize);
             let names = names.iter().map(|named| (named.entry.inode, named.entry.kind, named.name.as_str()));
@@ -483,12 +504,16 @@ impl Filesystem for Operations {
         mut reply: ReplyDirectoryPlus,
     ) {
         let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES);
+        let caller = caller_of(request);
         self.serve(self.begin(Operation::List, request), |vfs| async move {
-            let (names, dots) =
-                match vfs.read_folder(handle, offset, limit, true).await.and_then(|it| Ok((it, vfs.dots(handle)?))) {
-                    Ok(both) => both,
-                    Err(error) => return reply.error(error.into()),
-                };
+            let (names, dots) = match vfs
+                .read_folder(handle, offset, limit, true, caller)
+                .await
+                .and_then(|it| Ok((it, vfs.dots(handle)?)))
+            {
+                Ok(both) => both,
+                Err(error) => return reply.error(error.into()),
+            };
             for ((stat, name), next) in dots.iter().zip([".", ".."]).zip(1..).skip(offset as usize) {
                 let _ = reply.add(INodeNo(stat.inode.0), next, name, &Duration::ZERO, &attributes(stat), GENERATION);
             }

@@ -1,13 +1,14 @@
 //! Getting blocks from a peer. Each is checked against the digest that it got on leaving the store.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Group;
 use super::client::{PeerError, Reply, Result};
 use super::peer::Peer;
 use super::wire::{BLOCK_TAG, Call, Effort, HEARTBEAT, Piece};
 use crate::cache::{Block, BlockIndex, CacheKey, Digest};
+use crate::clock::Instant;
 
 /// For one block, from a peer that is alive. Then the reader goes to the store itself.
 const PATIENCE_WITH_HEARTBEATS: Duration = Duration::from_secs(10);

@@ -1,7 +1,7 @@
 //! Connections to one address, and single exchanges on them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use http_body_util::{BodyExt, Full};
@@ -16,6 +16,7 @@ use tokio_rustls::TlsConnector;
 
 use super::secret::is_wrong_secret;
 use super::wire::{self, Call, MAX_MESSAGE_BYTES, NodeId};
+use crate::clock::Instant;
 use crate::paths::printable;
 
 const MAX_IDLE_CONNECTIONS: usize = 32;

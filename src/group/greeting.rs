@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
@@ -14,6 +14,7 @@ use super::peer::Peer;
 use super::roster::{MAX_MEMBERS, Word, locate};
 use super::server::Service;
 use super::wire::{Call, Hello, NodeId, Stage};
+use crate::clock::Instant;
 
 const GREET_EVERY: Duration = Duration::from_millis(500);
 /// In a large group the interval grows instead. Failed calls still reveal a loss at once.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::client::{Link, PeerError, Result};
 use super::wire::{Call, Member, NodeId, Stage};
+use crate::clock::Instant;
 use crate::counter::Counter;
 
 const BYPASSED_FOR: Duration = Duration::from_secs(60);

@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::future::join_all;
 
@@ -12,6 +11,7 @@ use super::view::{Seat, View};
 use super::wire::{Call, Member, NodeId, Stage};
 use super::{Group, GroupError};
 use crate::catalog::{Batch, Table, TableId};
+use crate::clock::Instant;
 
 /// Each as JSON, which lets it gain fields.
 const MEMBERS: Table<String> = Table::new(TableId::Members);

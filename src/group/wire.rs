@@ -155,6 +155,9 @@ pub struct Scope {
     pub tree: String,
     /// By the asking node's clock. `None` for a delete.
     pub marker_closed_at: Option<Timestamp>,
+    /// For a delete: its user and job. Without them, everybody's writes count.
+    #[serde(default)]
+    pub owner: Option<(u32, Option<String>)>,
 }
 
 /// A moment in one run of a peer. Asking again with it keeps later writes out of the question.

@@ -1,7 +1,7 @@
 //! Telling peers what has changed in the store, and waiting for what they have yet to send there.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -10,6 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use super::Group;
 use super::peer::Peer;
 use super::wire::{Call, Holdup, News, NodeId, Notice, Scope, Ticket};
+use crate::clock::Instant;
 
 /// Past this, a peer that was away learns of a change when its TTL ends.
 const MAX_MISSED_NOTICES: usize = 1000;

@@ -1,7 +1,7 @@
 //! Keeps a window of files cached ahead of readers whose order is known.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 
@@ -10,7 +10,7 @@ use super::select::Selected;
 use super::window::Window;
 use super::{Job, Jobs};
 use crate::cache::{CacheKey, footprint};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 use crate::read::Priority;
 
 /// How far down the list a reader's open is recognised.

@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
@@ -31,7 +31,7 @@ pub use scrub::ScrubSettings;
 
 use crate::cache::Cache;
 use crate::catalog::{Batch, Catalog, CatalogError, Table, TableId};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 use crate::counter::Counter;
 use crate::group::Group;
 use crate::ledger::Ledger;

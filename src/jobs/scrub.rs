@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::block_in_place;
-
 use super::Jobs;
 use super::repair::damaged_among;
 use crate::catalog::{self, Batch, Table, TableId};
 use crate::clock::Timestamp;
 use crate::namespace::Kind;
+use crate::runtime::blocking;
 use crate::store::{ObjectVersion, RateLimit};
 
 /// When the next pass is counted from, and how far a pass under way has got.
@@ -56,7 +55,7 @@ impl Jobs {
         let blocks = hold().vouched_blocks();
         for &index in &blocks {
             limit.take(LEAST_BYTES_PER_READ.max(index.len_in(version.size) as u64)).await;
-            block_in_place(|| {
+            blocking(|| {
                 let hold = hold();
                 if hold.has(index) {
                     damaged.extend(damaged_among(&hold, &[index], |bytes| self.scrubbed_bytes.add(bytes)));

@@ -3,19 +3,21 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use super::warm::NOT_TAKEN;
 use super::{Jobs, MAX_RUNNING};
 use crate::cache::{Admission, BlockIndex, CacheKey, Claim, Holding, Pin, footprint};
+use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::group::Refusal;
 use crate::group::wire::{Piece, SharePlan, ShareStep};
 use crate::read::{Errand, Priority};
+use crate::runtime::blocking;
 use crate::store::{Object, RateLimit};
 
 /// What a job has fetched is let go if its node says nothing for this long.
@@ -78,10 +80,7 @@ impl Jobs {
                     .flat_map(|tree| self.namespace.places_within(tree))
                     .map(|place| place.address())
                     .collect();
-                json!(
-                    block_in_place(|| self.cache.pin(&ours, pin))
-                        .map_err(|error| Refusal::Failed(error.to_string()))?
-                )
+                json!(blocking(|| self.cache.pin(&ours, pin)).map_err(|error| Refusal::Failed(error.to_string()))?)
             }
             ShareStep::KeepAlive => Value::Null,
             ShareStep::Finish => {
@@ -152,7 +151,7 @@ impl Jobs {
         let key = CacheKey::of(&object);
         if session.missing_bytes.get() > self.cache.free_bytes() {
             // Keeping a file also keeps its copies of others' stripes, whose room is needed.
-            block_in_place(|| self.cache.drop_copies(key));
+            blocking(|| self.cache.drop_copies(key));
         }
         let file = self.reader.fetchable(object);
         let claim = self.cache.keep(key);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use super::repair::damaged_among;
 use super::report::State;
@@ -14,6 +14,7 @@ use super::{Job, Jobs};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, CacheKey, Condition, Digest, file_hash};
 use crate::clock::Timestamp;
 use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
+use crate::runtime::blocking;
 use crate::store::{LINK_SUFFIX, Object, StoreError};
 
 const BLOCKS_PER_TASK: usize = 32;
@@ -85,7 +86,7 @@ impl Verifier {
             };
             (wanted, file, blocks, damaged)
         };
-        let looked: Vec<_> = block_in_place(|| files.into_iter().map(look).collect());
+        let looked: Vec<_> = blocking(|| files.into_iter().map(look).collect());
         drop(turn);
         for (wanted, file, blocks, damaged) in looked {
             let damaged = match damaged {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use super::report::{Mode, State};
 use super::select::{DIFFERS, Selected, Wanted};
@@ -12,6 +12,7 @@ use super::{Job, Jobs};
 use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Holding, Pin, file_hash, footprint};
 use crate::clock::Timestamp;
 use crate::read::{Errand, MAX_RUN_BLOCKS, Priority};
+use crate::runtime::blocking;
 use crate::snapshot::DatasetDigest;
 use crate::store::{RateLimit, StoreError};
 
@@ -76,11 +77,11 @@ impl Jobs {
         if job.spec.pin && mode != Mode::DryRun {
             let holds = if mode == Mode::Warm { Holding::All } else { Holding::Nothing };
             let pin = Pin { expires: job.spec.pin_expires, holds };
-            block_in_place(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
+            blocking(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
         }
         if let Some(folder) = &job.spec.export_folder {
             let tree = self.only_folder(job).await?.address();
-            block_in_place(|| self.cache.set_export(folder, Some(tree))).map_err(|error| error.to_string())?;
+            blocking(|| self.cache.set_export(folder, Some(tree))).map_err(|error| error.to_string())?;
         }
         if matches!(mode, Mode::Warm | Mode::Check) {
             job.report.lock().state = State::Running;
@@ -185,7 +186,7 @@ impl Jobs {
         let (mut selection, mut digest, mut items) =
             (self.select(job, asked)?, Some(DatasetDigest::default()), Vec::new());
         while selection.items.recv_many(&mut items, 1000).await > 0 {
-            block_in_place(|| {
+            blocking(|| {
                 for wanted in items.drain(..).filter_map(Selected::file) {
                     let size = wanted.object.version.size;
                     let hash = if size == 0 { Some(Vec::new()) } else { self.cache.hold(&wanted.object).digests() }

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Namespace;
 use super::entry::{Kind, Place};
 use super::records::{Row, tree_key};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 
 const MAX_WINDOW: usize = 48;
 const MAX_UNVISITED: usize = 100_000;

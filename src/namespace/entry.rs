@@ -85,6 +85,11 @@ impl Source {
         Arc::new(Self { name, store: Arc::new(store), read_only, access, snapshot, id, overlay: Overlay::default() })
     }
 
+    #[cfg(test)]
+    pub fn clear_overlay(&self) {
+        self.overlay.clear_all();
+    }
+
     pub fn place(self: &Arc<Self>, path: &str) -> Place {
         Place { source: self.clone(), path: path.to_owned() }
     }

@@ -10,7 +10,7 @@ use super::node::{Content, Node};
 use super::records::Row;
 use super::{Namespace, Result};
 use crate::clock::Timestamp;
-use crate::store::Object;
+use crate::store::{Object, Store};
 
 const PAGES_AHEAD_OF_READER: usize = 16;
 
@@ -24,12 +24,25 @@ pub struct Named {
     pub expires: Timestamp,
 }
 
+/// How new a listing must be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Freshness {
+    /// Within its TTL.
+    Cached,
+    /// From the store, and begun after the reader, unless the store is down or slow.
+    AskIfPossible,
+    /// The same, or an error.
+    Ask,
+}
+
 enum Basis {
     Undecided,
     Records {
         expires: Timestamp,
     },
     Following(Arc<Run>),
+    /// The listing under way began too early, so the reader brings the records up to date by itself.
+    Asking(Box<Pages>),
     /// The index is out of order, so the reader lists for itself and keeps the current page.
     Direct(Box<Pages>, BTreeMap<String, Row>),
 }
@@ -39,6 +52,7 @@ pub struct FolderReader {
     folder: Place,
     /// Any listing that was still valid at this time will do.
     asked: Timestamp,
+    freshness: Freshness,
     basis: Basis,
     /// Names up to this position have been returned.
     after: String,
@@ -46,7 +60,11 @@ pub struct FolderReader {
 
 impl FolderReader {
     pub(super) fn new(namespace: Arc<Namespace>, folder: Place, asked: Timestamp) -> Self {
-        Self { namespace, folder, asked, basis: Basis::Undecided, after: String::new() }
+        Self { namespace, folder, asked, freshness: Freshness::Cached, basis: Basis::Undecided, after: String::new() }
+    }
+
+    pub(super) fn with_freshness(self, freshness: Freshness) -> Self {
+        Self { freshness, ..self }
     }
 
     /// Goes back to just after a name of the latest batch, or the one before it.
@@ -98,8 +116,33 @@ impl FolderReader {
     async fn settle(&mut self) -> Result<(String, Timestamp)> {
         let namespace = self.namespace.clone();
         let ttl = namespace.settings.metadata_ttl;
+        let must_ask = self.freshness != Freshness::Cached;
+        let may_fall_back = self.freshness != Freshness::Ask;
+        // An outage may be long over, with no request since to show it.
+        let is_out = if must_ask { Store::is_failing_now } else { Store::is_down };
         loop {
             match &mut self.basis {
+                Basis::Undecided if must_ask => {
+                    self.basis = Basis::Following(namespace.list_from(&self.folder, PAGES_AHEAD_OF_READER, None));
+                }
+                Basis::Following(run) if must_ask && run.started() < self.asked => {
+                    self.basis = Basis::Asking(Box::new(Pages::new(self.folder.clone(), Timestamp::now(), None)));
+                }
+                Basis::Asking(pages) if pages.settled_to() > self.after.as_str() => {
+                    return Ok((pages.settled_to().to_owned(), self.asked.plus(ttl)));
+                }
+                Basis::Asking(pages) => {
+                    let has_fallback = may_fall_back && namespace.has_listing(&self.folder);
+                    match namespace
+                        .unless_store_is_slow_or(is_out, &self.folder, has_fallback, pages.next(&namespace))
+                        .await
+                    {
+                        Some(Ok((_, true))) => {}
+                        Some(Ok((_, false))) => self.list_directly(),
+                        Some(Err(error)) if !has_fallback => return Err(error),
+                        Some(Err(_)) | None => self.basis = Basis::Records { expires: namespace.stale_expiry() },
+                    }
+                }
                 Basis::Undecided => {
                     namespace.note_visit(&self.folder, self.asked);
                     self.basis = match namespace.listing_expiry(&self.folder, self.asked) {
@@ -110,9 +153,11 @@ impl FolderReader {
                 Basis::Records { expires } => return Ok((END.into(), *expires)),
                 Basis::Following(run) => {
                     let run = run.clone();
-                    let has_fallback = namespace.records.listing(&self.folder).is_some();
+                    let has_fallback = may_fall_back && namespace.has_listing(&self.folder);
                     let waiting = run.past(&self.after, PAGES_AHEAD_OF_READER);
-                    match namespace.unless_store_is_slow(&self.folder, has_fallback, waiting).await {
+                    match namespace.unless_store_is_slow_or(is_out, &self.folder, has_fallback, waiting).await {
+                        // It has turned out to follow a peer's earlier listing.
+                        Some(Progress::To(_)) if must_ask && run.started() < self.asked => {}
                         Some(Progress::To(to)) => return Ok((to, run.started().plus(ttl))),
                         Some(Progress::Failed(error)) if !has_fallback => return Err(error),
                         Some(Progress::Failed(_)) | None => {

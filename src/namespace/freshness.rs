@@ -7,7 +7,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::listing::Progress;
 use super::{Entry, Kind, Namespace, Place, Result, names};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
+use crate::store::Store;
 use crate::store::StoreError;
 
 /// How long to wait for the store when an expired answer could be served instead.
@@ -54,8 +55,12 @@ impl Namespace {
         !self.cache.pins.is_empty() && self.cache.pins.any_below(&folder.address())
     }
 
-    /// A listing of the folder around a pin must not change what is pinned. Only `refresh` does.
+    /// Whether an entry stays although a listing of its folder differs. What is pinned changes only by `refresh`.
     pub(super) fn must_keep(&self, place: &Place, entry: &Entry) -> bool {
+        // A folder exists while files in it are on their way to the store.
+        if entry.kind == Kind::Folder && place.source.overlay.has_names_below(&place.path) {
+            return true;
+        }
         let address = place.address();
         let is_pinned = self.is_frozen(place) || (entry.kind == Kind::Folder && self.leads_to_pin(place));
         is_pinned
@@ -79,6 +84,12 @@ impl Namespace {
         (expires >= asked).then_some(expires)
     }
 
+    /// Whether there is a listing of any age to fall back on. After a power cut, one may lack this
+    /// node's own uploads.
+    pub(super) fn has_listing(&self, folder: &Place) -> bool {
+        self.records.listing(folder).is_some_and(|listing| self.records.is_trusted(listing.started))
+    }
+
     pub(super) fn stale_expiry(&self) -> Timestamp {
         Timestamp::now().plus(STALE_ANSWER_TTL.min(self.settings.metadata_ttl))
     }
@@ -90,13 +101,24 @@ impl Namespace {
         has_fallback: bool,
         asking: impl Future<Output = T>,
     ) -> Option<T> {
+        self.unless_store_is_slow_or(Store::is_down, at, has_fallback, asking).await
+    }
+
+    /// The same, where `is_out` tells whether the store is worth waiting for at all.
+    pub(super) async fn unless_store_is_slow_or<T>(
+        &self,
+        is_out: fn(&Store) -> bool,
+        at: &Place,
+        has_fallback: bool,
+        asking: impl Future<Output = T>,
+    ) -> Option<T> {
         if !has_fallback {
             return Some(asking.await);
         }
         let store = &at.source.store;
         let gave_up = async {
-            let started = std::time::Instant::now();
-            while !store.is_down() && started.elapsed() < PATIENCE_WITH_FALLBACK {
+            let started = Instant::now();
+            while !is_out(store) && started.elapsed() < PATIENCE_WITH_FALLBACK {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };

@@ -166,7 +166,7 @@ impl Namespace {
         drop(runs);
         self.misses.invalidate(&key);
         let (registration, own_run) = (Registration(self.clone(), key), run.clone());
-        tokio::spawn(async move {
+        crate::runtime::spawn(async move {
             let end = registration.0.run_listing(&own_run, lister, &progress).await;
             drop(registration);
             progress.send_replace(end);

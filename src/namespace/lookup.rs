@@ -72,6 +72,13 @@ impl Namespace {
         Some(entry)
     }
 
+    /// Makes listings show a folder that only the pending names below it stand for.
+    pub fn record_if_implied(&self, place: &Place) {
+        if self.recorded(place).0.is_none() {
+            self.implied_folder(place);
+        }
+    }
+
     fn local_answer(&self, place: &Place) -> Option<Answer> {
         let (now, name) = (Timestamp::now(), place.name().to_owned());
         Some(match place.source.overlay.get(&place.path)? {
@@ -185,7 +192,7 @@ impl Namespace {
             return probe.clone();
         }
         let (namespace, place, own_key, started) = (self.clone(), place.clone(), key.clone(), Timestamp::now());
-        let task = tokio::spawn(async move {
+        let task = crate::runtime::spawn_owned(async move {
             let row = namespace.recheck(&place).await;
             let mut probes = namespace.probes.lock();
             if probes.get(&own_key).is_some_and(|(at, _)| *at == started) {

@@ -14,6 +14,7 @@ mod node;
 mod overlay;
 mod records;
 mod sharing;
+mod written;
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -24,7 +25,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use entry::{Access, Entry, InodeId, Kind, Place, Source};
-pub use folder::{FolderReader, Named, Walk};
+pub use folder::{FolderReader, Freshness, Named, Walk};
 pub use imported::Imported;
 pub use kernel::Expired;
 pub use lookup::Answer;
@@ -59,6 +60,7 @@ pub struct Namespace {
     runs: Mutex<HashMap<Vec<u8>, Arc<listing::Run>>>,
     probes: Mutex<HashMap<Vec<u8>, (Timestamp, lookup::Probe)>>,
     misses: moka::sync::Cache<Vec<u8>, Arc<AtomicU64>>,
+    written: written::WrittenFolders,
     frontier: Mutex<ahead::Frontier>,
     /// The addresses of the trees that `refresh` is working on.
     refreshing: Mutex<Vec<Weak<String>>>,
@@ -100,6 +102,7 @@ impl Namespace {
         let whole_mount = sources.iter().find(|source| source.name.is_empty()).cloned();
         inodes.remember(InodeId::ROOT, || Node::new(whole_mount, None, "", folder_entry(InodeId::ROOT)));
         Arc::new(Self {
+            written: written::WrittenFolders::new(index.clone()),
             records: Records::new(
                 sources.iter().find_map(|source| Some(source.snapshot.as_ref()?.catalog.clone())).unwrap_or(index),
                 settings.memory_bytes,
@@ -197,6 +200,10 @@ impl Namespace {
 
     pub fn read_folder(self: &Arc<Self>, folder: Place, asked: Timestamp) -> FolderReader {
         FolderReader::new(self.clone(), folder, asked)
+    }
+
+    pub fn read_folder_with(self: &Arc<Self>, folder: Place, freshness: Freshness) -> FolderReader {
+        self.read_folder(folder, Timestamp::now()).with_freshness(freshness)
     }
 
     /// With `asked` long ago, any listing on record will do.

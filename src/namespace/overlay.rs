@@ -34,6 +34,11 @@ impl Overlay {
         self.0.write().remove(&row_key(path));
     }
 
+    #[cfg(test)]
+    pub fn clear_all(&self) {
+        self.0.write().clear();
+    }
+
     /// Whether a file or folder below `path` is waiting to reach the store.
     pub fn has_names_below(&self, path: &str) -> bool {
         let (names, tree) = (self.0.read(), paths::as_folder(path));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -12,7 +12,7 @@ use super::flight::{Errand, Fetchable};
 use super::sampler::Sampler;
 use super::turns::Priority;
 use crate::cache::{Admission, footprint};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 use crate::namespace::Place;
 use crate::paths;
 

@@ -61,7 +61,7 @@ impl Reader {
             let Some(mut arrival) = arrivals.pop() else { continue };
             if !flights.is_empty() {
                 let (reader, file) = (self.clone(), file.clone());
-                tokio::spawn(async move {
+                crate::runtime::spawn(async move {
                     let (route, errand) =
                         (reader.route(&file, index), Errand::new(Priority::Demand, Admission::Demand));
                     let _turn =

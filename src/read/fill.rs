@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::task::JoinSet;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 
 use super::flight::{Errand, Fetchable};
 use super::pattern::MAX_RUN_BLOCKS;
 use super::{Reader, Result};
 use crate::cache::Condition;
+use crate::runtime::{Task, spawn_owned};
 
 const PARALLEL_RUNS_PER_FILE: usize = 32;
 
@@ -30,18 +32,18 @@ impl Reader {
         if blocks.end - blocks.start <= run {
             return self.fetch_run(file, blocks, errand).await;
         }
-        let mut runs = JoinSet::new();
+        let mut runs = FuturesUnordered::<Task<Result<()>>>::new();
         for start in blocks.clone().step_by(run as usize) {
             if runs.len() >= PARALLEL_RUNS_PER_FILE {
-                runs.join_next().await.transpose()?.transpose()?;
+                runs.next().await.transpose()?.transpose()?;
             }
             if file.bypassed.load(Relaxed) || file.abandoned.load(Relaxed) || !go_on(start) {
                 break;
             }
             let (reader, file, errand, end) = (self.clone(), file.clone(), errand.clone(), blocks.end.min(start + run));
-            runs.spawn(async move { reader.fetch_run(&file, start..end, &errand).await });
+            runs.push(spawn_owned(async move { reader.fetch_run(&file, start..end, &errand).await }));
         }
-        while let Some(outcome) = runs.join_next().await {
+        while let Some(outcome) = runs.next().await {
             outcome??;
         }
         Ok(())

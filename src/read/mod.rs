@@ -17,7 +17,7 @@ mod turns;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, broadcast};
@@ -30,6 +30,7 @@ pub use turns::Priority;
 use turns::Turns;
 
 use crate::cache::{BLOCK_BYTES, Cache, CacheKey};
+use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::group::Group;
 use crate::namespace::Namespace;

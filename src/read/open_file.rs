@@ -91,7 +91,10 @@ impl OpenFile {
     fn check_in_background(&self) {
         if let Ok(turn) = self.reader.background_checker.clone().try_acquire_owned() {
             let file = self.file.clone();
-            std::thread::spawn(move || (file.hold.check_all(), turn));
+            crate::runtime::spawn_thread(move || {
+                file.hold.check_all();
+                drop(turn);
+            });
         }
     }
 
@@ -146,7 +149,7 @@ impl OpenFile {
                     let (reader, file) = (self.reader.clone(), self.file.clone());
                     // A failure here is met again, and reported, by the read that needs the block.
                     let errand = Errand::new(Priority::ReadAhead, Admission::Demand);
-                    tokio::spawn(async move { reader.fetch_run(&file, run, &errand).await });
+                    crate::runtime::spawn(async move { drop(reader.fetch_run(&file, run, &errand).await) });
                 }
             }
         }
@@ -168,7 +171,7 @@ impl OpenFile {
         {
             return;
         }
-        tokio::spawn(async move {
+        crate::runtime::spawn(async move {
             let earned = |block| {
                 scatter.filled_to.store(block, Relaxed);
                 block < scatter.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ

@@ -8,6 +8,7 @@ use super::flight::{Fetchable, Flight, first_stretch};
 use super::{Reader, Result};
 use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex};
 use crate::group::wire::Piece;
+use crate::runtime::blocking;
 use crate::store::{Object, StoreError};
 
 /// Up to this, no byte of a download is served before all of it has matched the store's checksum.
@@ -153,7 +154,7 @@ impl Reader {
             }
             Some(checksum.matches())
         };
-        if tokio::task::block_in_place(sum_up) != Some(false) {
+        if blocking(sum_up) != Some(false) {
             return Ok(());
         }
         tracing::error!(object = file.object.url(), "{}; parts of it may have been read", mismatch(name));

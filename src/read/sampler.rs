@@ -1,8 +1,9 @@
 //! Tells from cold opens which tree a loader is sampling. Pure.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::clock::Instant;
 use crate::paths;
 
 const SAMPLES_TO_TRIGGER: usize = 16;

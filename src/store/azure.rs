@@ -15,7 +15,7 @@ use super::cloud::Cloud;
 use super::error::{Result, StoreError};
 use super::http::header;
 use super::object::{Expect, Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
-use super::rest::{Headers, Rest, Signer, condition, content_md5, version_in};
+use super::rest::{Headers, Rest, Signer, condition, content_md5, if_unchanged, version_in};
 
 const ASK_ABOUT_COPY_EVERY: Duration = Duration::from_millis(250);
 const IS_FOLDER: &str = "x-ms-meta-hdi_isfolder";
@@ -75,8 +75,8 @@ impl Backend for Azure {
         self.cloud.checksum(key, version).await
     }
 
-    async fn delete(&self, key: &str) -> Result<()> {
-        match (self.rest.delete(key).await, key.strip_suffix('/')) {
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
+        match (self.rest.delete(key, &if_unchanged(seen)).await, key.strip_suffix('/')) {
             (Err(error), Some(name)) if error.has_code("InvalidUri") => self.delete_directory(name).await,
             (outcome, _) => outcome,
         }

@@ -1,7 +1,6 @@
 //! What each kind of store provides.
 
 use std::ops::Range;
-use std::time::Instant;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -11,6 +10,7 @@ use super::LINK_SUFFIX;
 use super::checksum::Checksum;
 use super::error::{Result, found};
 use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use crate::clock::Instant;
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
@@ -31,6 +31,8 @@ pub struct Part {
 
 /// Each call is one attempt with no time limit: `Store` adds deadlines and retries.
 /// Keys are whole keys in the bucket. A failed condition is `StoreError::Changed`.
+/// `put` and `put_part` report to `Progress::current()` as they send: it applies the rate limit, and an
+/// attempt that reports nothing for long is taken to have stalled.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// Keys that start with `prefix`, rolled up at the next slash. Later pages hold later keys.
@@ -83,7 +85,8 @@ pub trait Backend: Send + Sync {
     /// Copies inside the store. `from` may be the target itself, to change its metadata.
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion>;
 
-    async fn delete(&self, key: &str) -> Result<()>;
+    /// With `seen`, only if the object is still that one. A store that cannot tell may answer `Unsupported`.
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()>;
 
     /// False if the store would file this name under another.
     fn keeps_name(&self, _name: &str) -> bool {

@@ -7,7 +7,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::client::HttpConnector;
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
-use object_store::{Certificate, ClientOptions, CredentialProvider, RetryConfig};
+use object_store::{ClientOptions, CredentialProvider, RetryConfig};
 
 use super::azure::Azure;
 use super::backend::Backend;
@@ -21,6 +21,7 @@ use super::location::Dialect;
 use super::rest::{Rest, Signer};
 use super::retry::Retrier;
 use super::s3::S3;
+use super::transport::token_client_options;
 use super::{Keeping, Limits, Location, Store};
 
 const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(3);
@@ -74,21 +75,6 @@ fn advice(error: &StoreError, settings: &StoreSettings) -> String {
     format!(" ({advice})")
 }
 
-fn client_options() -> Result<ClientOptions> {
-    // The default timeout covers the body, and would cut every long transfer. `Retrier` keeps time.
-    let mut options = ClientOptions::new()
-        .with_allow_http(true)
-        .with_timeout_disabled()
-        .with_pool_idle_timeout(Duration::from_secs(15))
-        .with_user_agent(http::HeaderValue::from_static(concat!("tierfs/", env!("CARGO_PKG_VERSION"))));
-    if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) {
-        let unreadable = |error| StoreError::Rejected(format!("cannot read AWS_CA_BUNDLE {bundle:?}: {error}"));
-        let certificates = Certificate::from_pem_bundle(&std::fs::read(&bundle).map_err(unreadable)?)?;
-        options = certificates.into_iter().fold(options, ClientOptions::with_root_certificate);
-    }
-    Ok(options)
-}
-
 fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
@@ -123,7 +109,7 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
     if !settings.anonymous {
         credentials.get_credential().await?;
     }
-    let http = Connector::new(&bucket_url, Dialect::S3).connect(&client_options()?)?;
+    let http = Connector::new(&bucket_url, Dialect::S3)?.store_client();
     let encryption = [
         ("server_side_encryption", settings.keeping.encryption_name()),
         ("sse_kms_key_id", settings.keeping.kms_key_id.clone()),
@@ -175,17 +161,17 @@ fn gcs(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
     let builder = GoogleCloudStorageBuilder::from_env();
     let server = settings.endpoint.clone().or(builder.get_config_value(&GoogleConfigKey::BaseUrl));
     let server = checked_endpoint(server.as_deref().unwrap_or("https://storage.googleapis.com"))?;
-    let connector = Connector::new(&server, Dialect::Gcs);
+    let connector = Connector::new(&server, Dialect::Gcs)?;
     let client = builder
         .with_bucket_name(bucket)
         .with_base_url(&server)
         .with_skip_signature(settings.anonymous)
-        .with_client_options(client_options()?)
+        .with_client_options(token_client_options()?)
         .with_retry(no_retries())
         .with_http_connector(connector.clone())
         .build()?;
-    let (http, signer) =
-        (connector.connect(&client_options()?)?, settings.signer(Signer::Google(client.credentials().clone())));
+    let http = connector.store_client();
+    let signer = settings.signer(Signer::Google(client.credentials().clone()));
     Ok(Box::new(Gcs {
         cloud: Cloud { client, dialect: Dialect::Gcs, storage_class: settings.keeping.storage_class.clone() },
         rest: Rest { http, bucket_url: format!("{server}/{bucket}"), signer, metadata_prefix: "x-goog-meta-" },
@@ -200,20 +186,18 @@ fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .ok_or(StoreError::Credentials("no account is named".into()))?;
     let server = settings.endpoint.clone().or(builder.get_config_value(&AzureConfigKey::Endpoint));
     let server = checked_endpoint(&server.unwrap_or_else(|| format!("https://{account}.blob.core.windows.net")))?;
-    let connector = Connector::new(&server, Dialect::Azure);
+    let connector = Connector::new(&server, Dialect::Azure)?;
     let builder = builder
         .with_container_name(container)
         .with_endpoint(server.clone())
         .with_use_emulator(false)
         .with_skip_signature(settings.anonymous)
-        .with_client_options(client_options()?)
+        .with_client_options(token_client_options()?)
         .with_retry(no_retries())
         .with_http_connector(connector.clone());
     let client = builder.build().map_err(|error| StoreError::Credentials(error.to_string()))?;
-    let (http, signer) = (
-        connector.connect(&client_options()?)?,
-        settings.signer(Signer::Azure { credentials: client.credentials().clone(), account }),
-    );
+    let http = connector.store_client();
+    let signer = settings.signer(Signer::Azure { credentials: client.credentials().clone(), account });
     Ok(Box::new(Azure {
         cloud: Cloud { client, dialect: Dialect::Azure, storage_class: settings.keeping.storage_class.clone() },
         rest: Rest { http, bucket_url: format!("{server}/{container}"), signer, metadata_prefix: "x-ms-meta-" },
@@ -272,7 +256,7 @@ impl Store {
                     None => backend.list(&prefix, None, Some(1)).await.map(drop),
                 }
             };
-            match Retrier::new(FIRST_LISTING_TIMEOUT).run(&*backend, Duration::ZERO, first_request).await {
+            match Retrier::new(FIRST_LISTING_TIMEOUT).run(&*backend, first_request).await {
                 Err(StoreError::WrongRegion(Some(region))) if may_discover => {
                     (settings.region, may_discover) = (Some(region), false);
                 }

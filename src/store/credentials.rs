@@ -1,7 +1,7 @@
 //! AWS credentials, found as the AWS CLI finds them and renewed while mounted.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
@@ -15,6 +15,7 @@ use object_store::aws::AwsCredential;
 use parking_lot::Mutex;
 
 use super::error::{Result, StoreError, describe};
+use crate::clock::Instant;
 
 /// Keys in a file carry no expiry, yet get rotated.
 const REREAD_EVERY: Duration = Duration::from_secs(300);
@@ -107,7 +108,7 @@ impl AwsCredentials {
                 return Err(StoreError::Credentials("the key id or token holds spaces or control characters".into()));
             }
             let reuse_for = found.expiry().map_or(REREAD_EVERY, |expiry| {
-                let left = expiry.duration_since(SystemTime::now()).unwrap_or_default();
+                let left = expiry.duration_since(SystemTime::from(crate::clock::Timestamp::now())).unwrap_or_default();
                 left.saturating_sub(RENEW_BEFORE_EXPIRY).max(left / 2).max(SHORTEST_REUSE)
             });
             let unchanged = before.filter(|before| before.credential == credential);

@@ -60,6 +60,20 @@ impl StoreError {
         matches!(self, Self::Rejected(text) | Self::Unavailable(text) if text.split([' ', ':']).nth(2) == Some(code))
     }
 
+    /// Whether the store may be saying that it takes no condition on this kind of request.
+    pub(super) fn refuses_condition(&self) -> bool {
+        const SIGNS: [&str; 5] = ["notimplemented", "unsupportedheader", "condition", "if-match", "generation-match"];
+        match self {
+            Self::Unsupported(_) => true,
+            Self::Rejected(text) if text.starts_with("HTTP 400") => {
+                let text = text.to_ascii_lowercase();
+                // "Precondition" is the word for a condition that was understood and does not hold.
+                !text.contains("preconditionfailed") && SIGNS.iter().any(|sign| text.contains(sign))
+            }
+            _ => false,
+        }
+    }
+
     fn from_transport(error: &HttpError) -> Self {
         find::<Self>(error).cloned().unwrap_or_else(|| Self::Unavailable(describe(error.source().unwrap_or(error))))
     }
@@ -91,6 +105,12 @@ impl From<io::Error> for StoreError {
 
 impl From<tokio::task::JoinError> for StoreError {
     fn from(error: tokio::task::JoinError) -> Self {
+        Self::Rejected(error.to_string())
+    }
+}
+
+impl From<crate::runtime::Panicked> for StoreError {
+    fn from(error: crate::runtime::Panicked) -> Self {
         Self::Rejected(error.to_string())
     }
 }

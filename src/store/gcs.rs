@@ -17,6 +17,7 @@ use super::object::{Expect, Head, ObjectVersion, Page, PageToken, PartTag, Targe
 use super::rest::{Headers, PATH_ESCAPES, Rest, content_md5, version_in};
 use super::s3::CONTENT_HEADERS;
 
+const IF_GENERATION: &str = "x-goog-if-generation-match";
 const STORAGE_CLASS: &str = "x-goog-storage-class";
 
 pub struct Gcs {
@@ -38,7 +39,7 @@ impl Gcs {
                     .version_id
             }
         };
-        let others = [("x-goog-if-generation-match", generation), (STORAGE_CLASS, self.cloud.storage_class.clone())];
+        let others = [(IF_GENERATION, generation), (STORAGE_CLASS, self.cloud.storage_class.clone())];
         Ok(self
             .rest
             .metadata_headers(&target.metadata)
@@ -66,8 +67,10 @@ impl Backend for Gcs {
         self.cloud.checksum(key, version).await
     }
 
-    async fn delete(&self, key: &str) -> Result<()> {
-        self.rest.delete(key).await
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
+        let generation = seen.and_then(|head| head.version_id.clone());
+        let condition = generation.map(|generation| (IF_GENERATION.to_owned(), generation));
+        self.rest.delete(key, condition.as_slice()).await
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {

@@ -23,6 +23,7 @@ use serde::Deserialize;
 use super::checksum::Checksum;
 use super::error::{Result, StoreError, describe};
 use super::location::Dialect;
+use super::transport::Transport;
 use crate::paths::printable;
 
 /// Well above a page of 5,000 keys of the greatest length.
@@ -41,27 +42,39 @@ pub struct Connector {
     /// object_store sends its requests for tokens this way too.
     store: Option<Authority>,
     dialect: Dialect,
+    transport: Transport,
 }
 
 impl Connector {
-    pub fn new(store_url: &str, dialect: Dialect) -> Self {
-        Self { store: store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority), dialect }
+    pub fn new(store_url: &str, dialect: Dialect) -> Result<Self> {
+        let store = store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority);
+        Ok(Self { store, dialect, transport: Transport::new()? })
+    }
+
+    /// A client for requests to the store only.
+    pub fn store_client(&self) -> HttpClient {
+        HttpClient::new(Inspector { connector: self.clone(), token_client: None })
     }
 }
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Inspector(ReqwestConnector::default().connect(options)?, self.clone())))
+        let token_client = Some(ReqwestConnector::default().connect(options)?);
+        Ok(HttpClient::new(Inspector { connector: self.clone(), token_client }))
     }
 }
 
 #[derive(Debug)]
-struct Inspector(HttpClient, Connector);
+struct Inspector {
+    connector: Connector,
+    /// It has the options that object_store chose for the token service.
+    token_client: Option<HttpClient>,
+}
 
 #[async_trait]
 impl HttpService for Inspector {
     async fn call(&self, mut request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
-        let Self(client, Connector { store, dialect }) = self;
+        let Connector { store, dialect, transport } = &self.connector;
         let fail = |error: StoreError| HttpError::new(HttpErrorKind::Unknown, error);
         let capture = request.extensions().get::<Capture>().cloned();
         let range = header(request.headers(), RANGE.as_str()).and_then(parse_range);
@@ -71,7 +84,10 @@ impl HttpService for Inspector {
             // Or Google would unpack an object that is stored compressed.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
-        let mut response = client.execute(request).await?;
+        let mut response = match &self.token_client {
+            Some(client) if !is_for_store => client.execute(request).await?,
+            _ => transport.execute(request).await?,
+        };
         drop_unreadable(response.headers_mut());
         checksum.iter().for_each(|seen| *seen.0.lock() = Checksum::offered(response.headers()));
         if !response.status().is_success() {

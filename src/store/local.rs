@@ -14,17 +14,17 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
-use tokio::task::block_in_place;
 
-use super::LINK_SUFFIX;
 use super::backend::{Backend, ByteStream, Get, Part};
 use super::checksum::Checksum;
 use super::error::{Result, StoreError, found};
 use super::object::{
     Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId, key_from_bytes,
 };
+use super::{LINK_SUFFIX, Progress};
 use crate::clock::Timestamp;
 use crate::paths;
+use crate::runtime::blocking;
 
 /// Every page reads the whole directory, so pages are large.
 const PAGE_KEYS: usize = 50_000;
@@ -215,11 +215,11 @@ fn still(file: &File, version: &ObjectVersion) -> Result<()> {
 #[async_trait]
 impl Backend for Local {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        block_in_place(|| self.list_now(prefix, token.map_or("", |token| &token.0), limit.unwrap_or(PAGE_KEYS)))
+        blocking(|| self.list_now(prefix, token.map_or("", |token| &token.0), limit.unwrap_or(PAGE_KEYS)))
     }
 
     async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
-        let stat = found(block_in_place(|| self.parent(key, false).and_then(|(folder, name)| stat(&folder, name))))?;
+        let stat = found(blocking(|| self.parent(key, false).and_then(|(folder, name)| stat(&folder, name))))?;
         let listed = stat.and_then(|stat| {
             let key = format!("{key}{}", suffix_of(FileType::from_raw_mode(stat.st_mode))?);
             Some(Listed { key, version: version_of(&stat), modified: modified(&stat) })
@@ -228,19 +228,20 @@ impl Backend for Local {
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        let (_, stat) = block_in_place(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
+        let (_, stat) = blocking(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
         let attributes = Attributes {
             mode: Some(stat.st_mode),
             uid: Some(stat.st_uid),
             gid: Some(stat.st_gid),
             mtime: Some(modified(&stat)),
         };
-        Ok(Head { version: version_of(&stat), metadata: Metadata { attributes, writer: None }, version_id: None })
+        let metadata = Metadata { attributes, ..Metadata::default() };
+        Ok(Head { version: version_of(&stat), metadata, version_id: None })
     }
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let Get { key, version, range, .. } = get;
-        let file = match block_in_place(|| self.open_version(key, version))? {
+        let file = match blocking(|| self.open_version(key, version))? {
             Content::File(file) => file,
             Content::Link(target) => {
                 let part = target.get(range.start as usize..range.end as usize).ok_or(StoreError::Changed)?;
@@ -250,7 +251,7 @@ impl Backend for Local {
         let version = version.clone();
         let chunks = range.clone().step_by(CHUNK_BYTES as usize).map(move |offset| {
             let mut chunk = vec![0; CHUNK_BYTES.min(range.end - offset) as usize];
-            let read = block_in_place(|| file.read_exact_at(&mut chunk, offset));
+            let read = blocking(|| file.read_exact_at(&mut chunk, offset));
             still(&file, &version)?;
             Ok(read.map(|()| chunk.into())?)
         });
@@ -258,16 +259,18 @@ impl Backend for Local {
     }
 
     async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
-        block_in_place(|| self.put_now(target, &body))
+        Progress::current().advance(body.len()).await;
+        blocking(|| self.put_now(target, &body))
     }
 
     async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
         let upload = new_upload();
-        block_in_place(|| self.open_upload(&target.key, &upload, OFlags::CREATE)).map(|_| upload)
+        blocking(|| self.open_upload(&target.key, &upload, OFlags::CREATE)).map(|_| upload)
     }
 
     async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
-        block_in_place(|| {
+        Progress::current().advance(part.body.len()).await;
+        blocking(|| {
             let file = self.open_upload(key, upload, OFlags::empty())?;
             file.write_all_at(&part.body, part.offset)?;
             // A part that was acknowledged is not sent again after a crash.
@@ -277,7 +280,7 @@ impl Backend for Local {
     }
 
     async fn complete(&self, to: &Target, upload: &UploadId, _: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        block_in_place(|| {
+        blocking(|| {
             let file = self.open_upload(&to.key, upload, OFlags::empty())?;
             file.set_len(size)?;
             self.publish_file(to, upload, &file)
@@ -285,11 +288,11 @@ impl Backend for Local {
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
-        block_in_place(|| Ok(fs::unlinkat(self.parent(key, false)?.0, &upload.0, AtFlags::empty())?))
+        blocking(|| Ok(fs::unlinkat(self.parent(key, false)?.0, &upload.0, AtFlags::empty())?))
     }
 
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
-        block_in_place(|| match self.open_version(from, version)? {
+        blocking(|| match self.open_version(from, version)? {
             Content::Link(link) => self.put_now(target, &link),
             Content::File(file) if from == target.key => {
                 apply(&file, &target.metadata.attributes)?;
@@ -310,11 +313,15 @@ impl Backend for Local {
         })
     }
 
-    async fn delete(&self, key: &str) -> Result<()> {
-        block_in_place(|| {
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
+        blocking(|| {
             let (folder, key_name) = self.parent(key, false)?;
             let flags = if key.ends_with('/') { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            match fs::unlinkat(&folder, find(&folder, key_name)?.0, flags) {
+            let (name, stat) = find(&folder, key_name)?;
+            if seen.is_some_and(|head| head.version != version_of(&stat)) {
+                return Err(StoreError::Changed);
+            }
+            match fs::unlinkat(&folder, name, flags) {
                 // As in a bucket, a folder outlives its marker while something is in it.
                 Err(Errno::NOTEMPTY) => Ok(()),
                 other => Ok(other.and_then(|()| fs::fsync(&folder))?),

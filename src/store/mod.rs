@@ -5,6 +5,7 @@ mod backend;
 mod checksum;
 mod cloud;
 mod connect;
+mod copy_rate;
 mod credentials;
 mod download;
 mod error;
@@ -18,6 +19,12 @@ mod rate;
 mod rest;
 mod retry;
 mod s3;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod uplink;
+mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,8 +34,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-use backend::Backend;
-pub use backend::Part;
+pub use backend::{Backend, Part};
+#[cfg(test)]
+pub use backend::{ByteStream, Get};
+pub use checksum::Checksum;
 pub use connect::StoreSettings;
 use download::Download;
 use error::Result;
@@ -39,8 +48,12 @@ pub use object::{
     UploadId,
 };
 pub use rate::RateLimit;
-use retry::Retrier;
+use retry::{Retrier, Work};
+pub use scheduler::Urgency;
+use uplink::Uplink;
+pub use uplink::{Progress, UploadMemory, UploadPermit};
 
+use crate::clock::Instant;
 use crate::counter::Counter;
 
 /// A symlink is an object with this ending that holds the target, as rclone stores it.
@@ -50,16 +63,37 @@ pub const MAX_PARTS: u64 = 10_000;
 pub const MAX_OBJECT_BYTES: u64 = 5 << 40;
 
 const PARALLEL_METADATA_REQUESTS: usize = 96;
-/// An attempt that runs slower than this is taken to have stalled.
-const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 256 << 10;
-const SLOWEST_COPY_BYTES_PER_SECOND: u64 = 8 << 20;
-const WRITE_ALLOWANCE: Duration = Duration::from_secs(5);
+/// A failing upload keeps its memory for this long, even while others wait for it.
+const KEEP_MEMORY_FOR: Duration = Duration::from_secs(10);
+/// How often one attempt at a delete looks at the object, before it backs off.
+const LOOKS_PER_DELETE_ATTEMPT: u32 = 3;
 
 /// Shared by every source of a mount.
 #[derive(Clone)]
 pub struct Limits {
     pub download: Arc<RateLimit>,
     pub upload: Arc<RateLimit>,
+    pub upload_memory: Arc<UploadMemory>,
+}
+
+impl Limits {
+    /// The rates are in bytes per second.
+    pub fn new(download_rate: Option<u64>, upload_rate: Option<u64>, upload_memory_bytes: u64) -> Self {
+        Self {
+            download: Arc::new(RateLimit::new(download_rate)),
+            upload: Arc::new(RateLimit::new(upload_rate)),
+            upload_memory: Arc::new(UploadMemory::new(upload_memory_bytes)),
+        }
+    }
+}
+
+/// How a delete ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    /// The key has no object, whoever removed it.
+    Gone,
+    /// The key has an object that the caller did not mean.
+    Spared,
 }
 
 #[derive(Default)]
@@ -80,7 +114,9 @@ pub struct Store {
     prefix: String,
     retrier: Retrier,
     metadata_turns: Semaphore,
-    lacks_conditions: AtomicBool,
+    uplink: Uplink,
+    lacks_conditional_writes: AtomicBool,
+    lacks_conditional_deletes: AtomicBool,
     pub limits: Limits,
     pub traffic: Traffic,
 }
@@ -98,7 +134,7 @@ impl Object {
         Download::new(self, range)
     }
 
-    pub async fn checksum(&self) -> Result<Option<checksum::Checksum>> {
+    pub async fn checksum(&self) -> Result<Option<Checksum>> {
         let (store, key) = (&self.store, self.store.whole_key(&self.key));
         store.ask(&store.traffic.heads, || store.backend.checksum(&key, &self.version)).await
     }
@@ -112,12 +148,9 @@ impl Object {
     }
 }
 
-fn time_for(bytes: u64, bytes_per_second: u64) -> Duration {
-    WRITE_ALLOWANCE + Duration::from_secs(bytes / bytes_per_second)
-}
-
 impl Store {
-    fn new(
+    /// Sends no request. `identity` names the bucket among all stores, and `timeout` limits retries.
+    pub fn new(
         backend: Box<dyn Backend>,
         url: String,
         identity: &str,
@@ -132,7 +165,9 @@ impl Store {
             prefix,
             retrier: Retrier::new(timeout),
             metadata_turns: Semaphore::new(PARALLEL_METADATA_REQUESTS),
-            lacks_conditions: false.into(),
+            uplink: Uplink::new(limits.upload_memory.clone(), limits.upload.clone()),
+            lacks_conditional_writes: false.into(),
+            lacks_conditional_deletes: false.into(),
             limits,
             traffic: Traffic::default(),
         }
@@ -167,7 +202,7 @@ impl Store {
 
     /// How long the cheapest request takes.
     pub async fn ping(&self) -> Result<Duration> {
-        let started = std::time::Instant::now();
+        let started = Instant::now();
         self.retrier
             .attempts()
             .request(Duration::ZERO, self.backend.list(&self.prefix, None, Some(1)))
@@ -224,59 +259,89 @@ impl Store {
         self.ask(&self.traffic.heads, || self.backend.head(&key)).await
     }
 
-    async fn change<T, F: Future<Output = Result<T>>>(
-        &self,
-        allowance: Duration,
-        request: impl Fn() -> F,
-    ) -> Result<T> {
+    async fn change<T, F: Future<Output = Result<T>>>(&self, work: Work<'_>, request: impl Fn() -> F) -> Result<T> {
         self.traffic.writes.add(1);
-        self.retrier.run(&*self.backend, allowance, request).await
+        let started = Instant::now();
+        let mut attempts = self.retrier.attempts();
+        let mut has_failed_before = false;
+        loop {
+            let error = match attempts.write(work, request()).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            if has_failed_before && started.elapsed() >= KEEP_MEMORY_FOR && self.is_starving_others(work).await {
+                return Err(error);
+            }
+            has_failed_before = true;
+            attempts.recover_from(error, &*self.backend).await?;
+        }
     }
 
-    /// Where the store refuses conditional writes, the condition is checked just before instead.
-    async fn publish<F>(
-        &self,
-        target: &Target,
-        allowance: Duration,
-        write: impl Fn(Target) -> F,
-    ) -> Result<ObjectVersion>
+    /// Whether a failing upload holds memory that others could use. In an outage they could not.
+    async fn is_starving_others(&self, work: Work<'_>) -> bool {
+        let Work::Upload { permit, .. } = work else { return false };
+        permit.should_yield_memory() && self.ping().await.is_ok()
+    }
+
+    /// Writes an object, if the key holds what the target expects.
+    async fn publish<F>(&self, target: &Target, work: Work<'_>, write: impl Fn(Target) -> F) -> Result<ObjectVersion>
     where
         F: Future<Output = Result<ObjectVersion>>,
     {
-        let mut target = Target { key: self.whole_key(&target.key), ..target.clone() };
-        if target.expect == Expect::Anything || !self.lacks_conditions.load(Relaxed) {
-            match self.change(allowance, || write(target.clone())).await {
-                Err(StoreError::Unsupported(_)) if target.expect != Expect::Anything => {}
+        let target = Target { key: self.whole_key(&target.key), ..target.clone() };
+        self.change(work, || self.try_publish(&target, &write)).await
+    }
+
+    /// Where the store refuses conditional writes, a HEAD stands in. It belongs to the attempt, because
+    /// another writer may come during the retries.
+    async fn try_publish<F>(&self, target: &Target, write: &impl Fn(Target) -> F) -> Result<ObjectVersion>
+    where
+        F: Future<Output = Result<ObjectVersion>>,
+    {
+        if target.expect == Expect::Anything {
+            return write(target.clone()).await;
+        }
+        if !self.lacks_conditional_writes.load(Relaxed) {
+            match write(target.clone()).await {
+                Err(StoreError::Unsupported(_)) => {}
                 other => return other,
             }
         }
-        self.ask(&self.traffic.heads, || self.backend.check_expectation(&target)).await?;
-        target.expect = Expect::Anything;
-        let version = self.change(allowance, || write(target.clone())).await?;
-        self.lacks_conditions.store(true, Relaxed);
+        self.traffic.heads.add(1);
+        self.backend.check_expectation(target).await?;
+        let version = write(Target { expect: Expect::Anything, ..target.clone() }).await?;
+        // Only now is it certain that the condition was what the store refused.
+        self.lacks_conditional_writes.store(true, Relaxed);
         Ok(version)
     }
 
-    pub async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
-        let (size, body) = (body.len() as u64, &body);
-        self.limits.upload.take(size).await;
+    /// Waits until a body of this size may be read into memory and sent. Waiters are served by urgency,
+    /// and then in order of arrival. Dropping the future leaves the queue.
+    ///
+    /// A caller that waits for a permit while it holds an unused one can wait for ever.
+    pub async fn upload_permit(&self, bytes: u64, urgency: Urgency) -> UploadPermit {
+        self.uplink.permit(bytes, urgency).await
+    }
+
+    pub async fn put(&self, target: &Target, body: Bytes, permit: &UploadPermit) -> Result<ObjectVersion> {
+        let bytes = body.len() as u64;
+        let body = &body;
         let put = |target| async move { self.backend.put(&target, body.clone()).await };
-        let version = self.publish(target, time_for(size, SLOWEST_UPLOAD_BYTES_PER_SECOND), put).await?;
-        self.traffic.uploaded_bytes.add(size);
+        let version = self.publish(target, Work::Upload { bytes, permit }, put).await?;
+        self.traffic.uploaded_bytes.add(bytes);
         Ok(version)
     }
 
     pub async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
         let target = Target { key: self.whole_key(&target.key), ..target.clone() };
-        self.change(WRITE_ALLOWANCE, || self.backend.begin_upload(&target)).await
+        self.change(Work::Small, || self.backend.begin_upload(&target)).await
     }
 
-    pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
-        let (key, size) = (self.whole_key(key), part.body.len() as u64);
-        self.limits.upload.take(size).await;
-        let allowance = time_for(size, SLOWEST_UPLOAD_BYTES_PER_SECOND);
-        let tag = self.change(allowance, || self.backend.put_part(&key, upload, part)).await?;
-        self.traffic.uploaded_bytes.add(size);
+    pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part, permit: &UploadPermit) -> Result<PartTag> {
+        let key = self.whole_key(key);
+        let bytes = part.body.len() as u64;
+        let tag = self.change(Work::Upload { bytes, permit }, || self.backend.put_part(&key, upload, part)).await?;
+        self.traffic.uploaded_bytes.add(bytes);
         Ok(tag)
     }
 
@@ -288,23 +353,51 @@ impl Store {
         size: u64,
     ) -> Result<ObjectVersion> {
         let complete = |target| async move { self.backend.complete(&target, upload, parts, size).await };
-        self.publish(to, time_for(size, SLOWEST_COPY_BYTES_PER_SECOND), complete).await
+        self.publish(to, Work::Copy { bytes: size }, complete).await
     }
 
     pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
         let key = self.whole_key(key);
-        found(self.change(WRITE_ALLOWANCE, || self.backend.abort(&key, upload)).await).map(drop)
+        found(self.change(Work::Small, || self.backend.abort(&key, upload)).await).map(drop)
     }
 
     pub async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
         let from = &self.whole_key(from);
         let copy = |target| async move { self.backend.copy(from, version, &target).await };
-        self.publish(target, time_for(version.size, SLOWEST_COPY_BYTES_PER_SECOND), copy).await
+        self.publish(target, Work::Copy { bytes: version.size }, copy).await
     }
 
-    pub async fn delete(&self, key: &str) -> Result<()> {
+    /// Deletes the object at `key` if `is_meant` accepts it. Each attempt looks at the object anew, and
+    /// deletes only the version that it saw. A directory marker holds no data, and is deleted unseen.
+    pub async fn delete(&self, key: &str, is_meant: impl Fn(&Head) -> bool) -> Result<Deletion> {
         let key = self.whole_key(key);
-        found(self.change(WRITE_ALLOWANCE, || self.backend.delete(&key)).await).map(drop)
+        if key.ends_with('/') {
+            found(self.change(Work::Small, || self.backend.delete(&key, None)).await)?;
+            return Ok(Deletion::Gone);
+        }
+        self.change(Work::Small, || self.try_delete(&key, &is_meant)).await
+    }
+
+    async fn try_delete(&self, key: &str, is_meant: &impl Fn(&Head) -> bool) -> Result<Deletion> {
+        let mut is_conditional = !self.lacks_conditional_deletes.load(Relaxed);
+        for _ in 0..LOOKS_PER_DELETE_ATTEMPT {
+            self.traffic.heads.add(1);
+            let Some(head) = found(self.backend.head(key).await)? else { return Ok(Deletion::Gone) };
+            if !is_meant(&head) {
+                return Ok(Deletion::Spared);
+            }
+            match found(self.backend.delete(key, is_conditional.then_some(&head)).await) {
+                Ok(_) => {
+                    // Only now is it certain that the condition was what the store refused.
+                    self.lacks_conditional_deletes.fetch_or(!is_conditional, Relaxed);
+                    return Ok(Deletion::Gone);
+                }
+                Err(StoreError::Changed) => {}
+                Err(error) if is_conditional && error.refuses_condition() => is_conditional = false,
+                Err(error) => return Err(error),
+            }
+        }
+        Err(StoreError::Unavailable("the store keeps answering that the object changed before its delete".into()))
     }
 }
 

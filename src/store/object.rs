@@ -36,6 +36,7 @@ pub struct Attributes {
 }
 
 const WRITER_KEY: &str = "tierfswriter";
+const WRITTEN_KEY: &str = "tierfstime";
 
 /// The user metadata of an object.
 #[derive(Clone, Debug, Default)]
@@ -43,13 +44,19 @@ pub struct Metadata {
     pub attributes: Attributes,
     /// Lets a writer tell its own earlier attempt from somebody else's object.
     pub writer: Option<String>,
+    /// When it was written, by its writer's clock. Unlike the mtime it has nanoseconds, and no user can set it.
+    pub written: Option<Timestamp>,
 }
 
 impl Metadata {
     pub(super) fn to_pairs(&self) -> Vec<(&'static str, String)> {
         let Attributes { mode, uid, gid, mtime } = self.attributes;
         let numbers = [("mode", mode), ("uid", uid), ("gid", gid)].map(|(key, n)| (key, n.map(|n| n.to_string())));
-        let others = [("mtime", mtime.map(|time| time.seconds().to_string())), (WRITER_KEY, self.writer.clone())];
+        let others = [
+            ("mtime", mtime.map(|time| time.seconds().to_string())),
+            (WRITER_KEY, self.writer.clone()),
+            (WRITTEN_KEY, self.written.map(|time| time.0.to_string())),
+        ];
         numbers.into_iter().chain(others).filter_map(|(key, value)| Some((key, value?))).collect()
     }
 
@@ -61,6 +68,7 @@ impl Metadata {
         Self {
             attributes: Attributes { mode: number("mode"), uid: number("uid"), gid: number("gid"), mtime },
             writer: value_of(WRITER_KEY).map(str::to_owned),
+            written: value_of(WRITTEN_KEY).and_then(|text| text.parse().ok()).map(Timestamp),
         }
     }
 }
@@ -116,7 +124,7 @@ pub struct Page {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PageToken(pub(super) String);
+pub struct PageToken(pub String);
 
 /// What a write expects to replace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,7 +135,7 @@ pub enum Expect {
 }
 
 impl Expect {
-    pub(super) fn allows(&self, found: Option<&ObjectVersion>) -> bool {
+    pub fn allows(&self, found: Option<&ObjectVersion>) -> bool {
         match self {
             Self::Anything => true,
             Self::Nothing => found.is_none(),
@@ -145,11 +153,11 @@ pub struct Target {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UploadId(pub(super) String);
+pub struct UploadId(pub String);
 
 /// The store's receipt for one part of a multipart upload.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PartTag(pub(super) String);
+pub struct PartTag(pub String);
 
 /// Keys are bytes and names are text. A NUL, which no name may hold, marks a key that is not UTF-8.
 pub(super) fn key_from_bytes(bytes: &[u8]) -> String {

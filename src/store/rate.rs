@@ -10,13 +10,46 @@ const BURST: Duration = Duration::from_millis(50);
 
 pub struct RateLimit {
     bytes_per_second: Option<u64>,
-    paid_until: Mutex<Instant>,
+    all: Schedule,
+    urgent: Schedule,
     background: tokio::sync::Mutex<()>,
+}
+
+/// When all that was taken so far will have been paid for.
+struct Schedule(Mutex<Instant>);
+
+impl Schedule {
+    fn new() -> Self {
+        Self(Mutex::new(Instant::now()))
+    }
+
+    /// Returns when the bytes may go.
+    fn reserve(&self, bytes: u64, rate: u64) -> Instant {
+        let mut paid_until = self.0.lock();
+        let turn = (*paid_until).max(Instant::now() - BURST);
+        *paid_until = turn + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
+        turn
+    }
+}
+
+async fn wait_until(turn: Instant) {
+    if turn > Instant::now() {
+        tokio::time::sleep_until(turn).await;
+    }
 }
 
 impl RateLimit {
     pub fn new(bytes_per_second: Option<u64>) -> Self {
-        Self { bytes_per_second, paid_until: Mutex::new(Instant::now()), background: tokio::sync::Mutex::new(()) }
+        Self {
+            bytes_per_second,
+            all: Schedule::new(),
+            urgent: Schedule::new(),
+            background: tokio::sync::Mutex::new(()),
+        }
+    }
+
+    pub fn bytes_per_second(&self) -> Option<u64> {
+        self.bytes_per_second
     }
 
     pub fn is_limited(&self) -> bool {
@@ -25,15 +58,16 @@ impl RateLimit {
 
     /// Waits until all that was taken before has been paid for.
     pub async fn take(&self, bytes: u64) {
-        let Some(rate) = self.bytes_per_second else { return };
-        let turn = {
-            let mut paid_until = self.paid_until.lock();
-            let turn = (*paid_until).max(Instant::now() - BURST);
-            *paid_until = turn + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
-            turn
-        };
-        if turn > Instant::now() {
-            tokio::time::sleep_until(turn).await;
+        if let Some(rate) = self.bytes_per_second {
+            wait_until(self.all.reserve(bytes, rate)).await;
+        }
+    }
+
+    /// Like `take`, but waits only for other urgent bytes. Later callers of `take` make up for it.
+    pub async fn take_urgently(&self, bytes: u64) {
+        if let Some(rate) = self.bytes_per_second {
+            self.all.reserve(bytes, rate);
+            wait_until(self.urgent.reserve(bytes, rate)).await;
         }
     }
 

@@ -17,6 +17,7 @@ use super::credentials::AwsCredentials;
 use super::error::{Result, StoreError};
 use super::http::{document, header};
 use super::object::{Expect, Head, Metadata, ObjectVersion};
+use crate::runtime::blocking;
 
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 pub const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
@@ -46,9 +47,17 @@ pub fn condition(expect: &Expect) -> Headers {
     }
 }
 
+/// Some stores give some objects no ETag, and then there is nothing to compare.
+pub fn if_unchanged(seen: Option<&Head>) -> Headers {
+    match seen {
+        Some(head) if !head.version.etag().is_empty() => condition(&Expect::Version(head.version.clone())),
+        _ => vec![],
+    }
+}
+
 /// The store refuses a body that does not match it.
 pub fn content_md5(body: &[u8]) -> (String, String) {
-    ("content-md5".into(), BASE64_STANDARD.encode(tokio::task::block_in_place(|| md5::Md5::digest(body))))
+    ("content-md5".into(), BASE64_STANDARD.encode(blocking(|| md5::Md5::digest(body))))
 }
 
 pub fn version_in(headers: &HeaderMap, size: u64) -> ObjectVersion {
@@ -120,8 +129,8 @@ impl Rest {
         })
     }
 
-    pub async fn delete(&self, key: &str) -> Result<()> {
-        self.send(Method::DELETE, key, &[], &[], Bytes::new()).await.map(drop)
+    pub async fn delete(&self, key: &str, condition: &[(String, String)]) -> Result<()> {
+        self.send(Method::DELETE, key, &[], condition, Bytes::new()).await.map(drop)
     }
 
     pub fn metadata_headers(&self, metadata: &Metadata) -> Headers {

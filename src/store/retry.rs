@@ -1,12 +1,15 @@
 //! Deadlines and retries. A request that is slow against recent ones is dropped and sent again.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::backend::Backend;
+use super::copy_rate::CopyRate;
 use super::error::{Result, StoreError};
+use super::uplink::UploadPermit;
+use crate::clock::Instant;
 use crate::counter::Counter;
 
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
@@ -15,10 +18,32 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// One or two failures are routine in a cloud store.
 const FAILURES_FOR_OUTAGE: u32 = 3;
+/// A store answers a write only once it is durable.
+const WRITE_ALLOWANCE: Duration = Duration::from_secs(5);
+/// A body that moves for longer than this was really being sent, and not just swallowed by buffers.
+const SUSTAINED_PROGRESS: Duration = Duration::from_secs(1);
+/// There is a limit because a store may take a whole body and then fail, every time.
+const MOST_UNCHARGED_ATTEMPTS: u32 = 3;
+
+/// What a write has to do, which decides how long an attempt at it may take.
+#[derive(Clone, Copy)]
+pub enum Work<'a> {
+    /// Neither side has bytes to move.
+    Small,
+    /// The store moves the bytes by itself.
+    Copy {
+        bytes: u64,
+    },
+    Upload {
+        bytes: u64,
+        permit: &'a UploadPermit,
+    },
+}
 
 pub struct Retrier {
     timeout: Duration,
     usual_latency_micros: AtomicU64,
+    copy_rate: CopyRate,
     down: AtomicBool,
     last_failure: Mutex<Option<Instant>>,
     pub retries: Counter,
@@ -27,10 +52,12 @@ pub struct Retrier {
 /// The attempts at one request.
 pub struct Attempts<'a> {
     retrier: &'a Retrier,
-    first_started: Instant,
+    /// The time for retries runs from here.
+    charged_since: Instant,
     latest_started: Instant,
     failures: u32,
     stalls: u32,
+    uncharged: u32,
 }
 
 impl Retrier {
@@ -38,6 +65,7 @@ impl Retrier {
         Self {
             timeout,
             usual_latency_micros: 0.into(),
+            copy_rate: CopyRate::new(),
             down: false.into(),
             last_failure: Mutex::default(),
             retries: Counter::default(),
@@ -54,17 +82,16 @@ impl Retrier {
 
     pub fn attempts(&self) -> Attempts<'_> {
         let now = Instant::now();
-        Attempts { retrier: self, first_started: now, latest_started: now, failures: 0, stalls: 0 }
+        Attempts { retrier: self, charged_since: now, latest_started: now, failures: 0, stalls: 0, uncharged: 0 }
     }
 
-    /// `allowance` is the extra time that an attempt may need for the bytes it moves.
-    pub async fn run<T, F>(&self, backend: &dyn Backend, allowance: Duration, request: impl Fn() -> F) -> Result<T>
+    pub async fn run<T, F>(&self, backend: &dyn Backend, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let mut attempts = self.attempts();
         loop {
-            match attempts.request(allowance, request()).await {
+            match attempts.request(Duration::ZERO, request()).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => attempts.recover_from(error, backend).await?,
             }
@@ -73,15 +100,20 @@ impl Retrier {
 }
 
 impl Attempts<'_> {
+    /// The silence that any request is allowed.
+    fn timeout(&self) -> Duration {
+        let usual = Duration::from_micros(self.retrier.usual_latency_micros.load(Relaxed));
+        let timeout = LEAST_PATIENCE.max(usual * TIMES_USUAL_LATENCY) * (1 << self.stalls.min(10));
+        timeout.min(self.retrier.timeout)
+    }
+
     /// Waits for `step` as long as is reasonable, and longer after each stall.
     pub async fn within_patience<T>(
         &mut self,
         allowance: Duration,
         step: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let usual = Duration::from_micros(self.retrier.usual_latency_micros.load(Relaxed));
-        let patience = LEAST_PATIENCE.max(usual * TIMES_USUAL_LATENCY) * (1 << self.stalls.min(10));
-        let patience = patience.min(self.retrier.timeout) + allowance;
+        let patience = self.timeout() + allowance;
         tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
             self.stalls += 1;
             Err(StoreError::Unavailable(format!("no answer within {:.1} s", patience.as_secs_f64())))
@@ -100,10 +132,53 @@ impl Attempts<'_> {
         Ok(answer)
     }
 
+    /// One attempt at a write.
+    pub async fn write<T>(&mut self, work: Work<'_>, request: impl Future<Output = Result<T>>) -> Result<T> {
+        match work {
+            Work::Small => self.request(WRITE_ALLOWANCE, request).await,
+            Work::Copy { bytes } => self.copy(bytes, request).await,
+            Work::Upload { bytes, permit } => self.upload(bytes, permit, request).await,
+        }
+    }
+
+    async fn copy<T>(&mut self, bytes: u64, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let rate = &self.retrier.copy_rate;
+        let allowed = rate.time_for(bytes);
+        let stalls_before = self.stalls;
+        let answer = self.request(WRITE_ALLOWANCE + allowed, request).await;
+        if answer.is_ok() {
+            rate.record_success(bytes, self.latest_started.elapsed());
+        } else if self.stalls > stalls_before {
+            rate.record_timeout(bytes, allowed);
+        }
+        answer
+    }
+
+    async fn upload<T>(
+        &mut self,
+        bytes: u64,
+        permit: &UploadPermit,
+        request: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let queued = Instant::now();
+        let sent = permit.send(bytes, self.timeout() + WRITE_ALLOWANCE, request).await;
+        self.latest_started = Instant::now() - sent.elapsed;
+        self.stalls += u32::from(sent.has_stalled);
+        if sent.answer.is_ok() {
+            self.retrier.down.store(false, Relaxed);
+        }
+        // On a slow link one attempt can outlast the whole time for retries, with nothing wrong.
+        if sent.time_spent_moving >= SUSTAINED_PROGRESS && self.uncharged < MOST_UNCHARGED_ATTEMPTS {
+            self.uncharged += 1;
+            self.charged_since += queued.elapsed();
+        }
+        sent.answer
+    }
+
     /// Returns once it is time to try again, or gives the error back.
     pub async fn recover_from(&mut self, error: StoreError, backend: &dyn Backend) -> Result<()> {
         self.failures += 1;
-        let in_time = self.first_started.elapsed() < self.retrier.timeout;
+        let in_time = self.charged_since.elapsed() < self.retrier.timeout;
         match &error {
             StoreError::Unavailable(_) => {
                 *self.retrier.last_failure.lock() = Some(Instant::now());

@@ -1,8 +1,6 @@
 //! S3: object_store, plus signed requests of our own for what it lacks: encoded listings, folder
 //! markers, checksums, conditional multipart completion, and conditional copies of any size.
 
-use std::time::Instant;
-
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -20,7 +18,8 @@ use super::error::{Result, StoreError};
 use super::http::{classify, header};
 use super::listing::{parse_s3, parse_xml};
 use super::object::{Head, Keeping, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
-use super::rest::{Headers, PATH_ESCAPES, Rest, Signer, condition, version_in};
+use super::rest::{Headers, PATH_ESCAPES, Rest, Signer, condition, if_unchanged, version_in};
+use crate::clock::Instant;
 
 /// S3 copies 5 GiB at most in one request. Smaller parts, in parallel, are also faster.
 const COPY_PART_BYTES: u64 = 256 << 20;
@@ -230,8 +229,8 @@ impl Backend for S3 {
         copied
     }
 
-    async fn delete(&self, key: &str) -> Result<()> {
-        self.rest.delete(key).await
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
+        self.rest.delete(key, &if_unchanged(seen)).await
     }
 
     async fn renew_credentials(&self, since: Instant) -> bool {

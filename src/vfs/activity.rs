@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::recording::{Extent, Recorder, Recording};
+use crate::clock::Instant;
 
 /// A recording ends if its command stops asking for it.
 const WATCHER_GONE_AFTER: Duration = Duration::from_secs(15);

@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::handles::HandleId;
 use super::open::OpenMode;
 use super::route::no_passthrough;
-use super::{Found, Result, Stat, Vfs};
+use super::{Caller, Found, Result, Stat, Vfs};
 use crate::cache::Admission;
 use crate::namespace::{InodeId, Kind, Node};
 use crate::read::{Errand, Priority};
 use crate::store::Attributes;
-use crate::write::{Rename, WriteError};
+use crate::write::{NewNode, Rename, WriteError};
 
 pub struct NewName<'a> {
     pub parent: InodeId,
@@ -33,7 +33,7 @@ fn type_bits(kind: Kind) -> u32 {
 
 impl Vfs {
     /// A file must be opened for writing next; it is uploaded once it is closed.
-    pub async fn create(&self, new: NewName<'_>) -> Result<Found> {
+    pub async fn create(&self, new: NewName<'_>, caller: Caller) -> Result<Found> {
         let parent = self.node(new.parent)?;
         let (folder, mut permissions, mut gid) = (self.stat_of(&parent), new.permissions & 0o7777, new.gid);
         if folder.permissions & libc::S_ISGID != 0 {
@@ -50,21 +50,33 @@ impl Vfs {
         let access = self.access(&parent);
         let defaults = (access.folder_mode, access.uid, access.gid);
         let is_ordinary = new.kind == Kind::Folder && (permissions, new.uid, gid) == defaults;
-        let attributes = Some(if is_ordinary { Attributes::default() } else { attributes });
-        Ok(self.found(&parent, &self.writer.create(&parent, new.name, new.kind, attributes, new.link_target).await?))
+        let attributes = if is_ordinary { Attributes::default() } else { attributes };
+        let node =
+            NewNode { parent: &parent, name: new.name, kind: new.kind, attributes, link_target: new.link_target };
+        Ok(self.found(&parent, &self.writer.of(&parent)?.names.create(node, &self.owner(caller)).await?))
     }
 
-    pub async fn remove(&self, parent: InodeId, name: &str, is_folder: bool) -> Result<()> {
+    pub async fn remove(&self, parent: InodeId, name: &str, is_folder: bool, caller: Caller) -> Result<()> {
         let parent = self.node(parent)?;
         self.preserve_for_readers(&parent, name);
-        Ok(self.writer.remove(&parent, name, is_folder).await?)
+        Ok(self.writer.of(&parent)?.names.remove(&parent, name, is_folder, &self.owner(caller)).await?)
     }
 
-    pub async fn rename(&self, from: (InodeId, &str), to: (InodeId, &str), may_replace: bool) -> Result<()> {
+    pub async fn rename(
+        &self,
+        from: (InodeId, &str),
+        to: (InodeId, &str),
+        may_replace: bool,
+        caller: Caller,
+    ) -> Result<()> {
         let parents = (self.node(from.0)?, self.node(to.0)?);
+        if parents.0.source.as_ref().map(Arc::as_ptr) != parents.1.source.as_ref().map(Arc::as_ptr) {
+            return Err(WriteError::NeedsCopy.into());
+        }
         self.preserve_for_readers(&parents.1, to.1);
-        let renamed =
-            self.writer.rename(Rename { from: (&parents.0, from.1), to: (&parents.1, to.1), may_replace }).await;
+        let owner = &self.owner(caller);
+        let rename = Rename { from: (&parents.0, from.1), to: (&parents.1, to.1), may_replace, owner };
+        let renamed = self.writer.of(&parents.0)?.rename(rename).await;
         if let Err(WriteError::NotPublished { .. } | WriteError::Disk(_) | WriteError::Journal(_)) = renamed {
             // It may have happened on this mount, while the kernel now believes that it has not.
             self.namespace.expire_name(from.0, from.1);
@@ -79,23 +91,29 @@ impl Vfs {
         let id = self.namespace.peek(&parent.place()?.child(name))?.entry.inode;
         let inode = self.open_inodes.lock().get(&id)?.0.clone();
         let source = self.source_of(&inode, inode.node.object()?, None);
-        let in_use = self.writer.keep_object(&inode.node).filter(|_| source.file.hold.missing_blocks() > 0)?;
+        let in_use = self
+            .writer
+            .of(parent)
+            .ok()
+            .filter(|_| source.file.hold.missing_blocks() > 0)?
+            .names
+            .keep_object(&inode.node)?;
         let (reader, file, inode) = (self.reader.clone(), source.file.clone(), Arc::downgrade(&inode));
-        tokio::spawn(async move {
+        crate::runtime::spawn(async move {
             let errand = Errand::new(Priority::ReadAhead, Admission::Required);
             let closed = async {
                 while inode.strong_count() > 0 {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                 }
             };
-            tokio::select! { _ = reader.cache_whole(&file, &errand) => {}, () = closed => {} }
+            tokio::select! { biased; _ = reader.cache_whole(&file, &errand) => {}, () = closed => {} }
             drop(in_use);
         });
         Some(())
     }
 
     /// Clears the set-id bits, as a change of owner or a write by anyone but root must.
-    pub async fn drop_privileges(self: &Arc<Self>, id: InodeId) -> Result<()> {
+    pub async fn drop_privileges(self: &Arc<Self>, id: InodeId, caller: Caller) -> Result<()> {
         let stat = self.stat(id)?;
         let bits = libc::S_ISUID | if stat.permissions & libc::S_IXGRP != 0 { libc::S_ISGID } else { 0 };
         if stat.kind == Kind::File && stat.permissions & bits != 0 {
@@ -104,6 +122,7 @@ impl Vfs {
                 None,
                 None,
                 Attributes { mode: Some(stat.permissions & !bits), ..Attributes::default() },
+                caller,
             )
             .await?;
         }
@@ -116,22 +135,27 @@ impl Vfs {
         handle: Option<HandleId>,
         size: Option<u64>,
         mut new: Attributes,
+        caller: Caller,
     ) -> Result<Stat> {
         let node = self.node(id)?;
         if let Some(size) = size {
-            let handle =
-                match handle.and_then(|handle| self.files.get(handle).ok()).filter(|handle| handle.writing.is_some()) {
-                    Some(handle) => handle,
-                    None => {
-                        let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
-                        Arc::new(self.open_for_writing(self.new_handle(node.clone()), mode, &no_passthrough).await?.0)
-                    }
-                };
+            let handle = match handle
+                .and_then(|handle| self.files.get(handle).ok())
+                .filter(|handle| handle.writing.is_some())
+            {
+                Some(handle) => handle,
+                None => {
+                    let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
+                    Arc::new(
+                        self.open_for_writing(self.new_handle(node.clone()), mode, caller, &no_passthrough).await?.0,
+                    )
+                }
+            };
             self.change_file(&handle, size, |file| file.set_len(size))?;
         }
         new.mode = new.mode.map(|mode| type_bits(node.kind) | (mode & 0o7777));
         if new != Attributes::default() {
-            self.writer.set_attributes(&node, new).await?;
+            self.writer.of(&node)?.names.set_attributes(&node, new, &self.owner(caller)).await?;
         }
         Ok(self.stat_of(&node))
     }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tokio::task::block_in_place;
 
 use super::handles::{Handle, HandleId};
 use super::{Result, Vfs, VfsError};
 use crate::cache::{Admission, BlockIndex, file_hash, read_range};
 use crate::namespace::{InodeId, Kind};
 use crate::read::{Errand, Priority};
+use crate::runtime::blocking;
 use crate::store::MAX_OBJECT_BYTES;
 
 const MAX_LINK_BYTES: u64 = 4096;
@@ -72,7 +72,7 @@ impl Vfs {
                 };
                 open.staged_reader = Some((staged.id, file.clone()));
                 drop(open);
-                return Ok(vec![block_in_place(|| read_range(&file, range))?]);
+                return Ok(vec![blocking(|| read_range(&file, range))?]);
             }
             let Some(object) = node.object() else { continue };
             let source = self.source_of(inode, object, None);
@@ -95,7 +95,7 @@ impl Vfs {
         }
         loop {
             if let Some(staged) = node.staged() {
-                return Ok(block_in_place(|| {
+                return Ok(blocking(|| {
                     blake3::Hasher::new().update_reader(staged.open(false)?).map(|it| it.finalize())
                 })?);
             }
@@ -123,7 +123,7 @@ impl Vfs {
         if end > MAX_OBJECT_BYTES {
             return Err(io::Error::from_raw_os_error(libc::EFBIG).into());
         }
-        Ok(self.writer.with_room(|| change(&writing.file))?)
+        Ok(writing.change(change)?)
     }
 
     /// True if the handle is `O_SYNC`, and `fsync` must follow before the write is answered.
@@ -132,7 +132,7 @@ impl Vfs {
         let written = self
             .change_file(&handle, offset.saturating_add(bytes.len() as u64), |file| file.write_all_at(bytes, offset));
         if let (Err(VfsError::Disk(error)), Some(writing)) = (&written, &handle.writing) {
-            self.writer.note_failed_write(writing, error);
+            writing.record_failed_write(error);
         }
         self.activity.note(|recorder| {
             recorder.totals.written_bytes += bytes.len() as u64;
@@ -150,19 +150,25 @@ impl Vfs {
         self.change_file(&*self.files.get(handle)?, range.end, allocate)
     }
 
-    pub async fn flush(&self, handle: HandleId, thread: u32) -> Result<()> {
+    /// `has_another` tells whether the thread may still have a descriptor of a file with the given name.
+    pub async fn flush<F: Future<Output = bool>>(
+        &self,
+        handle: HandleId,
+        thread: u32,
+        has_another: impl FnOnce(String) -> F,
+    ) -> Result<()> {
         let handle = self.files.get(handle)?;
-        match &handle.writing {
-            // Every caller from another PID namespace has the id 0.
-            Some(writing) => {
-                Ok(self.writer.flush(&handle.inode.node, writing, thread != 0 && thread == handle.opener).await?)
-            }
-            None => Ok(()),
-        }
+        let Some(writing) = &handle.writing else { return Ok(()) };
+        let node = &handle.inode.node;
+        let name = node.state().name.to_string();
+        let is_last = thread != 0 && thread == handle.opener && writing.is_only_writer() && !has_another(name).await;
+        Ok(writing.flush(node, is_last).await?)
     }
 
     pub async fn fsync(&self, id: InodeId) -> Result<()> {
-        Ok(self.writer.fsync(&*self.node(id)?).await?)
+        let node = self.node(id)?;
+        let Ok(writer) = self.writer.of(&node) else { return Ok(()) };
+        Ok(writer.files.fsync(&node).await?)
     }
 }
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::handles::HandleId;
-use super::{Found, Result, Vfs};
-use crate::clock::Timestamp;
-use crate::namespace::{FolderReader, InodeId, Named, Node};
+use super::{Caller, Found, Result, Vfs};
+use crate::namespace::{FolderReader, Freshness, InodeId, Named, Node, Place};
 
 /// Offsets 1 and 2 follow `.` and `..`.
 pub const FIRST_NAME_OFFSET: u64 = 2;
@@ -51,11 +50,13 @@ impl Vfs {
         offset: u64,
         limit: usize,
         with_attributes: bool,
+        caller: Caller,
     ) -> Result<Vec<Named>> {
         let (handle, offset) = (self.folders.get(handle)?, offset.saturating_sub(FIRST_NAME_OFFSET));
         let Some(place) = handle.node.place() else {
             return Ok(self.namespace.source_folders().into_iter().skip(offset as usize).collect());
         };
+        let _removal = self.continue_removal(&place, caller);
         let mut cursor = handle.cursor.lock().await;
         let resume =
             offset.checked_sub(cursor.offset).and_then(|index| cursor.names.get(index as usize).cloned()).flatten();
@@ -64,7 +65,7 @@ impl Vfs {
                 reader.rewind(&name);
                 (reader, offset, Some(name))
             }
-            _ => (self.namespace.read_folder(place.clone(), Timestamp::now()), 0, None),
+            _ => (self.start_listing(&place).await, 0, None),
         };
         while at < offset {
             let Some(skipped) = Some(reader.next((offset - at).min(1000) as usize).await?).filter(|it| !it.is_empty())
@@ -88,12 +89,21 @@ impl Vfs {
         Ok(stream::iter(batch).map(complete).buffered(PARALLEL_HEADS).try_collect().await?)
     }
 
+    async fn start_listing(&self, folder: &Place) -> FolderReader {
+        let writer = self.writer.of_source(&folder.source).ok().filter(|_| self.namespace.is_written_in(folder));
+        let Some(writer) = writer else { return self.namespace.read_folder_with(folder.clone(), Freshness::Cached) };
+        writer.names.give_peers_a_moment(folder).await;
+        self.namespace.read_folder_with(folder.clone(), Freshness::AskIfPossible)
+    }
+
     /// Counts as a lookup of a name that `read_folder` returned.
     pub fn enter(&self, handle: HandleId, named: &Named) -> Result<Found> {
         Ok(self.found(&self.folders.get(handle)?.node, named))
     }
 
     pub async fn fsync_folder(&self, id: InodeId) -> Result<()> {
-        Ok(self.writer.fsync_folder(&*self.node(id)?).await?)
+        let node = self.node(id)?;
+        let Ok(writer) = self.writer.of(&node) else { return Ok(()) };
+        Ok(writer.names.fsync_folder(&node).await?)
     }
 }

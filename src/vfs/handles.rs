@@ -82,8 +82,6 @@ pub struct Handle {
     pub writing: Option<WriteHandle>,
     /// The id of the thread that opened it.
     pub opener: u32,
-    /// Its writes bypass the daemon.
-    pub is_passthrough: bool,
     /// `O_SYNC`, on a path where the kernel sends no FSYNC of its own.
     pub syncs_each_write: bool,
 }
@@ -113,7 +111,6 @@ impl Vfs {
             dropped_to: 0.into(),
             writing: None,
             opener: 0,
-            is_passthrough: false,
             syncs_each_write: false,
         }
     }
@@ -133,17 +130,16 @@ impl Vfs {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(writing) = self.writing.take() {
-            self.vfs.writer.close(writing, self.is_passthrough);
-        }
+        drop(self.writing.take());
         let mut open = self.vfs.open_inodes.lock();
         let Entry::Occupied(mut known) = open.entry(self.inode.node.id) else { return };
         known.get_mut().1 -= 1;
         if known.get().1 == 0 {
             known.remove();
             drop(open);
-            if let Some(staged) = std::mem::take(&mut *self.inode.state.lock()).backing_staged {
-                self.vfs.writer.note_unused(&self.inode.node, &staged);
+            let backing = std::mem::take(&mut *self.inode.state.lock()).backing_staged;
+            if let (Some(staged), Ok(writer)) = (backing, self.vfs.writer.of(&self.inode.node)) {
+                writer.files.record_unused(&staged);
             }
         }
     }

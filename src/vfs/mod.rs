@@ -12,6 +12,7 @@ mod route;
 mod stat;
 mod unopened;
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -19,20 +20,23 @@ pub use activity::{Operation, Span};
 pub use changes::NewName;
 pub use error::VfsError;
 pub use folders::FIRST_NAME_OFFSET;
+use futures_util::future::poll_immediate;
 pub use handles::HandleId;
 use handles::{Handle, HandleTable, OpenInodes};
 pub use open::{OpenMode, Opened};
 pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
 pub use route::Route;
+#[cfg(test)]
+pub use route::no_passthrough;
 pub use stat::Stat;
 
 use crate::clock::Timestamp;
 use crate::counter::Counter;
 use crate::datasets::Datasets;
 use crate::ledger::Ledger;
-use crate::namespace::{Access, Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node};
+use crate::namespace::{Access, Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node, Place};
 use crate::read::Reader;
-use crate::write::{WriteError, Writer};
+use crate::write::{Owner, Removal, WriteError, Writer};
 
 pub type Result<T> = std::result::Result<T, VfsError>;
 
@@ -40,6 +44,14 @@ pub type Result<T> = std::result::Result<T, VfsError>;
 pub struct VfsStats {
     pub passthrough_opens: Counter,
     pub daemon_opens: Counter,
+}
+
+/// Who is making a call.
+#[derive(Clone, Copy, Default)]
+pub struct Caller {
+    pub uid: u32,
+    /// Every caller from another PID namespace has the id 0.
+    pub thread: u32,
 }
 
 /// A name's attributes. Handing it out counts as one lookup, which the kernel will `forget`.
@@ -102,6 +114,16 @@ impl Vfs {
         node.source.as_ref().map_or(self.root_access, |source| source.access)
     }
 
+    fn owner(&self, caller: Caller) -> Owner {
+        Owner { uid: caller.uid, job: self.ledger.jobs.of_thread(caller.thread) }
+    }
+
+    /// For a call that may wait for the store in the middle of an `rm -r`.
+    fn continue_removal(&self, place: &Place, caller: Caller) -> Option<Removal<'_>> {
+        let writer = self.writer.of_source(&place.source).ok().filter(|_| !self.writer.is_idle())?;
+        writer.names.continue_removal(|| self.owner(caller))
+    }
+
     fn has_passthrough(&self) -> bool {
         matches!(self.passthrough.get(), Some(Ok(())))
     }
@@ -121,7 +143,13 @@ impl Vfs {
 
     /// `is_creating` tells whether the caller is about to make the name, if that can be known. It is asked only while
     /// the store is down.
-    pub async fn lookup(&self, parent: InodeId, name: &str, is_creating: impl Fn() -> Option<bool>) -> Result<Lookup> {
+    pub async fn lookup(
+        &self,
+        parent: InodeId,
+        name: &str,
+        caller: Caller,
+        is_creating: impl Fn() -> Option<bool>,
+    ) -> Result<Lookup> {
         if name.len() > MAX_NAME_BYTES {
             return Err(WriteError::NameTooLong.into());
         }
@@ -134,7 +162,14 @@ impl Vfs {
             let folder = parent.state().clone();
             !place.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
         };
-        match self.namespace.find_or_assume_absent(&place, may_assume).await? {
+        let mut finding = pin!(self.namespace.find_or_assume_absent(&place, may_assume));
+        let known = poll_immediate(&mut finding).await;
+        let _removal = known.is_none().then(|| self.continue_removal(&place, caller));
+        let answer = match known {
+            Some(answer) => answer,
+            None => finding.await,
+        };
+        match answer? {
             Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: self.namespace.lend_absence(expires) }),
             Answer::Present(mut named) => {
                 self.namespace.load_attributes(&place, &mut named).await?;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::handles::{Handle, HandleId, OpenInode};
 use super::route::{Register, Route, WrongBacking};
-use super::{Result, Vfs, VfsError};
+use super::{Caller, Result, Vfs, VfsError};
 use crate::namespace::{Content, InodeId, Node};
 use crate::store::{Object, StoreError};
-use crate::write::WriteError;
+use crate::write::{Owner, WriteError, WriteMode};
 
 /// `open(2)`'s flags.
 #[derive(Clone, Copy)]
@@ -36,13 +36,13 @@ impl Vfs {
         self: &Arc<Self>,
         id: InodeId,
         mode: OpenMode,
-        thread: u32,
+        caller: Caller,
         register: &impl Register,
     ) -> Result<Opened> {
         let mut handle = self.new_handle(self.node(id)?);
-        handle.opener = thread;
+        handle.opener = caller.thread;
         let (handle, route, is_direct) = match mode.writes() {
-            true => self.open_for_writing(handle, mode, register).await?,
+            true => self.open_for_writing(handle, mode, caller, register).await?,
             false => self.open_for_reading(handle, register).await?,
         };
         let opens = if matches!(route, Route::Passthrough(_)) {
@@ -60,10 +60,7 @@ impl Vfs {
                 file.unseen_bytes += if is_unseen { file.size } else { 0 };
             });
         });
-        if let Some(writing) = &handle.writing {
-            *writing.staged.job.write() = self.ledger.jobs.of_thread(thread);
-        }
-        self.datasets.note_use(&handle.inode.node, || self.ledger.jobs.of_thread(thread));
+        self.datasets.note_use(&handle.inode.node, || self.ledger.jobs.of_thread(caller.thread));
         let mut state = handle.inode.node.state();
         state.has_stale_pages |= matches!(route, Route::Passthrough(_)) && mode.writes();
         let drops_pages = matches!(route, Route::Daemon) && std::mem::take(&mut state.has_stale_pages);
@@ -92,34 +89,39 @@ impl Vfs {
         &self,
         mut handle: Handle,
         mode: OpenMode,
+        caller: Caller,
         register: &impl Register,
     ) -> Result<(Handle, Route, bool)> {
         let inode = handle.inode.clone();
         let (_only_opener, node) = (inode.opening_for_write.lock().await, &inode.node);
         let (truncates, mut before) = (mode.has(libc::O_TRUNC), None);
+        let writer = self.writer.of(node)?;
+        let owner = self.owner(caller);
         while handle.writing.is_none() {
-            handle.writing = self.writer.open(node, mode.has(libc::O_APPEND), truncates)?;
+            handle.writing =
+                writer.files.open(node, WriteMode { appends: mode.has(libc::O_APPEND), truncates }, &owner)?;
             if handle.writing.is_none() {
-                before = self.stage(&inode, truncates).await?;
+                before = self.stage(&inode, truncates, &owner).await?;
             }
         }
         // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
         let syncs = mode.has(libc::O_SYNC | libc::O_DSYNC);
-        let needs_daemon = syncs || !self.writer.has_room_for_passthrough();
+        let needs_daemon = syncs || !self.writer.staging().allows_passthrough();
         let Ok(route) = self.route(&inode, needs_daemon, register) else {
-            self.writer.move_to_new_inode(node, before.ok_or(WriteError::Busy)?).await?;
+            writer.names.move_to_new_inode(node, before.ok_or(WriteError::Busy)?).await?;
             return Err(VfsError::Stale);
         };
         let has_backing = matches!(route, Route::Passthrough(_));
-        handle.is_passthrough = has_backing && !needs_daemon;
+        if let Some(writing) = handle.writing.as_mut().filter(|_| has_backing && !needs_daemon) {
+            writing.set_passthrough();
+        }
         handle.syncs_each_write = syncs && (has_backing || mode.has(libc::O_DIRECT));
         Ok((handle, route, has_backing && needs_daemon))
     }
 
     /// Returns what the node's content was.
-    async fn stage(&self, inode: &OpenInode, truncates: bool) -> Result<Option<Content>> {
+    async fn stage(&self, inode: &OpenInode, truncates: bool, owner: &Owner) -> Result<Option<Content>> {
         let node = &inode.node;
-        self.writer.wait_for_copy(node).await?;
         let place = node.place().ok_or(WriteError::ReadOnly)?;
         self.namespace.confirm(&place).await;
         if node.state().unlinked || self.namespace.peek(&place).is_none_or(|named| named.entry.inode != node.id) {
@@ -130,7 +132,7 @@ impl Vfs {
         let keeps_file = !truncates || matches!(inode.state.lock().route, Route::Passthrough(_));
         let source = keeps_file.then(|| self.source_of(inode, object.clone(), None));
         let before = Content::Elsewhere(Box::new((object.key.clone(), object.version.clone())));
-        match self.writer.stage(node, object.clone(), source.as_deref()).await {
+        match self.writer.of(node)?.files.stage(node, object.clone(), source.as_deref(), owner).await {
             Err(WriteError::Store(error)) => self.unless_moved(node, &object, error).await?,
             other => other?,
         }
@@ -143,8 +145,11 @@ impl Vfs {
         if !matches!(error, StoreError::Changed | StoreError::NotFound) {
             return Err(error.into());
         }
-        let _ = self.writer.wait_for_copy(node).await;
-        if node.object().is_none_or(|now| now.key != object.key || now.version != object.version) {
+        let has_moved = || node.object().is_none_or(|now| now.key != object.key || now.version != object.version);
+        if let Some(writer) = self.writer.of(node).ok().filter(|_| !has_moved()) {
+            let _ = writer.files.wait_for_copy(node).await;
+        }
+        if has_moved() {
             return Ok(());
         }
         if let Some(place) =

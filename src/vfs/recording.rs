@@ -1,12 +1,13 @@
 //! Sums up requests by file and by process, in bounded memory.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::activity::Operation;
+use crate::clock::Instant;
 use crate::namespace::{InodeId, Node};
 
 pub const MAX_FILES: usize = 200_000;

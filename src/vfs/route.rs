@@ -85,6 +85,8 @@ impl Vfs {
             }
             (Route::Passthrough(current), _) => Some(current.clone()),
             (Route::Undecided, _) if !may_pass => None,
+            // A writer who came later could map it unseen.
+            (Route::Undecided, Some(_)) if !self.writer.staging().has_leases => None,
             (Route::Undecided, Some(staged)) => Registration::new(staged.open(false), register),
             (Route::Undecided, None) => open.source.as_ref().and_then(|source| {
                 let worth_keeping = REGISTRATIONS.load(Relaxed) < MAX_KEPT_REGISTRATIONS;

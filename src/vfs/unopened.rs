@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hashlink::LinkedHashMap;
@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use super::handles::Handle;
 use super::route::no_passthrough;
-use super::{OpenMode, Result, Vfs};
+use super::{Caller, OpenMode, Result, Vfs};
+use crate::clock::Instant;
 use crate::namespace::InodeId;
 
 const HANDLE_LASTS: Duration = Duration::from_secs(2);
@@ -21,12 +22,12 @@ const MAX_HANDLES: usize = 4096;
 pub type Unopened = Mutex<LinkedHashMap<InodeId, (Arc<Handle>, Instant)>>;
 
 impl Vfs {
-    pub async fn read_unopened(self: &Arc<Self>, id: InodeId, range: Range<u64>, thread: u32) -> Result<Vec<Bytes>> {
+    pub async fn read_unopened(self: &Arc<Self>, id: InodeId, range: Range<u64>, caller: Caller) -> Result<Vec<Bytes>> {
         let known = self.unopened.lock().get(&id).map(|(handle, _)| handle.clone());
         let handle = match known {
             Some(handle) => handle,
             None => {
-                let opened = self.open(id, OpenMode(libc::O_RDONLY), thread, &no_passthrough).await?.handle;
+                let opened = self.open(id, OpenMode(libc::O_RDONLY), caller, &no_passthrough).await?.handle;
                 let handle = self.files.remove(opened).ok_or(super::VfsError::BadHandle)?;
                 // Most small files take one read, and need no handle after it.
                 if range.start == 0 && range.end >= self.stat_of(&handle.inode.node).size {

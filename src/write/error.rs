@@ -1,6 +1,6 @@
 //! Why a change was refused, or has not reached the store.
 
-use super::change::Standing;
+use super::queue::Status;
 use crate::catalog::CatalogError;
 use crate::store::StoreError;
 
@@ -22,15 +22,21 @@ pub enum WriteError {
     NameTooLong,
     #[error("the name cannot be a key")]
     InvalidName,
-    /// Also for any rename that tools should do by copying instead.
+    /// It crosses sources, is too large, or leads into scratch. Tools then copy instead.
     #[error("the rename cannot be done inside the store")]
-    CrossesSources,
+    NeedsCopy,
     #[error("the file is in use")]
     Busy,
     #[error("the file is exported")]
     Exported,
     #[error("{path} is not in the store: {reason}")]
-    NotPublished { path: String, standing: Standing, reason: String },
+    NotPublished { path: String, status: Status, reason: String },
+    #[error("{0} changes are pending, which is all that --memory allows, and none is moving")]
+    BacklogFull(usize),
+    #[error(
+        "cannot discard the change to {path} without giving up {needed_by}: first move that off the mount, or remove it"
+    )]
+    ChangeNeeded { path: String, needed_by: String },
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error("the staging folder: {0}")]

@@ -1,121 +1,231 @@
-//! A written file's life on this node: staging, opening, closing and fsync.
+//! A written file's life on this node: staging, opening, closing, fsync and sealing.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
 
-use tokio::task::block_in_place;
+use parking_lot::Mutex;
+use tokio::sync::RwLock;
 
-use super::change::{Fingerprint, Published, Standing, Trouble};
-use super::queue::Queue;
-use super::{Durability, Lane, Result, SETTLE, WriteError, Writer};
+use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue};
+use super::shared_queue::SharedQueue;
+use super::uploader::CUT_BY_FULL_DISK;
+use super::waiter::{STUCK_TIMEOUT, Waiter};
+use super::{Durability, Result, WriteError};
 use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
-use crate::namespace::{Content, Node};
+use crate::namespace::{Content, InodeId, Node};
 use crate::read::{Errand, OpenFile, Pattern, Priority};
-use crate::store::{Attributes, Expect, Object};
+use crate::runtime::{blocking, crash_point};
+use crate::store::{Attributes, Expect, Object, Urgency};
 
-/// Below this, writes go through the daemon, which then knows exactly which of them failed.
-const PASSTHROUGH_NEEDS_FREE_BYTES: u64 = 256 << 20;
+const REMEMBERED_FSYNCS: u64 = 100_000;
 
-/// One open handle that can write. Give it back with `Writer::close`.
+/// How a program opens a file for writing.
+#[derive(Clone, Copy)]
+pub struct WriteMode {
+    pub appends: bool,
+    pub truncates: bool,
+}
+
+/// One open handle that can write. Dropping it closes it.
 pub struct WriteHandle {
-    pub file: File,
-    pub staged: Arc<StagedFile>,
+    /// `None` only while it is being dropped.
+    file: Option<File>,
+    staged: Arc<StagedFile>,
+    files: Arc<Files>,
     is_log: bool,
-    lane: Arc<Lane>,
+    /// Its writes bypass the daemon.
+    is_passthrough: bool,
     /// The file as it was at the latest `close`, of a duplicate or not.
-    closed_at: parking_lot::Mutex<Option<Stamp>>,
+    stamp_at_close: Mutex<Option<Stamp>>,
 }
 
 impl WriteHandle {
+    pub fn set_passthrough(&mut self) {
+        self.is_passthrough = true;
+        self.files.queue.services.journal.staging.add_unseen_writer(&self.staged);
+    }
+
+    pub fn is_only_writer(&self) -> bool {
+        self.staged.writers.load(SeqCst) == 1
+    }
+
     pub fn is_unchanged_since_close(&self) -> bool {
-        self.closed_at.lock().is_some_and(|closed| stamp_of(&self.staged).is_ok_and(|now| now == closed))
+        self.stamp_at_close.lock().is_some_and(|closed| self.staged.stamp().is_ok_and(|now| now == closed))
+    }
+
+    /// Changes the file, again if clean data had to make room first.
+    pub fn change(&self, change: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
+        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        self.files.with_room(|| change(file))
+    }
+
+    /// Keeps a file that lacks something its writer sent from replacing a good object.
+    pub fn record_failed_write(&self, error: &io::Error) {
+        let reason = format!("a write to it failed: {error}");
+        self.files.queue.edit(|locked| locked.queue.damaged(self.staged.id, reason));
+    }
+
+    /// Comes with every `close`, while the last one is reported only later. `is_last` says that no other
+    /// descriptor of the file is left.
+    pub async fn flush(&self, node: &Node, is_last: bool) -> Result<()> {
+        let (queue, id) = (&self.files.queue, self.staged.id);
+        self.files.check_for_cut(&self.staged);
+        let stamp = self.staged.stamp()?;
+        let is_whole = queue.edit(|locked| {
+            let table = locked.queue.table();
+            let key = table.key(&table[locked.queue.current_of(id)?].key)?;
+            // A shell closes a duplicate before anything is written. That must not empty the object.
+            let is_premature = key.base != Expect::Nothing && stamp.size == 0 && !is_last;
+            locked.queue.flush(id, stamp, is_last);
+            Some(!is_premature)
+        });
+        *self.stamp_at_close.lock() = is_whole.filter(|is_whole| *is_whole).map(|_| stamp);
+        if is_whole == Some(true) && queue.services.settings.close == Durability::Store {
+            self.files.make_durable(node, Durability::Store).await?;
+        }
+        Ok(())
     }
 }
 
-pub fn stamp_of(file: &StagedFile) -> io::Result<Stamp> {
-    Ok(Stamp::from(&file.metadata()?))
+impl Drop for WriteHandle {
+    fn drop(&mut self) {
+        // The descriptor goes first, or it would look like a mapping to whoever asks for a lease.
+        self.file.take();
+        let (queue, staged) = (&self.files.queue, &self.staged);
+        self.files.check_for_cut(staged);
+        if self.is_passthrough {
+            queue.services.journal.staging.remove_unseen_writer(staged);
+        }
+        queue.edit(|locked| {
+            let was_last = staged.writers.fetch_sub(1, SeqCst) == 1;
+            let rewriters = u32::from(!self.is_log);
+            let only_logs = staged.rewriters.fetch_sub(rewriters, SeqCst) == rewriters;
+            if was_last {
+                locked.queue.close(staged.id, staged.stamp().ok());
+            } else if only_logs {
+                locked.queue.set_log(staged.id, true);
+            }
+        });
+        if !std::thread::panicking() {
+            crash_point("closed");
+        }
+    }
 }
 
-impl Writer {
-    pub fn has_room_for_passthrough(&self) -> bool {
-        self.journal.free_bytes() >= PASSTHROUGH_NEEDS_FREE_BYTES
+/// The sync was never tried, so the file is as good as it was.
+fn could_not_open(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+}
+
+/// The files of one source that are being written, or wait to be uploaded.
+pub struct Files {
+    queue: Arc<SharedQueue>,
+    /// Held exclusively while a folder moves, and shared by whatever turns a node into a key.
+    pub paths: RwLock<()>,
+    /// Renaming one of these is as durable as an fsync.
+    fsynced: moka::sync::Cache<InodeId, ()>,
+    /// Held through a round of sealing, so that the last one at unmount outlasts one that is under way.
+    sealing: Mutex<()>,
+}
+
+impl Files {
+    pub fn new(queue: Arc<SharedQueue>) -> Arc<Self> {
+        let recent_first = moka::policy::EvictionPolicy::lru();
+        let fsynced =
+            moka::sync::Cache::builder().max_capacity(REMEMBERED_FSYNCS).eviction_policy(recent_first).build();
+        Arc::new(Self { queue, paths: RwLock::new(()), fsynced, sealing: Mutex::new(()) })
     }
 
     /// Runs a write to the staging disk, again if clean data had to make room first.
-    pub fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        block_in_place(|| {
+    fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let services = &self.queue.services;
+        blocking(|| {
+            // A truncation frees space, and so does making room.
+            services.journal.staging.watch_for_full_disk();
             write().or_else(|error| {
                 if error.kind() != io::ErrorKind::StorageFull {
                     return Err(error);
                 }
-                self.cache.keep_floor();
+                services.journal.staging.watch_for_full_disk();
+                services.cache.keep_floor();
                 write()
             })
         })
     }
 
+    /// A new, empty file that no change names yet.
+    pub fn create(&self) -> io::Result<(Arc<StagedFile>, File)> {
+        let staging = &self.queue.services.journal.staging;
+        let staged = staging.new_file();
+        self.with_room(|| staging.create(&staged)).map(|file| (staged, file))
+    }
+
+    fn check_for_cut(&self, staged: &StagedFile) {
+        self.queue.services.journal.staging.watch_for_full_disk();
+        if staged.may_be_cut.load(SeqCst) {
+            self.queue.edit(|locked| locked.queue.damaged(staged.id, CUT_BY_FULL_DISK.into()));
+            staged.may_be_cut.store(false, SeqCst);
+        }
+    }
+
     /// Gives a node that is in the store a staged file: with its bytes if `from` is given, and
     /// empty otherwise. The cached file itself is taken if it can be.
-    pub async fn stage(&self, node: &Arc<Node>, object: Object, from: Option<&OpenFile>) -> Result<()> {
-        if self.cache.pins.is_exported(&object.address()) {
+    pub async fn stage(&self, node: &Arc<Node>, object: Object, from: Option<&OpenFile>, owner: &Owner) -> Result<()> {
+        let services = &self.queue.services;
+        if services.cache.pins.is_exported(&object.address()) {
             return Err(WriteError::Exported);
         }
-        let (lane, staged) = (self.lane(node)?, self.journal.new_staged());
-        let filled = match from {
-            Some(from) => self.fill_staged(&staged, from).await.map(Some),
-            None => self.with_room(|| self.journal.create(&staged)).map(|_| None).map_err(WriteError::from),
-        };
-        let digests = filled.inspect_err(|_| staged.detach())?;
+        services.backpressure.admit(&self.queue, owner, 1).await?;
         let entry = node.entry();
-        let modified = entry.attributes.and_then(|attributes| attributes.mtime).unwrap_or(entry.modified);
-        if digests.is_some() {
-            staged.open(false)?.set_modified(modified.into())?;
-        }
-        let stamp = stamp_of(&staged)?;
-        let _paths_are_stable = self.folder_renames.read().await;
-        self.edit(&lane, |queue| {
-            let Some(place) = node.place().filter(|_| !node.state().unlinked) else {
-                node.state().content = Content::Staged(staged.clone());
-                return staged.detach();
-            };
-            let (key, mut item) = (place.key(node.kind), self.item(&lane, &place.path));
+        let attributes = entry.attributes.unwrap_or_default();
+        let modified = attributes.mtime.unwrap_or(entry.modified);
+        let (staged, copy_of) = match from {
+            None => (self.create()?.0, None),
+            Some(from) => {
+                let staged = services.journal.staging.new_file();
+                let digests = self.fill(&staged, from).await.inspect_err(|_| staged.detach())?;
+                staged.open(false)?.set_modified(modified.into())?;
+                let stamp = staged.stamp()?;
+                let attributes = Attributes { mtime: Some(modified), ..attributes };
+                let published =
+                    Published { file: staged.id, size: stamp.size, fingerprint: Fingerprint::of(&digests), attributes };
+                (staged, Some((stamp, published)))
+            }
+        };
+        let _paths_are_stable = self.paths.read().await;
+        self.queue.edit(|locked| {
             // A copy that has finished meanwhile may have changed the version.
             let base = Expect::Version(node.object().unwrap_or(object).version);
-            item.owed_since = queue.order.get(&key).and_then(|old| old.owed_since);
             node.state().content = Content::Staged(staged.clone());
-            let was_settled = queue.set(&key, Some(node.clone()), base, item).is_none();
-            self.namespace.set_local(&place, Some(node.clone()));
-            let is_scratch = self.is_scratch(&lane, &key);
-            if let Some(change) = queue.edit(&key) {
-                // Open from the start, so that a crash right here publishes nothing.
-                (change.is_scratch, change.writing.is_open) = (is_scratch, true);
-                change.writing.whole_at = digests.as_ref().map(|_| stamp);
-                change.published = digests.filter(|_| was_settled).map(|digests| Published {
-                    size: stamp.size,
-                    fingerprint: Fingerprint::of(&digests),
-                    attributes: Attributes { mtime: Some(modified), ..entry.attributes.unwrap_or_default() },
-                });
-            }
+            let Some(place) = node.place().filter(|_| !node.state().unlinked) else { return staged.detach() };
+            let change = self.queue.draft(&place.key(node.kind), Operation::Upload(staged.id), owner, node);
+            locked.files.insert(staged.id, staged);
+            locked.queue.stage(change, base, copy_of);
+            services.namespace.set_local(&place, Some(node.clone()));
         });
         Ok(())
     }
 
-    async fn fill_staged(&self, staged: &StagedFile, from: &OpenFile) -> Result<Vec<Digest>> {
-        let (source, size) = (&from.file, from.file.object.version.size);
-        let fits = size <= self.cache.unpinned_capacity();
-        if fits
-            && self.reader.cache_whole(source, &Errand::new(Priority::ReadAhead, Admission::Required)).await?
+    async fn fill(&self, staged: &StagedFile, from: &OpenFile) -> Result<Vec<Digest>> {
+        let services = &self.queue.services;
+        let staging = &services.journal.staging;
+        let source = &from.file;
+        let size = source.object.version.size;
+        // A reader's passthrough would let a writer map the file, which only a lease can show.
+        if staging.has_leases
+            && size <= services.cache.unpinned_capacity()
+            && services.reader.cache_whole(source, &Errand::new(Priority::ReadAhead, Admission::Required)).await?
             && let Some(digests) = source.hold.digests()
-            && self.cache.surrender(&source.hold, 1, &staged.path(), self.journal.folder.device)
+            && services.cache.surrender(&source.hold, 1, &staged.path(), staging.folder.device)
         {
             return Ok(digests);
         }
-        let (file, pattern, mut digests) =
-            (self.with_room(|| self.journal.create(staged))?, Pattern::default(), Vec::new());
+        let file = self.with_room(|| staging.create(staged))?;
+        let pattern = Pattern::default();
+        let mut digests = Vec::new();
         for index in blocks_of(&(0..size)) {
             let bytes = from.read(index.bytes_in(size), &pattern).await?.concat();
             self.with_room(|| file.write_all_at(&bytes, index.start()))?;
@@ -124,210 +234,169 @@ impl Writer {
         Ok(digests)
     }
 
-    /// `None` if the node is not staged, or no longer.
-    pub fn open(&self, node: &Node, appends: bool, truncates: bool) -> Result<Option<WriteHandle>> {
-        let lane = self.lane(node)?;
-        let is_log = appends || node.place().is_some_and(|place| self.settings.logs.matches(&place.in_mount()));
-        let opened = self.edit(&lane, |queue| {
+    /// A file that is saved over before it has been sent gets a new staged file, so that its upload
+    /// can be finished, and so that a crash in the middle of the save does not lose both.
+    fn replace_for_truncation(&self, node: &Node, owner: &Owner) -> io::Result<()> {
+        let staging = &self.queue.services.journal.staging;
+        let Some(old) = node.staged() else { return Ok(()) };
+        let has_room = || old.stamp().is_ok_and(|stamp| staging.free_bytes() / 2 > stamp.size);
+        if !self.queue.edit(|locked| locked.queue.is_worth_keeping(old.id)) || old.may_change() || !has_room() {
+            return Ok(());
+        }
+        let (new, _) = self.create()?;
+        let is_replaced = self.queue.edit(|locked| {
+            let key = &locked.queue.table()[locked.queue.current_of(old.id)?].key;
+            let change = self.queue.draft(key, Operation::Upload(new.id), owner, node);
+            // Readers on passthrough are tied to the old file, and take it under the node's lock.
+            let mut state = Some(node.state()).filter(|_| !old.backs_inode())?;
+            state.content = Content::Staged(new.clone());
+            locked.files.insert(new.id, new.clone());
+            locked.queue.stage(change, Expect::Anything, None);
+            Some(())
+        });
+        if is_replaced.is_none() {
+            new.detach();
+        }
+        Ok(())
+    }
+
+    /// `None` if the node is not staged, or no longer. Opens of one node must not overlap.
+    pub fn open(self: &Arc<Self>, node: &Node, mode: WriteMode, owner: &Owner) -> Result<Option<WriteHandle>> {
+        let logs = &self.queue.services.settings.logs;
+        let is_log = mode.appends || node.place().is_some_and(|place| logs.matches(&place.in_mount()));
+        if mode.truncates {
+            self.replace_for_truncation(node, owner)?;
+        }
+        let opened = self.queue.edit(|locked| {
             let staged = node.staged()?;
             staged.writers.fetch_add(1, SeqCst);
             let only_logs = staged.rewriters.fetch_add((!is_log).into(), SeqCst) == 0 && is_log;
-            let Some(key) = queue.key_of(staged.id) else { return Some((staged, false)) };
-            // An empty new file, as `touch` and `mkstemp` leave it, is nothing to wait for.
-            if queue.get(&key).is_some_and(|it| {
-                it.base == Expect::Nothing && !it.writing.is_open && it.writing.whole_at.is_some_and(|at| at.size == 0)
-            }) {
-                queue.forgive(&key);
-            }
-            let change = queue.edit(&key)?;
-            let writing = &mut change.writing;
-            (writing.is_log, writing.closing_at) = (only_logs, None);
-            let unseals = writing.is_sealed && !writing.is_open && !appends;
-            (writing.is_open, change.generation) = (true, change.generation + 1);
-            // Writing a file anew is one way to resolve it, and so is repairing it after a crash.
-            let is_repair = truncates || writing.was_fsynced;
-            change.trouble.take_if(|trouble| trouble.standing == Standing::Interrupted && is_repair);
-            if truncates {
-                (writing.was_fsynced, writing.is_sealed, change.is_forced) = (false, false, false);
-                change.running.iter().for_each(|cancelled| cancelled.store(true, SeqCst));
-            }
-            if is_log {
-                queue.schedule(&key, self.settings.log_interval);
-            }
-            Some((staged, unseals))
+            let was_sealed = locked.queue.table().file(staged.id).is_some_and(|file| file.is_sealed && !file.is_open);
+            locked.queue.open(staged.id, Opening { is_log: only_logs, truncates: mode.truncates }, owner);
+            Some((staged, was_sealed))
         });
-        let Some((staged, unseals)) = opened else { return Ok(None) };
-        let open = || {
-            if unseals {
-                // Or a power cut could leave a record that calls a half-rewritten file whole.
-                self.save_durably(&lane)?;
-            }
-            let file = staged.open(true)?;
-            // After a truncation to zero, even of an empty file, ext4 starts writing it out at close.
-            if truncates && file.metadata()?.len() > 0 {
-                file.set_len(0)?;
-            }
-            Ok(file)
+        let Some((staged, was_sealed)) = opened else { return Ok(None) };
+        let mut handle = WriteHandle {
+            file: None,
+            staged,
+            files: self.clone(),
+            is_log,
+            is_passthrough: false,
+            stamp_at_close: Mutex::default(),
         };
-        match open() {
-            Ok(file) => Ok(Some(WriteHandle { file, staged, is_log, lane, closed_at: Default::default() })),
-            Err(error) => {
-                self.note_closed(&lane, &staged, is_log, false);
-                Err(error)
-            }
+        if was_sealed && !mode.appends {
+            // Or a power cut could leave a record that calls a half-rewritten file whole.
+            self.queue.save_durably()?;
         }
-    }
-
-    /// Keeps a file that lacks something its writer sent from replacing a good object.
-    pub fn note_failed_write(&self, handle: &WriteHandle, error: &io::Error) {
-        self.edit(&handle.lane, |queue| hold(queue, &handle.staged, format!("a write to it failed: {error}")));
-    }
-
-    /// Comes with every `close`, while the last one is reported only later. Its place in the
-    /// order is taken now, and given up if the file turns out to stay open.
-    pub async fn flush(&self, node: &Node, handle: &WriteHandle, is_by_opener: bool) -> Result<()> {
-        let stamp = stamp_of(&handle.staged)?;
-        let is_premature = self.edit(&handle.lane, |queue| {
-            let key = queue.key_of(handle.staged.id)?;
-            let is_owed = queue.order.get(&key)?.owed_since.is_some();
-            let change = queue.edit(&key).filter(|change| !change.is_scratch)?;
-            if !is_owed || change.flushed.is_some() {
-                change.flushed = Some(Instant::now());
-            }
-            // A shell closes a duplicate before anything is written. That must not empty the object.
-            let (is_premature, is_log) = (change.base != Expect::Nothing && stamp.size == 0, change.writing.is_log);
-            let is_last = is_by_opener && !is_premature && handle.staged.writers.load(SeqCst) == 1;
-            change.writing.closing_at = is_last.then_some(stamp);
-            *handle.closed_at.lock() = (!is_premature).then_some(stamp);
-            queue.close(&key);
-            queue.schedule(&key, if is_log { self.settings.log_interval } else { SETTLE });
-            Some(is_premature)
-        });
-        match is_premature {
-            Some(false) if self.settings.close == Durability::Store => self.make_durable(node, Durability::Store).await,
-            _ => Ok(()),
+        let file = handle.staged.open(true)?;
+        // After a truncation to zero, even of an empty file, ext4 starts writing it out at close.
+        if mode.truncates && file.metadata()?.len() > 0 {
+            self.with_room(|| file.set_len(0))?;
         }
-    }
-
-    pub fn close(&self, WriteHandle { file, staged, is_log, lane, .. }: WriteHandle, was_passthrough: bool) {
-        drop(file);
-        // The daemon does not see passthrough writes fail, and a full disk is the likely cause.
-        self.note_closed(&lane, &staged, is_log, was_passthrough && self.journal.is_full());
-    }
-
-    fn note_closed(&self, lane: &Lane, staged: &StagedFile, was_log: bool, disk_is_full: bool) {
-        self.edit(lane, |queue| {
-            let was_last = staged.writers.fetch_sub(1, SeqCst) == 1;
-            let only_logs = staged.rewriters.fetch_sub((!was_log).into(), SeqCst) == u32::from(!was_log);
-            let key = queue.key_of(staged.id)?;
-            if only_logs && !was_last {
-                queue.edit(&key)?.writing.is_log = true;
-                queue.schedule(&key, self.settings.log_interval);
-            }
-            let stamp = stamp_of(staged).ok();
-            if disk_is_full && stamp != queue.get(&key)?.writing.whole_at {
-                hold(queue, staged, "the staging disk was full when it was closed".into());
-            }
-            let change = queue.edit(&key).filter(|_| was_last)?;
-            let writing = &mut change.writing;
-            writing.is_sealed &= stamp == writing.whole_at;
-            (writing.is_open, writing.whole_at, change.flushed, change.is_forced) = (false, stamp, None, false);
-            let delay = if writing.is_log { self.settings.log_interval } else { SETTLE };
-            if !change.is_scratch {
-                queue.close(&key);
-                queue.schedule(&key, delay);
-            }
-            queue.unsealed.insert(key);
-            Some(())
-        });
-        super::crash_point("closed");
+        handle.file = Some(file);
+        Ok(Some(handle))
     }
 
     /// The kernel has stopped using a staged file for passthrough, so it may now become clean.
-    pub fn note_unused(&self, node: &Node, staged: &StagedFile) {
+    pub fn record_unused(&self, staged: &StagedFile) {
         staged.passthrough_users.fetch_sub(1, SeqCst);
-        if let Ok(lane) = self.lane(node) {
-            self.edit(&lane, |queue| {
-                let key = queue.key_of(staged.id).filter(|key| queue.get(key).is_some_and(|it| it.due.is_none()))?;
-                queue.schedule(&key, SETTLE);
-                Some(())
-            });
-        }
+        self.queue.edit(|locked| locked.queue.unused(staged.id));
+    }
+
+    pub fn was_fsynced(&self, node: &Node) -> bool {
+        self.fsynced.contains_key(&node.id)
+    }
+
+    pub fn record_fsync(&self, node: &Node) {
+        self.fsynced.insert(node.id, ());
     }
 
     pub async fn fsync(&self, node: &Node) -> Result<()> {
-        self.fsynced.insert(node.id, ());
-        self.make_durable(node, self.settings.fsync).await
+        self.record_fsync(node);
+        self.make_durable(node, self.queue.services.settings.fsync).await
+    }
+
+    /// Puts a node's staged file, if it has one, on the disk, and makes it due as it is now.
+    pub fn seal_for_fsync(&self, node: &Node, durability: Durability) -> Result<()> {
+        let Some(staged) = node.staged() else { return Ok(()) };
+        self.check_for_cut(&staged);
+        let stamp = staged.stamp()?;
+        let synced = blocking(|| self.queue.services.journal.staging.sync(&staged));
+        crash_point("file-synced");
+        self.queue.edit(|locked| match &synced {
+            Ok(()) => locked.queue.fsynced(staged.id, stamp, durability == Durability::Store),
+            Err(error) if could_not_open(error) => {}
+            Err(error) => locked.queue.damaged(staged.id, format!("syncing it failed: {error}")),
+        });
+        Ok(synced?)
     }
 
     /// The local copy is sealed in either mode: after a crash, it is what the mount would show.
-    pub(super) async fn make_durable(&self, node: &Node, durability: Durability) -> Result<()> {
-        let Ok(lane) = self.lane(node) else { return Ok(()) };
-        if let Some(staged) = node.staged() {
-            let stamp = stamp_of(&staged)?;
-            let synced = block_in_place(|| self.journal.sync_files([&*staged]));
-            super::crash_point("file-synced");
-            self.edit(&lane, |queue| {
-                if let Err(error) = &synced {
-                    return hold(queue, &staged, format!("syncing it failed: {error}"));
-                }
-                let key = queue.key_of(staged.id)?;
-                let change = queue.edit(&key).filter(|change| {
-                    change.writing.whole_at != Some(stamp) || !change.writing.is_sealed || change.writing.is_open
-                })?;
-                (change.writing.whole_at, change.writing.is_sealed, change.writing.was_fsynced) =
-                    (Some(stamp), true, true);
-                // With nobody waiting, it goes only as it was synced: the next write may be half of something.
-                (change.is_forced, change.flushed) = (change.writing.is_open && durability == Durability::Store, None);
-                if !change.is_scratch {
-                    queue.close(&key);
-                    queue.schedule(&key, if durability == Durability::Store { Duration::ZERO } else { SETTLE });
-                }
-                Some(())
-            });
-            synced?;
+    async fn make_durable(&self, node: &Node, durability: Durability) -> Result<()> {
+        self.seal_for_fsync(node, durability)?;
+        self.queue.save_durably()?;
+        crash_point("sealed");
+        if durability == Durability::Store {
+            self.wait_until_stored(node).await?;
         }
-        self.save_durably(&lane)?;
-        super::crash_point("sealed");
-        match durability {
-            Durability::Local => Ok(()),
-            Durability::Store => self.wait_for_node(&lane, node).await,
+        Ok(())
+    }
+
+    /// The key that the queue has a node's changes under.
+    fn key_of(queue: &Queue, node: &Node) -> Option<String> {
+        match node.staged() {
+            Some(staged) => queue.current_of(staged.id).map(|id| queue.table()[id].key.to_string()),
+            None => node.place().filter(|_| !node.state().unlinked).map(|place| place.key(node.kind)),
         }
+    }
+
+    pub async fn wait_until_stored(&self, node: &Node) -> Result<()> {
+        let mut waiter = Waiter::new(&self.queue, Urgency::Awaited);
+        // Not only the latest change: a close during the upload puts a newer one behind it.
+        let own = |queue: &Queue| Self::key_of(queue, node).map(|key| queue.table().changes_at(&key).to_vec());
+        waiter.until_stored(|queue| own(queue).into_iter().flatten().rev().collect()).await?;
+        // A link that the file has replaced hides it until its own delete is done. That can depend on
+        // much else, and the bytes are safe by now, so it gets only a moment.
+        let link = |queue: &Queue| Self::key_of(queue, node).and_then(|key| queue.table().delete_of_namesake(&key));
+        let _ =
+            tokio::time::timeout(STUCK_TIMEOUT, waiter.until_stored(|queue| link(queue).into_iter().collect())).await;
+        // Or a power cut could bring back a record that calls the file unfinished.
+        let _ = self.queue.save_durably();
+        Ok(())
+    }
+
+    /// Waits until a node's pending copy, if it has one, is done.
+    pub async fn wait_for_copy(&self, node: &Node) -> Result<()> {
+        let copy = |queue: &Queue| {
+            let id = queue.table().current(&Self::key_of(queue, node)?)?;
+            (queue.table()[id].operation == Operation::Copy).then_some(id)
+        };
+        Waiter::new(&self.queue, Urgency::Awaited).until_stored(|queue| copy(queue).into_iter().collect()).await
     }
 
     /// Puts closed files on the disk, so that they survive a power cut while they wait their turn.
-    pub(super) fn seal_closed(&self, lane: &Lane) {
+    pub fn seal_closed(&self) {
         fail::fail_point!("seal", |_| ());
-        let closed = |queue: &Queue, key: &str| {
-            let change = queue.get(key).filter(|change| !change.writing.is_open && !change.writing.is_sealed)?;
-            Some((change.staged()?, change.generation))
-        };
-        let keys = std::mem::take(&mut lane.queue.lock().unsealed);
-        for key in keys {
-            let Some((staged, generation)) = closed(&lane.queue.lock(), &key) else { continue };
-            let is_mapped = staged.may_change();
-            let stamp = stamp_of(&staged).ok().filter(|_| !is_mapped && self.journal.sync_files([&*staged]).is_ok());
-            self.edit(lane, |queue| {
-                if is_mapped {
-                    queue.unsealed.insert(key.clone());
-                }
-                if stamp.is_some()
-                    && closed(queue, &key).is_some_and(|(_, now)| now == generation)
-                    && let Some(change) = queue.edit(&key)
-                {
-                    (change.writing.whole_at, change.writing.is_sealed) = (stamp, true);
-                }
+        let _sealing = self.sealing.lock();
+        for (id, opens) in self.queue.edit(|locked| locked.queue.take_unsealed()) {
+            fail::fail_point!("seal-file");
+            let Some(staged) = self.queue.staged_file(id) else { continue };
+            let sealed = match staged.may_change() {
+                true => Ok(None),
+                false => staged.stamp().and_then(|stamp| {
+                    self.queue.services.journal.staging.sync(&staged)?;
+                    Ok(Some(stamp))
+                }),
+            };
+            self.queue.edit(|locked| match sealed {
+                Ok(stamp) => locked.queue.sealed(id, opens, stamp),
+                Err(error) if could_not_open(&error) => locked.queue.sealed(id, opens, None),
+                // Its upload says so, unless that is what has just taken the file away.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                // The kernel reports a failed write-back once, and may then drop the pages.
+                Err(error) => locked.queue.damaged(id, format!("syncing it failed: {error}")),
             });
         }
-        let _ = self.save_durably(lane);
+        let _ = self.queue.save_durably();
     }
-}
-
-fn hold(queue: &mut Queue, staged: &StagedFile, reason: String) -> Option<()> {
-    let key = queue.key_of(staged.id)?;
-    let change = queue.edit(&key).filter(|change| !change.is_held())?;
-    tracing::warn!(key, "not uploading this: {reason}");
-    change.trouble = Some(Trouble { standing: Standing::Interrupted, reason });
-    change.running.iter().for_each(|cancelled| cancelled.store(true, SeqCst));
-    Some(())
 }

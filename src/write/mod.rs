@@ -1,109 +1,88 @@
-//! Staging, the journal, and the ordered drain to the store. `docs/checkpoints.md` has the promises.
+//! Write-back: staging, the journal, and the ordered drain to the store. `docs/checkpoints.md` has the
+//! invariants W1 to W7, and `docs/architecture.md` how the parts fit.
+//!
+//! `files`, `names` and `rename` turn a program's calls into events for `queue`, the state machine.
+//! `executor` runs what that starts, through `sender` and `uploader`. `recovery` refills it from
+//! the `journal`.
 
-mod account;
-mod attempt;
-mod change;
-mod drain;
+mod backpressure;
+mod barrier;
 mod error;
+mod executor;
 mod files;
-mod gate;
 mod journal;
 mod names;
-mod order;
-mod outcome;
+mod quarantine;
 mod queue;
-mod recover;
+mod recovery;
 mod rename;
-mod resolve;
-mod send;
-mod upload;
-mod wait;
+mod report;
+mod sender;
+mod settings;
+mod shared_queue;
+mod source_writer;
+mod staging;
+mod uploader;
+mod view;
+mod waiter;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, RwLock, Semaphore, watch};
-use tokio::task::block_in_place;
-
-use change::Change;
-pub use change::Standing;
+use backpressure::Backpressure;
+pub use barrier::Peers;
+#[cfg(test)]
+pub use barrier::Report;
 pub use error::WriteError;
-pub use files::WriteHandle;
+pub use files::{WriteHandle, WriteMode};
 pub use journal::Journal;
 #[cfg(any(test, fuzzing))]
-pub use journal::Record;
-use queue::Queue;
+pub use journal::fuzz_record;
+pub use names::{NewNode, Removal};
+pub use queue::{Owner, Status as UploadStatus};
+use queue::{Seq, Sequence};
+use recovery::Recovery;
 pub use rename::Rename;
-pub use resolve::{Action, Pending};
+pub use report::{Action, Pending};
+pub use settings::{Durability, WriteSettings};
+use shared_queue::SharedQueue;
+pub use source_writer::SourceWriter;
+pub use staging::Staging;
 
 use crate::cache::Cache;
-use crate::globs::Globs;
-use crate::group::Group;
+use crate::clock::Instant;
+use crate::counter::Counter;
+use crate::group::wire::{Holdup, Scope};
 use crate::ledger::Ledger;
-use crate::namespace::{InodeId, Namespace, Node, Source};
+use crate::namespace::{Namespace, Node, Source};
 use crate::read::Reader;
 
 type Result<T> = std::result::Result<T, WriteError>;
 
-/// A closed file waits this long, because a rename, chmod or unlink so often follows.
-const SETTLE: Duration = Duration::from_millis(500);
-const SEAL_EVERY: Duration = Duration::from_secs(1);
-const REMEMBERED_FSYNCS: u64 = 100_000;
+const ANSWER_PEERS_WITHIN: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Durability {
-    Store,
-    Local,
-}
-
-pub struct WriteSettings {
-    pub fsync: Durability,
-    pub close: Durability,
-    pub scratch: Globs,
-    pub markers: Globs,
-    pub logs: Globs,
-    pub log_interval: Duration,
-    pub memory_bytes: u64,
-}
-
-/// The changes of one writable source.
-pub struct Lane {
-    source: Arc<Source>,
-    queue: Mutex<Queue>,
-    set_aside: Mutex<Vec<recover::SetAside>>,
-    /// Wakes the drain.
-    wake: Notify,
-    /// Wakes those who wait for a change.
-    changed: watch::Sender<()>,
-}
-
-pub struct Writer {
+/// What the writers of all sources use.
+pub struct Services {
     settings: WriteSettings,
     journal: Journal,
-    lanes: Vec<Arc<Lane>>,
     namespace: Arc<Namespace>,
     cache: Arc<Cache>,
     reader: Arc<Reader>,
-    group: Option<Arc<Group>>,
+    peers: Option<Arc<dyn Peers>>,
     ledger: Arc<Ledger>,
-    /// Held exclusively while a folder moves, and shared by whatever turns a node into a key.
-    folder_renames: RwLock<()>,
-    /// Renaming one of these is as durable as an fsync.
-    fsynced: moka::sync::Cache<InodeId, ()>,
-    memory: Arc<Semaphore>,
-    uploads: Mutex<upload::Uploads>,
-    /// Pending changes for sources that this mount does not have, or has read-only.
-    pub foreign_changes: crate::counter::Counter,
+    backpressure: Backpressure,
+    /// In all queues together.
+    pending_changes: AtomicUsize,
+    skipped_checkpoints: Counter,
 }
 
-/// Tests kill the daemon at these steps. In a normal build this is empty.
-fn crash_point(_step: &str) {
-    fail::fail_point!(_step, |_| {
-        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
-    });
+pub struct Writer {
+    services: Arc<Services>,
+    sequence: Sequence,
+    sources: Vec<SourceWriter>,
+    /// Pending changes for sources that this mount does not have, or has read-only.
+    pub foreign_changes: u64,
 }
 
 impl Writer {
@@ -114,100 +93,78 @@ impl Writer {
         namespace: Arc<Namespace>,
         cache: Arc<Cache>,
         reader: Arc<Reader>,
-        group: Option<Arc<Group>>,
+        peers: Option<Arc<dyn Peers>>,
         ledger: Arc<Ledger>,
     ) -> Result<Arc<Self>> {
-        let lane = |source: &Arc<Source>| {
-            let (queue, set_aside, changed) = (Mutex::default(), Mutex::default(), watch::Sender::new(()));
-            Arc::new(Lane { source: source.clone(), queue, set_aside, wake: Notify::new(), changed })
-        };
-        let writer = Arc::new(Self {
-            lanes: namespace.sources.iter().filter(|source| !source.read_only).map(lane).collect(),
-            memory: Arc::new(Semaphore::new((settings.memory_bytes / upload::MEMORY_UNIT_BYTES) as usize)),
-            folder_renames: RwLock::new(()),
-            fsynced: moka::sync::Cache::builder()
-                .max_capacity(REMEMBERED_FSYNCS)
-                .eviction_policy(moka::policy::EvictionPolicy::lru())
-                .build(),
-            uploads: Mutex::default(),
-            foreign_changes: Default::default(),
+        let sequence = Sequence::default();
+        let mut recovery = Recovery::load(&journal, &sequence)?;
+        let services = Arc::new(Services {
             settings,
             journal,
             namespace,
             cache,
             reader,
-            group,
+            peers,
             ledger,
+            backpressure: Backpressure::default(),
+            pending_changes: AtomicUsize::new(0),
+            skipped_checkpoints: Counter::default(),
         });
-        writer.recover()?;
-        writer.load_uploads()?;
-        for lane in &writer.lanes {
-            tokio::spawn(writer.clone().drain(lane.clone()));
-            writer.every_second(lane, async |writer, lane| writer.abort_abandoned(&lane).await);
-            writer.every_second(lane, async |writer, lane| {
-                block_in_place(|| {
-                    writer.seal_closed(&lane);
-                    if !lane.queue.lock().is_empty() {
-                        writer.journal.keep_ballast();
-                    }
-                });
-            });
+        let mut sources = Vec::new();
+        for source in services.namespace.sources.iter().filter(|source| !source.read_only) {
+            let queue = SharedQueue::new(source.clone(), services.clone(), sequence.clone());
+            sources.push(SourceWriter::start(queue, &mut recovery)?);
         }
-        Ok(writer)
+        let foreign_changes = recovery.left_over() as u64;
+        if foreign_changes > 0 {
+            tracing::warn!(
+                "{foreign_changes} pending changes are for a source that this mount cannot write; they are kept for one that can"
+            );
+        }
+        Ok(Arc::new(Self { services, sequence, sources, foreign_changes }))
     }
 
-    fn every_second<F: Future<Output = ()> + Send>(
-        self: &Arc<Self>,
-        lane: &Arc<Lane>,
-        work: impl Fn(Arc<Self>, Arc<Lane>) -> F + Send + 'static,
-    ) {
-        let (writer, lane) = (self.clone(), lane.clone());
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(SEAL_EVERY).await;
-                work(writer.clone(), lane.clone()).await;
-            }
-        });
+    pub fn of_source(&self, source: &Arc<Source>) -> Result<&SourceWriter> {
+        self.sources.iter().find(|writer| Arc::ptr_eq(&writer.queue.source, source)).ok_or(WriteError::ReadOnly)
+    }
+
+    pub fn of(&self, node: &Node) -> Result<&SourceWriter> {
+        self.of_source(node.source.as_ref().ok_or(WriteError::ReadOnly)?)
+    }
+
+    pub fn staging(&self) -> &Staging {
+        &self.services.journal.staging
     }
 
     /// Puts on the disk whatever the next mount will have to send.
     pub fn stop(&self) {
-        self.lanes.iter().for_each(|lane| self.seal_closed(lane));
+        for source in &self.sources {
+            source.files.seal_closed();
+        }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.lanes.iter().all(|lane| lane.queue.lock().is_empty())
+        self.services.pending_changes.load(Relaxed) == 0
     }
 
-    fn lane_of(&self, source: &Arc<Source>) -> Option<Arc<Lane>> {
-        self.lanes.iter().find(|lane| Arc::ptr_eq(&lane.source, source)).cloned()
+    pub fn skipped_checkpoints(&self) -> u64 {
+        self.services.skipped_checkpoints.get()
     }
 
-    fn lane(&self, node: &Node) -> Result<Arc<Lane>> {
-        node.source.as_ref().and_then(|source| self.lane_of(source)).ok_or(WriteError::ReadOnly)
-    }
-
-    fn is_scratch(&self, lane: &Lane, key: &str) -> bool {
-        self.settings.scratch.matches_at_or_above(&lane.source.place(order::path_of(key)).in_mount())
-    }
-
-    /// Changes a queue and journals that, as one step. A journal that cannot be written does not
-    /// undo the change: it is written with the next one, and `save_durably` fails until then.
-    fn edit<T>(&self, lane: &Lane, change: impl FnOnce(&mut Queue) -> T) -> T {
-        block_in_place(|| {
-            let mut queue = lane.queue.lock();
-            let (was_due, outcome) = (queue.next_due(), change(&mut queue));
-            let _ = self.journal.save(&lane.source, &mut queue);
-            if queue.next_due() != was_due {
-                lane.wake.notify_one();
+    /// A peer's question. Hurries what it waits for, and names one file that is still to go, if any.
+    /// `moment` is from an earlier answer to the same question, and is returned.
+    pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Holdup>) {
+        let moment = moment.map_or_else(|| self.sequence.tick(), Seq);
+        let deadline = Instant::now() + ANSWER_PEERS_WITHIN;
+        for source in &self.sources {
+            let root = source.queue.source.store.address("");
+            let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""));
+            if let Some(folder) = folder
+                && let Some(holdup) = source.flush_for_peer(folder, scope, moment, deadline).await
+            {
+                return (moment.0, Some(holdup));
             }
-            lane.changed.send_replace(());
-            outcome
-        })
-    }
-
-    fn save_durably(&self, lane: &Lane) -> Result<()> {
-        block_in_place(|| self.journal.save(&lane.source, &mut lane.queue.lock()))?;
-        Ok(self.journal.sync()?)
+        }
+        (moment.0, None)
     }
 }

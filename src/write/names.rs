@@ -1,34 +1,58 @@
-//! Making, removing and changing names.
+//! Making and removing names, and changing attributes.
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::files::stamp_of;
-use super::order::Item;
-use super::queue::Queue;
-use super::{Lane, Result, SETTLE, WriteError, Writer};
+use super::files::Files;
+use super::queue::{ChangeId, Operation, Origin, OriginVersion, Owner, Queue, Role, Table, is_anybody_removing};
+use super::shared_queue::SharedQueue;
+use super::waiter::{STUCK_TIMEOUT, Waiter};
+use super::{Durability, Result, WriteError, barrier};
 use crate::cache::CacheKey;
-use crate::clock::Timestamp;
-use crate::namespace::{Content, Entry, Kind, MAX_NAME_BYTES, Named, Node, Place, is_valid_name};
-use crate::store::{Attributes, Expect, LINK_SUFFIX};
+use crate::clock::{Instant, Timestamp};
+use crate::namespace::{Content, Entry, Freshness, Kind, MAX_NAME_BYTES, Named, Node, Place, is_valid_name};
+use crate::paths;
+use crate::runtime::{blocking, crash_point};
+use crate::store::{Attributes, Expect, LINK_SUFFIX, Urgency};
+
+/// How long a listing waits for peers to send what they have closed in the folder.
+const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
 
 /// Holds back changes to a key while open handles still need its object.
 pub struct KeyInUse {
-    lane: Arc<Lane>,
+    queue: Arc<SharedQueue>,
     key: String,
 }
 
 impl Drop for KeyInUse {
     fn drop(&mut self) {
-        let mut queue = self.lane.queue.lock();
-        let users = queue.in_use.remove(&self.key).unwrap_or(1) - 1;
-        queue.in_use.extend((users > 0).then(|| (self.key.clone(), users)));
-        queue.schedule(&self.key, SETTLE);
-        self.lane.wake.notify_one();
+        self.queue.edit(|locked| locked.queue.release_key(&self.key));
     }
 }
 
-pub(super) fn check_key(place: &Place, kind: Kind) -> Result<()> {
+/// Tells the queue that its owner is still removing things, for as long as it lives.
+pub struct Removal<'a> {
+    queue: &'a SharedQueue,
+    owner: Owner,
+}
+
+impl Drop for Removal<'_> {
+    fn drop(&mut self) {
+        self.queue.edit(|locked| locked.queue.set_removing(&self.owner, false));
+    }
+}
+
+/// A name that is about to be made.
+pub struct NewNode<'a> {
+    pub parent: &'a Arc<Node>,
+    pub name: &'a str,
+    pub kind: Kind,
+    pub attributes: Attributes,
+    pub link_target: &'a [u8],
+}
+
+pub fn check_key(place: &Place, kind: Kind) -> Result<()> {
     let name = place.name();
     if name.len() > MAX_NAME_BYTES || !place.source.store.key_fits(&place.key(kind)) {
         return Err(WriteError::NameTooLong);
@@ -41,185 +65,206 @@ pub(super) fn check_key(place: &Place, kind: Kind) -> Result<()> {
     }
 }
 
-pub(super) fn child_of(parent: &Node, name: &str) -> Result<Place> {
-    let place = parent.place().filter(|place| !place.source.read_only).ok_or(WriteError::ReadOnly)?;
+pub fn check_kind(kind: Kind, wants_folder: bool) -> Result<()> {
+    match (kind == Kind::Folder, wants_folder) {
+        (true, false) => Err(WriteError::IsFolder),
+        (false, true) => Err(WriteError::NotFolder),
+        _ => Ok(()),
+    }
+}
+
+pub fn child_of(parent: &Node, name: &str) -> Result<Place> {
+    let place = parent.place().ok_or(WriteError::ReadOnly)?;
     if parent.state().unlinked { Err(WriteError::NotFound) } else { Ok(place.child(name)) }
 }
 
-pub(super) fn base_of(node: &Node) -> Expect {
+/// What the mount has seen at a node's key. It counts only if nothing is pending there.
+pub fn base_of(node: &Node) -> Expect {
     match &node.state().content {
         Content::Clean(version) if node.kind != Kind::Folder => Expect::Version(version.clone()),
         _ => Expect::Anything,
     }
 }
 
-impl Writer {
-    pub(super) fn item(&self, lane: &Lane, path: &str) -> Item {
-        Item { is_marker: self.settings.markers.matches(&lane.source.place(path).in_mount()), ..Item::default() }
+/// Makes a node's content independent of its name, which is about to change or go.
+pub fn pin_content(node: &Node, key: &str) {
+    let mut state = node.state();
+    if let (Content::Clean(version), Kind::File | Kind::Symlink) = (&state.content, node.kind) {
+        state.content = Content::Elsewhere(Box::new((key.to_owned(), version.clone())));
+    }
+}
+
+/// The names of one source.
+pub struct Names {
+    queue: Arc<SharedQueue>,
+    files: Arc<Files>,
+}
+
+impl Names {
+    pub fn new(queue: Arc<SharedQueue>, files: Arc<Files>) -> Self {
+        Self { queue, files }
     }
 
     /// The node that stands for a name: the one that the kernel has, if it has one.
-    pub(super) fn node_of(&self, place: &Place, named: &Named) -> Arc<Node> {
-        let known = named.local.clone().or_else(|| self.namespace.inodes.get(named.entry.inode));
-        known.unwrap_or_else(|| Node::new(Some(place.source.clone()), None, "", named.entry.clone()))
+    pub fn node_of(&self, named: &Named) -> Arc<Node> {
+        let known = named.local.clone().or_else(|| self.queue.services.namespace.inodes.get(named.entry.inode));
+        known.unwrap_or_else(|| Node::new(Some(self.queue.source.clone()), None, "", named.entry.clone()))
     }
 
-    /// Queues `node` for `place`. Whatever was pending there is dropped, but its debt is inherited.
-    pub(super) fn put(
-        &self,
-        lane: &Lane,
-        queue: &mut Queue,
-        place: &Place,
-        node: &Arc<Node>,
-        base: Expect,
-        mut item: Item,
-    ) -> String {
-        let key = place.key(node.kind);
-        let inherited = queue.order.get(&key).filter(|old| !old.is_delete).and_then(|old| old.owed_since);
-        let is_scratch = self.is_scratch(lane, &key);
-        item.owed_since = item.owed_since.into_iter().chain(inherited).min().filter(|_| !is_scratch);
-        queue.set(&key, Some(node.clone()), base, item);
-        queue.edit(&key).into_iter().for_each(|change| change.is_scratch = is_scratch);
-        self.namespace.set_local(place, Some(node.clone()));
-        key
-    }
-
-    /// For a change that is complete as it stands.
-    pub(super) fn close_and_schedule(&self, queue: &mut Queue, key: &str) {
-        if queue.get(key).is_some_and(|change| !change.is_scratch) {
-            queue.close(key);
-            queue.schedule(key, SETTLE);
-        }
-    }
-
-    pub(super) fn delete(&self, lane: &Lane, queue: &mut Queue, place: &Place, kind: Kind, base: Expect) {
-        let (key, item) = (place.key(kind), self.item(lane, &place.path));
-        queue.set(
-            &key,
-            None,
-            base,
-            Item { is_delete: true, is_marker: item.is_marker && kind != Kind::Folder, ..item },
-        );
-        self.close_and_schedule(queue, &key);
-        self.namespace.set_local(place, None);
-    }
-
-    /// Notes a change in a folder. One that may have become empty gets a marker, if it then is.
-    pub(super) fn touch_folder(&self, lane: &Lane, queue: &mut Queue, folder: &Arc<Node>, may_be_empty: bool) {
+    /// Records a change in a folder. One that may have become empty gets a marker, if it then is.
+    pub fn touch_folder(&self, queue: &mut Queue, folder: &Arc<Node>, may_be_empty: bool, owner: &Owner) {
         let mut state = folder.state();
-        (state.modified, state.written_in) = (Timestamp::now(), true);
-        state.attributes.iter_mut().for_each(|attributes| attributes.mtime = None);
+        state.modified = Timestamp::now();
+        state.written_in = true;
+        let had_own_time = state.attributes.as_mut().and_then(|attributes| attributes.mtime.take()).is_some();
         drop(state);
-        let Some(place) = folder.place().filter(|place| may_be_empty && !place.path.is_empty()) else { return };
-        if queue.get(&place.key(Kind::Folder)).is_none() {
-            let key = self.put(lane, queue, &place, folder, Expect::Anything, Item::default());
-            self.close_and_schedule(queue, &key);
+        let Some(place) = folder.place() else { return };
+        let namespace = &self.queue.services.namespace;
+        namespace.record_written_in(&place);
+        let key = place.key(Kind::Folder);
+        if !place.path.is_empty() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
+            queue.make_folder(self.queue.draft(&key, Operation::MakeFolder, owner, folder), Expect::Anything);
+            namespace.set_local(&place, Some(folder.clone()));
         }
     }
 
-    /// Takes away a node's name for good. Handles that are open keep its bytes.
-    pub(super) fn orphan(&self, queue: &mut Queue, place: &Place, node: &Node) {
-        let key = place.key(node.kind);
-        if node.kind != Kind::Folder && queue.order.get(&key).is_some_and(|item| item.owed_since.is_some()) {
-            queue.order.raise_delete_fence();
-        }
-        let mut state = node.state();
-        state.unlinked = true;
-        if let Content::Clean(version) = &state.content {
-            state.content = Content::Elsewhere(Box::new((key, version.clone())));
+    /// Drops the cached copy of a file that has lost its name.
+    pub fn forget_cached(&self, node: &Node) {
+        let services = &self.queue.services;
+        if let Some(object) = node.object().filter(|_| node.kind != Kind::Folder) {
+            blocking(|| {
+                services.journal.staging.watch_for_full_disk();
+                services.cache.forget(CacheKey::of(&object));
+            });
         }
     }
 
-    /// Frees an orphan's space. Its record must have gone first, or a crash would find it missing.
-    pub(super) fn dispose(&self, node: &Node) {
-        match (node.staged(), node.object()) {
-            (Some(staged), _) => staged.detach(),
-            (None, Some(object)) => self.cache.forget(CacheKey::of(&object)),
-            (None, None) => {}
-        }
-    }
-
-    /// Makes a file (to be opened next), a folder, or a symlink to `target`.
-    pub async fn create(
-        &self,
-        parent: &Arc<Node>,
-        name: &str,
-        kind: Kind,
-        attributes: Option<Attributes>,
-        target: &[u8],
-    ) -> Result<Named> {
-        let _paths_are_stable = self.folder_renames.read().await;
-        let (lane, place) = (self.lane(parent)?, child_of(parent, name)?);
+    /// Makes a file (to be opened next), a folder, or a symlink.
+    pub async fn create(&self, new: NewNode<'_>, owner: &Owner) -> Result<Named> {
+        let NewNode { parent, name, kind, attributes, link_target } = new;
+        let services = &self.queue.services;
+        let namespace = &services.namespace;
+        services.backpressure.admit(&self.queue, owner, 1).await?;
+        let _paths_are_stable = self.files.paths.read().await;
+        let place = child_of(parent, name)?;
         check_key(&place, kind)?;
-        if self.namespace.peek(&place).is_some() {
+        if namespace.peek(&place).is_some() {
             return Err(WriteError::Exists);
         }
-        let entry = Entry { attributes, ..self.namespace.new_entry(kind) };
+        let entry = Entry { attributes: Some(attributes), ..namespace.new_entry(kind) };
         let node = Node::new(parent.source.clone(), Some(parent.clone()), name, entry);
         if kind == Kind::Folder {
             node.state().made_here = true;
-            self.namespace.note_new_folder(&place);
+            namespace.note_new_folder(&place);
         } else {
-            let staged = self.journal.new_staged();
-            self.with_room(|| self.journal.create(&staged))?.write_all(target).inspect_err(|_| staged.detach())?;
+            let (staged, mut file) = self.files.create()?;
+            file.write_all(link_target).inspect_err(|_| staged.detach())?;
             node.state().content = Content::Staged(staged);
         }
-        self.edit(&lane, |queue| {
-            let key = self.put(&lane, queue, &place, &node, Expect::Nothing, self.item(&lane, &place.path));
-            if kind == Kind::File {
-                queue.edit(&key).into_iter().for_each(|change| change.writing.is_open = true);
-            } else {
-                self.close_and_schedule(queue, &key);
-                queue.unsealed.insert(key);
+        self.queue.edit(|locked| {
+            let staged = node.staged();
+            let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
+            let change = self.queue.draft(&place.key(kind), operation, owner, &node);
+            let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp().ok());
+            locked.files.extend(staged.map(|staged| (staged.id, staged)));
+            match kind {
+                Kind::File => locked.queue.stage(change, Expect::Nothing, None),
+                Kind::Symlink => locked.queue.put_whole(change, Expect::Nothing, stamp),
+                Kind::Folder => locked.queue.make_folder(change, Expect::Nothing),
             }
-            self.touch_folder(&lane, queue, parent, false);
+            namespace.set_local(&place, Some(node.clone()));
+            self.touch_folder(&mut locked.queue, parent, false, owner);
         });
-        super::crash_point("created");
-        let expires = Timestamp::now().plus(self.namespace.settings.metadata_ttl);
+        crash_point("created");
+        let expires = Timestamp::now().plus(namespace.settings.metadata_ttl);
         Ok(Named { name: name.to_owned(), entry: node.entry(), local: Some(node), expires })
     }
 
-    pub(super) async fn check_empty(&self, folder: &Place) -> Result<()> {
-        let names = self.namespace.read_folder(folder.clone(), Timestamp::now()).next(64).await?;
-        if names.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
+    /// For a listing of a folder that this mount writes in, which may well be the start of an `rm -r`.
+    pub async fn give_peers_a_moment(&self, folder: &Place) {
+        let flushed = barrier::flush_folder(&self.queue, &folder.path, Duration::ZERO);
+        let _ = tokio::time::timeout(LISTING_WAITS_FOR_PEERS, flushed).await;
+    }
+
+    /// Other nodes may have put files in any folder. If the store or a peer cannot be asked, what is
+    /// known has to do: removing the folder then destroys nothing, and it comes back.
+    pub async fn check_empty(&self, folder: &Place) -> Result<()> {
+        let _ = barrier::flush_folder(&self.queue, &folder.path, STUCK_TIMEOUT).await;
+        let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), Freshness::AskIfPossible);
+        if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
+    }
+
+    /// For a call that may be a step of an `rm -r`. `None` unless its owner has just removed something.
+    pub fn continue_removal(&self, owner: impl FnOnce() -> Owner) -> Option<Removal<'_>> {
+        // Every listing and every slow lookup comes here, and telling whose it is takes a look at /proc.
+        let owner = self.queue.read(|table| is_anybody_removing(table, Instant::now())).then(owner)?;
+        let is_removing = self.queue.edit(|locked| {
+            let is_removing = locked.queue.is_removing(&owner);
+            if is_removing {
+                locked.queue.set_removing(&owner, true);
+            }
+            is_removing
+        });
+        is_removing.then(|| Removal { queue: &self.queue, owner })
     }
 
     /// Unlinks a file or link, or removes an empty folder.
-    pub async fn remove(&self, parent: &Arc<Node>, name: &str, is_folder: bool) -> Result<()> {
-        let lane = self.lane(parent)?;
-        if is_folder {
-            self.check_empty(&child_of(parent, name)?).await?;
-        }
-        let _paths_are_stable = self.folder_renames.read().await;
+    pub async fn remove(&self, parent: &Arc<Node>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
+        let services = &self.queue.services;
         let place = child_of(parent, name)?;
-        let (node, was_sealed) = self.edit(&lane, |queue| {
-            let node = self.node_of(&place, &self.namespace.peek(&place).ok_or(WriteError::NotFound)?);
-            check_kind(node.kind, is_folder)?;
-            let was_sealed =
-                queue.get(&place.key(node.kind)).is_some_and(|it| it.writing.was_fsynced || it.writing.is_sealed);
-            let base = base_of(&node);
-            self.orphan(queue, &place, &node);
-            self.delete(&lane, queue, &place, node.kind, base);
-            self.touch_folder(&lane, queue, parent, true);
-            Ok::<_, WriteError>((node, was_sealed))
-        })?;
-        if was_sealed {
-            // A power cut must not keep the record and lose the file.
-            let _ = self.save_durably(&lane);
+        let _earlier_removal = is_folder.then(|| self.continue_removal(|| owner.clone()));
+        if is_folder {
+            self.check_empty(&place).await?;
         }
-        self.dispose(&node);
-        super::crash_point("unlinked");
+        // Removing what is pending must always be possible, since it is one way to make room.
+        if services.namespace.local(&place).is_none() {
+            services.backpressure.admit(&self.queue, owner, 1).await?;
+        }
+        let _paths_are_stable = self.files.paths.read().await;
+        let place = child_of(parent, name)?;
+        let (node, role) = self.queue.edit(|locked| {
+            let node = self.node_of(&services.namespace.peek(&place).ok_or(WriteError::NotFound)?);
+            check_kind(node.kind, is_folder)?;
+            let key = place.key(node.kind);
+            let role = self.queue.role_of(&key);
+            locked.queue.delete(&key, owner, role, base_of(&node));
+            locked.queue.set_removing(owner, true);
+            pin_content(&node, &key);
+            node.state().unlinked = true;
+            services.namespace.set_local(&place, None);
+            if is_folder {
+                services.namespace.record_folder_removed(&place);
+            }
+            self.touch_folder(&mut locked.queue, parent, true, owner);
+            Result::Ok((node, role))
+        })?;
+        let removal = Removal { queue: &self.queue, owner: owner.clone() };
+        if role.is_marker() {
+            // A power cut must not keep the earlier unlinks of an `rm -r` and lose this one (W2). If the
+            // journal cannot be written the disk is full, and removing files must still work.
+            let _ = self.queue.save_durably();
+        }
+        self.forget_cached(&node);
+        drop(removal);
+        crash_point("unlinked");
         Ok(())
     }
 
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
-    pub async fn set_attributes(&self, node: &Arc<Node>, new: Attributes) -> Result<()> {
-        let _paths_are_stable = self.folder_renames.read().await;
-        let lane = self.lane(node)?;
-        self.edit(&lane, |queue| {
-            let (staged, place) = (node.staged(), node.place().ok_or(WriteError::ReadOnly)?);
+    pub async fn set_attributes(&self, node: &Arc<Node>, new: Attributes, owner: &Owner) -> Result<()> {
+        let services = &self.queue.services;
+        if node.staged().is_none() {
+            services.backpressure.admit(&self.queue, owner, 1).await?;
+        }
+        let _paths_are_stable = self.files.paths.read().await;
+        let place = node.place().ok_or(WriteError::ReadOnly)?;
+        let key = place.key(node.kind);
+        self.queue.edit(|locked| {
+            let staged = node.staged();
+            let mut stamp = None;
             if let (Some(staged), Some(mtime)) = (&staged, new.mtime) {
                 staged.open(false)?.set_modified(mtime.into())?;
+                stamp = Some(staged.stamp()?);
             }
             let mut state = node.state();
             let old = state.attributes.unwrap_or_default();
@@ -229,67 +274,63 @@ impl Writer {
                 gid: new.gid.or(old.gid),
                 mtime: new.mtime.or(old.mtime),
             };
-            (state.attributes, state.changed) = (Some(merged), Timestamp::now());
-            let stays_local = staged.is_none() && (merged == old || self.is_scratch(&lane, &place.path));
+            state.attributes = Some(merged);
+            state.changed = Timestamp::now();
+            let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == Role::Scratch);
             if state.unlinked || place.path.is_empty() || stays_local {
                 return Ok(());
             }
             drop(state);
-            let key = place.key(node.kind);
-            let is_being_copied = queue.order.get(&key).is_some_and(|item| item.copy_from.is_some());
-            match queue.edit(&key).filter(|_| staged.is_some() || node.kind == Kind::Folder) {
-                Some(change) => {
-                    change.generation += 1;
-                    if change.writing.is_open {
-                        return Ok(());
-                    }
-                    if let Some(staged) = staged.filter(|_| new.mtime.is_some()) {
-                        (change.writing.whole_at, change.writing.is_sealed) = (stamp_of(&staged).ok(), false);
-                        queue.unsealed.insert(key.clone());
-                    }
-                }
-                None if is_being_copied => {
-                    queue.edit(&key).into_iter().for_each(|change| change.generation += 1);
-                    return Ok(());
-                }
-                None => {
-                    let copy_from = (node.kind != Kind::Folder).then(|| key.clone());
-                    self.put(&lane, queue, &place, node, base_of(node), Item { copy_from, ..Item::default() });
-                }
+            let operation = if node.kind == Kind::Folder { Operation::MakeFolder } else { Operation::Copy };
+            let mut change = self.queue.draft(&key, operation, owner, node);
+            let base = base_of(node);
+            if let Expect::Version(version) = &base {
+                change.origin =
+                    Some(Origin { key: change.key.clone(), version: OriginVersion::Stored(version.clone()) });
             }
-            self.close_and_schedule(queue, &key);
+            locked.queue.set_attributes(change, base, stamp);
+            services.namespace.set_local(&place, Some(node.clone()));
             Ok(())
         })
     }
 
     pub fn keep_object(&self, node: &Node) -> Option<KeyInUse> {
-        let (lane, key) = (self.lane(node).ok()?, node.object()?.key);
-        *lane.queue.lock().in_use.entry(key.clone()).or_default() += 1;
-        Some(KeyInUse { lane, key })
+        let key = node.object()?.key;
+        self.queue.edit(|locked| locked.queue.hold_key(&key));
+        Some(KeyInUse { queue: self.queue.clone(), key })
     }
 
     /// Hands a staged file to a new inode, and leaves `node` as it was before it was staged. This is
     /// for when the kernel has tied the old inode to another backing file.
     pub async fn move_to_new_inode(&self, node: &Arc<Node>, before: Content) -> Result<()> {
-        let _paths_are_stable = self.folder_renames.read().await;
-        let (lane, place) = (self.lane(node)?, node.place().ok_or(WriteError::ReadOnly)?);
-        self.edit(&lane, |queue| {
-            let key = node.staged().and_then(|staged| queue.key_of(staged.id)).ok_or(WriteError::Busy)?;
-            let successor = Node::new(node.source.clone(), None, "", self.namespace.new_entry(node.kind));
+        let namespace = &self.queue.services.namespace;
+        let _paths_are_stable = self.files.paths.read().await;
+        let place = node.place().ok_or(WriteError::ReadOnly)?;
+        self.queue.edit(|locked| {
+            node.staged().and_then(|staged| locked.queue.current_of(staged.id)).ok_or(WriteError::Busy)?;
+            let successor = Node::new(node.source.clone(), None, "", namespace.new_entry(node.kind));
             *successor.state() = node.state().clone();
-            queue.edit(&key).into_iter().for_each(|change| change.node = Some(successor.clone()));
-            self.namespace.set_local(&place, Some(successor));
+            namespace.set_local(&place, Some(successor));
             let mut state = node.state();
-            (state.content, state.unlinked) = (before, true);
+            state.content = before;
+            state.unlinked = true;
             Ok(())
         })
     }
-}
 
-pub(super) fn check_kind(kind: Kind, wants_folder: bool) -> Result<()> {
-    match (kind == Kind::Folder, wants_folder) {
-        (true, false) => Err(WriteError::IsFolder),
-        (false, true) => Err(WriteError::NotFolder),
-        _ => Ok(()),
+    /// Makes the renames and unlinks in a folder as durable as `--fsync` says.
+    pub async fn fsync_folder(&self, folder: &Node) -> Result<()> {
+        let Some(place) = folder.place() else { return Ok(()) };
+        self.queue.save_durably()?;
+        if self.queue.services.settings.fsync == Durability::Local {
+            return Ok(());
+        }
+        let prefix = paths::as_folder(&place.path);
+        let entries = |table: &Table| {
+            let is_closed = |id: &ChangeId| table.file_of(&table[*id]).is_none_or(|file| !file.is_open);
+            table.inside(&prefix).filter(is_closed).collect()
+        };
+        Waiter::new(&self.queue, Urgency::Awaited).until_all_stored(entries).await?;
+        self.queue.save_durably()
     }
 }

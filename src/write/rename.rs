@@ -3,25 +3,36 @@
 
 use std::sync::Arc;
 
-use tokio::task::block_in_place;
+use futures_util::future::Either;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::names::{base_of, check_key, check_kind, child_of};
-use super::queue::Queue;
-use super::{Durability, Lane, Result, WriteError, Writer};
+use super::backpressure::has_room;
+use super::files::Files;
+use super::names::{Names, base_of, check_key, check_kind, child_of, pin_content};
+use super::queue::{ChangeId, Move, Owner, Queue, Role, Status};
+use super::sender::is_meant_by_delete;
+use super::shared_queue::SharedQueue;
+use super::waiter::STUCK_TIMEOUT;
+use super::{Durability, Result, WriteError, barrier};
 use crate::clock::Timestamp;
-use crate::namespace::{Content, Kind, Named, Node, Place};
-use crate::store::Expect;
+use crate::namespace::{Freshness, Kind, Named, Node, Place};
+use crate::paths;
+use crate::runtime::crash_point;
+use crate::store::{Expect, StoreError, Urgency, found};
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
 const MAX_RENAMED_ENTRIES: usize = 100_000;
+const PARALLEL_REQUESTS: usize = 32;
 
 pub struct Rename<'a> {
     pub from: (&'a Arc<Node>, &'a str),
     pub to: (&'a Arc<Node>, &'a str),
     pub may_replace: bool,
+    pub owner: &'a Owner,
 }
 
-struct Move {
+/// One name that moves.
+struct MovingName {
     from: Place,
     to: Place,
     named: Named,
@@ -30,189 +41,275 @@ struct Move {
 struct Renamed {
     nodes: Vec<Arc<Node>>,
     replaced: Option<Arc<Node>>,
-    /// An object's only copy, or acknowledged bytes, depend on the journal's record of this.
+    /// An object's only copy depends on the journal's record of this.
     must_be_durable: bool,
 }
 
-enum Outcome {
-    Done(Renamed),
-    /// An earlier rename's copy has to finish first. That keeps copies from ever forming a cycle.
-    After(String),
+/// One rename under way.
+pub struct Renamer<'a> {
+    pub queue: &'a SharedQueue,
+    pub files: &'a Files,
+    pub names: &'a Names,
+    pub rename: Rename<'a>,
 }
 
-impl Writer {
-    pub async fn rename(&self, rename: Rename<'_>) -> Result<()> {
-        if rename.from.0.source.as_ref().map(Arc::as_ptr) != rename.to.0.source.as_ref().map(Arc::as_ptr) {
-            return Err(WriteError::CrossesSources);
-        }
-        let lane = self.lane(rename.from.0)?;
-        let renamed = loop {
-            match self.try_rename(&lane, &rename).await? {
-                Outcome::Done(renamed) => break renamed,
-                Outcome::After(key) => self.wait_for_key(&lane, &key).await?,
-            }
-        };
-        super::crash_point("renamed");
-        let fsynced: Vec<_> = renamed.nodes.iter().filter(|node| self.fsynced.contains_key(&node.id)).collect();
-        let staged: Vec<_> = fsynced.iter().filter_map(|node| node.staged()).collect();
-        let mut durable = Ok(());
+impl Renamer<'_> {
+    pub async fn run(&self) -> Result<()> {
+        let renamed = self.rename_here().await?;
+        crash_point("renamed");
+        let durability = self.queue.services.settings.fsync;
+        let fsynced: Vec<_> = renamed.nodes.iter().filter(|node| self.files.was_fsynced(node)).collect();
+        let mut durable = fsynced.iter().try_for_each(|node| self.files.seal_for_fsync(node, durability));
         if renamed.must_be_durable || !fsynced.is_empty() {
-            durable =
-                block_in_place(|| self.journal.sync_files(staged.iter().map(|file| &**file))).map_err(WriteError::from);
-            durable = durable.and(self.save_durably(&lane));
+            durable = durable.and(self.queue.save_durably());
         }
-        renamed.replaced.iter().for_each(|node| self.dispose(node));
+        if let Some(replaced) = &renamed.replaced {
+            self.names.forget_cached(replaced);
+        }
         durable?;
-        if self.settings.fsync == Durability::Store && !fsynced.is_empty() {
-            // All at once, since the waits below come one by one.
-            let keys = renamed.nodes.iter().filter_map(|node| Some(node.place()?.key(node.kind)));
-            self.edit(&lane, |queue| keys.for_each(|key| queue.hurry(&key)));
+        if durability == Durability::Local || fsynced.is_empty() {
+            return Ok(());
         }
+        // All at once, since the waits below come one by one.
+        self.queue.edit(|locked| {
+            for key in renamed.nodes.iter().filter_map(|node| Some(node.place()?.key(node.kind))) {
+                if let Some(id) = locked.queue.table().current(&key).filter(|_| !key.ends_with('/')) {
+                    locked.queue.hurry(id, Urgency::First);
+                }
+            }
+        });
         for node in fsynced {
-            self.make_durable(node, self.settings.fsync).await?;
+            self.files.wait_until_stored(node).await?;
         }
         Ok(())
     }
 
-    async fn try_rename(&self, lane: &Lane, rename: &Rename<'_>) -> Result<Outcome> {
-        let places =
-            || Ok::<_, WriteError>((child_of(rename.from.0, rename.from.1)?, child_of(rename.to.0, rename.to.1)?));
-        let (from, to) = places()?;
-        let is_folder = self.namespace.peek(&from).ok_or(WriteError::NotFound)?.entry.kind == Kind::Folder;
-        if let Some(target) = self.namespace.peek(&to) {
-            if !rename.may_replace {
+    fn places(&self) -> Result<(Place, Place)> {
+        let Rename { from, to, .. } = self.rename;
+        Ok((child_of(from.0, from.1)?, child_of(to.0, to.1)?))
+    }
+
+    async fn rename_here(&self) -> Result<Renamed> {
+        let services = &self.queue.services;
+        let namespace = &services.namespace;
+        let (from, to) = self.places()?;
+        let is_folder = namespace.peek(&from).ok_or(WriteError::NotFound)?.entry.kind == Kind::Folder;
+        if let Some(target) = namespace.peek(&to) {
+            if !self.rename.may_replace {
                 return Err(WriteError::Exists);
             }
             check_kind(target.entry.kind, is_folder)?;
-            if is_folder { self.check_empty(&to).await? } else { self.namespace.confirm(&to).await }
+            if is_folder { self.names.check_empty(&to).await? } else { namespace.confirm(&to).await }
         }
-        let _paths_are_stable = match is_folder {
-            true => (Some(self.folder_renames.write().await), None),
-            false => (None, Some(self.folder_renames.read().await)),
+        if is_folder {
+            self.gather(&from).await?;
+        }
+        let mut listed = self.hold_paths_and_list(is_folder).await?;
+        let changes = 2 * listed.0.len();
+        if !has_room(self.queue, self.rename.owner, changes) {
+            // Other calls must go on meanwhile, not least the unlinks that make room.
+            drop(listed);
+            services.backpressure.admit(self.queue, self.rename.owner, changes).await?;
+            listed = self.hold_paths_and_list(is_folder).await?;
+        }
+        let (entries, _paths_are_stable) = listed;
+        let (renamed, released) = self.queue.edit_and_keep_files(|locked| self.apply(&mut locked.queue, entries));
+        // Acknowledged bytes are about to go, so what replaces them must be on the disk first.
+        let root =
+            renamed.as_ref().ok().and_then(|renamed| renamed.nodes.first().filter(|_| renamed.replaced.is_some()));
+        if let Some(root) = root.filter(|root| self.files.was_fsynced(root)) {
+            // A failure is met again, and reported, in `run`.
+            let _ = self.files.seal_for_fsync(root, services.settings.fsync);
+        }
+        self.queue.release(released, None);
+        renamed
+    }
+
+    /// What is to move. No folder moves while the guard lives, and if this is one, nothing else changes.
+    async fn hold_paths_and_list(&self, is_folder: bool) -> Result<(Vec<MovingName>, impl Send)> {
+        let guard = match is_folder {
+            true => Either::Left(self.files.paths.write().await),
+            false => Either::Right(self.files.paths.read().await),
         };
-        let (from, to) = places()?;
-        let moves = self.plan(from, to).await?;
-        self.edit(lane, |queue| self.apply(lane, queue, rename, moves))
+        let (from, to) = self.places()?;
+        Ok((self.list(from, to).await?, guard))
+    }
+
+    /// With `--fsync local` no other node can count on the store, and writing must go on without it.
+    fn freshness(&self) -> Freshness {
+        match self.queue.services.settings.fsync {
+            Durability::Store => Freshness::Ask,
+            Durability::Local => Freshness::AskIfPossible,
+        }
+    }
+
+    /// Brings into view all that other nodes have written in a folder, or the rename would leave it behind.
+    async fn gather(&self, folder: &Place) -> Result<()> {
+        let held = |reason| WriteError::NotPublished { path: folder.in_mount(), status: Status::Held, reason };
+        barrier::flush_folder(self.queue, &folder.path, STUCK_TIMEOUT).await.map_err(held)?;
+        let store = &self.queue.source.store;
+        if self.freshness() == Freshness::AskIfPossible && store.is_failing_now() {
+            return Ok(());
+        }
+        // A pending delete hides its name, which somebody else may have written again since.
+        let mut deletes: Vec<(ChangeId, String)> = self.queue.read(|table| {
+            let deletes = table.below(&paths::as_folder(&folder.path)).filter(|id| table[*id].is_delete());
+            deletes.filter(|id| table.is_current(*id)).map(|id| (id, table[id].key.to_string())).collect()
+        });
+        let folders: Vec<_> = deletes.extract_if(.., |(_, key)| key.ends_with('/')).collect();
+        let files = stream::iter(deletes).map(|(id, key)| self.spare_if_rewritten(id, key));
+        files.buffer_unordered(PARALLEL_REQUESTS).try_collect::<()>().await?;
+        // Inner folders first.
+        for (id, key) in folders.into_iter().rev() {
+            self.spare_if_refilled(id, &key).await?;
+        }
+        Ok(())
+    }
+
+    async fn spare_if_rewritten(&self, id: ChangeId, key: String) -> std::result::Result<(), StoreError> {
+        let Some(head) = found(self.queue.source.store.head(&key).await)? else { return Ok(()) };
+        self.queue.edit(|locked| {
+            let table = locked.queue.table();
+            if let (Some(delete), Some(state)) = (table.get(id), table.key(&key))
+                && !is_meant_by_delete(self.queue, &key, &state.base, delete.closed_at, &head)
+            {
+                locked.queue.spare(id);
+            }
+        });
+        Ok(())
+    }
+
+    async fn spare_if_refilled(&self, id: ChangeId, folder: &str) -> std::result::Result<(), StoreError> {
+        let doomed = |key: &str| self.queue.read(|table| table.current(key).is_some_and(|id| table[id].is_delete()));
+        let mut token = None;
+        loop {
+            let page = self.queue.source.store.list(folder, token.as_ref(), None).await?;
+            for item in page.items.iter().filter(|item| item.key != folder && !doomed(&item.key)) {
+                // Its delete may have ended since the listing.
+                if !self
+                    .queue
+                    .source
+                    .store
+                    .probe(item.key.trim_end_matches('/'))
+                    .await?
+                    .iter()
+                    .any(|it| it.key == item.key)
+                {
+                    continue;
+                }
+                self.queue.edit(|locked| locked.queue.spare(id));
+                return Ok(());
+            }
+            token = page.next;
+            if token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn read_folder(&self, folder: Place, limit: usize) -> Result<Vec<(Place, Named)>> {
+        let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), self.freshness());
+        let mut names = Vec::new();
+        while names.len() <= limit {
+            let batch = reader.next(1000).await?;
+            if batch.is_empty() {
+                break;
+            }
+            names.extend(batch.into_iter().map(|named| (folder.child(&named.name), named)));
+        }
+        Ok(names)
     }
 
     /// The renamed name itself comes first.
-    async fn plan(&self, from: Place, to: Place) -> Result<Vec<Move>> {
-        let named = self.namespace.peek(&from).ok_or(WriteError::NotFound)?;
+    async fn list(&self, from: Place, to: Place) -> Result<Vec<MovingName>> {
+        let services = &self.queue.services;
+        let limit = MAX_RENAMED_ENTRIES.min(services.settings.max_changes);
+        let named = services.namespace.peek(&from).ok_or(WriteError::NotFound)?;
         check_key(&to, named.entry.kind)?;
-        let mut walk = (named.entry.kind == Kind::Folder).then(|| self.namespace.walk(from.clone(), Timestamp::now()));
-        let mut moves = vec![Move { from: from.clone(), to: to.clone(), named }];
-        while let Some(walk) = &mut walk
-            && let Some((place, named)) = walk.next().await
-        {
-            let (named, to) = (named?, to.child(&place.path[from.path.len() + 1..]));
-            if !to.source.store.key_fits(&to.key(named.entry.kind)) {
-                return Err(WriteError::NameTooLong);
+        let mut folders: Vec<Place> = (named.entry.kind == Kind::Folder).then(|| from.clone()).into_iter().collect();
+        let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), named }];
+        while !folders.is_empty() {
+            let listings = stream::iter(std::mem::take(&mut folders)).map(|folder| self.read_folder(folder, limit));
+            let mut listings = listings.buffered(PARALLEL_REQUESTS);
+            while let Some(names) = listings.try_next().await? {
+                for (place, named) in names {
+                    let to = to.child(&place.path[from.path.len() + 1..]);
+                    if !to.source.store.key_fits(&to.key(named.entry.kind)) {
+                        return Err(WriteError::NameTooLong);
+                    }
+                    if entries.len() == limit {
+                        return Err(WriteError::NeedsCopy);
+                    }
+                    folders.extend((named.entry.kind == Kind::Folder).then(|| place.clone()));
+                    entries.push(MovingName { from: place, to, named });
+                }
             }
-            if moves.len() == MAX_RENAMED_ENTRIES {
-                return Err(WriteError::CrossesSources);
-            }
-            moves.push(Move { from: place, to, named });
         }
-        Ok(moves)
+        Ok(entries)
     }
 
-    fn apply(&self, lane: &Lane, queue: &mut Queue, rename: &Rename<'_>, moves: Vec<Move>) -> Result<Outcome> {
-        // An upload may have finished since the plan was made.
+    fn apply(&self, queue: &mut Queue, entries: Vec<MovingName>) -> Result<Renamed> {
+        let namespace = &self.queue.services.namespace;
+        let owner = self.rename.owner;
+        // An upload may have finished since the listing.
         let current =
-            |it: &Move| self.node_of(&it.from, &self.namespace.peek(&it.from).unwrap_or_else(|| it.named.clone()));
-        let mut moves: Vec<(Arc<Node>, Move)> = moves.into_iter().map(|it| (current(&it), it)).collect();
-        for (node, Move { from, to, .. }) in &moves {
-            let (old_key, new_key) = (from.key(node.kind), to.key(node.kind));
-            if queue.order.get(&old_key).is_some_and(|item| item.copy_from.is_some()) {
-                return Ok(Outcome::After(old_key));
+            |it: &MovingName| self.names.node_of(&namespace.peek(&it.from).unwrap_or_else(|| it.named.clone()));
+        let nodes: Vec<Arc<Node>> = entries.iter().map(current).collect();
+        let mut moves = Vec::new();
+        let mut must_be_durable = false;
+        for (node, entry) in nodes.iter().zip(&entries) {
+            let (from, to) = (entry.from.key(node.kind), entry.to.key(node.kind));
+            let new_role = self.queue.role_of(&to);
+            let is_stored = node.kind != Kind::Folder && node.staged().is_none();
+            if is_stored && new_role == Role::Scratch {
+                return Err(WriteError::NeedsCopy);
             }
-            if node.kind != Kind::Folder && node.staged().is_none() {
-                if let Some(copy) = queue.order.copy_of(&new_key) {
-                    return Ok(Outcome::After(copy.to_owned()));
-                }
-                if self.is_scratch(lane, &new_key) {
-                    return Err(WriteError::CrossesSources);
-                }
-            }
+            must_be_durable |= node.staged().is_none();
+            let (old_role, old_base) = (self.queue.role_of(&from), base_of(node));
+            let attributes = node.state().attributes;
+            moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base: Expect::Nothing });
         }
-        let (root, target) = (moves[0].0.clone(), moves[0].1.to.clone());
-        let replaced = self.namespace.peek(&target).map(|named| self.node_of(&target, &named));
-        let (mut base, mut must_be_durable) = (Expect::Nothing, false);
+        let (root, target) = (&nodes[0], &entries[0].to);
+        let replaced = namespace.peek(target).map(|named| self.names.node_of(&named));
         if let Some(replaced) = &replaced {
             check_kind(replaced.kind, root.kind == Kind::Folder)?;
-            must_be_durable = queue.get(&target.key(replaced.kind)).is_some_and(|change| change.writing.was_fsynced);
-            if must_be_durable {
-                // The acknowledged bytes are about to go, so what replaces them must be as safe.
-                self.fsynced.insert(root.id, ());
+            let key = target.key(replaced.kind);
+            let state = replaced.staged().and_then(|staged| queue.table().file(staged.id));
+            if state.is_some_and(|state| state.was_fsynced) {
+                self.files.record_fsync(root);
             }
-            must_be_durable |= queue.get(&target.key(replaced.kind)).is_some_and(|change| change.writing.is_sealed);
-            let replaced_base = base_of(replaced);
-            self.orphan(queue, &target, replaced);
             if replaced.kind == root.kind {
-                base = replaced_base;
+                moves[0].new_base = base_of(replaced);
             } else {
-                self.delete(lane, queue, &target, replaced.kind, replaced_base);
+                queue.delete(&key, owner, self.queue.role_of(&key), base_of(replaced));
             }
+            pin_content(replaced, &key);
+            replaced.state().unlinked = true;
         }
         if root.kind == Kind::Folder {
-            self.namespace.note_new_folder(&target);
+            namespace.note_new_folder(target);
         }
-        // Markers go last, so that they wait for the rest.
-        moves.sort_by_key(|(_, it)| self.item(lane, &it.to.path).is_marker);
-        let old_bases: Vec<Expect> = moves.iter().map(|(node, _)| base_of(node)).collect();
-        for (node, it) in &moves {
-            must_be_durable |= node.staged().is_none();
-            self.put_moved(
-                lane,
-                queue,
-                node,
-                it,
-                if Arc::ptr_eq(node, &root) { base.clone() } else { Expect::Nothing },
-            );
-        }
-        for ((node, it), old_base) in moves.iter().zip(old_bases) {
-            self.delete(lane, queue, &it.from, node.kind, old_base);
-        }
-        let mut state = root.state();
-        (state.parent, state.name, state.changed) = (Some(rename.to.0.clone()), rename.to.1.into(), Timestamp::now());
-        drop(state);
-        self.touch_folder(lane, queue, rename.from.0, !Arc::ptr_eq(rename.from.0, rename.to.0));
-        self.touch_folder(lane, queue, rename.to.0, false);
-        Ok(Outcome::Done(Renamed {
-            nodes: moves.into_iter().map(|(node, _)| node).collect(),
-            replaced,
-            must_be_durable,
-        }))
-    }
-
-    fn put_moved(&self, lane: &Lane, queue: &mut Queue, node: &Arc<Node>, Move { from, to, .. }: &Move, base: Expect) {
-        let old_key = from.key(node.kind);
-        let mut item = self.item(lane, &to.path);
-        item.owed_since = queue.order.get(&old_key).and_then(|old| old.owed_since);
-        let mut state = node.state();
-        if let (Content::Clean(version), Kind::File | Kind::Symlink) = (&state.content, node.kind) {
-            state.content = Content::Elsewhere(Box::new((old_key.clone(), version.clone())));
-            (item.copy_from, item.owed_since) = (Some(old_key.clone()), None);
-        }
-        drop(state);
-        let old = queue.get(&old_key).filter(|_| node.staged().is_some());
-        let carried = old.map(|old| (old.writing, old.flushed, old.trouble.clone(), old.base != Expect::Nothing));
-        let inherits_debt =
-            queue.order.get(&to.key(node.kind)).is_some_and(|it| !it.is_delete && it.owed_since.is_some());
-        let key = self.put(lane, queue, to, node, base, item);
-        if let Some((writing, flushed, trouble, had_object)) = carried
-            && let Some(change) = queue.edit(&key)
-        {
-            // A conflict was about the old key; a torn file is torn under any name.
-            change.trouble = trouble.filter(|trouble| trouble.standing == super::Standing::Interrupted);
-            // Only a debt that a mere flush made may lapse.
-            (change.writing, change.flushed) = (writing, flushed.filter(|_| !had_object && !inherits_debt));
-            queue.unsealed.insert(key.clone());
-            // An open file owes nothing yet, unless its old object is about to be deleted.
-            if writing.is_open && !had_object {
-                return queue.schedule(&key, if writing.is_log { self.settings.log_interval } else { super::SETTLE });
+        for ((node, entry), it) in nodes.iter().zip(&entries).zip(&moves) {
+            // The content changes before the name, since readers look at the name first.
+            pin_content(node, &it.from);
+            namespace.set_local(&entry.to, Some(node.clone()));
+            if node.kind == Kind::Folder {
+                namespace.record_folder_removed(&entry.from);
+                namespace.record_written_in(&entry.to);
             }
         }
-        self.close_and_schedule(queue, &key);
+        for entry in &entries {
+            namespace.set_local(&entry.from, None);
+        }
+        queue.rename(moves, owner);
+        let Rename { from: (old_parent, _), to: (new_parent, new_name), .. } = self.rename;
+        let mut state = root.state();
+        state.parent = Some(new_parent.clone());
+        state.name = new_name.into();
+        state.changed = Timestamp::now();
+        drop(state);
+        self.names.touch_folder(queue, old_parent, !Arc::ptr_eq(old_parent, new_parent), owner);
+        self.names.touch_folder(queue, new_parent, false, owner);
+        Ok(Renamed { nodes, replaced, must_be_durable })
     }
 }

@@ -114,6 +114,7 @@ fn a_rename_on_azure_deletes_the_source_only_once_the_copy_has_ended() {
         std::future::ready(
             http::Response::builder()
                 .header("etag", "1")
+                .header("last-modified", "Tue, 14 Nov 2023 22:13:20 GMT")
                 .header("x-ms-copy-status", copy_status)
                 .body(body.into())
                 .unwrap(),
@@ -125,7 +126,7 @@ fn a_rename_on_azure_deletes_the_source_only_once_the_copy_has_ended() {
     calls.lock().retain(|call| !call.starts_with("GET"));
     assert_eq!(
         calls.lock()[1..],
-        ["PUT /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/to", "DELETE /data/from"]
+        ["PUT /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/from", "DELETE /data/from"]
     );
 }
 

@@ -1,6 +1,8 @@
 //! What earlier releases stored, which every later one must open. Never change a fixture: when a
 //! format changes, add another folder to `tests/fixtures`.
 
+mod pending;
+
 use crate::support::*;
 
 const FLAGS: &str = "--store-identity fixture --cache-size 10MiB";
@@ -17,7 +19,8 @@ fn store() -> S3 {
 fn every_fixture_opens_whole() {
     let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
     assert!(!names(fixtures).is_empty());
-    for name in names(fixtures) {
+    // Those of pending work have another bucket, and their own test.
+    for name in names(fixtures).into_iter().filter(|name| !name.ends_with("-pending")) {
         let s3 = store();
         let mut mount = Mount::of(&s3).flags(FLAGS);
         mount.shell(&format!("tar -xzf {fixtures}/{name}/cache.tar.gz --no-same-owner")).succeeds();

@@ -1,6 +1,8 @@
 //! tierfs as a user meets it: the real binary, a kernel mount, and an S3 server over HTTP.
 //! `scripts/test` can put MinIO, Azurite or a mock of Google's in its place, wherever a test allows.
 
+#![expect(clippy::disallowed_methods, reason = "these tests run on the real clock")]
+
 /// Runs each function with passthrough on and off.
 macro_rules! on_both_paths {
     ($($test:ident),* $(,)?) => {$(
@@ -19,6 +21,7 @@ macro_rules! on_both_paths {
 }
 
 mod backends;
+mod checkpoints;
 mod clouds;
 mod crashes;
 mod credentials;
@@ -35,6 +38,7 @@ mod operating;
 mod reading;
 mod soak;
 mod support;
+mod uplink;
 mod uploading;
 mod warming;
 mod writing;

@@ -24,7 +24,7 @@ fn success_means_that_all_of_it_reads_with_the_store_refusing() {
         (&42.into(), &43.into(), &true.into(), 0)
     );
     assert!(mount.run("warm mnt/set").succeeds().out.contains("42 files"));
-    assert_eq!(s3.take_fetched_bytes(), dataset.total_bytes() + large.len());
+    assert_eq!(s3.take_fetched_bytes_less_retries([&mount]), dataset.total_bytes() + large.len());
     s3.fail(|_| Some(Fault::Error(403, "AccessDenied")));
     eventually("the names have expired", || mount.run("warm mnt/set --check").code == 0 && s3.count(Verb::List) > 0);
     dataset.epoch(&mount, 1);
@@ -330,5 +330,6 @@ fn follow_keeps_ahead_of_a_reader_through_a_small_cache() {
         indexes.iter().for_each(|&index| dataset.read(&mount, index));
     }
     mount.run("jobs mnt wait 1").succeeds();
-    assert_eq!((mount.counter("store_waits"), s3.take_fetched_bytes()), (0, dataset.total_bytes()));
+    assert_eq!(mount.counter("store_waits"), 0);
+    assert_eq!(s3.take_fetched_bytes_less_retries([&mount]), dataset.total_bytes());
 }

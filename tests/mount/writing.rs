@@ -386,3 +386,11 @@ fn scratch_files_never_upload_until_they_are_renamed() {
     mount.sync();
     assert_eq!(s3.keys(), ["work/kept", "work/old", "work/there"]);
 }
+
+#[test]
+fn a_file_that_is_closed_by_exec_is_uploaded() {
+    let s3 = S3::new();
+    let mount = Mount::new(&s3, "");
+    mount.shell(r#"perl -e 'open(my $file, ">", "mnt/file"); syswrite($file, "whole"); exec "true"'"#).succeeds();
+    eventually("it is there", || s3.get("file").is_some_and(|object| object == b"whole"));
+}

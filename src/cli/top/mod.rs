@@ -5,7 +5,7 @@ mod screen;
 use std::collections::VecDeque;
 use std::io::IsTerminal;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use serde::Serialize;
@@ -14,6 +14,7 @@ use super::Outcome;
 use super::interrupt;
 use super::output::Output;
 use super::target::Target;
+use crate::clock::Instant;
 use crate::control::protocol::{Request, Status};
 use crate::vfs::{Extent, FileSeen, Recording};
 

@@ -19,7 +19,7 @@ fn uneven_disks_take_all_of_it_or_the_warm_up_is_refused() {
     assert_eq!(s3.take_fetched_bytes(), 0);
     let report = nodes[0].run("warm mnt/fits --group --json").succeeds().json();
     assert_eq!((&report["done_files"], &report["done_bytes"]), (&900.into(), &fits.total_bytes().into()));
-    assert_eq!(s3.take_fetched_bytes(), fits.total_bytes());
+    assert_eq!(s3.take_fetched_bytes_less_retries(&nodes), fits.total_bytes());
     assert!(used_bytes(&nodes[0]) < used_bytes(&nodes[1]) && used_bytes(&nodes[1]) < used_bytes(&nodes[2]));
     assert_eq!(nodes[0].counter("peer_received_bytes"), 0);
     nodes[1].run("warm mnt/fits --group --check").succeeds();

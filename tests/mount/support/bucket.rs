@@ -232,7 +232,12 @@ impl s3s::S3 for Bucket {
     }
 
     async fn delete_object(&self, request: S3Request<DeleteObjectInput>) -> Answer<DeleteObjectOutput> {
-        self.0.lock().objects.remove(&request.input.key);
+        let input = request.input;
+        let objects = &mut self.0.lock().objects;
+        if input.if_match.is_some() {
+            objects.get(&input.key).ok_or_else(|| s3_error!(NoSuchKey))?.check(&input.if_match)?;
+        }
+        objects.remove(&input.key);
         Ok(S3Response::new(Default::default()))
     }
 

@@ -1,20 +1,24 @@
 //! What the tests stand on.
 
 mod bucket;
+mod checkpoint;
 mod disks;
 mod google;
 mod group;
 mod mount;
 mod network;
+mod observer;
 mod server;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub use checkpoint::{Layout, SHARDED, TRAINER};
 pub use disks::SmallDisk;
 pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use mount::{DataPath, Mount, Ran};
 pub use network::Network;
+pub use observer::{Objects, Observer, assert_objects, objects};
 pub use server::{ACCESS_KEY, Fault, RUNTIME, S3, SECRET_KEY, Seen, Verb, serve};
 
 pub const KIB: usize = 1 << 10;

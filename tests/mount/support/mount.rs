@@ -278,6 +278,12 @@ impl Mount {
         self.run(&format!("status {} --json --scan-time 0s", self.target())).succeeds().json()
     }
 
+    /// What `tierfs uploads` says of a path: null if the store does not lack it.
+    pub fn upload(&self, path: &str) -> Value {
+        let report = self.run("uploads mnt --json").succeeds().json();
+        report["uploads"].as_array().unwrap().iter().find(|it| it["path"] == path).cloned().unwrap_or_default()
+    }
+
     pub fn counter(&self, name: &str) -> usize {
         self.glance()["counters"][name].as_u64().unwrap() as usize
     }

@@ -1,12 +1,13 @@
 //! A store on loopback that records every request and injects faults.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use http::{HeaderMap, Method, Request, Response};
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use object_store::aws::{AmazonS3Builder, AwsAuthorizer, AwsCredential};
@@ -21,6 +22,7 @@ use tokio::runtime::Runtime;
 
 use super::bucket::{self, Bucket, Contents, Stored};
 use super::google;
+use super::mount::Mount;
 
 pub const ACCESS_KEY: &str = "test-access";
 pub const SECRET_KEY: &str = "test-secret-key";
@@ -58,6 +60,10 @@ pub struct Seen {
 impl Seen {
     pub fn writes(&self) -> bool {
         !matches!(self.verb, Verb::List | Verb::Head | Verb::Get)
+    }
+
+    fn target(&self) -> (&str, Option<&HeaderValue>) {
+        (&self.key, self.headers.get("range"))
     }
 }
 
@@ -217,8 +223,9 @@ impl State {
         }
         let (head, body) =
             self.forward(request, !matches!(fault, Some(Fault::IgnoreRange | Fault::IgnoreIfMatch))).await.into_parts();
-        if let Some(logged) =
-            self.seen.lock().iter_mut().rev().find(|it| it.verb == Verb::Get && it.bytes == 0 && seen.verb == Verb::Get)
+        let is_this_get = |it: &&mut Seen| it.verb == Verb::Get && it.bytes == 0 && it.target() == seen.target();
+        if seen.verb == Verb::Get
+            && let Some(logged) = self.seen.lock().iter_mut().rev().find(is_this_get)
         {
             logged.bytes = body.len();
         }
@@ -396,5 +403,23 @@ impl S3 {
 
     pub fn take_fetched_bytes(&self) -> usize {
         self.take().iter().map(|seen| seen.bytes).sum()
+    }
+
+    /// Like `take_fetched_bytes`, for tests that keep many GETs in flight. On a busy machine some of them wait
+    /// long enough to be sent again, so one repeated GET is left out for each retry that `mounts` counted.
+    pub fn take_fetched_bytes_less_retries<'a>(&self, mounts: impl IntoIterator<Item = &'a Mount>) -> usize {
+        let mut retries: usize = mounts.into_iter().map(|mount| mount.counter("retries")).sum();
+        let requests = self.take();
+        let mut targets = HashSet::new();
+        let mut total = 0;
+        for get in requests.iter().filter(|seen| seen.bytes > 0) {
+            let is_repeat = !targets.insert(get.target());
+            if is_repeat && retries > 0 {
+                retries -= 1;
+            } else {
+                total += get.bytes;
+            }
+        }
+        total
     }
 }

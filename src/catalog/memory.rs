@@ -1,0 +1,79 @@
+//! A catalog's rows in memory, for the simulation. It knows which writes a power cut may undo.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use super::Batch;
+
+type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// What a batch found at each key that it changed, in order.
+type Undo = Vec<(Vec<u8>, Option<Vec<u8>>)>;
+
+#[derive(Clone, Default)]
+struct State {
+    rows: Rows,
+    /// One for each batch since the last sync.
+    unsynced: Vec<Undo>,
+}
+
+#[derive(Default)]
+pub struct MemoryDb(Mutex<State>);
+
+struct Applier<'a> {
+    rows: &'a mut Rows,
+    undo: Undo,
+}
+
+impl rocksdb::WriteBatchIterator for Applier<'_> {
+    fn put(&mut self, key: &[u8], value: &[u8]) {
+        self.undo.push((key.to_vec(), self.rows.insert(key.to_vec(), value.to_vec())));
+    }
+
+    fn delete(&mut self, key: &[u8]) {
+        self.undo.push((key.to_vec(), self.rows.remove(key)));
+    }
+}
+
+impl MemoryDb {
+    pub(super) fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
+        self.0.lock().rows.get(key).cloned()
+    }
+
+    pub(super) fn scan(&self, prefix: &[u8], from: Vec<u8>) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let state = self.0.lock();
+        let rows = state.rows.range(from..).take_while(|(key, _)| key.starts_with(prefix));
+        rows.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    pub(super) fn write(&self, batch: &Batch) {
+        let mut state = self.0.lock();
+        let mut applier = Applier { rows: &mut state.rows, undo: Vec::new() };
+        batch.0.iterate(&mut applier);
+        let undo = applier.undo;
+        state.unsynced.push(undo);
+    }
+
+    pub(super) fn sync(&self) {
+        self.0.lock().unsynced.clear();
+    }
+
+    /// What the next process finds. Later writes to `self` do not reach it.
+    pub fn after_crash(&self) -> Self {
+        Self(Mutex::new(self.0.lock().clone()))
+    }
+
+    /// The same, less some of the latest batches that were not synced.
+    pub fn after_power_cut(&self, random: &mut fastrand::Rng) -> Self {
+        let State { mut rows, mut unsynced } = self.0.lock().clone();
+        let lost = unsynced.split_off(random.usize(..=unsynced.len()));
+        for (key, value) in lost.into_iter().flatten().rev() {
+            match value {
+                Some(value) => rows.insert(key, value),
+                None => rows.remove(&key),
+            };
+        }
+        Self(Mutex::new(State { rows, unsynced: Vec::new() }))
+    }
+}

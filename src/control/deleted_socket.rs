@@ -1,0 +1,48 @@
+//! Reaches a daemon whose control socket has been deleted, usually along with its cache folder.
+//!
+//! Only that daemon knows which writes were lost, so `sync` and `unmount` must still be able to ask it.
+//! It does not make a new socket, since that would race with the `rm -r` that is deleting the folder.
+//! It keeps a descriptor of the socket's inode instead, and a command connects through `/proc/PID/fd`.
+//! The kernel shows that folder only to the daemon's own user and to root.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+/// The daemon's side. `connect` works for as long as the returned descriptor is open.
+pub fn keep_reachable(socket: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(socket, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// `None` unless exactly one process has a socket that was at this path, and it answers.
+pub fn connect(socket: &Path) -> Option<UnixStream> {
+    // This is how /proc shows a descriptor of an unlinked file.
+    let mut link_target = socket.as_os_str().to_owned();
+    link_target.push(" (deleted)");
+    let descriptors: Vec<PathBuf> = processes_that_share_our_paths()
+        .flat_map(|process| entries(&process.join("fd")))
+        .filter(|descriptor| fs::read_link(descriptor).is_ok_and(|target| target.as_os_str() == link_target))
+        .collect();
+    match &descriptors[..] {
+        [only] => UnixStream::connect(only).ok(),
+        _ => None,
+    }
+}
+
+/// In another mount namespace, such as a container's, the same path is somebody else's folder.
+fn processes_that_share_our_paths() -> impl Iterator<Item = PathBuf> {
+    let ours = fs::read_link("/proc/self/ns/mnt").ok();
+    entries(Path::new("/proc")).into_iter().filter(move |process| {
+        let theirs = fs::read_link(process.join("ns/mnt"));
+        theirs.is_ok_and(|theirs| Some(theirs) == ours)
+    })
+}
+
+/// Empty for a process that has ended, or that belongs to another user.
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}

@@ -1,0 +1,88 @@
+//! Tasks, blocking work and the disk's sync points.
+//!
+//! Code that goes through this module and `clock` can run in the simulation, which puts a seeded
+//! scheduler and a disk that loses power in their place.
+
+#[cfg(test)]
+pub mod simulated;
+
+use std::fs::{self, File};
+use std::io;
+use std::panic::AssertUnwindSafe;
+use std::path::Path;
+
+use futures_util::FutureExt;
+use futures_util::future::RemoteHandle;
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("an internal error; see the log")]
+pub struct Panicked;
+
+/// The result of a task. Dropping it cancels the task.
+pub type Task<T> = RemoteHandle<Result<T, Panicked>>;
+
+/// Starts a task that nobody waits for.
+pub fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+    #[cfg(test)]
+    if simulated::is_running() {
+        return simulated::spawn(task);
+    }
+    tokio::spawn(task);
+}
+
+/// Starts a task that ends when its handle is dropped.
+pub fn spawn_owned<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> Task<T> {
+    let caught = AssertUnwindSafe(work).catch_unwind().map(|outcome| outcome.map_err(|_| Panicked));
+    let (task, handle) = caught.remote_handle();
+    spawn(task);
+    handle
+}
+
+/// Starts blocking work that nobody waits for.
+pub fn spawn_thread(work: impl FnOnce() + Send + 'static) {
+    #[cfg(test)]
+    if simulated::is_running() {
+        return work();
+    }
+    std::thread::spawn(work);
+}
+
+/// Runs work that waits for a disk or a lock, and lets other tasks go on meanwhile.
+#[expect(clippy::disallowed_methods, reason = "this is the one place that may")]
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(test)]
+    if simulated::is_running() {
+        return work();
+    }
+    tokio::task::block_in_place(work)
+}
+
+/// Makes a file or folder survive a power cut. It is no `fdatasync`, because after a crash the ctime
+/// tells whether a file has changed since.
+pub fn sync_file(file: &File) -> io::Result<()> {
+    fail::fail_point!("sync-file", |_| Err(io::Error::from_raw_os_error(libc::EIO)));
+    #[cfg(test)]
+    if simulated::is_running() {
+        return simulated::sync_file(file);
+    }
+    file.sync_all()
+}
+
+/// For files that hold the only copy of something.
+pub fn remove_file(path: &Path) -> io::Result<()> {
+    // Destructors run when a simulated process is killed. In a real one they do not.
+    #[cfg(test)]
+    if simulated::is_dead() {
+        return Ok(());
+    }
+    fs::remove_file(path)
+}
+
+/// Tests kill the daemon at these steps. In a normal build this is empty.
+pub fn crash_point(_step: &str) {
+    #[cfg(test)]
+    simulated::crash_point(_step);
+    fail::fail_point!(_step, |_| {
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    });
+}

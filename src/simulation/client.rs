@@ -1,0 +1,364 @@
+//! A program's system calls, turned into `Vfs` calls as the kernel would turn them.
+
+use std::collections::BTreeMap;
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::sleep;
+
+use super::world::{World, brief};
+use crate::clock::Timestamp;
+use crate::namespace::{InodeId, Kind, Place};
+use crate::paths;
+use crate::store::Attributes;
+use crate::vfs::{
+    Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Result, Stat, Vfs, VfsError, no_passthrough,
+};
+use crate::write::{Pending, SourceWriter, WriteError, Writer};
+
+/// No real thread has this id, so it belongs to no job.
+const THREAD: u32 = u32::MAX;
+
+/// What a name stands for.
+#[derive(Clone, PartialEq)]
+pub enum Entry {
+    File(Bytes),
+    Link(Bytes),
+    Folder,
+}
+
+impl std::fmt::Debug for Entry {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::File(bytes) => write!(formatter, "file {}", brief(bytes)),
+            Self::Link(target) => write!(formatter, "link {}", brief(target)),
+            Self::Folder => write!(formatter, "folder"),
+        }
+    }
+}
+
+/// By path.
+pub type Tree = BTreeMap<String, Entry>;
+
+#[derive(Clone)]
+pub struct Client {
+    world: Arc<World>,
+    node: usize,
+    uid: u32,
+    vfs: Arc<Vfs>,
+    pub writer: Arc<Writer>,
+    root: Place,
+}
+
+/// An inode that the kernel holds, with the folders above it. Dropping it forgets them.
+struct Held {
+    vfs: Arc<Vfs>,
+    /// The root comes first.
+    path: Vec<Stat>,
+}
+
+impl Held {
+    fn stat(&self) -> &Stat {
+        self.path.last().unwrap()
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        for stat in self.path.iter().rev() {
+            self.vfs.forget(stat.inode, 1);
+        }
+    }
+}
+
+/// Tells the oracle for how long a program was changing a path.
+struct Changing {
+    world: Arc<World>,
+    node: usize,
+    path: String,
+}
+
+impl Drop for Changing {
+    fn drop(&mut self) {
+        self.world.oracle.lock().record_change(self.node, &self.path, Timestamp::now());
+    }
+}
+
+/// Dropping it is the kernel's RELEASE.
+pub struct OpenFile {
+    held: Held,
+    handle: HandleId,
+}
+
+impl OpenFile {
+    pub fn append(&self, bytes: &[u8]) -> Result<()> {
+        let end = self.held.vfs.stat(self.held.stat().inode)?.size;
+        self.held.vfs.write(self.handle, end, bytes).map(drop)
+    }
+
+    pub async fn fsync(&self) -> Result<()> {
+        self.held.vfs.fsync(self.held.stat().inode).await
+    }
+
+    /// Closes a duplicate of the descriptor.
+    pub async fn close_duplicate(&self) -> Result<()> {
+        self.held.vfs.flush(self.handle, THREAD, |_| ready(true)).await
+    }
+
+    pub async fn close(self) -> Result<()> {
+        self.held.vfs.flush(self.handle, THREAD, |_| ready(false)).await
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.held.vfs.release(self.handle);
+    }
+}
+
+impl Client {
+    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, writer: Arc<Writer>, root: Place) -> Self {
+        Self { world, node, uid: 0, vfs, writer, root }
+    }
+
+    pub fn as_user(&self, uid: u32) -> Self {
+        Self { uid, ..self.clone() }
+    }
+
+    /// The daemon has died. The overlay and its nodes refer to each other, and would never be freed.
+    pub fn abandon(self) {
+        self.root.source.clear_overlay();
+    }
+
+    fn caller(&self) -> Caller {
+        Caller { uid: self.uid, thread: THREAD }
+    }
+
+    pub fn write_back(&self) -> &SourceWriter {
+        self.writer.of_source(&self.root.source).unwrap()
+    }
+
+    fn log(&self, line: impl FnOnce() -> String) {
+        self.world.log(|| format!("node {} user {}: {}", self.node, self.uid, line()));
+    }
+
+    fn changing(&self, path: &str) -> Changing {
+        self.world.oracle.lock().record_change(self.node, path, Timestamp(i64::MAX));
+        Changing { world: self.world.clone(), node: self.node, path: path.to_owned() }
+    }
+
+    async fn find(&self, path: &str) -> Result<Held> {
+        let mut held = Held { vfs: self.vfs.clone(), path: vec![self.vfs.stat(InodeId::ROOT)?] };
+        for name in path.split_terminator('/') {
+            if held.stat().kind != Kind::Folder {
+                return Err(WriteError::NotFolder.into());
+            }
+            match self.vfs.lookup(held.stat().inode, name, self.caller(), || Some(false)).await? {
+                Lookup::Found(found) => held.path.push(found.stat),
+                Lookup::Absent { .. } => return Err(VfsError::NotFound),
+            }
+        }
+        Ok(held)
+    }
+
+    async fn find_if_there(&self, path: &str) -> Result<Option<Held>> {
+        match self.find(path).await {
+            Err(VfsError::NotFound) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    pub async fn exists(&self, path: &str) -> Result<bool> {
+        Ok(self.find_if_there(path).await?.is_some())
+    }
+
+    async fn make(&self, path: &str, kind: Kind, link_target: &[u8]) -> Result<Held> {
+        let (folder, name) = paths::split(path);
+        let mut held = self.find(folder).await?;
+        if self.exists(path).await? {
+            return Err(WriteError::Exists.into());
+        }
+        let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
+        let new = NewName { parent: held.stat().inode, name, kind, permissions, uid: self.uid, gid: 0, link_target };
+        held.path.push(self.vfs.create(new, self.caller()).await?.stat);
+        Ok(held)
+    }
+
+    async fn try_open(&self, path: &str, flags: i32) -> Result<OpenFile> {
+        let held = match self.find_if_there(path).await? {
+            Some(held) if held.stat().kind == Kind::File => held,
+            Some(_) => return Err(WriteError::IsFolder.into()),
+            None if flags & libc::O_CREAT == 0 => return Err(VfsError::NotFound),
+            None => self.make(path, Kind::File, b"").await?,
+        };
+        let opened = self.vfs.open(held.stat().inode, OpenMode(flags), self.caller(), &no_passthrough).await?;
+        Ok(OpenFile { held, handle: opened.handle })
+    }
+
+    pub async fn open(&self, path: &str, flags: i32) -> Result<OpenFile> {
+        let _changing = OpenMode(flags).writes().then(|| self.changing(path));
+        match self.try_open(path, flags).await {
+            Err(VfsError::Stale) => self.try_open(path, flags).await,
+            other => other,
+        }
+    }
+
+    /// Writes a whole file in two halves, with a pause between them.
+    pub async fn write(&self, path: &str, bytes: &Bytes, fsyncs: bool) -> Result<()> {
+        self.log(|| format!("write {path} {}{}", brief(bytes), if fsyncs { " and fsync" } else { "" }));
+        self.world.oracle.lock().record_content(self.node, bytes);
+        let file = self.open(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC).await?;
+        let (first, second) = bytes.split_at(bytes.len() / 2);
+        file.append(first)?;
+        sleep(Duration::from_millis(1)).await;
+        file.append(second)?;
+        if fsyncs {
+            // A child process that starts meanwhile closes its copy of the descriptor.
+            let child = async {
+                sleep(Duration::from_millis(fastrand::u64(..20))).await;
+                if fastrand::bool() { file.close_duplicate().await } else { Ok(()) }
+            };
+            futures_util::future::try_join(file.fsync(), child).await?;
+        }
+        file.close().await
+    }
+
+    pub async fn extend(&self, path: &str, bytes: &Bytes, is_log: bool) -> Result<()> {
+        self.log(|| format!("extend {path} {}{}", brief(bytes), if is_log { " as a log" } else { "" }));
+        let file = self.open(path, libc::O_WRONLY | if is_log { libc::O_APPEND } else { 0 }).await?;
+        let (first, second) = bytes.split_at(if is_log { 0 } else { bytes.len() / 2 });
+        file.append(first)?;
+        sleep(Duration::from_millis(fastrand::u64(..40))).await;
+        file.append(second)?;
+        file.close().await
+    }
+
+    pub async fn mkdir(&self, path: &str) -> Result<()> {
+        self.log(|| format!("mkdir {path}"));
+        self.make(path, Kind::Folder, b"").await.map(drop)
+    }
+
+    pub async fn mkdir_all(&self, path: &str) -> Result<()> {
+        let folders: Vec<&str> = paths::folders_above(path).filter_map(|folder| folder.strip_suffix('/')).collect();
+        for folder in folders.into_iter().rev().chain([path]) {
+            if !self.exists(folder).await? {
+                match self.mkdir(folder).await {
+                    Err(error) if error.is_name_taken() => {}
+                    other => other?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn symlink(&self, path: &str, target: &Bytes) -> Result<()> {
+        self.log(|| format!("symlink {path} {}", brief(target)));
+        self.world.oracle.lock().record_content(self.node, target);
+        self.make(path, Kind::Symlink, target).await.map(drop)
+    }
+
+    /// `unlink` or `rmdir`, whichever the name needs.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        self.log(|| format!("remove {path}"));
+        let _changing = self.changing(path);
+        let held = self.find(path).await?;
+        let parent = held.path[held.path.len() - 2].inode;
+        self.vfs.remove(parent, paths::split(path).1, held.stat().kind == Kind::Folder, self.caller()).await
+    }
+
+    /// As `rm -r` does it: in the order of the listing, with no regard for markers.
+    pub async fn remove_tree(&self, path: &str) -> Result<()> {
+        if self.find(path).await?.stat().kind == Kind::Folder {
+            let mut names = self.list(path).await?;
+            fastrand::shuffle(&mut names);
+            for name in names {
+                sleep(Duration::from_millis(fastrand::u64(..50))).await;
+                Box::pin(self.remove_tree(&format!("{path}/{name}"))).await?;
+            }
+        }
+        self.remove(path).await
+    }
+
+    pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.log(|| format!("rename {from} to {to}"));
+        let _changing = [self.changing(from), self.changing(to)];
+        let source = self.find(from).await?;
+        let folder = self.find(paths::split(to).0).await?;
+        let _replaced = self.find_if_there(to).await?;
+        if paths::is_within(from, to) || paths::is_within(to, from) {
+            return Err(WriteError::InvalidName.into());
+        }
+        let old = (source.path[source.path.len() - 2].inode, paths::split(from).1);
+        self.vfs.rename(old, (folder.stat().inode, paths::split(to).1), true, self.caller()).await
+    }
+
+    pub async fn chmod(&self, path: &str, mode: u32) -> Result<()> {
+        self.log(|| format!("chmod {path}"));
+        let _changing = self.changing(path);
+        let held = self.find(path).await?;
+        let attributes = Attributes { mode: Some(mode), ..Attributes::default() };
+        self.vfs.set_attributes(held.stat().inode, None, None, attributes, self.caller()).await.map(drop)
+    }
+
+    pub async fn fsync_folder(&self, path: &str) -> Result<()> {
+        self.log(|| format!("fsync the folder {path:?}"));
+        let held = self.find(path).await?;
+        self.vfs.fsync_folder(held.stat().inode).await
+    }
+
+    pub async fn ping(&self) {
+        self.root.source.store.ping().await.unwrap();
+    }
+
+    /// `tierfs sync`. Returns what is left.
+    pub async fn sync(&self, path: &str) -> Vec<Pending> {
+        self.log(|| format!("sync {path:?}"));
+        self.write_back().sync(path).await
+    }
+
+    pub async fn list(&self, path: &str) -> Result<Vec<String>> {
+        let held = self.find(path).await?;
+        let handle = self.vfs.open_folder(held.stat().inode)?;
+        let mut names = Vec::new();
+        loop {
+            let batch =
+                self.vfs.read_folder(handle, FIRST_NAME_OFFSET + names.len() as u64, 100, false, self.caller()).await?;
+            if batch.is_empty() {
+                self.vfs.release_folder(handle);
+                return Ok(names);
+            }
+            names.extend(batch.into_iter().map(|named| named.name));
+        }
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Entry> {
+        let held = self.find(path).await?;
+        match held.stat().kind {
+            Kind::Folder => Ok(Entry::Folder),
+            Kind::Symlink => Ok(Entry::Link(self.vfs.read_link(held.stat().inode).await?.into())),
+            Kind::File => {
+                let file = self.open(path, libc::O_RDONLY).await?;
+                Ok(Entry::File(self.vfs.read(file.handle, 0..file.held.stat().size).await?.concat().into()))
+            }
+        }
+    }
+
+    /// All that the mount shows.
+    pub async fn tree(&self) -> Result<Tree> {
+        let mut tree = Tree::new();
+        let mut folders = vec![String::new()];
+        while let Some(folder) = folders.pop() {
+            for name in self.list(&folder).await? {
+                let path = paths::as_folder(&folder) + &name;
+                let entry = self.read(&path).await?;
+                if entry == Entry::Folder {
+                    folders.push(path.clone());
+                }
+                tree.insert(path, entry);
+            }
+        }
+        Ok(tree)
+    }
+}

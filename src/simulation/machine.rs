@@ -1,0 +1,322 @@
+//! One node: its disk, the daemon that runs on it, and the ways in which both can fail.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::client::Client;
+use super::group;
+use super::link::{Conditions, Link};
+use super::world::World;
+use crate::cache::{Cache, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
+use crate::catalog::{Catalog, MemoryDb};
+use crate::datasets::Datasets;
+use crate::globs::Globs;
+use crate::ledger::Ledger;
+use crate::namespace::{Access, Namespace, NamespaceSettings, Source};
+use crate::read::{ReadSettings, Reader};
+use crate::runtime::simulated::{self, Process};
+use crate::store::{Limits, Store};
+use crate::vfs::Vfs;
+use crate::write::{Durability, Journal, Peers, Staging, WriteSettings, Writer};
+
+pub const METADATA_TTL: Duration = Duration::from_secs(20);
+pub static MARKERS: LazyLock<Globs> = LazyLock::new(|| Globs::new(&crate::config::MARKERS).unwrap());
+const ACCESS: Access = Access { uid: 0, gid: 0, file_mode: 0o644, folder_mode: 0o755 };
+
+#[derive(Clone, Copy, Debug)]
+pub struct Flags {
+    pub fsync: Durability,
+    pub close: Durability,
+    pub negative_ttl: Duration,
+    pub upload_memory_bytes: u64,
+    pub max_changes: usize,
+    pub is_in_group: bool,
+}
+
+impl Default for Flags {
+    fn default() -> Self {
+        Self {
+            fsync: Durability::Store,
+            close: Durability::Local,
+            negative_ttl: Duration::from_secs(1),
+            upload_memory_bytes: 32 << 20,
+            max_changes: 1000,
+            is_in_group: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    Crash,
+    PowerCut,
+    /// The disk is gone too.
+    Loss,
+}
+
+/// What outlives a daemon.
+struct Disk {
+    folder: tempfile::TempDir,
+    journal: Arc<MemoryDb>,
+    index: Arc<MemoryDb>,
+    /// By inode: each staged file as it was when it was last synced.
+    synced: BTreeMap<u64, Stamp>,
+    boots: u32,
+    lost_writes: bool,
+}
+
+impl Disk {
+    fn new() -> Self {
+        Self {
+            folder: tempfile::tempdir_in("/dev/shm").unwrap(),
+            journal: Arc::default(),
+            index: Arc::default(),
+            synced: BTreeMap::new(),
+            boots: 0,
+            lost_writes: false,
+        }
+    }
+
+    fn cut_power(&mut self, random: &mut Rng) {
+        self.journal = self.journal.after_power_cut(random).into();
+        self.index = self.index.after_power_cut(random).into();
+        self.boots += 1;
+        self.lost_writes = true;
+        let files = fs::read_dir(self.folder.path().join("staging/files")).unwrap();
+        let mut files: Vec<PathBuf> = files.map(|entry| entry.unwrap().path()).collect();
+        files.sort();
+        for path in files {
+            let metadata = fs::metadata(&path).unwrap();
+            let synced = self.synced.get(&metadata.ino());
+            if synced == Some(&Stamp::from(&metadata)) {
+                continue;
+            }
+            match random.u8(..3) {
+                0 if synced.is_none() => fs::remove_file(path).unwrap(),
+                1 => File::options().write(true).open(path).unwrap().set_len(metadata.len() / 2).unwrap(),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// One run of the daemon.
+struct Run {
+    world: Arc<World>,
+    node: usize,
+    disk: Rc<RefCell<Disk>>,
+    is_dead: Cell<bool>,
+    /// It dies at a crash point, once it has passed this many.
+    dies_after: Cell<Option<u32>>,
+}
+
+impl Run {
+    fn kill(&self) {
+        if !self.is_dead.replace(true) {
+            let mut disk = self.disk.borrow_mut();
+            disk.journal = disk.journal.after_crash().into();
+            disk.index = disk.index.after_crash().into();
+        }
+    }
+}
+
+impl Process for Run {
+    fn boot_id(&self) -> String {
+        self.disk.borrow().boots.to_string()
+    }
+
+    fn is_dead(&self) -> bool {
+        self.is_dead.get()
+    }
+
+    fn reach(&self, step: &str) {
+        if self.dies_after.get() == Some(0) {
+            self.world.log(|| format!("node {} dies at {step:?}", self.node));
+            self.kill();
+        }
+        self.dies_after.set(self.dies_after.get().and_then(|left| left.checked_sub(1)));
+    }
+
+    fn sync_file(&self, file: &File) -> io::Result<()> {
+        let metadata = file.metadata()?;
+        self.disk.borrow_mut().synced.insert(metadata.ino(), Stamp::from(&metadata));
+        Ok(())
+    }
+}
+
+pub struct Machine {
+    pub node: usize,
+    pub flags: Flags,
+    pub conditions: Arc<Mutex<Conditions>>,
+    world: Arc<World>,
+    disk: Rc<RefCell<Disk>>,
+    daemon: RefCell<Option<(Rc<Run>, Client)>>,
+}
+
+impl Machine {
+    pub fn start(world: &Arc<World>, node: usize, flags: Flags, conditions: Conditions) -> Rc<Self> {
+        world.log(|| format!("node {node} has {flags:?} and {conditions:?}"));
+        let machine = Rc::new(Self {
+            node,
+            flags,
+            conditions: Arc::new(Mutex::new(conditions)),
+            world: world.clone(),
+            disk: Rc::new(RefCell::new(Disk::new())),
+            daemon: RefCell::default(),
+        });
+        if flags.is_in_group {
+            group::join(&machine);
+        }
+        machine.mount();
+        machine
+    }
+
+    fn mount(&self) {
+        let run = Rc::new(Run {
+            world: self.world.clone(),
+            node: self.node,
+            disk: self.disk.clone(),
+            is_dead: Cell::new(false),
+            dies_after: Cell::new(None),
+        });
+        let client = simulated::enter(Some(run.clone()), || self.assemble());
+        self.daemon.replace(Some((run, client)));
+    }
+
+    /// As `daemon::assemble` does, with no sockets, no jobs and no kernel.
+    fn assemble(&self) -> Client {
+        let disk = self.disk.borrow();
+        let [cache_folder, staging] =
+            ["cache", "staging"].map(|name| OwnedFolder::claim(&disk.folder.path().join(name), None).unwrap());
+        let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
+        drop(disk);
+        self.disk.borrow_mut().lost_writes = false;
+        let (journal, index) = (Journal::new(Staging::open(staging).unwrap(), journal, false), Arc::new(index));
+        let ledger = Arc::new(Ledger::open(journal.catalog.clone(), None).unwrap());
+        let cache_settings = CacheSettings {
+            disks: vec![(cache_folder, Tier::Hot, DiskSize::Bytes(64 << 20))],
+            rules: Vec::new(),
+            eviction: Eviction::Epoch,
+            verify: Verify::First,
+            max_files: 1000,
+        };
+        let pins = Arc::new(Pins::load(journal.catalog.clone()).unwrap());
+        let cache = Cache::open(cache_settings, index.clone(), pins, ledger.clone());
+        let link = Box::new(Link::new(self.world.clone(), self.node, self.conditions.clone()));
+        let limits = Limits::new(None, None, self.flags.upload_memory_bytes);
+        let store = Store::new(link, "sim://bucket".into(), "sim", String::new(), Duration::from_secs(60), limits);
+        let source = Source::new(String::new(), store, false, ACCESS, None);
+        let namespace_settings = NamespaceSettings {
+            metadata_ttl: METADATA_TTL,
+            negative_ttl: self.flags.negative_ttl,
+            attributes_from_objects: false,
+            memory_bytes: 1 << 20,
+        };
+        let kernel = std::sync::mpsc::channel().0;
+        let namespace = Namespace::new(namespace_settings, vec![source.clone()], index, cache.clone(), None, kernel);
+        let read_settings = ReadSettings {
+            prefetch: false,
+            checks_store_checksums: false,
+            request_memory_bytes: 16 << 20,
+            block_memory_bytes: 16 << 20,
+            peer_memory_bytes: 0,
+        };
+        let reader = Reader::new(read_settings, cache.clone(), namespace.clone(), None);
+        let write_settings = WriteSettings {
+            fsync: self.flags.fsync,
+            close: self.flags.close,
+            scratch: Globs::default(),
+            markers: MARKERS.clone(),
+            logs: Globs::default(),
+            log_interval: Duration::from_secs(3),
+            max_changes: self.flags.max_changes,
+        };
+        let datasets = Arc::new(Datasets::load(Vec::new(), journal.catalog.clone()));
+        let peers = self.flags.is_in_group.then(|| Arc::new(group::Others::of(self.node)) as Arc<dyn Peers>);
+        let writer =
+            Writer::start(write_settings, journal, namespace.clone(), cache, reader.clone(), peers, ledger.clone());
+        let writer = writer.unwrap();
+        let vfs = Vfs::new(ACCESS, namespace, reader, writer.clone(), ledger, datasets);
+        Client::new(self.world.clone(), self.node, vfs, writer, source.place(""))
+    }
+
+    /// Runs a program on the mount. `None` if the daemon dies before it ends.
+    pub fn run<T: 'static, P: AsyncFnOnce(Client) -> T + 'static>(
+        &self,
+        program: P,
+    ) -> impl Future<Output = Option<T>> + use<T, P> {
+        let (finished, outcome) = oneshot::channel();
+        if let Some((run, client)) = self.daemon.borrow().clone() {
+            simulated::spawn_in(Some(run), async move { drop(finished.send(program(client).await)) });
+        }
+        async { outcome.await.ok() }
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.daemon.borrow().as_ref().is_none_or(|(run, _)| run.is_dead())
+    }
+
+    /// The daemon is to die inside one of its next steps. `None` calls that off.
+    pub fn die_after(&self, crash_points: Option<u32>) {
+        if let Some((run, _)) = &*self.daemon.borrow() {
+            run.dies_after.set(crash_points);
+        }
+    }
+
+    pub fn kill(&self) {
+        if let Some((run, _)) = &*self.daemon.borrow() {
+            run.kill();
+        }
+        simulated::reap();
+    }
+
+    /// For dropping what belonged to a daemon that has died, which must change nothing on the disk.
+    pub fn as_dead_daemon(&self, work: impl FnOnce()) {
+        let run = self.daemon.borrow().as_ref().map(|(run, _)| run.clone() as Rc<dyn Process>);
+        simulated::enter(run, work);
+    }
+
+    fn free_daemon(&self) {
+        self.kill();
+        self.as_dead_daemon(|| self.daemon.take().into_iter().for_each(|(_, client)| client.abandon()));
+        simulated::reap();
+    }
+
+    /// Kills the daemon, unless it is dead already, and mounts again.
+    pub fn fail(&self, failure: Failure, random: &mut Rng) {
+        self.world.log(|| format!("node {}: {failure:?}", self.node));
+        self.free_daemon();
+        match failure {
+            Failure::Crash => {}
+            Failure::PowerCut => self.disk.borrow_mut().cut_power(random),
+            Failure::Loss => drop(self.disk.replace(Disk::new())),
+        }
+        self.mount();
+    }
+
+    pub fn heal(&self) {
+        self.die_after(None);
+        *self.conditions.lock() = Conditions::default();
+    }
+
+    pub fn staged_files(&self) -> usize {
+        fs::read_dir(self.disk.borrow().folder.path().join("staging/files")).unwrap().count()
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.free_daemon();
+    }
+}

@@ -1,0 +1,127 @@
+//! A deterministic simulation of write-back: several nodes' `Vfs` on one store in memory, with no kernel.
+//!
+//! One seed decides the workload, the settings, the order of tasks, the store's faults, crashes and
+//! power cuts. `oracle` checks the bucket after every request, and the workloads check what the
+//! mounts show. `docs/checkpoints.md` states the invariants, W1 to W7.
+
+mod bucket;
+mod client;
+mod group;
+mod link;
+mod machine;
+mod model;
+mod oracle;
+mod workloads;
+mod world;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use crate::runtime::simulated;
+use world::World;
+
+const TRACE_LINES_SHOWN: usize = 150;
+
+struct Run {
+    failure: Option<String>,
+    /// How many steps the workload offered, whether or not they were left out.
+    steps: usize,
+    trace: Vec<String>,
+}
+
+fn run(seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
+    let world = World::new(seed, left_out.clone(), is_traced);
+    let failure = simulated::run(seed, workloads::run(world.clone())).err();
+    Run { failure, steps: world.steps_offered(), trace: world.take_trace() }
+}
+
+/// The invariant that a failure names, such as `W2`.
+fn kind_of(failure: &str) -> &str {
+    failure.split(':').next().unwrap_or_default()
+}
+
+/// Leaves out every step that the failure does not need, and returns the trace of the rest.
+fn shortened(seed: u64, failure: &str) -> String {
+    let mut left_out = BTreeSet::new();
+    for step in (0..run(seed, &left_out, false).steps).rev() {
+        left_out.insert(step);
+        if run(seed, &left_out, false).failure.is_none_or(|other| kind_of(&other) != kind_of(failure)) {
+            left_out.remove(&step);
+        }
+    }
+    let Run { failure, trace, .. } = run(seed, &left_out, true);
+    let shown = &trace[trace.len().saturating_sub(TRACE_LINES_SHOWN)..];
+    format!("{}\nseed {seed}: {}", shown.join("\n"), failure.unwrap_or_default())
+}
+
+fn check(seeds: Range<u64>) {
+    let mut failures: BTreeMap<String, Vec<(u64, String)>> = BTreeMap::new();
+    for seed in seeds.clone() {
+        if let Some(failure) = run(seed, &BTreeSet::new(), false).failure {
+            failures.entry(kind_of(&failure).to_owned()).or_default().push((seed, failure));
+        }
+    }
+    let Some((seed, failure)) = failures.values().flatten().min() else { return };
+    println!("{}", shortened(*seed, failure));
+    for (kind, failed) in &failures {
+        println!("{kind} fails for {} of the seeds {seeds:?}:", failed.len());
+        for (seed, failure) in failed.iter().take(5) {
+            println!("  seed {seed}: {failure:.300}");
+        }
+    }
+    panic!("the simulation failed; `scripts/simulate {seed} 1` runs that seed again");
+}
+
+/// `scripts/simulate` sets `TIERFS_SEEDS`, as in `0..1000`.
+#[test]
+fn every_invariant_holds() {
+    let chosen = std::env::var("TIERFS_SEEDS").unwrap_or_else(|_| "0..400".into());
+    let (first, end) = chosen.split_once("..").expect("TIERFS_SEEDS looks like 0..1000");
+    check(first.parse().unwrap()..end.parse().unwrap());
+}
+
+/// In this seed a power cut takes back a folder's second rename before the store has seen the first.
+#[test]
+fn a_folder_that_recovery_brings_back_is_listed_and_whole() {
+    check(95026..95027);
+}
+
+/// In this seed the power fails just after an `rm -r` that came to the marker late.
+#[test]
+fn a_power_cut_does_not_bring_back_the_marker_of_a_removed_checkpoint() {
+    check(88224..88225);
+}
+
+/// In this seed a marker is removed and written anew, and the new one is discarded after a power cut.
+#[test]
+fn discarding_a_marker_does_not_bring_back_the_one_that_was_removed_before_it() {
+    check(13444..13445);
+}
+
+/// In the last of these seeds, discarding the named file instead would be refused too.
+#[test]
+fn removing_the_file_that_a_refused_discard_names_leads_out() {
+    for seed in [1172, 40929, 35745] {
+        check(seed..seed + 1);
+        let trace = run(seed, &BTreeSet::new(), true).trace;
+        assert!(trace.iter().any(|line| line.contains("ChangeNeeded")), "seed {seed} has no refused discard");
+    }
+}
+
+/// In this seed a marker is renamed over a link and on, and its source has changed.
+#[test]
+fn a_link_that_comes_back_does_not_keep_a_conflict_from_being_discarded() {
+    check(48470..48471);
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_each_time() {
+    let mut lines = 0;
+    for seed in 0..25 {
+        let [first, second] = [(); 2].map(|()| run(seed, &BTreeSet::new(), true).trace);
+        lines += first.len();
+        let difference = first.iter().zip(&second).find(|(first, second)| first != second);
+        assert_eq!((difference, first.len()), (None, second.len()), "seed {seed}");
+    }
+    assert!(lines > 1000, "the seeds did next to nothing: {lines} lines");
+}

@@ -1,0 +1,72 @@
+//! Makes writers wait while the mount has as many pending changes as its memory allows.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::queue::Owner;
+use super::shared_queue::SharedQueue;
+use super::{Result, WriteError};
+use crate::clock::Instant;
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// A full backlog is waited for only while it has moved within this.
+const FULL_BACKLOG_TIMEOUT: Duration = Duration::from_secs(30);
+/// Each owner may have this fraction of the limit pending even when others have used it all up (W7).
+const OWNERS_SHARE: usize = 64;
+
+/// Two counts that change as long as a wait is worth it.
+type Progress = (usize, u64);
+
+#[derive(Default)]
+pub struct Backpressure {
+    /// For each owner who has been kept waiting: the progress last seen, and since when.
+    waiting: Mutex<BTreeMap<Owner, (Progress, Instant)>>,
+}
+
+/// Whether an owner may add so many changes. One step that needs more than half of all room goes when
+/// the other half is free.
+pub fn has_room(queue: &SharedQueue, owner: &Owner, changes: usize) -> bool {
+    let limit = queue.services.settings.max_changes;
+    let pending = queue.services.pending_changes.load(Relaxed);
+    let own = || queue.read(|table| table.find_account(owner).map_or(0, |account| account.changes));
+    pending + changes.min(limit / 2) <= limit || (pending < 2 * limit && own() <= limit / OWNERS_SHARE)
+}
+
+fn progress(queue: &SharedQueue, owner: &Owner) -> Progress {
+    let services = &queue.services;
+    // What other owners send makes no room for one whose own changes are stuck.
+    let stuck = queue.read(|table| {
+        let account = table.find_account(owner)?;
+        (account.stuck > 0 && account.active == 0).then_some(account.changes)
+    });
+    let uploaded = services.namespace.sources.iter().map(|it| it.store.traffic.uploaded_bytes.get()).sum();
+    stuck.map_or((services.pending_changes.load(Relaxed), uploaded), |own| (own, 0))
+}
+
+impl Backpressure {
+    /// Returns once there is room for so many more changes.
+    pub async fn admit(&self, queue: &SharedQueue, owner: &Owner, changes: usize) -> Result<()> {
+        while !has_room(queue, owner, changes) {
+            if self.stalled_for(owner, progress(queue, owner)) >= FULL_BACKLOG_TIMEOUT {
+                return Err(WriteError::BacklogFull(queue.services.pending_changes.load(Relaxed)));
+            }
+            sleep(LOOK_EVERY).await;
+        }
+        self.waiting.lock().remove(owner);
+        Ok(())
+    }
+
+    fn stalled_for(&self, owner: &Owner, progress: Progress) -> Duration {
+        let now = Instant::now();
+        let mut waiting = self.waiting.lock();
+        let seen = waiting.entry(owner.clone()).or_insert((progress, now));
+        if seen.0 != progress {
+            *seen = (progress, now);
+        }
+        now - seen.1
+    }
+}

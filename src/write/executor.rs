@@ -1,0 +1,233 @@
+//! Runs the attempts that the queue starts, and tells the queue, the cache, the ledger and the peers
+//! how each has ended.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, watch};
+
+use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status};
+use super::sender::{Sender, Sent};
+use super::shared_queue::SharedQueue;
+use super::uploader::{Control, Uploader};
+use super::{barrier, view};
+use crate::cache::{CacheKey, file_hash};
+use crate::clock::Timestamp;
+use crate::group::wire::News;
+use crate::ledger::{Transfer, TransferKind};
+use crate::namespace::Content;
+use crate::runtime::{crash_point, spawn, spawn_owned};
+use crate::store::{Expect, Object, ObjectVersion, StoreError};
+
+pub struct Executor {
+    queue: Arc<SharedQueue>,
+    pub uploader: Uploader,
+    /// The way to each running attempt.
+    running: Mutex<BTreeMap<ChangeId, watch::Sender<Control>>>,
+    /// Shared from when a change leaves the queue until its file is in the cache.
+    concluding: RwLock<()>,
+}
+
+impl Executor {
+    pub fn start(queue: Arc<SharedQueue>, uploader: Uploader) -> Arc<Self> {
+        let executor = Arc::new(Self { queue, uploader, running: Mutex::default(), concluding: RwLock::new(()) });
+        spawn(executor.clone().run());
+        executor
+    }
+
+    /// Returns once every file that has been uploaded so far is cached.
+    pub async fn caught_up(&self) {
+        drop(self.concluding.write().await);
+    }
+
+    async fn run(self: Arc<Self>) {
+        loop {
+            let (attempts, effects) = self.queue.edit(|locked| {
+                let attempts: Vec<Attempt> = std::iter::from_fn(|| locked.queue.start()).collect();
+                (attempts, std::mem::take(&mut locked.for_executor))
+            });
+            // The effects are older than the attempts, and may be about an earlier one at the same change.
+            for effect in effects {
+                self.pass_on(effect);
+            }
+            for attempt in attempts {
+                let (control, controlled) = watch::channel(Control::of(&attempt));
+                self.running.lock().insert(attempt.id, control);
+                spawn(self.clone().attempt(attempt, controlled));
+            }
+            let woken = self.queue.wake_executor.notified();
+            match self.queue.read(|table| table.next_wake_up()) {
+                Some((at, _)) => drop(tokio::time::timeout_at(at, woken).await),
+                None => woken.await,
+            }
+        }
+    }
+
+    fn pass_on(&self, effect: Effect) {
+        let steer = |id, change: &dyn Fn(&mut Control)| self.running.lock().get(&id).map(|it| it.send_modify(change));
+        match effect {
+            Effect::Cancel(id) => drop(steer(id, &|control| control.is_cancelled = true)),
+            Effect::Expedite(id, urgency) => drop(steer(id, &|control| control.urgency = urgency)),
+            Effect::AskPeers(id) => barrier::ask(&self.queue, id),
+            _ => {}
+        }
+    }
+
+    async fn attempt(self: Arc<Self>, attempt: Attempt, control: watch::Receiver<Control>) {
+        let attempt = Arc::new(attempt);
+        let author = attempt.file.writer.as_ref().unwrap_or(&attempt.change.owner);
+        let transfer = Transfer::begin(TransferKind::Drain, author.job.as_deref().map(str::to_owned));
+        let (executor, own_attempt) = (self.clone(), attempt.clone());
+        // A task of its own, so that a panic fails the change instead of leaving it running for ever.
+        let sending =
+            spawn_owned(
+                async move { Sender::new(&executor.queue, &executor.uploader, &own_attempt, control).send().await },
+            );
+        let sent = sending.await.unwrap_or_else(|panicked| Err(StoreError::from(panicked).into()));
+        // Before the change counts as sent, so that peers see it by the time an fsync returns.
+        self.report(&attempt, &sent, transfer).await;
+        self.running.lock().remove(&attempt.id);
+        let _concluding = self.concluding.read().await;
+        self.conclude(&attempt, sent);
+    }
+
+    async fn report(&self, attempt: &Attempt, sent: &Result<Sent, AttemptError>, mut transfer: Transfer) {
+        let (services, store) = (&self.queue.services, &self.queue.source.store);
+        let change = &attempt.change;
+        let url = |key: &str| format!("{}/{key}", store.url());
+        transfer.paths = vec![self.queue.place(&change.key).in_mount()];
+        transfer.destination = if change.is_delete() { "deleted".into() } else { url(&change.key) };
+        transfer.source = match (change.file(), attempt.origin()) {
+            (Some(_), _) => "staging".into(),
+            (None, origin) => url(origin.map_or(&change.key, |(key, _)| key)),
+        };
+        let news = match sent {
+            Err(AttemptError::Store(error)) => {
+                // One record stands for all the retries of an outage.
+                let is_repeated = change.last_error.as_ref().is_some_and(|earlier| {
+                    let is_outage = earlier.status == Status::Retrying && matches!(error, StoreError::Unavailable(_));
+                    is_outage || earlier.reason == error.to_string()
+                });
+                if !is_repeated {
+                    services.ledger.record(transfer.unless(Some(error.to_string())));
+                }
+                return;
+            }
+            Err(AttemptError::OriginChanged(_)) => {
+                return services.ledger.record(transfer.unless(Some(StoreError::Changed.to_string())));
+            }
+            Ok(Sent::Spared) => {
+                tracing::info!(key = &*change.key, "not deleting an object that somebody else has written since");
+                return;
+            }
+            Err(_) => return,
+            Ok(_) if attempt.is_void() => return,
+            Ok(Sent::Uploaded(uploaded)) if attempt.published == Some(uploaded.published) => return,
+            Ok(Sent::Deleted) => News::Deleted,
+            Ok(Sent::FolderMade) => News::Put(ObjectVersion::default()),
+            Ok(Sent::Copied(version)) => News::Put(version.clone()),
+            Ok(Sent::Uploaded(uploaded)) => {
+                transfer.digest = Some(file_hash(&uploaded.digests).to_string());
+                News::Put(uploaded.version.clone())
+            }
+        };
+        if !change.key.ends_with('/') {
+            transfer.files = 1;
+            transfer.bytes = if let News::Put(version) = &news { version.size } else { 0 };
+            services.ledger.record(transfer);
+        }
+        if let Some(peers) = &services.peers {
+            peers.announce(store.address(&change.key), news).await;
+        }
+    }
+
+    /// Points the node that the mount shows at what has been stored, if nothing has come after it.
+    fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> Outcome {
+        let table = queue.table();
+        let node = view::node_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
+        match sent {
+            Sent::Uploaded(uploaded) => {
+                let mut finality = uploaded.finality;
+                // Whoever takes the file for passthrough does so under the node's lock.
+                let mut state = node.as_ref().map(|node| node.state());
+                let is_open = table.file(uploaded.file.id).is_some_and(|file| file.is_open);
+                if finality == Finality::Final && (is_open || uploaded.file.backs_inode()) {
+                    finality = Finality::InUse;
+                }
+                if let Some(state) = state.as_mut().filter(|_| finality == Finality::Final) {
+                    state.content = Content::Clean(uploaded.version.clone());
+                    state.attributes = Some(uploaded.published.attributes);
+                    state.modified = Timestamp::now();
+                }
+                Outcome::Uploaded { version: uploaded.version.clone(), published: uploaded.published, finality }
+            }
+            Sent::Copied(version) => {
+                if let Some(node) = node {
+                    node.state().content = Content::Clean(version.clone());
+                }
+                Outcome::Copied(version.clone())
+            }
+            Sent::FolderMade => Outcome::FolderMade,
+            Sent::Deleted => Outcome::Deleted,
+            Sent::Spared => Outcome::Spared,
+        }
+    }
+
+    fn conclude(&self, attempt: &Attempt, sent: Result<Sent, AttemptError>) {
+        let sent = match sent {
+            Ok(sent) => sent,
+            Err(error) => return self.queue.edit(|locked| locked.queue.finish(attempt, Outcome::Failed(error))),
+        };
+        let (is_worth_caching, released) = self.queue.edit_and_keep_files(|locked| {
+            let table = locked.queue.table();
+            let is_current = table.is_current(attempt.id);
+            let is_copied_on = table[attempt.id].state == State::Running && !table.readers_of(attempt.id).is_empty();
+            let outcome = self.adopt_result(&locked.queue, attempt, &sent);
+            let is_worth_caching = match &outcome {
+                Outcome::Uploaded { finality, .. } => is_current && *finality == Finality::Final,
+                _ => is_current || is_copied_on,
+            };
+            locked.queue.finish(attempt, outcome);
+            is_worth_caching
+        });
+        crash_point("recorded");
+        if self.queue.read(|table| table.delete_of_namesake(&attempt.change.key).is_some()) {
+            // The delete of the link or file that it replaces would hide the name, had a power cut lost this.
+            let _ = self.queue.save_durably();
+        }
+        if is_worth_caching {
+            self.cache(attempt, &sent);
+        }
+        self.queue.release(released, attempt.change.file());
+    }
+
+    /// What has just been written is cached with no download.
+    fn cache(&self, attempt: &Attempt, sent: &Sent) {
+        let (services, store) = (&self.queue.services, &self.queue.source.store);
+        let key = &*attempt.change.key;
+        let object = |key: &str, version: &ObjectVersion| Object {
+            store: store.clone(),
+            key: key.into(),
+            version: version.clone(),
+        };
+        match (sent, attempt.origin()) {
+            (Sent::Uploaded(uploaded), _) => {
+                services.journal.staging.watch_for_full_disk();
+                if let Expect::Version(old) = &attempt.base
+                    && *old != uploaded.version
+                {
+                    services.cache.forget(CacheKey::new(&store.address(key), old));
+                }
+                let file = &uploaded.file;
+                services
+                    .cache
+                    .adopt(&object(key, &uploaded.version), &file.path(), &uploaded.digests, || file.detach());
+            }
+            (Sent::Copied(version), Some((from, old))) => {
+                services.cache.rekey(&object(from, old), &object(key, version))
+            }
+            _ => {}
+        }
+    }
+}

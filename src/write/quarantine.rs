@@ -1,0 +1,99 @@
+//! Files that a crash may have torn. The mount shows what came before them instead, until a person
+//! releases or discards them.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::journal::records::{QuarantineRecord, row_key};
+use super::queue::{Change, Operation, markers_last, path_of};
+use super::shared_queue::{Locked, SharedQueue};
+use super::view;
+use crate::cache::{StagedFile, Stamp};
+use crate::namespace::Entry;
+use crate::paths;
+use crate::store::Expect;
+
+#[derive(Clone)]
+pub struct Quarantined {
+    pub key: String,
+    pub file: Arc<StagedFile>,
+    pub record: QuarantineRecord,
+}
+
+impl Quarantined {
+    /// Whether a stored object is neither the one that this file was to replace, nor an earlier save.
+    fn is_outdated_by(&self, stored: &Entry, stamp: Stamp) -> bool {
+        let modified = stored.attributes.and_then(|attributes| attributes.mtime).unwrap_or(stored.modified);
+        !Expect::from(&self.record.base).allows(Some(&stored.version)) && modified > stamp.changed
+    }
+}
+
+/// One source's quarantined files. Its lock may be taken under the queue's.
+pub struct Quarantine {
+    queue: Arc<SharedQueue>,
+    files: Mutex<Vec<Quarantined>>,
+}
+
+impl Quarantine {
+    pub fn new(queue: Arc<SharedQueue>, files: Vec<Quarantined>) -> Self {
+        Self { queue, files: Mutex::new(files) }
+    }
+
+    fn row_of(&self, it: &Quarantined) -> Vec<u8> {
+        row_key(&self.queue.source.store.address(&it.key), it.file.id.0)
+    }
+
+    pub fn add(&self, locked: &mut Locked, it: Quarantined) {
+        tracing::warn!(key = it.key, "setting an unfinished write aside: {}", it.record.reason);
+        locked.unsaved_quarantine.insert(self.row_of(&it), Some(it.record.clone()));
+        self.files.lock().push(it);
+    }
+
+    pub fn within(&self, tree: &str) -> Vec<Quarantined> {
+        self.files.lock().iter().filter(|it| paths::is_within(path_of(&it.key), tree)).cloned().collect()
+    }
+
+    fn remove(&self, locked: &mut Locked, it: &Quarantined) {
+        locked.unsaved_quarantine.insert(self.row_of(it), None);
+        self.files.lock().retain(|other| other.file.id != it.file.id);
+    }
+
+    /// Queues the files at or below `tree` as they are. Returns how many.
+    pub fn release(&self, locked: &mut Locked, tree: &str) -> usize {
+        let namespace = &self.queue.services.namespace;
+        let mut files = self.within(tree);
+        files.sort_by_key(|it| markers_last(&it.key, self.queue.role_of(&it.key)));
+        let mut released = 0;
+        for it in files {
+            let Ok(stamp) = it.file.stamp() else { continue };
+            // A newer write to the same path wins, whether it is pending or stored.
+            let shown = namespace.peek(&self.queue.place(&it.key));
+            let is_pending = !view::changes_of_name(locked.queue.table(), path_of(&it.key)).is_empty();
+            if is_pending || shown.as_ref().is_some_and(|named| it.is_outdated_by(&named.entry, stamp)) {
+                continue;
+            }
+            self.remove(locked, &it);
+            if let Some(node) = shown.and_then(|named| namespace.inodes.get(named.entry.inode)) {
+                namespace.expire(&node);
+            }
+            let owner = (&it.record.owner).into();
+            let mut change = Change::new(&it.key, Operation::Upload(it.file.id), owner, self.queue.role_of(&it.key));
+            change.attributes = it.record.attributes.map(Into::into);
+            locked.files.insert(it.file.id, it.file);
+            locked.queue.put_whole(change, (&it.record.base).into(), Some(stamp));
+            view::show(&self.queue, locked.queue.table(), &locked.files, &it.key);
+            released += 1;
+        }
+        released
+    }
+
+    /// Forgets the files at or below `tree`, and returns them to be removed.
+    pub fn discard(&self, locked: &mut Locked, tree: &str) -> Vec<Quarantined> {
+        let files = self.within(tree);
+        for it in &files {
+            self.remove(locked, it);
+        }
+        files
+    }
+}

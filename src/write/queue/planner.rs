@@ -1,0 +1,304 @@
+//! Turns drafts into planned changes, and records what each must wait for.
+//!
+//! - The changes of one key go in order, and after every copy that reads the key.
+//! - A marker goes after every file closed earlier in or below its folder (W2).
+//! - Nothing below a marker that has been removed changes until the store has lost it too (W2).
+//! - A put goes after the delete of a file or folder that was in its way.
+//! - A folder is deleted after what was in it.
+//! - A delete goes after its owner's earlier puts, which may be what replaces it (W3, W7).
+//!
+//! Whatever a change waits for is planned before it, and so has a lower order (W4).
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::change::{Change, ChangeId, Operation, Owner, Plan, Role, Seq};
+use super::table::Table;
+use super::{REMOVAL_SETTLE, path_of};
+use crate::namespace::Kind;
+use crate::paths;
+use crate::store::{Expect, LINK_SUFFIX};
+
+/// Whether a marker above a change was closed after it, and before anything took its place.
+fn vouches_for(table: &Table, marker: &Change, id: ChangeId) -> bool {
+    let change = &table[id];
+    // Between two markers only the latest closes count, or each could wait for the other.
+    let since = change.dirty_since.map(|since| if change.is_marker() { change.closed } else { since });
+    let next = table.successor(id).map(|next| &table[next]).filter(|next| next.dirty_since.is_some());
+    path_of(&change.key) != path_of(&marker.key)
+        && since.is_some_and(|since| since < marker.closed)
+        && next.is_none_or(|next| marker.closed < next.closed)
+}
+
+/// The markers that must not be published without a put.
+pub fn markers_that_need(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let mut markers = table.markers_above(&table[id].key);
+    markers.retain(|marker| {
+        let marker = &table[*marker];
+        table[id].is_put() && marker.is_put() && !marker.is_copy_onto_itself() && vouches_for(table, marker, id)
+    });
+    markers
+}
+
+/// The puts that a marker vouches for, and the deletes of links that would hide them.
+fn marked_files(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+    let marker = &table[id];
+    table.below(paths::split(&marker.key).0).filter(move |other| {
+        let change = &table[*other];
+        let file = change.key.strip_suffix(LINK_SUFFIX).and_then(|file| table.current(file));
+        let hides_a_file = change.superseded_by.is_some() || file.is_some_and(|file| table[file].is_put());
+        (change.is_put() || hides_a_file) && vouches_for(table, marker, *other)
+    })
+}
+
+/// Of several markers in one folder, those that complete it are written last and removed first. An
+/// index of weights is only one of a checkpoint's files, and so is a pointer.
+fn completes_folder(key: &str, role: Role) -> bool {
+    role == Role::Marker && !key.ends_with(".index.json")
+}
+
+/// A sort key for files that are queued at once. Markers go last, and inner ones before outer ones, so
+/// that each waits for the rest.
+pub fn markers_last(key: &str, role: Role) -> Option<(Reverse<usize>, bool)> {
+    role.is_marker().then(|| (Reverse(key.matches('/').count()), completes_folder(key, role)))
+}
+
+/// The removals of the markers that vouch for what a change would alter.
+fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let change = &table[id];
+    let is_new_key =
+        table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Expect::Nothing);
+    let turn = |removal: &Change| (!completes_folder(&removal.key, removal.role), removal.closed);
+    let mut removals = table.markers_above(&change.key);
+    removals.retain(|removal| {
+        let removal = &table[*removal];
+        let is_beside = paths::split(&removal.key).0 == paths::split(&change.key).0;
+        let is_exempt = path_of(&removal.key) == path_of(&change.key)
+            || (removal.role == Role::Pointer && is_new_key && change.is_put())
+            || (change.is_delete() && change.is_marker() && is_beside && turn(removal) > turn(change));
+        removal.is_delete() && !is_exempt
+    });
+    // The last removal of a marker waits for the earlier ones, which were of earlier checkpoints.
+    let is_last =
+        |removal: &ChangeId| !removals.iter().any(|other| other > removal && table[*other].key == table[*removal].key);
+    removals.iter().copied().filter(is_last).collect()
+}
+
+/// The changes to files below a marker that wait for its removal, or will once they are planned.
+pub fn waiting_for_removal(table: &Table, removal: ChangeId) -> Vec<ChangeId> {
+    let waits = |id: &ChangeId| match table[*id].plan {
+        Some(_) => table.dependencies(*id).any(|other| other == removal),
+        None => marker_removals(table, *id).contains(&removal),
+    };
+    let is_of_marked_file = |id: &ChangeId| table[*id].role != Role::Scratch && !table[*id].key.ends_with('/');
+    table.below(paths::split(&table[removal].key).0).filter(is_of_marked_file).filter(waits).collect()
+}
+
+/// A folder cannot share its path with a file or a link in every store.
+fn deletes_in_the_way(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let key = &*table[id].key;
+    let mut found = Vec::new();
+    let own_folder = Some(key).filter(|key| key.ends_with('/'));
+    for folder in paths::folders_above(key).filter(|folder| !folder.is_empty()).chain(own_folder) {
+        for kind in [Kind::File, Kind::Symlink] {
+            found.extend(table.changes_at(&[path_of(folder), kind.suffix()].concat()));
+        }
+    }
+    if own_folder.is_none() {
+        let folder = paths::as_folder(path_of(key));
+        found.extend(table.changes_at(&folder));
+        found.extend(table.below(&folder));
+    }
+    found.retain(|other| table[*other].is_delete());
+    found
+}
+
+/// All that must go before a draft, but for a delete's wait for its owner's puts.
+fn prerequisites(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let change = &table[id];
+    let mut found: Vec<ChangeId> = table.predecessor(id).into_iter().collect();
+    found.extend(table.readers_of_key(&change.key).filter(|reader| table[*reader].key != change.key));
+    found.extend(table.pending_origin(id));
+    match change.operation {
+        Operation::Upload(_) | Operation::Copy => {
+            found.extend(marker_removals(table, id));
+            found.extend(deletes_in_the_way(table, id));
+            if change.is_marker() && !change.is_copy_onto_itself() {
+                found.extend(marked_files(table, id));
+            }
+        }
+        Operation::MakeFolder => found.extend(deletes_in_the_way(table, id)),
+        Operation::Delete if change.key.ends_with('/') => {
+            found.extend(table.inside(&change.key).filter(|other| table[*other].is_delete()));
+        }
+        Operation::Delete => found.extend(marker_removals(table, id)),
+    }
+    found
+}
+
+/// Whether planning a draft would have to plan one that `is_wanted` picks, or is that one itself.
+fn leads_to(table: &Table, id: ChangeId, is_wanted: impl Fn(ChangeId) -> bool) -> bool {
+    let mut seen = BTreeSet::new();
+    let mut drafts = vec![id];
+    while let Some(id) = drafts.pop() {
+        if table[id].plan.is_some() || !seen.insert(id) {
+            continue;
+        }
+        if is_wanted(id) {
+            return true;
+        }
+        drafts.extend(prerequisites(table, id));
+    }
+    false
+}
+
+fn puts_before(table: &Table, delete: ChangeId) -> Seq {
+    table[delete].closed.max(table.account(&table[delete].owner).last_drop)
+}
+
+fn earlier_draft_puts(table: &Table, delete: ChangeId) -> Vec<ChangeId> {
+    let drafts = &table.account(&table[delete].owner).draft_puts;
+    drafts.range(..(puts_before(table, delete), ChangeId::MIN)).map(|(_, id)| *id).collect()
+}
+
+/// Plans a change, and all that it must wait for.
+pub fn plan(table: &mut Table, id: ChangeId) {
+    if table[id].plan.is_none() && table[id].is_delete() {
+        for put in earlier_draft_puts(table, id) {
+            plan_after_prerequisites(table, put, &mut Vec::new());
+        }
+    }
+    plan_after_prerequisites(table, id, &mut Vec::new());
+}
+
+/// `dependents` are the drafts that are being planned, and wait for this one.
+fn plan_after_prerequisites(table: &mut Table, id: ChangeId, dependents: &mut Vec<ChangeId>) {
+    debug_assert!(!dependents.contains(&id), "W4: the prerequisites of {:?} form a cycle", table[id]);
+    if table[id].plan.is_some() || dependents.contains(&id) {
+        return;
+    }
+    dependents.push(id);
+    let mut needed = prerequisites(table, id);
+    if table[id].origin.is_some() {
+        // A copy is planned before its source can change, so only a migrated journal has such a
+        // cycle. The copy must then go first, since its source holds the only bytes.
+        needed.retain(|other| !leads_to(table, *other, |draft| draft == id));
+    }
+    for other in &needed {
+        plan_after_prerequisites(table, *other, dependents);
+    }
+    let mut plan = Plan { order: Seq::default(), puts_before: Seq::default() };
+    if table[id].is_delete() {
+        // Some put waits for this delete. The delete in turn waits for every put that does not.
+        for put in earlier_draft_puts(table, id) {
+            if !leads_to(table, put, |draft| table[draft].is_delete()) {
+                plan_after_prerequisites(table, put, dependents);
+            }
+        }
+        plan.puts_before = puts_before(table, id);
+    }
+    dependents.pop();
+    needed.retain(|other| table[*other].plan.is_some());
+    plan.order = table.sequence.tick();
+    table.set_plan(id, plan, needed);
+    if !table[id].is_delete() {
+        wake_deletes_before(table, id);
+    }
+}
+
+/// A delete that a put now waits for must stop waiting for peers.
+fn wake_deletes_before(table: &mut Table, id: ChangeId) {
+    for delete in table.dependencies(id).filter(|other| table[*other].is_delete()).collect::<Vec<_>>() {
+        table.wake(delete);
+        wake_deletes_before(table, delete);
+    }
+}
+
+/// Whether anything but another delete waits for a delete, however indirectly.
+pub fn clears_the_way(table: &Table, delete: ChangeId) -> bool {
+    table.dependents(delete).any(|other| !table[other].is_delete() || clears_the_way(table, other))
+}
+
+/// Whether a change is a planned delete that can still be made a draft again.
+pub fn can_be_unplanned(table: &Table, id: ChangeId) -> bool {
+    let change = &table[id];
+    change.is_delete() && change.plan.is_some() && !change.has_started() && !clears_the_way(table, id)
+}
+
+/// Makes a draft again of such a delete, and of the deletes that wait for it.
+pub fn unplan(table: &mut Table, delete: ChangeId) {
+    for dependent in table.dependents(delete).collect::<Vec<_>>() {
+        unplan(table, dependent);
+    }
+    table.cut_edges(delete);
+    let due = table.now + REMOVAL_SETTLE;
+    table.edit(delete, |change| {
+        change.plan = None;
+        change.due = Some(due);
+        change.peers_have_answered = false;
+        change.is_hurried = false;
+    });
+}
+
+/// Records that a delete counts on all that its owner had closed when a put was last dropped.
+pub fn wait_for_replacements(table: &mut Table, delete: ChangeId) {
+    let last_drop = table.account(&table[delete].owner).last_drop;
+    table.edit(delete, |change| {
+        change.plan = change.plan.map(|plan| Plan { puts_before: last_drop.max(plan.puts_before), ..plan })
+    });
+}
+
+/// For a delete that has lost a put which it was waiting for, and that cannot be unplanned. It moves
+/// to the end of the order with all that waits for it, and so comes to wait for its owner's newer puts.
+pub fn postpone(table: &mut Table, delete: ChangeId) {
+    let owner = table[delete].owner.clone();
+    let last_drop = table.account(&owner).last_drop;
+    wait_for_replacements(table, delete);
+    for put in table.account(&owner).draft_puts.range(..(last_drop, ChangeId::MIN)).copied().collect::<Vec<_>>() {
+        plan(table, put.1);
+    }
+    let mut moved = BTreeSet::new();
+    let mut found = BTreeSet::from_iter(table[delete].plan.map(|plan| (plan.order, delete)));
+    // For each owner, the earliest `dirty_since` among the puts that move.
+    let mut earliest: BTreeMap<Owner, Seq> = BTreeMap::new();
+    while let Some((order, id)) = found.pop_first() {
+        moved.insert((order, id));
+        let mut waiting: Vec<ChangeId> = table.dependents(id).collect();
+        let change = &table[id];
+        if let Some(since) = change.dirty_since.filter(|_| change.is_put())
+            && earliest.get(&change.owner).is_none_or(|earlier| since < *earlier)
+        {
+            earliest.insert(change.owner.clone(), since);
+            let deletes = table.account(&change.owner).planned_deletes.range((since, ChangeId::MAX)..);
+            waiting.extend(deletes.map(|(_, delete)| *delete));
+        }
+        let waiting = waiting.into_iter().filter_map(|id| Some((table[id].plan?.order, id)));
+        found.extend(waiting.filter(|(its_order, _)| *its_order > order));
+    }
+    for (_, id) in moved {
+        let order = table.sequence.tick();
+        table.edit(id, |change| change.plan = change.plan.map(|plan| Plan { order, ..plan }));
+    }
+}
+
+/// What a planned change has to wait for. Among many the latest is named, which is likely to end last.
+pub fn blocker(table: &Table, id: ChangeId) -> Option<ChangeId> {
+    let change = &table[id];
+    let plan = change.plan?;
+    let is_older = |other: &ChangeId| table[*other].plan.is_some_and(|its| its.order < plan.order);
+    table.dependencies(id).next_back().or_else(|| match change.operation {
+        Operation::Delete => {
+            let puts = table.account(&change.owner).puts.range(..(plan.puts_before, ChangeId::MIN));
+            puts.rev().map(|(_, put)| *put).find(is_older)
+        }
+        // Whether a folder needs its marker shows only once the store has what is in it. Nothing
+        // waits for a directory marker that has not started, so this can close no cycle.
+        Operation::MakeFolder => {
+            let is_plain = change.attributes.unwrap_or_default() == Default::default();
+            let bears_on_it =
+                |other: &Change| other.dirty_since.is_some_and(|since| !other.is_delete() || since < change.closed);
+            table.below(&change.key).rev().find(|other| bears_on_it(&table[*other])).filter(|_| is_plain)
+        }
+        Operation::Upload(_) | Operation::Copy => None,
+    })
+}

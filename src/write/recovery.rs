@@ -1,0 +1,278 @@
+//! Picks up what an earlier mount left undone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::sync::Arc;
+
+use super::Result;
+use super::journal::records::{
+    CHANGES, ChangeRecord, FileRecord, OperationRecord, OriginRecord, QUARANTINE, QuarantineRecord, split_row_key,
+};
+use super::journal::{Journal, convert};
+use super::quarantine::{Quarantine, Quarantined};
+use super::queue::{ChangeId, Operation, Recovered, Role, Sequence, markers_that_need, path_of};
+use super::shared_queue::{Locked, SharedQueue};
+use super::view;
+use crate::cache::{StagedId, Stamp};
+use crate::clock::boot_id;
+use crate::namespace::Kind;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Disposition {
+    Resume,
+    /// It holds bytes that an fsync acknowledged, so it stays in view, but is not published.
+    Hold,
+    Quarantine,
+    /// It has been uploaded, and only the end of its record was lost.
+    Forget,
+}
+
+/// `stamp` is the staged file as it is now, if it is there at all.
+fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: Role) -> Disposition {
+    let is_same_boot = file.boot == boot_id();
+    let Some(stamp) = stamp else {
+        // A sealed file that is dropped unsent goes only once the end of its record is durable.
+        return if file.is_sealed && !is_same_boot { Disposition::Forget } else { Disposition::Quarantine };
+    };
+    let is_at = |recorded: Option<_>| recorded.map(Stamp::from) == Some(stamp);
+    let is_whole = match is_same_boot {
+        true => !file.is_open || file.is_log || is_at(file.whole_at) || is_at(file.closing_at) || role == Role::Scratch,
+        false => file.is_sealed && is_at(file.whole_at),
+    };
+    match is_whole {
+        true => Disposition::Resume,
+        false if file.was_fsynced => Disposition::Hold,
+        false => Disposition::Quarantine,
+    }
+}
+
+struct Row {
+    address: String,
+    id: u64,
+    record: ChangeRecord,
+}
+
+impl Row {
+    /// The root of the source that the change was made in, if the record says.
+    fn old_root(&self) -> Option<&str> {
+        self.address.get(..self.record.root_bytes? as usize)
+    }
+
+    /// Whether a source with this root has both the key and the origin.
+    fn fits(&self, root: &str) -> bool {
+        let origin = self.record.origin.as_ref().map(|origin| match origin {
+            OriginRecord::Stored { key, .. } | OriginRecord::ResultOf { key, .. } => key,
+        });
+        let origin = origin.map(|key| [self.old_root().unwrap_or(root), key].concat());
+        self.address.starts_with(root) && origin.is_none_or(|origin| origin.starts_with(root))
+    }
+
+    fn rebase(&mut self, root: &str) {
+        let old_root = self.old_root().unwrap_or(root).to_owned();
+        if let Some(OriginRecord::Stored { key, .. } | OriginRecord::ResultOf { key, .. }) = &mut self.record.origin {
+            *key = [old_root.as_str(), key].concat().split_off(root.len());
+        }
+    }
+}
+
+/// The journal's records, until each source has taken its own.
+pub struct Recovery {
+    changes: Vec<Row>,
+    quarantined: Vec<(String, StagedId, QuarantineRecord)>,
+}
+
+impl Recovery {
+    /// Also clears the staging folder of files that no record names.
+    pub fn load(journal: &Journal, sequence: &Sequence) -> Result<Self> {
+        let mut recovery = Self { changes: Vec::new(), quarantined: Vec::new() };
+        let mut known = BTreeSet::new();
+        for (key, record) in journal.catalog.rows(&CHANGES, b"")? {
+            let Some((address, id)) = split_row_key(&key) else { continue };
+            sequence.advance_to(id.max(record.closed).max(record.plan.as_ref().map_or(0, |plan| plan.order)));
+            if let OperationRecord::Upload(file) = &record.operation {
+                known.insert(file.id);
+            }
+            recovery.changes.push(Row { address, id, record });
+        }
+        for (key, record) in journal.catalog.rows(&QUARANTINE, b"")? {
+            let Some((address, id)) = split_row_key(&key) else { continue };
+            known.insert(id);
+            recovery.quarantined.push((address, StagedId(id), record));
+        }
+        sweep_staging(journal, &known)?;
+        Ok(recovery)
+    }
+
+    /// How many changes no source has taken.
+    pub fn left_over(&self) -> usize {
+        self.changes.len() + self.quarantined.len()
+    }
+
+    /// The changes of one earlier source depend on each other, so they are taken all or none.
+    fn take_rows(&mut self, root: &str) -> Vec<Row> {
+        let unfit = self.changes.iter().filter(|row| !row.fits(root));
+        let unfit_roots: BTreeSet<String> = unfit.filter_map(Row::old_root).map(str::to_owned).collect();
+        let is_taken = |row: &mut Row| row.fits(root) && row.old_root().is_none_or(|old| !unfit_roots.contains(old));
+        let mut rows: Vec<Row> = self.changes.extract_if(.., is_taken).collect();
+        for row in &mut rows {
+            row.rebase(root);
+        }
+        rows
+    }
+
+    /// Gives a source's queue its changes back, and returns its quarantined files.
+    pub fn restore(&mut self, queue: &Arc<SharedQueue>) -> Result<Quarantine> {
+        let root = queue.source.store.address("");
+        let staging = &queue.services.journal.staging;
+        let earlier = self.quarantined.extract_if(.., |(address, ..)| address.starts_with(&root));
+        let earlier = earlier.map(|(address, id, record)| Quarantined {
+            key: address[root.len()..].into(),
+            file: staging.file(id),
+            record,
+        });
+        let quarantine = Quarantine::new(queue.clone(), earlier.collect());
+        let rows = self.take_rows(&root);
+        queue.edit(|locked| {
+            let mut restorer = Restorer { queue, locked, quarantine: &quarantine, dispositions: BTreeMap::new() };
+            restorer.load(&root, &rows);
+            restorer.handle_losses();
+            locked.queue.resume();
+            for row in &rows {
+                view::show(queue, locked.queue.table(), &locked.files, &row.address[root.len()..]);
+            }
+            view::show_folders_above_changes(queue, locked.queue.table());
+        });
+        queue.save_durably()?;
+        Ok(quarantine)
+    }
+}
+
+/// The recovery of one source.
+struct Restorer<'a> {
+    queue: &'a SharedQueue,
+    locked: &'a mut Locked,
+    quarantine: &'a Quarantine,
+    /// For each staged file: what becomes of it, and whether it was open at the crash.
+    dispositions: BTreeMap<StagedId, (Disposition, bool)>,
+}
+
+impl Restorer<'_> {
+    fn load(&mut self, root: &str, rows: &[Row]) {
+        let mut changes = Vec::new();
+        for row in rows {
+            let key = &row.address[root.len()..];
+            let role = match (self.queue.role_of(key), &row.record.operation) {
+                // Only a staged file can stay on this node.
+                (Role::Scratch, OperationRecord::Copy | OperationRecord::Delete { .. }) => Role::Data,
+                (role, _) => role,
+            };
+            let mut recovered = convert::recovered(row.id, key, role, &row.record);
+            if let OperationRecord::Upload(file) = &row.record.operation {
+                self.inspect_file(file, &mut recovered);
+            }
+            if row.record.root_bytes.is_none() && recovered.change.is_delete() && !key.ends_with('/') {
+                // Version 1 did not record this, but the index may know.
+                let shown = self.queue.services.namespace.peek(&self.queue.place(key)).map(|named| named.entry);
+                let namesake = shown.filter(|entry| ![Kind::Folder, view::kind_of(key)].contains(&entry.kind));
+                recovered.change.superseded_by = namesake.map(|entry| Box::new(entry.version));
+            }
+            changes.push(recovered);
+        }
+        self.locked.queue.load(changes);
+    }
+
+    fn inspect_file(&mut self, record: &FileRecord, recovered: &mut Recovered) {
+        let id = StagedId(record.id);
+        let staging = &self.queue.services.journal.staging;
+        let stamp = self.locked.files.entry(id).or_insert_with(|| staging.file(id)).stamp().ok();
+        let role = recovered.change.role;
+        let (disposition, _) =
+            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), record.is_open));
+        let Some(state) = &mut recovered.file else { return };
+        state.is_open = false;
+        state.closing_at = None;
+        state.is_sealed &= state.whole_at == stamp;
+        state.whole_at = stamp;
+        state.ordered_at = stamp;
+        if disposition == Disposition::Hold {
+            state.damage = Some("a crash came after its last fsync, while it was being written".into());
+        }
+    }
+
+    fn with_disposition(&self, wanted: Disposition) -> Vec<ChangeId> {
+        let files = self.dispositions.iter().filter(|(_, (disposition, _))| *disposition == wanted);
+        files.flat_map(|(file, _)| self.locked.queue.table().changes_of_file(*file)).collect()
+    }
+
+    /// What depends on a file that has been lost must not go ahead alone.
+    fn handle_losses(&mut self) {
+        let table = self.locked.queue.table();
+        let puts = table.ids().into_iter().map(|id| &table[id]).filter(|change| change.is_put());
+        let reusing = puts.filter(|change| table.delete_of_namesake(&change.key).is_some());
+        let reused: BTreeSet<String> = reusing.map(|change| path_of(&change.key).to_owned()).collect();
+        for id in self.with_disposition(Disposition::Forget) {
+            self.locked.queue.forget(id);
+        }
+        let lost = self.with_disposition(Disposition::Quarantine);
+        let table = self.locked.queue.table();
+        let is_removed = |id: ChangeId| table.successor(id).is_some_and(|next| table[next].is_delete());
+        let orphans = lost.iter().filter(|id| !is_removed(**id)).flat_map(|id| markers_that_need(table, *id));
+        let orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
+        // A marker that was renamed may still be due under its old name, and is about to lose its file.
+        let files = orphans.iter().filter(|id| table.is_current(**id)).filter_map(|id| table[*id].file());
+        let earlier_names: Vec<ChangeId> = files.flat_map(|file| table.changes_of_file(file)).collect();
+        let losses = lost.iter().chain(&orphans).map(|id| &table[*id]);
+        let losses: Vec<_> = losses.filter_map(|change| Some((change.owner.clone(), change.dirty_since?))).collect();
+        for id in &lost {
+            self.quarantine(*id, "a crash may have left it incomplete");
+        }
+        for id in &orphans {
+            self.quarantine(*id, "a file that it marks was lost in a crash");
+        }
+        // The newest first, since taking one back brings the one before it into view.
+        for id in lost.into_iter().chain(orphans).chain(earlier_names).collect::<BTreeSet<_>>().into_iter().rev() {
+            self.locked.queue.take_back(id);
+        }
+        for key in self.locked.queue.undo_deletes(&losses, &reused) {
+            tracing::warn!(key = &*key, "undoing a delete, because a file that may replace it was lost in a crash");
+        }
+    }
+
+    /// Keeps the file of a change that is about to be taken back, unless it has lost its name anyway.
+    fn quarantine(&mut self, id: ChangeId, reason: &str) {
+        let table = self.locked.queue.table();
+        let change = &table[id];
+        let (Operation::Upload(file), Some(key)) = (change.operation, table.key(&change.key)) else { return };
+        let Some(staged) = table.is_current(id).then(|| self.locked.files.remove(&file)).flatten() else { return };
+        let record = QuarantineRecord {
+            base: (&key.base).into(),
+            attributes: change.attributes.map(Into::into),
+            owner: (&change.owner).into(),
+            was_open: self.dispositions.get(&file).is_some_and(|(_, was_open)| *was_open),
+            was_dirty: change.dirty_since.is_some(),
+            reason: if staged.stamp().is_ok() { reason } else { "its bytes were lost in a crash" }.into(),
+        };
+        let key = change.key.to_string();
+        self.quarantine.add(self.locked, Quarantined { key, file: staged, record });
+    }
+}
+
+/// A file with no record was on its way out, unless the journal itself has lost something.
+fn sweep_staging(journal: &Journal, known: &BTreeSet<u64>) -> Result<()> {
+    for entry in fs::read_dir(journal.staging.files_folder())? {
+        let entry = entry?;
+        let id = entry.file_name().to_str().and_then(|name| u64::from_str_radix(name, 16).ok());
+        if id.is_none_or(|id| known.contains(&id)) {
+            continue;
+        }
+        if journal.may_lack_records && entry.metadata()?.len() > 0 {
+            let found = journal.staging.folder.path.join("lost+found");
+            tracing::warn!(folder = ?found, "keeping a staged file whose name was lost");
+            fs::create_dir_all(&found)?;
+            fs::rename(entry.path(), found.join(entry.file_name()))?;
+        } else {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}

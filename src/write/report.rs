@@ -1,0 +1,104 @@
+//! What people see of pending changes.
+
+use serde::{Deserialize, Serialize};
+
+use super::barrier;
+use super::quarantine::Quarantine;
+use super::queue::{ChangeId, Operation, Role, Seq, State, Status};
+use super::shared_queue::SharedQueue;
+use crate::cache::{StagedFile, Stamp};
+use crate::clock::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Upload,
+    Copy,
+    Mkdir,
+    Delete,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pending {
+    /// From the mount point.
+    pub path: String,
+    pub action: Action,
+    pub state: Status,
+    pub bytes: u64,
+    pub reason: Option<String>,
+    pub waiting_for: Option<String>,
+    /// Where its bytes are on this node.
+    pub staged_file: Option<String>,
+    /// Since the store has lacked it.
+    pub age_seconds: f64,
+}
+
+impl Pending {
+    fn new(path: String, action: Action, state: Status, file: Option<(&StagedFile, Stamp)>) -> Self {
+        Self {
+            path,
+            action,
+            state,
+            bytes: file.map_or(0, |(_, stamp)| stamp.size),
+            reason: None,
+            waiting_for: None,
+            staged_file: file.map(|(file, _)| file.path().display().to_string()),
+            age_seconds: 0.0,
+        }
+    }
+}
+
+fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pending> {
+    let staged = queue.read(|table| table.get(id)?.file()).and_then(|file| queue.staged_file(file));
+    let found = staged.as_deref().and_then(|file| Some((file, file.stamp().ok()?)));
+    queue.read(|table| {
+        let change = table.get(id).filter(|change| change.state != State::Cancelled)?;
+        let file = table.file_of(change);
+        let is_dirty = change.dirty_since.is_some_and(|since| as_of.is_none_or(|moment| since <= moment));
+        let stored_size = table.key(&change.key)?.published.as_ref().map(|published| published.size);
+        let has_grown = file.is_some_and(|file| file.is_log) && found.map(|(_, stamp)| stamp.size) != stored_size;
+        let holdup = barrier::holdup(queue, change);
+        let held = holdup.as_ref().and_then(|holdup| holdup.trouble.clone());
+        let (state, reason) = match (file.and_then(|file| file.damage.clone()), &change.last_error) {
+            _ if change.role == Role::Scratch => (Status::Scratch, None),
+            (Some(damage), _) => (Status::Interrupted, Some(damage)),
+            (None, Some(error)) => (error.status, Some(error.reason.clone())),
+            _ if file.zip(found).is_some_and(|(file, (_, stamp))| file.is_half_written_at(stamp)) => {
+                (Status::Open, None)
+            }
+            _ if is_dirty && held.is_some() => (Status::Held, held),
+            _ if is_dirty || (as_of.is_none() && has_grown) => (Status::Pending, None),
+            _ => return None,
+        };
+        let action = match change.operation {
+            Operation::Upload(_) => Action::Upload,
+            Operation::Copy => Action::Copy,
+            Operation::MakeFolder => Action::Mkdir,
+            Operation::Delete => Action::Delete,
+        };
+        let waiting_for = match change.state {
+            State::Blocked(blocker) => Some(queue.place(&table[blocker].key).in_mount()),
+            _ => holdup.map(|holdup| holdup.what),
+        };
+        let age_seconds = if is_dirty { Timestamp::now().since(change.closed_at).as_secs_f64() } else { 0.0 };
+        let path = queue.place(&change.key).in_mount();
+        Some(Pending { reason, waiting_for, age_seconds, ..Pending::new(path, action, state, found) })
+    })
+}
+
+/// What the store lacks at or below `tree`. With `as_of`, files closed later are left out.
+pub fn pending(queue: &SharedQueue, quarantine: &Quarantine, tree: &str, as_of: Option<Seq>) -> Vec<Pending> {
+    let ids = queue.read(|table| SharedQueue::changes_within(table, tree));
+    let mut pending: Vec<Pending> = ids.into_iter().filter_map(|id| describe(queue, id, as_of)).collect();
+    // A file that is closed again while it uploads is still one file.
+    pending.dedup_by(|later, first| {
+        first.staged_file.is_some() && (&first.path, &first.staged_file) == (&later.path, &later.staged_file)
+    });
+    // A file that its writer never closed was never promised, so no `sync` is owed it.
+    for it in quarantine.within(tree).into_iter().filter(|it| as_of.is_none() || !it.record.was_open) {
+        let found = it.file.stamp().ok().map(|stamp| (&*it.file, stamp));
+        let described = Pending::new(queue.place(&it.key).in_mount(), Action::Upload, Status::Interrupted, found);
+        pending.push(Pending { reason: Some(it.record.reason), ..described });
+    }
+    pending
+}

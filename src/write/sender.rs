@@ -1,0 +1,272 @@
+//! Carries one change out in the store, and tells a conflict from what only looks like one: a lost
+//! answer, an object that has gone, or somebody else's copy of the same bytes (W1, W6).
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::watch;
+
+use super::queue::{Attempt, AttemptError, Operation};
+use super::shared_queue::SharedQueue;
+use super::uploader::{Control, Snapshot, Uploaded, Uploader};
+use crate::cache::{Digest, blocks_of};
+use crate::clock::Timestamp;
+use crate::runtime::{blocking, crash_point};
+use crate::store::{Deletion, Expect, Head, Metadata, Object, ObjectVersion, Store, StoreError, Target, found};
+
+/// How often one attempt looks at what is in its way, before it waits and starts over.
+const MAX_ROUNDS: usize = 8;
+
+type Result<T> = std::result::Result<T, AttemptError>;
+
+pub enum Sent {
+    Uploaded(Uploaded),
+    Copied(ObjectVersion),
+    FolderMade,
+    Deleted,
+    Spared,
+}
+
+/// Marks an object as written at this key from this staging folder.
+fn signature(queue: &SharedQueue, key: &str) -> String {
+    let text = format!("{} {}", queue.services.journal.staging.folder.id, queue.source.store.address(key));
+    blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
+}
+
+fn is_ours(queue: &SharedQueue, key: &str, head: &Head) -> bool {
+    head.metadata.writer == Some(signature(queue, key))
+}
+
+/// W1: whether `head` is what the author of a delete, who had seen `base` at `decided`, meant.
+pub fn is_meant_by_delete(queue: &SharedQueue, key: &str, base: &Expect, decided: Timestamp, head: &Head) -> bool {
+    // Where ETags follow the content, only its time tells a new object from an old one with the same bytes.
+    let is_newer = head.metadata.written.is_some_and(|written| written > decided);
+    match base {
+        _ if is_ours(queue, key, head) => true,
+        Expect::Anything => true,
+        Expect::Nothing => false,
+        // Not the size: for a compressed object, a HEAD may give another one than a listing.
+        Expect::Version(seen) => seen.etag() == head.version.etag() && !is_newer,
+    }
+}
+
+fn is_in_the_way(error: &AttemptError) -> bool {
+    matches!(error, AttemptError::Store(StoreError::Changed | StoreError::NotFound))
+}
+
+fn keeps_changing() -> AttemptError {
+    StoreError::Unavailable("the object keeps changing, or the store's answers keep being lost".into()).into()
+}
+
+pub struct Sender<'a> {
+    queue: &'a Arc<SharedQueue>,
+    store: &'a Arc<Store>,
+    uploader: &'a Uploader,
+    attempt: &'a Attempt,
+    control: watch::Receiver<Control>,
+    target: Target,
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(
+        queue: &'a Arc<SharedQueue>,
+        uploader: &'a Uploader,
+        attempt: &'a Attempt,
+        control: watch::Receiver<Control>,
+    ) -> Self {
+        let key = &attempt.change.key;
+        let metadata = Metadata {
+            attributes: attempt.change.attributes.unwrap_or_default(),
+            writer: Some(signature(queue, key)),
+            written: Some(Timestamp::now()),
+        };
+        let target = Target { key: key.to_string(), metadata, expect: attempt.base.clone() };
+        Self { queue, store: &queue.source.store, uploader, attempt, control, target }
+    }
+
+    pub async fn send(mut self) -> Result<Sent> {
+        if self.attempt.is_void() {
+            return Ok(Sent::Deleted);
+        }
+        // A power cut must not bring back an older record, which would undo what is sent now. If the
+        // journal cannot be written the disk is full, and only draining frees it.
+        let _ = self.queue.save_durably();
+        crash_point("sending");
+        let sent = match self.attempt.change.operation {
+            Operation::Upload(_) => self.upload().await.map(Sent::Uploaded),
+            Operation::Copy => self.copy().await.map(Sent::Copied),
+            Operation::MakeFolder => self.make_folder().await.map(|()| Sent::FolderMade),
+            Operation::Delete => self.delete().await,
+        };
+        crash_point("sent");
+        sent
+    }
+
+    async fn delete(&self) -> Result<Sent> {
+        let Attempt { change, base, .. } = self.attempt;
+        let is_meant = |head: &Head| is_meant_by_delete(self.queue, &change.key, base, change.closed_at, head);
+        Ok(match self.store.delete(&change.key, is_meant).await? {
+            Deletion::Gone => Sent::Deleted,
+            Deletion::Spared => Sent::Spared,
+        })
+    }
+
+    async fn make_folder(&mut self) -> Result<()> {
+        let has_attributes = self.target.metadata.attributes != Default::default();
+        if has_attributes || self.store.list(&self.target.key, None, Some(2)).await?.items.is_empty() {
+            self.target.expect = Expect::Anything;
+            let permit = Control::permit(&mut self.control, self.store, 0).await?;
+            self.store.put(&self.target, Bytes::new(), &permit).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether an object is this very attempt's, whose answer was lost.
+    fn is_own_result(&self, head: &Head) -> bool {
+        is_ours(self.queue, &self.target.key, head) && head.metadata.written == self.target.metadata.written
+    }
+
+    /// After a failed condition: whether what is there now is nobody else's.
+    fn may_replace(&self, current: Option<&Head>) -> bool {
+        let Some(head) = current else { return true };
+        // A folder as a store keeps no metadata, but it does keep the exact mtime.
+        let mtime = self.target.metadata.attributes.mtime.filter(|time| time.subsec_nanos() != 0);
+        let has_our_mtime =
+            head.metadata.writer.is_none() && mtime.is_some() && head.metadata.attributes.mtime == mtime;
+        has_our_mtime || is_ours(self.queue, &self.target.key, head) || self.attempt.base.allows(Some(&head.version))
+    }
+
+    /// The next request replaces `current` and nothing else.
+    fn expect(&mut self, current: Option<&Head>) {
+        self.target.expect = current.map_or(Expect::Nothing, |head| Expect::Version(head.version.clone()));
+    }
+
+    fn object(&self, key: &str, version: &ObjectVersion) -> Object {
+        Object { store: self.store.clone(), key: key.to_owned(), version: version.clone() }
+    }
+
+    /// Downloads an object's digests, as far as they agree with `expected` if that is given.
+    async fn digests_of(&self, object: &Object, expected: Option<&[Digest]>) -> Result<Vec<Digest>> {
+        let size = object.version.size;
+        let mut download = object.download(0..size);
+        let mut digests = Vec::new();
+        for (position, index) in blocks_of(&(0..size)).enumerate() {
+            self.store.limits.download.take(index.len_in(size) as u64).await;
+            let bytes = download.read(index.len_in(size)).await?;
+            digests.push(blocking(|| Digest::of(&bytes, index, size)));
+            if expected.is_some_and(|expected| expected.get(position) != digests.last()) {
+                break;
+            }
+        }
+        Ok(digests)
+    }
+
+    /// `None` if the object has changed again meanwhile.
+    async fn has_bytes(&self, key: &str, head: &Head, digests: &[Digest]) -> Result<Option<bool>> {
+        match self.digests_of(&self.object(key, &head.version), Some(digests)).await {
+            Err(error) if is_in_the_way(&error) => Ok(None),
+            found => Ok(Some(found? == digests)),
+        }
+    }
+
+    async fn upload(&mut self) -> Result<Uploaded> {
+        let snapshot = Snapshot::take(self.queue, self.attempt, self.control.clone())?;
+        self.target.metadata.attributes = snapshot.attributes;
+        if let (Some(earlier), Expect::Version(version)) = (self.attempt.published, &self.attempt.base)
+            && (Some(earlier.file), earlier.size, earlier.attributes)
+                == (self.attempt.change.file(), snapshot.size(), snapshot.attributes)
+            && let unchanged = snapshot.stored_as(version.clone(), snapshot.digests()?)
+            && unchanged.published == earlier
+        {
+            return Ok(unchanged);
+        }
+        let mut origin = self.attempt.origin();
+        for _ in 0..MAX_ROUNDS {
+            let outcome = match origin.take() {
+                Some((key, version)) => self.copy_uploaded(&snapshot, key, version).await,
+                None => self.uploader.upload(&snapshot, &self.target).await,
+            };
+            if !outcome.as_ref().is_err_and(is_in_the_way) {
+                return outcome;
+            }
+            let current = found(self.store.head(&self.target.key).await)?;
+            if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head) && snapshot.is_untouched()) {
+                return Ok(snapshot.stored_as(head.version.clone(), snapshot.digests()?));
+            }
+            let Some(head) = current.as_ref().filter(|head| !self.may_replace(Some(head))) else {
+                self.expect(current.as_ref());
+                continue;
+            };
+            if head.version.size != snapshot.size() {
+                return outcome;
+            }
+            let digests = snapshot.digests()?;
+            match self.has_bytes(&self.target.key, head, &digests).await? {
+                Some(true) => return Ok(snapshot.stored_as(head.version.clone(), digests)),
+                Some(false) => return outcome,
+                None => {}
+            }
+        }
+        Err(keeps_changing())
+    }
+
+    /// The same file has been uploaded under an earlier name.
+    async fn copy_uploaded(&self, snapshot: &Snapshot, key: &str, version: &ObjectVersion) -> Result<Uploaded> {
+        let digests = snapshot.digests()?;
+        snapshot.check_unchanged(&digests)?;
+        Ok(snapshot.stored_as(self.store.copy(key, version, &self.target).await?, digests))
+    }
+
+    async fn copy(&mut self) -> Result<ObjectVersion> {
+        let (from, seen) = self.attempt.origin().ok_or(StoreError::NotFound)?;
+        let mut version = seen.clone();
+        for _ in 0..MAX_ROUNDS {
+            let outcome = self.store.copy(from, &version, &self.target).await.map_err(AttemptError::from);
+            if !outcome.as_ref().is_err_and(is_in_the_way) {
+                return outcome;
+            }
+            // The origin first: whoever else makes the same rename deletes that only after the copy.
+            let origin = found(self.store.head(from).await)?;
+            let current = found(self.store.head(&self.target.key).await)?;
+            if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head)) {
+                return Ok(head.version.clone());
+            }
+            let cached = self.queue.services.cache.hold(&self.object(from, seen)).digests();
+            let is_usable = match (&origin, &cached) {
+                (Some(head), _) if head.version.size != version.size => false,
+                // Nothing of ours replaces an origin but a copy onto itself, whose answer may have been lost.
+                (Some(head), _) if head.version == version || is_ours(self.queue, from, head) => true,
+                (Some(head), Some(digests)) => match self.has_bytes(from, head, digests).await? {
+                    Some(is_equal) => is_equal,
+                    None => continue,
+                },
+                _ => false,
+            };
+            let origin = origin.filter(|_| is_usable);
+            if let Some(origin) = &origin {
+                version = origin.version.clone();
+                if self.may_replace(current.as_ref()) {
+                    self.expect(current.as_ref());
+                    continue;
+                }
+            }
+            let outcome = match origin {
+                Some(_) => outcome,
+                None => Err(AttemptError::OriginChanged(self.queue.place(from).in_mount())),
+            };
+            let Some(head) = current.filter(|head| head.version.size == version.size) else { return outcome };
+            let digests = match cached {
+                _ if head.version == *seen => return Ok(head.version),
+                Some(cached) => cached,
+                None if origin.is_none() => return outcome,
+                None => self.digests_of(&self.object(from, &version), None).await?,
+            };
+            match self.has_bytes(&self.target.key, &head, &digests).await? {
+                Some(true) => return Ok(head.version),
+                Some(false) => return outcome,
+                None => {}
+            }
+        }
+        Err(keeps_changing())
+    }
+}

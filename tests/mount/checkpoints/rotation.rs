@@ -1,0 +1,91 @@
+//! Replacing and rotating checkpoints: at every request, a marked checkpoint in the bucket is whole.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::*;
+
+#[test]
+fn replacing_a_checkpoint_with_a_pending_one_never_marks_mixed_shards() {
+    let s3 = Arc::new(S3::new());
+    SHARDED.put(&s3, "ck", 1);
+    let observer = Observer::start(&s3, |objects| SHARDED.check_whole(objects));
+    let mount = Mount::new(&s3, "");
+
+    SHARDED.save(&mount, "ck.tmp", 2);
+    mount.shell("cd mnt; rm -r ck; mv ck.tmp ck").succeeds();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
+#[test]
+fn replacing_a_checkpoint_with_a_stored_one_always_leaves_a_whole_one() {
+    let s3 = Arc::new(S3::new());
+    SHARDED.put(&s3, "ck", 1);
+    let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
+    let mount = Mount::new(&s3, "");
+
+    SHARDED.save(&mount, "ck.tmp", 2);
+    mount.sync();
+    mount.shell("cd mnt; rm -r ck; mv ck.tmp ck").succeeds();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
+#[test]
+fn a_marker_is_not_published_after_its_shard_was_deleted_unsent() {
+    let s3 = Arc::new(S3::new());
+    let observer = Observer::start(&s3, |objects| TRAINER.check_whole(objects));
+    let mount = Mount::new(&s3, "");
+    observer.fail(|seen| (seen.writes() && seen.key.ends_with("optimizer.pt")).then_some(UNAVAILABLE));
+    TRAINER.save(&mount, "ck1", 1);
+    TRAINER.save(&mount, "ck2", 2);
+    eventually("the uploads are under way", || s3.has_seen(Verb::Put, "ck1/optimizer.pt"));
+
+    // The pause is the job's: unlinking a large file takes a while.
+    for name in ["optimizer.pt", "trainer_state.json", "model.safetensors"] {
+        fs::remove_file(mount.path("ck1").join(name)).unwrap();
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    fs::remove_dir(mount.path("ck1")).unwrap();
+    observer.heal();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, TRAINER.files("ck2", 2));
+}
+
+/// Both files are stored, and `latest` is a commit marker.
+fn back_up_the_latest_pointer(before_the_drain: impl Fn(&mut Mount)) {
+    let s3 = Arc::new(S3::new());
+    s3.put("latest", "step 2");
+    s3.put("latest.bak", "step 1");
+    s3.put("unrelated/file", "stored");
+    let observer = Observer::start(&s3, |objects| {
+        let is_kept = objects.values().any(|body| body == "step 2");
+        if is_kept { Ok(()) } else { Err("the pointer was deleted before it was copied".into()) }
+    });
+    let mut mount = Mount::new(&s3, "");
+
+    observer.fail(|seen| seen.writes().then_some(UNAVAILABLE));
+    mount.shell("cd mnt; rm latest.bak; mv latest latest.bak; rm unrelated/file").succeeds();
+    before_the_drain(&mut mount);
+    observer.heal();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, [("latest.bak", "step 2")]);
+}
+
+#[test]
+fn renaming_a_marker_over_a_deleted_file_drains() {
+    back_up_the_latest_pointer(|_| {});
+}
+
+#[test]
+fn renaming_a_marker_over_a_deleted_file_drains_after_a_crash() {
+    back_up_the_latest_pointer(|mount| {
+        mount.kill();
+        mount.start();
+    });
+}
