@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Measures warm-up and the drain against s5cmd, `warm --follow`, and the daemon's memory.
+"""Measures warm-up and the drain against s5cmd, fsync and close, `warm --follow`, and the daemon's memory.
 
-Needs tierfs, minio and s5cmd on PATH, and about 12 GiB in the temporary folder.
+Needs tierfs, minio and s5cmd on PATH, and about 25 GiB in the temporary folder.
 """
 
 from __future__ import annotations
@@ -113,6 +113,63 @@ class Bench:
 
             self.compare(f"drain {tree}", one_round)
 
+    def fsync(self) -> None:
+        """A small fsync while 10 GiB of other files wait, on the open link and under a limit."""
+        piece = os.urandom(SHARD_BYTES)
+        for flags in ("", "--upload-limit 5MB/s"):
+            with self.mounted(flags):
+                for number in range(40):
+                    (self.at / f"waiting-{number}").write_bytes(piece)
+                waiting, times = self.status()["pending_upload_bytes"], []
+                for number in range(20):
+                    with (self.at / f"waiting-small-{number}").open("wb", buffering=0) as file:
+                        file.write(piece[:4096])
+                        start = time.monotonic()
+                        os.fsync(file.fileno())
+                        times.append(time.monotonic() - start)
+                    time.sleep(0.25)
+                for path in self.at.glob("waiting-*"):
+                    path.unlink()
+                run(f"tierfs sync {self.at}")
+            figures = f"median {statistics.median(times):.3f} s, slowest {max(times):.3f} s"
+            print(f"fsync of 4 KiB while {waiting / MIB / 1024:.1f} GiB wait {flags}: {figures}", flush=True)
+
+    def backlog(self) -> None:
+        """The memory that pending changes take, beside the inodes that the kernel holds for them."""
+        count = 50_000
+        with self.mounted("--upload-limit 1kB/s"):
+            before, start = self.status()["counters"]["resident_bytes"], time.monotonic()
+            (self.at / "backlog").mkdir()
+            for number in range(count):
+                (self.at / f"backlog/{number:012}.bin").write_bytes(bytes(100))
+            written = time.monotonic()
+            each = (self.peak_mib() * MIB - before) / count
+            shutil.rmtree(self.at / "backlog")
+            rates = f"{count / (written - start):.0f} made/s, {count / (time.monotonic() - written):.0f} removed/s"
+            print(f"a backlog of {count} files: {each:.0f} bytes each, {rates}", flush=True)
+
+    def close(self) -> None:
+        """Making a small file. Each close looks through the writer's other descriptors."""
+        count = 1000
+
+        def one_round(others: int, round_number: int) -> float:
+            # The forced unmount may leave a round's folder in the bucket.
+            folder = self.at / f"closed-{others}-{round_number}"
+            with self.mounted("--upload-limit 1kB/s"), contextlib.ExitStack() as held:
+                for _ in range(others):
+                    held.enter_context(open(os.devnull))
+                folder.mkdir()
+                start = time.monotonic()
+                for number in range(count):
+                    (folder / str(number)).write_bytes(bytes(100))
+                taken = time.monotonic() - start
+                shutil.rmtree(folder)
+            return taken / count
+
+        for others in (0, 900):
+            each = statistics.median(one_round(others, number) for number in range(self.rounds))
+            print(f"making a file of 100 bytes, with {others} others open: {each * 1000:.1f} ms", flush=True)
+
     def follow(self) -> None:
         order, files_per_second = random.Random(1).sample(self.small, SMALL_FILES), 400
         (self.work / "order").write_text("\n".join(order))
@@ -158,7 +215,8 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["warm", "drain", "follow", "memory", "long_list"])
+    every_part = ["warm", "drain", "fsync", "backlog", "close", "follow", "memory", "long_list"]
+    parser.add_argument("parts", nargs="*", default=every_part)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work, slow_store(Path(work) / "minio") as endpoint:
