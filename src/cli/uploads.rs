@@ -109,8 +109,8 @@ fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64
     for it in backlog.uploads.iter().filter(|it| it.reason.is_some() || it.path == target.path) {
         let original = match &it.staged_file {
             Some(staged) => PathBuf::from(staged),
-            // Its object may be gone from the store, and then only the mount's cache has the bytes.
-            None if it.action == Action::Copy && it.state == UploadStatus::Conflict => {
+            // A rename has no staged file. The mount reads its source, from the cache if the store has lost that.
+            None if it.action == Action::Copy && matches!(it.state, UploadStatus::Conflict | UploadStatus::Failed) => {
                 target.resolved.iter().chain(Path::new(&it.path).strip_prefix(&target.path)?).collect()
             }
             None => continue,

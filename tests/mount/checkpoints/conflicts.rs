@@ -62,6 +62,22 @@ fn a_rename_of_an_object_that_has_since_changed_names_it_and_can_be_saved_from_t
     assert_objects(&s3, [("run/x", "theirs, and longer")]);
 }
 
+#[test]
+fn a_rename_that_the_store_refuses_can_be_saved_before_a_new_file_replaces_its_source() {
+    let s3 = S3::new();
+    s3.put("model.pt", "old");
+    let mount = Mount::new(&s3, "");
+    s3.fail(|seen| (seen.writes() && seen.key == "model.bak").then_some(Fault::Error(403, "AccessDenied")));
+    mount.shell("cd mnt; mv model.pt model.bak; printf new > model.pt").succeeds();
+    mount.run("sync mnt").exits(1, &["model.bak", "AccessDenied"]);
+
+    mount.run("uploads mnt save saved").succeeds();
+    assert_eq!(fs::read(mount.file("saved/model.bak")).unwrap(), b"old");
+    mount.run("uploads mnt discard").succeeds();
+    mount.sync();
+    assert_objects(&s3, [("model.pt", "new")]);
+}
+
 /// Two mounts each do `work` before either one's writes have reached the store.
 fn assert_no_conflict_between_equal_writers(s3: &S3, work: impl Fn(&Mount)) {
     let mut mounts = [Mount::new(s3, ""), Mount::new(s3, "")];
