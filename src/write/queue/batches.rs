@@ -43,8 +43,14 @@ pub fn is_batch_to_be_finished(table: &Table, id: ChangeId) -> bool {
     change.is_frozen && has_settled(table, change) && !table.account(&change.owner).unfrozen.is_empty()
 }
 
+/// The puts of markers that wait for a change at another key.
+pub fn waiting_markers(table: &Table, id: ChangeId) -> impl Iterator<Item = &Change> {
+    let dependents = table.dependents(id).map(|other| &table[other]);
+    dependents.filter(move |it| it.is_put() && it.is_marker() && it.key != table[id].key)
+}
+
 pub fn is_awaited_by_marker(table: &Table, id: ChangeId) -> bool {
-    table.dependents(id).map(|other| &table[other]).any(|it| it.is_put() && it.is_marker() && it.key != table[id].key)
+    waiting_markers(table, id).next().is_some()
 }
 
 /// Whether a marker that is being copied waits for a put. If that marker is renamed again it has to

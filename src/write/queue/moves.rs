@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::change::{Change, ChangeId, Operation, Origin, OriginVersion, Owner, Role};
 use super::table::Table;
 use super::{SETTLE, batches, planner};
+use crate::paths;
 use crate::store::{Attributes, Expect};
 
 /// One file, link or folder of a rename.
@@ -26,8 +27,9 @@ fn replaces_checkpoint(table: &Table, to: &str) -> bool {
 
 /// `moves` starts with the renamed name itself.
 pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
-    let replaces_checkpoint = moves.first().is_some_and(|root| replaces_checkpoint(table, &root.to));
-    let is_one_file = moves.len() == 1;
+    let Some(root) = moves.first() else { return };
+    let replaces_checkpoint = replaces_checkpoint(table, &root.to);
+    let old_root = root.from.clone();
     let closed = |it: &Move| table.current(&it.from).map(|id| table[id].closed);
     moves.sort_by_key(|it| planner::markers_last(&it.to, it.new_role).map(|turn| (turn, closed(it))));
     let markers: BTreeSet<ChangeId> =
@@ -37,13 +39,14 @@ pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
         table.current(&it.from).is_some_and(|id| batches::is_needed_by_renamed_marker(table, id, is_renamed))
     };
     // An upload is finished under its old name, and then copied, where something counts on that: the
-    // store must keep a whole checkpoint while the one at the new name is replaced (W3).
+    // store must keep a whole checkpoint while the one at the new name is replaced (W3), and a marker
+    // that stays where it is must not arrive without the file (W2).
     let goes_by_old_name = |it: &Move| {
         let Some(id) = table.current(&it.from).filter(|id| table[*id].file().is_some()) else { return false };
         let is_counted_on = replaces_checkpoint
             || batches::is_batch_to_be_finished(table, id)
             || batches::is_awaited_by_copied_marker(table, id, |_| true)
-            || (is_one_file && batches::is_awaited_by_marker(table, id));
+            || batches::waiting_markers(table, id).any(|marker| !paths::is_within(&marker.key, &old_root));
         is_counted_on && batches::can_be_finished(table, id)
     };
     let is_kept = |it: &Move| it.new_role != Role::Scratch && (must_pass(it) || goes_by_old_name(it));

@@ -79,9 +79,13 @@ fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
         removal.is_delete() && !is_exempt
     });
     // The last removal of a marker waits for the earlier ones, which were of earlier checkpoints.
-    let is_last =
-        |removal: &ChangeId| !removals.iter().any(|other| other > removal && table[*other].key == table[*removal].key);
-    removals.iter().copied().filter(is_last).collect()
+    let mut last: BTreeMap<&str, ChangeId> = BTreeMap::new();
+    for removal in &removals {
+        let latest = last.entry(&table[*removal].key).or_insert(*removal);
+        *latest = (*latest).max(*removal);
+    }
+    removals.retain(|removal| last[&*table[*removal].key] == *removal);
+    removals
 }
 
 /// The changes to files below a marker that wait for its removal, or will once they are planned.
@@ -208,15 +212,30 @@ fn plan_after_prerequisites(table: &mut Table, id: ChangeId, dependents: &mut Ve
 
 /// A delete that a put now waits for must stop waiting for peers.
 fn wake_deletes_before(table: &mut Table, id: ChangeId) {
-    for delete in table.dependencies(id).filter(|other| table[*other].is_delete()).collect::<Vec<_>>() {
+    // Each removal of a marker waits for all earlier ones in its folder, so many paths lead to one delete.
+    let mut deletes = BTreeSet::new();
+    let mut waiting = vec![id];
+    while let Some(id) = waiting.pop() {
+        waiting.extend(table.dependencies(id).filter(|other| table[*other].is_delete() && deletes.insert(*other)));
+    }
+    for delete in deletes {
         table.wake(delete);
-        wake_deletes_before(table, delete);
     }
 }
 
 /// Whether anything but another delete waits for a delete, however indirectly.
 pub fn clears_the_way(table: &Table, delete: ChangeId) -> bool {
-    table.dependents(delete).any(|other| !table[other].is_delete() || clears_the_way(table, other))
+    let mut seen = BTreeSet::new();
+    let mut deletes = vec![delete];
+    while let Some(delete) = deletes.pop() {
+        for other in table.dependents(delete).filter(|other| seen.insert(*other)) {
+            if !table[other].is_delete() {
+                return true;
+            }
+            deletes.push(other);
+        }
+    }
+    false
 }
 
 /// Whether a change is a planned delete that can still be made a draft again.

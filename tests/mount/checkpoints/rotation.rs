@@ -89,3 +89,37 @@ fn renaming_a_marker_over_a_deleted_file_drains_after_a_crash() {
         mount.start();
     });
 }
+
+#[test]
+fn a_marker_still_waits_for_a_shard_whose_folder_is_renamed_below_it() {
+    let s3 = Arc::new(S3::new());
+    let observer = Observer::start(&s3, |objects| {
+        let has_shard = objects.keys().any(|key| key.ends_with("/shard"));
+        if has_shard || !objects.contains_key("ck/_SUCCESS") { Ok(()) } else { Err("the marker is alone".into()) }
+    });
+    let mount = Mount::new(&s3, "--store-timeout 2s");
+    observer.fail(|seen| (seen.writes() && seen.key.ends_with("/shard")).then_some(UNAVAILABLE));
+    mount.shell("mkdir -p mnt/ck/old; cd mnt/ck; printf weights > old/shard; printf done > _SUCCESS").succeeds();
+    mount.run("sync mnt").exits(1, &["ck/_SUCCESS"]);
+
+    mount.shell("mv mnt/ck/old mnt/ck/new").succeeds();
+    mount.run("sync mnt").exits(1, &["ck/_SUCCESS"]);
+    observer.heal();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, [("ck/_SUCCESS", "done"), ("ck/new/shard", "weights")]);
+}
+
+/// The removal of each marker waits for all earlier ones, so there are 2^64 paths through them.
+#[test]
+fn a_folder_with_a_marker_for_each_rank_can_be_replaced() {
+    let s3 = S3::new();
+    for rank in 0..64 {
+        s3.put(&format!("ck/{rank}.done"), "old");
+    }
+    let mount = Mount::new(&s3, "--marker *.done");
+
+    assert_returns(&mount, "cd mnt; rm -r ck; mkdir ck; printf new > ck/shard; sync ck/shard");
+    mount.sync();
+    assert_objects(&s3, [("ck/shard", "new")]);
+}
