@@ -3,7 +3,7 @@
 //! Most are simply dropped, and what waited for them goes ahead. But the removal or the rename of a
 //! checkpoint is many changes, and dropping some of them would leave a marker without its files (W2), or
 //! the checkpoint whole under no name (W3). So these are rolled back together, with all that counts on
-//! them. If a rollback would lose a file that the person did not choose, nothing is dropped.
+//! them. If a rollback would lose a file that the person did not choose, all of its changes stay.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
