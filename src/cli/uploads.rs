@@ -106,22 +106,32 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Out
 fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64> {
     let mut saved = 0;
     let mut first_error = None;
-    for it in backlog.uploads.iter().filter(|it| it.reason.is_some() || it.path == target.path) {
+    for (index, it) in backlog.uploads.iter().enumerate() {
+        let is_named = it.path == target.path;
+        let is_stuck = matches!(it.state, UploadStatus::Conflict | UploadStatus::Failed);
         let original = match &it.staged_file {
-            Some(staged) => PathBuf::from(staged),
-            // A rename has no staged file. The mount reads its source, from the cache if the store has lost that.
-            None if it.action == Action::Copy && matches!(it.state, UploadStatus::Conflict | UploadStatus::Failed) => {
-                target.resolved.iter().chain(Path::new(&it.path).strip_prefix(&target.path)?).collect()
+            Some(staged) if is_named || it.reason.is_some() => Ok(PathBuf::from(staged)),
+            None if it.action == Action::Copy && (is_named || is_stuck) => {
+                renamed_file(it, backlog.uploads.get(index + 1), target)
             }
-            None => continue,
+            _ => continue,
         };
         let copy = folder.join(&it.path);
-        match copy_to_new_file(&original, &copy).with_context(|| format!("cannot save {}", copy.display())) {
+        let copied = original.and_then(|original| Ok(copy_to_new_file(&original, &copy)?));
+        match copied.with_context(|| format!("cannot save {}", copy.display())) {
             Ok(()) => saved += 1,
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
     first_error.map_or(Ok(saved), Err)
+}
+
+/// A rename has no staged file, so it is read through the mount, which has the cache if the store has lost
+/// the source. The changes of a path are listed together, and the mount shows the last.
+fn renamed_file(rename: &Pending, next: Option<&Pending>, target: &Target) -> anyhow::Result<PathBuf> {
+    let is_shown = next.is_none_or(|next| next.path != rename.path);
+    anyhow::ensure!(is_shown, "{} has been renamed or replaced since; copy it from its new name, if any", rename.path);
+    Ok(target.resolved.iter().chain(Path::new(&rename.path).strip_prefix(&target.path)?).collect())
 }
 
 fn copy_to_new_file(original: &Path, copy: &Path) -> io::Result<()> {

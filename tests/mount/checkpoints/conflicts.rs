@@ -78,6 +78,22 @@ fn a_rename_that_the_store_refuses_can_be_saved_before_a_new_file_replaces_its_s
     assert_objects(&s3, [("model.pt", "new")]);
 }
 
+#[test]
+fn a_refused_rename_is_not_saved_with_the_bytes_of_a_file_that_has_taken_its_name() {
+    let s3 = S3::new();
+    s3.put("a", "old");
+    let mount = Mount::new(&s3, "");
+    s3.fail(|seen| (seen.writes() && seen.key == "b").then_some(Fault::Error(403, "AccessDenied")));
+    mount.shell("cd mnt; mv a b; printf new > a").succeeds();
+    mount.run("sync mnt").exits(1, &["AccessDenied"]);
+    mount.shell("cd mnt; mv b c; printf other > b").succeeds();
+
+    mount.run("uploads mnt save saved").exits(1, &["b has been renamed or replaced"]);
+    assert!(!mount.file("saved/b").exists());
+    mount.run("uploads mnt/c save saved").succeeds();
+    assert_eq!(fs::read(mount.file("saved/c")).unwrap(), b"old");
+}
+
 /// Two mounts each do `work` before either one's writes have reached the store.
 fn assert_no_conflict_between_equal_writers(s3: &S3, work: impl Fn(&Mount)) {
     let mut mounts = [Mount::new(s3, ""), Mount::new(s3, "")];
