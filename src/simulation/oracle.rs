@@ -38,6 +38,8 @@ pub struct Oracle {
     nodes: BTreeMap<usize, Knowledge>,
     /// By a marker's key and bytes: the files that it vouches for.
     promises: BTreeMap<(String, Bytes), Files>,
+    /// By a marker's key: the bytes of files that it vouches for, and that may be renamed within its folder.
+    promised_contents: BTreeMap<String, Vec<Bytes>>,
     /// Each is a checkpoint, under one of the names that it has had.
     checkpoints: Vec<Files>,
     /// Indexes of `checkpoints` that have been whole in the bucket.
@@ -85,6 +87,10 @@ impl Oracle {
     pub fn promise(&mut self, marker: &str, bytes: &Bytes, files: Files) {
         let promised = self.promises.entry((marker.to_owned(), bytes.clone())).or_insert_with(|| files.clone());
         promised.retain(|key, bytes| files.get(key) == Some(bytes));
+    }
+
+    pub fn promise_under_any_name(&mut self, marker: &str, contents: Vec<Bytes>) {
+        self.promised_contents.insert(marker.to_owned(), contents);
     }
 
     /// A program has changed `path` under markers that it left in place, as it may on any disk.
@@ -139,6 +145,11 @@ impl Oracle {
                     found.map(|found| brief(found)),
                     brief(expected)
                 );
+            }
+            for expected in self.promised_contents.get(key).into_iter().flatten() {
+                let mut beside = bucket.objects.iter().filter(|(file, _)| paths::is_within(file, paths::split(key).0));
+                let is_there = beside.any(|(_, object)| object.bytes == expected);
+                assert!(is_there, "W2: the marker {key} is there, but no file of its folder holds {}", brief(expected));
             }
         }
         let whole: Vec<usize> =

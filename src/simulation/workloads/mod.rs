@@ -3,6 +3,7 @@
 mod alone;
 mod discarding;
 mod marking;
+mod renaming;
 mod sharing;
 mod training;
 
@@ -30,6 +31,7 @@ pub async fn run(world: Arc<World>) {
     let workload = async {
         match world.random("workload", 0).u8(..20) {
             _ if world.random("discarding", 0).u8(..8) == 0 => discarding::stuck_renames(&world).await,
+            _ if world.random("renaming", 0).u8(..16) == 0 => renaming::renames_below_a_marker(&world).await,
             0..8 => alone::random_operations(&world).await,
             8..11 => sharing::rival_writers(&world).await,
             11 => sharing::equal_writers(&world).await,

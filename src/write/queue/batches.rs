@@ -43,7 +43,7 @@ pub fn is_batch_to_be_finished(table: &Table, id: ChangeId) -> bool {
     change.is_frozen && has_settled(table, change) && !table.account(&change.owner).unfrozen.is_empty()
 }
 
-/// The puts of markers that wait for a change at another key.
+/// The puts of markers, at other keys, that wait for `id`.
 pub fn waiting_markers(table: &Table, id: ChangeId) -> impl Iterator<Item = &Change> {
     let dependents = table.dependents(id).map(|other| &table[other]);
     dependents.filter(move |it| it.is_put() && it.is_marker() && it.key != table[id].key)

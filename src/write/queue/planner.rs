@@ -213,12 +213,15 @@ fn plan_after_prerequisites(table: &mut Table, id: ChangeId, dependents: &mut Ve
 /// A delete that a put now waits for must stop waiting for peers.
 fn wake_deletes_before(table: &mut Table, id: ChangeId) {
     // Each removal of a marker waits for all earlier ones in its folder, so many paths lead to one delete.
-    let mut deletes = BTreeSet::new();
-    let mut waiting = vec![id];
-    while let Some(id) = waiting.pop() {
-        waiting.extend(table.dependencies(id).filter(|other| table[*other].is_delete() && deletes.insert(*other)));
+    let mut seen = BTreeSet::new();
+    let mut to_visit = vec![id];
+    // Such a delete was woken for that put, with all before it.
+    let has_other_put = |delete| table.dependents(delete).rev().any(|other| other != id && !table[other].is_delete());
+    while let Some(next) = to_visit.pop() {
+        let deletes = table.dependencies(next).filter(|other| table[*other].is_delete() && seen.insert(*other));
+        to_visit.extend(deletes.filter(|delete| !has_other_put(*delete)));
     }
-    for delete in deletes {
+    for delete in seen {
         table.wake(delete);
     }
 }
@@ -226,13 +229,14 @@ fn wake_deletes_before(table: &mut Table, id: ChangeId) {
 /// Whether anything but another delete waits for a delete, however indirectly.
 pub fn clears_the_way(table: &Table, delete: ChangeId) -> bool {
     let mut seen = BTreeSet::new();
-    let mut deletes = vec![delete];
-    while let Some(delete) = deletes.pop() {
-        for other in table.dependents(delete).filter(|other| seen.insert(*other)) {
+    let mut to_visit = vec![delete];
+    while let Some(delete) = to_visit.pop() {
+        // Newest first, since a put that waits for a delete mostly comes after it.
+        for other in table.dependents(delete).rev().filter(|other| seen.insert(*other)) {
             if !table[other].is_delete() {
                 return true;
             }
-            deletes.push(other);
+            to_visit.push(other);
         }
     }
     false
@@ -244,7 +248,8 @@ pub fn can_be_unplanned(table: &Table, id: ChangeId) -> bool {
     change.is_delete() && change.plan.is_some() && !change.has_started() && !clears_the_way(table, id)
 }
 
-/// Makes a draft again of such a delete, and of the deletes that wait for it.
+/// Makes a draft again of such a delete, and of the deletes that wait for it. Each edge is followed once,
+/// since it is then cut.
 pub fn unplan(table: &mut Table, delete: ChangeId) {
     for dependent in table.dependents(delete).collect::<Vec<_>>() {
         unplan(table, dependent);
@@ -276,12 +281,36 @@ pub fn postpone(table: &mut Table, delete: ChangeId) {
     for put in table.account(&owner).draft_puts.range(..(last_drop, ChangeId::MIN)).copied().collect::<Vec<_>>() {
         plan(table, put.1);
     }
-    let mut moved = BTreeSet::new();
-    let mut found = BTreeSet::from_iter(table[delete].plan.map(|plan| (plan.order, delete)));
-    // For each owner, the earliest `dirty_since` among the puts that move.
+    move_to_end(table, with_all_that_waits(table, delete));
+}
+
+/// W2. A file that is renamed below a planned marker becomes a newer put, which the marker does not wait
+/// for. So a marker that has nothing left to wait for moves behind such puts.
+pub fn wait_for_renamed_files(table: &mut Table, marker: ChangeId) {
+    let mut files: Vec<ChangeId> = marked_files(table, marker).filter(|id| table[*id].file().is_some()).collect();
+    if files.is_empty() {
+        return;
+    }
+    for file in &files {
+        plan(table, *file);
+    }
+    let moved = with_all_that_waits(table, marker);
+    // A file's new name may be freed by a delete that waits for the marker (W4).
+    files.retain(|file| table[*file].plan.is_some_and(|plan| !moved.contains(&(plan.order, *file))));
+    move_to_end(table, moved);
+    for file in files {
+        table.add_dependency(marker, file);
+    }
+}
+
+/// A planned change and all that waits for it, however indirectly, in their order.
+fn with_all_that_waits(table: &Table, id: ChangeId) -> BTreeSet<(Seq, ChangeId)> {
+    let mut changes = BTreeSet::new();
+    let mut found = BTreeSet::from_iter(table[id].plan.map(|plan| (plan.order, id)));
+    // For each owner, the earliest `dirty_since` among the puts so far. The deletes after it have been found.
     let mut earliest: BTreeMap<Owner, Seq> = BTreeMap::new();
     while let Some((order, id)) = found.pop_first() {
-        moved.insert((order, id));
+        changes.insert((order, id));
         let mut waiting: Vec<ChangeId> = table.dependents(id).collect();
         let change = &table[id];
         if let Some(since) = change.dirty_since.filter(|_| change.is_put())
@@ -294,7 +323,11 @@ pub fn postpone(table: &mut Table, delete: ChangeId) {
         let waiting = waiting.into_iter().filter_map(|id| Some((table[id].plan?.order, id)));
         found.extend(waiting.filter(|(its_order, _)| *its_order > order));
     }
-    for (_, id) in moved {
+    changes
+}
+
+fn move_to_end(table: &mut Table, changes: BTreeSet<(Seq, ChangeId)>) {
+    for (_, id) in changes {
         let order = table.sequence.tick();
         table.edit(id, |change| change.plan = change.plan.map(|plan| Plan { order, ..plan }));
     }

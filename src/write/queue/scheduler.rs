@@ -183,6 +183,10 @@ impl Scheduler {
 
     fn wait_for_others(&self, table: &mut Table, id: ChangeId) -> State {
         planner::plan(table, id);
+        let publishes_marker = table[id].is_put() && table[id].is_marker() && !table[id].is_copy_onto_itself();
+        if publishes_marker && planner::blocker(table, id).is_none() {
+            planner::wait_for_renamed_files(table, id);
+        }
         if let Some(blocker) = planner::blocker(table, id) {
             if table[id].is_put() || table[id].is_delete() {
                 skip_settling(table, blocker);
@@ -196,7 +200,7 @@ impl Scheduler {
         // A delete that a put waits for asks nobody, or two nodes could wait for each other.
         let is_ordered = match change.is_delete() {
             true => self.has_peers && !planner::clears_the_way(table, id),
-            false => self.has_peers && change.is_marker() && !change.is_copy_onto_itself(),
+            false => self.has_peers && publishes_marker,
         };
         if is_ordered && !change.peers_have_answered {
             table.effects.push(Effect::AskPeers(id));

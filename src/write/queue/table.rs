@@ -404,7 +404,7 @@ impl Table {
         under(&self.edges, id)
     }
 
-    pub fn dependents(&self, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+    pub fn dependents(&self, id: ChangeId) -> impl DoubleEndedIterator<Item = ChangeId> {
         under(&self.reverse_edges, id)
     }
 

@@ -90,24 +90,40 @@ fn renaming_a_marker_over_a_deleted_file_drains_after_a_crash() {
     });
 }
 
-#[test]
-fn a_marker_still_waits_for_a_shard_whose_folder_is_renamed_below_it() {
+/// `work` moves a shard that cannot be sent to `ck/new/shard`, while a marker waits for it.
+fn assert_marker_still_waits(fault: Fault, work: &str) {
     let s3 = Arc::new(S3::new());
     let observer = Observer::start(&s3, |objects| {
         let has_shard = objects.keys().any(|key| key.ends_with("/shard"));
         if has_shard || !objects.contains_key("ck/_SUCCESS") { Ok(()) } else { Err("the marker is alone".into()) }
     });
     let mount = Mount::new(&s3, "--store-timeout 2s");
-    observer.fail(|seen| (seen.writes() && seen.key.ends_with("/shard")).then_some(UNAVAILABLE));
+    observer.fail(move |seen| (seen.writes() && seen.key.ends_with("/shard")).then_some(fault));
     mount.shell("mkdir -p mnt/ck/old; cd mnt/ck; printf weights > old/shard; printf done > _SUCCESS").succeeds();
     mount.run("sync mnt").exits(1, &["ck/_SUCCESS"]);
 
-    mount.shell("mv mnt/ck/old mnt/ck/new").succeeds();
+    mount.shell(&format!("cd mnt/ck; {work}")).succeeds();
     mount.run("sync mnt").exits(1, &["ck/_SUCCESS"]);
     observer.heal();
     mount.sync();
     observer.assert_no_violation();
     assert_objects(&s3, [("ck/_SUCCESS", "done"), ("ck/new/shard", "weights")]);
+}
+
+#[test]
+fn a_marker_still_waits_for_a_shard_whose_folder_is_renamed_below_it() {
+    assert_marker_still_waits(UNAVAILABLE, "mv old new");
+    assert_marker_still_waits(UNAVAILABLE, "mv old between; mv between new");
+}
+
+#[test]
+fn a_marker_still_waits_for_a_shard_that_is_renamed_and_written_again() {
+    assert_marker_still_waits(UNAVAILABLE, "mv old new; printf weights 1<> new/shard");
+}
+
+#[test]
+fn a_marker_still_waits_for_a_refused_shard_that_is_renamed() {
+    assert_marker_still_waits(Fault::Error(403, "AccessDenied"), "mv old new");
 }
 
 /// The removal of each marker waits for all earlier ones, so there are 2^64 paths through them.
