@@ -106,14 +106,12 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Out
 fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64> {
     let mut saved = 0;
     let mut first_error = None;
-    for (index, it) in backlog.uploads.iter().enumerate() {
+    for it in &backlog.uploads {
         let is_named = it.path == target.path;
         let is_stuck = matches!(it.state, UploadStatus::Conflict | UploadStatus::Failed);
         let original = match &it.staged_file {
             Some(staged) if is_named || it.reason.is_some() => Ok(PathBuf::from(staged)),
-            None if it.action == Action::Copy && (is_named || is_stuck) => {
-                renamed_file(it, backlog.uploads.get(index + 1), target)
-            }
+            None if it.action == Action::Copy && (is_named || is_stuck) => renamed_file(it, target),
             _ => continue,
         };
         let copy = folder.join(&it.path);
@@ -127,10 +125,11 @@ fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64
 }
 
 /// A rename has no staged file, so it is read through the mount, which has the cache if the store has lost
-/// the source. The changes of a path are listed together, and the mount shows the last.
-fn renamed_file(rename: &Pending, next: Option<&Pending>, target: &Target) -> anyhow::Result<PathBuf> {
-    let is_shown = next.is_none_or(|next| next.path != rename.path);
-    anyhow::ensure!(is_shown, "{} has been renamed or replaced since; copy it from its new name, if any", rename.path);
+/// the source.
+fn renamed_file(rename: &Pending, target: &Target) -> anyhow::Result<PathBuf> {
+    if rename.superseded {
+        anyhow::bail!("{} has been renamed or replaced since; save it by its new name, if it has one", rename.path);
+    }
     Ok(target.resolved.iter().chain(Path::new(&rename.path).strip_prefix(&target.path)?).collect())
 }
 

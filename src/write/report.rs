@@ -31,6 +31,9 @@ pub struct Pending {
     pub staged_file: Option<String>,
     /// Since the store has lacked it.
     pub age_seconds: f64,
+    /// The mount shows a later change at its path.
+    #[serde(default)]
+    pub superseded: bool,
 }
 
 impl Pending {
@@ -44,6 +47,7 @@ impl Pending {
             waiting_for: None,
             staged_file: file.map(|(file, _)| file.path().display().to_string()),
             age_seconds: 0.0,
+            superseded: false,
         }
     }
 }
@@ -82,7 +86,8 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
         };
         let age_seconds = if is_dirty { Timestamp::now().since(change.closed_at).as_secs_f64() } else { 0.0 };
         let path = queue.place(&change.key).in_mount();
-        Some(Pending { reason, waiting_for, age_seconds, ..Pending::new(path, action, state, found) })
+        let superseded = !table.is_current(id);
+        Some(Pending { reason, waiting_for, age_seconds, superseded, ..Pending::new(path, action, state, found) })
     })
 }
 

@@ -86,7 +86,7 @@ fn a_refused_rename_is_not_saved_with_the_bytes_of_a_file_that_has_taken_its_nam
     s3.fail(|seen| (seen.writes() && seen.key == "b").then_some(Fault::Error(403, "AccessDenied")));
     mount.shell("cd mnt; mv a b; printf new > a").succeeds();
     mount.run("sync mnt").exits(1, &["AccessDenied"]);
-    mount.shell("cd mnt; mv b c; printf other > b").succeeds();
+    mount.shell("cd mnt; mv b c; mv a b; printf newest > a").succeeds();
 
     mount.run("uploads mnt save saved").exits(1, &["b has been renamed or replaced"]);
     assert!(!mount.file("saved/b").exists());
