@@ -93,6 +93,11 @@ pub trait Backend: Send + Sync {
         true
     }
 
+    /// True if a folder is made by writing in it, and then stays until it is deleted itself.
+    fn has_real_folders(&self) -> bool {
+        false
+    }
+
     /// Called after a denial. True if the credentials now differ from those in use at `since`.
     async fn renew_credentials(&self, _since: Instant) -> bool {
         false

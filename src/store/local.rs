@@ -227,6 +227,10 @@ impl Backend for Local {
         Ok(listed.into_iter().collect())
     }
 
+    fn has_real_folders(&self) -> bool {
+        true
+    }
+
     async fn head(&self, key: &str) -> Result<Head> {
         let (_, stat) = blocking(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
         let attributes = Attributes {

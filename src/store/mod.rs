@@ -190,6 +190,10 @@ impl Store {
         self.backend.keeps_name(name)
     }
 
+    pub fn has_real_folders(&self) -> bool {
+        self.backend.has_real_folders()
+    }
+
     /// Whether the latest requests kept failing.
     pub fn is_down(&self) -> bool {
         self.retrier.is_down()

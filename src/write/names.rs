@@ -14,7 +14,7 @@ use crate::clock::{Instant, Timestamp};
 use crate::namespace::{Content, Entry, Freshness, Kind, MAX_NAME_BYTES, Named, Node, Place, is_valid_name};
 use crate::paths;
 use crate::runtime::{blocking, crash_point};
-use crate::store::{Attributes, Expect, LINK_SUFFIX, Urgency};
+use crate::store::{Attributes, Expect, LINK_SUFFIX, Store, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
 const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
@@ -84,6 +84,12 @@ pub fn base_of(node: &Node) -> Expect {
         Content::Clean(version) if node.kind != Kind::Folder => Expect::Version(version.clone()),
         _ => Expect::Anything,
     }
+}
+
+/// What the store has at the key of a new name. A real folder comes into being with the first upload into
+/// it, so its delete has to be sent even if its `mkdir` never was.
+pub fn base_of_new(store: &Store, kind: Kind) -> Expect {
+    if kind == Kind::Folder && store.has_real_folders() { Expect::Anything } else { Expect::Nothing }
 }
 
 /// Makes a node's content independent of its name, which is about to change or go.
@@ -167,10 +173,11 @@ impl Names {
             let change = self.queue.draft(&place.key(kind), operation, owner, &node);
             let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp().ok());
             locked.files.extend(staged.map(|staged| (staged.id, staged)));
+            let base = base_of_new(&self.queue.source.store, kind);
             match kind {
-                Kind::File => locked.queue.stage(change, Expect::Nothing, None),
-                Kind::Symlink => locked.queue.put_whole(change, Expect::Nothing, stamp),
-                Kind::Folder => locked.queue.make_folder(change, Expect::Nothing),
+                Kind::File => locked.queue.stage(change, base, None),
+                Kind::Symlink => locked.queue.put_whole(change, base, stamp),
+                Kind::Folder => locked.queue.make_folder(change, base),
             }
             namespace.set_local(&place, Some(node.clone()));
             self.touch_folder(&mut locked.queue, parent, false, owner);

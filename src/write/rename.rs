@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::backpressure::has_room;
 use super::files::Files;
-use super::names::{Names, base_of, check_key, check_kind, child_of, pin_content};
+use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
 use super::queue::{ChangeId, Move, Owner, Queue, Role, Status};
 use super::sender::is_meant_by_delete;
 use super::shared_queue::SharedQueue;
@@ -18,7 +18,7 @@ use crate::clock::Timestamp;
 use crate::namespace::{Freshness, Kind, Named, Node, Place};
 use crate::paths;
 use crate::runtime::crash_point;
-use crate::store::{Expect, StoreError, Urgency, found};
+use crate::store::{StoreError, Urgency, found};
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
 const MAX_RENAMED_ENTRIES: usize = 100_000;
@@ -267,7 +267,8 @@ impl Renamer<'_> {
             must_be_durable |= node.staged().is_none();
             let (old_role, old_base) = (self.queue.role_of(&from), base_of(node));
             let attributes = node.state().attributes;
-            moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base: Expect::Nothing });
+            let new_base = base_of_new(&self.queue.source.store, node.kind);
+            moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
         }
         let (root, target) = (&nodes[0], &entries[0].to);
         let replaced = namespace.peek(target).map(|named| self.names.node_of(&named));

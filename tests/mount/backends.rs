@@ -50,6 +50,23 @@ fn a_folder_gets_what_is_written_as_ordinary_files() {
 }
 
 #[test]
+fn a_folder_that_an_upload_has_made_goes_when_it_is_renamed_or_removed() {
+    // The larger file goes in parts.
+    for (size, limit) in [(300_000, "100KB/s"), (20 * MIB, "5MiB/s")] {
+        let mount = Mount::with_arguments(&format!("src mnt --cache-dir cache --upload-limit {limit}"));
+        fs::create_dir(mount.file("src")).unwrap();
+        let mount = mount.started();
+        mount.write("ck/renamed/shard", bytes(1, size));
+        mount.write("ck/removed/shard", bytes(2, size));
+        // Nothing in the store shows that a small file's upload has begun.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        mount.shell("cd mnt/ck; mv renamed new; rm -r removed").succeeds();
+        mount.sync();
+        assert_eq!([names(mount.file("src/ck")), names(mount.path("ck"))], [["new"], ["new"]]);
+    }
+}
+
+#[test]
 fn google_cloud_storage_is_listed_and_read() {
     // Its XML API lists and reads as S3 does.
     let (s3, data) = (S3::embedded(), bytes(2, 6 * MIB));
