@@ -206,7 +206,7 @@ impl Selection {
                     || table.stored_origin(*file).is_some()
                     || self.is_stored_under_old_name(table, *file)
                     || put_at_old_name(table, *file).is_some_and(|earlier| !self.chosen.contains(&earlier));
-                has_old_name && planner::markers_that_need(table, *file).contains(&id)
+                has_old_name && planner::needs(table, &table[id], *file)
             };
             found.extend(table.below(paths::split(&table[id].key).0).filter(came_with_it));
         }

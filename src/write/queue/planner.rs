@@ -33,11 +33,13 @@ fn vouches_for(table: &Table, marker: &Change, id: ChangeId) -> bool {
 /// The markers that must not be published without a put.
 pub fn markers_that_need(table: &Table, id: ChangeId) -> Vec<ChangeId> {
     let mut markers = table.markers_above(&table[id].key);
-    markers.retain(|marker| {
-        let marker = &table[*marker];
-        table[id].is_put() && marker.is_put() && !marker.is_copy_onto_itself() && vouches_for(table, marker, id)
-    });
+    markers.retain(|marker| needs(table, &table[*marker], id));
     markers
+}
+
+/// Whether a marker above a change must not be published without it.
+pub fn needs(table: &Table, marker: &Change, id: ChangeId) -> bool {
+    table[id].is_put() && marker.is_put() && !marker.is_copy_onto_itself() && vouches_for(table, marker, id)
 }
 
 /// The puts that a marker vouches for, and the deletes of links that would hide them.
@@ -65,34 +67,34 @@ pub fn markers_last(key: &str, role: Role) -> Option<(Reverse<usize>, bool)> {
 
 /// The removals of the markers that vouch for what a change would alter.
 fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let mut removals = table.markers_above(&table[id].key);
+    removals.retain(|removal| must_follow_removal(table, id, *removal));
+    removals
+}
+
+/// Whether `candidate`, a change to a marker above `id`, is a removal that `id` has to wait for.
+fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool {
     let change = &table[id];
     let is_new_key =
-        table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Expect::Nothing);
+        || table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Expect::Nothing);
     let turn = |removal: &Change| (!completes_folder(&removal.key, removal.role), removal.closed);
-    let mut removals = table.markers_above(&change.key);
-    removals.retain(|removal| {
-        let removal = &table[*removal];
+    let applies = |removal: &Change| {
         let is_beside = paths::split(&removal.key).0 == paths::split(&change.key).0;
         let is_exempt = path_of(&removal.key) == path_of(&change.key)
-            || (removal.role == Role::Pointer && is_new_key && change.is_put())
+            || (removal.role == Role::Pointer && change.is_put() && is_new_key())
             || (change.is_delete() && change.is_marker() && is_beside && turn(removal) > turn(change));
-        removal.is_delete() && !is_exempt
-    });
+        removal.is_delete() && removal.is_marker() && !is_exempt
+    };
     // The last removal of a marker waits for the earlier ones, which were of earlier checkpoints.
-    let mut last: BTreeMap<&str, ChangeId> = BTreeMap::new();
-    for removal in &removals {
-        let latest = last.entry(&table[*removal].key).or_insert(*removal);
-        *latest = (*latest).max(*removal);
-    }
-    removals.retain(|removal| last[&*table[*removal].key] == *removal);
-    removals
+    let later = || table.changes_at(&table[candidate].key).iter().filter(|other| **other > candidate);
+    applies(&table[candidate]) && !later().any(|other| applies(&table[*other]))
 }
 
 /// The changes to files below a marker that wait for its removal, or will once they are planned.
 pub fn waiting_for_removal(table: &Table, removal: ChangeId) -> Vec<ChangeId> {
     let waits = |id: &ChangeId| match table[*id].plan {
-        Some(_) => table.dependencies(*id).any(|other| other == removal),
-        None => marker_removals(table, *id).contains(&removal),
+        Some(_) => table.has_dependency(*id, removal),
+        None => must_follow_removal(table, *id, removal),
     };
     let is_of_marked_file = |id: &ChangeId| table[*id].role != Role::Scratch && !table[*id].key.ends_with('/');
     table.below(paths::split(&table[removal].key).0).filter(is_of_marked_file).filter(waits).collect()

@@ -404,6 +404,10 @@ impl Table {
         under(&self.edges, id)
     }
 
+    pub fn has_dependency(&self, id: ChangeId, dependency: ChangeId) -> bool {
+        self.edges.contains(&(id, dependency))
+    }
+
     pub fn dependents(&self, id: ChangeId) -> impl DoubleEndedIterator<Item = ChangeId> {
         under(&self.reverse_edges, id)
     }

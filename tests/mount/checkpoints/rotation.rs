@@ -139,3 +139,21 @@ fn a_folder_with_a_marker_for_each_rank_can_be_replaced() {
     mount.sync();
     assert_objects(&s3, [("ck/shard", "new")]);
 }
+
+/// Removing a marker asks of each planned delete in its folder whether any put waits for it.
+#[test]
+fn a_marker_can_be_removed_while_the_removals_of_many_others_wait() {
+    let s3 = S3::new();
+    for name in (0..64).map(|rank| format!("ck/{rank}.done")).chain(["ck/_SUCCESS".into()]) {
+        s3.put(&name, "old");
+    }
+    let mount = Mount::new(&s3, "--marker *.done --store-timeout 2s");
+    refuse_deletes(&s3);
+    mount.shell("rm mnt/ck/*.done").succeeds();
+    mount.run("sync mnt").exits(1, &[".done"]);
+
+    assert_returns(&mount, "rm mnt/ck/_SUCCESS");
+    s3.heal();
+    mount.sync();
+    assert_eq!(names(mount.path("ck")), [""; 0]);
+}
