@@ -114,6 +114,12 @@ fn a_link_that_comes_back_does_not_keep_a_conflict_from_being_discarded() {
     check(48470..48471);
 }
 
+/// In this seed a file is stored under its newest name while it is still due under its first.
+#[test]
+fn the_cache_does_not_take_a_staged_file_that_another_upload_needs() {
+    check(69624..69625);
+}
+
 #[test]
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 
-use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status};
+use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status, Table};
 use super::sender::{Sender, Sent};
 use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Uploader};
@@ -27,6 +27,12 @@ pub struct Executor {
     running: Mutex<BTreeMap<ChangeId, watch::Sender<Control>>>,
     /// Shared from when a change leaves the queue until its file is in the cache.
     concluding: RwLock<()>,
+}
+
+/// Caching an upload takes its staged file away, which may still be due under an earlier name.
+fn is_file_needed_elsewhere(table: &Table, attempt: &Attempt) -> bool {
+    let mut changes = attempt.change.file().into_iter().flat_map(|file| table.changes_of_file(file));
+    changes.any(|id| id != attempt.id && table[id].state != State::Cancelled)
 }
 
 impl Executor {
@@ -185,7 +191,9 @@ impl Executor {
             let is_copied_on = table[attempt.id].state == State::Running && !table.readers_of(attempt.id).is_empty();
             let outcome = self.adopt_result(&locked.queue, attempt, &sent);
             let is_worth_caching = match &outcome {
-                Outcome::Uploaded { finality, .. } => is_current && *finality == Finality::Final,
+                Outcome::Uploaded { finality, .. } => {
+                    is_current && *finality == Finality::Final && !is_file_needed_elsewhere(table, attempt)
+                }
                 _ => is_current || is_copied_on,
             };
             locked.queue.finish(attempt, outcome);
