@@ -330,14 +330,13 @@ impl Queue {
         let table = &mut self.table;
         let marker = &table[id];
         let is_stored = |key: &str| table.key(key).is_some_and(|key| key.base != Expect::Nothing);
-        let has_new_bytes = marker.is_put() && !marker.is_copy_onto_itself();
-        if marker.role != Role::Marker || !has_new_bytes || marker.plan.is_some() || !is_stored(&marker.key) {
+        if marker.role != Role::Marker || !marker.has_new_bytes() || marker.plan.is_some() || !is_stored(&marker.key) {
             return;
         }
         let is_overwrite = |other: &Change| {
             let is_draft = other.plan.is_none() && other.dirty_since.is_some() && !other.is_marker();
-            let has_new_bytes = other.is_put() && !other.is_copy_onto_itself();
-            is_draft && has_new_bytes && is_stored(&other.key) && table.file_of(other).is_none_or(|file| !file.is_log)
+            let is_log = table.file_of(other).is_some_and(|file| file.is_log);
+            is_draft && other.has_new_bytes() && is_stored(&other.key) && !is_log
         };
         let overwrites = table.below(paths::split(&marker.key).0).any(|other| is_overwrite(&table[other]));
         if overwrites && table.changes_at(&marker.key).len() == 1 {

@@ -39,7 +39,7 @@ pub fn markers_that_need(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 
 /// Whether a marker above a change must not be published without it.
 pub fn needs(table: &Table, marker: &Change, id: ChangeId) -> bool {
-    table[id].is_put() && marker.is_put() && !marker.is_copy_onto_itself() && vouches_for(table, marker, id)
+    table[id].is_put() && marker.has_new_bytes() && vouches_for(table, marker, id)
 }
 
 /// The puts that a marker vouches for, and the deletes of links that would hide them.
@@ -129,7 +129,7 @@ fn prerequisites(table: &Table, id: ChangeId) -> Vec<ChangeId> {
         Operation::Upload(_) | Operation::Copy => {
             found.extend(marker_removals(table, id));
             found.extend(deletes_in_the_way(table, id));
-            if change.is_marker() && !change.is_copy_onto_itself() {
+            if change.is_marker() && change.has_new_bytes() {
                 found.extend(marked_files(table, id));
             }
         }
@@ -217,7 +217,7 @@ fn wake_deletes_before(table: &mut Table, id: ChangeId) {
     // Each removal of a marker waits for all earlier ones in its folder, so many paths lead to one delete.
     let mut seen = BTreeSet::new();
     let mut to_visit = vec![id];
-    // Such a delete was woken for that put, with all before it.
+    // If another put waits for a delete, the deletes before that one have been woken already.
     let has_other_put = |delete| table.dependents(delete).rev().any(|other| other != id && !table[other].is_delete());
     while let Some(next) = to_visit.pop() {
         let deletes = table.dependencies(next).filter(|other| table[*other].is_delete() && seen.insert(*other));

@@ -183,7 +183,7 @@ impl Scheduler {
 
     fn wait_for_others(&self, table: &mut Table, id: ChangeId) -> State {
         planner::plan(table, id);
-        let publishes_marker = table[id].is_put() && table[id].is_marker() && !table[id].is_copy_onto_itself();
+        let publishes_marker = table[id].is_marker() && table[id].has_new_bytes();
         if publishes_marker && planner::blocker(table, id).is_none() {
             planner::wait_for_renamed_files(table, id);
         }
