@@ -12,6 +12,7 @@ use super::world::{World, brief};
 use crate::clock::Timestamp;
 use crate::namespace::{InodeId, Kind, Place};
 use crate::paths;
+use crate::runtime::simulated;
 use crate::store::Attributes;
 use crate::vfs::{
     Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Result, Stat, Vfs, VfsError, no_passthrough,
@@ -20,6 +21,7 @@ use crate::write::{Pending, SourceWriter, WriteError, Writer};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
+const LATEST_RELEASE_MILLIS: u64 = 300;
 
 /// What a name stands for.
 #[derive(Clone, PartialEq)]
@@ -90,6 +92,7 @@ impl Drop for Changing {
 pub struct OpenFile {
     held: Held,
     handle: HandleId,
+    is_released_late: bool,
 }
 
 impl OpenFile {
@@ -108,7 +111,14 @@ impl OpenFile {
     }
 
     pub async fn close(self) -> Result<()> {
-        self.held.vfs.flush(self.handle, THREAD, |_| ready(false)).await
+        let flushed = self.held.vfs.flush(self.handle, THREAD, |_| ready(false)).await;
+        if self.is_released_late {
+            simulated::spawn(async move {
+                sleep(Duration::from_millis(fastrand::u64(..LATEST_RELEASE_MILLIS))).await;
+                drop(self);
+            });
+        }
+        flushed
     }
 }
 
@@ -194,7 +204,7 @@ impl Client {
             None => self.make(path, Kind::File, b"").await?,
         };
         let opened = self.vfs.open(held.stat().inode, OpenMode(flags), self.caller(), &no_passthrough).await?;
-        Ok(OpenFile { held, handle: opened.handle })
+        Ok(OpenFile { held, handle: opened.handle, is_released_late: self.world.has_late_releases })
     }
 
     pub async fn open(&self, path: &str, flags: i32) -> Result<OpenFile> {

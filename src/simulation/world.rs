@@ -17,6 +17,8 @@ pub struct World {
     pub bucket: Mutex<Bucket>,
     /// Locked after `bucket`.
     pub oracle: Mutex<Oracle>,
+    /// The kernel's RELEASE comes a while after `close` has returned, as it does on a busy machine.
+    pub has_late_releases: bool,
     left_out: BTreeSet<usize>,
     steps_offered: AtomicUsize,
     trace: Option<Mutex<Vec<String>>>,
@@ -28,6 +30,7 @@ impl World {
             seed,
             bucket: Mutex::new(Bucket::new(Dialect::random(&mut stream(seed, "dialect", 0)))),
             oracle: Mutex::default(),
+            has_late_releases: stream(seed, "late releases", 0).u8(..4) == 0,
             left_out,
             steps_offered: AtomicUsize::new(0),
             trace: is_traced.then(Mutex::default),

@@ -130,7 +130,14 @@ impl Vfs {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        self.leave_inode();
+        // Last, because whoever waits for the close counts on passthrough having let go of the file.
         drop(self.writing.take());
+    }
+}
+
+impl Handle {
+    fn leave_inode(&self) {
         let mut open = self.vfs.open_inodes.lock();
         let Entry::Occupied(mut known) = open.entry(self.inode.node.id) else { return };
         known.get_mut().1 -= 1;

@@ -12,7 +12,7 @@ use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of,
 use super::queue::{ChangeId, Move, Owner, Queue, Role, Status};
 use super::sender::is_meant_by_delete;
 use super::shared_queue::SharedQueue;
-use super::waiter::STUCK_TIMEOUT;
+use super::waiter::{STUCK_TIMEOUT, wait_for_releases};
 use super::{Durability, Result, WriteError, barrier};
 use crate::clock::Timestamp;
 use crate::namespace::{Freshness, Kind, Named, Node, Place};
@@ -103,6 +103,8 @@ impl Renamer<'_> {
         }
         if is_folder {
             self.gather(&from).await?;
+            // Only closed files can stand in for a checkpoint that this rename replaces (W3).
+            wait_for_releases(self.queue, |table| SharedQueue::changes_within(table, &from.path)).await;
         }
         let mut listed = self.hold_paths_and_list(is_folder).await?;
         let changes = 2 * listed.0.len();

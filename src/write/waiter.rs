@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::queue::{ChangeId, Queue, Seq, Status, Table, blockers};
 use super::shared_queue::SharedQueue;
 use super::{Result, WriteError, barrier};
+use crate::cache::StagedId;
 use crate::clock::Instant;
 use crate::store::Urgency;
 
@@ -46,6 +47,22 @@ pub fn obstacle(queue: &SharedQueue, table: &Table, id: ChangeId) -> Option<Obst
         (Status::Held, barrier::holdup(queue, change)?.trouble?, None)
     };
     Some(Obstacle { id, path: queue.place(&change.key).in_mount(), status, reason, failed_at })
+}
+
+/// The kernel confirms a last close only after `close` has returned, and until then the file counts as
+/// open. A call that treats open files differently from closed ones waits here first, for a second at most.
+pub async fn wait_for_releases(queue: &SharedQueue, find: impl FnOnce(&Table) -> Vec<ChangeId>) {
+    let mut changed = queue.watch();
+    let expected: Vec<(StagedId, Instant)> = queue.read(|table| {
+        let files = find(table).into_iter().filter_map(|id| table[id].file());
+        files.filter_map(|file| Some((file, table.file(file)?.release_expected_by?))).collect()
+    });
+    for (file, deadline) in expected {
+        let is_expected = |table: &Table| table.file(file).is_some_and(|state| state.release_expected_by.is_some());
+        while Instant::now() < deadline && queue.read(is_expected) {
+            let _ = timeout_at(deadline, changed.changed()).await;
+        }
+    }
 }
 
 /// One call's wait for the changes that were dirty when it began.

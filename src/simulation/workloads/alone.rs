@@ -230,6 +230,7 @@ impl Session {
         if self.open_path().is_none() {
             assert!(left.is_empty(), "W4: sync leaves {left:?}");
             assert_stored(&self.world, &self.tree);
+            assert_eq!(self.machine.staged_files(), 0, "leak: sync keeps closed files staged");
             self.fsynced.extend(self.tree.keys().cloned());
         }
     }

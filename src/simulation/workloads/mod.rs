@@ -27,7 +27,7 @@ const LONGEST_RUN: Duration = Duration::from_secs(3600);
 const DRAINS_WITHIN_SECONDS: u32 = 90;
 
 pub async fn run(world: Arc<World>) {
-    world.log(|| format!("{:?}", world.bucket.lock().dialect));
+    world.log(|| format!("{:?}, late releases: {}", world.bucket.lock().dialect, world.has_late_releases));
     let workload = async {
         match world.random("workload", 0).u8(..20) {
             _ if world.random("discarding", 0).u8(..8) == 0 => discarding::stuck_renames(&world).await,

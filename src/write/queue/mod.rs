@@ -227,6 +227,7 @@ impl Queue {
             state.opens += 1;
             state.writer = Some(writer.clone());
             state.closing_at = None;
+            state.release_expected_by = None;
             // Writing a file anew is one way to resolve it, and so is repairing it after a crash.
             let is_first_open_since_mount = state.opens == 1;
             if opening.truncates || (state.was_fsynced && is_first_open_since_mount) {
@@ -300,12 +301,14 @@ impl Queue {
     pub fn flush(&mut self, file: StagedId, stamp: Stamp, is_last: bool) {
         let is_firm = |id: ChangeId| self.table[id].dirty_since.is_some() && self.table[id].dirty_until.is_none();
         let was_firm = self.current_of(file).is_some_and(|id| is_firm(id) && !self.table[id].has_started());
+        let until = self.table.now + RELEASE_FOLLOWS_WITHIN;
         self.table.edit_file(file, |state| {
             state.closing_at = is_last.then_some(stamp);
+            // Each child of a program closes a copy of its log's descriptor, `tierfs sync` included.
+            state.release_expected_by = (is_last || !state.is_log).then_some(until);
             state.is_modified = state.whole_at != Some(stamp);
         });
         if let Some(id) = self.mark_file_dirty(file, Some(stamp)).filter(|_| !was_firm) {
-            let until = self.table.now + RELEASE_FOLLOWS_WITHIN;
             self.table.edit_in_memory(id, |change| change.dirty_until = Some(until));
         }
     }
@@ -316,6 +319,7 @@ impl Queue {
             state.is_sealed &= state.whole_at == stamp;
             state.whole_at = stamp;
             state.is_open = false;
+            state.release_expected_by = None;
             state.is_modified = false;
             state.is_forced = false;
         });
@@ -336,7 +340,9 @@ impl Queue {
         let is_overwrite = |other: &Change| {
             let is_draft = other.plan.is_none() && other.dirty_since.is_some() && !other.is_marker();
             let is_log = table.file_of(other).is_some_and(|file| file.is_log);
-            is_draft && other.has_new_bytes() && is_stored(&other.key) && !is_log
+            // Closing a file after its fsync makes a draft too, which replaces nothing.
+            let is_unchanged = table.has_stored_bytes_of(&other.key, other);
+            is_draft && other.has_new_bytes() && is_stored(&other.key) && !is_log && !is_unchanged
         };
         let overwrites = table.below(paths::split(&marker.key).0).any(|other| is_overwrite(&table[other]));
         if overwrites && table.changes_at(&marker.key).len() == 1 {

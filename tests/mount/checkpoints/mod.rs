@@ -2,6 +2,7 @@
 
 mod backlog;
 mod cache_folder;
+mod closing;
 mod conflicts;
 mod discarding;
 mod recovery;

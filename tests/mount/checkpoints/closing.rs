@@ -1,0 +1,71 @@
+//! Files whose last close reaches the daemon late. The kernel sends RELEASE in the background, after
+//! `close` has returned, so on a busy machine the program's next calls overtake it.
+
+use std::sync::Arc;
+
+use super::*;
+
+/// The first RELEASE is held up.
+fn mount_with_a_late_release(s3: &S3, path: DataPath) -> Mount {
+    Mount::of(s3).path_is(path).variable("FAILPOINTS", "release=1*sleep(300)").started()
+}
+
+fn sync_leaves_no_closed_file_staged(path: DataPath) {
+    // A file that was fsynced, and a log, can be sent while they count as open.
+    for flags in ["conv=fsync", "conv=notrunc oflag=append"] {
+        let s3 = S3::new();
+        let mount = mount_with_a_late_release(&s3, path);
+        mount.shell(&format!("echo whole | dd of=mnt/file {flags}")).succeeds();
+        mount.sync();
+        s3.assert_has("file", "whole\n");
+        assert_eq!(files_below(&mount.file("cache/staging/files")).len(), 0, "{flags}");
+    }
+}
+
+fn an_fsync_of_a_folder_covers_the_rename_of_a_closed_file(path: DataPath) {
+    let s3 = S3::new();
+    let mount = mount_with_a_late_release(&s3, path);
+    mount.write("run/file.tmp", "whole");
+    fs::rename(mount.path("run/file.tmp"), mount.path("run/file")).unwrap();
+    File::open(mount.path("run")).unwrap().sync_all().unwrap();
+    s3.assert_has("run/file", "whole");
+}
+
+fn replacing_a_checkpoint_always_leaves_a_whole_one(path: DataPath) {
+    let s3 = Arc::new(S3::new());
+    SHARDED.put(&s3, "ck", 1);
+    let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
+    let mount = mount_with_a_late_release(&s3, path);
+
+    SHARDED.save(&mount, "ck.tmp", 2);
+    fs::remove_dir_all(mount.path("ck")).unwrap();
+    fs::rename(mount.path("ck.tmp"), mount.path("ck")).unwrap();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
+on_both_paths!(
+    sync_leaves_no_closed_file_staged,
+    an_fsync_of_a_folder_covers_the_rename_of_a_closed_file,
+    replacing_a_checkpoint_always_leaves_a_whole_one,
+);
+
+#[test]
+fn a_marker_stays_in_the_store_when_its_fsynced_shards_are_closed_after_it() {
+    let s3 = S3::new();
+    let mount = Mount::new(&s3, "");
+    fs::create_dir(mount.path("ck")).unwrap();
+    let mut open_files = Vec::new();
+    for (path, content) in SHARDED.files("ck", 1) {
+        let mut file = File::create(mount.path(&path)).unwrap();
+        file.write_all(&content).unwrap();
+        file.sync_all().unwrap();
+        open_files.push(file);
+    }
+
+    drop(open_files);
+    mount.sync();
+    assert_eq!(s3.count(Verb::Delete), 0);
+    assert_objects(&s3, SHARDED.files("ck", 1));
+}
