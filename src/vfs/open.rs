@@ -97,6 +97,7 @@ impl Vfs {
         let (truncates, mut before) = (mode.has(libc::O_TRUNC), None);
         let writer = self.writer.of(node)?;
         let owner = self.owner(caller);
+        writer.files.wait_for_closed_handle(node).await;
         while handle.writing.is_none() {
             handle.writing =
                 writer.files.open(node, WriteMode { appends: mode.has(libc::O_APPEND), truncates }, &owner)?;

@@ -10,7 +10,7 @@ use super::journal::records::{
 };
 use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
-use super::queue::{ChangeId, Operation, Recovered, Role, Sequence, markers_that_need, path_of};
+use super::queue::{ChangeId, Operation, Recovered, Role, Sequence, markers_that_need, path_of, rest_of_replacement};
 use super::shared_queue::{Locked, SharedQueue};
 use super::view;
 use crate::cache::{StagedId, Stamp};
@@ -217,8 +217,13 @@ impl Restorer<'_> {
         let table = self.locked.queue.table();
         let is_removed = |id: ChangeId| table.successor(id).is_some_and(|next| table[next].is_delete());
         let orphans = lost.iter().filter(|id| !is_removed(**id)).flat_map(|id| markers_that_need(table, *id));
-        let orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
-        // A marker that was renamed may still be due under its old name, and is about to lose its file.
+        let mut orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
+        let unmarked = lost.iter().chain(&orphans).flat_map(|id| rest_of_replacement(table, *id));
+        let unmarked: BTreeSet<ChangeId> = unmarked.filter(|id| !lost.contains(id) && !orphans.contains(id)).collect();
+        let needing_them = unmarked.iter().flat_map(|id| markers_that_need(table, *id));
+        orphans.extend(needing_them.filter(|marker| !lost.contains(marker)));
+        orphans.extend(&unmarked);
+        // A file that was renamed may still be due under its old name, and is about to be set aside.
         let files = orphans.iter().filter(|id| table.is_current(**id)).filter_map(|id| table[*id].file());
         let earlier_names: Vec<ChangeId> = files.flat_map(|file| table.changes_of_file(file)).collect();
         let losses = lost.iter().chain(&orphans).map(|id| &table[*id]);
@@ -227,7 +232,11 @@ impl Restorer<'_> {
             self.quarantine(*id, "a crash may have left it incomplete");
         }
         for id in &orphans {
-            self.quarantine(*id, "a file that it marks was lost in a crash");
+            let reason = match unmarked.contains(id) {
+                true => "a crash lost a part of its checkpoint, so the one that it was to replace stays",
+                false => "a file that it marks was lost in a crash",
+            };
+            self.quarantine(*id, reason);
         }
         // The newest first, since taking one back brings the one before it into view.
         for id in lost.into_iter().chain(orphans).chain(earlier_names).collect::<BTreeSet<_>>().into_iter().rev() {

@@ -170,6 +170,8 @@ impl Save {
                 client.write(&marker_in(last_name), marker, false).await
             }
             Library::Replacing => {
+                // Time enough for the shard to be sealed or sent, and the marker not.
+                sleep(Duration::from_millis(fastrand::u64(..700))).await;
                 client.write(&marker_in(first_name), marker, false).await?;
                 self.replace(client).await
             }

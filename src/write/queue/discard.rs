@@ -141,8 +141,9 @@ impl Selection {
 
     /// Whether the store has an upload's very bytes under an earlier name.
     fn is_stored_under_old_name(&self, table: &Table, id: ChangeId) -> bool {
-        let is_closed = table.file_of(&table[id]).is_some_and(|file| !file.is_open);
-        is_closed && self.stored_key(table, id).is_some_and(|key| table.has_stored_bytes_of(key, &table[id]))
+        let stored = self.stored_key(table, id).and_then(|key| table.key(key)).filter(|key| !key.is_uncertain);
+        let now = table.file_of(&table[id]).filter(|file| !file.is_open).and_then(|file| file.whole_at);
+        now.is_some() && now == stored.and_then(|key| key.published_at.as_deref().copied())
     }
 
     /// If a put is half of a rename: the changes that take its bytes away from the old name.

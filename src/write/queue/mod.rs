@@ -29,7 +29,7 @@ pub use discard::{Discarded, Refusal};
 pub use moves::Move;
 pub use outcome::{Attempt, AttemptError, Finality, Outcome};
 pub use planner::{markers_last, markers_that_need};
-pub use restore::Recovered;
+pub use restore::{Recovered, rest_of_replacement};
 use scheduler::Scheduler;
 pub use scheduler::{blockers, is_anybody_removing, waits_for_later_marker};
 pub use table::Table;
@@ -301,6 +301,7 @@ impl Queue {
     pub fn flush(&mut self, file: StagedId, stamp: Stamp, is_last: bool) {
         let is_firm = |id: ChangeId| self.table[id].dirty_since.is_some() && self.table[id].dirty_until.is_none();
         let was_firm = self.current_of(file).is_some_and(|id| is_firm(id) && !self.table[id].has_started());
+        let is_being_sent = self.current_of(file).is_some_and(|id| is_firm(id) && self.table[id].has_started());
         let until = self.table.now + RELEASE_FOLLOWS_WITHIN;
         self.table.edit_file(file, |state| {
             state.closing_at = is_last.then_some(stamp);
@@ -308,6 +309,10 @@ impl Queue {
             state.release_expected_by = (is_last || !state.is_log).then_some(until);
             state.is_modified = state.whole_at != Some(stamp);
         });
+        // A second change would outlast the fsync that forces this one, and send whatever is written next.
+        if is_being_sent && self.table.file(file).is_some_and(|state| state.ordered_at == Some(stamp)) {
+            return;
+        }
         if let Some(id) = self.mark_file_dirty(file, Some(stamp)).filter(|_| !was_firm) {
             self.table.edit_in_memory(id, |change| change.dirty_until = Some(until));
         }
@@ -337,12 +342,15 @@ impl Queue {
         if marker.role != Role::Marker || !marker.has_new_bytes() || marker.plan.is_some() || !is_stored(&marker.key) {
             return;
         }
+        // What an fsync of this very file has stored is no old marker.
+        let stored_file = table.key(&marker.key).and_then(|key| key.published.as_ref()).map(|stored| stored.file);
+        if stored_file == marker.file() && table.file_of(marker).is_some_and(|file| file.was_fsynced) {
+            return;
+        }
         let is_overwrite = |other: &Change| {
             let is_draft = other.plan.is_none() && other.dirty_since.is_some() && !other.is_marker();
             let is_log = table.file_of(other).is_some_and(|file| file.is_log);
-            // Closing a file after its fsync makes a draft too, which replaces nothing.
-            let is_unchanged = table.has_stored_bytes_of(&other.key, other);
-            is_draft && other.has_new_bytes() && is_stored(&other.key) && !is_log && !is_unchanged
+            is_draft && other.has_new_bytes() && is_stored(&other.key) && !is_log
         };
         let overwrites = table.below(paths::split(&marker.key).0).any(|other| is_overwrite(&table[other]));
         if overwrites && table.changes_at(&marker.key).len() == 1 {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Seq, State};
+use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Role, Seq, State};
 use super::table::Table;
 use super::{Effect, batches, path_of, planner};
 use crate::paths;
@@ -51,6 +51,21 @@ pub fn load(table: &mut Table, recovered: Vec<Recovered>) {
 pub fn is_renamed(table: &Table, upload: ChangeId) -> bool {
     let newest = table[upload].file().and_then(|file| table.changes_of_file(file).next_back());
     newest.is_some_and(|newest| table[newest].key != table[upload].key)
+}
+
+/// For a marker that a crash has lost. If it was to replace a checkpoint, returns the other puts of the
+/// replacement, which would overwrite that one and leave nothing whole (W3). Returns none if one of them
+/// has to go all the same, because it was fsynced or is somebody else's.
+pub fn rest_of_replacement(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    let marker = &table[id];
+    let replaces_marker = marker.role == Role::Marker && table.is_current(id);
+    let Some(removal) = table.predecessor(id).filter(|earlier| replaces_marker && table[*earlier].is_delete()) else {
+        return Vec::new();
+    };
+    let mut puts = planner::waiting_for_removal(table, removal);
+    puts.retain(|put| table[*put].is_put() && table.is_current(*put));
+    let must_go = |put: &Change| put.owner != marker.owner || table.file_of(put).is_some_and(|file| file.was_fsynced);
+    if puts.iter().any(|put| must_go(&table[*put])) { Vec::new() } else { puts }
 }
 
 /// Drops a change so that the mount shows what came before it, with every copy of its result.
@@ -194,7 +209,7 @@ pub fn undo_deletes(table: &mut Table, lost: &[(Owner, Seq)], reused: &BTreeSet<
 mod tests {
     use super::*;
     use crate::clock::Instant;
-    use crate::write::queue::{Plan, Role, Sequence};
+    use crate::write::queue::{Plan, Sequence};
 
     fn recovered(id: u64, key: &str, order: Option<u64>, dependencies: &[u64]) -> Recovered {
         let mut change = Change::new(key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);

@@ -448,14 +448,6 @@ impl Table {
         self.file(change.file()?)
     }
 
-    /// Whether the store is known to have, at `key`, an upload's file as its writer last left it.
-    pub fn has_stored_bytes_of(&self, key: &str, upload: &Change) -> bool {
-        let Some(stored) = self.key(key).filter(|stored| !stored.is_uncertain) else { return false };
-        let is_same_file = stored.published.as_ref().is_some_and(|published| Some(published.file) == upload.file());
-        let whole_at = self.file_of(upload).and_then(|file| file.whole_at);
-        is_same_file && whole_at.is_some() && whole_at == stored.published_at.as_deref().copied()
-    }
-
     pub fn changes_of_file(&self, file: StagedId) -> impl DoubleEndedIterator<Item = ChangeId> {
         under(&self.by_file, file)
     }

@@ -2,6 +2,7 @@
 //! `close` has returned, so on a busy machine the program's next calls overtake it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::*;
 
@@ -68,4 +69,39 @@ fn a_marker_stays_in_the_store_when_its_fsynced_shards_are_closed_after_it() {
     mount.sync();
     assert_eq!(s3.count(Verb::Delete), 0);
     assert_objects(&s3, SHARDED.files("ck", 1));
+}
+
+#[test]
+fn a_file_that_is_saved_twice_survives_a_crash_before_either_release() {
+    let s3 = S3::new();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=1*sleep(300)->return").started();
+    mount.write("model", "first");
+    mount.write("model", "second");
+    mount.kill();
+
+    mount.set("FAILPOINTS", "");
+    mount.start();
+    mount.sync();
+    s3.assert_has("model", "second");
+}
+
+#[test]
+fn a_close_during_an_fsync_does_not_publish_what_is_written_after_it() {
+    let s3 = S3::new();
+    let mount = Mount::new(&s3, "");
+    let mut file = File::create(mount.path("model")).unwrap();
+    file.write_all(b"synced").unwrap();
+    s3.fail(|seen| seen.writes().then_some(Fault::Hold));
+    std::thread::scope(|scope| {
+        scope.spawn(|| file.sync_all().unwrap());
+        eventually("it is being sent", || s3.has_seen(Verb::Put, "model"));
+        scope.spawn(|| drop(file.try_clone().unwrap()));
+        // Older kernels make the close wait for the fsync. The test then passes as well.
+        std::thread::sleep(Duration::from_millis(300));
+        s3.heal();
+    });
+
+    file.write_all(b", and half of the rest").unwrap();
+    mount.run("sync mnt").exits(1, &["model", "open"]);
+    s3.assert_has("model", "synced");
 }

@@ -106,6 +106,62 @@ fn a_file_lost_in_a_reboot_calls_off_only_the_deletes_of_its_own_job() {
     assert_objects(&s3, [("train/1/shard", "old")]);
 }
 
+/// The shards of step 2 are on the disk and its marker is not, when it takes the place of step 1.
+fn cut_the_power_after_a_replacement(s3: &S3, are_shards_stored: bool) -> Mount {
+    SHARDED.put(s3, "ck", 1);
+    let mut mount = Mount::new(s3, "");
+    let mut files = SHARDED.files("ck.tmp", 2);
+    let (marker, marker_content) = files.pop().unwrap();
+    if !are_shards_stored {
+        refuse_writes(s3);
+    }
+    for (path, content) in files {
+        mount.write(&path, content);
+    }
+    if are_shards_stored {
+        mount.sync();
+    }
+    mount.run("unmount mnt --force").succeeds();
+    mount.wait_for_exit();
+
+    refuse_writes(s3);
+    mount.set("FAILPOINTS", "seal=return");
+    mount.start();
+    mount.write(&marker, marker_content);
+    mount.shell("cd mnt; rm -r ck; mv ck.tmp ck").succeeds();
+    mount.kill();
+    s3.heal();
+    mount.set("FAILPOINTS", "rebooted=return(later)");
+    mount.started()
+}
+
+#[test]
+fn a_checkpoint_stays_when_a_reboot_loses_the_marker_of_its_replacement() {
+    for are_shards_stored in [false, true] {
+        let s3 = S3::new();
+        let mount = cut_the_power_after_a_replacement(&s3, are_shards_stored);
+        mount.run("sync mnt").exits(1, &["ck/.metadata", "interrupted"]);
+        for (path, content) in SHARDED.files("ck", 1) {
+            assert_eq!(mount.read(&path), content, "{path}");
+            s3.assert_has(&path, content);
+        }
+        if are_shards_stored {
+            assert_eq!(mount.read("ck.tmp/shard0"), SHARDED.shard_content(2, 0));
+        } else {
+            assert_eq!(mount.upload("ck/shard0")["state"], "interrupted");
+        }
+    }
+}
+
+#[test]
+fn a_replacement_that_a_reboot_has_set_aside_can_be_retried() {
+    let s3 = S3::new();
+    let mount = cut_the_power_after_a_replacement(&s3, false);
+    mount.run("uploads mnt retry").succeeds();
+    mount.sync();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
 /// The daemon dies while `model` is being written. It is left dead.
 fn crash_while_writing(s3: &S3) -> Mount {
     let mut mount = Mount::new(s3, "");
