@@ -197,7 +197,7 @@ impl Mount {
                 format!("NO PASSTHROUGH ({}), so this test ran on the daemon path", status["passthrough_off_reason"]);
             assert!(std::env::var_os("CI").is_none(), "{complaint}");
             // Past the test runner's capture, so that it is seen.
-            std::io::stderr().write_all(format!("{complaint}\n").as_bytes()).unwrap();
+            let _ = fs::write("/dev/tty", format!("{complaint}\n"));
         }
     }
 
