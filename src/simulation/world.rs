@@ -30,7 +30,7 @@ impl World {
             seed,
             bucket: Mutex::new(Bucket::new(Dialect::random(&mut stream(seed, "dialect", 0)))),
             oracle: Mutex::default(),
-            has_late_releases: stream(seed, "late releases", 0).u8(..4) == 0,
+            has_late_releases: seed % 4 == 3,
             left_out,
             steps_offered: AtomicUsize::new(0),
             trace: is_traced.then(Mutex::default),

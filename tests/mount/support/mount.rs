@@ -222,7 +222,7 @@ impl Mount {
     }
 
     pub fn unmount(&mut self) {
-        // A process that another test is starting holds our descriptors for a moment.
+        // A process that another thread is starting holds our descriptors for a moment.
         eventually("it unmounts", || {
             let ran = self.run(&format!("unmount {}", self.target()));
             !ran.err.contains("resource busy") && ran.succeeds().code == 0
