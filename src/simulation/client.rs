@@ -21,7 +21,7 @@ use crate::write::{Pending, SourceWriter, WriteError, Writer};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
-const LATEST_RELEASE_MILLIS: u64 = 300;
+const LONGEST_RELEASE_DELAY_MILLIS: u64 = 300;
 
 /// What a name stands for.
 #[derive(Clone, PartialEq)]
@@ -114,7 +114,7 @@ impl OpenFile {
         let flushed = self.held.vfs.flush(self.handle, THREAD, |_| ready(false)).await;
         if self.is_released_late {
             simulated::spawn(async move {
-                sleep(Duration::from_millis(fastrand::u64(..LATEST_RELEASE_MILLIS))).await;
+                sleep(Duration::from_millis(fastrand::u64(..LONGEST_RELEASE_DELAY_MILLIS))).await;
                 drop(self);
             });
         }

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
-use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue, Table};
+use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue};
 use super::shared_queue::SharedQueue;
 use super::uploader::CUT_BY_FULL_DISK;
-use super::waiter::{STUCK_TIMEOUT, Waiter, wait_for_releases};
+use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError};
 use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
 use crate::namespace::{Content, InodeId, Node};
@@ -260,15 +260,11 @@ impl Files {
         Ok(())
     }
 
-    /// Call it before `open`. If the two handles overlapped, the file would not count as closed between
-    /// them, and the new one's close could not be known as the last.
+    /// Waits until the kernel has confirmed a close of the node that is known to be the last. Call it before
+    /// `open`: beside a handle that seems to be open, the new one's close could not be known as the last.
     pub async fn wait_for_closed_handle(&self, node: &Node) {
         let Some(staged) = node.staged() else { return };
-        let if_known_closed = |table: &Table| {
-            let is_closing = table.file(staged.id).is_some_and(|file| file.closing_at.is_some());
-            table.changes_of_file(staged.id).filter(|_| is_closing).collect()
-        };
-        wait_for_releases(&self.queue, if_known_closed).await;
+        wait_for_closes(&self.queue, Closes::KnownLast, |table| table.changes_of_file(staged.id).collect()).await;
     }
 
     /// `None` if the node is not staged, or no longer. Opens of one node must not overlap.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::files::Files;
 use super::queue::{ChangeId, Operation, Origin, OriginVersion, Owner, Queue, Role, Table, is_anybody_removing};
 use super::shared_queue::SharedQueue;
-use super::waiter::{STUCK_TIMEOUT, Waiter, wait_for_releases};
+use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
 use crate::cache::CacheKey;
 use crate::clock::{Instant, Timestamp};
@@ -333,7 +333,7 @@ impl Names {
             return Ok(());
         }
         let prefix = paths::as_folder(&place.path);
-        wait_for_releases(&self.queue, |table| table.inside(&prefix).collect()).await;
+        wait_for_closes(&self.queue, Closes::KnownLast, |table| table.inside(&prefix).collect()).await;
         let entries = |table: &Table| {
             let is_closed = |id: &ChangeId| table.file_of(&table[*id]).is_none_or(|file| !file.is_open);
             table.inside(&prefix).filter(is_closed).collect()

@@ -10,12 +10,13 @@ use super::journal::records::{
 };
 use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
-use super::queue::{ChangeId, Operation, Recovered, Role, Sequence, markers_that_need, path_of, rest_of_replacement};
+use super::queue::{ChangeId, Recovered, Replacement, Role, Sequence, markers_that_need, path_of};
 use super::shared_queue::{Locked, SharedQueue};
 use super::view;
 use crate::cache::{StagedId, Stamp};
 use crate::clock::boot_id;
 use crate::namespace::Kind;
+use crate::store::Expect;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Disposition {
@@ -217,30 +218,28 @@ impl Restorer<'_> {
         let table = self.locked.queue.table();
         let is_removed = |id: ChangeId| table.successor(id).is_some_and(|next| table[next].is_delete());
         let orphans = lost.iter().filter(|id| !is_removed(**id)).flat_map(|id| markers_that_need(table, *id));
-        let mut orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
-        let unmarked = lost.iter().chain(&orphans).flat_map(|id| rest_of_replacement(table, *id));
-        let unmarked: BTreeSet<ChangeId> = unmarked.filter(|id| !lost.contains(id) && !orphans.contains(id)).collect();
-        let needing_them = unmarked.iter().flat_map(|id| markers_that_need(table, *id));
-        orphans.extend(needing_them.filter(|marker| !lost.contains(marker)));
-        orphans.extend(&unmarked);
-        // A file that was renamed may still be due under its old name, and is about to be set aside.
+        let orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
+        // A marker that was renamed may still be due under its old name, and is about to lose its file.
         let files = orphans.iter().filter(|id| table.is_current(**id)).filter_map(|id| table[*id].file());
         let earlier_names: Vec<ChangeId> = files.flat_map(|file| table.changes_of_file(file)).collect();
         let losses = lost.iter().chain(&orphans).map(|id| &table[*id]);
         let losses: Vec<_> = losses.filter_map(|change| Some((change.owner.clone(), change.dirty_since?))).collect();
+        let replacements = lost.iter().chain(&orphans).filter_map(|id| Replacement::of_lost_marker(table, *id));
+        let mut replacements: Vec<Replacement> = replacements.collect();
+        let mut taken = Vec::new();
         for id in &lost {
-            self.quarantine(*id, "a crash may have left it incomplete");
+            taken.extend(self.take_file(*id, "a crash may have left it incomplete"));
         }
         for id in &orphans {
-            let reason = match unmarked.contains(id) {
-                true => "a crash lost a part of its checkpoint, so the one that it was to replace stays",
-                false => "a file that it marks was lost in a crash",
-            };
-            self.quarantine(*id, reason);
+            taken.extend(self.take_file(*id, "a file that it marks was lost in a crash"));
         }
         // The newest first, since taking one back brings the one before it into view.
         for id in lost.into_iter().chain(orphans).chain(earlier_names).collect::<BTreeSet<_>>().into_iter().rev() {
             self.locked.queue.take_back(id);
+        }
+        replacements.retain(|replacement| self.locked.queue.undo_replacement(replacement));
+        for file in taken {
+            self.quarantine.add(self.locked, file.named_after(&replacements));
         }
         for key in self.locked.queue.undo_deletes(&losses, &reused) {
             tracing::warn!(key = &*key, "undoing a delete, because a file that may replace it was lost in a crash");
@@ -248,11 +247,12 @@ impl Restorer<'_> {
     }
 
     /// Keeps the file of a change that is about to be taken back, unless it has lost its name anyway.
-    fn quarantine(&mut self, id: ChangeId, reason: &str) {
+    fn take_file(&mut self, id: ChangeId, reason: &str) -> Option<TakenFile> {
         let table = self.locked.queue.table();
         let change = &table[id];
-        let (Operation::Upload(file), Some(key)) = (change.operation, table.key(&change.key)) else { return };
-        let Some(staged) = table.is_current(id).then(|| self.locked.files.remove(&file)).flatten() else { return };
+        let file = change.file().filter(|_| table.is_current(id))?;
+        let key = table.key(&change.key)?;
+        let staged = self.locked.files.remove(&file)?;
         let record = QuarantineRecord {
             base: (&key.base).into(),
             attributes: change.attributes.map(Into::into),
@@ -261,8 +261,31 @@ impl Restorer<'_> {
             was_dirty: change.dirty_since.is_some(),
             reason: if staged.stamp().is_ok() { reason } else { "its bytes were lost in a crash" }.into(),
         };
-        let key = change.key.to_string();
-        self.quarantine.add(self.locked, Quarantined { key, file: staged, record });
+        let renamed_from =
+            change.origin.as_ref().and_then(|it| Some((it.key.to_string(), table.key(&it.key)?.base.clone())));
+        Some(TakenFile { quarantined: Quarantined { key: change.key.to_string(), file: staged, record }, renamed_from })
+    }
+}
+
+/// A file on its way from the queue into quarantine.
+struct TakenFile {
+    quarantined: Quarantined,
+    /// Its key before a pending rename, and what the store has there.
+    renamed_from: Option<(String, Expect)>,
+}
+
+impl TakenFile {
+    /// It goes back to its old name with the rest of its folder. Under the new one, a retry would put it
+    /// into the checkpoint that has stayed (W2).
+    fn named_after(self, undone: &[Replacement]) -> Quarantined {
+        let Self { mut quarantined, renamed_from } = self;
+        if let Some((old_key, base)) = renamed_from
+            && undone.iter().any(|replacement| replacement.old_key(&quarantined.key).as_ref() == Some(&old_key))
+        {
+            quarantined.key = old_key;
+            quarantined.record.base = (&base).into();
+        }
+        quarantined
     }
 }
 

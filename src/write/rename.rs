@@ -9,10 +9,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::backpressure::has_room;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
-use super::queue::{ChangeId, Move, Owner, Queue, Role, Status};
+use super::queue::{ChangeId, Move, Owner, Queue, Role, Status, replaces_checkpoint};
 use super::sender::is_meant_by_delete;
 use super::shared_queue::SharedQueue;
-use super::waiter::{STUCK_TIMEOUT, wait_for_releases};
+use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
 use crate::clock::Timestamp;
 use crate::namespace::{Freshness, Kind, Named, Node, Place};
@@ -103,8 +103,7 @@ impl Renamer<'_> {
         }
         if is_folder {
             self.gather(&from).await?;
-            // Only closed files can stand in for a checkpoint that this rename replaces (W3).
-            wait_for_releases(self.queue, |table| SharedQueue::changes_within(table, &from.path)).await;
+            self.wait_for_closes_in(&from, &to).await;
         }
         let mut listed = self.hold_paths_and_list(is_folder).await?;
         let changes = 2 * listed.0.len();
@@ -125,6 +124,13 @@ impl Renamer<'_> {
         }
         self.queue.release(released, None);
         renamed
+    }
+
+    /// Only closed files can stand in for a checkpoint that the rename of a folder replaces (W3).
+    async fn wait_for_closes_in(&self, from: &Place, to: &Place) {
+        let is_replacement = self.queue.read(|table| replaces_checkpoint(table, &paths::as_folder(&to.path)));
+        let closes = if is_replacement { Closes::All } else { Closes::KnownLast };
+        wait_for_closes(self.queue, closes, |table| SharedQueue::changes_within(table, &from.path)).await;
     }
 
     /// What is to move. No folder moves while the guard lives, and if this is one, nothing else changes.

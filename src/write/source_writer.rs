@@ -13,7 +13,7 @@ use super::rename::{Rename, Renamer};
 use super::report::{self, Pending};
 use super::shared_queue::SharedQueue;
 use super::uploader::Uploader;
-use super::waiter::{Waiter, wait_for_releases};
+use super::waiter::{Closes, Waiter, wait_for_closes};
 use super::{Result, WriteError, barrier};
 use crate::clock::Instant;
 use crate::group::wire::{Holdup, Scope};
@@ -89,7 +89,7 @@ impl SourceWriter {
     /// Sends every earlier write at or below `tree` that can be sent. Returns the rest.
     pub async fn sync(&self, tree: &str) -> Vec<Pending> {
         // A file that is sent while it counts as open stays staged, and becomes pending again.
-        wait_for_releases(&self.queue, |table| SharedQueue::changes_within(table, tree)).await;
+        wait_for_closes(&self.queue, Closes::KnownLast, |table| SharedQueue::changes_within(table, tree)).await;
         self.queue.edit(|locked| {
             for id in SharedQueue::changes_within(locked.queue.table(), tree) {
                 let table = locked.queue.table();

@@ -49,16 +49,28 @@ pub fn obstacle(queue: &SharedQueue, table: &Table, id: ChangeId) -> Option<Obst
     Some(Obstacle { id, path: queue.place(&change.key).in_mount(), status, reason, failed_at })
 }
 
+/// Which closes are worth waiting for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Closes {
+    /// Those after which no other descriptor of the file could be found.
+    KnownLast,
+    /// This often takes the whole wait, since every child of a writer closes a copy of its descriptors.
+    All,
+}
+
 /// The kernel confirms a last close only after `close` has returned, and until then the file counts as
 /// open. A call that treats open files differently from closed ones waits here first, for a second at most.
-pub async fn wait_for_releases(queue: &SharedQueue, find: impl FnOnce(&Table) -> Vec<ChangeId>) {
+pub async fn wait_for_closes(queue: &SharedQueue, closes: Closes, find: impl FnOnce(&Table) -> Vec<ChangeId>) {
     let mut changed = queue.watch();
     let expected: Vec<(StagedId, Instant)> = queue.read(|table| {
-        let files = find(table).into_iter().filter_map(|id| table[id].file());
-        files.filter_map(|file| Some((file, table.file(file)?.release_expected_by?))).collect()
+        let deadline_of = |file| {
+            let state = table.file(file).filter(|state| closes == Closes::All || state.closing_at.is_some())?;
+            Some((file, state.confirm_close_by?))
+        };
+        find(table).into_iter().filter_map(|id| table[id].file()).filter_map(deadline_of).collect()
     });
     for (file, deadline) in expected {
-        let is_expected = |table: &Table| table.file(file).is_some_and(|state| state.release_expected_by.is_some());
+        let is_expected = |table: &Table| table.file(file).is_some_and(|state| state.confirm_close_by.is_some());
         while Instant::now() < deadline && queue.read(is_expected) {
             let _ = timeout_at(deadline, changed.changed()).await;
         }

@@ -269,7 +269,7 @@ pub struct FileState {
     /// has returned.
     pub closing_at: Option<Stamp>,
     /// A descriptor has been closed. If that was the last one, the kernel confirms it by this time.
-    pub release_expected_by: Option<Instant>,
+    pub confirm_close_by: Option<Instant>,
     /// The file is on the disk as of `whole_at`.
     pub is_sealed: bool,
     /// Why it may lack something that its writer sent. It is not published until a person says so.

@@ -13,6 +13,7 @@ mod discard;
 mod moves;
 mod outcome;
 mod planner;
+mod replacement;
 mod restore;
 mod scheduler;
 mod table;
@@ -26,10 +27,11 @@ pub use change::{
     Role, Seq, Sequence, State, Status,
 };
 pub use discard::{Discarded, Refusal};
-pub use moves::Move;
+pub use moves::{Move, replaces_checkpoint};
 pub use outcome::{Attempt, AttemptError, Finality, Outcome};
 pub use planner::{markers_last, markers_that_need};
-pub use restore::{Recovered, rest_of_replacement};
+pub use replacement::Replacement;
+pub use restore::Recovered;
 use scheduler::Scheduler;
 pub use scheduler::{blockers, is_anybody_removing, waits_for_later_marker};
 pub use table::Table;
@@ -133,6 +135,15 @@ fn mark_damaged(table: &mut Table, file: StagedId, reason: String) {
     }
 }
 
+/// Whether the store has an upload's bytes already, because they were fsynced before they were closed.
+fn is_stored_by_fsync(table: &Table, upload: &Change) -> bool {
+    let (Some(key), Some(file)) = (table.key(&upload.key), table.file_of(upload)) else { return false };
+    let is_same_file = key.published.as_ref().map(|published| published.file) == upload.file();
+    // After a crash it is not known which state of the file was stored.
+    let is_unchanged = key.published_at.as_deref().is_none_or(|stored| Some(*stored) == file.whole_at);
+    file.was_fsynced && is_same_file && is_unchanged
+}
+
 /// How a handle opens a staged file.
 #[derive(Clone, Copy)]
 pub struct Opening {
@@ -182,7 +193,10 @@ impl Queue {
         let (key, file) = (change.key.clone(), change.file());
         if self.table.key(&key).is_none() {
             add(&mut self.table, change, base);
-            self.table.edit_key(&key, |key| key.published = copy_of.map(|(_, published)| Box::new(published)));
+            self.table.edit_key(&key, |key| {
+                key.published = copy_of.map(|(_, published)| Box::new(published));
+                key.published_at = copy_of.map(|(stamp, _)| Box::new(stamp));
+            });
         } else {
             add(&mut self.table, change, base);
         }
@@ -227,7 +241,7 @@ impl Queue {
             state.opens += 1;
             state.writer = Some(writer.clone());
             state.closing_at = None;
-            state.release_expected_by = None;
+            state.confirm_close_by = None;
             // Writing a file anew is one way to resolve it, and so is repairing it after a crash.
             let is_first_open_since_mount = state.opens == 1;
             if opening.truncates || (state.was_fsynced && is_first_open_since_mount) {
@@ -305,8 +319,7 @@ impl Queue {
         let until = self.table.now + RELEASE_FOLLOWS_WITHIN;
         self.table.edit_file(file, |state| {
             state.closing_at = is_last.then_some(stamp);
-            // Each child of a program closes a copy of its log's descriptor, `tierfs sync` included.
-            state.release_expected_by = (is_last || !state.is_log).then_some(until);
+            state.confirm_close_by = Some(until);
             state.is_modified = state.whole_at != Some(stamp);
         });
         // A second change would outlast the fsync that forces this one, and send whatever is written next.
@@ -324,7 +337,7 @@ impl Queue {
             state.is_sealed &= state.whole_at == stamp;
             state.whole_at = stamp;
             state.is_open = false;
-            state.release_expected_by = None;
+            state.confirm_close_by = None;
             state.is_modified = false;
             state.is_forced = false;
         });
@@ -342,9 +355,8 @@ impl Queue {
         if marker.role != Role::Marker || !marker.has_new_bytes() || marker.plan.is_some() || !is_stored(&marker.key) {
             return;
         }
-        // What an fsync of this very file has stored is no old marker.
-        let stored_file = table.key(&marker.key).and_then(|key| key.published.as_ref()).map(|stored| stored.file);
-        if stored_file == marker.file() && table.file_of(marker).is_some_and(|file| file.was_fsynced) {
+        // The store's marker is then not an old one.
+        if is_stored_by_fsync(table, marker) {
             return;
         }
         let is_overwrite = |other: &Change| {
@@ -573,6 +585,10 @@ impl Queue {
             self.table.edit(reader, |reader| reader.origin = None);
         }
         outcome::withdraw(&mut self.table, id);
+    }
+
+    pub fn undo_replacement(&mut self, replacement: &Replacement) -> bool {
+        replacement.undo(&mut self.table)
     }
 
     pub fn undo_deletes(&mut self, lost: &[(Owner, Seq)], reused: &BTreeSet<String>) -> Vec<Arc<str>> {

@@ -21,7 +21,7 @@ pub struct Move {
 }
 
 /// Whether a checkpoint that the store still has was removed to make way for the folder `to`.
-fn replaces_checkpoint(table: &Table, to: &str) -> bool {
+pub fn replaces_checkpoint(table: &Table, to: &str) -> bool {
     to.ends_with('/') && table.below(to).any(|id| table[id].is_delete() && table[id].is_marker())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Role, Seq, State};
+use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Seq, State};
 use super::table::Table;
 use super::{Effect, batches, path_of, planner};
 use crate::paths;
@@ -51,21 +51,6 @@ pub fn load(table: &mut Table, recovered: Vec<Recovered>) {
 pub fn is_renamed(table: &Table, upload: ChangeId) -> bool {
     let newest = table[upload].file().and_then(|file| table.changes_of_file(file).next_back());
     newest.is_some_and(|newest| table[newest].key != table[upload].key)
-}
-
-/// For a marker that a crash has lost. If it was to replace a checkpoint, returns the other puts of the
-/// replacement, which would overwrite that one and leave nothing whole (W3). Returns none if one of them
-/// has to go all the same, because it was fsynced or is somebody else's.
-pub fn rest_of_replacement(table: &Table, id: ChangeId) -> Vec<ChangeId> {
-    let marker = &table[id];
-    let replaces_marker = marker.role == Role::Marker && table.is_current(id);
-    let Some(removal) = table.predecessor(id).filter(|earlier| replaces_marker && table[*earlier].is_delete()) else {
-        return Vec::new();
-    };
-    let mut puts = planner::waiting_for_removal(table, removal);
-    puts.retain(|put| table[*put].is_put() && table.is_current(*put));
-    let must_go = |put: &Change| put.owner != marker.owner || table.file_of(put).is_some_and(|file| file.was_fsynced);
-    if puts.iter().any(|put| must_go(&table[*put])) { Vec::new() } else { puts }
 }
 
 /// Drops a change so that the mount shows what came before it, with every copy of its result.
@@ -136,16 +121,19 @@ pub fn supersede_namesake(table: &mut Table, id: ChangeId) {
 }
 
 /// Whether a change is a delete that has not started, and whose place no later change needs.
+pub fn is_needless_delete(table: &Table, id: ChangeId) -> bool {
+    table.get(id).is_some_and(|change| change.is_delete() && change.state != State::Running)
+        && table[id].superseded_by.is_none()
+        && table.is_current(id)
+        && !planner::clears_the_way(table, id)
+        && changes_reusing_path(table, id).is_empty()
+}
+
 fn can_be_undone(table: &Table, id: ChangeId) -> bool {
     // A staged file can be shown under one name only.
     let ends_a_rename =
         || table.predecessor(id).is_some_and(|it| is_renamed(table, it) && !table.readers_of(it).is_empty());
-    table.get(id).is_some_and(|change| change.is_delete() && change.state != State::Running)
-        && table[id].superseded_by.is_none()
-        && table.is_current(id)
-        && !ends_a_rename()
-        && !planner::clears_the_way(table, id)
-        && changes_reusing_path(table, id).is_empty()
+    is_needless_delete(table, id) && !ends_a_rename()
 }
 
 /// Takes back a delete and those of the folders above it, as far as they can be undone.
@@ -161,6 +149,11 @@ pub fn undo_delete(table: &mut Table, id: ChangeId) {
     }
 }
 
+/// Whether a change is a delete that waits for a put with this owner and `dirty_since`, or will once it is planned.
+pub fn waits_for_put(change: &Change, owner: &Owner, since: Seq) -> bool {
+    change.is_delete() && change.owner == *owner && change.plan.is_none_or(|plan| since < plan.puts_before)
+}
+
 /// Takes back the deletes that were waiting for lost puts as their replacement (W3). Each entry of
 /// `lost` is such a put's owner and `dirty_since`. Returns the keys that stay.
 ///
@@ -168,10 +161,9 @@ pub fn undo_delete(table: &mut Table, id: ChangeId) {
 /// the store may have by now. It must not be left with both.
 pub fn undo_deletes(table: &mut Table, lost: &[(Owner, Seq)], reused: &BTreeSet<String>) -> Vec<Arc<str>> {
     let was_waiting = |change: &Change| {
-        let is_before = |since: &Seq| change.plan.is_none_or(|plan| *since < plan.puts_before);
         let has_namesake = change.superseded_by.is_some() || table.delete_of_namesake(&change.key).is_some();
         let is_reused = has_namesake || reused.contains(path_of(&change.key));
-        change.is_delete() && !is_reused && lost.iter().any(|(owner, since)| *owner == change.owner && is_before(since))
+        !is_reused && lost.iter().any(|(owner, since)| waits_for_put(change, owner, *since))
     };
     let mut deletes = table.ids();
     deletes.retain(|id| was_waiting(&table[*id]));
@@ -209,7 +201,7 @@ pub fn undo_deletes(table: &mut Table, lost: &[(Owner, Seq)], reused: &BTreeSet<
 mod tests {
     use super::*;
     use crate::clock::Instant;
-    use crate::write::queue::{Plan, Sequence};
+    use crate::write::queue::{Plan, Role, Sequence};
 
     fn recovered(id: u64, key: &str, order: Option<u64>, dependencies: &[u64]) -> Recovered {
         let mut change = Change::new(key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::*;
 
-/// The first RELEASE is held up.
+/// The first RELEASE is held up, for well under the second that tierfs waits for one.
 fn mount_with_a_late_release(s3: &S3, path: DataPath) -> Mount {
-    Mount::of(s3).path_is(path).variable("FAILPOINTS", "release=1*sleep(300)").started()
+    Mount::of(s3).path_is(path).variable("FAILPOINTS", "release=1*sleep(200)").started()
 }
 
 fn sync_leaves_no_closed_file_staged(path: DataPath) {
@@ -38,7 +38,12 @@ fn replacing_a_checkpoint_always_leaves_a_whole_one(path: DataPath) {
     let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
     let mount = mount_with_a_late_release(&s3, path);
 
-    SHARDED.save(&mount, "ck.tmp", 2);
+    // Each file is closed by another thread than opened it, so tierfs cannot tell that it is the last close.
+    fs::create_dir(mount.path("ck.tmp")).unwrap();
+    for (path, content) in SHARDED.files("ck.tmp", 2) {
+        let mut file = File::create(mount.path(&path)).unwrap();
+        std::thread::spawn(move || file.write_all(&content).unwrap()).join().unwrap();
+    }
     fs::remove_dir_all(mount.path("ck")).unwrap();
     fs::rename(mount.path("ck.tmp"), mount.path("ck")).unwrap();
     mount.sync();
@@ -53,7 +58,7 @@ on_both_paths!(
 );
 
 #[test]
-fn a_marker_stays_in_the_store_when_its_fsynced_shards_are_closed_after_it() {
+fn an_fsynced_marker_stays_in_the_store_when_the_checkpoints_files_are_closed() {
     let s3 = S3::new();
     let mount = Mount::new(&s3, "");
     fs::create_dir(mount.path("ck")).unwrap();
@@ -72,9 +77,9 @@ fn a_marker_stays_in_the_store_when_its_fsynced_shards_are_closed_after_it() {
 }
 
 #[test]
-fn a_file_that_is_saved_twice_survives_a_crash_before_either_release() {
+fn a_file_that_is_saved_twice_survives_a_crash_before_its_last_release() {
     let s3 = S3::new();
-    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=1*sleep(300)->return").started();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=1*sleep(200)->return").started();
     mount.write("model", "first");
     mount.write("model", "second");
     mount.kill();

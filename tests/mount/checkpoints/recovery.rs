@@ -1,5 +1,7 @@
 //! What the next mount makes of the changes that a crash or a forced unmount left.
 
+use std::sync::Arc;
+
 use super::*;
 
 on_both_paths!(closing_a_duplicate_descriptor_just_before_a_crash_publishes_nothing);
@@ -106,60 +108,69 @@ fn a_file_lost_in_a_reboot_calls_off_only_the_deletes_of_its_own_job() {
     assert_objects(&s3, [("train/1/shard", "old")]);
 }
 
-/// The shards of step 2 are on the disk and its marker is not, when it takes the place of step 1.
-fn cut_the_power_after_a_replacement(s3: &S3, are_shards_stored: bool) -> Mount {
-    SHARDED.put(s3, "ck", 1);
+/// Step 2 takes the place of step 1. So many of its shards are in the store, so many more are on the disk,
+/// and the rest of it is neither when the power fails. The mount is left dead.
+fn cut_the_power_after_a_replacement(s3: &S3, stored: usize, sealed: usize, removal: &str) -> Mount {
     let mut mount = Mount::new(s3, "");
-    let mut files = SHARDED.files("ck.tmp", 2);
-    let (marker, marker_content) = files.pop().unwrap();
-    if !are_shards_stored {
-        refuse_writes(s3);
+    let mut files = SHARDED.files("ck.tmp", 2).into_iter();
+    for (path, content) in files.by_ref().take(stored) {
+        write_and_fsync(&mount, &path, content);
     }
-    for (path, content) in files {
+    mount.sync();
+    refuse_writes(s3);
+    for (path, content) in files.by_ref().take(sealed) {
         mount.write(&path, content);
-    }
-    if are_shards_stored {
-        mount.sync();
     }
     mount.run("unmount mnt --force").succeeds();
     mount.wait_for_exit();
 
-    refuse_writes(s3);
     mount.set("FAILPOINTS", "seal=return");
     mount.start();
-    mount.write(&marker, marker_content);
-    mount.shell("cd mnt; rm -r ck; mv ck.tmp ck").succeeds();
+    for (path, content) in files {
+        mount.write(&path, content);
+    }
+    mount.shell(&format!("cd mnt; {removal}; mv ck.tmp ck")).succeeds();
     mount.kill();
-    s3.heal();
     mount.set("FAILPOINTS", "rebooted=return(later)");
-    mount.started()
+    mount
 }
 
 #[test]
-fn a_checkpoint_stays_when_a_reboot_loses_the_marker_of_its_replacement() {
-    for are_shards_stored in [false, true] {
-        let s3 = S3::new();
-        let mount = cut_the_power_after_a_replacement(&s3, are_shards_stored);
-        mount.run("sync mnt").exits(1, &["ck/.metadata", "interrupted"]);
-        for (path, content) in SHARDED.files("ck", 1) {
-            assert_eq!(mount.read(&path), content, "{path}");
-            s3.assert_has(&path, content);
+fn a_replacement_that_loses_its_marker_in_a_reboot_is_undone() {
+    for (stored, sealed) in [(0, 2), (2, 0), (1, 1), (1, 0), (0, 1)] {
+        let s3 = Arc::new(S3::new());
+        SHARDED.put(&s3, "ck", 1);
+        let mut mount = cut_the_power_after_a_replacement(&s3, stored, sealed, "rm -r ck");
+        let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
+        mount.start();
+        mount.run("sync mnt").exits(1, &["ck.tmp/.metadata", "interrupted"]);
+        let mut expected = SHARDED.files("ck", 1);
+        expected.extend(SHARDED.files("ck.tmp", 2).into_iter().take(stored + sealed));
+        for (path, content) in &expected {
+            assert_same(&mount.read(path), content);
         }
-        if are_shards_stored {
-            assert_eq!(mount.read("ck.tmp/shard0"), SHARDED.shard_content(2, 0));
-        } else {
-            assert_eq!(mount.upload("ck/shard0")["state"], "interrupted");
-        }
+        assert_objects(&s3, expected);
+
+        mount.run("uploads mnt retry").succeeds();
+        mount.sync();
+        observer.assert_no_violation();
+        assert_objects(&s3, [SHARDED.files("ck", 1), SHARDED.files("ck.tmp", 2)].concat());
     }
 }
 
 #[test]
-fn a_replacement_that_a_reboot_has_set_aside_can_be_retried() {
+fn a_replacement_is_not_undone_if_another_job_has_removed_the_old_checkpoint() {
     let s3 = S3::new();
-    let mount = cut_the_power_after_a_replacement(&s3, false);
+    SHARDED.put(&s3, "ck", 1);
+    let mut mount = cut_the_power_after_a_replacement(&s3, 1, 1, "TIERFS_JOB=cleanup rm -r ck");
+    s3.heal();
+    mount.start();
+    mount.run("sync mnt").exits(1, &["ck/.metadata", "interrupted"]);
     mount.run("uploads mnt retry").succeeds();
     mount.sync();
-    assert_objects(&s3, SHARDED.files("ck", 2));
+    for (key, content) in SHARDED.files("ck", 2) {
+        s3.assert_has(&key, content);
+    }
 }
 
 /// The daemon dies while `model` is being written. It is left dead.
