@@ -156,8 +156,10 @@ fn small_files_cost_one_get_each_and_then_nothing(path: DataPath) {
     assert_eq!(files_below(&mount.path("set")).len(), 10_000);
     s3.take();
     dataset.epoch(&mount, 1);
-    assert_eq!(s3.count(Verb::Get), 10_000);
-    assert_eq!(s3.take().len(), 10_000);
+    // On a busy machine, an answer can take so long that its request is sent again.
+    let (gets, retries) = (s3.count(Verb::Get), mount.counter("retries"));
+    assert!((10_000..=10_000 + retries).contains(&gets), "{gets} GETs and {retries} retries");
+    assert_eq!(s3.take().len(), gets);
     dataset.epoch(&mount, 2);
     assert_eq!(s3.take().len(), 0);
     if mount.glance()["passthrough"] == true {
