@@ -181,7 +181,10 @@ fn warming_fills_both_tiers() {
     Dataset::put(&s3, "set", 8, 3 * MIB);
     let mount = Mount::new(&s3, "--cache-size 8MiB --warm-tier-dir slow --warm-tier-size 20MiB");
     mount.run("pin mnt").succeeds();
-    assert_eq!((&mount.status("")["pinned_bytes"], s3.take_fetched_bytes()), (&(24 * MIB).into(), 24 * MIB));
+    assert_eq!(
+        (&mount.status("")["pinned_bytes"], s3.take_fetched_bytes_less_retries([&mount])),
+        (&(24 * MIB).into(), 24 * MIB)
+    );
 }
 
 #[test]

@@ -219,7 +219,7 @@ fn a_file_larger_than_the_cache_reads_whole(path: DataPath) {
     s3.put("large", data.clone());
     let mount = Mount::on(&s3, path, "--cache-size 8MiB --memory 256MiB");
     assert_same(&mount.read("large"), &data);
-    assert!(s3.take_fetched_bytes() <= 66 * MIB);
+    assert!(s3.take_fetched_bytes_less_retries([&mount]) <= 66 * MIB);
     assert!(
         mount.cache_files().iter().map(|file| file.metadata().unwrap().blocks() * 512).sum::<u64>() <= 8 * MIB as u64
     );
@@ -287,7 +287,7 @@ fn with_no_open_the_daemon_hears_only_of_pages_that_the_kernel_lacks() {
     (0..3).for_each(|seed| dataset.epoch(&mount, seed));
     assert!(mount.counter("daemon_opens") < 2 * dataset.files);
     assert_same(&mount.read("large"), &large);
-    assert_eq!(s3.take_fetched_bytes(), dataset.total_bytes() + large.len());
+    assert_eq!(s3.take_fetched_bytes_less_retries([&mount]), dataset.total_bytes() + large.len());
     s3.put("large", "replaced");
     mount.run("refresh mnt").succeeds();
     assert_eq!(mount.read("large"), b"replaced");

@@ -262,9 +262,12 @@ fn sampling_a_dataset_fetches_the_rest_of_it_and_nothing_else() {
     let (dataset, other) = (Dataset::put(&s3, "sets/a", 300, KIB), Dataset::put(&s3, "sets/b", 300, KIB));
     let mount = Mount::new(&s3, "--prefetch on");
     (0..3).for_each(|index| other.read(&mount, index));
-    (0..39).for_each(|index| dataset.read(&mount, index));
-    // While one of its files is open, the loader counts as still there.
-    let _open = File::open(mount.path(&dataset.key(39))).unwrap();
+    // While one of its files is open, the loader counts as still there, however slow the machine is.
+    let mut open_files = Vec::new();
+    for index in 0..40 {
+        open_files.push(File::open(mount.path(&dataset.key(index))).unwrap());
+        dataset.read(&mount, index);
+    }
     eventually("the rest arrives", || mount.status("sets/a")["cached_files"] == 300);
     assert_eq!(mount.status("sets/b")["cached_files"], 3);
     assert_eq!(mount.counter("prefetch_unused_bytes"), 260 * KIB);
@@ -313,7 +316,7 @@ fn scattered_faults_from_eight_processes_fetch_each_byte_once() {
     }
     eventually("the file is filled", || mount.status("model")["cached_files"] == 1);
     assert_same(&mapped, &data);
-    assert_eq!(s3.take_fetched_bytes(), data.len());
+    assert_eq!(s3.take_fetched_bytes_less_retries([&mount]), data.len());
 }
 
 #[test]

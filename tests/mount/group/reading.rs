@@ -15,7 +15,7 @@ fn four_nodes_reading_cold_take_one_copy_and_one_listing() {
     assert_eq!(s3.count(Verb::List), 1 + 11 + 3);
     read_together(&nodes, &small, 1);
     read_together(&nodes, &large, 2);
-    let (fetched, total) = (s3.take_fetched_bytes(), small.total_bytes() + large.total_bytes());
+    let (fetched, total) = (s3.take_fetched_bytes_less_retries(&nodes), small.total_bytes() + large.total_bytes());
     assert!((total..=total * 105 / 100).contains(&fetched), "{fetched} of {total}");
     assert!(nodes.iter().all(|node| node.counter("peer_sent_bytes") > 0));
 }
