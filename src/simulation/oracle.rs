@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use super::bucket::{Bucket, Object};
+use super::model::is_marker;
 use super::world::brief;
 use crate::clock::Timestamp;
 use crate::paths;
@@ -130,6 +131,14 @@ impl Oracle {
         );
     }
 
+    /// Whether the bucket has the marker of a checkpoint that it never had whole. Half of an `rm -r` can
+    /// leave one, and tierfs then takes its folder for a checkpoint.
+    fn has_false_marker(&self, bucket: &Bucket) -> bool {
+        let never_whole = (0..self.checkpoints.len()).filter(|at| !self.arrived.contains(at));
+        let mut files = never_whole.flat_map(|at| &self.checkpoints[at]);
+        files.any(|(key, bytes)| is_marker(key) && bucket.bytes(key) == Some(bytes))
+    }
+
     /// W2 and W3, and that no object is torn.
     pub fn check_bucket(&mut self, bucket: &Bucket) {
         for (key, Object { bytes, .. }) in &bucket.objects {
@@ -155,7 +164,7 @@ impl Oracle {
         let whole: Vec<usize> =
             (0..self.checkpoints.len()).filter(|&at| holds(bucket, &self.checkpoints[at])).collect();
         assert!(
-            !whole.is_empty() || self.arrived.is_empty(),
+            !whole.is_empty() || self.arrived.is_empty() || self.has_false_marker(bucket),
             "W3: no whole checkpoint is left among {:?}",
             bucket.objects.keys()
         );
