@@ -120,6 +120,12 @@ fn the_cache_does_not_take_a_staged_file_that_another_upload_needs() {
     check(69624..69625);
 }
 
+/// In this seed a checkpoint is renamed away and back while it is staged, and another has its name meanwhile.
+#[test]
+fn discard_does_not_take_a_marker_that_has_come_back_for_a_new_save() {
+    check(91895..91896);
+}
+
 #[test]
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;

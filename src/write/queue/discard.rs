@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::change::{Change, ChangeId, Operation, State};
 use super::restore::{changes_reusing_path, clashing_changes, is_renamed, supersede_namesake, take_back, undo_delete};
 use super::table::Table;
-use super::{Effect, batches, path_of, planner};
+use super::{Effect, batches, is_stored_by_fsync, path_of, planner};
 use crate::cache::StagedId;
 use crate::paths;
 
@@ -240,7 +240,10 @@ impl Selection {
 
     /// Where the store refuses to remove a marker, a new save can still replace it.
     fn can_become_save_in_place(&self, table: &Table, id: ChangeId) -> bool {
-        let is_new = |next: ChangeId| table[next].is_put() && !self.is_moved_marker(table, next);
+        let is_new = |next: ChangeId| {
+            let was_renamed_away_and_back = is_stored_by_fsync(table, &table[next]);
+            table[next].is_put() && !self.is_moved_marker(table, next) && !was_renamed_away_and_back
+        };
         is_marker_removal(table, id) && table[id].is_stuck() && table.current(&table[id].key).is_some_and(is_new)
     }
 }
