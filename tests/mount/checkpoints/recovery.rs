@@ -159,6 +159,21 @@ fn a_replacement_that_loses_its_marker_in_a_reboot_is_undone() {
 }
 
 #[test]
+fn a_replacement_that_a_reboot_loses_whole_is_set_aside_under_its_new_name() {
+    let s3 = S3::new();
+    SHARDED.put(&s3, "ck", 1);
+    let mut mount = cut_the_power_after_a_replacement(&s3, 0, 0, "rm -r ck");
+    s3.heal();
+    mount.start();
+    mount.run("sync mnt").exits(1, &["ck/.metadata", "ck/shard0", "ck/shard1", "interrupted"]);
+    assert_objects(&s3, SHARDED.files("ck", 1));
+
+    mount.run("uploads mnt retry").succeeds();
+    mount.sync();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
+#[test]
 fn a_replacement_is_not_undone_if_another_job_has_removed_the_old_checkpoint() {
     let s3 = S3::new();
     SHARDED.put(&s3, "ck", 1);
