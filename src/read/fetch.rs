@@ -10,6 +10,7 @@ use super::flight::{Arrival, Errand, Fetchable, Flight};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, Block, BlockIndex};
+use crate::clock::Instant;
 use crate::group::wire::by_stripe;
 use crate::store::StoreError;
 
@@ -59,6 +60,8 @@ impl Reader {
             let wanted = |index| round >= ROUNDS / 2 || !self.is_at_hand(file, index, Admission::Demand);
             let (flights, mut arrivals) = self.take_on(file, index.0..index.0 + 1, wanted);
             let Some(mut arrival) = arrivals.pop() else { continue };
+            let must_wait = arrival.block.borrow().is_none();
+            let started = Instant::now();
             if !flights.is_empty() {
                 let (reader, file) = (self.clone(), file.clone());
                 crate::runtime::spawn(async move {
@@ -69,9 +72,11 @@ impl Reader {
                     reader.transfer(&file, flights, route, &errand).await;
                 });
             }
-            if let Some(outcome) =
-                self.waiting(arrival.block.wait_for(Option::is_some)).await.ok().and_then(|it| it.clone())
-            {
+            let outcome = arrival.block.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+            if must_wait {
+                self.count_wait(started);
+            }
+            if let Some(outcome) = outcome {
                 return outcome;
             }
         }

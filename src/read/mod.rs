@@ -14,7 +14,6 @@ mod serve;
 mod transfer;
 mod turns;
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -150,16 +149,14 @@ impl Reader {
         self.memory.clear();
     }
 
-    /// Counts it as a wait unless `work` is ready at once.
-    async fn waiting<T>(&self, work: impl Future<Output = T>) -> T {
-        let (mut work, started) = (pin!(work), Instant::now());
-        if let std::task::Poll::Ready(outcome) = futures_util::poll!(&mut work) {
-            return outcome;
-        }
-        let outcome = work.await;
+    /// Counts a reader's wait for blocks that were missing at `started`.
+    ///
+    /// Callers decide that by looking before they fetch. Whether the fetch was ever pending says nothing: it may
+    /// finish on other threads while this one is off the CPU.
+    fn count_wait(&self, started: Instant) {
+        let waited = started.elapsed();
         self.stats.waits.add(1);
-        crate::latency::WAIT.observe(started.elapsed().as_secs_f64());
-        self.stats.waited_micros.add(started.elapsed().as_micros() as u64);
-        outcome
+        self.stats.waited_micros.add(waited.as_micros() as u64);
+        crate::latency::WAIT.observe(waited.as_secs_f64());
     }
 }

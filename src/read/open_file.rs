@@ -14,6 +14,7 @@ use super::pattern::{Step, Streams};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, Condition, blocks_of};
+use crate::clock::Instant;
 use crate::namespace::Place;
 use crate::store::Object;
 
@@ -85,7 +86,14 @@ impl OpenFile {
         }
         let wanted =
             if blocks <= FETCHED_AT_OPEN_BLOCKS { blocks } else { u64::from(file.hold.missing_blocks() == blocks) };
-        reader.waiting(reader.fetch_run(file, 0..wanted, &Errand::new(Priority::Demand, Admission::Demand))).await
+        let errand = Errand::new(Priority::Demand, Admission::Demand);
+        let must_wait = (0..wanted).any(|index| !reader.is_at_hand(file, BlockIndex(index), errand.admission));
+        let started = Instant::now();
+        let outcome = reader.fetch_run(file, 0..wanted, &errand).await;
+        if must_wait {
+            reader.count_wait(started);
+        }
+        outcome
     }
 
     fn check_in_background(&self) {

@@ -48,6 +48,18 @@ fn metrics_tell_what_happened_pass_promtool_and_name_no_file() {
     }
 }
 
+/// A folder is read on the thread that asks, so such a fetch is never pending.
+#[test]
+fn a_fetch_counts_as_a_wait_however_soon_it_ends() {
+    let mount = Mount::with_arguments("src mnt --cache-dir cache");
+    mount.shell("mkdir src; echo cold >src/file").succeeds();
+    let mount = mount.started();
+    for _ in 0..2 {
+        assert_eq!(mount.read("file"), b"cold\n");
+        assert_eq!(mount.counter("store_waits"), 1);
+    }
+}
+
 #[test]
 fn readiness_waits_for_the_warm_up_and_follows_the_store() {
     let s3 = S3::embedded();
