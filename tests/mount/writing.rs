@@ -160,6 +160,7 @@ fn ten_thousand_appends_are_coalesced(path: DataPath) {
     let s3 = S3::new();
     let mount = Mount::on(&s3, path, "--live-log-interval 1s");
     let records: Vec<String> = (0..10_000).map(|number| format!("{number:041}\n")).collect();
+    let started = std::time::Instant::now();
     for record in &records {
         File::options()
             .create(true)
@@ -171,7 +172,9 @@ fn ten_thousand_appends_are_coalesced(path: DataPath) {
     }
     mount.sync();
     s3.assert_has("events", records.concat());
-    assert!(s3.count(Verb::Put) < 200, "{} uploads", s3.count(Verb::Put));
+    // Uploads follow the clock and not the appends, so a slow machine sends more of them.
+    let (uploads, seconds) = (s3.count(Verb::Put) as u64, started.elapsed().as_secs());
+    assert!(uploads <= 2 * seconds + 10, "{uploads} uploads in {seconds} s");
 }
 
 fn o_sync_writes_are_in_the_store_when_they_return(path: DataPath) {
