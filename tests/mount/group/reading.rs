@@ -61,7 +61,8 @@ fn a_file_is_trimmed(is_mapped: bool) {
     s3.put("shard", shard.clone());
     let [a, b] = Cluster::new(&s3, 2).start("--cache-size 170MiB");
     assert_same(&a.read("shard"), &shard);
-    assert_eq!(a.status("shard")["cached_bytes"], shard.len());
+    // A block reaches its reader before the disk.
+    eventually("all is stored", || a.status("shard")["cached_bytes"] == shard.len());
     let owned = shard.len() - b.counter("peer_sent_bytes");
     assert!((1..shard.len()).contains(&owned), "both own a part of it");
     eventually("it is closed", || a.counter("open_files") == 0);

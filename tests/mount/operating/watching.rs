@@ -25,11 +25,14 @@ fn metrics_tell_what_happened_pass_promtool_and_name_no_file() {
     }
     s3.hold_writes();
     mount.write("pending", "12345");
+    // A request is timed once it has been answered, so its program may get ahead of the count.
+    let opens = "tierfs_fuse_request_duration_seconds_count{operation=\"open\"}";
+    eventually("each open is counted", || metric(&get(&mount, &address, "/metrics"), opens) >= 21.0);
     let page = get(&mount, &address, "/metrics");
     assert_eq!(metric(&page, "tierfs_read_bytes_total{tier=\"store\"}"), dataset.total_bytes() as f64);
     assert_eq!([metric(&page, "tierfs_cache_hit_ratio"), metric(&page, "tierfs_drain_backlog_bytes")], [0.5, 5.0]);
     assert_eq!(metric(&page, "tierfs_reader_wait_duration_seconds_count"), 10.0);
-    assert_eq!(metric(&page, "tierfs_fuse_request_duration_seconds_count{operation=\"open\"}"), 21.0);
+    assert_eq!(metric(&page, opens), 21.0);
     assert!(
         metric(&page, "tierfs_drain_oldest_age_seconds") > 0.0 && !page.contains("class") && !page.contains("pending")
     );
