@@ -122,6 +122,8 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
         () = signalled() => None,
         left = daemon.sync(&everything) => Some(left),
     };
+    // A file that was closed a moment ago still counts as open, and `stop` seals only closed ones.
+    daemon.writer.wait_for_closes().await;
     Ok(daemon.stop(left.unwrap_or_else(|| status::backlog(daemon.pending(&everything), 100))).await)
 }
 

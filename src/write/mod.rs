@@ -41,7 +41,7 @@ pub use journal::Journal;
 pub use journal::fuzz_record;
 pub use names::{NewNode, Removal};
 pub use queue::{Owner, Status as UploadStatus};
-use queue::{Seq, Sequence};
+use queue::{Seq, Sequence, Table};
 use recovery::Recovery;
 pub use rename::Rename;
 pub use report::{Action, Pending};
@@ -49,6 +49,7 @@ pub use settings::{Durability, WriteSettings};
 use shared_queue::SharedQueue;
 pub use source_writer::SourceWriter;
 pub use staging::Staging;
+use waiter::Closes;
 
 use crate::cache::Cache;
 use crate::clock::Instant;
@@ -134,6 +135,13 @@ impl Writer {
 
     pub fn staging(&self) -> &Staging {
         &self.services.journal.staging
+    }
+
+    /// Waits, for a second at most, until the kernel has confirmed each recent close.
+    pub async fn wait_for_closes(&self) {
+        for source in &self.sources {
+            waiter::wait_for_closes(&source.queue, Closes::All, Table::ids).await;
+        }
     }
 
     /// Puts on the disk whatever the next mount will have to send.

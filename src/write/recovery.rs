@@ -187,8 +187,10 @@ impl Restorer<'_> {
         let staging = &self.queue.services.journal.staging;
         let stamp = self.locked.files.entry(id).or_insert_with(|| staging.file(id)).stamp().ok();
         let role = recovered.change.role;
+        // Its writer has seen `close` return, whether or not the kernel got to confirm it.
+        let was_open = record.is_open && record.closing_at.is_none();
         let (disposition, _) =
-            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), record.is_open));
+            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), was_open));
         let Some(state) = &mut recovered.file else { return };
         state.is_open = false;
         state.closing_at = None;

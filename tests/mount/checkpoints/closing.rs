@@ -51,7 +51,24 @@ fn replacing_a_checkpoint_always_leaves_a_whole_one(path: DataPath) {
     assert_objects(&s3, SHARDED.files("ck", 2));
 }
 
+fn a_forced_unmount_puts_a_closed_file_on_the_disk(path: DataPath) {
+    let s3 = S3::new();
+    let mut mount = mount_with_a_late_release(&s3, path);
+    refuse_writes(&s3);
+    mount.write("model", "closed");
+    let left = mount.run("unmount mnt --force --json").succeeds().json();
+    mount.wait_for_exit();
+
+    s3.heal();
+    mount.set("FAILPOINTS", "rebooted=return(later)");
+    mount.start();
+    mount.sync();
+    assert_objects(&s3, [("model", "closed")]);
+    assert_ne!(left["uploads"][0]["state"], "open");
+}
+
 on_both_paths!(
+    a_forced_unmount_puts_a_closed_file_on_the_disk,
     sync_leaves_no_closed_file_staged,
     an_fsync_of_a_folder_covers_the_rename_of_a_closed_file,
     replacing_a_checkpoint_always_leaves_a_whole_one,
@@ -88,6 +105,24 @@ fn a_file_that_is_saved_twice_survives_a_crash_before_its_last_release() {
     mount.start();
     mount.sync();
     s3.assert_has("model", "second");
+}
+
+#[test]
+fn sync_fails_for_a_closed_file_that_a_reboot_took_before_its_release() {
+    let s3 = S3::new();
+    s3.put("ck/latest.tmp", "ck/shard");
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=return").started();
+    refuse_writes(&s3);
+    mount.write("ck/shard", "closed");
+    fs::rename(mount.path("ck/latest.tmp"), mount.path("ck/latest")).unwrap();
+    mount.kill();
+
+    s3.heal();
+    mount.set("FAILPOINTS", "rebooted=return(later)");
+    mount.start();
+    let synced = mount.run("sync mnt");
+    assert_objects(&s3, [("ck/latest.tmp", "ck/shard")]);
+    synced.exits(1, &["ck/shard", "interrupted"]);
 }
 
 #[test]
