@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
@@ -21,6 +22,7 @@ use crate::control::protocol::{Backlog, Request};
 /// MLPerf's own rule, which keeps the page cache from serving the dataset.
 const TIMES_MEMORY: u64 = 5;
 const MAX_FILES: u64 = 10_000_000;
+const EVICT_WITHIN_MILLIS: u64 = 60_000;
 
 #[derive(clap::Args)]
 pub struct BenchArgs {
@@ -79,13 +81,34 @@ fn each_file(folder: &Path, act: impl Fn(File) -> io::Result<()>) -> io::Result<
     fs::read_dir(folder)?.try_for_each(|entry| act(File::open(entry?.path())?))
 }
 
+impl Surroundings {
+    /// Returns once none of the folder is cached. An open file stays, and the kernel reports a close only later.
+    fn evict(&self, target: &Target) -> io::Result<()> {
+        let request = Request::Evict { path: target.path.clone(), job: Some("bench".into()) };
+        for _ in 0..EVICT_WITHIN_MILLIS / jobs::POLL_MILLIS {
+            let evicted: Evicted = target.ask(&request).map_err(io::Error::other)?;
+            if evicted.pinned_files > 0 {
+                return Err(io::Error::other("the folder is pinned, so it cannot be made cold"));
+            }
+            if evicted.open_files + evicted.files == 0 {
+                return Ok(());
+            }
+            self.go_on()?;
+            if evicted.open_files > 0 {
+                std::thread::sleep(Duration::from_millis(jobs::POLL_MILLIS));
+            }
+        }
+        Err(io::Error::other("files in the folder are still in use, so it cannot be made cold"))
+    }
+}
+
 impl Stage for Surroundings {
     fn make_durable(&self, folder: &Path) -> io::Result<()> {
         let Ok(target) = Target::find(folder) else {
             return each_file(folder, |file| self.go_on().and_then(|()| file.sync_all()));
         };
         let sent = target.send(&Request::Sync(target.path.clone()), None).map_err(io::Error::other)?;
-        while !sent.is_answered_within(std::time::Duration::from_millis(jobs::POLL_MILLIS)) {
+        while !sent.is_answered_within(Duration::from_millis(jobs::POLL_MILLIS)) {
             self.go_on()?;
         }
         let left: Backlog = sent.answer().map_err(io::Error::other)?;
@@ -95,18 +118,7 @@ impl Stage for Surroundings {
     fn make_cold(&self, folder: &Path) -> io::Result<()> {
         each_file(folder, |file| Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?))?;
         if let Ok(target) = Target::find(folder) {
-            // The kernel reports a close only after it has returned.
-            for _ in 0..100 {
-                let evicted: Evicted = target
-                    .ask(&Request::Evict { path: target.path.clone(), job: Some("bench".into()) })
-                    .map_err(io::Error::other)?;
-                if evicted.pinned_files > 0 {
-                    return Err(io::Error::other("the folder is pinned, so it cannot be made cold"));
-                }
-                if evicted.open_files + evicted.files == 0 {
-                    break;
-                }
-            }
+            self.evict(&target)?;
         }
         let status = self
             .before_cold
@@ -307,7 +319,7 @@ pub fn bench(mut args: BenchArgs, output: Output) -> Outcome {
         .tempdir_in(&args.dir)
         .with_context(|| unwritable(&args.dir))?;
     let stage = Surroundings { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
-    stage.spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+    stage.spinner.enable_steady_tick(Duration::from_millis(200));
     let (results, path) = (args.run(root.path(), &stage), root.path().to_owned());
     stage.announce("cleaning up");
     let removed = root.close();

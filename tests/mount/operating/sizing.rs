@@ -40,7 +40,9 @@ fn bench_runs_on_a_mount_reads_cold_from_the_store_and_leaves_nothing() {
 fn bench_exits_1_when_a_stated_target_is_missed() {
     let s3 = S3::new();
     // A fiftieth of what one accelerator asks for.
-    let mount = Mount::new(&s3, "--download-limit 16MB/s");
+    let mount = Mount::of(&s3).flags("--download-limit 16MB/s");
+    // Until the daemon has heard of its close, a file cannot be evicted to make the epoch cold.
+    let mount = mount.variable("FAILPOINTS", "release=12*sleep(700)").started();
     mount
         .run("bench mnt --workload cosmoflow --size 12MB --max-accelerators 1 --trial-time 50ms --target cold")
         .exits(1, &["cosmoflow, cold", "70% is needed"]);
