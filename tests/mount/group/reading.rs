@@ -144,6 +144,7 @@ fn a_short_absence_moves_nothing_and_a_long_one_only_that_nodes_share() {
     let [mut absent, stays] = cluster.start("--cache-size 8500KiB");
     let reader = cluster.node(2).flags("--consumer --cache-size 0").started();
     dataset.epoch(&reader, 1);
+    eventually("the reader holds no file", || reader.counter("open_files") == 0);
     let share = absent.counter("files_in_cache") * dataset.file_bytes;
     absent.kill();
     s3.take();

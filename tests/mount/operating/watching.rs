@@ -131,7 +131,8 @@ fn a_profile_tells_streams_from_scattered_reads_and_lists_what_to_warm() {
     mount.run("warm mnt/stream").succeeds();
     let light = mount.run("profile mnt --light --json -- sh job").succeeds().json();
     assert_eq!(light["passthrough_opens"].as_u64() > Some(0), mount.glance()["passthrough"] == true);
-    assert!(mount.run("profile mnt --for 100ms").succeeds().out.contains("Nothing used the mount"));
+    // The job's last closes may still be on their way.
+    eventually("it is idle", || mount.run("profile mnt --for 100ms").succeeds().out.contains("Nothing used the mount"));
     mount.run("profile mnt --json -- ls . nothing").exits(1, &["exit status: 2"]).json();
 }
 
