@@ -39,7 +39,9 @@ pub fn markers_that_need(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 
 /// Whether a marker above a change must not be published without it.
 pub fn needs(table: &Table, marker: &Change, id: ChangeId) -> bool {
-    table[id].is_put() && marker.has_new_bytes() && vouches_for(table, marker, id)
+    // A marker that was written under a temporary name does not mark its own upload to that name.
+    let is_own_file = marker.file().is_some() && marker.file() == table[id].file();
+    table[id].is_put() && !is_own_file && marker.has_new_bytes() && vouches_for(table, marker, id)
 }
 
 /// The puts that a marker vouches for, and the deletes of links that would hide them.
