@@ -187,10 +187,8 @@ impl Restorer<'_> {
         let staging = &self.queue.services.journal.staging;
         let stamp = self.locked.files.entry(id).or_insert_with(|| staging.file(id)).stamp().ok();
         let role = recovered.change.role;
-        // Its writer has seen `close` return, whether or not the kernel got to confirm it.
-        let was_open = record.is_open && record.closing_at.is_none();
         let (disposition, _) =
-            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), was_open));
+            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), record.is_open));
         let Some(state) = &mut recovered.file else { return };
         state.is_open = false;
         state.closing_at = None;
@@ -228,12 +226,14 @@ impl Restorer<'_> {
         let losses: Vec<_> = losses.filter_map(|change| Some((change.owner.clone(), change.dirty_since?))).collect();
         let replacements = lost.iter().chain(&orphans).filter_map(|id| Replacement::of_lost_marker(table, *id));
         let mut replacements: Vec<Replacement> = replacements.collect();
+        // Outer folders first, since undoing an inner one alone would leave them nothing to move.
+        replacements.sort_by_key(Replacement::depth);
         let mut taken = Vec::new();
         for id in &lost {
-            taken.extend(self.take_file(*id, "a crash may have left it incomplete"));
+            taken.extend(self.take_file(*id, &replacements, "a crash may have left it incomplete"));
         }
         for id in &orphans {
-            taken.extend(self.take_file(*id, "a file that it marks was lost in a crash"));
+            taken.extend(self.take_file(*id, &replacements, "a file that it marks was lost in a crash"));
         }
         // The newest first, since taking one back brings the one before it into view.
         for id in lost.into_iter().chain(orphans).chain(earlier_names).collect::<BTreeSet<_>>().into_iter().rev() {
@@ -249,7 +249,7 @@ impl Restorer<'_> {
     }
 
     /// Keeps the file of a change that is about to be taken back, unless it has lost its name anyway.
-    fn take_file(&mut self, id: ChangeId, reason: &str) -> Option<TakenFile> {
+    fn take_file(&mut self, id: ChangeId, replacements: &[Replacement], reason: &str) -> Option<TakenFile> {
         let table = self.locked.queue.table();
         let change = &table[id];
         let file = change.file().filter(|_| table.is_current(id))?;
@@ -263,29 +263,31 @@ impl Restorer<'_> {
             was_dirty: change.dirty_since.is_some(),
             reason: if staged.stamp().is_ok() { reason } else { "its bytes were lost in a crash" }.into(),
         };
-        let renamed_from =
-            change.origin.as_ref().and_then(|it| Some((it.key.to_string(), table.key(&it.key)?.base.clone())));
-        Some(TakenFile { quarantined: Quarantined { key: change.key.to_string(), file: staged, record }, renamed_from })
+        // A change's origin would not do: it has none if its file was open at the rename, or has been since.
+        let old_keys = replacements.iter().filter_map(|replacement| replacement.old_key(&change.key));
+        let base_at = |key: &str| table.key(key).map_or(Expect::Nothing, |key| key.base.clone());
+        let old_bases = old_keys.map(|old_key| (old_key.clone(), base_at(&old_key))).collect();
+        Some(TakenFile { quarantined: Quarantined { key: change.key.to_string(), file: staged, record }, old_bases })
     }
 }
 
 /// A file on its way from the queue into quarantine.
 struct TakenFile {
     quarantined: Quarantined,
-    /// Its key before a pending rename, and what the store has there.
-    renamed_from: Option<(String, Expect)>,
+    /// What the store has at each key that undoing a replacement would give the file.
+    old_bases: BTreeMap<String, Expect>,
 }
 
 impl TakenFile {
     /// It goes back to its old name with the rest of its folder. Under the new one, a retry would put it
     /// into the checkpoint that has stayed (W2).
     fn named_after(self, undone: &[Replacement]) -> Quarantined {
-        let Self { mut quarantined, renamed_from } = self;
-        if let Some((old_key, base)) = renamed_from
-            && undone.iter().any(|replacement| replacement.old_key(&quarantined.key).as_ref() == Some(&old_key))
+        let Self { mut quarantined, old_bases } = self;
+        if let Some(old_key) = undone.iter().find_map(|replacement| replacement.old_key(&quarantined.key))
+            && let Some(base) = old_bases.get(&old_key)
         {
             quarantined.key = old_key;
-            quarantined.record.base = (&base).into();
+            quarantined.record.base = base.into();
         }
         quarantined
     }

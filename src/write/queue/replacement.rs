@@ -1,5 +1,5 @@
-//! Undoes `rm -r ck; mv ck.tmp ck` when a crash has lost the new checkpoint's marker. The rest of the
-//! new checkpoint would overwrite the old one, and leave nothing whole in the store (W3).
+//! Undoes the rename of `rm -r ck; mv ck.tmp ck` when a crash has lost the new checkpoint's marker. The rest of
+//! the new checkpoint would overwrite the old one, and leave nothing whole in the store (W3).
 
 use super::change::{ChangeId, Role};
 use super::table::Table;
@@ -23,10 +23,15 @@ impl Replacement {
         if marker.role != Role::Marker || !table.is_current(id) || from_folder == to_folder {
             return None;
         }
-        // Only then does `undo_deletes` bring the old checkpoint back.
         let removal = table.predecessor(id)?;
+        // `undo_deletes` brings the old checkpoint back only if its removal was waiting for this marker.
         let was_waiting = restore::waits_for_put(&table[removal], &marker.owner, marker.dirty_since?);
         was_waiting.then(|| Self { removal, from_folder: from_folder.into(), to_folder: to_folder.into() })
+    }
+
+    /// How many folders deep the checkpoint lies.
+    pub fn depth(&self) -> usize {
+        self.to_folder.matches('/').count()
     }
 
     /// The key that a file of the new checkpoint had before the rename.

@@ -108,11 +108,13 @@ fn a_file_lost_in_a_reboot_calls_off_only_the_deletes_of_its_own_job() {
     assert_objects(&s3, [("train/1/shard", "old")]);
 }
 
-/// Step 2 takes the place of step 1. So many of its shards are in the store, so many more are on the disk,
-/// and the rest of it is neither when the power fails. The mount is left dead.
-fn cut_the_power_after_a_replacement(s3: &S3, stored: usize, sealed: usize, removal: &str) -> Mount {
+const REPLACE: &str = "rm -r ck; mv ck.tmp ck";
+
+/// `script` puts step 2 in the place of step 1. So many of its shards are in the store, so many more are on the
+/// disk, and the rest of it is neither when the power fails. The mount is left dead.
+fn cut_the_power_after_a_replacement(s3: &S3, layout: Layout, stored: usize, sealed: usize, script: &str) -> Mount {
     let mut mount = Mount::new(s3, "");
-    let mut files = SHARDED.files("ck.tmp", 2).into_iter();
+    let mut files = layout.files("ck.tmp", 2).into_iter();
     for (path, content) in files.by_ref().take(stored) {
         write_and_fsync(&mount, &path, content);
     }
@@ -129,32 +131,60 @@ fn cut_the_power_after_a_replacement(s3: &S3, stored: usize, sealed: usize, remo
     for (path, content) in files {
         mount.write(&path, content);
     }
-    mount.shell(&format!("cd mnt; {removal}; mv ck.tmp ck")).succeeds();
+    mount.shell(&format!("cd mnt; {script}")).succeeds();
     mount.kill();
     mount.set("FAILPOINTS", "rebooted=return(later)");
     mount
 }
 
+fn assert_replacement_is_undone(layout: Layout, stored: usize, sealed: usize, script: &str) {
+    let s3 = Arc::new(S3::new());
+    layout.put(&s3, "ck", 1);
+    let mut mount = cut_the_power_after_a_replacement(&s3, layout, stored, sealed, script);
+    let observer = Observer::start(&s3, move |objects| layout.check_resumable(objects));
+    mount.start();
+    mount.run("sync mnt").exits(1, &["ck.tmp/.metadata", "interrupted"]);
+    let mut expected = layout.files("ck", 1);
+    expected.extend(layout.files("ck.tmp", 2).into_iter().take(stored + sealed));
+    for (path, content) in &expected {
+        assert_same(&mount.read(path), content);
+    }
+    assert_objects(&s3, expected);
+
+    mount.run("uploads mnt retry").succeeds();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, [layout.files("ck", 1), layout.files("ck.tmp", 2)].concat());
+}
+
 #[test]
 fn a_replacement_that_loses_its_marker_in_a_reboot_is_undone() {
     for (stored, sealed) in [(0, 2), (2, 0), (1, 1), (1, 0), (0, 1)] {
-        let s3 = Arc::new(S3::new());
-        SHARDED.put(&s3, "ck", 1);
-        let mut mount = cut_the_power_after_a_replacement(&s3, stored, sealed, "rm -r ck");
-        let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
-        mount.start();
-        mount.run("sync mnt").exits(1, &["ck.tmp/.metadata", "interrupted"]);
-        let mut expected = SHARDED.files("ck", 1);
-        expected.extend(SHARDED.files("ck.tmp", 2).into_iter().take(stored + sealed));
-        for (path, content) in &expected {
-            assert_same(&mount.read(path), content);
-        }
-        assert_objects(&s3, expected);
+        assert_replacement_is_undone(SHARDED, stored, sealed, REPLACE);
+    }
+}
 
-        mount.run("uploads mnt retry").succeeds();
-        mount.sync();
-        observer.assert_no_violation();
-        assert_objects(&s3, [SHARDED.files("ck", 1), SHARDED.files("ck.tmp", 2)].concat());
+#[test]
+fn a_lost_shard_that_was_written_after_an_undone_replacement_goes_back_too() {
+    let script = format!("{REPLACE}; cp ck/shard1 ../copy; cp ../copy ck/shard1");
+    assert_replacement_is_undone(SHARDED, 2, 0, &script);
+}
+
+/// As `torch.distributed.checkpoint` writes its marker.
+#[test]
+fn a_replacement_whose_marker_had_a_temporary_name_is_undone() {
+    let script =
+        format!("cat ck.tmp/.metadata > ck.tmp/.metadata.tmp; mv ck.tmp/.metadata.tmp ck.tmp/.metadata; {REPLACE}");
+    for (stored, sealed) in [(0, 2), (2, 0), (1, 1)] {
+        assert_replacement_is_undone(SHARDED, stored, sealed, &script);
+    }
+}
+
+#[test]
+fn a_replacement_with_a_marked_subfolder_is_undone_as_a_whole() {
+    let nested = Layout { shards: ["part/shard", "part/_SUCCESS"], ..SHARDED };
+    for (stored, sealed) in [(1, 0), (0, 1)] {
+        assert_replacement_is_undone(nested, stored, sealed, REPLACE);
     }
 }
 
@@ -162,7 +192,7 @@ fn a_replacement_that_loses_its_marker_in_a_reboot_is_undone() {
 fn a_replacement_that_a_reboot_loses_whole_is_set_aside_under_its_new_name() {
     let s3 = S3::new();
     SHARDED.put(&s3, "ck", 1);
-    let mut mount = cut_the_power_after_a_replacement(&s3, 0, 0, "rm -r ck");
+    let mut mount = cut_the_power_after_a_replacement(&s3, SHARDED, 0, 0, REPLACE);
     s3.heal();
     mount.start();
     mount.run("sync mnt").exits(1, &["ck/.metadata", "ck/shard0", "ck/shard1", "interrupted"]);
@@ -177,7 +207,7 @@ fn a_replacement_that_a_reboot_loses_whole_is_set_aside_under_its_new_name() {
 fn a_replacement_is_not_undone_if_another_job_has_removed_the_old_checkpoint() {
     let s3 = S3::new();
     SHARDED.put(&s3, "ck", 1);
-    let mut mount = cut_the_power_after_a_replacement(&s3, 1, 1, "TIERFS_JOB=cleanup rm -r ck");
+    let mut mount = cut_the_power_after_a_replacement(&s3, SHARDED, 1, 1, "TIERFS_JOB=cleanup rm -r ck; mv ck.tmp ck");
     s3.heal();
     mount.start();
     mount.run("sync mnt").exits(1, &["ck/.metadata", "interrupted"]);
