@@ -64,7 +64,7 @@ pub fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
     if left.pending_uploads == 0 {
         let all: Backlog = target.ask(&Request::Uploads(path.to_owned()))?;
         for it in all.uploads.iter().filter(|it| it.state == UploadStatus::Interrupted).take(NAMED_LEFTOVERS) {
-            complain(format!("note: {} was never closed before a crash, and is set aside", it.path));
+            complain(format!("note: {} was not known to be closed at a crash, and is set aside", it.path));
         }
     }
     Ok(left)

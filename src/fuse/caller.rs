@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::fs::AtFlags;
+
 const MAX_DESCRIPTORS: usize = 1024;
 const LOOK_FOR: Duration = Duration::from_millis(200);
 
@@ -31,7 +33,7 @@ pub fn is_creating(thread: u32) -> Option<bool> {
     })
 }
 
-/// Whether the thread, or a child that it has started, may have a descriptor of a file with this name.
+/// Whether the thread, or a child that it has started, may have a file with this name open for writing.
 /// During a `close`, the one being closed is gone already. True if that cannot be told cheaply.
 pub async fn may_have_open(thread: u32, name: String) -> bool {
     // A `close` can be a part of `execve`, and the kernel may keep us out of /proc until that ends.
@@ -53,8 +55,14 @@ fn has_descriptor(process: u32, name: &str, allowance: &mut usize) -> Option<boo
     for descriptor in rustix::fs::Dir::read_from(&folder).ok()? {
         *allowance = allowance.checked_sub(1)?;
         // Only the link's text is read: following it would be a request to this very mount.
-        let target = rustix::fs::readlinkat(&folder, descriptor.ok()?.file_name(), Vec::new());
-        if target.is_ok_and(|path| Path::new(OsStr::from_bytes(path.as_bytes())).ends_with(name)) {
+        let descriptor = descriptor.ok()?;
+        let target = rustix::fs::readlinkat(&folder, descriptor.file_name(), Vec::new());
+        if !target.is_ok_and(|path| Path::new(OsStr::from_bytes(path.as_bytes())).ends_with(name)) {
+            continue;
+        }
+        // The link's own mode is the descriptor's. One that only reads is often the source of a copy.
+        let link = rustix::fs::statat(&folder, descriptor.file_name(), AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        if link.st_mode & libc::S_IWUSR != 0 {
             return Some(true);
         }
     }

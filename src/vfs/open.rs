@@ -166,8 +166,9 @@ impl Vfs {
         self.files.remove(handle);
     }
 
-    /// After an unmount, for which the kernel drops the releases that it has not delivered yet.
+    /// After an unmount, for which the kernel drops the releases that it has not delivered yet. Files may
+    /// still be open then: `umount --lazy --force` looks the same from here.
     pub fn release_closed(&self) {
-        self.files.remove_where(|handle| handle.writing.as_ref().is_some_and(|it| it.is_unchanged_since_close()));
+        self.files.remove_where(|handle| handle.writing.as_ref().is_some_and(|it| it.seems_closed()));
     }
 }

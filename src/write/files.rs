@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
-use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue};
+use super::queue::{FileState, Fingerprint, Opening, Operation, Owner, Published, Queue};
 use super::shared_queue::SharedQueue;
 use super::uploader::CUT_BY_FULL_DISK;
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError};
 use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
+use crate::clock::Instant;
 use crate::namespace::{Content, InodeId, Node};
 use crate::read::{Errand, OpenFile, Pattern, Priority};
 use crate::runtime::{blocking, crash_point};
@@ -52,8 +53,14 @@ impl WriteHandle {
         self.staged.writers.load(SeqCst) == 1
     }
 
-    pub fn is_unchanged_since_close(&self) -> bool {
-        self.stamp_at_close.lock().is_some_and(|closed| self.staged.stamp().is_ok_and(|now| now == closed))
+    /// Whether its latest `close` can still be the last, with nothing written since.
+    pub fn seems_closed(&self) -> bool {
+        let may_be_last = |state: &FileState| {
+            state.closing_at.is_some() || state.confirm_close_by.is_some_and(|deadline| Instant::now() < deadline)
+        };
+        let stamp_at_close = *self.stamp_at_close.lock();
+        stamp_at_close.is_some_and(|closed| self.staged.stamp().is_ok_and(|now| now == closed))
+            && self.files.queue.read(|table| table.file(self.staged.id).is_some_and(may_be_last))
     }
 
     /// Changes the file, again if clean data had to make room first.
@@ -262,6 +269,7 @@ impl Files {
 
     /// Waits until the kernel has confirmed a close of the node that is known to be the last. Call it before
     /// `open`: beside a handle that seems to be open, the new one's close could not be known as the last.
+    /// Call it also before setting the file's time, which after a crash would look like a write since the close.
     pub async fn wait_for_closed_handle(&self, node: &Node) {
         let Some(staged) = node.staged() else { return };
         wait_for_closes(&self.queue, Closes::KnownLast, |table| table.changes_of_file(staged.id).collect()).await;

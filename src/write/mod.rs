@@ -137,7 +137,7 @@ impl Writer {
         &self.services.journal.staging
     }
 
-    /// Waits, for a second at most, until the kernel has confirmed each recent close.
+    /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
     pub async fn wait_for_closes(&self) {
         for source in &self.sources {
             waiter::wait_for_closes(&source.queue, Closes::All, Table::ids).await;

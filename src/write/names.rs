@@ -263,6 +263,9 @@ impl Names {
         if node.staged().is_none() {
             services.backpressure.admit(&self.queue, owner, 1).await?;
         }
+        if new.mtime.is_some() {
+            self.files.wait_for_closed_handle(node).await;
+        }
         let _paths_are_stable = self.files.paths.read().await;
         let place = node.place().ok_or(WriteError::ReadOnly)?;
         let key = place.key(node.kind);

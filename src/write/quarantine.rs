@@ -22,6 +22,11 @@ pub struct Quarantined {
 }
 
 impl Quarantined {
+    /// Whether `sync` is owed it. An open file is dirty after a close that the kernel has yet to confirm.
+    pub fn was_promised(&self) -> bool {
+        !self.record.was_open || self.record.was_dirty
+    }
+
     /// Whether a stored object is neither the one that this file was to replace, nor an earlier save.
     fn is_outdated_by(&self, stored: &Entry, stamp: Stamp) -> bool {
         let modified = stored.attributes.and_then(|attributes| attributes.mtime).unwrap_or(stored.modified);

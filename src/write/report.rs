@@ -99,8 +99,7 @@ pub fn pending(queue: &SharedQueue, quarantine: &Quarantine, tree: &str, as_of: 
     pending.dedup_by(|later, first| {
         first.staged_file.is_some() && (&first.path, &first.staged_file) == (&later.path, &later.staged_file)
     });
-    // A file that its writer never closed was never promised, so no `sync` is owed it.
-    for it in quarantine.within(tree).into_iter().filter(|it| as_of.is_none() || !it.record.was_open) {
+    for it in quarantine.within(tree).into_iter().filter(|it| as_of.is_none() || it.was_promised()) {
         let found = it.file.stamp().ok().map(|stamp| (&*it.file, stamp));
         let described = Pending::new(queue.place(&it.key).in_mount(), Action::Upload, Status::Interrupted, found);
         pending.push(Pending { reason: Some(it.record.reason), ..described });

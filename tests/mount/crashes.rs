@@ -202,7 +202,7 @@ fn closed_files_resume_and_unfinished_ones_are_kept_and_reported() {
     assert_eq!(["closed", "torn", "database"].map(|key| s3.get(key).unwrap()), [&b"whole"[..], b"good", b"good"]);
     assert_eq!([mount.read("torn"), mount.read("database")], [&b"good"[..], b"synced, then more"]);
     assert_eq!(mount.glance()["interrupted_uploads"], 2);
-    mount.run("sync mnt/torn").exits(0, &["torn was never closed"]);
+    mount.run("sync mnt/torn").exits(0, &["torn was not known to be closed"]);
     mount.run("uploads mnt retry").succeeds();
     assert_eq!([s3.get("torn").unwrap(), mount.read("torn")], [b"half"; 2]);
     s3.assert_has("database", "synced, then more");

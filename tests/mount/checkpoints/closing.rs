@@ -67,7 +67,21 @@ fn a_forced_unmount_puts_a_closed_file_on_the_disk(path: DataPath) {
     assert_ne!(left["uploads"][0]["state"], "open");
 }
 
+/// To the daemon this looks like any unmount, after which the kernel confirms no more closes.
+fn an_aborted_and_detached_mount_does_not_take_an_old_close_for_the_last(path: DataPath) {
+    let s3 = S3::new();
+    s3.put("model", "good");
+    let mut mount = Mount::on(&s3, path, "");
+    let mut file = File::create(mount.path("model")).unwrap();
+    file.write_all(b"half").unwrap();
+    // The shell closes its copy of the descriptor as it starts. A last close is confirmed within a second.
+    mount.shell("sleep 2; umount --lazy --force mnt").succeeds();
+    mount.wait_for_exit();
+    assert_objects(&s3, [("model", "good")]);
+}
+
 on_both_paths!(
+    an_aborted_and_detached_mount_does_not_take_an_old_close_for_the_last,
     a_forced_unmount_puts_a_closed_file_on_the_disk,
     sync_leaves_no_closed_file_staged,
     an_fsync_of_a_folder_covers_the_rename_of_a_closed_file,
@@ -108,21 +122,60 @@ fn a_file_that_is_saved_twice_survives_a_crash_before_its_last_release() {
 }
 
 #[test]
-fn sync_fails_for_a_closed_file_that_a_reboot_took_before_its_release() {
+fn a_copy_of_a_file_of_the_same_name_survives_a_crash_before_its_release() {
     let s3 = S3::new();
-    s3.put("ck/latest.tmp", "ck/shard");
     let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=return").started();
     refuse_writes(&s3);
-    mount.write("ck/shard", "closed");
-    fs::rename(mount.path("ck/latest.tmp"), mount.path("ck/latest")).unwrap();
+    // `cp` closes its source last.
+    mount.shell("printf whole > model; cp model mnt/model").succeeds();
     mount.kill();
 
     s3.heal();
-    mount.set("FAILPOINTS", "rebooted=return(later)");
     mount.start();
-    let synced = mount.run("sync mnt");
-    assert_objects(&s3, [("ck/latest.tmp", "ck/shard")]);
-    synced.exits(1, &["ck/shard", "interrupted"]);
+    mount.sync();
+    assert_objects(&s3, [("model", "whole")]);
+}
+
+/// As `shutil.copy2` and `rsync` do.
+#[test]
+fn a_file_whose_time_is_set_after_its_close_survives_a_crash() {
+    let s3 = S3::new();
+    let mut mount = mount_with_a_late_release(&s3, DataPath::Daemon);
+    refuse_writes(&s3);
+    mount.write("model", "closed");
+    // `touch -h` sets the time by name, with no open.
+    mount.shell("touch -h -d @1000000000 mnt/model").succeeds();
+    mount.kill();
+
+    s3.heal();
+    mount.start();
+    mount.sync();
+    assert_objects(&s3, [("model", "closed")]);
+}
+
+#[test]
+fn sync_fails_for_a_closed_file_that_a_reboot_took_before_its_release() {
+    for is_known_last in [true, false] {
+        let s3 = S3::new();
+        s3.put("ck/latest.tmp", "ck/shard");
+        let mut mount = Mount::of(&s3).variable("FAILPOINTS", "release=return").started();
+        refuse_writes(&s3);
+        let mut file = File::create(mount.path("ck/shard")).unwrap();
+        file.write_all(b"closed").unwrap();
+        if is_known_last {
+            drop(file);
+        } else {
+            std::thread::spawn(move || drop(file)).join().unwrap();
+        }
+        fs::rename(mount.path("ck/latest.tmp"), mount.path("ck/latest")).unwrap();
+        mount.kill();
+
+        s3.heal();
+        mount.set("FAILPOINTS", "rebooted=return(later)");
+        mount.start();
+        mount.run("sync mnt").exits(1, &["ck/shard", "interrupted"]);
+        assert_objects(&s3, [("ck/latest.tmp", "ck/shard")]);
+    }
 }
 
 #[test]
