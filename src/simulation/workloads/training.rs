@@ -172,12 +172,19 @@ impl Save {
             Library::Replacing => {
                 // Time enough for the shard to be sealed or sent, and the marker not.
                 sleep(Duration::from_millis(fastrand::u64(..700))).await;
+                let lock = fastrand::bool().then(|| format!("{first_name}/lock"));
+                if let Some(lock) = &lock {
+                    client.write(lock, &Bytes::from_static(b"<lock>"), false).await?;
+                }
                 if fastrand::bool() {
                     client.write(&marker_in(first_name), marker, false).await?;
                 } else {
                     let partial = format!("{}.tmp", marker_in(first_name));
                     client.write(&partial, marker, fastrand::bool()).await?;
                     client.rename(&partial, &marker_in(first_name)).await?;
+                }
+                if let Some(lock) = &lock {
+                    client.remove(lock).await?;
                 }
                 self.replace(client).await
             }

@@ -103,7 +103,8 @@ fn judge(table: &Table, id: ChangeId, next: ChangeId) -> Verdict {
     // Until it is whole, the next file replaces nothing: a crash would set it aside.
     let is_next_unfinished = next.operation != change.operation
         && table.file_of(next).is_some_and(|file| file.damage.is_some() || (file.is_open && !file.may_go_while_open()));
-    let is_called_off = next.is_delete() && change.called_off_at.is_some();
+    // A marker that has moved with its folder has been left in place, not removed.
+    let is_called_off = next.is_delete() && change.called_off_at.is_some() && !has_readers;
     let is_sendable = change.dirty_since.is_some() && !is_called_off;
     let is_whole = change.operation == next.operation || is_intact(table, change);
     // As when `shard` is written, then its marker, and then `shard` again: the marker is for the first.

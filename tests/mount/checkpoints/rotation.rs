@@ -52,6 +52,21 @@ fn replacing_a_checkpoint_with_one_whose_marker_was_just_renamed_always_leaves_a
 }
 
 #[test]
+fn replacing_a_checkpoint_with_one_whose_lock_was_just_removed_always_leaves_a_whole_one() {
+    let s3 = Arc::new(S3::new());
+    SHARDED.put(&s3, "ck", 1);
+    let observer = Observer::start(&s3, |objects| SHARDED.check_resumable(objects));
+    let mount = Mount::new(&s3, "");
+
+    mount.write("ck.tmp/lock", "held");
+    SHARDED.save(&mount, "ck.tmp", 2);
+    mount.shell("cd mnt; rm ck.tmp/lock; rm -r ck; mv ck.tmp ck").succeeds();
+    mount.sync();
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 2));
+}
+
+#[test]
 fn a_marker_is_not_published_after_its_shard_was_deleted_unsent() {
     let s3 = Arc::new(S3::new());
     let observer = Observer::start(&s3, |objects| TRAINER.check_whole(objects));
