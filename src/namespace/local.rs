@@ -22,6 +22,12 @@ impl Namespace {
         self.records.put(place, Some(node.entry()));
     }
 
+    /// Puts on the disk that the store has nothing at `place`, while the overlay still covers it.
+    pub fn record_absent_durably(&self, place: &Place) {
+        self.records.put(place, None);
+        self.records.sync();
+    }
+
     /// The store now shows the local change at `place`, so the records take over. False if there is none.
     pub fn settle(&self, place: &Place) -> bool {
         let Some(node) = place.source.overlay.get(&place.path) else { return false };

@@ -194,6 +194,11 @@ impl Records {
         self.rows.insert(key, Some(row));
     }
 
+    /// Makes all earlier writes survive a power cut.
+    pub fn sync(&self) {
+        let _ = self.distrust_on_error(self.index.sync());
+    }
+
     /// Forgets a name, and the listing that would otherwise vouch for its absence.
     pub fn erase(&self, place: &Place) {
         let folder = place.parent();

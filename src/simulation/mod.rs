@@ -16,8 +16,13 @@ mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
+use crate::clock::Timestamp;
 use crate::runtime::simulated;
+use client::Client;
+use link::Conditions;
+use machine::{Failure, Flags, Machine};
 use world::World;
 
 const TRACE_LINES_SHOWN: usize = 150;
@@ -124,6 +129,28 @@ fn the_cache_does_not_take_a_staged_file_that_another_upload_needs() {
 #[test]
 fn discard_does_not_take_a_marker_that_has_come_back_for_a_new_save() {
     check(91895..91896);
+}
+
+#[test]
+fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
+    for seed in 0..30 {
+        let world = World::new(seed, BTreeSet::new(), false);
+        let outcome = simulated::run(seed, async move {
+            let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+            let save_and_remove = async |client: Client| {
+                client.write(".metadata", &"<step 1>".into(), true).await.unwrap();
+                client.sync("").await;
+                client.remove(".metadata").await.unwrap();
+                client.sync("").await;
+            };
+            machine.run(save_and_remove).await.unwrap();
+            machine.conditions.lock().down_until = Timestamp::now().plus(Duration::from_secs(3600));
+            machine.fail(Failure::PowerCut, &mut world.random("power", 0));
+            let exists = machine.run(async |client: Client| client.exists(".metadata").await).await.unwrap();
+            assert!(!matches!(exists, Ok(true)), "W5: the marker is back");
+        });
+        assert_eq!(outcome, Ok(()), "seed {seed}");
+    }
 }
 
 #[test]

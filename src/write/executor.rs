@@ -17,7 +17,7 @@ use crate::clock::Timestamp;
 use crate::group::wire::News;
 use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::Content;
-use crate::runtime::{crash_point, spawn, spawn_owned};
+use crate::runtime::{blocking, crash_point, spawn, spawn_owned};
 use crate::store::{Expect, Object, ObjectVersion, StoreError};
 
 pub struct Executor {
@@ -93,6 +93,12 @@ impl Executor {
         let sent = sending.await.unwrap_or_else(|panicked| Err(StoreError::from(panicked).into()));
         // Before the change counts as sent, so that peers see it by the time an fsync returns.
         self.report(&attempt, &sent, transfer).await;
+        if attempt.change.is_marker() && matches!(sent, Ok(Sent::Deleted)) {
+            // While the store is down, names come from the index. If a power cut lost this and kept the end of
+            // the delete's record, a job would find the marker again and take its folder for whole (W3, W5).
+            let place = self.queue.place(&attempt.change.key);
+            blocking(|| self.queue.services.namespace.record_absent_durably(&place));
+        }
         self.running.lock().remove(&attempt.id);
         let _concluding = self.concluding.read().await;
         self.conclude(&attempt, sent);

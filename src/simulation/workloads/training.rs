@@ -105,6 +105,7 @@ struct Save {
     last_name: String,
     shards: Vec<Bytes>,
     marker: Bytes,
+    is_link_slow: bool,
 }
 
 impl Save {
@@ -143,7 +144,7 @@ impl Save {
 
     /// What rank 0 does after the barrier.
     async fn commit(&self, client: &Client) -> Result<()> {
-        let Self { library, first_name, last_name, marker, .. } = self;
+        let Self { library, first_name, last_name, marker, is_link_slow, .. } = self;
         let marker_in = |folder: &str| format!("{folder}{}", library.marker().unwrap_or_default());
         match library {
             Library::Torch | Library::TorchInPlace => Ok(()),
@@ -180,7 +181,9 @@ impl Save {
                     client.write(&marker_in(first_name), marker, false).await?;
                 } else {
                     let partial = format!("{}.tmp", marker_in(first_name));
-                    client.write(&partial, marker, fastrand::bool()).await?;
+                    // The rename of an fsynced marker waits for the shard. With lost answers on a slow link,
+                    // that can outlast the store's timeout, and the call then rightly fails.
+                    client.write(&partial, marker, !is_link_slow && fastrand::bool()).await?;
                     client.rename(&partial, &marker_in(first_name)).await?;
                 }
                 if let Some(lock) = &lock {
@@ -236,7 +239,9 @@ impl Job {
     async fn save(&self, step: usize, random: &mut Rng) -> Option<()> {
         let (first_name, last_name) = self.library.names(step);
         let shards = self.machines.iter().map(|_| content(random, SHARD_BYTES)).collect();
-        let save = Save { library: self.library, first_name, last_name, shards, marker: content(random, 0) };
+        let is_link_slow = self.machines[0].conditions.lock().bytes_per_second.is_some();
+        let marker = content(random, 0);
+        let save = Save { library: self.library, first_name, last_name, shards, marker, is_link_slow };
         if self.library == Library::Replacing {
             // An earlier run may have been killed between the removal and the rename.
             let earlier = save.clone();
