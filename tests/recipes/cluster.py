@@ -122,6 +122,14 @@ class Node:
         assert done.returncode == 0, f"tierfs {command} {self.root}: {done.stdout}{done.stderr}"
         return done.stdout
 
+    def sync_after_a_crash(self) -> None:
+        """Only files that the crash caught in the middle of a close may be left."""
+        done = subprocess.run(
+            ["tierfs", "sync", self.root, "--json"], capture_output=True, text=True, timeout=DEADLINE_SECONDS
+        )
+        left = json.loads(done.stdout)
+        assert left["pending_uploads"] == left["interrupted_uploads"], f"{self.root}: {done.stderr}"
+
     def counters(self) -> dict[str, int]:
         return json.loads(self.tierfs("status", "--json", "--scan-time", "0s"))["counters"]
 

@@ -132,7 +132,7 @@ class Campaign:
                 self.disks_lost += 1
             node.mount()
         for node in self.nodes:
-            node.tierfs("sync")
+            node.sync_after_a_crash()
 
     def check_the_bucket(self, when: str) -> Event:
         """Loads every marked checkpoint on a fresh mount, and returns the one to resume from."""
