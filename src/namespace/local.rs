@@ -31,8 +31,8 @@ impl Namespace {
     /// The store now shows the local change at `place`, so the records take over. False if there is none.
     pub fn settle(&self, place: &Place) -> bool {
         let Some(node) = place.source.overlay.get(&place.path) else { return false };
-        if node.as_ref().is_some_and(|node| node.kind == Kind::Folder) {
-            // The store may have had nothing in them for a moment. A listing from then must not remove them.
+        if node.is_some() {
+            // Until now the store may have had nothing in the folders above. A listing from then must not remove them.
             for folder in paths::folders_above(&place.path).filter_map(|folder| folder.strip_suffix('/')) {
                 let above = place.source.place(folder);
                 if let Some(entry) = self.recorded(&above).0.filter(|entry| entry.kind == Kind::Folder) {

@@ -131,6 +131,12 @@ fn discard_does_not_take_a_marker_that_has_come_back_for_a_new_save() {
     check(91895..91896);
 }
 
+/// In this seed a listing begins just before the store gets the only file of a folder that recovery has brought back.
+#[test]
+fn a_listing_does_not_remove_a_folder_whose_first_file_has_just_arrived() {
+    check(65970..65971);
+}
+
 #[test]
 fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
     for seed in 0..30 {
