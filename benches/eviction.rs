@@ -31,7 +31,7 @@ impl Cache {
         self.history.record(key, self.now);
         let cached = self.files.get(&key).copied();
         if let Some(usage) = &cached {
-            self.queue.note_hit(key, usage, self.now);
+            self.queue.record_hit(key, usage, self.now);
             self.queue.remove(key, usage);
         } else if let Some(victim) = self.queue.victim().filter(|_| self.files.len() >= self.capacity) {
             if !self.queue.replaces(&self.files[&victim], self.history.earlier_uses(key), self.now) {

@@ -19,7 +19,7 @@ pub fn parse(bytes: &[u8]) {
         4 => drop(control::parse_line::<control::protocol::Request>(bytes)),
         5 => {
             write::fuzz_record(bytes);
-            drop(postcard::from_bytes::<namespace::Entry>(bytes));
+            drop(postcard::from_bytes::<namespace::FileInfo>(bytes));
         }
         _ => {
             let keys = text.lines().map(|key| store::Listed {

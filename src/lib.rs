@@ -26,6 +26,7 @@ mod runtime;
 mod simulation;
 mod snapshot;
 mod store;
+mod sync;
 mod vfs;
 mod write;
 

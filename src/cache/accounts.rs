@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::disk::DiskIndex;
 use super::file::{CacheKey, CachedFile, FileState};
 use super::folder::Space;
-use super::pins::Holding;
+use super::pins::PinScope;
 use super::policy::{Eviction, History, Nanos, Queue, Usage};
 use super::rules::{Class, Rules};
 
@@ -18,7 +18,7 @@ const FLOOR_INODES: i64 = 100;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
     /// A guess: free space only, or for a stripe that this node owns, that of copies.
-    Speculative,
+    Prefetch,
     /// A reader's: it evicts if the policy agrees.
     Demand,
     /// Asked for by name: it evicts whatever is not open, pinned or of higher priority.
@@ -39,7 +39,7 @@ pub struct Slot {
     pub claims: u32,
     /// Inodes that have it open.
     pub readers: u32,
-    pub pinned: Holding,
+    pub pinned: PinScope,
     /// It holds blocks that other nodes own. Those go before any that this node owns.
     pub is_copy: bool,
     /// Fetched on a guess, and not opened since.
@@ -59,7 +59,7 @@ impl Slot {
             usage,
             claims: 0,
             readers: 0,
-            pinned: Holding::Nothing,
+            pinned: PinScope::Nothing,
             is_copy: false,
             speculative: false,
             obsolete: false,
@@ -68,7 +68,7 @@ impl Slot {
 
     /// A file whose share is pinned can still lose the rest.
     pub fn stays(&self) -> bool {
-        self.pinned == Holding::All || (self.pinned == Holding::Share && !self.is_copy)
+        self.pinned == PinScope::All || (self.pinned == PinScope::Share && !self.is_copy)
     }
 
     fn queue(&self) -> usize {
@@ -213,10 +213,10 @@ impl Accounts {
     }
 
     /// A reader is opening the file. Call this before claiming it, while it is still queued.
-    pub fn note_hit(&mut self, key: CacheKey, now: Nanos) {
+    pub fn record_hit(&mut self, key: CacheKey, now: Nanos) {
         self.history.record(key.0, now);
         if let Some(slot @ Slot { disk: Some(disk), usage, .. }) = self.slots.get(&key) {
-            self.disks[usize::from(disk.0)].queues[slot.queue()].note_hit(key.0, usage, now);
+            self.disks[usize::from(disk.0)].queues[slot.queue()].record_hit(key.0, usage, now);
             self.unsaved_usage.insert(key);
         }
     }
@@ -267,10 +267,10 @@ impl Accounts {
         };
         let Some((victim, occupant, queue)) = next else { return Verdict::Refused };
         let (ours, theirs) = (self.standing(slot.class, need.is_copy), self.standing(occupant.class, occupant.is_copy));
-        let is_pinned = slot.pinned == Holding::All || (slot.pinned == Holding::Share && !need.is_copy);
+        let is_pinned = slot.pinned == PinScope::All || (slot.pinned == PinScope::Share && !need.is_copy);
         let policy_agrees = || queue.replaces(&occupant.usage, self.history.earlier_uses(need.key.0), now);
         let wins = match need.admission {
-            Admission::Speculative => ours > theirs && occupant.is_copy && !need.is_copy,
+            Admission::Prefetch => ours > theirs && occupant.is_copy && !need.is_copy,
             Admission::Demand => ours > theirs || (ours == theirs && (is_pinned || policy_agrees())),
             Admission::Required | Admission::Share => ours.0 >= theirs.0 || is_pinned,
         };

@@ -85,7 +85,7 @@ impl Disk {
         if let Err(error) = fs::remove_file(self.path_of(id))
             && error.kind() != io::ErrorKind::NotFound
         {
-            self.note_error(&error);
+            self.record_error(&error);
         }
     }
 
@@ -95,11 +95,11 @@ impl Disk {
         files.filter_map(|file| u64::from_str_radix(file.file_name().to_str()?, 16).ok()).map(FileId)
     }
 
-    pub fn note_success(&self) {
+    pub fn record_success(&self) {
         self.errors_in_a_row.store(0, Relaxed);
     }
 
-    pub fn note_error(&self, error: &io::Error) {
+    pub fn record_error(&self, error: &io::Error) {
         if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE | libc::EFBIG))
         {
             return;

@@ -76,7 +76,7 @@ pub struct CachedFile {
     pub layout: RwLock<()>,
     /// Held while a disk is chosen for it, so that its first blocks do not each reserve space.
     pub placing: Mutex<()>,
-    pub holds: AtomicU32,
+    pub handles: AtomicU32,
     pub state: Mutex<FileState>,
 }
 
@@ -89,7 +89,7 @@ pub struct FileState {
     checked: u32,
     /// As of when the checked blocks were checked.
     pub stamp: Option<Stamp>,
-    /// Open only while there is a `Hold`. A mere claim costs no descriptor.
+    /// Open only while there is a `EntryHandle`. A mere claim costs no descriptor.
     pub descriptor: Option<Arc<File>>,
     pub backing: Option<Backing>,
 }
@@ -100,7 +100,7 @@ impl CachedFile {
             size,
             layout: RwLock::new(()),
             placing: Mutex::new(()),
-            holds: 0.into(),
+            handles: 0.into(),
             state: Mutex::new(state),
         })
     }

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::Cache;
 use super::block::{BlockIndex, Digest};
 use super::disk::{DiskIndex, FileId};
+use super::entry::EntryHandle;
 use super::file::{CacheKey, Location};
-use super::hold::Hold;
 use super::policy::Usage;
 use crate::catalog::{self, Batch, Table, TableId};
+use crate::runtime::Blocking;
 use crate::store::ObjectVersion;
 
 /// All three are keyed by file id, so removing an old copy can never touch the rows of a new one.
@@ -50,10 +51,10 @@ impl Cache {
     }
 
     /// Adds the rows of a file that is new to the index.
-    pub(super) fn add_rows(&self, batch: &mut Batch, hold: &Hold, at: Location, complete: bool) -> Option<()> {
-        let usage = self.accounts.lock().slot(hold.key())?.usage;
-        batch.put(&FILES, &file_key(at.id), &self.record(&hold.address, &hold.version, at.disk, complete));
-        batch.put(&USAGE, &file_key(at.id), &usage).put(&FILE_IDS, &hold.key().0, &at.id.0);
+    pub(super) fn add_rows(&self, batch: &mut Batch, entry: &EntryHandle, at: Location, complete: bool) -> Option<()> {
+        let usage = self.accounts.lock().slot(entry.key())?.usage;
+        batch.put(&FILES, &file_key(at.id), &self.record(&entry.address, &entry.version, at.disk, complete));
+        batch.put(&USAGE, &file_key(at.id), &usage).put(&FILE_IDS, &entry.key().0, &at.id.0);
         Some(())
     }
 
@@ -61,16 +62,16 @@ impl Cache {
     pub(super) fn remove_rows(&self, key: CacheKey, id: FileId) {
         let mut batch = Batch::default();
         batch.delete(&FILES, &file_key(id)).delete(&USAGE, &file_key(id)).delete(&FILE_IDS, &key.0);
-        let _ = self.index.scan(&DIGESTS, &file_key(id), b"", |key, _| {
+        let _ = self.index.scan(Blocking::assumed(), &DIGESTS, &file_key(id), b"", |key, _| {
             batch.delete(&DIGESTS, key);
             true
         });
-        let _ = self.index.write(&batch);
+        let _ = self.index.write(Blocking::assumed(), &batch);
     }
 
     /// Visits the key and address of every cached file.
     pub(super) fn visit_files(&self, mut visit: impl FnMut(CacheKey, &str)) -> catalog::Result<()> {
-        self.index.scan(&FILES, b"", b"", |_, record| {
+        self.index.scan(Blocking::assumed(), &FILES, b"", b"", |_, record| {
             visit(record.key(), &record.address);
             true
         })
@@ -79,7 +80,7 @@ impl Cache {
     /// Some of the cached files, in the order that they were cached in, each with its position.
     pub fn files_from(&self, position: u64) -> catalog::Result<Vec<(u64, String, ObjectVersion)>> {
         let mut files = Vec::new();
-        self.index.scan(&FILES, b"", &position.to_be_bytes(), |key, record| {
+        self.index.scan(Blocking::assumed(), &FILES, b"", &position.to_be_bytes(), |key, record| {
             files.push((number(key), record.address, record.version));
             files.len() < 100
         })?;
@@ -98,7 +99,7 @@ impl Cache {
                     batch.put(&USAGE, &file_key(location.id), &usage);
                 }
             }
-            let _ = self.index.write(&batch);
+            let _ = self.index.write(Blocking::assumed(), &batch);
         }
     }
 }

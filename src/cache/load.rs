@@ -16,7 +16,8 @@ use super::index::{DIGESTS, FILE_IDS, FILES, FileRecord, USAGE, file_key, number
 use super::policy::Usage;
 use super::{Cache, DiskSize, FILE_OVERHEAD_BYTES, allocated};
 use crate::catalog;
-use crate::runtime::blocking;
+use crate::runtime::Blocking;
+use crate::runtime::legacy_blocking;
 
 /// Most caches load within this, and so are within their limits before they serve.
 const WAIT_AT_START: Duration = Duration::from_millis(200);
@@ -35,7 +36,7 @@ impl AccountsLock {
 
     pub fn wait_until_loaded(&self) {
         if self.loaded.get().is_none() {
-            blocking(|| self.loaded.wait());
+            legacy_blocking(|| self.loaded.wait());
         }
     }
 
@@ -84,11 +85,11 @@ impl Cache {
     /// Returns the ids of the files that it knows, in order. Damage ends the loading early.
     fn load_all(&self) -> Vec<(FileId, DiskIndex)> {
         let (mut usages, mut known, mut unwanted) = (Vec::new(), Vec::new(), Vec::new());
-        let usage_loaded = self.index.scan(&USAGE, b"", b"", |key, usage| {
+        let usage_loaded = self.index.scan(Blocking::assumed(), &USAGE, b"", b"", |key, usage| {
             usages.push((FileId(number(key)), usage));
             true
         });
-        let files_loaded = self.index.scan(&FILES, b"", b"", |key, record| {
+        let files_loaded = self.index.scan(Blocking::assumed(), &FILES, b"", b"", |key, record| {
             let (id, key) = (FileId(number(key)), record.key());
             self.next_file_id.fetch_max(id.0 + 1, Relaxed);
             let usage = usages.binary_search_by_key(&id, |(id, _)| *id).map_or(Usage::default(), |at| usages[at].1);
@@ -117,10 +118,14 @@ impl Cache {
     }
 
     fn load_early(&self, key: CacheKey) -> Option<()> {
-        let id = FileId(self.index.get(&FILE_IDS, &key.0).ok()??);
-        let record = self.index.get(&FILES, &file_key(id)).ok()?.filter(|record| record.key() == key)?;
-        let (slot, disk) =
-            self.slot_of(id, &record, self.index.get(&USAGE, &file_key(id)).ok()?.unwrap_or_default())?;
+        let id = FileId(self.index.get(Blocking::assumed(), &FILE_IDS, &key.0).ok()??);
+        let record =
+            self.index.get(Blocking::assumed(), &FILES, &file_key(id)).ok()?.filter(|record| record.key() == key)?;
+        let (slot, disk) = self.slot_of(
+            id,
+            &record,
+            self.index.get(Blocking::assumed(), &USAGE, &file_key(id)).ok()?.unwrap_or_default(),
+        )?;
         let mut accounts = self.accounts.lock_while_loading();
         if self.accounts.loaded.get().is_none() && accounts.restore(key, slot, disk) {
             self.accounts.early.lock().insert(id);
@@ -132,21 +137,22 @@ impl Cache {
         let class = Some(self.rules.class_of(&record.address)).filter(|&class| !self.rules.get(class).never_cache)?;
         let disk = self.disk_indexes().find(|&disk| self.disk(disk).folder.id == record.folder_id)?;
         let (file, bytes) = self.load_blocks(Location { disk, id }, record).ok()?;
-        Some((Slot { bytes, pinned: self.pins.holds(&record.address), ..Slot::new(file, class, usage) }, disk))
+        Some((Slot { bytes, pinned: self.pins.scope_of(&record.address), ..Slot::new(file, class, usage) }, disk))
     }
 
     fn load_blocks(&self, location: Location, record: &FileRecord) -> catalog::Result<(Arc<CachedFile>, u64)> {
         let (mut state, mut bytes, size) = (FileState::at(location), FILE_OVERHEAD_BYTES, record.version.size);
-        let mut note_block = |index: BlockIndex| {
+        let mut record_block = |index: BlockIndex| {
             state.set_block(index, BlockState::Unchecked);
             bytes += allocated(index.len_in(size) as u64);
             true
         };
         if record.complete {
-            (0..block_count(size)).map(BlockIndex).all(note_block);
+            (0..block_count(size)).map(BlockIndex).all(record_block);
         } else {
-            self.index
-                .scan(&DIGESTS, &file_key(location.id), b"", |key, _| note_block(BlockIndex(number(&key[8..]))))?;
+            self.index.scan(Blocking::assumed(), &DIGESTS, &file_key(location.id), b"", |key, _| {
+                record_block(BlockIndex(number(&key[8..])))
+            })?;
         }
         Ok((CachedFile::new(size, state), bytes))
     }

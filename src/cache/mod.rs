@@ -7,12 +7,13 @@ mod accounts;
 mod block;
 mod disk;
 mod encryption;
+mod entry;
 mod file;
 mod filesystem;
 mod folder;
-mod hold;
 mod index;
 mod load;
+mod maintain;
 mod moves;
 mod pins;
 mod policy;
@@ -23,7 +24,6 @@ mod rules;
 mod share;
 mod staged;
 mod trees;
-mod upkeep;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -39,20 +39,20 @@ pub use block::{BLOCK_BYTES, Block, BlockIndex, Digest, block_count, blocks_of, 
 pub use disk::Tier;
 use disk::{Disk, DiskIndex, FileId};
 pub use encryption::EncryptionKey;
+pub use entry::{Condition, EntryHandle, EvictionGuard};
 use file::Location;
 pub use file::{Backing, CacheKey, Stamp, read_range};
 pub use filesystem::network_filesystem;
 pub use folder::{FORMAT_FILE, OwnedFolder};
-pub use hold::{Claim, Condition, Hold};
 use load::AccountsLock;
-pub use pins::{Holding, Pin, Pins};
+pub use maintain::Timers;
+pub use pins::{Pin, PinScope, Pins};
 pub use policy::Eviction;
-pub use report::{DiskReport, Residence};
+pub use report::{DiskReport, Residency};
 pub use rules::Rule;
 use rules::Rules;
 pub use staged::{StagedFile, StagedId, has_leases};
 pub use trees::Evicted;
-pub use upkeep::Timers;
 
 use crate::catalog::Catalog;
 use crate::clock::Timestamp;
@@ -183,19 +183,19 @@ impl Cache {
     }
 
     /// For background work. It does not count as a use.
-    pub fn hold(self: &Arc<Self>, object: &Object) -> Hold {
-        self.hold_at(object.address(), &object.version)
+    pub fn entry(self: &Arc<Self>, object: &Object) -> EntryHandle {
+        self.entry_at(object.address(), &object.version)
     }
 
-    pub fn hold_at(self: &Arc<Self>, address: String, version: &ObjectVersion) -> Hold {
+    pub fn entry_at(self: &Arc<Self>, address: String, version: &ObjectVersion) -> EntryHandle {
         let (key, class) = (CacheKey::new(&address, version), self.rules.class_of(&address));
         self.load_or_wait(key);
         let file = self.accounts.lock_while_loading().claim(key, version.size, class, Timestamp::now().0);
-        Hold::new(Claim { cache: self.clone(), key, file, is_reader: false }, address, version)
+        EntryHandle::new(EvictionGuard { cache: self.clone(), key, file, is_reader: false }, address, version)
     }
 
     /// For a job that must keep a cached or held file until it ends. It then counts as just used.
-    pub fn keep(self: &Arc<Self>, key: CacheKey) -> Option<Claim> {
+    pub fn guard(self: &Arc<Self>, key: CacheKey) -> Option<EvictionGuard> {
         let claim = self.claim_cached(key)?;
         let mut accounts = self.accounts.lock();
         accounts.update(key, |slot| (slot.usage.last_used, slot.obsolete) = (Timestamp::now().0, false));
@@ -206,12 +206,12 @@ impl Cache {
 
     /// For a reader. Use is counted here, because passthrough reads are never seen. The flag says
     /// whether the file was there only thanks to a guess.
-    pub fn open_for_reader(self: &Arc<Self>, object: &Object) -> (Hold, bool) {
+    pub fn open_for_reader(self: &Arc<Self>, object: &Object) -> (EntryHandle, bool) {
         let (address, now) = (object.address(), Timestamp::now().0);
         let (key, class) = (CacheKey::new(&address, &object.version), self.rules.class_of(&address));
         self.load_or_wait(key);
         let mut accounts = self.accounts.lock_while_loading();
-        accounts.note_hit(key, now);
+        accounts.record_hit(key, now);
         let file = accounts.claim(key, object.version.size, class, now);
         let before = accounts.update(key, |slot| {
             (slot.usage.last_used, slot.usage.uses) = (now, slot.usage.uses.saturating_add(1));
@@ -229,10 +229,17 @@ impl Cache {
         {
             promotions.insert(key);
         }
-        (Hold::new(Claim { cache: self.clone(), key, file, is_reader: true }, address, &object.version), was_guessed)
+        (
+            EntryHandle::new(
+                EvictionGuard { cache: self.clone(), key, file, is_reader: true },
+                address,
+                &object.version,
+            ),
+            was_guessed,
+        )
     }
 
-    fn note_speculation(&self, key: CacheKey, bytes: u64) {
+    fn record_speculation(&self, key: CacheKey, bytes: u64) {
         self.stats.prefetched_bytes.add(bytes);
         let unopened = self.accounts.lock().update(key, |slot| {
             slot.speculative = slot.readers == 0;

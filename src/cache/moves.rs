@@ -10,19 +10,19 @@ use std::sync::Arc;
 use super::accounts::{Admission, Need};
 use super::block::{BLOCK_BYTES, BlockIndex, Digest, block_count, blocks_of, runs_of};
 use super::disk::{DiskIndex, Tier};
+use super::entry::{EntryHandle, EvictionGuard};
 use super::file::{BlockState, CacheKey, FileState, Location, Stamp};
-use super::hold::{Claim, Hold};
 use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::catalog::Batch;
 use crate::ledger::{Transfer, TransferKind};
-use crate::runtime::blocking;
+use crate::runtime::{Blocking, legacy_blocking};
 use crate::store::Object;
 
 pub type Demotions = BTreeMap<(DiskIndex, DiskIndex), Transfer>;
 
 impl Cache {
-    pub(super) fn demote(self: &Arc<Self>, claim: &Claim) -> bool {
+    pub(super) fn demote(self: &Arc<Self>, claim: &EvictionGuard) -> bool {
         let begun = Transfer::begin(TransferKind::Demotion, None);
         let Some((from, to)) = self.move_to(claim, Tier::Warm, Admission::Required) else { return false };
         self.stats.demoted_files.add(1);
@@ -40,7 +40,7 @@ impl Cache {
         }
     }
 
-    pub(super) fn promote(self: &Arc<Self>, claim: &Claim) {
+    pub(super) fn promote(self: &Arc<Self>, claim: &EvictionGuard) {
         let location = claim.file.state.lock().location;
         if location.is_some_and(|location| !self.has_other_names(location)) {
             self.stats.promoted_files.add(self.move_to(claim, Tier::Hot, Admission::Demand).is_some().into());
@@ -53,12 +53,17 @@ impl Cache {
     }
 
     /// Copies a file, and switches to the copy if nobody else has claimed it meanwhile.
-    fn move_to(self: &Arc<Self>, claim: &Claim, tier: Tier, admission: Admission) -> Option<(DiskIndex, DiskIndex)> {
+    fn move_to(
+        self: &Arc<Self>,
+        claim: &EvictionGuard,
+        tier: Tier,
+        admission: Admission,
+    ) -> Option<(DiskIndex, DiskIndex)> {
         // The sweep would take a fresh copy for a stray one.
         while !self.is_swept.load(std::sync::atomic::Ordering::Relaxed) {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
-        let Claim { key, file, .. } = claim;
+        let EvictionGuard { key, file, .. } = claim;
         let (from, blocks) = file.state.lock().contents()?;
         let (bytes, is_copy) = self
             .accounts
@@ -87,9 +92,9 @@ impl Cache {
             }
             switched == Some(true)
         };
-        if switched && let Ok(Some(mut record)) = self.index.get(&FILES, &file_key(to.id)) {
+        if switched && let Ok(Some(mut record)) = self.index.get(Blocking::assumed(), &FILES, &file_key(to.id)) {
             record.folder_id = self.disk(to.disk).folder.id;
-            let _ = self.index.write(Batch::default().put(&FILES, &file_key(to.id), &record));
+            let _ = self.index.write(Blocking::assumed(), Batch::default().put(&FILES, &file_key(to.id), &record));
         }
         self.disk(reservation.disk).remove(to.id);
         switched.then_some((from.disk, to.disk))
@@ -109,30 +114,30 @@ impl Cache {
     /// Gives an empty held slot a whole file, which `install` puts at the location it is given.
     fn fill_slot(
         self: &Arc<Self>,
-        hold: &Hold,
+        entry: &EntryHandle,
         digests: &[Digest],
         install: impl FnOnce(Location) -> io::Result<BlockState>,
     ) -> Option<()> {
-        let size = hold.version.size;
-        if size == 0 || !hold.is_cacheable() || hold.claim.file.state.lock().location.is_some() {
+        let size = entry.version.size;
+        if size == 0 || !entry.is_cacheable() || entry.claim.file.state.lock().location.is_some() {
             return None;
         }
-        let is_copy = blocks_of(&(0..size)).any(|index| self.is_foreign(&hold.address, hold.key(), index));
-        let disk = self.charge(hold, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand, is_copy)?.0;
+        let is_copy = blocks_of(&(0..size)).any(|index| self.is_foreign(&entry.address, entry.key(), index));
+        let disk = self.charge(entry, footprint(size) - FILE_OVERHEAD_BYTES, Admission::Demand, is_copy)?.0;
         let location = Location { disk, id: self.new_file_id() };
         let mut batch = Batch::default();
-        self.add_rows(&mut batch, hold, location, true)?;
+        self.add_rows(&mut batch, entry, location, true)?;
         for (index, digest) in (0..).map(BlockIndex).zip(digests) {
             batch.put(&DIGESTS, &digest_key(location.id, index), digest);
         }
-        let installed = self.index.write(&batch).ok().and_then(|()| install(location).ok());
-        let (layout, mut state) = (hold.claim.file.layout.write(), hold.claim.file.state.lock());
-        let still_ours = state.location.is_none() && self.accounts.lock().slot(hold.key())?.disk == Some(disk);
+        let installed = self.index.write(Blocking::assumed(), &batch).ok().and_then(|()| install(location).ok());
+        let (layout, mut state) = (entry.claim.file.layout.write(), entry.claim.file.state.lock());
+        let still_ours = state.location.is_none() && self.accounts.lock().slot(entry.key())?.disk == Some(disk);
         let Some(block_state) = installed.filter(|_| still_ours) else {
             drop((state, layout));
             self.disk(disk).remove(location.id);
-            self.remove_rows(hold.key(), location.id);
-            self.empty(hold.key(), &hold.claim.file, |_| true);
+            self.remove_rows(entry.key(), location.id);
+            self.empty(entry.key(), &entry.claim.file, |_| true);
             return None;
         };
         *state = FileState::at(location);
@@ -154,12 +159,12 @@ impl Cache {
     /// take away its old name.
     pub fn adopt(self: &Arc<Self>, object: &Object, path: &Path, digests: &[Digest], detach: impl FnOnce()) {
         let install = |to| self.link_or_copy(path, to, BlockState::Checked).inspect(|_| detach());
-        blocking(|| self.fill_slot(&self.hold(object), digests, install));
+        legacy_blocking(|| self.fill_slot(&self.entry(object), digests, install));
     }
 
     /// Follows a copy inside the store, so that a rename costs no download.
     pub fn rekey(self: &Arc<Self>, old: &Object, new: &Object) {
-        let (from, to) = (self.hold(old), self.hold(new));
+        let (from, to) = (self.entry(old), self.entry(new));
         let location =
             Some(from.claim.file.state.lock()).filter(|it| it.is_complete(old.version.size)).and_then(|it| it.location);
         if from.key() == to.key() {
@@ -175,7 +180,7 @@ impl Cache {
             if self.empty_with(from.key(), &from.claim.file, |slot| slot.disk == Some(location.disk), set_aside) {
                 let (path, remove_spare) = (self.path_of(spare), || self.disk(spare.disk).remove(spare.id));
                 let install = |at| self.link_or_copy(&path, at, BlockState::Unchecked).inspect(|_| remove_spare());
-                blocking(|| self.fill_slot(&to, &digests, install));
+                legacy_blocking(|| self.fill_slot(&to, &digests, install));
                 remove_spare();
             }
         }
@@ -184,7 +189,7 @@ impl Cache {
 
     /// Takes a complete, checked file out of the cache and renames it to `path`, so that readers
     /// who have it open see what is then written. `own_readers` is how many of those are expected.
-    pub fn surrender(&self, hold: &Hold, own_readers: u32, path: &Path, device: u64) -> bool {
+    pub fn take_for_write(&self, entry: &EntryHandle, own_readers: u32, path: &Path, device: u64) -> bool {
         let on_device = |disk: DiskIndex| self.disk(disk).folder.device == device;
         let mut renamed = false;
         let rename = |location: Location| {
@@ -195,10 +200,10 @@ impl Cache {
                     .is_ok();
             self.disk(location.disk).remove(location.id);
         };
-        if hold.claim.file.state.lock().is_checked(hold.version.size) {
+        if entry.claim.file.state.lock().is_checked(entry.version.size) {
             let allowed =
                 |slot: &super::accounts::Slot| slot.readers <= own_readers && slot.disk.is_some_and(on_device);
-            self.empty_with(hold.key(), &hold.claim.file, allowed, rename);
+            self.empty_with(entry.key(), &entry.claim.file, allowed, rename);
         }
         renamed
     }

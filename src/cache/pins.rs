@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
+use crate::runtime::Blocking;
 
 const PINS: Table<Pin> = Table::new(TableId::Pins);
 /// From the export's folder to the address of its tree.
@@ -17,12 +18,12 @@ const EXPORTS: Table<String> = Table::new(TableId::Exports);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Pin {
     pub expires: Option<Timestamp>,
-    pub holds: Holding,
+    pub scope: PinScope,
 }
 
 /// Which of a tree's data a pin keeps. Its listings are frozen in any case.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Holding {
+pub enum PinScope {
     #[default]
     Nothing,
     /// The stripes that this node owns in its group.
@@ -44,10 +45,10 @@ fn trimmed(address: &str) -> &str {
 
 impl Pins {
     pub fn load(journal: Arc<Catalog>) -> catalog::Result<Self> {
-        let rows = journal.rows(&PINS, b"")?.into_iter();
+        let rows = journal.rows(Blocking::assumed(), &PINS, b"")?.into_iter();
         let pins = RwLock::new(rows.map(|(key, pin)| (String::from_utf8_lossy(&key).into_owned(), pin)).collect());
         let exports = journal
-            .rows(&EXPORTS, b"")?
+            .rows(Blocking::assumed(), &EXPORTS, b"")?
             .into_iter()
             .map(|(key, tree)| (String::from_utf8_lossy(&key).into_owned(), tree));
         Ok(Self { exports: RwLock::new(exports.collect()), journal, pins })
@@ -77,7 +78,7 @@ impl Pins {
             Some(tree) => batch.put(&EXPORTS, folder.as_bytes(), tree),
             None => batch.delete(&EXPORTS, folder.as_bytes()),
         };
-        self.journal.write_durably(&batch)?;
+        self.journal.write_durably(Blocking::assumed(), &batch)?;
         let mut exports = self.exports.write();
         exports.remove(folder);
         exports.extend(tree.map(|tree| (folder.to_owned(), tree)));
@@ -88,13 +89,13 @@ impl Pins {
         self.any_over(address, |_| true) || self.is_exported(address)
     }
 
-    pub fn holds(&self, address: &str) -> Holding {
+    pub fn scope_of(&self, address: &str) -> PinScope {
         if self.is_exported(address) {
-            return Holding::All;
+            return PinScope::All;
         }
-        [Holding::All, Holding::Share]
+        [PinScope::All, PinScope::Share]
             .into_iter()
-            .find(|&holding| self.any_over(address, |pin| pin.holds == holding))
+            .find(|&holding| self.any_over(address, |pin| pin.scope == holding))
             .unwrap_or_default()
     }
 
@@ -111,15 +112,15 @@ impl Pins {
     pub(super) fn add(&self, addresses: &[String], pin: Pin) -> catalog::Result<()> {
         // A pin for the group must not take away one that this node has for itself.
         let is_downgrade = |address: &&String| {
-            pin.holds == Holding::Share
-                && self.pins.read().get(trimmed(address)).is_some_and(|old| old.holds == Holding::All)
+            pin.scope == PinScope::Share
+                && self.pins.read().get(trimmed(address)).is_some_and(|old| old.scope == PinScope::All)
         };
         let (addresses, mut batch): (Vec<_>, _) =
             (addresses.iter().filter(|address| !is_downgrade(address)).collect(), Batch::default());
         for address in &addresses {
             batch.put(&PINS, trimmed(address).as_bytes(), &pin);
         }
-        self.journal.write_durably(&batch)?;
+        self.journal.write_durably(Blocking::assumed(), &batch)?;
         self.pins.write().extend(addresses.iter().map(|address| (trimmed(address).to_owned(), pin)));
         Ok(())
     }
@@ -132,7 +133,7 @@ impl Pins {
         for tree in &going {
             batch.delete(&PINS, tree.as_bytes());
         }
-        self.journal.write_durably(&batch)?;
+        self.journal.write_durably(Blocking::assumed(), &batch)?;
         let mut pins = self.pins.write();
         Ok(going.iter().filter_map(|tree| pins.remove(tree)).count())
     }

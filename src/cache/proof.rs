@@ -4,27 +4,28 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::block::{BlockIndex, Digest, block_count};
+use super::entry::EntryHandle;
 use super::file::{BlockState, Location};
-use super::hold::Hold;
 use super::index::{DIGESTS, digest_key, file_key};
 use crate::catalog;
+use crate::runtime::Blocking;
 use crate::store::ObjectVersion;
 
 /// From an object's address and version: the digest that a snapshot demands of a block, if it has the object.
 pub type Demands = Arc<dyn Fn(&str, &ObjectVersion, BlockIndex) -> catalog::Result<Option<Digest>> + Send + Sync>;
 
-impl Hold {
-    pub fn demanded_digest(&self, index: BlockIndex) -> catalog::Result<Option<Digest>> {
+impl EntryHandle {
+    pub fn expected_digest(&self, index: BlockIndex) -> catalog::Result<Option<Digest>> {
         self.claim.cache.demands.get().map_or(Ok(None), |demands| demands(&self.address, &self.version, index))
     }
 
     fn recorded_digest(&self, location: Location, index: BlockIndex) -> Option<Digest> {
-        self.claim.cache.index.get(&DIGESTS, &digest_key(location.id, index)).ok()?
+        self.claim.cache.index.get(Blocking::assumed(), &DIGESTS, &digest_key(location.id, index)).ok()?
     }
 
     /// A snapshot's word goes before what was recorded when the block arrived.
     pub(super) fn digest_at(&self, location: Location, index: BlockIndex) -> Option<Digest> {
-        self.demanded_digest(index).ok()?.or_else(|| self.recorded_digest(location, index))
+        self.expected_digest(index).ok()?.or_else(|| self.recorded_digest(location, index))
     }
 
     /// Of a block that is cached.
@@ -39,12 +40,12 @@ impl Hold {
         if blocks == 1 {
             return Some(vec![self.recorded_digest(location, BlockIndex(0))?]);
         }
-        let rows = self.claim.cache.index.rows(&DIGESTS, &file_key(location.id)).ok()?;
+        let rows = self.claim.cache.index.rows(Blocking::assumed(), &DIGESTS, &file_key(location.id)).ok()?;
         (rows.len() as u64 == blocks).then(|| rows.into_iter().map(|(_, digest)| digest).collect())
     }
 
     /// The blocks that are cached, and those that were until they were found damaged.
-    pub fn vouched_blocks(&self) -> Vec<BlockIndex> {
+    pub fn blocks_with_digests(&self) -> Vec<BlockIndex> {
         let Some((location, known)) =
             Some(self.state()).and_then(|state| Some((state.location?, state.known_blocks())))
         else {

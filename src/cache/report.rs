@@ -19,7 +19,7 @@ pub struct DiskReport {
 
 /// How much of one object is cached.
 #[derive(Clone, Copy)]
-pub struct Residence {
+pub struct Residency {
     pub bytes: u64,
     pub tier: Tier,
     pub pinned: bool,
@@ -28,11 +28,11 @@ pub struct Residence {
 }
 
 impl Cache {
-    pub fn residence(&self, key: CacheKey) -> Option<Residence> {
+    pub fn residency(&self, key: CacheKey) -> Option<Residency> {
         let (file, disk, pinned, usage) =
             self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays(), it.usage))?;
         let bytes = file.state.lock().present_bytes(file.size);
-        Some(Residence {
+        Some(Residency {
             bytes,
             tier: self.disk(disk?).tier,
             pinned,

@@ -8,11 +8,11 @@ use parking_lot::RwLockReadGuard;
 
 use super::accounts::{Admission, Need, Slot, Verdict};
 use super::disk::{DiskIndex, Tier};
+use super::entry::{EntryHandle, EvictionGuard};
 use super::file::{CacheKey, CachedFile, Location};
-use super::hold::{Claim, Hold};
 use super::{Cache, FILE_OVERHEAD_BYTES, footprint};
 use crate::clock::Timestamp;
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 
 /// Behind a long demotion, a reader's block goes through memory instead.
 const READER_PATIENCE: Duration = Duration::from_millis(500);
@@ -42,13 +42,13 @@ impl Cache {
                     accounts.disk(need.disk).used += need.bytes;
                     return Some(Reservation { cache: self, disk: need.disk, bytes: need.bytes });
                 }
-                Verdict::Refused if need.admission == Admission::Speculative => return None,
+                Verdict::Refused if need.admission == Admission::Prefetch => return None,
                 // A refusal may only mean that another writer's victim is still leaving the disk.
                 Verdict::Evict { .. } | Verdict::Refused if making_room.is_none() => {
                     drop(accounts);
                     let lock = &self.disk(need.disk).making_room;
                     making_room = Some(match need.admission {
-                        Admission::Speculative | Admission::Demand => lock.try_lock_for(READER_PATIENCE)?,
+                        Admission::Prefetch | Admission::Demand => lock.try_lock_for(READER_PATIENCE)?,
                         Admission::Required | Admission::Share => lock.lock(),
                     });
                 }
@@ -78,14 +78,14 @@ impl Cache {
 
     /// Space for a file that is on no disk yet. Free space in a tier is used before anything in it
     /// is evicted, and a disk that could hold the whole file before one that could not.
-    fn place(self: &Arc<Self>, hold: &Hold, need_on: impl Fn(DiskIndex) -> Need) -> Option<Reservation<'_>> {
-        let whole = footprint(hold.version.size);
+    fn place(self: &Arc<Self>, entry: &EntryHandle, need_on: impl Fn(DiskIndex) -> Need) -> Option<Reservation<'_>> {
+        let whole = footprint(entry.version.size);
         let room = |disk| {
             let mut accounts = self.accounts.lock();
             let account = accounts.disk(disk);
             (account.used + whole > account.capacity, whole > account.capacity)
         };
-        let mut disks = [Tier::Hot, Tier::Warm].map(|tier| self.disks_for(hold.key(), tier)).concat();
+        let mut disks = [Tier::Hot, Tier::Warm].map(|tier| self.disks_for(entry.key(), tier)).concat();
         disks.sort_by_cached_key(|&disk| {
             let (is_full, is_too_small) = room(disk);
             (is_too_small, self.disk(disk).tier, is_full)
@@ -96,14 +96,14 @@ impl Cache {
     /// Counts `bytes` more against a held file. The guard keeps the file on that disk.
     pub(super) fn charge<'a>(
         self: &Arc<Self>,
-        hold: &'a Hold,
+        entry: &'a EntryHandle,
         bytes: u64,
         admission: Admission,
         is_copy: bool,
     ) -> Option<(DiskIndex, RwLockReadGuard<'a, ()>)> {
-        let key = hold.key();
-        let pinned = self.pins.holds(&hold.address);
-        let placing = hold.claim.file.placing.lock();
+        let key = entry.key();
+        let pinned = self.pins.scope_of(&entry.address);
+        let placing = entry.claim.file.placing.lock();
         let (current, owed) = self.accounts.lock().update(key, |slot| {
             let drawn = bytes.min(slot.prepaid);
             (slot.pinned, slot.prepaid) = (pinned, slot.prepaid - drawn);
@@ -112,16 +112,16 @@ impl Cache {
         let _placing = current.is_none().then_some(placing);
         // A file that must be whole takes all of its space now, while it can still choose a disk.
         let is_whole = current.is_none() && admission == Admission::Required;
-        let prepaid = if is_whole { footprint(hold.version.size) - FILE_OVERHEAD_BYTES - bytes } else { 0 };
+        let prepaid = if is_whole { footprint(entry.version.size) - FILE_OVERHEAD_BYTES - bytes } else { 0 };
         let need =
             |disk, bytes| Need { key, disk, bytes, admission, is_copy: is_copy && admission != Admission::Required };
         let mut reservation = match current {
             Some(disk) if self.disk(disk).has_failed() => return None,
             Some(disk) if owed == 0 => Reservation { cache: self, disk, bytes: 0 },
             Some(disk) => self.reserve(need(disk, owed))?,
-            None => self.place(hold, |disk| need(disk, bytes + prepaid + FILE_OVERHEAD_BYTES))?,
+            None => self.place(entry, |disk| need(disk, bytes + prepaid + FILE_OVERHEAD_BYTES))?,
         };
-        let layout = hold.claim.file.layout.read();
+        let layout = entry.claim.file.layout.read();
         let handed_over = self.accounts.lock().update(key, |slot| {
             if slot.disk != current {
                 return false;
@@ -136,24 +136,24 @@ impl Cache {
         handed_over.then_some((reservation.disk, layout))
     }
 
-    pub(super) fn note_write<T>(&self, disk: DiskIndex, outcome: io::Result<T>) -> Option<T> {
+    pub(super) fn record_write<T>(&self, disk: DiskIndex, outcome: io::Result<T>) -> Option<T> {
         if let Err(error) = &outcome {
             tracing::debug!(%error, "a cache write failed; serving from memory");
             self.stats.disk_errors.add(1);
-            self.disk(disk).note_error(error);
+            self.disk(disk).record_error(error);
         } else {
-            self.disk(disk).note_success();
+            self.disk(disk).record_success();
         }
         outcome.ok()
     }
 
     /// A claim on a file that is cached already.
-    pub(super) fn claim_cached(self: &Arc<Self>, key: CacheKey) -> Option<Claim> {
+    pub(super) fn claim_cached(self: &Arc<Self>, key: CacheKey) -> Option<EvictionGuard> {
         let file = self.accounts.lock().update(key, |slot| {
             slot.claims += 1;
             slot.file.clone()
         })?;
-        Some(Claim { cache: self.clone(), key, file, is_reader: false })
+        Some(EvictionGuard { cache: self.clone(), key, file, is_reader: false })
     }
 
     /// Gets a file off its disk, unless a reader comes for it first.
@@ -179,7 +179,7 @@ impl Cache {
         allowed: impl FnOnce(&Slot) -> bool,
         remove: impl FnOnce(Location),
     ) -> bool {
-        blocking(|| {
+        legacy_blocking(|| {
             let layout = file.layout.write();
             let mut state = file.state.lock();
             let taken = self.accounts.lock().update(key, |slot| {
@@ -201,8 +201,8 @@ impl Cache {
         })
     }
 
-    pub(super) fn release(&self, claim: &Claim) {
-        let Claim { key, file, is_reader, .. } = claim;
+    pub(super) fn release(&self, claim: &EvictionGuard) {
+        let EvictionGuard { key, file, is_reader, .. } = claim;
         let is_last = |slot: &Slot| slot.claims == 1;
         let (last, obsolete) =
             self.accounts.lock_while_loading().slot(*key).map_or((false, false), |slot| (is_last(slot), slot.obsolete));

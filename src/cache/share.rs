@@ -9,11 +9,12 @@ use std::sync::Arc;
 use rustix::fs::FallocateFlags;
 
 use super::block::{BLOCK_BYTES, BlockIndex, runs_of};
+use super::entry::EvictionGuard;
 use super::file::{BlockState, CacheKey, FileState, Location};
-use super::hold::Claim;
 use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, FILE_OVERHEAD_BYTES, allocated};
 use crate::catalog::Batch;
+use crate::runtime::Blocking;
 
 /// Given an object's address and key, whether one of its blocks belongs to other nodes.
 pub type IsForeign = Arc<dyn Fn(&str, CacheKey, BlockIndex) -> bool + Send + Sync>;
@@ -43,10 +44,12 @@ impl Cache {
     }
 
     /// Takes others' stripes out of a file. False if it should go whole instead.
-    pub(super) fn trim(&self, claim: &Claim) -> bool {
-        let Claim { key, file, .. } = claim;
+    pub(super) fn trim(&self, claim: &EvictionGuard) -> bool {
+        let EvictionGuard { key, file, .. } = claim;
         let Some((location, blocks)) = file.state.lock().contents() else { return false };
-        let Ok(Some(mut record)) = self.index.get(&FILES, &file_key(location.id)) else { return false };
+        let Ok(Some(mut record)) = self.index.get(Blocking::assumed(), &FILES, &file_key(location.id)) else {
+            return false;
+        };
         let (foreign, owned): (Vec<_>, Vec<_>) =
             blocks.iter().partition(|&&index| self.is_foreign(&record.address, *key, index));
         if owned.is_empty() {
@@ -68,7 +71,7 @@ impl Cache {
             // This also lets go of the kernel's registration.
             *state = FileState::at(location);
             owned.iter().for_each(|&index| state.set_block(index, BlockState::Unchecked));
-            self.index.write(&batch).is_ok()
+            self.index.write(Blocking::assumed(), &batch).is_ok()
                 && self.punch(location, &foreign).or_else(|_| self.replace(location, &owned)).is_ok()
         };
         let bytes =

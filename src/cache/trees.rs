@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cache, Holding, Pin};
+use super::{Cache, Pin, PinScope};
 use crate::{catalog, paths};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ impl Cache {
 
     fn apply_pins(&self) -> catalog::Result<()> {
         self.visit_files(|key, address| {
-            let pinned = self.pins.holds(address);
+            let pinned = self.pins.scope_of(address);
             self.accounts.lock().update(key, |slot| slot.pinned = pinned);
         })
     }
@@ -48,18 +48,18 @@ impl Cache {
     pub fn evict_tree(self: &Arc<Self>, tree: &str, evicted: &mut Evicted) -> catalog::Result<()> {
         let mut keys = Vec::new();
         self.visit_files(|key, address| {
-            keys.extend(paths::is_within(address, tree).then(|| (key, self.pins.holds(address))))
+            keys.extend(paths::is_within(address, tree).then(|| (key, self.pins.scope_of(address))))
         })?;
         for (key, holding) in keys {
-            let Some(residence) = self.residence(key) else { continue };
-            if holding != Holding::Nothing {
+            let Some(residency) = self.residency(key) else { continue };
+            if holding != PinScope::Nothing {
                 evicted.pinned_files += 1;
                 continue;
             }
             self.forget(key);
-            match self.residence(key) {
+            match self.residency(key) {
                 Some(_) => evicted.open_files += 1,
-                None => (evicted.files, evicted.bytes) = (evicted.files + 1, evicted.bytes + residence.bytes),
+                None => (evicted.files, evicted.bytes) = (evicted.files + 1, evicted.bytes + residency.bytes),
             }
         }
         Ok(())

@@ -22,7 +22,7 @@ pub use table::{Batch, Table, TableId};
 
 use crate::clock::Instant;
 use crate::clock::boot_id;
-use crate::runtime::blocking;
+use crate::runtime::Blocking;
 
 /// Covers the encoding of every table of an index or a snapshot. The journal has a version of its own.
 const FORMAT_VERSION: u32 = 1;
@@ -83,32 +83,32 @@ fn options(memory_bytes: u64) -> Options {
 
 impl Catalog {
     /// Opens a catalog whose loss costs only time, and starts afresh if it is damaged.
-    pub fn open_index(path: &Path, memory_bytes: u64) -> Result<Self> {
+    pub fn open_index(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
         if !path.join(DAMAGED_FILE).exists() {
-            match Self::open(path, memory_bytes) {
+            match Self::open(io, path, memory_bytes) {
                 Err(error @ (CatalogError::Damaged { .. } | CatalogError::Failed { .. })) => {
                     tracing::warn!(%error, "rebuilding the index");
                 }
                 other => return other,
             }
         }
-        Self::rebuild_index(path, memory_bytes)
+        Self::rebuild_index(io, path, memory_bytes)
     }
 
-    pub fn rebuild_index(path: &Path, memory_bytes: u64) -> Result<Self> {
+    pub fn rebuild_index(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
         let failed = |error: std::io::Error| CatalogError::Failed { path: path.into(), reason: error.to_string() };
         if path.exists() {
             fs::remove_dir_all(path).map_err(failed)?;
         }
-        Self::open(path, memory_bytes)
+        Self::open(io, path, memory_bytes)
     }
 
-    pub fn open(path: &Path, memory_bytes: u64) -> Result<Self> {
-        Self::open_version(path, memory_bytes, FORMAT_VERSION)
+    pub fn open(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
+        Self::open_version(io, path, memory_bytes, FORMAT_VERSION)
     }
 
     /// A new catalog gets `version`, and one with a later version is refused.
-    pub fn open_version(path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
+    pub fn open_version(io: &Blocking, path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
         let running = path.join(RUNNING_FILE);
         let catalog = Self {
             path: path.into(),
@@ -121,25 +121,25 @@ impl Catalog {
             memory: None,
         };
         *catalog.db.write() = Some(DB::open(&catalog.options, path).map_err(|error| catalog.explain(error))?);
-        match catalog.get(&FORMAT, b"")? {
+        match catalog.get(io, &FORMAT, b"")? {
             Some(found) if found > version => {
                 return Err(CatalogError::Newer { path: path.into(), found, known: version });
             }
             Some(_) => {}
-            None => catalog.write_durably(Batch::default().put(&FORMAT, b"", &version))?,
+            None => catalog.write_durably(io, Batch::default().put(&FORMAT, b"", &version))?,
         }
         let marked = fs::write(&running, boot_id()).and_then(|()| fs::File::open(&running)?.sync_all());
         marked.map_err(|error| CatalogError::Failed { path: path.into(), reason: error.to_string() })?;
         Ok(catalog)
     }
 
-    pub fn version(&self) -> Result<u32> {
-        Ok(self.get(&FORMAT, b"")?.unwrap_or_default())
+    pub fn version(&self, io: &Blocking) -> Result<u32> {
+        Ok(self.get(io, &FORMAT, b"")?.unwrap_or_default())
     }
 
     /// Writes a migration and its version together.
-    pub fn upgrade(&self, mut migration: Batch, version: u32) -> Result<()> {
-        self.write_durably(migration.put(&FORMAT, b"", &version))
+    pub fn upgrade(&self, io: &Blocking, mut migration: Batch, version: u32) -> Result<()> {
+        self.write_durably(io, migration.put(&FORMAT, b"", &version))
     }
 
     #[cfg(test)]
@@ -161,8 +161,8 @@ impl Catalog {
     }
 
     /// Makes every write durable, and records a clean end.
-    pub fn close(&self) {
-        if self.sync().is_ok() && !self.write_failed.load(Relaxed) {
+    pub fn close(&self, io: &Blocking) {
+        if self.sync(io).is_ok() && !self.write_failed.load(Relaxed) {
             let _ = fs::remove_file(self.path.join(RUNNING_FILE));
         }
     }
@@ -185,17 +185,17 @@ impl Catalog {
         postcard::from_bytes(bytes).map_err(|error| self.damaged(format!("unreadable record: {error}")))
     }
 
-    fn with_db<T>(&self, work: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
+    fn with_db<T>(&self, io: &Blocking, work: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
         let closed = || CatalogError::Full(self.path.clone());
-        blocking(|| work(self.db.read().as_ref().ok_or_else(closed)?))
+        io.run(|| work(self.db.read().as_ref().ok_or_else(closed)?))
     }
 
-    pub fn get<V: DeserializeOwned>(&self, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
+    pub fn get<V: DeserializeOwned>(&self, io: &Blocking, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
         #[cfg(test)]
         if let Some(memory) = &self.memory {
             return memory.get(&table.key(key)).map(|bytes| self.decode(&bytes)).transpose();
         }
-        self.with_db(|db| {
+        self.with_db(io, |db| {
             let value = db.get_pinned(table.key(key)).map_err(|error| self.explain(error))?;
             value.map(|bytes| self.decode(&bytes)).transpose()
         })
@@ -205,6 +205,7 @@ impl Catalog {
     /// `visit` returns false. `visit` must not write to this catalog.
     pub fn scan<V: DeserializeOwned>(
         &self,
+        io: &Blocking,
         table: &Table<V>,
         prefix: &[u8],
         from: &[u8],
@@ -219,7 +220,7 @@ impl Catalog {
             }
             return Ok(());
         }
-        self.with_db(|db| {
+        self.with_db(io, |db| {
             let mut bounds = ReadOptions::default();
             bounds.set_iterate_range(rocksdb::PrefixRange(table.key(prefix)));
             let mut rows = db.raw_iterator_opt(bounds);
@@ -234,9 +235,14 @@ impl Catalog {
     }
 
     /// Every row under `prefix`, for tables that are known to fit in memory.
-    pub fn rows<V: DeserializeOwned>(&self, table: &Table<V>, prefix: &[u8]) -> Result<Vec<(Vec<u8>, V)>> {
+    pub fn rows<V: DeserializeOwned>(
+        &self,
+        io: &Blocking,
+        table: &Table<V>,
+        prefix: &[u8],
+    ) -> Result<Vec<(Vec<u8>, V)>> {
         let mut rows = Vec::new();
-        self.scan(table, prefix, prefix, |key, value| {
+        self.scan(io, table, prefix, prefix, |key, value| {
             rows.push((key.to_vec(), value));
             true
         })?;
@@ -244,7 +250,7 @@ impl Catalog {
     }
 
     /// Survives a crash of the daemon, but maybe not a power cut.
-    pub fn write(&self, batch: &Batch) -> Result<()> {
+    pub fn write(&self, io: &Blocking, batch: &Batch) -> Result<()> {
         if batch.0.is_empty() {
             return Ok(());
         }
@@ -255,9 +261,9 @@ impl Catalog {
         }
         let attempt = || {
             let copy = rocksdb::WriteBatch::from_data(batch.0.data());
-            self.with_db(|db| db.write(copy).map_err(|error| self.explain(error)))
+            self.with_db(io, |db| db.write(copy).map_err(|error| self.explain(error)))
         };
-        attempt().or_else(|error| if self.reopen_if_due() { attempt() } else { Err(error) }).inspect_err(|error| {
+        attempt().or_else(|error| if self.reopen_if_due(io) { attempt() } else { Err(error) }).inspect_err(|error| {
             if !self.write_failed.swap(true, Relaxed) {
                 tracing::warn!(%error, "a catalog write failed");
                 let _ = fs::write(self.path.join(RUNNING_FILE), "");
@@ -266,30 +272,30 @@ impl Catalog {
     }
 
     /// For loading in bulk. It survives nothing until `flush`.
-    pub fn write_unlogged(&self, batch: Batch) -> Result<()> {
-        self.with_db(|db| db.write_without_wal(batch.0).map_err(|error| self.explain(error)))
+    pub fn write_unlogged(&self, io: &Blocking, batch: Batch) -> Result<()> {
+        self.with_db(io, |db| db.write_without_wal(batch.0).map_err(|error| self.explain(error)))
     }
 
-    pub fn flush(&self) -> Result<()> {
-        self.with_db(|db| db.flush().map_err(|error| self.explain(error)))
+    pub fn flush(&self, io: &Blocking) -> Result<()> {
+        self.with_db(io, |db| db.flush().map_err(|error| self.explain(error)))
     }
 
     /// Survives a power cut, and so does every earlier write.
-    pub fn write_durably(&self, batch: &Batch) -> Result<()> {
-        if batch.0.is_empty() { Ok(()) } else { self.write(batch).and_then(|()| self.sync()) }
+    pub fn write_durably(&self, io: &Blocking, batch: &Batch) -> Result<()> {
+        if batch.0.is_empty() { Ok(()) } else { self.write(io, batch).and_then(|()| self.sync(io)) }
     }
 
     /// Unlike a synchronous write, this holds up no other writer.
-    pub fn sync(&self) -> Result<()> {
+    pub fn sync(&self, io: &Blocking) -> Result<()> {
         #[cfg(test)]
         if let Some(memory) = &self.memory {
             memory.sync();
             return Ok(());
         }
-        self.with_db(|db| db.flush_wal(true).map_err(|error| self.explain(error)))
+        self.with_db(io, |db| db.flush_wal(true).map_err(|error| self.explain(error)))
     }
 
-    fn reopen_if_due(&self) -> bool {
+    fn reopen_if_due(&self, io: &Blocking) -> bool {
         let mut reopened = self.reopened.lock();
         if reopened.is_some_and(|at| at.elapsed() < REOPEN_EVERY) {
             return false;
@@ -297,12 +303,12 @@ impl Catalog {
         *reopened = Some(Instant::now());
         // Closing a catalog that cannot be opened again would end its reads too.
         let has_room = rustix::fs::statvfs(&self.path).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 4 << 20);
-        has_room && self.reopen()
+        has_room && self.reopen(io)
     }
 
     /// After one failed write RocksDB refuses all others, until it is opened again.
-    pub fn reopen(&self) -> bool {
-        blocking(|| {
+    pub fn reopen(&self, io: &Blocking) -> bool {
+        io.run(|| {
             let mut db = self.db.write();
             *db = None;
             *db = DB::open(&self.options, &self.path).ok();
@@ -317,12 +323,13 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_and_kept() {
+        let io = Blocking::assumed();
         let folder = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(folder.path(), 1 << 20).unwrap();
-        catalog.write(Batch::default().put(&FORMAT, b"", &(FORMAT_VERSION + 1))).unwrap();
+        let catalog = Catalog::open(io, folder.path(), 1 << 20).unwrap();
+        catalog.write(io, Batch::default().put(&FORMAT, b"", &(FORMAT_VERSION + 1))).unwrap();
         drop(catalog);
         for _ in 0..2 {
-            let error = Catalog::open_index(folder.path(), 1 << 20).err().unwrap();
+            let error = Catalog::open_index(io, folder.path(), 1 << 20).err().unwrap();
             assert!(error.to_string().contains("upgrade tierfs"), "{error}");
         }
     }

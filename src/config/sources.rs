@@ -10,7 +10,7 @@ use super::{ConfigError, Options, Result, check, resolved, span_or};
 use crate::namespace::{Access, is_valid_name};
 use crate::paths;
 use crate::snapshot::SnapshotReader;
-use crate::store::{Encryption, Keeping, Location, StoreSettings};
+use crate::store::{Encryption, Location, PutOptions, StoreSettings};
 
 pub struct SourceSettings {
     pub name: String,
@@ -45,7 +45,7 @@ impl Options {
         }
     }
 
-    fn keeping(&self, source: &SourceOptions, location: &Location) -> Result<Keeping> {
+    fn put_options(&self, source: &SourceOptions, location: &Location) -> Result<PutOptions> {
         let inherited = |own: &Option<String>, shared: &Option<String>| {
             own.as_ref().or(shared.as_ref()).map(|text| text.trim().to_owned())
         };
@@ -64,7 +64,7 @@ impl Options {
         check(encryption.is_none() || location.to_string().starts_with("s3://"), || {
             format!("--sse is for S3; set the encryption of {location} on the store itself")
         })?;
-        Ok(Keeping { encryption, kms_key_id, storage_class })
+        Ok(PutOptions { encryption, kms_key_id, storage_class })
     }
 
     fn source_settings(&self, source: SourceOptions) -> Result<SourceSettings> {
@@ -76,10 +76,10 @@ impl Options {
             |own: Option<String>, shared: &Option<String>| own.or(shared.clone()).filter(|text| !text.is_empty());
         let timeout = span_or(self.store_timeout, 60);
         check(timeout >= Duration::from_secs(1), || "--store-timeout must be at least 1s".into())?;
-        let (access, keeping) = (self.access(&source), self.keeping(&source, &location)?);
+        let (access, put_options) = (self.access(&source), self.put_options(&source, &location)?);
         let store = StoreSettings {
             location,
-            keeping,
+            put_options,
             known_key: None,
             endpoint: inherited(source.endpoint_url, &self.endpoint_url),
             region: inherited(source.region, &self.region),

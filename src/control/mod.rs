@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use protocol::{END_OF_LIST, Envelope, Request, VERSION};
 
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 
 pub const SOCKET: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
@@ -123,7 +123,7 @@ impl Call {
     pub async fn receive_list(&mut self, path: &Path) -> io::Result<()> {
         let (mut file, mut last) = (File::create(path)?, None);
         while let chunk @ [.., end] = self.0.fill_buf().await? {
-            blocking(|| file.write_all(chunk))?;
+            legacy_blocking(|| file.write_all(chunk))?;
             let length = chunk.len();
             last = Some(*end);
             self.0.consume(length);
@@ -132,7 +132,7 @@ impl Call {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         file.set_len(file.metadata()?.len() - 1)?;
-        blocking(|| file.sync_all())
+        legacy_blocking(|| file.sync_all())
     }
 
     pub async fn answer(mut self, answer: Answer<serde_json::Value>) {

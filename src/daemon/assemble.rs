@@ -19,8 +19,9 @@ use crate::group::Group;
 use crate::group::wire::Root;
 use crate::jobs::{Jobs, Spec};
 use crate::ledger::Ledger;
-use crate::namespace::{Expired, Imported, Namespace, Source};
+use crate::namespace::{ImportedSnapshot, KernelInvalidation, Namespace, Source};
 use crate::read::Reader;
+use crate::runtime::Blocking;
 use crate::store::{Limits, Store};
 use crate::vfs::Vfs;
 use crate::write::{Journal, Peers, Writer};
@@ -33,7 +34,7 @@ async fn connect(
 ) -> anyhow::Result<Vec<Arc<Source>>> {
     let connect = async |SourceSettings { name, mut store, read_only, access, snapshot }| {
         let import = |path: PathBuf| {
-            Imported::open(&path, &cache_dir.join("snapshot"), memory_bytes)
+            ImportedSnapshot::open(&path, &cache_dir.join("snapshot"), memory_bytes)
                 .with_context(|| format!("cannot use the snapshot {}", path.display()))
         };
         let snapshot = snapshot.map(import).transpose()?.map(Arc::new);
@@ -47,9 +48,13 @@ async fn connect(
 fn rules_by_address(rules: Vec<Rule>, sources: &[Arc<Source>]) -> anyhow::Result<Vec<Rule>> {
     let mut by_address = Vec::new();
     for rule in rules {
-        let places = crate::namespace::places(sources, &rule.tree);
-        anyhow::ensure!(!places.is_empty(), "the rule for {:?} does not start with the name of a source", rule.tree);
-        by_address.extend(places.iter().map(|place| Rule { tree: place.address(), ..rule.clone() }));
+        let source_paths = crate::namespace::source_paths(sources, &rule.tree);
+        anyhow::ensure!(
+            !source_paths.is_empty(),
+            "the rule for {:?} does not start with the name of a source",
+            rule.tree
+        );
+        by_address.extend(source_paths.iter().map(|path| Rule { tree: path.address(), ..rule.clone() }));
     }
     Ok(by_address)
 }
@@ -58,7 +63,7 @@ impl Daemon {
     pub(super) async fn assemble(
         settings: Settings,
         logs_to_file: bool,
-    ) -> anyhow::Result<(Arc<Self>, Option<MountSettings>, Receiver<Expired>)> {
+    ) -> anyhow::Result<(Arc<Self>, Option<MountSettings>, Receiver<KernelInvalidation>)> {
         let cache_dir = settings.cache_dir().to_owned();
         let Settings { mount, memory, .. } = settings;
         let old_mount = mount.as_ref().and_then(|mount| fuse::table::mounted_at(&mount.mountpoint));
@@ -81,8 +86,10 @@ impl Daemon {
         let lists_folder = staging.path.join("lists");
         let journal = Journal::open(staging, memory.journal)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
-        let (journal_catalog, index) =
-            (journal.catalog.clone(), Arc::new(Catalog::open_index(&cache_dir.join("index"), memory.index)?));
+        let (journal_catalog, index) = (
+            journal.catalog.clone(),
+            Arc::new(Catalog::open_index(Blocking::assumed(), &cache_dir.join("index"), memory.index)?),
+        );
         let (rules, folder_id) = (rules_by_address(settings.rules, &sources)?, disks[0].0.id);
         let cache_settings = CacheSettings {
             disks,
@@ -137,7 +144,7 @@ impl Daemon {
         let first_job = (!settings.warm.is_empty()).then(warm_up).transpose()?.map(|job| job.id);
         for dataset in &settings.datasets {
             anyhow::ensure!(
-                !namespace.places(&dataset.path).is_empty(),
+                !namespace.source_paths(&dataset.path).is_empty(),
                 "the path of the dataset {:?} does not start with the name of a source",
                 dataset.name
             );

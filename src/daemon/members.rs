@@ -13,7 +13,7 @@ use crate::control::protocol::{GroupStatus, GroupSummary, Health, NodeStatus};
 use crate::group::wire::NodeReport;
 use crate::group::wire::{Call, Member, Stage, TreeAction};
 use crate::group::{Group, Peer};
-use crate::namespace::Place;
+use crate::namespace::SourcePath;
 
 const PATIENCE_WITH_REPORTS: Duration = Duration::from_secs(5);
 
@@ -76,7 +76,7 @@ impl Daemon {
     }
 
     pub(super) fn node_report(&self) -> NodeReport {
-        let (disks, backlog) = (self.cache.disk_reports(), backlog(self.pending(&self.namespace.places("")), 0));
+        let (disks, backlog) = (self.cache.disk_reports(), backlog(self.pending(&self.namespace.source_paths("")), 0));
         let (hits, misses) = (self.reader.stats.hits.get(), self.reader.stats.misses.get());
         NodeReport {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -107,15 +107,15 @@ impl Daemon {
     /// Every node that can be reached does it, even if some cannot.
     pub(super) async fn act_in_group(
         &self,
-        places: &[Place],
+        source_paths: &[SourcePath],
         action: TreeAction,
         job: Option<String>,
     ) -> anyhow::Result<Vec<Value>> {
         let mut peers = self.group()?.peers();
         peers.retain(|peer| health(peer) != Health::Left);
-        let (mut answers, mut failures) = (vec![self.act_on(places, action, job.clone()).await?], Vec::new());
-        for place in places {
-            let call = Call::Tree { action, address: place.address(), job: job.clone() };
+        let (mut answers, mut failures) = (vec![self.act_on(source_paths, action, job.clone()).await?], Vec::new());
+        for path in source_paths {
+            let call = Call::Tree { action, address: path.address(), job: job.clone() };
             for (peer, answer) in peers.iter().zip(join_all(peers.iter().map(|peer| peer.ask(&call))).await) {
                 match answer {
                     Ok(answer) => answers.push(answer),

@@ -39,6 +39,7 @@ use crate::jobs::{JobId, Jobs};
 use crate::ledger::Ledger;
 use crate::namespace::Namespace;
 use crate::read::Reader;
+use crate::runtime::Blocking;
 use crate::store::Store;
 use crate::vfs::Vfs;
 use crate::write::Writer;
@@ -73,7 +74,11 @@ struct Daemon {
 pub fn run(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
     process::prepare();
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 32);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .max_blocking_threads(crate::runtime::MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(serve(settings, logs_to_file, on_ready));
     // FUSE threads may still be using it.
     std::mem::forget(runtime);
@@ -115,7 +120,7 @@ async fn serve(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) 
     if table::mounted_at(&daemon.mountpoint).is_some_and(|mount| mount.cache_dir == cache_dir) {
         let _ = table::unmount(&daemon.mountpoint, true).inspect_err(|error| tracing::warn!(%error, "cannot unmount"));
     }
-    let everything = daemon.namespace.places("");
+    let everything = daemon.namespace.source_paths("");
     let left = tokio::select! {
         biased;
         () = daemon.stop_now.cancelled() => None,
@@ -148,7 +153,7 @@ impl Daemon {
             std::thread::sleep(if self.writer.is_idle() { UPKEEP_OTHERWISE } else { UPKEEP_WHILE_WRITING });
             // First, because eviction frees space.
             self.writer.staging().watch_for_full_disk();
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.upkeep(&mut timers)));
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.cache.maintain(&mut timers)));
             self.jobs.drop_abandoned_shares();
             self.vfs.activity.drop_absent_watchers();
             self.vfs.close_idle_handles();
@@ -184,7 +189,7 @@ impl Daemon {
         }
         self.cache.close();
         self.datasets.save();
-        self.catalogs.iter().for_each(|catalog| catalog.close());
+        self.catalogs.iter().for_each(|catalog| catalog.close(Blocking::assumed()));
         let calls = std::mem::take(&mut *self.awaiting_exit.lock());
         for call in calls {
             call.answer(Ok(serde_json::json!(left))).await;

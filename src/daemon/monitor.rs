@@ -56,7 +56,7 @@ impl Daemon {
                 (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n"))
             }),
             "/metrics" => {
-                let status = self.status(String::new(), &self.namespace.places(""), None).await;
+                let status = self.status(String::new(), &self.namespace.source_paths(""), None).await;
                 let text = status.and_then(|status| metrics::render(&status).map_err(|error| error.to_string()));
                 text.map_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error), |text| (StatusCode::OK, text))
             }

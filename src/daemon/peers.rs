@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::Daemon;
 use crate::clock::Timestamp;
-use crate::group::wire::{Call, Effort, Notice, Piece, Ticket};
+use crate::group::wire::{Call, Effort, Notice, StripeRange, Ticket};
 use crate::group::{BlockSink, Refusal, Service};
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 use crate::store::Object;
 
 const PARALLEL_NOTICES: usize = 16;
@@ -35,21 +35,21 @@ impl Daemon {
         tokio::spawn(async move {
             while views.changed().await.is_ok() {
                 let view = views.borrow_and_update().clone();
-                blocking(|| {
+                legacy_blocking(|| {
                     cache.set_ownership(Arc::new(move |address, key, block| view.is_foreign(address, key, block)))
                 });
             }
         });
     }
 
-    fn object_of(&self, piece: &Piece) -> Result<Object, Refusal> {
+    fn object_of(&self, piece: &StripeRange) -> Result<Object, Refusal> {
         self.namespace.object_of(piece).ok_or_else(|| outside(&piece.address))
     }
 
     async fn take_notices(&self, notices: Vec<Notice>) -> Result<(), Refusal> {
         let (mut news, mut outcome) = (Vec::new(), Ok(()));
         for notice in notices {
-            let keys = self.namespace.places_at(&notice.address);
+            let keys = self.namespace.paths_at(&notice.address);
             if keys.is_empty() {
                 outcome = Err(outside(&notice.address));
             }
@@ -57,7 +57,7 @@ impl Daemon {
         }
         stream::iter(news)
             .for_each_concurrent(PARALLEL_NOTICES, |(key, news, at)| async move {
-                self.namespace.take_news(&key, &news, at).await
+                self.namespace.apply_invalidation(&key, &news, at).await
             })
             .await;
         let _ = tokio::time::timeout(PATIENCE_WITH_KERNEL, self.namespace.kernel_caught_up()).await;
@@ -75,26 +75,26 @@ impl Service for Daemon {
             }
             Call::Notices(notices) => json!(self.take_notices(notices).await?),
             Call::List { folder, after, max_age } => {
-                let place = self.namespace.places_at(&folder).pop().ok_or_else(|| outside(&folder))?;
-                let place = place.source.place(place.path.trim_end_matches('/'));
-                json!(self.namespace.page_for_peer(&place, &after, max_age).await.map_err(failed)?)
+                let path = self.namespace.paths_at(&folder).pop().ok_or_else(|| outside(&folder))?;
+                let path = path.source.path(path.relative.trim_end_matches('/'));
+                json!(self.namespace.page_for_peer(&path, &after, max_age).await.map_err(failed)?)
             }
             Call::Flush { scope, ticket } => {
                 let started = self.group().map_err(failed)?.me().started;
                 let moment = ticket.filter(|ticket| ticket.started == started).map(|ticket| ticket.moment);
-                let (moment, holdup) = self.writer.flush_for_peer(&scope, moment).await;
-                json!((Ticket { started, moment }, holdup))
+                let (moment, blocker) = self.writer.flush_for_peer(&scope, moment).await;
+                json!((Ticket { started, moment }, blocker))
             }
             Call::Share { session, step } => self.jobs.take_share_step(session, step).await?,
             Call::Tree { action, address, job } => {
-                self.act_on(&self.namespace.places_within(&address), action, job).await.map_err(failed)?
+                self.act_on(&self.namespace.paths_within(&address), action, job).await.map_err(failed)?
             }
             Call::Report => json!(self.node_report()),
             Call::Hello(_) | Call::Release(_) | Call::Blocks { .. } => Value::Null,
         })
     }
 
-    async fn send_blocks(self: Arc<Self>, piece: Piece, effort: Effort, sink: BlockSink) -> Result<(), Refusal> {
+    async fn send_blocks(self: Arc<Self>, piece: StripeRange, effort: Effort, sink: BlockSink) -> Result<(), Refusal> {
         self.reader.serve(self.object_of(&piece)?, piece.blocks, effort, sink).await.map_err(failed)
     }
 }

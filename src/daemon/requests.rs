@@ -14,9 +14,9 @@ use crate::control::{Call, Listener};
 use crate::group::wire::TreeAction;
 use crate::jobs::Spec;
 use crate::ledger::{Transfer, TransferKind};
-use crate::namespace::Place;
+use crate::namespace::SourcePath;
 use crate::paths;
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 use crate::write::UploadStatus;
 
 const UPLOADS_NAMED_BY_SYNC: usize = 1000;
@@ -48,18 +48,19 @@ impl Daemon {
         }
     }
 
-    fn places(&self, path: &str) -> anyhow::Result<Vec<Place>> {
-        let places = self.namespace.places(&paths::normalize(path).context("the path leads out of the mount")?);
-        ensure!(!places.is_empty(), "no such file or folder");
-        Ok(places)
+    fn source_paths(&self, path: &str) -> anyhow::Result<Vec<SourcePath>> {
+        let source_paths =
+            self.namespace.source_paths(&paths::normalize(path).context("the path leads out of the mount")?);
+        ensure!(!source_paths.is_empty(), "no such file or folder");
+        Ok(source_paths)
     }
 
     async fn answer(&self, request: Request, call: &mut Call) -> anyhow::Result<Value> {
         Ok(match request {
             Request::Status { path, scan_millis } => {
-                let places = self.places(&path)?;
+                let source_paths = self.source_paths(&path)?;
                 json!(
-                    self.status(path, &places, scan_millis.map(Duration::from_millis))
+                    self.status(path, &source_paths, scan_millis.map(Duration::from_millis))
                         .await
                         .map_err(|error| anyhow!(error))?
                 )
@@ -69,11 +70,11 @@ impl Daemon {
             Request::WaitForJob { id, millis } => json!(self.jobs.wait(id, Duration::from_millis(millis)).await?),
             Request::CancelJob(id) => json!(self.jobs.cancel(id).await?),
             Request::Jobs => json!(self.jobs.reports()),
-            Request::Evict { path, job } => self.act_on(&self.places(&path)?, TreeAction::Evict, job).await?,
-            Request::Unpin(path) => self.act_on(&self.places(&path)?, TreeAction::Unpin, None).await?,
-            Request::Refresh(path) => self.act_on(&self.places(&path)?, TreeAction::Refresh, None).await?,
+            Request::Evict { path, job } => self.act_on(&self.source_paths(&path)?, TreeAction::Evict, job).await?,
+            Request::Unpin(path) => self.act_on(&self.source_paths(&path)?, TreeAction::Unpin, None).await?,
+            Request::Refresh(path) => self.act_on(&self.source_paths(&path)?, TreeAction::Refresh, None).await?,
             Request::InGroup { action, path, job } => {
-                json!(self.act_in_group(&self.places(&path)?, action, job).await?)
+                json!(self.act_in_group(&self.source_paths(&path)?, action, job).await?)
             }
             Request::Ledger { filter, ring, up_to } => json!(self.ledger.page(&filter, ring, up_to)?),
             Request::Report { path, unused_for_seconds } => json!(
@@ -82,7 +83,7 @@ impl Daemon {
                     .await
             ),
             Request::Watch { id, sees_every_read, extent } => json!(
-                blocking(|| self.vfs.activity.watch(id, sees_every_read, extent))
+                legacy_blocking(|| self.vfs.activity.watch(id, sees_every_read, extent))
                     .context("too many are watching this mount")?
             ),
             Request::Ping => json!(
@@ -94,26 +95,26 @@ impl Daemon {
                     |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };
                 json!(self.cache.pins.exports().into_keys().map(export).collect::<Vec<_>>())
             }
-            Request::ReleaseExport(folder) => json!(blocking(|| self.jobs.release_export(&folder))?),
+            Request::ReleaseExport(folder) => json!(legacy_blocking(|| self.jobs.release_export(&folder))?),
             Request::GroupStatus => json!(self.group_status().await?),
             Request::Release(member) => json!(self.group()?.release(&member).await?),
             Request::Retry(path) => {
                 let mut retried = 0;
-                for place in self.places(&path)? {
-                    retried += self.writer.of_source(&place.source)?.retry(&place.path).await?;
+                for path in self.source_paths(&path)? {
+                    retried += self.writer.of_source(&path.source)?.retry(&path.relative).await?;
                 }
                 json!(retried)
             }
             Request::Discard(path) => {
                 let mut counts = Vec::new();
-                for place in self.places(&path)? {
-                    counts.push(self.writer.of_source(&place.source)?.discard(&place.path).await);
+                for path in self.source_paths(&path)? {
+                    counts.push(self.writer.of_source(&path.source)?.discard(&path.relative).await);
                 }
                 self.namespace.kernel_caught_up().await;
                 json!(counts.into_iter().sum::<Result<usize, _>>()?)
             }
-            Request::Uploads(path) => json!(backlog(self.pending(&self.places(&path)?), usize::MAX)),
-            Request::Sync(path) => json!(self.sync(&self.places(&path)?).await),
+            Request::Uploads(path) => json!(backlog(self.pending(&self.source_paths(&path)?), usize::MAX)),
+            Request::Sync(path) => json!(self.sync(&self.source_paths(&path)?).await),
             Request::Leave { .. } => Value::Null,
         })
     }
@@ -131,18 +132,19 @@ impl Daemon {
 
     pub(super) async fn act_on(
         &self,
-        places: &[Place],
+        source_paths: &[SourcePath],
         action: TreeAction,
         job: Option<String>,
     ) -> anyhow::Result<Value> {
         let (mut evicted, mut count) = (Evicted::default(), 0);
-        for place in places {
-            let address = place.address();
+        for path in source_paths {
+            let address = path.address();
             match action {
-                TreeAction::Evict => blocking(|| self.evict(place, job.clone(), &mut evicted))?,
-                TreeAction::Refresh => count += self.namespace.refresh(place).await?,
+                TreeAction::Evict => legacy_blocking(|| self.evict(path, job.clone(), &mut evicted))?,
+                TreeAction::Refresh => count += self.namespace.refresh(path).await?,
                 TreeAction::Unpin => {
-                    count += blocking(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
+                    count +=
+                        legacy_blocking(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
                     ensure!(
                         !self.cache.pins.is_exported(&address),
                         "it is exported; `tierfs export --release DIR` ends that"
@@ -157,9 +159,9 @@ impl Daemon {
         Ok(if matches!(action, TreeAction::Evict) { json!(evicted) } else { json!(count) })
     }
 
-    fn evict(&self, place: &Place, job: Option<String>, evicted: &mut Evicted) -> anyhow::Result<()> {
+    fn evict(&self, path: &SourcePath, job: Option<String>, evicted: &mut Evicted) -> anyhow::Result<()> {
         let (begun, before) = (Transfer::begin(TransferKind::Eviction, job), *evicted);
-        let outcome = self.cache.evict_tree(&place.address(), evicted);
+        let outcome = self.cache.evict_tree(&path.address(), evicted);
         let (files, bytes, pinned) =
             (evicted.files - before.files, evicted.bytes - before.bytes, evicted.pinned_files - before.pinned_files);
         let trouble = outcome
@@ -169,7 +171,7 @@ impl Daemon {
             .or((pinned > 0).then(|| format!("pinned files were kept: {pinned}")));
         self.ledger.record(
             Transfer {
-                paths: vec![place.in_mount()],
+                paths: vec![path.in_mount()],
                 source: "cache".into(),
                 destination: "evicted".into(),
                 files,
@@ -182,13 +184,13 @@ impl Daemon {
     }
 
     /// Returns what could not be sent.
-    pub(super) async fn sync(&self, places: &[Place]) -> Backlog {
-        let sync = async |place: &Place| {
-            let Ok(writer) = self.writer.of_source(&place.source) else { return Vec::new() };
-            let mut left = writer.sync(&place.path).await;
+    pub(super) async fn sync(&self, source_paths: &[SourcePath]) -> Backlog {
+        let sync = async |path: &SourcePath| {
+            let Ok(writer) = self.writer.of_source(&path.source) else { return Vec::new() };
+            let mut left = writer.sync(&path.relative).await;
             left.retain(|it| it.state != UploadStatus::Scratch);
             left
         };
-        backlog(futures_util::future::join_all(places.iter().map(sync)).await.concat(), UPLOADS_NAMED_BY_SYNC)
+        backlog(futures_util::future::join_all(source_paths.iter().map(sync)).await.concat(), UPLOADS_NAMED_BY_SYNC)
     }
 }

@@ -7,8 +7,8 @@ use super::{Daemon, process};
 use crate::cache::{CacheKey, Tier};
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, SourceStatus, Status, TreeStatus};
-use crate::namespace::{Kind, Named, Place};
-use crate::runtime::blocking;
+use crate::namespace::{DirEntry, Kind, SourcePath};
+use crate::runtime::legacy_blocking;
 use crate::store::Store;
 use crate::write::{Pending, UploadStatus};
 
@@ -39,11 +39,11 @@ impl Daemon {
     pub(super) async fn status(
         &self,
         path: String,
-        places: &[Place],
+        source_paths: &[SourcePath],
         scan_for: Option<Duration>,
     ) -> Result<Status, String> {
         let tree = match scan_for {
-            Some(patience) => Some(self.scan(places, patience).await?),
+            Some(patience) => Some(self.scan(source_paths, patience).await?),
             None => None,
         };
         let passthrough_off_reason = self.vfs.passthrough.get().cloned().and_then(Result::err);
@@ -56,7 +56,7 @@ impl Daemon {
         };
         Ok(Status {
             mountpoint: self.mountpoint.display().to_string(),
-            backlog: backlog(self.pending(places), UPLOADS_IN_STATUS),
+            backlog: backlog(self.pending(source_paths), UPLOADS_IN_STATUS),
             passthrough: passthrough_off_reason.is_none(),
             sources: self.namespace.sources.iter().map(source).collect(),
             disks: self.cache.disk_reports(),
@@ -72,37 +72,38 @@ impl Daemon {
         })
     }
 
-    pub(super) fn pending(&self, places: &[Place]) -> Vec<Pending> {
-        let pending = |place: &Place| self.writer.of_source(&place.source).map(|writer| writer.pending(&place.path));
-        blocking(|| places.iter().flat_map(pending).flatten().collect())
+    pub(super) fn pending(&self, source_paths: &[SourcePath]) -> Vec<Pending> {
+        let pending =
+            |path: &SourcePath| self.writer.of_source(&path.source).map(|writer| writer.pending(&path.relative));
+        legacy_blocking(|| source_paths.iter().flat_map(pending).flatten().collect())
     }
 
     /// Uses listings of any age, and asks the store only about folders that were never listed.
-    async fn scan(&self, places: &[Place], patience: Duration) -> Result<TreeStatus, String> {
+    async fn scan(&self, source_paths: &[SourcePath], patience: Duration) -> Result<TreeStatus, String> {
         let mut tree = TreeStatus { complete: true, ..TreeStatus::default() };
         let counting = async {
-            for place in places {
-                let named = match self.namespace.peek(place) {
-                    Some(named) => named,
+            for path in source_paths {
+                let entry = match self.namespace.peek(path) {
+                    Some(entry) => entry,
                     None => self
                         .namespace
-                        .resolve(place, Timestamp::now())
+                        .resolve(path, Timestamp::now())
                         .await
                         .map_err(|error| error.to_string())?
                         .ok_or("no such file or folder")?,
                 };
-                self.count(place, &named, &mut tree);
-                if named.entry.kind == Kind::Folder && patience.is_zero() {
+                self.count(path, &entry, &mut tree);
+                if entry.info.kind == Kind::Folder && patience.is_zero() {
                     tree.complete = false;
                     continue;
                 }
                 let mut walk =
-                    (named.entry.kind == Kind::Folder).then(|| self.namespace.walk(place.clone(), Timestamp::LONG_AGO));
+                    (entry.info.kind == Kind::Folder).then(|| self.namespace.walk(path.clone(), Timestamp::LONG_AGO));
                 while let Some(walk) = &mut walk
-                    && let Some((place, named)) = walk.next().await
+                    && let Some((path, entry)) = walk.next().await
                 {
-                    match named {
-                        Ok(named) => self.count(&place, &named, &mut tree),
+                    match entry {
+                        Ok(entry) => self.count(&path, &entry, &mut tree),
                         Err(_) => tree.complete = false,
                     }
                 }
@@ -111,18 +112,18 @@ impl Daemon {
         };
         let finished = tokio::time::timeout(patience, counting).await.ok().transpose()?;
         tree.complete &= finished.is_some();
-        tree.skipped_keys = places.iter().map(|place| self.namespace.skipped_keys(place)).sum();
+        tree.skipped_keys = source_paths.iter().map(|path| self.namespace.skipped_keys(path)).sum();
         Ok(tree)
     }
 
-    fn count(&self, place: &Place, named: &Named, tree: &mut TreeStatus) {
-        if named.entry.kind == Kind::Folder {
+    fn count(&self, path: &SourcePath, entry: &DirEntry, tree: &mut TreeStatus) {
+        if entry.info.kind == Kind::Folder {
             return;
         }
-        let size = named.entry.version.size;
+        let size = entry.info.version.size;
         // A staged file is as local as a cached one.
-        let residence = named.object(place).map(|object| self.cache.residence(CacheKey::of(&object)));
-        let (cached, tier, pinned) = residence.map_or((size, Tier::Hot, false), |it| {
+        let residency = entry.object(path).map(|object| self.cache.residency(CacheKey::of(&object)));
+        let (cached, tier, pinned) = residency.map_or((size, Tier::Hot, false), |it| {
             it.map_or((0, Tier::Hot, false), |it| (it.bytes, it.tier, it.pinned))
         });
         (tree.files, tree.bytes) = (tree.files + 1, tree.bytes.saturating_add(size));

@@ -13,8 +13,9 @@ pub use report::DatasetReport;
 
 use crate::catalog::{Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
-use crate::namespace::Node;
+use crate::namespace::Inode;
 use crate::paths;
+use crate::runtime::Blocking;
 
 /// By the dataset's name, as JSON.
 const USES: Table<String> = Table::new(TableId::DatasetUse);
@@ -46,15 +47,16 @@ pub struct Datasets {
 impl Datasets {
     pub fn load(datasets: Vec<Dataset>, journal: Arc<Catalog>) -> Self {
         let with_use = |dataset: Dataset| {
-            let json = journal.get(&USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
+            let json =
+                journal.get(Blocking::assumed(), &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
             (dataset, Mutex::new(serde_json::from_str(&json).unwrap_or_default()))
         };
         Self { declared: datasets.into_iter().map(with_use).collect(), journal }
     }
 
     /// Called at each open.
-    pub fn note_use(&self, node: &Node, job: impl Fn() -> Option<Arc<str>>) {
-        let Some(path) = (!self.declared.is_empty()).then(|| node.place()).flatten().map(|place| place.in_mount())
+    pub fn record_use(&self, inode: &Inode, job: impl Fn() -> Option<Arc<str>>) {
+        let Some(path) = (!self.declared.is_empty()).then(|| inode.path()).flatten().map(|place| place.in_mount())
         else {
             return;
         };
@@ -77,6 +79,6 @@ impl Datasets {
                 batch.put(&USES, dataset.name.as_bytes(), &serde_json::json!(*used).to_string());
             }
         }
-        let _ = self.journal.write(&batch);
+        let _ = self.journal.write(Blocking::assumed(), &batch);
     }
 }

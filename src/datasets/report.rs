@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Dataset, Datasets, Use};
-use crate::cache::{Cache, CacheKey, Residence, Tier};
+use crate::cache::{Cache, CacheKey, Residency, Tier};
 use crate::clock::Timestamp;
 use crate::namespace::{Kind, Namespace};
 use crate::paths;
@@ -50,7 +50,7 @@ pub struct DatasetReport {
 }
 
 impl DatasetReport {
-    fn count_cached(&mut self, cached: Residence, unused_since: Timestamp) {
+    fn count_cached(&mut self, cached: Residency, unused_since: Timestamp) {
         *if cached.tier == Tier::Hot { &mut self.hot_bytes } else { &mut self.warm_bytes } += cached.bytes;
         self.pinned_bytes += if cached.pinned { cached.bytes } else { 0 };
         self.unused_cached_bytes +=
@@ -111,9 +111,9 @@ async fn sum_up(
     let (folder, retention_seconds) = (paths::as_folder(&path), retention.map(|kept| kept.as_secs()));
     let mut report = DatasetReport { name, path, owner, purpose, retention_seconds, ..DatasetReport::default() };
     let (mut last_used, mut part) = (used.last, None::<Part>);
-    for root in namespace.places(&report.path) {
+    for root in namespace.source_paths(&report.path) {
         match namespace.resolve(&root, Timestamp::now()).await {
-            Ok(Some(named)) if named.entry.kind == Kind::Folder => {}
+            Ok(Some(named)) if named.info.kind == Kind::Folder => {}
             Ok(_) => {
                 report.error = Some("there is no such folder".into());
                 continue;
@@ -127,10 +127,10 @@ async fn sum_up(
         while let Some((place, named)) = walk.next().await {
             let named =
                 named.inspect_err(|error| report.error = Some(format!("cannot list {}: {error}", place.in_mount())));
-            let Some(named) = named.ok().filter(|named| named.entry.kind != Kind::Folder) else { continue };
-            let (size, modified, path) = (named.entry.version.size, named.entry.modified, place.in_mount());
+            let Some(named) = named.ok().filter(|named| named.info.kind != Kind::Folder) else { continue };
+            let (size, modified, path) = (named.info.version.size, named.info.modified, place.in_mount());
             (report.files, report.bytes) = (report.files + 1, report.bytes.saturating_add(size));
-            if let Some(cached) = named.object(&place).and_then(|object| cache.residence(CacheKey::of(&object))) {
+            if let Some(cached) = named.object(&place).and_then(|object| cache.residency(CacheKey::of(&object))) {
                 report.count_cached(cached, unused_since);
                 last_used = last_used.max(cached.last_opened);
             }

@@ -42,7 +42,7 @@ impl Interrupts {
         }
     }
 
-    pub fn note_signal(&self, request: RequestId) {
+    pub fn record_signal(&self, request: RequestId) {
         self.0.lock().get(&request).inspect(|signalled| signalled.notify_one());
     }
 }

@@ -18,7 +18,7 @@ use std::sync::mpsc::Receiver;
 use fuser::{BackingId, INodeNo, MountOption, Session, SessionACL};
 use tokio::sync::oneshot;
 
-use crate::namespace::Expired;
+use crate::namespace::KernelInvalidation;
 use crate::vfs::Vfs;
 
 /// Reasons why passthrough is off.
@@ -96,7 +96,7 @@ fn stop_preempting() {
 pub fn mount(
     settings: MountSettings,
     vfs: Arc<Vfs>,
-    expirations: Receiver<Expired>,
+    expirations: Receiver<KernelInvalidation>,
 ) -> Result<oneshot::Receiver<io::Result<()>>, MountError> {
     let mut config = fuser::Config::default();
     config.mount_options = vec![
@@ -142,13 +142,13 @@ pub fn mount(
     std::thread::spawn(move || {
         for expired in expirations {
             let (parent, name) = match expired {
-                Expired::Name { parent, name } => (parent, name),
-                Expired::Pages(inode, bytes) => {
+                KernelInvalidation::Name { parent, name } => (parent, name),
+                KernelInvalidation::Pages(inode, bytes) => {
                     let _ =
                         notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);
                     continue;
                 }
-                Expired::Barrier(passed) => {
+                KernelInvalidation::Barrier(passed) => {
                     let _ = passed.send(());
                     continue;
                 }

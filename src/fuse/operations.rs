@@ -134,7 +134,7 @@ impl Filesystem for Operations {
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
-        self.interrupts.note_signal(request);
+        self.interrupts.record_signal(request);
         Ok(())
     }
 
@@ -487,7 +487,7 @@ impl Filesystem for Operations {
             };
             let dots =
                 dots.iter().zip([".", ".."]).map(|(stat, name)| (stat.inode, Kind::Folder, name)).skip(offset as usize);
-            let names = names.iter().map(|named| (named.entry.inode, named.entry.kind, named.name.as_str()));
+            let names = names.iter().map(|named| (named.info.inode, named.info.kind, named.name.as_str()));
             dots.chain(names)
                 .zip(offset + 1..)
                 .any(|((inode, kind, name), next)| reply.add(INodeNo(inode.0), next, file_type(kind), name));

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use fuser::{BackingId, Errno, FileAttr, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry};
 
 use crate::namespace::Kind;
-use crate::vfs::{Found, Lookup, OpenMode, Opened, Result, Route, Stat};
+use crate::vfs::{DataPath, Found, Lookup, OpenMode, Opened, Result, Stat};
 
 /// Buffered readers size their reads by this.
 const PREFERRED_IO_BYTES: u32 = 4096;
@@ -89,9 +89,9 @@ pub fn done(reply: ReplyEmpty, outcome: Result<()>) {
 }
 
 pub fn open_flags(opened: &Opened, mode: OpenMode) -> (FopenFlags, Option<&BackingId>) {
-    let backing = match &opened.route {
-        Route::Passthrough(registration) => registration.id.downcast_ref(),
-        Route::Daemon | Route::Undecided => None,
+    let backing = match &opened.data_path {
+        DataPath::Passthrough(registration) => registration.id.downcast_ref(),
+        DataPath::Daemon | DataPath::Undecided => None,
     };
     let mut flags = FopenFlags::empty();
     flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());

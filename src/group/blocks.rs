@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Group;
 use super::client::{PeerError, Reply, Result};
 use super::peer::Peer;
-use super::wire::{BLOCK_TAG, Call, Effort, HEARTBEAT, Piece};
+use super::wire::{BLOCK_TAG, Call, Effort, HEARTBEAT, StripeRange};
 use crate::cache::{Block, BlockIndex, CacheKey, Digest};
 use crate::clock::Instant;
 
@@ -17,7 +17,7 @@ pub struct PeerDownload {
     group: Arc<Group>,
     peer: Arc<Peer>,
     /// What has not arrived yet.
-    piece: Piece,
+    piece: StripeRange,
     effort: Effort,
     reply: Option<Reply>,
 }
@@ -31,7 +31,7 @@ impl PeerDownload {
             Err(PeerError::Damaged) => self.report_damage(BlockIndex(self.piece.blocks.start - 1)),
             Err(error) => {
                 self.group.stats.failed_fetches.add((self.effort != Effort::CachedOnly).into());
-                self.peer.note_failure(error);
+                self.peer.record_failure(error);
             }
             Ok(block) => self.group.stats.received_bytes.add(block.bytes().len() as u64),
         }
@@ -40,8 +40,9 @@ impl PeerDownload {
 
     fn report_damage(&self, index: BlockIndex) {
         self.group.stats.damaged_blocks.add(1);
-        self.peer.note_failure(&PeerError::Damaged);
-        self.group.hint(self.peer.clone(), Call::Recheck(Piece { blocks: index.0..index.0 + 1, ..self.piece.clone() }));
+        self.peer.record_failure(&PeerError::Damaged);
+        self.group
+            .hint(self.peer.clone(), Call::Recheck(StripeRange { blocks: index.0..index.0 + 1, ..self.piece.clone() }));
     }
 
     async fn receive(&mut self) -> Result<Block> {
@@ -51,7 +52,7 @@ impl PeerDownload {
                 let (started, call) = (Instant::now(), Call::Blocks { piece: self.piece.clone(), effort: self.effort });
                 let mut reply = self.peer.link().send(&call).await?;
                 reply.has_more().await?;
-                self.peer.note_latency(started.elapsed());
+                self.peer.record_latency(started.elapsed());
                 crate::latency::PEER.observe(started.elapsed().as_secs_f64());
                 reply
             }
@@ -78,12 +79,12 @@ impl PeerDownload {
 }
 
 impl Group {
-    pub fn download(self: &Arc<Self>, peer: Arc<Peer>, piece: Piece, effort: Effort) -> PeerDownload {
+    pub fn download(self: &Arc<Self>, peer: Arc<Peer>, piece: StripeRange, effort: Effort) -> PeerDownload {
         PeerDownload { group: self.clone(), peer, piece, effort, reply: None }
     }
 
     /// After a fetch from the store: has the stripe's other owners copy it, if this node is its first.
-    pub fn replicate(&self, piece: &Piece) {
+    pub fn replicate(&self, piece: &StripeRange) {
         let (view, key) = (self.view(), CacheKey::new(&piece.address, &piece.version));
         if let [first, others @ ..] = &view.owners(&piece.address, key, BlockIndex(piece.blocks.start))[..]
             && first.peer.is_none()

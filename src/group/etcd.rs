@@ -18,7 +18,7 @@ use url::Url;
 use super::Group;
 use super::roster::{MAX_MEMBERS, locate};
 use super::wire::{MAX_MESSAGE_BYTES, Stage, VERSION};
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 use crate::store::describe;
 
 const LEASE_SECONDS: u64 = 15;
@@ -164,7 +164,7 @@ async fn quickest(sessions: impl ExactSizeIterator<Item = Session>) -> usize {
 
 /// The address of the interface that leads to `url`. Connecting a UDP socket sends nothing.
 async fn own_ip_towards(url: &Url) -> Option<std::net::IpAddr> {
-    let target = *blocking(|| url.socket_addrs(|| None)).ok()?.first()?;
+    let target = *legacy_blocking(|| url.socket_addrs(|| None)).ok()?.first()?;
     let socket = tokio::net::UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await.ok()?;
     socket.connect(target).await.and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
 }

@@ -120,13 +120,13 @@ impl Group {
     async fn greet_peer(self: &Arc<Self>, peer: &Peer) {
         let (link, started) = (peer.link(), Instant::now());
         let trouble = match self.greet(&link).await {
-            Ok(id) if id == peer.id => return peer.note_latency(started.elapsed()),
+            Ok(id) if id == peer.id => return peer.record_latency(started.elapsed()),
             Ok(_) => "another node answers at its address".into(),
             Err(error) => error.to_string(),
         };
         // It may have come back under another address meanwhile.
         if Arc::ptr_eq(&link, &peer.link()) {
-            peer.note_failure(&PeerError::Unreachable(trouble));
+            peer.record_failure(&PeerError::Unreachable(trouble));
         }
     }
 

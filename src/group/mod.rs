@@ -30,7 +30,7 @@ pub use etcd::EtcdSettings;
 pub use peer::Peer;
 pub use secret::Secret;
 pub use server::{BlockSink, Refusal, Service};
-pub use view::{Route, Seat, View};
+pub use view::{PlacementNode, Route, View};
 use wire::{Member, NodeId, Root, Stage};
 
 use crate::catalog::Catalog;

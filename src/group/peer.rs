@@ -83,12 +83,12 @@ impl Peer {
         self.state().link.clone()
     }
 
-    pub(super) fn note_latency(&self, taken: Duration) {
+    pub(super) fn record_latency(&self, taken: Duration) {
         let latency = &mut self.state().latency;
         *latency = Some(latency.map_or(taken, |usual| (usual * 7 + taken) / 8));
     }
 
-    pub(super) fn note_failure(&self, error: &PeerError) {
+    pub(super) fn record_failure(&self, error: &PeerError) {
         let mut state = self.state();
         match error {
             PeerError::Declined(_) => {}
@@ -119,6 +119,6 @@ impl Peer {
         if let Some(reason) = self.state().trouble.clone() {
             return Err(PeerError::Unreachable(reason));
         }
-        self.link().ask(call).await.inspect_err(|error| self.note_failure(error))
+        self.link().ask(call).await.inspect_err(|error| self.record_failure(error))
     }
 }

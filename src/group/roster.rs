@@ -7,11 +7,12 @@ use futures_util::future::join_all;
 
 use super::client::Link;
 use super::peer::Peer;
-use super::view::{Seat, View};
+use super::view::{PlacementNode, View};
 use super::wire::{Call, Member, NodeId, Stage};
 use super::{Group, GroupError};
 use crate::catalog::{Batch, Table, TableId};
 use crate::clock::Instant;
+use crate::runtime::Blocking;
 
 /// Each as JSON, which lets it gain fields.
 const MEMBERS: Table<String> = Table::new(TableId::Members);
@@ -80,9 +81,9 @@ impl Group {
         let has_changed = is_new || state.member != member;
         state.member = member;
         drop(state);
-        if has_changed || !self.view().seats.iter().any(|seat| seat.id == peer.id) {
+        if has_changed || !self.view().nodes.iter().any(|seat| seat.id == peer.id) {
             let record = serde_json::json!(peer.state().member).to_string();
-            let _ = self.journal.write(Batch::default().put(&MEMBERS, &peer.id.0, &record));
+            let _ = self.journal.write(Blocking::assumed(), Batch::default().put(&MEMBERS, &peer.id.0, &record));
             self.review();
         }
         if is_new {
@@ -92,7 +93,7 @@ impl Group {
 
     /// Members of an earlier run keep their stripes while they come back up.
     pub(super) fn recall(self: &Arc<Self>) {
-        let records = self.journal.rows(&MEMBERS, b"").unwrap_or_default();
+        let records = self.journal.rows(Blocking::assumed(), &MEMBERS, b"").unwrap_or_default();
         records
             .iter()
             .filter_map(|(_, json)| serde_json::from_str(json).ok())
@@ -114,21 +115,21 @@ impl Group {
     pub(super) fn review(&self) {
         let seat = |member: &Member, peer| {
             let roots = member.roots.iter().map(|root| root.address.clone()).collect();
-            Seat { id: member.id, weight: member.weight, roots, peer }
+            PlacementNode { id: member.id, weight: member.weight, roots, peer }
         };
         // Inside the view's lock, so that an older roster never overwrites a newer one.
         let (me, mut gone) = (self.me(), Vec::new());
         self.view.send_if_modified(|view| {
-            let mut seats = vec![seat(&me, None)];
+            let mut nodes = vec![seat(&me, None)];
             for peer in self.peers() {
                 let state = peer.state();
                 if state.trouble.is_none() || state.last_seen.elapsed() < self.settings.grace {
-                    seats.push(seat(&state.member, Some(peer.clone())));
+                    nodes.push(seat(&state.member, Some(peer.clone())));
                 } else {
                     gone.push(peer.clone());
                 }
             }
-            let new = Arc::new(View { seats, replicas: self.settings.replicas });
+            let new = Arc::new(View { nodes, replicas: self.settings.replicas });
             let has_changed = new != *view;
             *view = new;
             has_changed
@@ -143,7 +144,7 @@ impl Group {
             tracing::info!(node = peer.address(), "forgetting a member");
             self.peers.lock().remove(&id);
             peer.forgotten.cancel();
-            let _ = self.journal.write(Batch::default().delete(&MEMBERS, &id.0));
+            let _ = self.journal.write(Blocking::assumed(), Batch::default().delete(&MEMBERS, &id.0));
         }
     }
 

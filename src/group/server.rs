@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Group;
 use super::client::IDLE_CONNECTION_LASTS;
 use super::peer::Peer;
-use super::wire::{self, BLOCK_TAG, Call, Effort, HEARTBEAT, HEARTBEAT_EVERY, MAX_MESSAGE_BYTES, NodeId, Piece};
+use super::wire::{self, BLOCK_TAG, Call, Effort, HEARTBEAT, HEARTBEAT_EVERY, MAX_MESSAGE_BYTES, NodeId, StripeRange};
 use crate::cache::{BLOCK_BYTES, Digest};
 
 const MAX_CONNECTIONS: usize = 8192;
@@ -46,7 +46,7 @@ pub trait Service: Send + Sync {
     async fn answer(self: Arc<Self>, call: Call) -> Result<Value, Refusal>;
 
     /// Sends the blocks in order, and stops at the first that it cannot give.
-    async fn send_blocks(self: Arc<Self>, piece: Piece, effort: Effort, sink: BlockSink) -> Result<(), Refusal>;
+    async fn send_blocks(self: Arc<Self>, piece: StripeRange, effort: Effort, sink: BlockSink) -> Result<(), Refusal>;
 }
 
 /// Memory for one block, until it has been written to the socket.
@@ -68,7 +68,7 @@ pub struct BlockSink {
 
 impl BlockSink {
     /// Keeps a wait for the store out of the latency that the caller measures.
-    pub async fn note_miss(&self) {
+    pub async fn record_miss(&self) {
         let _ = self.frames.send(Bytes::from_static(&[HEARTBEAT])).await;
     }
 

@@ -13,7 +13,7 @@ const PEERS_TO_TRY: usize = 2;
 const STAND_INS: usize = 6;
 
 #[derive(Clone)]
-pub struct Seat {
+pub struct PlacementNode {
     pub id: NodeId,
     pub weight: u64,
     pub roots: Vec<String>,
@@ -21,7 +21,7 @@ pub struct Seat {
     pub peer: Option<Arc<Peer>>,
 }
 
-impl PartialEq for Seat {
+impl PartialEq for PlacementNode {
     fn eq(&self, other: &Self) -> bool {
         let identity = |seat: &Self| (seat.id, seat.weight, seat.peer.as_ref().map(Arc::as_ptr));
         identity(self) == identity(other) && self.roots == other.roots
@@ -31,7 +31,7 @@ impl PartialEq for Seat {
 /// A member keeps its seat through a short absence.
 #[derive(Default, PartialEq)]
 pub struct View {
-    pub seats: Vec<Seat>,
+    pub nodes: Vec<PlacementNode>,
     pub replicas: usize,
 }
 
@@ -44,12 +44,12 @@ pub enum Route {
 }
 
 impl View {
-    fn ranked(&self, address: &str, point: u64, count: usize) -> Vec<&Seat> {
-        let serving = self.seats.iter().filter(|seat| seat.roots.iter().any(|root| address.starts_with(root)));
+    fn ranked(&self, address: &str, point: u64, count: usize) -> Vec<&PlacementNode> {
+        let serving = self.nodes.iter().filter(|seat| seat.roots.iter().any(|root| address.starts_with(root)));
         placement::rank(point, serving.map(|seat| (u64::from_be_bytes(seat.id.0), seat.weight, seat)), count)
     }
 
-    pub fn owners(&self, address: &str, key: CacheKey, block: BlockIndex) -> Vec<&Seat> {
+    pub fn owners(&self, address: &str, key: CacheKey, block: BlockIndex) -> Vec<&PlacementNode> {
         self.ranked(address, placement::point(key.spread(), block.0 / STRIPE_BLOCKS), self.replicas)
     }
 

@@ -80,13 +80,13 @@ pub struct Hello {
 
 /// Blocks of one object version, all in one stripe.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Piece {
+pub struct StripeRange {
     pub address: String,
     pub version: ObjectVersion,
     pub blocks: Range<u64>,
 }
 
-impl Piece {
+impl StripeRange {
     pub fn of(object: &Object, blocks: Range<u64>) -> Self {
         Self { address: object.address(), version: object.version.clone(), blocks }
     }
@@ -120,7 +120,7 @@ pub enum Effort {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum News {
+pub enum Invalidation {
     Put(ObjectVersion),
     Deleted,
     /// It changed a while ago, so only the store can say what it is now.
@@ -130,7 +130,7 @@ pub enum News {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Notice {
     pub address: String,
-    pub news: News,
+    pub news: Invalidation,
     /// How long it has waited to be sent.
     pub age: Duration,
 }
@@ -168,7 +168,7 @@ pub struct Ticket {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Holdup {
+pub struct Blocker {
     pub what: String,
     /// Why waiting alone may not end it.
     pub trouble: Option<String>,
@@ -180,15 +180,15 @@ pub struct Holdup {
 pub enum ShareStep {
     /// Answered with a `SharePlan`.
     Plan {
-        pieces: Vec<Piece>,
+        pieces: Vec<StripeRange>,
         keeps: bool,
     },
     /// These two are answered with a `Vec<Option<String>>`: why each piece is not cached.
     Fetch {
-        pieces: Vec<Piece>,
+        pieces: Vec<StripeRange>,
         bytes_per_second: Option<u64>,
     },
-    Check(Vec<Piece>),
+    Check(Vec<StripeRange>),
     Pin {
         trees: Vec<String>,
         expires: Option<Timestamp>,
@@ -222,13 +222,13 @@ pub enum Call {
     /// Forget this member, if it cannot be reached.
     Release(NodeId),
     Blocks {
-        piece: Piece,
+        piece: StripeRange,
         effort: Effort,
     },
     /// These blocks arrived damaged: check them.
-    Recheck(Piece),
+    Recheck(StripeRange),
     /// The first owner has fetched these.
-    Replicate(Piece),
+    Replicate(StripeRange),
     Notices(Vec<Notice>),
     /// Answered with a `SharedPage`.
     List {
@@ -236,7 +236,7 @@ pub enum Call {
         after: String,
         max_age: Duration,
     },
-    /// Answered, within a second, with a `(Ticket, Option<Holdup>)`.
+    /// Answered, within a second, with a `(Ticket, Option<Blocker>)`.
     Flush {
         scope: Scope,
         ticket: Option<Ticket>,
@@ -279,7 +279,7 @@ mod tests {
             let pieces: Vec<_> = by_stripe(start..start + length).collect();
             assert!(pieces.iter().cloned().flatten().eq(start..start + length));
             for blocks in pieces {
-                assert!(Piece { address: String::new(), version: ObjectVersion::new("", 1 << 40), blocks }.is_valid());
+                assert!(StripeRange { address: String::new(), version: ObjectVersion::new("", 1 << 40), blocks }.is_valid());
             }
         }
     }

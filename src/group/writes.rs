@@ -9,7 +9,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::Group;
 use super::peer::Peer;
-use super::wire::{Call, Holdup, News, NodeId, Notice, Scope, Ticket};
+use super::wire::{Blocker, Call, Invalidation, NodeId, Notice, Scope, Ticket};
 use crate::clock::Instant;
 
 /// Past this, a peer that was away learns of a change when its TTL ends.
@@ -28,7 +28,7 @@ pub struct Outbox {
 
 impl Group {
     /// Returns once every peer that can be reached has taken it in.
-    pub async fn announce(&self, address: String, news: News) {
+    pub async fn announce(&self, address: String, news: Invalidation) {
         let (delivered, done) = oneshot::channel();
         self.outbox.notices.lock().push((Notice { address, news, age: Duration::ZERO }, Instant::now(), delivered));
         self.outbox.has_mail.notify_one();
@@ -49,35 +49,35 @@ impl Group {
     pub(super) async fn send_missed(&self, peer: &Peer) {
         if peer.is_reachable() {
             let missed: Vec<_> = peer.state().missed.extract_if(|_| true).take(MISSED_NOTICES_PER_CALL).collect();
-            let notice = |address| Notice { address, news: News::Changed, age: Duration::ZERO };
+            let notice = |address| Notice { address, news: Invalidation::Changed, age: Duration::ZERO };
             deliver(peer, &missed.into_iter().map(notice).collect::<Vec<_>>()).await;
         }
     }
 
     /// Returns once every file that any member has closed so far in `scope` is in the store.
     /// `report` hears what each member is holding it up with.
-    pub async fn earlier_writes(&self, scope: &Scope, report: impl Fn(NodeId, Option<Holdup>)) {
+    pub async fn earlier_writes(&self, scope: &Scope, report: impl Fn(NodeId, Option<Blocker>)) {
         self.joined.cancelled().await;
         let wait_for = async |peer: &Arc<Peer>| {
             let mut ticket = None;
             while peer.may_have_writes(&scope.tree) {
                 let (answer, node) =
                     (peer.ask::<(Ticket, _)>(&Call::Flush { scope: scope.clone(), ticket }).await, peer.address());
-                let holdup = match answer {
+                let blocker = match answer {
                     Ok((_, None)) => break,
-                    Ok((given, Some(Holdup { what, trouble }))) => {
+                    Ok((given, Some(Blocker { what, trouble }))) => {
                         ticket = Some(given);
                         let trouble = trouble.map(|trouble| format!("it waits for {what} on {node}: {trouble}"));
-                        Holdup { what: format!("{what} on {node}"), trouble }
+                        Blocker { what: format!("{what} on {node}"), trouble }
                     }
                     Err(error) => {
                         let advice = format!("if it is gone for good, run `tierfs release MOUNTPOINT {node}`");
                         let trouble = format!("{node} may have earlier writes and cannot be asked ({error}); {advice}");
-                        Holdup { what: node, trouble: Some(trouble) }
+                        Blocker { what: node, trouble: Some(trouble) }
                     }
                 };
-                let pause = if holdup.trouble.is_some() { ASK_AGAIN_AFTER } else { Duration::ZERO };
-                report(peer.id, Some(holdup));
+                let pause = if blocker.trouble.is_some() { ASK_AGAIN_AFTER } else { Duration::ZERO };
+                report(peer.id, Some(blocker));
                 tokio::time::sleep(pause).await;
             }
             report(peer.id, None);

@@ -6,7 +6,7 @@ use crate::ledger::{Transfer, TransferKind};
 
 impl Jobs {
     pub(super) fn account_for(&self, spec: &Spec, report: &Report) {
-        let places = spec.paths.iter().flat_map(|path| self.namespace.places(path));
+        let places = spec.paths.iter().flat_map(|path| self.namespace.source_paths(path));
         let store = places.map(|place| place.url()).collect::<Vec<_>>().join(" ");
         let cache = if spec.group { "cache group" } else { "cache" }.to_owned();
         let (kind, source, destination) = match spec.mode {

@@ -12,7 +12,7 @@ use super::select::{Selected, Wanted};
 use super::{Job, JobError, Jobs};
 use crate::cache::BlockIndex;
 use crate::clock::Timestamp;
-use crate::namespace::{Kind, Place};
+use crate::namespace::{Kind, SourcePath};
 use crate::paths;
 
 /// One line of an export's list, as JSON. Each path is from the export's folder.
@@ -55,13 +55,13 @@ impl Jobs {
         self.warm(job).await?;
         let unwritable = |error: io::Error| format!("cannot write the list of links: {error}");
         let mut list = BufWriter::new(File::create(self.links_path(folder)).map_err(unwritable)?);
-        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.path).len());
+        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.relative).len());
         while let Some(selected) = selection.items.recv().await.filter(|_| job.report.lock().missing_count == 0) {
             let link = match selected {
                 Selected::Root(_) => continue,
                 Selected::Problem(problem) => return Err(format!("{}: {}", problem.path, problem.reason)),
                 Selected::Folder(place) => {
-                    Link::Folder { path: place.path[skip..].to_owned(), rights: self.rights_of(&place).await? }
+                    Link::Folder { path: place.relative[skip..].to_owned(), rights: self.rights_of(&place).await? }
                 }
                 Selected::File(wanted) => self
                     .link_to(&wanted, skip, self.rights_of(&wanted.place).await?)
@@ -78,25 +78,25 @@ impl Jobs {
     }
 
     fn link_to(&self, Wanted { place, object, .. }: &Wanted, skip: usize, rights: Rights) -> Option<Link> {
-        let (path, hold) = (place.path[skip..].to_owned(), self.cache.hold(object));
-        if object.key != place.path {
-            return Some(Link::Symlink { path, target: hold.read_block(BlockIndex(0))?.bytes().to_vec() });
+        let (path, entry) = (place.relative[skip..].to_owned(), self.cache.entry(object));
+        if object.key != place.relative {
+            return Some(Link::Symlink { path, target: entry.read_block(BlockIndex(0))?.bytes().to_vec() });
         }
         let with_inode = |path: PathBuf| Some((path.clone(), path.metadata().ok()?.ino()));
         let cached = if object.version.size == 0 {
             None
         } else {
-            Some(hold.path().filter(|_| hold.check_all()).and_then(with_inode)?)
+            Some(entry.path().filter(|_| entry.check_all()).and_then(with_inode)?)
         };
         Some(Link::File { path, cached, rights })
     }
 
-    async fn rights_of(&self, place: &Place) -> Result<Rights, String> {
+    async fn rights_of(&self, place: &SourcePath) -> Result<Rights, String> {
         let mut named = self.namespace.peek(place).ok_or_else(|| format!("{} has gone meanwhile", place.in_mount()))?;
         self.namespace.load_attributes(place, &mut named).await.map_err(|error| error.to_string())?;
-        let (own, access) = (named.entry.attributes.unwrap_or_default(), place.source.access);
+        let (own, access) = (named.info.attributes.unwrap_or_default(), place.source.access);
         let mode =
-            own.mode.unwrap_or(if named.entry.kind == Kind::Folder { access.folder_mode } else { access.file_mode });
+            own.mode.unwrap_or(if named.info.kind == Kind::Folder { access.folder_mode } else { access.file_mode });
         Ok(Rights { mode, uid: own.uid.unwrap_or(access.uid), gid: own.gid.unwrap_or(access.gid) })
     }
 

@@ -20,8 +20,8 @@ const READERS_GONE_AFTER: Duration = Duration::from_secs(3600);
 impl Jobs {
     pub(super) async fn follow(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
         let (mut opens, mut selection) = (self.reader.watch_opens(), self.select(job, Timestamp::now())?);
-        let (mut window, mut fetches, errand) =
-            (Window::new(Instant::now()), JoinSet::new(), job.errand(Priority::Prefetch));
+        let (mut window, mut fetches, options) =
+            (Window::new(Instant::now()), JoinSet::new(), job.options(Priority::Prefetch));
         let (mut list_has_ended, mut last_read) = (false, Instant::now());
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         job.report.lock().state = State::Running;
@@ -45,7 +45,7 @@ impl Jobs {
                     window.keep(position, claim?);
                 }
                 opened = opens.recv() => {
-                    if opened.is_ok_and(|key| window.note_read(key)) {
+                    if opened.is_ok_and(|key| window.record_read(key)) {
                         last_read = Instant::now();
                     }
                 }
@@ -57,8 +57,8 @@ impl Jobs {
             while fetches.len() < self.reader.parallelism()
                 && let Some((position, wanted)) = window.start_next(self.cache.unpinned_capacity() / 2)
             {
-                let (jobs, job, errand) = (self.clone(), job.clone(), errand.clone());
-                fetches.spawn(async move { (position, jobs.fetch(&job, wanted, &errand).await) });
+                let (jobs, job, options) = (self.clone(), job.clone(), options.clone());
+                fetches.spawn(async move { (position, jobs.fetch(&job, wanted, &options).await) });
             }
         }
         selection.finish().await

@@ -37,6 +37,7 @@ use crate::group::Group;
 use crate::ledger::Ledger;
 use crate::namespace::Namespace;
 use crate::read::Reader;
+use crate::runtime::Blocking;
 
 /// A job's spec and report as JSON, which lets either gain fields.
 const JOBS: Table<String> = Table::new(TableId::Jobs);
@@ -143,7 +144,7 @@ impl Jobs {
             jobs: Mutex::default(),
         });
         let mut wanted_lists: Vec<_> = jobs.cache.pins.exports().keys().map(|folder| jobs.links_path(folder)).collect();
-        for (_, json) in jobs.journal.rows(&JOBS, b"")? {
+        for (_, json) in jobs.journal.rows(Blocking::assumed(), &JOBS, b"")? {
             let Ok((spec, mut report)) = serde_json::from_str::<(Spec, Report)>(&json) else { continue };
             if !report.state.has_ended() {
                 let cut_short = Report { state: State::Cancelled, error: Some("the daemon stopped".into()), ..report };
@@ -151,7 +152,7 @@ impl Jobs {
                 // These three are of no use without the command that was waiting for them.
                 let has_caller = matches!(spec.mode, Mode::Verify | Mode::Snapshot | Mode::Export);
                 report = if has_caller { cut_short } else { blank_report(cut_short.id, &spec) };
-                jobs.journal.write(&jobs.record(&Job::new(spec.clone(), report.clone())))?;
+                jobs.journal.write(Blocking::assumed(), &jobs.record(&Job::new(spec.clone(), report.clone())))?;
             }
             let job = Job::new(spec, report);
             jobs.jobs.lock().insert(job.id, job.clone());
@@ -193,7 +194,7 @@ impl Jobs {
             jobs.remove(old);
             batch.delete(&JOBS, &old.0.to_be_bytes());
         }
-        self.journal.write(&batch)?;
+        self.journal.write(Blocking::assumed(), &batch)?;
         jobs.insert(id, job.clone());
         tokio::spawn(self.clone().run(job.clone()));
         Ok(job.report())
@@ -238,7 +239,7 @@ impl Jobs {
         tracing::info!(job = job.id.0, state = ?report.state, files = report.done_files, error = report.error, "a job has ended");
         self.account_for(&job.spec, &report);
         *job.report.lock() = report;
-        let _ = self.journal.write(&self.record(&job));
+        let _ = self.journal.write(Blocking::assumed(), &self.record(&job));
         let _ = std::fs::remove_file(self.list_path(job.id));
         job.ended.cancel();
     }

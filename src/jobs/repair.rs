@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::Jobs;
-use crate::cache::{Admission, BlockIndex, Hold, file_hash, runs_of};
+use crate::cache::{Admission, BlockIndex, EntryHandle, file_hash, runs_of};
 use crate::ledger::{Transfer, TransferKind};
-use crate::read::{Errand, Fetchable, Priority};
+use crate::read::{CachedObject, FetchOptions, Priority};
 
 /// Hashes blocks again, and returns those that fail. They are never served afterwards.
-pub fn damaged_among(hold: &Hold, blocks: &[BlockIndex], mut note_bytes: impl FnMut(u64)) -> Vec<BlockIndex> {
+pub fn damaged_among(entry: &EntryHandle, blocks: &[BlockIndex], mut record_bytes: impl FnMut(u64)) -> Vec<BlockIndex> {
     blocks
         .iter()
         .copied()
-        .filter(|&index| hold.read_block(index).inspect(|block| note_bytes(block.bytes().len() as u64)).is_none())
+        .filter(|&index| entry.read_block(index).inspect(|block| record_bytes(block.bytes().len() as u64)).is_none())
         .collect()
 }
 
@@ -20,7 +20,7 @@ impl Jobs {
     /// Fetches blocks that were found damaged, and writes that in the ledger.
     pub(super) async fn repair(
         &self,
-        file: &Arc<Fetchable>,
+        file: &Arc<CachedObject>,
         path: String,
         blocks: &[BlockIndex],
         job: Option<String>,
@@ -33,7 +33,8 @@ impl Jobs {
         };
         let mut trouble = None;
         for run in runs_of(blocks) {
-            match self.reader.cache_piece(file, run.clone(), &Errand::new(Priority::Warm, Admission::Share)).await {
+            match self.reader.cache_range(file, run.clone(), &FetchOptions::new(Priority::Warm, Admission::Share)).await
+            {
                 Ok(true) => transfer.bytes += file.bytes_of(run.map(BlockIndex)),
                 Ok(false) => trouble = Some(super::warm::NOT_TAKEN.to_owned()),
                 Err(error) => {
@@ -43,7 +44,7 @@ impl Jobs {
             }
         }
         (transfer.files, transfer.digest) =
-            (trouble.is_none().into(), file.hold.digests().map(|digests| file_hash(&digests).to_string()));
+            (trouble.is_none().into(), file.entry.digests().map(|digests| file_hash(&digests).to_string()));
         self.ledger.record(transfer.unless(trouble.clone()));
         trouble.map_or(Ok(()), Err)
     }

@@ -8,7 +8,7 @@ use super::repair::damaged_among;
 use crate::catalog::{self, Batch, Table, TableId};
 use crate::clock::Timestamp;
 use crate::namespace::Kind;
-use crate::runtime::blocking;
+use crate::runtime::{Blocking, legacy_blocking};
 use crate::store::{ObjectVersion, RateLimit};
 
 /// When the next pass is counted from, and how far a pass under way has got.
@@ -27,9 +27,14 @@ pub struct ScrubSettings {
 impl Jobs {
     pub async fn scrub(self: Arc<Self>, settings: ScrubSettings) {
         let limit = RateLimit::new(Some(settings.bytes_per_second));
-        let mut progress = self.journal.get(&PROGRESS, PROGRESS_KEY).ok().flatten().unwrap_or((Timestamp::now(), None));
+        let mut progress = self
+            .journal
+            .get(Blocking::assumed(), &PROGRESS, PROGRESS_KEY)
+            .ok()
+            .flatten()
+            .unwrap_or((Timestamp::now(), None));
         loop {
-            let _ = self.journal.write(Batch::default().put(&PROGRESS, PROGRESS_KEY, &progress));
+            let _ = self.journal.write(Blocking::assumed(), Batch::default().put(&PROGRESS, PROGRESS_KEY, &progress));
             while progress.1.is_none() {
                 tokio::time::sleep(LOOK_AT_CLOCK_EVERY).await;
                 if progress.0.plus(settings.every) <= Timestamp::now() {
@@ -51,14 +56,14 @@ impl Jobs {
 
     async fn scrub_file(&self, address: &str, version: &ObjectVersion, limit: &RateLimit) {
         // Held for a block at a time, so that it never keeps a file from eviction for long.
-        let (hold, mut damaged) = (|| self.cache.hold_at(address.to_owned(), version), Vec::new());
-        let blocks = hold().vouched_blocks();
+        let (entry, mut damaged) = (|| self.cache.entry_at(address.to_owned(), version), Vec::new());
+        let blocks = entry().blocks_with_digests();
         for &index in &blocks {
             limit.take(LEAST_BYTES_PER_READ.max(index.len_in(version.size) as u64)).await;
-            blocking(|| {
-                let hold = hold();
-                if hold.has(index) {
-                    damaged.extend(damaged_among(&hold, &[index], |bytes| self.scrubbed_bytes.add(bytes)));
+            legacy_blocking(|| {
+                let entry = entry();
+                if entry.has(index) {
+                    damaged.extend(damaged_among(&entry, &[index], |bytes| self.scrubbed_bytes.add(bytes)));
                 }
             });
         }
@@ -66,10 +71,10 @@ impl Jobs {
             self.namespace.drop_pages(address);
             // A file that has gone takes its other blocks with it.
             damaged = blocks;
-            damaged.retain(|&index| !hold().has(index));
+            damaged.retain(|&index| !entry().has(index));
         }
-        if let Some(place) = self.namespace.places_at(address).pop().filter(|_| !damaged.is_empty()) {
-            let file = self.reader.fetchable(place.object(Kind::File, version.clone()));
+        if let Some(place) = self.namespace.paths_at(address).pop().filter(|_| !damaged.is_empty()) {
+            let file = self.reader.cached_object(place.object(Kind::File, version.clone()));
             let _ = self.repair(&file, place.in_mount(), &damaged, Some("scrub".into())).await;
         }
     }

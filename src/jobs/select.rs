@@ -14,7 +14,7 @@ use super::report::{Mode, Problem};
 use super::{Job, Jobs};
 use crate::clock::Timestamp;
 use crate::globs::Globs;
-use crate::namespace::{Kind, Named, Namespace, Place};
+use crate::namespace::{DirEntry, Kind, Namespace, SourcePath};
 use crate::paths;
 use crate::snapshot::{Item, SnapshotReader, walk_order};
 use crate::store::Object;
@@ -24,7 +24,7 @@ pub const DIFFERS: &str = "its bytes differ from the snapshot's";
 
 #[derive(Clone)]
 pub struct Wanted {
-    pub place: Place,
+    pub place: SourcePath,
     pub object: Object,
     pub line: Option<u64>,
     pub modified: Timestamp,
@@ -58,8 +58,8 @@ impl Wanted {
 pub enum Selected {
     File(Wanted),
     /// A path or line that exists. Its files follow.
-    Root(Place),
-    Folder(Place),
+    Root(SourcePath),
+    Folder(SourcePath),
     Problem(Problem),
 }
 
@@ -151,7 +151,7 @@ impl Selector {
         Some(())
     }
 
-    async fn resolve(&self, line: Option<u64>, text: &str) -> Result<Vec<(Place, Named)>, String> {
+    async fn resolve(&self, line: Option<u64>, text: &str) -> Result<Vec<(SourcePath, DirEntry)>, String> {
         let base = self.job.spec.paths.first().map_or("", String::as_str);
         let paths: Vec<String> = match line {
             Some(_) => {
@@ -162,13 +162,13 @@ impl Selector {
         let is_outside = line.is_some() && path_in_mount(readings(text)[0], base, &self.spellings).is_none();
         for path in paths.iter().filter(|_| !is_outside) {
             let mut found = Vec::new();
-            for place in self.namespace.places(path) {
+            for place in self.namespace.source_paths(path) {
                 let named = self.namespace.resolve(&place, self.asked).await.map_err(|error| error.to_string())?;
-                for folder in paths::folders_above(&place.path)
+                for folder in paths::folders_above(&place.relative)
                     .filter(|_| self.job.spec.pin || self.job.spec.mode == Mode::Export)
                 {
                     // A pin keeps the folders above it in view only if they are on record.
-                    let _ = self.namespace.resolve(&place.source.place(folder.trim_end_matches('/')), self.asked).await;
+                    let _ = self.namespace.resolve(&place.source.path(folder.trim_end_matches('/')), self.asked).await;
                 }
                 found.extend(named.map(|named| (place, named)));
             }
@@ -183,17 +183,17 @@ impl Selector {
         })
     }
 
-    async fn send_tree(&self, root: Place, named: Named, line: Option<u64>) -> Option<()> {
+    async fn send_tree(&self, root: SourcePath, named: DirEntry, line: Option<u64>) -> Option<()> {
         self.output.send(Selected::Root(root.clone())).await.ok()?;
         // Globs see a file's path from the folder that the user named.
-        let base = match (line, named.entry.kind) {
+        let base = match (line, named.info.kind) {
             (Some(_), _) => self.job.spec.paths.first().cloned().unwrap_or_default(),
             (None, Kind::Folder) if self.job.spec.paths.iter().any(String::is_empty) => String::new(),
             (None, Kind::Folder) => root.in_mount(),
             (None, _) => root.parent().in_mount(),
         };
         let base = paths::as_folder(&base);
-        if named.entry.kind != Kind::Folder {
+        if named.info.kind != Kind::Folder {
             return self.send_file(root, &named, line, &base, None).await;
         }
         let mut walk = self.namespace.walk(root, self.asked);
@@ -212,8 +212,8 @@ impl Selector {
 
     async fn send_file(
         &self,
-        place: Place,
-        named: &Named,
+        place: SourcePath,
+        named: &DirEntry,
         line: Option<u64>,
         base: &str,
         expected: Option<blake3::Hash>,
@@ -223,7 +223,7 @@ impl Selector {
         let needs_all = matches!(self.job.spec.mode, Mode::Snapshot | Mode::Export) || expected.is_some();
         let selected = match named.object(&place) {
             _ if !is_wanted => return Some(()),
-            _ if named.entry.kind == Kind::Folder => Selected::Folder(place),
+            _ if named.info.kind == Kind::Folder => Selected::Folder(place),
             _ if needs_all && named.local.is_some() => {
                 return self
                     .send_problem(
@@ -232,7 +232,7 @@ impl Selector {
                     )
                     .await;
             }
-            Some(object) => Selected::File(Wanted { place, object, line, modified: named.entry.modified, expected }),
+            Some(object) => Selected::File(Wanted { place, object, line, modified: named.info.modified, expected }),
             None => return Some(()),
         };
         self.output.send(selected).await.ok()
@@ -251,7 +251,7 @@ impl Selector {
     async fn send_snapshot(&self, snapshot: File) -> Option<()> {
         let base = self.job.spec.paths.first().cloned().unwrap_or_default();
         let root = match self.resolve(None, &base).await.as_deref() {
-            Ok([(root, named)]) if named.entry.kind == Kind::Folder => root.clone(),
+            Ok([(root, named)]) if named.info.kind == Kind::Folder => root.clone(),
             Ok(_) => return self.send_problem(base, "a snapshot is of one folder in one source").await,
             Err(reason) => return self.send_problem(base, reason).await,
         };
@@ -277,7 +277,7 @@ impl Selector {
                 (Some(item), _) if !self.is_wanted(&item.path) => {}
                 (Some(Item { content: Some(content), .. }), Some((place, named))) => {
                     let kind = if content.is_link { Kind::Symlink } else { Kind::File };
-                    match (named.entry.kind, named.entry.version.size) == (kind, content.version.size) {
+                    match (named.info.kind, named.info.version.size) == (kind, content.version.size) {
                         true => self.send_file(place, &named, None, &base, Some(content.hash())).await?,
                         false => self.send_problem(place.in_mount(), DIFFERS).await?,
                     }
@@ -285,7 +285,7 @@ impl Selector {
                 (Some(Item { path, content: Some(_) }), None) => {
                     self.send_problem(format!("{base}{path}"), "it is in the snapshot, and not in the tree").await?
                 }
-                (_, Some((place, named))) if named.entry.kind != Kind::Folder && self.job.spec.mode == Mode::Verify => {
+                (_, Some((place, named))) if named.info.kind != Kind::Folder && self.job.spec.mode == Mode::Verify => {
                     self.send_problem(place.in_mount(), "it is in the tree, and not in the snapshot").await?
                 }
                 _ => {}

@@ -11,20 +11,20 @@ use tokio::task::JoinSet;
 
 use super::warm::NOT_TAKEN;
 use super::{Jobs, MAX_RUNNING};
-use crate::cache::{Admission, BlockIndex, CacheKey, Claim, Holding, Pin, footprint};
+use crate::cache::{Admission, BlockIndex, CacheKey, EvictionGuard, Pin, PinScope, footprint};
 use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::group::Refusal;
-use crate::group::wire::{Piece, SharePlan, ShareStep};
-use crate::read::{Errand, Priority};
-use crate::runtime::blocking;
+use crate::group::wire::{SharePlan, ShareStep, StripeRange};
+use crate::read::{FetchOptions, Priority};
+use crate::runtime::legacy_blocking;
 use crate::store::{Object, RateLimit};
 
 /// What a job has fetched is let go if its node says nothing for this long.
 pub const SESSION_LASTS: Duration = Duration::from_secs(60);
 pub const MAX_PIECES_PER_CALL: usize = 64;
 
-type Kept = HashMap<CacheKey, (Claim, Vec<Range<u64>>)>;
+type Kept = HashMap<CacheKey, (EvictionGuard, Vec<Range<u64>>)>;
 
 #[derive(Default)]
 pub struct Session {
@@ -53,7 +53,7 @@ impl Jobs {
         Ok(session.clone())
     }
 
-    fn objects_of(&self, pieces: Vec<Piece>) -> Result<Vec<(Object, Piece)>, Refusal> {
+    fn objects_of(&self, pieces: Vec<StripeRange>) -> Result<Vec<(Object, StripeRange)>, Refusal> {
         let is_few = pieces.len() <= MAX_PIECES_PER_CALL;
         let objects =
             pieces.into_iter().map(|piece| Some((self.namespace.object_of(&piece).filter(|_| is_few)?, piece)));
@@ -70,45 +70,49 @@ impl Jobs {
             ShareStep::Fetch { pieces, bytes_per_second } => {
                 let limit = bytes_per_second
                     .map(|rate| session.limit.get_or_init(|| Arc::new(RateLimit::new(Some(rate)))).clone());
-                let errand = Errand { limit, ..Errand::new(Priority::Warm, Admission::Share) };
-                json!(self.work_on(&session, self.objects_of(pieces)?, Some(errand)).await)
+                let options = FetchOptions { limit, ..FetchOptions::new(Priority::Warm, Admission::Share) };
+                json!(self.work_on(&session, self.objects_of(pieces)?, Some(options)).await)
             }
             ShareStep::Pin { trees, expires } => {
-                let pin = Pin { expires, holds: Holding::Share };
+                let pin = Pin { expires, scope: PinScope::Share };
                 let ours: Vec<String> = trees
                     .iter()
-                    .flat_map(|tree| self.namespace.places_within(tree))
+                    .flat_map(|tree| self.namespace.paths_within(tree))
                     .map(|place| place.address())
                     .collect();
-                json!(blocking(|| self.cache.pin(&ours, pin)).map_err(|error| Refusal::Failed(error.to_string()))?)
+                json!(
+                    legacy_blocking(|| self.cache.pin(&ours, pin))
+                        .map_err(|error| Refusal::Failed(error.to_string()))?
+                )
             }
             ShareStep::KeepAlive => Value::Null,
             ShareStep::Finish => {
                 self.shares.lock().remove(&id);
-                let is_lost =
-                    |(claim, pieces): &&(Claim, Vec<Range<u64>>)| !pieces.iter().all(|it| claim.still_has(it.clone()));
+                let is_lost = |(claim, pieces): &&(EvictionGuard, Vec<Range<u64>>)| {
+                    !pieces.iter().all(|it| claim.still_has(it.clone()))
+                };
                 json!(session.kept.lock().values().filter(is_lost).count())
             }
         })
     }
 
-    fn plan_share(&self, session: &Session, pieces: Vec<(Object, Piece)>, keeps: bool) -> SharePlan {
+    fn plan_share(&self, session: &Session, pieces: Vec<(Object, StripeRange)>, keeps: bool) -> SharePlan {
         let mut plan = SharePlan { available_bytes: self.cache.unpinned_capacity(), ..SharePlan::default() };
         for (object, piece) in pieces {
-            let hold = self.cache.hold(&object);
+            let entry = self.cache.entry(&object);
             let cached: u64 = piece
                 .blocks
                 .clone()
                 .map(BlockIndex)
-                .filter(|&index| hold.has(index))
+                .filter(|&index| entry.has(index))
                 .map(|index| index.len_in(object.version.size) as u64)
                 .sum();
-            let is_pinned = self.cache.residence(hold.key()).is_some_and(|it| it.pinned);
+            let is_pinned = self.cache.residency(entry.key()).is_some_and(|it| it.pinned);
             plan.cached_bytes += cached;
             plan.needed_bytes += footprint(piece.bytes() - if is_pinned { cached } else { 0 });
             session.missing_bytes.add(footprint(piece.bytes() - cached));
             // As just used, it is the last thing to be evicted for the rest.
-            drop(keeps.then(|| self.cache.keep(hold.key())));
+            drop(keeps.then(|| self.cache.guard(entry.key())));
         }
         plan
     }
@@ -117,19 +121,19 @@ impl Jobs {
     async fn work_on(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        pieces: Vec<(Object, Piece)>,
-        errand: Option<Errand>,
+        pieces: Vec<(Object, StripeRange)>,
+        options: Option<FetchOptions>,
     ) -> Vec<Option<String>> {
         let (mut troubles, mut work) =
             (vec![Some("an internal error; see the log".to_owned()); pieces.len()], JoinSet::new());
         for (position, (object, piece)) in pieces.into_iter().enumerate() {
-            let (jobs, session, errand) = (self.clone(), session.clone(), errand.clone());
+            let (jobs, session, options) = (self.clone(), session.clone(), options.clone());
             work.spawn(async move {
-                let trouble = match errand {
-                    Some(errand) => jobs.fetch_share(&session, object, piece.blocks, &errand).await.err(),
+                let trouble = match options {
+                    Some(options) => jobs.fetch_share(&session, object, piece.blocks, &options).await.err(),
                     None => {
-                        let file = jobs.reader.fetchable(object);
-                        (!jobs.reader.check_piece(&file, piece.blocks).await).then(|| "it is not wholly cached".into())
+                        let file = jobs.reader.cached_object(object);
+                        (!jobs.reader.check_range(&file, piece.blocks).await).then(|| "it is not wholly cached".into())
                     }
                 };
                 (position, trouble)
@@ -146,16 +150,16 @@ impl Jobs {
         session: &Session,
         object: Object,
         blocks: Range<u64>,
-        errand: &Errand,
+        options: &FetchOptions,
     ) -> Result<(), String> {
         let key = CacheKey::of(&object);
         if session.missing_bytes.get() > self.cache.free_bytes() {
             // Keeping a file also keeps its copies of others' stripes, whose room is needed.
-            blocking(|| self.cache.drop_copies(key));
+            legacy_blocking(|| self.cache.drop_copies(key));
         }
-        let file = self.reader.fetchable(object);
-        let claim = self.cache.keep(key);
-        if !self.reader.cache_piece(&file, blocks.clone(), errand).await.map_err(|error| error.to_string())? {
+        let file = self.reader.cached_object(object);
+        let claim = self.cache.guard(key);
+        if !self.reader.cache_range(&file, blocks.clone(), options).await.map_err(|error| error.to_string())? {
             return Err(NOT_TAKEN.into());
         }
         claim

@@ -12,20 +12,20 @@ use super::select::{Selected, Wanted};
 use super::{Job, Jobs};
 use crate::cache::Admission;
 use crate::clock::Timestamp;
-use crate::namespace::{Kind, Place};
+use crate::namespace::{Kind, SourcePath};
 use crate::paths;
-use crate::read::{Errand, Priority};
+use crate::read::{FetchOptions, Priority};
 use crate::snapshot::{Content, Item, SnapshotWriter};
 use crate::store::StoreError;
 
 impl Jobs {
     /// The job's one path, which must be a folder in one source.
-    pub(super) async fn only_folder(&self, job: &Job) -> Result<Place, String> {
-        let places: Vec<_> = job.spec.paths.iter().flat_map(|path| self.namespace.places(path)).collect();
-        let [place] = <[Place; 1]>::try_from(places).map_err(|_| "name one folder in one source")?;
+    pub(super) async fn only_folder(&self, job: &Job) -> Result<SourcePath, String> {
+        let places: Vec<_> = job.spec.paths.iter().flat_map(|path| self.namespace.source_paths(path)).collect();
+        let [place] = <[SourcePath; 1]>::try_from(places).map_err(|_| "name one folder in one source")?;
         let named = self.namespace.resolve(&place, Timestamp::now()).await.map_err(|error| error.to_string())?;
         named
-            .filter(|named| named.entry.kind == Kind::Folder)
+            .filter(|named| named.info.kind == Kind::Folder)
             .map(|_| place)
             .ok_or(format!("there is no such folder as /{} in the mount", job.spec.paths.concat()))
     }
@@ -45,14 +45,14 @@ impl Jobs {
     async fn write_snapshot(
         self: &Arc<Self>,
         job: &Arc<Job>,
-        root: &Place,
+        root: &SourcePath,
         path: &std::path::Path,
     ) -> Result<(), String> {
         let unwritable = |error: std::io::Error| format!("cannot write the snapshot in the staging folder: {error}");
         let mut writer = File::create(path)
             .and_then(|file| SnapshotWriter::new(BufWriter::new(file), &root.url()))
             .map_err(unwritable)?;
-        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.path).len());
+        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.relative).len());
         job.report.lock().state = State::Running;
         let describe = |selected| {
             let (jobs, job) = (self.clone(), job.clone());
@@ -60,10 +60,10 @@ impl Jobs {
                 Ok::<_, Problem>(match selected {
                     Selected::Root(_) => None,
                     Selected::Problem(problem) => return Err(problem),
-                    Selected::Folder(place) => Some(Item { path: place.path[skip..].to_owned(), content: None }),
+                    Selected::Folder(place) => Some(Item { path: place.relative[skip..].to_owned(), content: None }),
                     Selected::File(wanted) => Some(Item {
                         content: Some(jobs.content_of(&job, &wanted).await.map_err(|error| wanted.problem(error))?),
-                        path: wanted.place.path[skip..].to_owned(),
+                        path: wanted.place.relative[skip..].to_owned(),
                     }),
                 })
             }))
@@ -105,14 +105,14 @@ impl Jobs {
                 Err(StoreError::Rejected("it has changed since it was listed; run `tierfs refresh`".into()))
             }
         };
-        let (file, errand) = (
-            self.reader.fetchable(object.clone()),
-            Errand { admission: Admission::Speculative, ..job.errand(Priority::Warm) },
+        let (file, options) = (
+            self.reader.cached_object(object.clone()),
+            FetchOptions { admission: Admission::Prefetch, ..job.options(Priority::Warm) },
         );
-        let (version_id, digests) = tokio::try_join!(version_id, self.reader.digests(&file, &errand))?;
+        let (version_id, digests) = tokio::try_join!(version_id, self.reader.digests(&file, &options))?;
         job.report.lock().done_files += 1;
         Ok(Content {
-            is_link: object.key != place.path,
+            is_link: object.key != place.relative,
             version: object.version.clone(),
             version_id,
             modified: *modified,

@@ -17,8 +17,8 @@ use super::share::{MAX_PIECES_PER_CALL, SESSION_LASTS};
 use super::{Job, Jobs};
 use crate::cache::{BlockIndex, CacheKey, block_count};
 use crate::clock::Timestamp;
-use crate::group::wire::{Call, NodeId, Piece, SharePlan, ShareStep, by_stripe};
-use crate::group::{Refusal, Seat, View};
+use crate::group::wire::{Call, NodeId, SharePlan, ShareStep, StripeRange, by_stripe};
+use crate::group::{PlacementNode, Refusal, View};
 
 const BYTES_PER_CALL: u64 = 32 << 20;
 const CALLS_PER_NODE: usize = 16;
@@ -33,10 +33,10 @@ struct Tally {
 }
 
 /// A piece, the file that it is of, and whether this is its first owner.
-type Batch = Vec<(Piece, Arc<Tally>, bool)>;
+type Batch = Vec<(StripeRange, Arc<Tally>, bool)>;
 
 struct Owner {
-    seat: Seat,
+    seat: PlacementNode,
     name: String,
     calls: Arc<Semaphore>,
     plan: Mutex<SharePlan>,
@@ -69,7 +69,7 @@ impl Jobs {
         let group = self.group.as_ref().ok_or("this mount is not in a cache group; see --peers")?;
 
         let view = group.view();
-        let owner = |seat: &Seat| {
+        let owner = |seat: &PlacementNode| {
             let name = seat.peer.as_ref().map_or(group.me().address, |peer| peer.address());
             (
                 seat.id,
@@ -81,7 +81,7 @@ impl Jobs {
                 },
             )
         };
-        let owners = view.seats.iter().filter(|seat| seat.weight > 0).map(owner).collect();
+        let owners = view.nodes.iter().filter(|seat| seat.weight > 0).map(owner).collect();
         let spread =
             Arc::new(Spread { jobs: self.clone(), job: job.clone(), view, owners, session: fastrand::u64(..) });
         let _ending = Ending(spread.clone());
@@ -163,7 +163,7 @@ impl Spread {
         // The first pass has reported its own.
         let mut problems_to_skip = self.job.report.lock().missing_count;
         while let Some(selected) = selection.items.recv().await {
-            self.job.note_pin(&selected, &mut addresses_to_pin, limit)?;
+            self.job.record_pin(&selected, &mut addresses_to_pin, limit)?;
             let wanted = match selected {
                 Selected::File(wanted)
                     if self
@@ -211,7 +211,7 @@ impl Spread {
             for (rank, seat) in self.view.owners(&address, key, BlockIndex(blocks.start)).into_iter().enumerate() {
                 tally.pieces_left.fetch_add(1, Relaxed);
                 let batch = batches.entry(seat.id).or_default();
-                batch.push((Piece::of(&object, blocks.clone()), tally.clone(), rank == 0));
+                batch.push((StripeRange::of(&object, blocks.clone()), tally.clone(), rank == 0));
                 if batch.len() == MAX_PIECES_PER_CALL
                     || batch.iter().map(|it| it.0.bytes()).sum::<u64>() >= BYTES_PER_CALL
                 {
@@ -242,9 +242,9 @@ impl Spread {
     }
 
     async fn call(&self, owner: &Owner, batch: Batch, is_plan: bool) -> Result<()> {
-        let (pieces, spec): (Vec<Piece>, _) = (batch.iter().map(|it| it.0.clone()).collect(), &self.job.spec);
+        let (pieces, spec): (Vec<StripeRange>, _) = (batch.iter().map(|it| it.0.clone()).collect(), &self.job.spec);
         if is_plan {
-            let bytes: u64 = pieces.iter().map(Piece::bytes).sum();
+            let bytes: u64 = pieces.iter().map(StripeRange::bytes).sum();
             let answer: SharePlan = self.ask(owner, ShareStep::Plan { pieces, keeps: spec.mode == Mode::Warm }).await?;
             self.job.report.lock().requests +=
                 (batch.len() as u64 * bytes.saturating_sub(answer.cached_bytes)).div_ceil(bytes.max(1));

@@ -13,8 +13,8 @@ use super::select::{DIFFERS, Selected, Wanted};
 use super::{Job, Jobs};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, CacheKey, Condition, Digest, file_hash};
 use crate::clock::Timestamp;
-use crate::read::{Errand, Fetchable, MAX_RUN_BLOCKS, Priority};
-use crate::runtime::blocking;
+use crate::read::{CachedObject, FetchOptions, MAX_RUN_BLOCKS, Priority};
+use crate::runtime::legacy_blocking;
 use crate::store::{LINK_SUFFIX, Object, StoreError};
 
 const BLOCKS_PER_TASK: usize = 32;
@@ -64,7 +64,7 @@ impl Verifier {
             return None;
         }
         let wanted = selected.file()?;
-        let cached = self.jobs.cache.residence(CacheKey::of(&wanted.object)).map(|it| it.bytes);
+        let cached = self.jobs.cache.residency(CacheKey::of(&wanted.object)).map(|it| it.bytes);
         let mut report = self.job.report.lock();
         (report.files, report.bytes) = (report.files + 1, report.bytes + cached.unwrap_or(0));
         (cached.is_some() || wanted.expected.is_some() || self.must_be_linked(&wanted.object)).then_some(wanted)
@@ -74,19 +74,19 @@ impl Verifier {
         // Small files are hashed many to a turn, and large ones by several cores at once.
         let turn = self.cores.acquire().await;
         let look = |wanted: Wanted| {
-            let file = self.jobs.reader.fetchable(wanted.object.clone());
-            let blocks = file.hold.vouched_blocks();
+            let file = self.jobs.reader.cached_object(wanted.object.clone());
+            let blocks = file.entry.blocks_with_digests();
             // This notices a file that has been replaced since it was opened.
-            let is_gone = file.hold.missing_blocks() == 0 && file.hold.condition() == Condition::Incomplete;
+            let is_gone = file.entry.missing_blocks() == 0 && file.entry.condition() == Condition::Incomplete;
             let damaged = if is_gone {
                 Some(blocks.clone())
             } else {
                 (blocks.len() <= BLOCKS_PER_TASK)
-                    .then(|| damaged_among(&file.hold, &blocks, |bytes| self.job.done_bytes.add(bytes)))
+                    .then(|| damaged_among(&file.entry, &blocks, |bytes| self.job.done_bytes.add(bytes)))
             };
             (wanted, file, blocks, damaged)
         };
-        let looked: Vec<_> = blocking(|| files.into_iter().map(look).collect());
+        let looked: Vec<_> = legacy_blocking(|| files.into_iter().map(look).collect());
         drop(turn);
         for (wanted, file, blocks, damaged) in looked {
             let damaged = match damaged {
@@ -100,12 +100,12 @@ impl Verifier {
         }
     }
 
-    async fn hash_in_parallel(&self, file: &Arc<Fetchable>, blocks: &[BlockIndex]) -> Vec<BlockIndex> {
+    async fn hash_in_parallel(&self, file: &Arc<CachedObject>, blocks: &[BlockIndex]) -> Vec<BlockIndex> {
         let mut tasks = JoinSet::new();
         for blocks in blocks.chunks(BLOCKS_PER_TASK).map(<[_]>::to_vec) {
             let (file, job, turn) = (file.clone(), self.job.clone(), self.cores.clone().acquire_owned().await);
             tasks.spawn_blocking(move || {
-                (damaged_among(&file.hold, &blocks, |bytes| job.done_bytes.add(bytes)), turn).0
+                (damaged_among(&file.entry, &blocks, |bytes| job.done_bytes.add(bytes)), turn).0
             });
         }
         let mut damaged = tasks.join_all().await.concat();
@@ -116,7 +116,7 @@ impl Verifier {
     async fn judge(
         &self,
         wanted: &Wanted,
-        file: &Arc<Fetchable>,
+        file: &Arc<CachedObject>,
         blocks: Vec<BlockIndex>,
         mut damaged: Vec<BlockIndex>,
     ) -> Result<(), String> {
@@ -128,7 +128,7 @@ impl Verifier {
             Ok(true)
         };
         if agrees == Ok(false) {
-            file.hold.discard();
+            file.entry.discard();
             (damaged, what) = (blocks, "the cached copy differs from the store's object".into());
         }
         if !damaged.is_empty() {
@@ -155,15 +155,15 @@ impl Verifier {
         let digests = self
             .jobs
             .reader
-            .digests(file, &Errand::new(Priority::Warm, Admission::Speculative))
+            .digests(file, &FetchOptions::new(Priority::Warm, Admission::Prefetch))
             .await
             .map_err(|error| error.to_string())?;
         if file_hash(&digests) == expected { Ok(()) } else { Err(DIFFERS.into()) }
     }
 
-    fn is_cut_from_export(&self, file: &Fetchable) -> bool {
+    fn is_cut_from_export(&self, file: &CachedObject) -> bool {
         let is_linked =
-            || file.hold.path().and_then(|path| path.metadata().ok()).is_some_and(|metadata| metadata.nlink() > 1);
+            || file.entry.path().and_then(|path| path.metadata().ok()).is_some_and(|metadata| metadata.nlink() > 1);
         self.must_be_linked(&file.object) && !is_linked()
     }
 
@@ -175,7 +175,7 @@ impl Verifier {
 
     async fn agrees_with_store(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         blocks: &[BlockIndex],
         version_id: Option<&str>,
     ) -> Result<bool, StoreError> {
@@ -194,7 +194,7 @@ impl Verifier {
             let (mut download, mut agrees) = (file.object.download(bytes).of_version(version_id), true);
             for index in run {
                 let theirs = Digest::of(&download.read(index.len_in(size)).await?, index, size);
-                agrees &= file.hold.digest(index).is_none_or(|ours| ours == theirs);
+                agrees &= file.entry.digest(index).is_none_or(|ours| ours == theirs);
             }
             Ok(agrees)
         };

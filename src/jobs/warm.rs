@@ -9,10 +9,10 @@ use tokio::task::JoinSet;
 use super::report::{Mode, State};
 use super::select::{DIFFERS, Selected, Wanted};
 use super::{Job, Jobs};
-use crate::cache::{Admission, BLOCK_BYTES, CacheKey, Claim, Holding, Pin, file_hash, footprint};
+use crate::cache::{Admission, BLOCK_BYTES, CacheKey, EvictionGuard, Pin, PinScope, file_hash, footprint};
 use crate::clock::Timestamp;
-use crate::read::{Errand, MAX_RUN_BLOCKS, Priority};
-use crate::runtime::blocking;
+use crate::read::{FetchOptions, MAX_RUN_BLOCKS, Priority};
+use crate::runtime::legacy_blocking;
 use crate::snapshot::DatasetDigest;
 use crate::store::{RateLimit, StoreError};
 
@@ -27,7 +27,7 @@ struct Plan {
 
 impl Job {
     /// Whole trees are pinned, unless globs pick among their files.
-    pub(super) fn note_pin(
+    pub(super) fn record_pin(
         &self,
         selected: &Selected,
         addresses: &mut Vec<String>,
@@ -49,9 +49,13 @@ impl Job {
         }
     }
 
-    pub(super) fn errand(&self, priority: Priority) -> Errand {
+    pub(super) fn options(&self, priority: Priority) -> FetchOptions {
         let limit = self.spec.bytes_per_second.map(|rate| Arc::new(RateLimit::new(Some(rate))));
-        Errand { limit, progress: Some(self.done_bytes.clone()), ..Errand::new(priority, Admission::Required) }
+        FetchOptions {
+            limit,
+            progress: Some(self.done_bytes.clone()),
+            ..FetchOptions::new(priority, Admission::Required)
+        }
     }
 }
 
@@ -75,13 +79,13 @@ impl Jobs {
             });
         }
         if job.spec.pin && mode != Mode::DryRun {
-            let holds = if mode == Mode::Warm { Holding::All } else { Holding::Nothing };
-            let pin = Pin { expires: job.spec.pin_expires, holds };
-            blocking(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
+            let scope = if mode == Mode::Warm { PinScope::All } else { PinScope::Nothing };
+            let pin = Pin { expires: job.spec.pin_expires, scope };
+            legacy_blocking(|| self.cache.pin(&plan.addresses_to_pin, pin)).map_err(|error| error.to_string())?;
         }
         if let Some(folder) = &job.spec.export_folder {
             let tree = self.only_folder(job).await?.address();
-            blocking(|| self.cache.set_export(folder, Some(tree))).map_err(|error| error.to_string())?;
+            legacy_blocking(|| self.cache.set_export(folder, Some(tree))).map_err(|error| error.to_string())?;
         }
         if matches!(mode, Mode::Warm | Mode::Check) {
             job.report.lock().state = State::Running;
@@ -98,7 +102,7 @@ impl Jobs {
         let (mut available, mut needed_by_rule) = (self.cache.unpinned_capacity(), HashMap::<_, u64>::new());
         while let Some(selected) = selection.items.recv().await {
             let has_room = plan.files.len() <= self.cache.max_files;
-            job.note_pin(&selected, &mut plan.addresses_to_pin, self.cache.max_files)?;
+            job.record_pin(&selected, &mut plan.addresses_to_pin, self.cache.max_files)?;
             let object = match selected {
                 Selected::Problem(problem) => {
                     job.report.lock().note(problem);
@@ -113,7 +117,7 @@ impl Jobs {
             }
             plan.files.extend(has_room.then_some((key, true)));
 
-            let (cached, pinned) = self.cache.residence(key).map_or((0, false), |it| (it.bytes, it.pinned));
+            let (cached, pinned) = self.cache.residency(key).map_or((0, false), |it| (it.bytes, it.pinned));
             available += if pinned { footprint(cached) } else { 0 };
             if let Some(rule) = self.cache.quota_over(&object) {
                 *needed_by_rule.entry(rule).or_default() += footprint(size);
@@ -140,21 +144,21 @@ impl Jobs {
         job: &Arc<Job>,
         asked: Timestamp,
         mut to_do: HashMap<CacheKey, bool>,
-    ) -> Result<Vec<Claim>, String> {
+    ) -> Result<Vec<EvictionGuard>, String> {
         // What is there already must not be evicted for what is not, nor the first files for the last.
         let is_check = job.spec.mode == Mode::Check;
-        let mut claims: Vec<Claim> =
-            to_do.keys().filter(|_| !is_check).filter_map(|&key| self.cache.keep(key)).collect();
-        let (mut selection, errand, mut fetches) =
-            (self.select(job, asked)?, job.errand(Priority::Warm), JoinSet::new());
+        let mut claims: Vec<EvictionGuard> =
+            to_do.keys().filter(|_| !is_check).filter_map(|&key| self.cache.guard(key)).collect();
+        let (mut selection, options, mut fetches) =
+            (self.select(job, asked)?, job.options(Priority::Warm), JoinSet::new());
         let planned_problems = job.report.lock().missing_count;
         let mut problems_seen = 0;
         loop {
             tokio::select! {
                 Some(selected) = selection.items.recv(), if fetches.len() < self.reader.parallelism() => match selected {
                     Selected::File(wanted) if to_do.get_mut(&CacheKey::of(&wanted.object)).is_none_or(std::mem::take) => {
-                        let (jobs, job, errand) = (self.clone(), job.clone(), errand.clone());
-                        fetches.spawn(async move { if is_check { jobs.check(&job, wanted).await } else { jobs.fetch(&job, wanted, &errand).await } });
+                        let (jobs, job, options) = (self.clone(), job.clone(), options.clone());
+                        fetches.spawn(async move { if is_check { jobs.check(&job, wanted).await } else { jobs.fetch(&job, wanted, &options).await } });
                     }
                     Selected::Problem(problem) => {
                         // The first pass has reported its own.
@@ -186,10 +190,10 @@ impl Jobs {
         let (mut selection, mut digest, mut items) =
             (self.select(job, asked)?, Some(DatasetDigest::default()), Vec::new());
         while selection.items.recv_many(&mut items, 1000).await > 0 {
-            blocking(|| {
+            legacy_blocking(|| {
                 for wanted in items.drain(..).filter_map(Selected::file) {
                     let size = wanted.object.version.size;
-                    let hash = if size == 0 { Some(Vec::new()) } else { self.cache.hold(&wanted.object).digests() }
+                    let hash = if size == 0 { Some(Vec::new()) } else { self.cache.entry(&wanted.object).digests() }
                         .map(|it| file_hash(&it));
                     match (hash, &mut digest) {
                         (Some(hash), Some(digest)) => digest.add(&wanted.key_from(&job.spec.paths[0]), size, &hash),
@@ -207,8 +211,8 @@ impl Jobs {
         selection.finish().await
     }
 
-    async fn check(&self, job: &Job, wanted: Wanted) -> Result<Option<Claim>, String> {
-        let file = self.reader.fetchable(wanted.object.clone());
+    async fn check(&self, job: &Job, wanted: Wanted) -> Result<Option<EvictionGuard>, String> {
+        let file = self.reader.cached_object(wanted.object.clone());
         if self.reader.check_whole(&file).await {
             job.done_bytes.add(wanted.object.version.size);
             job.report.lock().done_files += 1;
@@ -219,17 +223,22 @@ impl Jobs {
     }
 
     /// An error ends the job. A file that fails is only noted.
-    pub(super) async fn fetch(&self, job: &Job, mut wanted: Wanted, errand: &Errand) -> Result<Option<Claim>, String> {
+    pub(super) async fn fetch(
+        &self,
+        job: &Job,
+        mut wanted: Wanted,
+        options: &FetchOptions,
+    ) -> Result<Option<EvictionGuard>, String> {
         let mut may_look_again = true;
         let reason = loop {
-            let file = self.reader.fetchable(wanted.object.clone());
-            let claim = self.cache.keep(file.hold.key());
-            match self.reader.cache_whole(&file, errand).await {
+            let file = self.reader.cached_object(wanted.object.clone());
+            let claim = self.cache.guard(file.entry.key());
+            match self.reader.cache_whole(&file, options).await {
                 Ok(true) => {
                     job.report.lock().done_files += 1;
                     return Ok(claim);
                 }
-                Ok(false) if file.hold.is_cacheable() => {
+                Ok(false) if file.entry.is_cacheable() => {
                     break NOT_TAKEN.into();
                 }
                 Ok(false) => break "a rule says never to cache it".into(),

@@ -93,7 +93,7 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
     }
 
     /// False if the file is not in the window.
-    pub fn note_read(&mut self, key: K) -> bool {
+    pub fn record_read(&mut self, key: K) -> bool {
         // A second open of a file must not count for its place in the next epoch.
         let first = self.positions.get(&key).and_then(|positions| positions.front());
         if self.just_read.contains(&key) && first.is_none_or(|&position| position >= self.next_to_fetch) {
@@ -136,10 +136,10 @@ mod tests {
         let mut window = Window::new(start);
         "abcdeafg".chars().for_each(|file| window.push(file, 1, file));
         assert_eq!(started(&mut window), "abc");
-        assert!(window.note_read('a') && !window.note_read('a') && !window.note_read('z'));
-        assert!(window.note_read('d') && window.note_read('g'));
+        assert!(window.record_read('a') && !window.record_read('a') && !window.record_read('z'));
+        assert!(window.record_read('d') && window.record_read('g'));
         assert_eq!(started(&mut window), "e", "d was read before its turn");
-        assert!(window.note_read('e'));
+        assert!(window.record_read('e'));
         assert_eq!(started(&mut window), "a");
         window.drop_skipped(start + SKIPPED_AFTER);
         assert_eq!(started(&mut window), "", "b and c may belong to a slower worker");

@@ -12,6 +12,7 @@ pub use job::{JobNames, job_in};
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::{Timestamp, as_text};
 use crate::paths;
+use crate::runtime::Blocking;
 
 /// Keyed by ring and number. Each is JSON, which lets it gain fields.
 const LEDGER: Table<String> = Table::new(TableId::Ledger);
@@ -124,7 +125,7 @@ impl Ledger {
     pub fn open(journal: Arc<Catalog>, mounts_job: Option<String>) -> catalog::Result<Self> {
         let mut next = [0; RINGS as usize];
         for (ring, next) in (0..).zip(&mut next) {
-            journal.scan(&LEDGER, &[ring], b"", |key, _| {
+            journal.scan(Blocking::assumed(), &LEDGER, &[ring], b"", |key, _| {
                 *next = number_in(key) + 1;
                 false
             })?;
@@ -151,7 +152,7 @@ impl Ledger {
         let mut batch = Batch::default();
         batch.put(&LEDGER, &key(ring, number), &serde_json::json!(transfer).to_string());
         number.checked_sub(records_per_ring()).map(|oldest| batch.delete(&LEDGER, &key(ring, oldest)));
-        if let Err(error) = self.journal.write(&batch) {
+        if let Err(error) = self.journal.write(Blocking::assumed(), &batch) {
             tracing::warn!(%error, ?transfer, "cannot write to the ledger");
         }
     }
@@ -159,7 +160,7 @@ impl Ledger {
     /// Records of one ring up to a number, newest first, and the number to go on from.
     pub fn page(&self, filter: &Filter, ring: u8, up_to: u64) -> catalog::Result<(Vec<Transfer>, Option<u64>)> {
         let (mut found, mut rest) = (Vec::new(), None);
-        self.journal.scan(&LEDGER, &[ring], &key(ring, up_to), |key, json| {
+        self.journal.scan(Blocking::assumed(), &LEDGER, &[ring], &key(ring, up_to), |key, json| {
             if found.len() == RECORDS_PER_PAGE {
                 rest = Some(number_in(key));
                 return false;

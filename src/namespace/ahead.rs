@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Namespace;
-use super::entry::{Kind, Place};
+use super::entry::{Kind, SourcePath};
 use super::records::{Row, tree_key};
 use crate::clock::{Instant, Timestamp};
 
@@ -18,7 +18,7 @@ const PAGES_AHEAD_PER_FOLDER: usize = 4;
 #[derive(Default)]
 pub struct Frontier {
     /// Folders that a reader has been shown and has not opened, and whether each is being listed.
-    unvisited: BTreeMap<Vec<u8>, (Place, bool)>,
+    unvisited: BTreeMap<Vec<u8>, (SourcePath, bool)>,
     /// Where the walker is, and what age of listing it accepts.
     walker: Option<(Vec<u8>, Timestamp)>,
     /// Grows with each folder visited, so that two `ls` in a row cost little.
@@ -27,7 +27,7 @@ pub struct Frontier {
 }
 
 impl Frontier {
-    fn add<'a>(&mut self, parent: &Place, names: impl Iterator<Item = &'a str>) {
+    fn add<'a>(&mut self, parent: &SourcePath, names: impl Iterator<Item = &'a str>) {
         for name in names.take(MAX_UNVISITED.saturating_sub(self.unvisited.len())) {
             let folder = parent.child(name);
             self.unvisited.entry(tree_key(&folder)).or_insert((folder, false));
@@ -41,7 +41,7 @@ impl Frontier {
         self.last_active = Some(Instant::now());
     }
 
-    fn due(&mut self) -> Vec<(Place, Timestamp)> {
+    fn due(&mut self) -> Vec<(SourcePath, Timestamp)> {
         let Some((at, asked)) = self.walker.clone() else { return Vec::new() };
         let window = self.unvisited.range_mut(at..).take(self.window);
         window
@@ -64,14 +64,14 @@ impl Namespace {
         }
     }
 
-    pub(super) fn note_subfolders<'a>(self: &Arc<Self>, parent: &Place, names: impl Iterator<Item = &'a str>) {
+    pub(super) fn record_subfolders<'a>(self: &Arc<Self>, parent: &SourcePath, names: impl Iterator<Item = &'a str>) {
         self.advance(|frontier| {
             frontier.stay_active();
             frontier.add(parent, names);
         });
     }
 
-    pub(super) fn note_visit(self: &Arc<Self>, folder: &Place, asked: Timestamp) {
+    pub(super) fn record_visit(self: &Arc<Self>, folder: &SourcePath, asked: Timestamp) {
         self.advance(|frontier| {
             frontier.stay_active();
             let key = tree_key(folder);
@@ -83,10 +83,10 @@ impl Namespace {
     }
 
     /// Lets the window reach below folders that the walker has not got to.
-    pub(super) fn note_listed_ahead(self: &Arc<Self>, folder: &Place, rows: &BTreeMap<String, Row>) {
+    pub(super) fn record_listed_ahead(self: &Arc<Self>, folder: &SourcePath, rows: &BTreeMap<String, Row>) {
         self.advance(|frontier| {
             if frontier.unvisited.contains_key(&tree_key(folder)) {
-                let is_folder = |row: &Row| row.entry.as_ref().is_some_and(|entry| entry.kind == Kind::Folder);
+                let is_folder = |row: &Row| row.info.as_ref().is_some_and(|info| info.kind == Kind::Folder);
                 frontier
                     .add(folder, rows.iter().filter(|(_, row)| is_folder(row)).map(|(at, _)| at.trim_end_matches('/')));
             }

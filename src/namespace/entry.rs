@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::imported::{self, Imported};
+use super::imported::{self, ImportedSnapshot};
 use super::overlay::Overlay;
 use crate::clock::Timestamp;
 use crate::paths;
@@ -39,7 +39,7 @@ impl Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct FileInfo {
     pub inode: InodeId,
     pub kind: Kind,
     pub version: ObjectVersion,
@@ -65,7 +65,7 @@ pub struct Source {
     pub read_only: bool,
     pub access: Access,
     /// If so, its names are exactly these, and the store is never listed.
-    pub snapshot: Option<Arc<Imported>>,
+    pub snapshot: Option<Arc<ImportedSnapshot>>,
     pub(super) id: [u8; 8],
     pub(super) overlay: Overlay,
 }
@@ -76,7 +76,7 @@ impl Source {
         store: Store,
         read_only: bool,
         access: Access,
-        snapshot: Option<Arc<Imported>>,
+        snapshot: Option<Arc<ImportedSnapshot>>,
     ) -> Arc<Self> {
         // The name is part of it, so that one bucket mounted twice never shares an inode.
         let hash = blake3::hash(format!("{name}\0{}", store.address("")).as_bytes());
@@ -90,38 +90,38 @@ impl Source {
         self.overlay.clear_all();
     }
 
-    pub fn place(self: &Arc<Self>, path: &str) -> Place {
-        Place { source: self.clone(), path: path.to_owned() }
+    pub fn path(self: &Arc<Self>, path: &str) -> SourcePath {
+        SourcePath { source: self.clone(), relative: path.to_owned() }
     }
 }
 
 /// A path in a source, with no leading or trailing slash.
 #[derive(Clone)]
-pub struct Place {
+pub struct SourcePath {
     pub source: Arc<Source>,
-    pub path: String,
+    pub relative: String,
 }
 
-impl Place {
+impl SourcePath {
     pub fn child(&self, name: &str) -> Self {
-        let path = if self.path.is_empty() { name.to_owned() } else { [&self.path, "/", name].concat() };
-        Self { source: self.source.clone(), path }
+        let path = if self.relative.is_empty() { name.to_owned() } else { [&self.relative, "/", name].concat() };
+        Self { source: self.source.clone(), relative: path }
     }
 
     pub fn parent(&self) -> Self {
-        self.source.place(paths::split(&self.path).0.trim_end_matches('/'))
+        self.source.path(paths::split(&self.relative).0.trim_end_matches('/'))
     }
 
     pub fn name(&self) -> &str {
-        paths::split(&self.path).1
+        paths::split(&self.relative).1
     }
 
     pub fn key(&self, kind: Kind) -> String {
-        [&self.path, kind.suffix()].concat()
+        [&self.relative, kind.suffix()].concat()
     }
 
     pub fn address(&self) -> String {
-        self.source.store.address(&self.path)
+        self.source.store.address(&self.relative)
     }
 
     pub fn object(&self, kind: Kind, version: ObjectVersion) -> Object {
@@ -129,11 +129,11 @@ impl Place {
     }
 
     pub fn url(&self) -> String {
-        format!("{}/{}", self.source.store.url(), self.path).trim_end_matches('/').to_owned()
+        format!("{}/{}", self.source.store.url(), self.relative).trim_end_matches('/').to_owned()
     }
 
     /// As seen from the mount point.
     pub fn in_mount(&self) -> String {
-        [paths::as_folder(&self.source.name).as_str(), &self.path].concat().trim_end_matches('/').to_owned()
+        [paths::as_folder(&self.source.name).as_str(), &self.relative].concat().trim_end_matches('/').to_owned()
     }
 }

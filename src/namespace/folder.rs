@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::entry::{Entry, Kind, Place};
+use super::entry::{FileInfo, Kind, SourcePath};
+use super::inode::{Inode, InodeData};
 use super::listing::{Pages, Progress, Run};
 use super::names::{self, END};
-use super::node::{Content, Node};
 use super::records::Row;
 use super::{Namespace, Result};
 use crate::clock::Timestamp;
@@ -16,10 +16,10 @@ const PAGES_AHEAD_OF_READER: usize = 16;
 
 /// A name, and the node that stands for it if it has local changes.
 #[derive(Clone)]
-pub struct Named {
+pub struct DirEntry {
     pub name: String,
-    pub entry: Entry,
-    pub local: Option<Arc<Node>>,
+    pub info: FileInfo,
+    pub local: Option<Arc<Inode>>,
     /// How long the kernel may trust it.
     pub expires: Timestamp,
 }
@@ -49,7 +49,7 @@ enum Basis {
 
 pub struct FolderReader {
     namespace: Arc<Namespace>,
-    folder: Place,
+    folder: SourcePath,
     /// Any listing that was still valid at this time will do.
     asked: Timestamp,
     freshness: Freshness,
@@ -59,7 +59,7 @@ pub struct FolderReader {
 }
 
 impl FolderReader {
-    pub(super) fn new(namespace: Arc<Namespace>, folder: Place, asked: Timestamp) -> Self {
+    pub(super) fn new(namespace: Arc<Namespace>, folder: SourcePath, asked: Timestamp) -> Self {
         Self { namespace, folder, asked, freshness: Freshness::Cached, basis: Basis::Undecided, after: String::new() }
     }
 
@@ -73,13 +73,13 @@ impl FolderReader {
     }
 
     /// About `limit` names; none only at the end.
-    pub async fn next(&mut self, limit: usize) -> Result<Vec<Named>> {
+    pub async fn next(&mut self, limit: usize) -> Result<Vec<DirEntry>> {
         let mut batch = Vec::new();
         while batch.is_empty() && self.after != END {
             let (to, expires) = self.settle().await?;
             // The overlay is read first, because a change enters the records before it leaves there.
             let local =
-                self.folder.source.overlay.after(&crate::paths::as_folder(&self.folder.path), &self.after, limit);
+                self.folder.source.overlay.after(&crate::paths::as_folder(&self.folder.relative), &self.after, limit);
             let rows = match &self.basis {
                 Basis::Direct(_, page) => {
                     let later = page.iter().filter(|(at, _)| **at > self.after);
@@ -96,15 +96,15 @@ impl FolderReader {
             // Beyond the end of a full batch from either side, the other may be missing something.
             let cut = [rows.keys().nth(limit - 1), local.get(limit - 1).map(|(at, _)| at)];
             let to = cut.into_iter().flatten().fold(&to, Ord::min).clone();
-            let mut merged: BTreeMap<_, _> = rows.into_iter().map(|(at, row)| (at, (row.entry, None))).collect();
-            merged.extend(local.into_iter().map(|(at, node)| (at, (node.as_ref().map(|node| node.entry()), node))));
-            let visible = merged.into_iter().take_while(|(at, _)| *at <= to).filter_map(|(at, (entry, local))| {
-                Some(Named { name: at.trim_end_matches('/').to_owned(), entry: entry?, local, expires })
+            let mut merged: BTreeMap<_, _> = rows.into_iter().map(|(at, row)| (at, (row.info, None))).collect();
+            merged.extend(local.into_iter().map(|(at, inode)| (at, (inode.as_ref().map(|inode| inode.info()), inode))));
+            let visible = merged.into_iter().take_while(|(at, _)| *at <= to).filter_map(|(at, (info, local))| {
+                Some(DirEntry { name: at.trim_end_matches('/').to_owned(), info: info?, local, expires })
             });
             (batch, self.after) = (visible.collect(), to);
         }
-        let subfolders = batch.iter().filter(|named| named.entry.kind == Kind::Folder);
-        self.namespace.note_subfolders(&self.folder, subfolders.map(|named| named.name.as_str()));
+        let subfolders = batch.iter().filter(|entry| entry.info.kind == Kind::Folder);
+        self.namespace.record_subfolders(&self.folder, subfolders.map(|entry| entry.name.as_str()));
         Ok(batch)
     }
 
@@ -144,7 +144,7 @@ impl FolderReader {
                     }
                 }
                 Basis::Undecided => {
-                    namespace.note_visit(&self.folder, self.asked);
+                    namespace.record_visit(&self.folder, self.asked);
                     self.basis = match namespace.listing_expiry(&self.folder, self.asked) {
                         Some(expires) => Basis::Records { expires },
                         None => Basis::Following(namespace.list(&self.folder, PAGES_AHEAD_OF_READER)),
@@ -180,19 +180,19 @@ impl FolderReader {
 
 /// Every entry below a folder, depth first, each folder before its contents.
 pub struct Walk {
-    stack: Vec<(FolderReader, std::vec::IntoIter<Named>)>,
+    stack: Vec<(FolderReader, std::vec::IntoIter<DirEntry>)>,
 }
 
-impl Named {
+impl DirEntry {
     /// Where the store has its bytes. `None` for a folder, and for a file that is staged.
-    pub fn object(&self, place: &Place) -> Option<Object> {
-        match self.local.as_ref().map(|node| node.state().content.clone()) {
-            _ if self.entry.kind == Kind::Folder => None,
-            Some(Content::Staged(_)) => None,
-            Some(Content::Elsewhere(at)) => {
-                Some(Object { store: place.source.store.clone(), key: at.0, version: at.1 })
+    pub fn object(&self, path: &SourcePath) -> Option<Object> {
+        match self.local.as_ref().map(|inode| inode.state().content.clone()) {
+            _ if self.info.kind == Kind::Folder => None,
+            Some(InodeData::Staged(_)) => None,
+            Some(InodeData::Elsewhere(at)) => {
+                Some(Object { store: path.source.store.clone(), key: at.0, version: at.1 })
             }
-            Some(Content::Clean(_)) | None => Some(place.object(self.entry.kind, self.entry.version.clone())),
+            Some(InodeData::Clean(_)) | None => Some(path.object(self.info.kind, self.info.version.clone())),
         }
     }
 }
@@ -203,18 +203,18 @@ impl Walk {
     }
 
     /// After an error the walk goes on, without the folder that failed.
-    pub async fn next(&mut self) -> Option<(Place, Result<Named>)> {
+    pub async fn next(&mut self) -> Option<(SourcePath, Result<DirEntry>)> {
         // Batches come from memory, so a long walk would otherwise never let its task be cancelled.
         tokio::task::coop::consume_budget().await;
         loop {
             let (reader, batch) = self.stack.last_mut()?;
-            if let Some(named) = batch.next() {
-                let place = reader.folder.child(&named.name);
-                if named.entry.kind == Kind::Folder {
-                    let inside = FolderReader::new(reader.namespace.clone(), place.clone(), reader.asked);
+            if let Some(entry) = batch.next() {
+                let path = reader.folder.child(&entry.name);
+                if entry.info.kind == Kind::Folder {
+                    let inside = FolderReader::new(reader.namespace.clone(), path.clone(), reader.asked);
                     self.stack.push((inside, Vec::new().into_iter()));
                 }
-                return Some((place, Ok(named)));
+                return Some((path, Ok(entry)));
             }
             match reader.next(1000).await {
                 Ok(next) if next.is_empty() => drop(self.stack.pop()),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::listing::Progress;
-use super::{Entry, Kind, Namespace, Place, Result, names};
+use super::{FileInfo, Kind, Namespace, Result, SourcePath, names};
 use crate::clock::{Instant, Timestamp};
 use crate::store::Store;
 use crate::store::StoreError;
@@ -19,7 +19,7 @@ const PARALLEL_REFRESHES: usize = 32;
 impl Namespace {
     /// Asks the store again about everything on record at or below `tree`, frozen or not.
     /// Returns how many folders were listed.
-    pub async fn refresh(self: &Arc<Self>, tree: &Place) -> Result<u64> {
+    pub async fn refresh(self: &Arc<Self>, tree: &SourcePath) -> Result<u64> {
         if tree.source.snapshot.is_some() {
             return Ok(0);
         }
@@ -27,12 +27,12 @@ impl Namespace {
         let thawed = Arc::new(tree.address());
         self.refreshing.lock().retain(|other| other.strong_count() > 0);
         self.refreshing.lock().push(Arc::downgrade(&thawed));
-        if !tree.path.is_empty() {
+        if !tree.relative.is_empty() {
             self.recheck(tree).await?;
         }
         let asked = Timestamp::now();
         let folders = self.records.known_folders(tree).map_err(|error| StoreError::Rejected(error.to_string()))?;
-        let list = |folder: Place| async move {
+        let list = |folder: SourcePath| async move {
             loop {
                 let run = self.list_from(&folder, 1, None);
                 match run.past(names::END, 16).await {
@@ -47,22 +47,22 @@ impl Namespace {
         listed.try_fold(0, |total, one| async move { Ok(total + one) }).await
     }
 
-    pub(super) fn is_frozen(&self, place: &Place) -> bool {
-        place.source.snapshot.is_some() || (!self.cache.pins.is_empty() && self.cache.pins.freezes(&place.address()))
+    pub(super) fn is_frozen(&self, path: &SourcePath) -> bool {
+        path.source.snapshot.is_some() || (!self.cache.pins.is_empty() && self.cache.pins.freezes(&path.address()))
     }
 
-    pub(super) fn leads_to_pin(&self, folder: &Place) -> bool {
+    pub(super) fn leads_to_pin(&self, folder: &SourcePath) -> bool {
         !self.cache.pins.is_empty() && self.cache.pins.any_below(&folder.address())
     }
 
     /// Whether an entry stays although a listing of its folder differs. What is pinned changes only by `refresh`.
-    pub(super) fn must_keep(&self, place: &Place, entry: &Entry) -> bool {
+    pub(super) fn must_keep(&self, path: &SourcePath, info: &FileInfo) -> bool {
         // A folder exists while files in it are on their way to the store.
-        if entry.kind == Kind::Folder && place.source.overlay.has_names_below(&place.path) {
+        if info.kind == Kind::Folder && path.source.overlay.has_names_below(&path.relative) {
             return true;
         }
-        let address = place.address();
-        let is_pinned = self.is_frozen(place) || (entry.kind == Kind::Folder && self.leads_to_pin(place));
+        let address = path.address();
+        let is_pinned = self.is_frozen(path) || (info.kind == Kind::Folder && self.leads_to_pin(path));
         is_pinned
             && !self
                 .refreshing
@@ -73,7 +73,7 @@ impl Namespace {
     }
 
     /// When a folder's listing expires, if it has one that was still valid at `asked`.
-    pub(super) fn listing_expiry(&self, folder: &Place, asked: Timestamp) -> Option<Timestamp> {
+    pub(super) fn listing_expiry(&self, folder: &SourcePath, asked: Timestamp) -> Option<Timestamp> {
         let (now, ttl) = (Timestamp::now(), self.settings.metadata_ttl);
         if folder.source.snapshot.is_some() {
             return Some(Timestamp(i64::MAX));
@@ -86,7 +86,7 @@ impl Namespace {
 
     /// Whether there is a listing of any age to fall back on. After a power cut, one may lack this
     /// node's own uploads.
-    pub(super) fn has_listing(&self, folder: &Place) -> bool {
+    pub(super) fn has_listing(&self, folder: &SourcePath) -> bool {
         self.records.listing(folder).is_some_and(|listing| self.records.is_trusted(listing.started))
     }
 
@@ -97,7 +97,7 @@ impl Namespace {
     /// While the store is down, what is on record keeps being served: `None` says to do that.
     pub(super) async fn unless_store_is_slow<T>(
         &self,
-        at: &Place,
+        at: &SourcePath,
         has_fallback: bool,
         asking: impl Future<Output = T>,
     ) -> Option<T> {
@@ -108,7 +108,7 @@ impl Namespace {
     pub(super) async fn unless_store_is_slow_or<T>(
         &self,
         is_out: fn(&Store) -> bool,
-        at: &Place,
+        at: &SourcePath,
         has_fallback: bool,
         asking: impl Future<Output = T>,
     ) -> Option<T> {

@@ -14,6 +14,7 @@ use super::records::{NAMES, Row};
 use crate::cache::{BlockIndex, Digest, Stamp};
 use crate::catalog::{self, Batch, Catalog, CatalogError, Table, TableId};
 use crate::clock::Timestamp;
+use crate::runtime::Blocking;
 use crate::snapshot::{Item, SnapshotError, SnapshotReader};
 use crate::store::ObjectVersion;
 
@@ -51,7 +52,7 @@ pub enum ImportError {
     Catalog(#[from] CatalogError),
 }
 
-pub struct Imported {
+pub struct ImportedSnapshot {
     pub catalog: Arc<Catalog>,
     pub digest: String,
     pub first_key: Option<String>,
@@ -61,29 +62,34 @@ fn proof_key(key: &str, index: BlockIndex) -> Vec<u8> {
     [key.as_bytes(), &[0], &index.0.to_be_bytes()].concat()
 }
 
-impl Imported {
+impl ImportedSnapshot {
     pub fn open(snapshot: &Path, folder: &Path, memory_bytes: u64) -> Result<Self, ImportError> {
-        let (input, mut catalog) = (File::open(snapshot)?, Catalog::open_index(folder, memory_bytes)?);
+        let (input, mut catalog) =
+            (File::open(snapshot)?, Catalog::open_index(Blocking::assumed(), folder, memory_bytes)?);
         let metadata = input.metadata()?;
         let file = (metadata.dev(), metadata.ino(), Stamp::from(&metadata));
-        let import = match catalog.get(&IMPORT, b"").ok().flatten().filter(|import| import.file == file) {
-            Some(import) => import,
-            None => {
-                drop(catalog);
-                catalog = Catalog::rebuild_index(folder, memory_bytes)?;
-                let (digest, first_key) =
-                    load(SnapshotReader::new(BufReader::with_capacity(1 << 20, input))?, &catalog)?;
-                let import = Import { file, digest, first_key };
-                catalog.write_durably(Batch::default().put(&IMPORT, b"", &import))?;
-                import
-            }
-        };
+        let import =
+            match catalog.get(Blocking::assumed(), &IMPORT, b"").ok().flatten().filter(|import| import.file == file) {
+                Some(import) => import,
+                None => {
+                    drop(catalog);
+                    catalog = Catalog::rebuild_index(Blocking::assumed(), folder, memory_bytes)?;
+                    let (digest, first_key) =
+                        load(SnapshotReader::new(BufReader::with_capacity(1 << 20, input))?, &catalog)?;
+                    let import = Import { file, digest, first_key };
+                    catalog.write_durably(Blocking::assumed(), Batch::default().put(&IMPORT, b"", &import))?;
+                    import
+                }
+            };
         Ok(Self { catalog: catalog.into(), digest: import.digest, first_key: import.first_key })
     }
 
     /// `None` if the snapshot does not have this version of the object.
     pub fn proof(&self, key: &str, version: &ObjectVersion, index: BlockIndex) -> catalog::Result<Option<Proof>> {
-        Ok(self.catalog.get(&PROOFS, &proof_key(key, index))?.filter(|proof| proof.version == *version))
+        Ok(self
+            .catalog
+            .get(Blocking::assumed(), &PROOFS, &proof_key(key, index))?
+            .filter(|proof| proof.version == *version))
     }
 }
 
@@ -95,7 +101,10 @@ fn load(
     let (sender, batches) = std::sync::mpsc::sync_channel::<Batch>(4);
     std::thread::scope(move |scope| {
         let writing = scope.spawn(move || {
-            batches.into_iter().try_for_each(|batch| catalog.write_unlogged(batch)).and_then(|()| catalog.flush())
+            batches
+                .into_iter()
+                .try_for_each(|batch| catalog.write_unlogged(Blocking::assumed(), batch))
+                .and_then(|()| catalog.flush(Blocking::assumed()))
         });
         let (mut batch, mut rows, mut first_key) = (Batch::default(), 0, None);
         let mut count_row = |batch: &mut Batch| {
@@ -104,7 +113,7 @@ fn load(
         };
         for (inode, item) in (FIRST_INODE..).map(InodeId).zip(&mut reader) {
             let Item { path, content } = item?;
-            let mut entry = super::folder_entry(inode);
+            let mut info = super::folder_info(inode);
             if let Some(content) = content {
                 let key = content.key(&path);
                 for (index, &digest) in (0..).map(BlockIndex).zip(&content.digests) {
@@ -113,10 +122,10 @@ fn load(
                     count_row(batch.put(&PROOFS, &proof_key(&key, index), &proof));
                 }
                 first_key.get_or_insert(key);
-                (entry.kind, entry.version, entry.modified) =
+                (info.kind, info.version, info.modified) =
                     (if content.is_link { Kind::Symlink } else { Kind::File }, content.version, content.modified);
             }
-            let row = Row { entry: Some(entry), seen: Timestamp::default() };
+            let row = Row { info: Some(info), seen: Timestamp::default() };
             if !count_row(batch.put(&NAMES, &[&SOURCE_ID, row_key(&path).as_bytes()].concat(), &row)) {
                 break;
             }

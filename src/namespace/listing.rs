@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, watch};
 
 use super::Namespace;
-use super::entry::{Entry, Place};
-use super::names::{END, Found, Merger};
+use super::entry::{FileInfo, SourcePath};
+use super::names::{END, ListedName, Merger};
 use super::records::{Listing, Row, tree_key};
 use crate::clock::Timestamp;
 use crate::group::Peer;
@@ -22,7 +22,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// The pages of one folder, each written to the records as it arrives.
 pub struct Pages {
-    folder: Place,
+    folder: SourcePath,
     started: Timestamp,
     token: Option<PageToken>,
     merger: Merger,
@@ -34,7 +34,7 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn new(folder: Place, started: Timestamp, lister: Option<Arc<Peer>>) -> Self {
+    pub fn new(folder: SourcePath, started: Timestamp, lister: Option<Arc<Peer>>) -> Self {
         Self { folder, started, token: None, merger: Merger::default(), count: 0, lister, ended: None }
     }
 
@@ -43,7 +43,7 @@ impl Pages {
     }
 
     /// The position that the next page starts after, and its names.
-    async fn fetch(&mut self, namespace: &Namespace) -> Result<(String, Vec<Found>), StoreError> {
+    async fn fetch(&mut self, namespace: &Namespace) -> Result<(String, Vec<ListedName>), StoreError> {
         if self.folder.source.snapshot.is_some() {
             return Err(super::snapshot_is_unreadable());
         }
@@ -58,7 +58,7 @@ impl Pages {
             }
             *self = Self::new(self.folder.clone(), self.started, None);
         }
-        let (after, prefix) = (self.merger.settled_to.clone(), paths::as_folder(&self.folder.path));
+        let (after, prefix) = (self.merger.settled_to.clone(), paths::as_folder(&self.folder.relative));
         let page = self.folder.source.store.list(&prefix, self.token.as_ref(), None).await?;
         let found = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
         self.token = page.next;
@@ -69,7 +69,8 @@ impl Pages {
     pub async fn next(&mut self, namespace: &Namespace) -> Result<(BTreeMap<String, Row>, bool), StoreError> {
         let (after, found) = self.fetch(namespace).await?;
         self.count += 1;
-        let (mut replaced, is_frozen) = (Vec::new(), |place: &Place, entry: &Entry| namespace.must_keep(place, entry));
+        let (mut replaced, is_frozen) =
+            (Vec::new(), |path: &SourcePath, info: &FileInfo| namespace.must_keep(path, info));
         let span = (after.as_str(), self.settled_to());
         let merged = namespace.records.merge(&self.folder, span, &found, self.started, is_frozen, &mut replaced);
         replaced.into_iter().for_each(|replaced| namespace.note_replaced(replaced));
@@ -88,7 +89,7 @@ pub enum Progress {
 }
 
 pub struct Run {
-    pub folder: Place,
+    pub folder: SourcePath,
     /// Names that it had recorded may have been dropped since.
     pub spoiled: AtomicBool,
     started: AtomicI64,
@@ -138,17 +139,22 @@ impl Drop for Registration {
 }
 
 impl Namespace {
-    pub(super) fn running(&self, folder: &Place) -> Option<Arc<Run>> {
+    pub(super) fn running(&self, folder: &SourcePath) -> Option<Arc<Run>> {
         let runs = self.runs.lock();
         if runs.is_empty() { None } else { runs.get(&tree_key(folder)).cloned() }
     }
 
     /// Starts listing a folder, or joins the listing under way.
-    pub(super) fn list(self: &Arc<Self>, folder: &Place, pages: usize) -> Arc<Run> {
+    pub(super) fn list(self: &Arc<Self>, folder: &SourcePath, pages: usize) -> Arc<Run> {
         self.list_from(folder, pages, self.lister_of(folder))
     }
 
-    pub(super) fn list_from(self: &Arc<Self>, folder: &Place, pages: usize, lister: Option<Arc<Peer>>) -> Arc<Run> {
+    pub(super) fn list_from(
+        self: &Arc<Self>,
+        folder: &SourcePath,
+        pages: usize,
+        lister: Option<Arc<Peer>>,
+    ) -> Arc<Run> {
         let (key, mut runs) = (tree_key(folder), self.runs.lock());
         if let Some(run) = runs.get(&key) {
             run.allow(pages);
@@ -191,7 +197,7 @@ impl Namespace {
             let outcome = pages.next(self).await;
             run.started.store(pages.started.0, Relaxed);
             match outcome {
-                Ok((rows, true)) => self.note_listed_ahead(folder, &rows),
+                Ok((rows, true)) => self.record_listed_ahead(folder, &rows),
                 Ok((_, false)) => return Progress::Unsaved,
                 Err(error) => {
                     tracing::warn!(folder = folder.in_mount(), %error, "cannot list");

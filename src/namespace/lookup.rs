@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
-use super::entry::{Entry, Kind, Place};
-use super::folder::Named;
+use super::entry::{FileInfo, Kind, SourcePath};
+use super::folder::DirEntry;
+use super::inode::Inode;
 use super::listing::Run;
-use super::node::Node;
 use super::records::{Row, tree_key};
 use super::{Namespace, Result, names};
 use crate::clock::Timestamp;
@@ -26,15 +26,15 @@ const CONFIRMED_FOR: Duration = Duration::from_millis(2);
 
 pub type Probe = Shared<BoxFuture<'static, Result<Row>>>;
 
-pub enum Answer {
-    Present(Named),
+pub enum Resolution {
+    Present(DirEntry),
     Absent { expires: Timestamp },
 }
 
-impl Answer {
-    pub fn named(self) -> Option<Named> {
+impl Resolution {
+    pub fn entry(self) -> Option<DirEntry> {
         match self {
-            Self::Present(named) => Some(named),
+            Self::Present(entry) => Some(entry),
             Self::Absent { .. } => None,
         }
     }
@@ -42,99 +42,98 @@ impl Answer {
 
 impl Namespace {
     /// What is on record for a name, and when the store last confirmed that.
-    pub(super) fn recorded(&self, place: &Place) -> (Option<Entry>, Timestamp) {
-        let (folder, now) = (place.parent(), Timestamp::now());
+    pub(super) fn recorded(&self, path: &SourcePath) -> (Option<FileInfo>, Timestamp) {
+        let (folder, now) = (path.parent(), Timestamp::now());
         // The listing is read first, so that it never vouches for a row from before it.
-        let run = self.running(&folder).filter(|run| run.has_passed(&names::position(place.name())));
-        let (listing, row) = (self.records.listing(&folder), self.records.row(place));
-        let (entry, seen) = row.map_or((None, None), |row| (row.entry, Some(row.seen)));
+        let run = self.running(&folder).filter(|run| run.has_passed(&names::position(path.name())));
+        let (listing, row) = (self.records.listing(&folder), self.records.row(path));
+        let (info, seen) = row.map_or((None, None), |row| (row.info, Some(row.seen)));
         // A listing's age counts from its end, or a huge folder would expire while being listed.
         // An absence must be recent, so there the start counts.
         let listed = listing.filter(|it| self.records.is_trusted(it.started));
-        let listed = listed.map(|it| if entry.is_some() { it.finished } else { it.started });
+        let listed = listed.map(|it| if info.is_some() { it.finished } else { it.started });
         let times = [seen, listed, run.map(|run| run.started())].into_iter().flatten();
-        (entry, times.filter(|&at| at <= now && self.records.is_trusted(at)).max().unwrap_or(Timestamp::LONG_AGO))
+        (info, times.filter(|&at| at <= now && self.records.is_trusted(at)).max().unwrap_or(Timestamp::LONG_AGO))
     }
 
-    fn answer(&self, place: &Place, entry: Option<Entry>, expires: Timestamp) -> Answer {
+    fn answer(&self, path: &SourcePath, info: Option<FileInfo>, expires: Timestamp) -> Resolution {
         // A folder exists while files in it are on their way to the store.
-        let implied = || self.implied_folder(place);
-        match entry.or_else(implied) {
-            Some(entry) => Answer::Present(Named { name: place.name().to_owned(), entry, local: None, expires }),
-            None => Answer::Absent { expires: expires.min(Timestamp::now().plus(self.settings.negative_ttl)) },
+        let implied = || self.implied_folder(path);
+        match info.or_else(implied) {
+            Some(info) => Resolution::Present(DirEntry { name: path.name().to_owned(), info, local: None, expires }),
+            None => Resolution::Absent { expires: expires.min(Timestamp::now().plus(self.settings.negative_ttl)) },
         }
     }
 
-    fn implied_folder(&self, place: &Place) -> Option<Entry> {
-        let is_implied = !place.path.is_empty() && place.source.overlay.has_names_below(&place.path);
-        let entry = is_implied.then(|| self.new_entry(Kind::Folder))?;
-        self.records.put(place, Some(entry.clone()));
-        Some(entry)
+    fn implied_folder(&self, path: &SourcePath) -> Option<FileInfo> {
+        let is_implied = !path.relative.is_empty() && path.source.overlay.has_names_below(&path.relative);
+        let info = is_implied.then(|| self.new_info(Kind::Folder))?;
+        self.records.put(path, Some(info.clone()));
+        Some(info)
     }
 
     /// Makes listings show a folder that only the pending names below it stand for.
-    pub fn record_if_implied(&self, place: &Place) {
-        if self.recorded(place).0.is_none() {
-            self.implied_folder(place);
+    pub fn record_if_implied(&self, path: &SourcePath) {
+        if self.recorded(path).0.is_none() {
+            self.implied_folder(path);
         }
     }
 
-    fn local_answer(&self, place: &Place) -> Option<Answer> {
-        let (now, name) = (Timestamp::now(), place.name().to_owned());
-        Some(match place.source.overlay.get(&place.path)? {
-            Some(node) => {
+    fn local_answer(&self, path: &SourcePath) -> Option<Resolution> {
+        let (now, name) = (Timestamp::now(), path.name().to_owned());
+        Some(match path.source.overlay.get(&path.relative)? {
+            Some(inode) => {
                 let expires = now.plus(self.settings.metadata_ttl);
-                Answer::Present(Named { name, entry: node.entry(), local: Some(node), expires })
+                Resolution::Present(DirEntry { name, info: inode.info(), local: Some(inode), expires })
             }
-            None => Answer::Absent { expires: now.plus(self.settings.negative_ttl) },
+            None => Resolution::Absent { expires: now.plus(self.settings.negative_ttl) },
         })
     }
 
     /// An answer that needs no request, if any was still valid at `asked`.
-    fn known_answer(self: &Arc<Self>, place: &Place, asked: Timestamp) -> Option<Answer> {
-        if let Some(local) = self.local_answer(place) {
+    fn known_answer(self: &Arc<Self>, path: &SourcePath, asked: Timestamp) -> Option<Resolution> {
+        if let Some(local) = self.local_answer(path) {
             return Some(local);
         }
-        let (entry, confirmed) = self.recorded(place);
+        let (info, confirmed) = self.recorded(path);
         if confirmed == Timestamp::LONG_AGO {
             return None;
         }
-        if self.is_frozen(place) || entry.as_ref().is_some_and(|it| it.kind == Kind::Folder && self.leads_to_pin(place))
-        {
-            return Some(self.answer(place, entry, Timestamp::now().plus(self.settings.metadata_ttl)));
+        if self.is_frozen(path) || info.as_ref().is_some_and(|it| it.kind == Kind::Folder && self.leads_to_pin(path)) {
+            return Some(self.answer(path, info, Timestamp::now().plus(self.settings.metadata_ttl)));
         }
-        let ttl = if entry.is_some() { self.settings.metadata_ttl } else { self.settings.negative_ttl };
-        (confirmed.plus(ttl) >= asked).then(|| self.answer(place, entry, confirmed.plus(ttl)))
+        let ttl = if info.is_some() { self.settings.metadata_ttl } else { self.settings.negative_ttl };
+        (confirmed.plus(ttl) >= asked).then(|| self.answer(path, info, confirmed.plus(ttl)))
     }
 
     /// Answers from the records if they were valid at `asked`, and from the store otherwise.
-    pub async fn find(self: &Arc<Self>, place: &Place, asked: Timestamp) -> Result<Answer> {
-        if !names::is_valid(place.name()) || !place.source.store.key_fits(&place.path) {
-            return Ok(Answer::Absent { expires: Timestamp::now() });
+    pub async fn find(self: &Arc<Self>, path: &SourcePath, asked: Timestamp) -> Result<Resolution> {
+        if !names::is_valid(path.name()) || !path.source.store.key_fits(&path.relative) {
+            return Ok(Resolution::Absent { expires: Timestamp::now() });
         }
-        if place.source.snapshot.is_some() {
-            return Ok(self.answer(place, self.recheck(place).await?.entry, Timestamp(i64::MAX)));
+        if path.source.snapshot.is_some() {
+            return Ok(self.answer(path, self.recheck(path).await?.info, Timestamp(i64::MAX)));
         }
-        if let Some(answer) = self.known_answer(place, asked) {
+        if let Some(answer) = self.known_answer(path, asked) {
             return Ok(answer);
         }
-        let (stale, _) = self.recorded(place);
+        let (stale, _) = self.recorded(path);
         let asking = async {
-            if let Some(run) = self.note_miss(&place.parent()) {
+            if let Some(run) = self.record_miss(&path.parent()) {
                 run.past("", 1).await;
-                if let Some(answer) = self.known_answer(place, asked) {
+                if let Some(answer) = self.known_answer(path, asked) {
                     return Ok(answer);
                 }
             }
-            let row = self.probe(place, asked).await?;
-            let ttl = if row.entry.is_some() { self.settings.metadata_ttl } else { self.settings.negative_ttl };
-            Ok(self.local_answer(place).unwrap_or_else(|| self.answer(place, row.entry, row.seen.plus(ttl))))
+            let row = self.probe(path, asked).await?;
+            let ttl = if row.info.is_some() { self.settings.metadata_ttl } else { self.settings.negative_ttl };
+            Ok(self.local_answer(path).unwrap_or_else(|| self.answer(path, row.info, row.seen.plus(ttl))))
         };
-        match self.unless_store_is_slow(place, stale.is_some(), asking).await {
+        match self.unless_store_is_slow(path, stale.is_some(), asking).await {
             Some(Ok(answer)) => Ok(answer),
             Some(Err(error)) if stale.is_none() => Err(error),
             Some(Err(_)) | None => {
-                Ok(self.local_answer(place).unwrap_or_else(|| self.answer(place, stale, self.stale_expiry())))
+                Ok(self.local_answer(path).unwrap_or_else(|| self.answer(path, stale, self.stale_expiry())))
             }
         }
     }
@@ -144,36 +143,36 @@ impl Namespace {
     /// for the object that may be there after all, because the upload is conditional.
     pub async fn find_or_assume_absent(
         self: &Arc<Self>,
-        place: &Place,
+        path: &SourcePath,
         may_assume: impl Fn() -> bool,
-    ) -> Result<Answer> {
+    ) -> Result<Resolution> {
         let assumed = async {
-            while !(place.source.store.is_failing_now() && self.peek(place).is_none() && may_assume()) {
+            while !(path.source.store.is_failing_now() && self.peek(path).is_none() && may_assume()) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
         tokio::select! {
             biased;
-            answer = self.find(place, Timestamp::now()) => answer,
-            () = assumed => Ok(Answer::Absent { expires: Timestamp::now() }),
+            answer = self.find(path, Timestamp::now()) => answer,
+            () = assumed => Ok(Resolution::Absent { expires: Timestamp::now() }),
         }
     }
 
     /// What is on record, however old, with no request.
-    pub fn peek(&self, place: &Place) -> Option<Named> {
-        self.local_answer(place).unwrap_or_else(|| self.answer(place, self.recorded(place).0, Timestamp::now())).named()
+    pub fn peek(&self, path: &SourcePath) -> Option<DirEntry> {
+        self.local_answer(path).unwrap_or_else(|| self.answer(path, self.recorded(path).0, Timestamp::now())).entry()
     }
 
     /// Before a file is overwritten: a version that is a minute old would make a false conflict.
-    pub async fn confirm(self: &Arc<Self>, place: &Place) {
+    pub async fn revalidate(self: &Arc<Self>, path: &SourcePath) {
         let now = Timestamp::now();
-        if place.source.overlay.get(&place.path).is_none() && self.recorded(place).1.plus(CONFIRMED_FOR) < now {
-            self.unless_store_is_slow(place, true, self.probe(place, now)).await;
+        if path.source.overlay.get(&path.relative).is_none() && self.recorded(path).1.plus(CONFIRMED_FOR) < now {
+            self.unless_store_is_slow(path, true, self.probe(path, now)).await;
         }
     }
 
     /// Counts a lookup that the records could not answer. Returns the folder's listing, if one runs.
-    fn note_miss(self: &Arc<Self>, folder: &Place) -> Option<Arc<Run>> {
+    fn record_miss(self: &Arc<Self>, folder: &SourcePath) -> Option<Arc<Run>> {
         if let Some(run) = self.running(folder) {
             run.allow(1);
             return Some(run);
@@ -184,16 +183,16 @@ impl Namespace {
     }
 
     /// Asks the store about one name. Callers share a probe that is recent enough for them.
-    fn probe(self: &Arc<Self>, place: &Place, asked: Timestamp) -> Probe {
-        let (key, mut probes) = (tree_key(place), self.probes.lock());
+    fn probe(self: &Arc<Self>, path: &SourcePath, asked: Timestamp) -> Probe {
+        let (key, mut probes) = (tree_key(path), self.probes.lock());
         if let Some((_, probe)) =
             probes.get(&key).filter(|(started, _)| started.plus(self.settings.negative_ttl) >= asked)
         {
             return probe.clone();
         }
-        let (namespace, place, own_key, started) = (self.clone(), place.clone(), key.clone(), Timestamp::now());
+        let (namespace, path, own_key, started) = (self.clone(), path.clone(), key.clone(), Timestamp::now());
         let task = crate::runtime::spawn_owned(async move {
-            let row = namespace.recheck(&place).await;
+            let row = namespace.recheck(&path).await;
             let mut probes = namespace.probes.lock();
             if probes.get(&own_key).is_some_and(|(at, _)| *at == started) {
                 probes.remove(&own_key);
@@ -205,61 +204,61 @@ impl Namespace {
     }
 
     /// Asks the store about one name now, whatever is on record.
-    pub async fn recheck(&self, place: &Place) -> Result<Row> {
+    pub async fn recheck(&self, path: &SourcePath) -> Result<Row> {
         let started = Timestamp::now();
-        if place.source.snapshot.is_some() {
-            let absent = || (!self.records.has_failed.load(Relaxed)).then_some(Row { entry: None, seen: started });
-            return self.records.row(place).or_else(absent).ok_or_else(super::snapshot_is_unreadable);
+        if path.source.snapshot.is_some() {
+            let absent = || (!self.records.has_failed.load(Relaxed)).then_some(Row { info: None, seen: started });
+            return self.records.row(path).or_else(absent).ok_or_else(super::snapshot_is_unreadable);
         }
-        let items = place.source.store.probe(&place.path).await;
-        let items = items.inspect_err(|error| tracing::warn!(path = place.in_mount(), %error, "cannot look up"))?;
-        let (folder, name) = paths::split(&place.path);
-        let (row, replaced) = self.records.put_probed(place, names::pick(folder, name, &items).as_ref(), started);
+        let items = path.source.store.probe(&path.relative).await;
+        let items = items.inspect_err(|error| tracing::warn!(path = path.in_mount(), %error, "cannot look up"))?;
+        let (folder, name) = paths::split(&path.relative);
+        let (row, replaced) = self.records.put_probed(path, names::pick(folder, name, &items).as_ref(), started);
         replaced.into_iter().for_each(|replaced| self.note_replaced(replaced));
         Ok(row)
     }
 
     /// Called at each open. Whatever on the way to the node is past half of its TTL gets refreshed
     /// in the background, so that a job that keeps reading never waits for an expired name.
-    pub fn keep_fresh(self: &Arc<Self>, node: &Arc<Node>) {
+    pub fn keep_fresh(self: &Arc<Self>, inode: &Arc<Inode>) {
         let (now, half_ttl) = (Timestamp::now(), self.settings.metadata_ttl / 2);
-        let mut next = Some(node.clone()).filter(|_| half_ttl >= SHORTEST_REFRESH_INTERVAL);
-        while let Some(node) = next {
-            let mut state = node.state();
+        let mut next = Some(inode.clone()).filter(|_| half_ttl >= SHORTEST_REFRESH_INTERVAL);
+        while let Some(inode) = next {
+            let mut state = inode.state();
             next = state.parent.clone();
             if now < state.check_at || next.is_none() {
                 continue;
             }
             state.check_at = now.plus(half_ttl / 4);
             drop(state);
-            let Some(place) = node.place() else { continue };
-            let due = self.recorded(&place).1.plus(half_ttl);
+            let Some(path) = inode.path() else { continue };
+            let due = self.recorded(&path).1.plus(half_ttl);
             if due > now {
-                node.state().check_at = due;
-            } else if place.source.overlay.get(&place.path).is_none() && !self.is_frozen(&place) {
-                let folder = place.parent();
+                inode.state().check_at = due;
+            } else if path.source.overlay.get(&path.relative).is_none() && !self.is_frozen(&path) {
+                let folder = path.parent();
                 match self.records.listing(&folder) {
                     Some(listing) if listing.pages == 1 => drop(self.list(&folder, 2)),
-                    _ if self.note_miss(&folder).is_some() => {}
-                    _ => drop(self.probe(&place, Timestamp::LONG_AGO)),
+                    _ if self.record_miss(&folder).is_some() => {}
+                    _ => drop(self.probe(&path, Timestamp::LONG_AGO)),
                 }
             }
         }
     }
 
     /// With `--attributes object`, pays one HEAD for an entry whose attributes are not known.
-    pub async fn load_attributes(&self, place: &Place, named: &mut Named) -> Result<()> {
-        let entry = &mut named.entry;
+    pub async fn load_attributes(&self, path: &SourcePath, entry: &mut DirEntry) -> Result<()> {
+        let info = &mut entry.info;
         if !self.settings.attributes_from_objects
-            || place.source.snapshot.is_some()
-            || entry.attributes.is_some()
-            || named.local.is_some()
+            || path.source.snapshot.is_some()
+            || info.attributes.is_some()
+            || entry.local.is_some()
         {
             return Ok(());
         }
-        let head = found(place.source.store.head(&place.key(entry.kind)).await)?;
-        entry.attributes = Some(head.map(|head| head.metadata.attributes).unwrap_or_default());
-        self.records.amend(place, entry.inode, |recorded| recorded.attributes = entry.attributes);
+        let head = found(path.source.store.head(&path.key(info.kind)).await)?;
+        info.attributes = Some(head.map(|head| head.metadata.attributes).unwrap_or_default());
+        self.records.amend(path, info.inode, |recorded| recorded.attributes = info.attributes);
         Ok(())
     }
 }

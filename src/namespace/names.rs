@@ -16,7 +16,7 @@ const MAX_LINK_TARGET_BYTES: u64 = 4095;
 pub const END: &str = crate::paths::LAST_NAME;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Found {
+pub struct ListedName {
     pub name: String,
     pub kind: Kind,
     pub version: ObjectVersion,
@@ -28,7 +28,7 @@ pub fn position(name: &str) -> String {
 }
 
 /// `rest` is the key without its folder.
-pub fn classify(rest: &str, item: &Listed) -> Option<Found> {
+pub fn classify(rest: &str, item: &Listed) -> Option<ListedName> {
     let link = rest.strip_suffix(LINK_SUFFIX).filter(|_| (1..=MAX_LINK_TARGET_BYTES).contains(&item.version.size));
     let (name, kind) = match (rest.strip_suffix('/'), link) {
         (Some(name), _) => (name, Kind::Folder),
@@ -37,11 +37,11 @@ pub fn classify(rest: &str, item: &Listed) -> Option<Found> {
     };
     let (version, modified) =
         if kind == Kind::Folder { Default::default() } else { (item.version.clone(), item.modified) };
-    is_valid(name).then(|| Found { name: name.to_owned(), kind, version, modified })
+    is_valid(name).then(|| ListedName { name: name.to_owned(), kind, version, modified })
 }
 
 /// What `name` stands for, given the keys that a probe found.
-pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<Found> {
+pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<ListedName> {
     let found = items.iter().filter_map(|item| classify(item.key.strip_prefix(folder)?, item));
     found.filter(|found| found.name == name).max_by_key(|found| found.kind)
 }
@@ -49,7 +49,7 @@ pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<Found> {
 /// Turns the pages of one folder into settled names, in order of position.
 #[derive(Default)]
 pub struct Merger {
-    unsettled: BTreeMap<String, Found>,
+    unsettled: BTreeMap<String, ListedName>,
     /// Every name at or before this position has been returned.
     pub settled_to: String,
     /// Keys that cannot be names, or that a folder hides.
@@ -57,7 +57,7 @@ pub struct Merger {
 }
 
 impl Merger {
-    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<Found>, StoreError> {
+    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<ListedName>, StoreError> {
         let mut passed = self.settled_to.as_str();
         for item in items {
             let Some(rest) = item.key.strip_prefix(folder).filter(|rest| !rest.is_empty()) else { continue };

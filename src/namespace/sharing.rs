@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::{Kind, Place};
+use super::entry::{Kind, SourcePath};
 use super::listing::Progress;
-use super::names::{self, END, Found};
+use super::names::{self, END, ListedName};
 use super::{Namespace, Result};
 use crate::clock::Timestamp;
 use crate::group::Peer;
-use crate::group::wire::{Call, News, SharedPage};
+use crate::group::wire::{Call, Invalidation, SharedPage};
 use crate::paths;
 use crate::store::{LINK_SUFFIX, Listed, StoreError};
 
@@ -33,18 +33,18 @@ impl Namespace {
         (self.settings.metadata_ttl / 2).min(self.records.trusted_for())
     }
 
-    pub(super) fn lister_of(&self, folder: &Place) -> Option<Arc<Peer>> {
+    pub(super) fn lister_of(&self, folder: &SourcePath) -> Option<Arc<Peer>> {
         let group = self.group.as_ref().filter(|_| !self.max_shared_age().is_zero())?;
-        group.view().lister(&folder.source.store.address(&paths::as_folder(&folder.path)))
+        group.view().lister(&folder.source.store.address(&paths::as_folder(&folder.relative)))
     }
 
     pub(super) async fn page_from_peer(
         &self,
         peer: &Peer,
-        folder: &Place,
+        folder: &SourcePath,
         after: &str,
-    ) -> Option<(SharedPage, Vec<Found>)> {
-        let address = folder.source.store.address(&paths::as_folder(&folder.path));
+    ) -> Option<(SharedPage, Vec<ListedName>)> {
+        let address = folder.source.store.address(&paths::as_folder(&folder.relative));
         // A listing from before this node's own would undo that.
         let own_age = self.records.listing(folder).map_or(Duration::MAX, |own| Timestamp::now().since(own.finished));
         let call = Call::List { folder: address, after: after.to_owned(), max_age: self.max_shared_age().min(own_age) };
@@ -64,11 +64,16 @@ impl Namespace {
     }
 
     /// What the store has in a folder, from the records if they are recent enough.
-    pub async fn page_for_peer(self: &Arc<Self>, folder: &Place, after: &str, max_age: Duration) -> Result<SharedPage> {
+    pub async fn page_for_peer(
+        self: &Arc<Self>,
+        folder: &SourcePath,
+        after: &str,
+        max_age: Duration,
+    ) -> Result<SharedPage> {
         if self.is_frozen(folder) || self.leads_to_pin(folder) {
             return Err(declined("its names are pinned here"));
         }
-        if !folder.source.overlay.after(&paths::as_folder(&folder.path), "", 1).is_empty() {
+        if !folder.source.overlay.after(&paths::as_folder(&folder.relative), "", 1).is_empty() {
             return Err(declined("names in it have pending changes here"));
         }
         let (to, listed) = loop {
@@ -90,8 +95,8 @@ impl Namespace {
         let rows = self.records.rows(folder, after, &to, NAMES_PER_PAGE).map_err(declined)?;
         let to = rows.keys().nth(NAMES_PER_PAGE - 1).cloned().unwrap_or(to);
         let keys = rows.into_iter().filter_map(|(position, row)| {
-            let entry = row.entry?;
-            Some(([position.trim_end_matches('/'), entry.kind.suffix()].concat(), entry.version, entry.modified))
+            let info = row.info?;
+            Some(([position.trim_end_matches('/'), info.kind.suffix()].concat(), info.version, info.modified))
         });
         let to = page_end(to);
         let (now, skipped) = (Timestamp::now(), self.records.listing(folder).map_or(0, |listing| listing.skipped));
@@ -105,47 +110,52 @@ impl Namespace {
     }
 
     /// A peer has changed a key. `key.path` is that key, with any slash or link suffix.
-    pub async fn take_news(&self, key: &Place, news: &News, at: Timestamp) {
-        let (source, (folder, last)) = (&key.source, paths::split(&key.path));
-        let (version, modified) =
-            (if let News::Put(version) = news { version.clone() } else { Default::default() }, Timestamp::now());
+    pub async fn apply_invalidation(&self, key: &SourcePath, news: &Invalidation, at: Timestamp) {
+        let (source, (folder, last)) = (&key.source, paths::split(&key.relative));
+        let (version, modified) = (
+            if let Invalidation::Put(version) = news { version.clone() } else { Default::default() },
+            Timestamp::now(),
+        );
         let found = names::classify(last, &Listed { key: String::new(), version, modified });
         let name = match (news, &found) {
-            (News::Put(_), Some(found)) => found.name.as_str(),
+            (Invalidation::Put(_), Some(found)) => found.name.as_str(),
             _ => last.strip_suffix('/').or(last.strip_suffix(LINK_SUFFIX)).unwrap_or(last),
         };
-        let place = source.place(&[folder, name].concat());
-        if !names::is_valid(name) || self.is_frozen(&place) {
+        let path = source.path(&[folder, name].concat());
+        if !names::is_valid(name) || self.is_frozen(&path) {
             return;
         }
-        let (recorded, confirmed) = self.recorded(&place);
-        let is_plain = |kind: Kind| key.path == place.key(kind);
+        let (recorded, confirmed) = self.recorded(&path);
+        let is_plain = |kind: Kind| key.relative == path.key(kind);
         let exists = match (news, &recorded) {
-            _ if confirmed > at => self.recheck(&place).await.is_ok_and(|row| row.entry.is_some()),
-            (News::Put(_), _) if recorded.as_ref().is_none_or(|entry| is_plain(entry.kind)) => {
-                self.record_news(&place, found.as_ref())
+            _ if confirmed > at => self.recheck(&path).await.is_ok_and(|row| row.info.is_some()),
+            (Invalidation::Put(_), _) if recorded.as_ref().is_none_or(|info| is_plain(info.kind)) => {
+                self.record_invalidation(&path, found.as_ref())
             }
-            (News::Deleted, None) => self.record_news(&place, None),
-            (News::Deleted, Some(entry)) if entry.kind != Kind::Folder && is_plain(entry.kind) => {
-                self.record_news(&place, None)
+            (Invalidation::Deleted, None) => self.record_invalidation(&path, None),
+            (Invalidation::Deleted, Some(info)) if info.kind != Kind::Folder && is_plain(info.kind) => {
+                self.record_invalidation(&path, None)
             }
             // Other keys bear on this name, such as those in a folder whose marker has gone.
-            _ => self.recheck(&place).await.is_ok_and(|row| row.entry.is_some()),
+            _ => self.recheck(&path).await.is_ok_and(|row| row.info.is_some()),
         };
-        for folder in paths::folders_above(&place.path).filter(|folder| exists && !folder.is_empty()) {
-            let folder = source.place(folder.trim_end_matches('/'));
-            if self.recorded(&folder).0.is_none_or(|entry| entry.kind != Kind::Folder) && names::is_valid(folder.name())
-            {
-                let found =
-                    Found { name: folder.name().to_owned(), kind: Kind::Folder, version: Default::default(), modified };
-                self.record_news(&folder, Some(&found));
+        for folder in paths::folders_above(&path.relative).filter(|folder| exists && !folder.is_empty()) {
+            let folder = source.path(folder.trim_end_matches('/'));
+            if self.recorded(&folder).0.is_none_or(|info| info.kind != Kind::Folder) && names::is_valid(folder.name()) {
+                let found = ListedName {
+                    name: folder.name().to_owned(),
+                    kind: Kind::Folder,
+                    version: Default::default(),
+                    modified,
+                };
+                self.record_invalidation(&folder, Some(&found));
             }
         }
     }
 
     /// Returns whether the name exists.
-    fn record_news(&self, place: &Place, found: Option<&Found>) -> bool {
-        let (_, replaced) = self.records.put_probed(place, found, Timestamp::now());
+    fn record_invalidation(&self, path: &SourcePath, found: Option<&ListedName>) -> bool {
+        let (_, replaced) = self.records.put_probed(path, found, Timestamp::now());
         replaced.into_iter().for_each(|replaced| self.note_replaced(replaced));
         found.is_some()
     }

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::Place;
+use super::entry::SourcePath;
 use super::records::tree_key;
 use crate::catalog::{Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
+use crate::runtime::Blocking;
 
 /// In the index, so that a remount does not forget.
 const WRITTEN_AT: Table<Timestamp> = Table::new(TableId::WrittenFolders);
@@ -32,24 +33,25 @@ impl WrittenFolders {
         Self { index, recorded }
     }
 
-    pub fn record(&self, folder: &Place) {
+    pub fn record(&self, folder: &SourcePath) {
         let (key, now) = (tree_key(folder), Timestamp::now());
         if self.recorded.get(&key).is_none_or(|recorded| now.since(recorded) > RECORD_EVERY) {
-            let _ = self.index.write(Batch::default().put(&WRITTEN_AT, &key, &now));
+            let _ = self.index.write(Blocking::assumed(), Batch::default().put(&WRITTEN_AT, &key, &now));
             self.recorded.insert(key, now);
         }
     }
 
-    pub fn forget(&self, folder: &Place) {
+    pub fn forget(&self, folder: &SourcePath) {
         let key = tree_key(folder);
-        let _ = self.index.write(Batch::default().delete(&WRITTEN_AT, &key));
+        let _ = self.index.write(Blocking::assumed(), Batch::default().delete(&WRITTEN_AT, &key));
         self.recorded.invalidate(&key);
     }
 
     /// Whether other nodes may have added to a folder since a listing that began at `listed`.
-    pub fn is_shared(&self, folder: &Place, listed: Timestamp) -> bool {
+    pub fn is_shared(&self, folder: &SourcePath, listed: Timestamp) -> bool {
         let key = tree_key(folder);
-        let written = self.recorded.get(&key).or_else(|| self.index.get(&WRITTEN_AT, &key).ok()?);
+        let written =
+            self.recorded.get(&key).or_else(|| self.index.get(Blocking::assumed(), &WRITTEN_AT, &key).ok()?);
         written.is_some_and(|written| listed < written.plus(SHARED_FOR))
     }
 }

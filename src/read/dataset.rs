@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::Reader;
-use super::flight::{Errand, Fetchable};
+use super::flight::{CachedObject, FetchOptions};
 use super::sampler::Sampler;
 use super::turns::Priority;
 use crate::cache::{Admission, footprint};
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::Place;
+use crate::namespace::SourcePath;
 use crate::paths;
 
 /// Each file that the loader opens pays for this many times its size.
@@ -25,7 +25,7 @@ const MAX_TREES: usize = 16;
 
 /// A loader's interest in a tree. Each open file of the tree holds a reference.
 pub struct Interest {
-    tree: Place,
+    tree: SourcePath,
     credit_bytes: AtomicI64,
     last_open: Mutex<Instant>,
 }
@@ -48,11 +48,16 @@ fn cost(size: u64) -> i64 {
 }
 
 impl Reader {
-    pub(super) fn note_sample(self: &Arc<Self>, place: &Place, size: u64, is_cold: bool) -> Option<Arc<Interest>> {
+    pub(super) fn record_sample(
+        self: &Arc<Self>,
+        path: &SourcePath,
+        size: u64,
+        is_cold: bool,
+    ) -> Option<Arc<Interest>> {
         let (now, earned) = (Instant::now(), cost(size) * PREFETCH_PER_BYTE_OPENED);
         let mut datasets = self.datasets.lock();
         let covers = |it: &&Arc<Interest>| {
-            Arc::ptr_eq(&it.tree.source, &place.source) && paths::is_within(&place.path, &it.tree.path)
+            Arc::ptr_eq(&it.tree.source, &path.source) && paths::is_within(&path.relative, &it.tree.relative)
         };
         if let Some(interest) = datasets.active.iter().find(covers) {
             interest.credit_bytes.fetch_add(earned, Relaxed);
@@ -62,8 +67,8 @@ impl Reader {
         if !is_cold || datasets.active.len() >= MAX_TREES || self.cache.free_bytes() / 4 < footprint(size) {
             return None;
         }
-        let tree = self.namespace.places(datasets.sampler.observe(&place.in_mount(), now)?.trim_end_matches('/'));
-        let [tree] = <[Place; 1]>::try_from(tree).ok()?;
+        let tree = self.namespace.source_paths(datasets.sampler.observe(&path.in_mount(), now)?.trim_end_matches('/'));
+        let [tree] = <[SourcePath; 1]>::try_from(tree).ok()?;
         let interest = Arc::new(Interest { tree, credit_bytes: (4 * earned).into(), last_open: Mutex::new(now) });
         datasets.active.push(interest.clone());
         let (reader, own) = (self.clone(), interest.clone());
@@ -83,13 +88,13 @@ impl Reader {
     async fn prefetch_tree(self: &Arc<Self>, interest: &Arc<Interest>) -> bool {
         let mut walk = self.namespace.walk(interest.tree.clone(), Timestamp::now());
         let (mut fetches, mut bytes_in_flight) = (JoinSet::<(bool, u64)>::new(), 0);
-        while let Some((place, named)) = walk.next().await {
+        while let Some((path, entry)) = walk.next().await {
             if interest.has_ended() {
                 return true;
             }
-            let Some(object) = named.ok().and_then(|named| named.object(&place)) else { continue };
-            let (size, hold) = (object.version.size, self.cache.hold(&object));
-            if hold.missing_blocks() == 0 || !hold.is_cacheable() {
+            let Some(object) = entry.ok().and_then(|entry| entry.object(&path)) else { continue };
+            let (size, entry) = (object.version.size, self.cache.entry(&object));
+            if entry.missing_blocks() == 0 || !entry.is_cacheable() {
                 continue;
             }
             let must_wait = |in_flight: usize, bytes: u64| {
@@ -110,11 +115,11 @@ impl Reader {
             }
             interest.credit_bytes.fetch_sub(cost(size), Relaxed);
             bytes_in_flight += footprint(size);
-            let (reader, file) = (self.clone(), Fetchable::new(object, hold));
+            let (reader, file) = (self.clone(), CachedObject::new(object, entry));
             fetches.spawn(async move {
-                let errand = Errand::new(Priority::Prefetch, Admission::Speculative);
+                let options = FetchOptions::new(Priority::Prefetch, Admission::Prefetch);
                 // One unreadable object is no reason to give up on the rest.
-                let _ = reader.fill(&file, 0..file.blocks(), &errand, |_| true).await;
+                let _ = reader.fill(&file, 0..file.blocks(), &options, |_| true).await;
                 (!file.bypassed.load(Relaxed), footprint(size))
             });
         }

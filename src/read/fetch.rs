@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::task::JoinSet;
 
-use super::flight::{Arrival, Errand, Fetchable, Flight};
+use super::flight::{Arrival, CachedObject, FetchOptions, Flight};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, Block, BlockIndex};
@@ -15,19 +15,19 @@ use crate::group::wire::by_stripe;
 use crate::store::StoreError;
 
 impl Reader {
-    pub(super) fn is_at_hand(&self, file: &Fetchable, index: BlockIndex, admission: Admission) -> bool {
-        let memory_will_do = matches!(admission, Admission::Speculative | Admission::Demand);
-        file.hold.has(index) || (memory_will_do && self.memory.get(file.hold.key(), index).is_some())
+    pub(super) fn is_at_hand(&self, file: &CachedObject, index: BlockIndex, admission: Admission) -> bool {
+        let memory_will_do = matches!(admission, Admission::Prefetch | Admission::Demand);
+        file.entry.has(index) || (memory_will_do && self.memory.get(file.entry.key(), index).is_some())
     }
 
     /// Takes on the wanted blocks that nobody is fetching. Returns those, and the arrivals of all.
     fn take_on(
         self: &Arc<Self>,
-        file: &Fetchable,
+        file: &CachedObject,
         blocks: Range<u64>,
         wanted: impl Fn(BlockIndex) -> bool,
     ) -> (Vec<Flight>, Vec<Arrival>) {
-        let (key, mut ours, mut arrivals) = (file.hold.key(), Vec::new(), Vec::new());
+        let (key, mut ours, mut arrivals) = (file.entry.key(), Vec::new(), Vec::new());
         let mut flights = self.flights.lock();
         for index in blocks.map(BlockIndex) {
             if let Some(arrival) = flights.get(&(key, index)) {
@@ -43,16 +43,16 @@ impl Reader {
     }
 
     /// A block that a reader is waiting for.
-    pub(super) async fn block(self: &Arc<Self>, file: &Arc<Fetchable>, index: BlockIndex) -> Result<Block> {
+    pub(super) async fn block(self: &Arc<Self>, file: &Arc<CachedObject>, index: BlockIndex) -> Result<Block> {
         const ROUNDS: u32 = 8;
         for round in 0..ROUNDS {
-            if let Some(block) = self.memory.get(file.hold.key(), index) {
+            if let Some(block) = self.memory.get(file.entry.key(), index) {
                 return Ok(block);
             }
-            if let Some(block) = file.hold.read_block(index) {
+            if let Some(block) = file.entry.read_block(index) {
                 if self.cache.verify == crate::cache::Verify::Always {
                     // Reads are smaller than blocks; this saves checking it again for each.
-                    self.memory.insert(file.hold.key(), block.clone());
+                    self.memory.insert(file.entry.key(), block.clone());
                 }
                 return Ok(block);
             }
@@ -65,11 +65,11 @@ impl Reader {
             if !flights.is_empty() {
                 let (reader, file) = (self.clone(), file.clone());
                 crate::runtime::spawn(async move {
-                    let (route, errand) =
-                        (reader.route(&file, index), Errand::new(Priority::Demand, Admission::Demand));
+                    let (route, options) =
+                        (reader.route(&file, index), FetchOptions::new(Priority::Demand, Admission::Demand));
                     let _turn =
                         reader.take_turn(&file, &route, Priority::Demand, file.bytes_of([index].into_iter())).await;
-                    reader.transfer(&file, flights, route, &errand).await;
+                    reader.transfer(&file, flights, route, &options).await;
                 });
             }
             let outcome = arrival.block.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
@@ -86,17 +86,17 @@ impl Reader {
     /// Fetches what is missing of one run, and waits until it is stored or refused.
     pub(super) async fn fetch_run(
         self: &Arc<Self>,
-        file: &Arc<Fetchable>,
+        file: &Arc<CachedObject>,
         blocks: Range<u64>,
-        errand: &Errand,
+        options: &FetchOptions,
     ) -> Result<()> {
         if self.group.is_none() || by_stripe(blocks.clone()).count() < 2 {
-            return self.fetch_piece(file, blocks, errand).await;
+            return self.fetch_piece(file, blocks, options).await;
         }
         // Tasks, because storing one piece's block would hold up the other's connection.
         let spawn = |piece| {
-            let (reader, file, errand) = (self.clone(), file.clone(), errand.clone());
-            async move { reader.fetch_piece(&file, piece, &errand).await }
+            let (reader, file, options) = (self.clone(), file.clone(), options.clone());
+            async move { reader.fetch_piece(&file, piece, &options).await }
         };
         let mut pieces: JoinSet<_> = by_stripe(blocks).map(spawn).collect();
         while let Some(outcome) = pieces.join_next().await {
@@ -106,22 +106,27 @@ impl Reader {
     }
 
     /// Blocks are taken on only once the turn has come, so a reader never waits behind queued background work.
-    async fn fetch_piece(self: &Arc<Self>, file: &Fetchable, blocks: Range<u64>, errand: &Errand) -> Result<()> {
-        let wanted = |index| !self.is_at_hand(file, index, errand.admission);
+    async fn fetch_piece(
+        self: &Arc<Self>,
+        file: &CachedObject,
+        blocks: Range<u64>,
+        options: &FetchOptions,
+    ) -> Result<()> {
+        let wanted = |index| !self.is_at_hand(file, index, options.admission);
         let missing_bytes = || file.bytes_of(blocks.clone().map(BlockIndex).filter(|&index| wanted(index)));
         let mut ends = Vec::new();
         if missing_bytes() > 0 {
-            if let Some(limit) = &errand.limit {
+            if let Some(limit) = &options.limit {
                 limit.take(missing_bytes()).await;
             }
             let route = self.route(file, BlockIndex(blocks.start));
-            let _turn = self.take_turn(file, &route, errand.priority, missing_bytes()).await;
+            let _turn = self.take_turn(file, &route, options.priority, missing_bytes()).await;
             if file.abandoned.load(Relaxed) {
                 return Ok(());
             }
             let (flights, arrivals) = self.take_on(file, blocks.clone(), wanted);
             ends.extend(arrivals.into_iter().map(|arrival| arrival.end));
-            self.transfer(file, flights, route, errand).await;
+            self.transfer(file, flights, route, options).await;
         }
         if let Some(fault) = file.fault.get() {
             return Err(fault.clone());
@@ -130,7 +135,7 @@ impl Reader {
             while end.changed().await.is_ok() {}
             end.borrow().clone()?;
         }
-        errand.progress.iter().for_each(|progress| progress.add(file.bytes_of(blocks.clone().map(BlockIndex))));
+        options.progress.iter().for_each(|progress| progress.add(file.bytes_of(blocks.clone().map(BlockIndex))));
         Ok(())
     }
 }

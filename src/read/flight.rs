@@ -9,14 +9,14 @@ use tokio::sync::watch;
 
 use super::turns::Priority;
 use super::{Reader, Result};
-use crate::cache::{Admission, Block, BlockIndex, CacheKey, Hold, block_count};
+use crate::cache::{Admission, Block, BlockIndex, CacheKey, EntryHandle, block_count};
 use crate::counter::Counter;
 use crate::store::{Object, RateLimit, StoreError};
 
 /// An object, with its place in the cache.
-pub struct Fetchable {
+pub struct CachedObject {
     pub object: Object,
-    pub hold: Hold,
+    pub entry: EntryHandle,
     /// The disk did not take its latest block.
     pub(super) bypassed: AtomicBool,
     /// Nobody wants its background fetches any more.
@@ -28,15 +28,15 @@ pub struct Fetchable {
     pub(super) landing: watch::Sender<Vec<BlockIndex>>,
 }
 
-impl Fetchable {
-    pub fn new(object: Object, hold: Hold) -> Arc<Self> {
-        Self::on_behalf(object, hold, false)
+impl CachedObject {
+    pub fn new(object: Object, entry: EntryHandle) -> Arc<Self> {
+        Self::on_behalf(object, entry, false)
     }
 
-    pub(super) fn on_behalf(object: Object, hold: Hold, is_for_peer: bool) -> Arc<Self> {
+    pub(super) fn on_behalf(object: Object, entry: EntryHandle, is_for_peer: bool) -> Arc<Self> {
         Arc::new(Self {
             object,
-            hold,
+            entry,
             bypassed: false.into(),
             abandoned: false.into(),
             is_for_peer,
@@ -56,7 +56,7 @@ impl Fetchable {
 
 /// On whose behalf blocks are fetched.
 #[derive(Clone)]
-pub struct Errand {
+pub struct FetchOptions {
     pub priority: Priority,
     pub admission: Admission,
     pub limit: Option<Arc<RateLimit>>,
@@ -64,7 +64,7 @@ pub struct Errand {
     pub progress: Option<Arc<Counter>>,
 }
 
-impl Errand {
+impl FetchOptions {
     pub const fn new(priority: Priority, admission: Admission) -> Self {
         Self { priority, admission, limit: None, progress: None }
     }
@@ -96,9 +96,9 @@ impl Flight {
         (Self { reader, key, index, block, end }, arrival)
     }
 
-    pub fn land(self, file: &Fetchable, block: Block, admission: Admission) {
+    pub fn land(self, file: &CachedObject, block: Block, admission: Admission) {
         self.block.send_replace(Some(Ok(block.clone())));
-        let on_disk = file.hold.store(&block, admission);
+        let on_disk = file.entry.store(&block, admission);
         file.bypassed.store(!on_disk, Relaxed);
         if !on_disk {
             self.reader.memory.insert(self.key, block);

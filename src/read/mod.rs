@@ -21,7 +21,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, broadcast};
 
-pub use flight::{Errand, Fetchable};
+pub use flight::{CachedObject, FetchOptions};
 use memory::MemoryBlocks;
 pub use open_file::{OpenFile, Pattern};
 pub use pattern::MAX_RUN_BLOCKS;
@@ -125,9 +125,9 @@ impl Reader {
     }
 
     /// For work that does not count as a use.
-    pub fn fetchable(&self, object: Object) -> Arc<Fetchable> {
-        let hold = self.cache.hold(&object);
-        Fetchable::new(object, hold)
+    pub fn cached_object(&self, object: Object) -> Arc<CachedObject> {
+        let entry = self.cache.entry(&object);
+        CachedObject::new(object, entry)
     }
 
     /// How many files are worth fetching at once.

@@ -9,13 +9,13 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::dataset::Interest;
-use super::flight::{Errand, Fetchable};
+use super::flight::{CachedObject, FetchOptions};
 use super::pattern::{Step, Streams};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, Condition, blocks_of};
 use crate::clock::Instant;
-use crate::namespace::Place;
+use crate::namespace::SourcePath;
 use crate::store::Object;
 
 /// Up to this, a file is fetched whole when it is opened: one request, and then passthrough.
@@ -30,7 +30,7 @@ const FILL_BLOCKS_PER_BLOCK_READ: u64 = 64;
 /// Shared by all handles of an inode.
 pub struct OpenFile {
     reader: Arc<Reader>,
-    pub file: Arc<Fetchable>,
+    pub file: Arc<CachedObject>,
     scatter: Arc<Scatter>,
     is_streaming: AtomicBool,
     _interest: Option<Arc<Interest>>,
@@ -49,16 +49,16 @@ struct Scatter {
 pub struct Pattern(Mutex<Streams>);
 
 impl Reader {
-    /// `place` is given when the open should count towards prefetching the tree around it.
-    pub fn open(self: &Arc<Self>, object: Object, place: Option<&Place>) -> OpenFile {
-        let (hold, was_prefetched) = self.cache.open_for_reader(&object);
-        let is_cold = object.version.size > 0 && !hold.has(BlockIndex(0));
-        self.count_hit(hold.missing_blocks() == 0);
-        let is_followed = self.opens.send(hold.key()).is_ok();
+    /// `path` is given when the open should count towards prefetching the tree around it.
+    pub fn open(self: &Arc<Self>, object: Object, path: Option<&SourcePath>) -> OpenFile {
+        let (entry, was_prefetched) = self.cache.open_for_reader(&object);
+        let is_cold = object.version.size > 0 && !entry.has(BlockIndex(0));
+        self.count_hit(entry.missing_blocks() == 0);
+        let is_followed = self.opens.send(entry.key()).is_ok();
         let sampled =
-            place.filter(|_| self.prefetch && !is_followed && (was_prefetched || (is_cold && hold.is_cacheable())));
-        let interest = sampled.and_then(|place| self.note_sample(place, object.version.size, is_cold));
-        let file = Fetchable::new(object, hold);
+            path.filter(|_| self.prefetch && !is_followed && (was_prefetched || (is_cold && entry.is_cacheable())));
+        let interest = sampled.and_then(|path| self.record_sample(path, object.version.size, is_cold));
+        let file = CachedObject::new(object, entry);
         OpenFile {
             reader: self.clone(),
             file,
@@ -74,22 +74,22 @@ impl OpenFile {
     /// here, because an open is the last moment at which the kernel can retry with a newer version.
     pub async fn prepare(&self, wants_passthrough: bool) -> Result<()> {
         let (reader, file, blocks) = (&self.reader, &self.file, self.file.blocks());
-        match file.hold.condition() {
+        match file.entry.condition() {
             Condition::Checked => return Ok(()),
             Condition::Unchecked if !wants_passthrough => return Ok(()),
             Condition::Unchecked if blocks > CHECKED_AT_OPEN_BLOCKS => {
                 self.check_in_background();
                 return Ok(());
             }
-            Condition::Unchecked if file.hold.check_all() => return Ok(()),
+            Condition::Unchecked if file.entry.check_all() => return Ok(()),
             Condition::Unchecked | Condition::Incomplete => {}
         }
         let wanted =
-            if blocks <= FETCHED_AT_OPEN_BLOCKS { blocks } else { u64::from(file.hold.missing_blocks() == blocks) };
-        let errand = Errand::new(Priority::Demand, Admission::Demand);
-        let must_wait = (0..wanted).any(|index| !reader.is_at_hand(file, BlockIndex(index), errand.admission));
+            if blocks <= FETCHED_AT_OPEN_BLOCKS { blocks } else { u64::from(file.entry.missing_blocks() == blocks) };
+        let options = FetchOptions::new(Priority::Demand, Admission::Demand);
+        let must_wait = (0..wanted).any(|index| !reader.is_at_hand(file, BlockIndex(index), options.admission));
         let started = Instant::now();
-        let outcome = reader.fetch_run(file, 0..wanted, &errand).await;
+        let outcome = reader.fetch_run(file, 0..wanted, &options).await;
         if must_wait {
             reader.count_wait(started);
         }
@@ -100,7 +100,7 @@ impl OpenFile {
         if let Ok(turn) = self.reader.background_checker.clone().try_acquire_owned() {
             let file = self.file.clone();
             crate::runtime::spawn_thread(move || {
-                file.hold.check_all();
+                file.entry.check_all();
                 drop(turn);
             });
         }
@@ -114,10 +114,10 @@ impl OpenFile {
             return Ok(Vec::new());
         }
         reader.stats.daemon_reads.add(1);
-        if file.hold.missing_blocks() > 0 {
+        if file.entry.missing_blocks() > 0 {
             self.fetch_ahead(BlockIndex::containing(range.end - 1), pattern);
         }
-        if let Some(bytes) = file.hold.read_checked(range.clone()) {
+        if let Some(bytes) = file.entry.read_checked(range.clone()) {
             return Ok(vec![bytes]);
         }
         // A read across two blocks keeps the first in memory while it waits for the second.
@@ -125,7 +125,7 @@ impl OpenFile {
         let range = &range;
         let piece = |index: BlockIndex| async move {
             let block = index.bytes_in(file.object.version.size);
-            match file.hold.read_checked(block.start.max(range.start)..block.end.min(range.end)) {
+            match file.entry.read_checked(block.start.max(range.start)..block.end.min(range.end)) {
                 Some(bytes) => Ok(bytes),
                 None => reader.block(file, index).await.map(|block| block.slice(range)),
             }
@@ -156,8 +156,8 @@ impl OpenFile {
                 for run in runs {
                     let (reader, file) = (self.reader.clone(), self.file.clone());
                     // A failure here is met again, and reported, by the read that needs the block.
-                    let errand = Errand::new(Priority::ReadAhead, Admission::Demand);
-                    crate::runtime::spawn(async move { drop(reader.fetch_run(&file, run, &errand).await) });
+                    let options = FetchOptions::new(Priority::ReadAhead, Admission::Demand);
+                    crate::runtime::spawn(async move { drop(reader.fetch_run(&file, run, &options).await) });
                 }
             }
         }
@@ -171,10 +171,10 @@ impl OpenFile {
     fn fill_in_background(&self) {
         let (reader, file, scatter) = (self.reader.clone(), self.file.clone(), self.scatter.clone());
         let fits =
-            || file.hold.missing_blocks() * BLOCK_BYTES <= reader.cache.free_bytes() && !file.bypassed.load(Relaxed);
+            || file.entry.missing_blocks() * BLOCK_BYTES <= reader.cache.free_bytes() && !file.bypassed.load(Relaxed);
         if scatter.is_filling.load(Relaxed)
             || !fits()
-            || !file.hold.is_cacheable()
+            || !file.entry.is_cacheable()
             || scatter.is_filling.swap(true, Relaxed)
         {
             return;
@@ -184,11 +184,11 @@ impl OpenFile {
                 scatter.filled_to.store(block, Relaxed);
                 block < scatter.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
             };
-            let (rest, errand) = (
+            let (rest, options) = (
                 scatter.filled_to.load(Relaxed)..file.blocks(),
-                Errand::new(Priority::Prefetch, Admission::Speculative),
+                FetchOptions::new(Priority::Prefetch, Admission::Prefetch),
             );
-            if reader.fill(&file, rest, &errand, earned).await.is_ok() {
+            if reader.fill(&file, rest, &options, earned).await.is_ok() {
                 scatter.is_filling.store(false, Relaxed);
             }
         });
@@ -202,7 +202,7 @@ impl Drop for OpenFile {
             self.reader.streaming_files.fetch_sub(1, Relaxed);
         }
         if self.file.bypassed.load(Relaxed) && self.file.blocks() <= FETCHED_AT_OPEN_BLOCKS {
-            self.reader.memory.remove(self.file.hold.key(), (0..self.file.blocks()).map(BlockIndex));
+            self.reader.memory.remove(self.file.entry.key(), (0..self.file.blocks()).map(BlockIndex));
         }
     }
 }

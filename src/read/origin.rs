@@ -4,11 +4,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::flight::{Fetchable, Flight, first_stretch};
+use super::flight::{CachedObject, Flight, first_stretch};
 use super::{Reader, Result};
 use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex};
-use crate::group::wire::Piece;
-use crate::runtime::blocking;
+use crate::group::wire::StripeRange;
+use crate::runtime::legacy_blocking;
 use crate::store::{Object, StoreError};
 
 /// Up to this, no byte of a download is served before all of it has matched the store's checksum.
@@ -21,7 +21,7 @@ fn bytes_of(blocks: &Range<u64>, size: u64) -> Range<u64> {
     blocks.start * BLOCK_BYTES..size.min(blocks.end * BLOCK_BYTES)
 }
 
-fn land(file: &Fetchable, flights: &mut VecDeque<Flight>, block: Block, admission: Admission) {
+fn land(file: &CachedObject, flights: &mut VecDeque<Flight>, block: Block, admission: Admission) {
     if let Some(flight) = flights.pop_front() {
         flight.land(file, block, admission);
     }
@@ -29,17 +29,17 @@ fn land(file: &Fetchable, flights: &mut VecDeque<Flight>, block: Block, admissio
 
 /// A block that has been downloaded, and is not on the disk yet.
 struct Landing<'a> {
-    file: &'a Fetchable,
+    file: &'a CachedObject,
     index: BlockIndex,
     is_last: bool,
 }
 
 impl<'a> Landing<'a> {
-    fn begin(file: &'a Fetchable, index: BlockIndex) -> Self {
+    fn begin(file: &'a CachedObject, index: BlockIndex) -> Self {
         let mut is_last = false;
         file.landing.send_modify(|landing| {
             landing.push(index);
-            is_last = !file.hold.has(index) && file.hold.lacks_only(landing);
+            is_last = !file.entry.has(index) && file.entry.lacks_only(landing);
         });
         Self { file, index, is_last }
     }
@@ -62,7 +62,7 @@ fn mismatch(name: &str) -> StoreError {
 impl Reader {
     pub(super) async fn get_from_store(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         flights: &mut VecDeque<Flight>,
         admission: Admission,
     ) -> Result<()> {
@@ -103,13 +103,13 @@ impl Reader {
                         land(file, flights, block, admission);
                     }
                     // A job and a reader may have landed the last two blocks at once.
-                    if !is_checked && file.hold.missing_blocks() == 0 {
+                    if !is_checked && file.entry.missing_blocks() == 0 {
                         self.check_whole_object(file, None).await?;
                     }
                 }
             }
             if let Some(group) = self.group.as_ref().filter(|group| group.settings.replicas > 1) {
-                group.replicate(&Piece::of(&file.object, blocks));
+                group.replicate(&StripeRange::of(&file.object, blocks));
             }
         }
         Ok(())
@@ -137,7 +137,7 @@ impl Reader {
     }
 
     /// A checksum covers a whole object, so a large one can be checked only when its last block is in.
-    async fn check_whole_object(&self, file: &Fetchable, last: Option<&Block>) -> Result<()> {
+    async fn check_whole_object(&self, file: &CachedObject, last: Option<&Block>) -> Result<()> {
         if !self.checks_store_checksums {
             return Ok(());
         }
@@ -150,17 +150,17 @@ impl Reader {
         let sum_up = || {
             for index in (0..file.blocks()).map(BlockIndex) {
                 let held_back = last.filter(|block| block.index() == index).map(|block| block.bytes().clone());
-                checksum.update(&held_back.or_else(|| Some(file.hold.read_with_digest(index)?.0))?);
+                checksum.update(&held_back.or_else(|| Some(file.entry.read_with_digest(index)?.0))?);
             }
             Some(checksum.matches())
         };
-        if blocking(sum_up) != Some(false) {
+        if legacy_blocking(sum_up) != Some(false) {
             return Ok(());
         }
         tracing::error!(object = file.object.url(), "{}; parts of it may have been read", mismatch(name));
         self.stats.checksum_mismatches.add(1);
         let fault = file.fault.get_or_init(|| mismatch(name)).clone();
-        file.hold.discard();
+        file.entry.discard();
         self.namespace.drop_pages(&file.object.address());
         Err(fault)
     }
@@ -168,7 +168,7 @@ impl Reader {
     /// Any object will do whose bytes are the snapshot's: the same one, its old version, or a copy.
     async fn get_as_recorded(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         flights: &mut VecDeque<Flight>,
         version_id: Option<&str>,
         admission: Admission,
@@ -211,7 +211,7 @@ impl Reader {
 
     async fn get_demanded(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         flights: &mut VecDeque<Flight>,
         from: &Object,
         version_id: Option<&str>,
@@ -220,7 +220,8 @@ impl Reader {
         let (Some(blocks), size) = (first_stretch(flights), from.version.size) else { return Ok(()) };
         let mut download = from.download(bytes_of(&blocks, size)).of_version(version_id);
         for index in blocks.map(BlockIndex) {
-            let demanded = file.hold.demanded_digest(index).map_err(|error| StoreError::Rejected(error.to_string()))?;
+            let demanded =
+                file.entry.expected_digest(index).map_err(|error| StoreError::Rejected(error.to_string()))?;
             let bytes = download.read(index.len_in(size)).await?;
             land(
                 file,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::flight::{Errand, Fetchable};
+use super::flight::{CachedObject, FetchOptions};
 use super::turns::Priority;
 use super::{Reader, Result};
 use crate::cache::{Admission, BlockIndex, CacheKey, block_count};
@@ -29,18 +29,18 @@ impl Reader {
             is_new
         };
         let is_use = matches!(effort, Effort::Urgent | Effort::Background) && is_new_use();
-        let hold = if is_use { self.cache.open_for_reader(&object).0 } else { self.cache.hold(&object) };
-        let file = Fetchable::on_behalf(object, hold, true);
-        let errand = match effort {
+        let entry = if is_use { self.cache.open_for_reader(&object).0 } else { self.cache.entry(&object) };
+        let file = CachedObject::on_behalf(object, entry, true);
+        let options = match effort {
             Effort::CachedOnly => None,
-            Effort::Guess => Some(Errand::new(Priority::Prefetch, Admission::Speculative)),
-            Effort::Background => Some(Errand::new(Priority::Prefetch, Admission::Demand)),
+            Effort::Guess => Some(FetchOptions::new(Priority::Prefetch, Admission::Prefetch)),
+            Effort::Background => Some(FetchOptions::new(Priority::Prefetch, Admission::Demand)),
             Effort::Urgent if blocks.end - blocks.start > 1 => {
-                Some(Errand::new(Priority::ReadAhead, Admission::Demand))
+                Some(FetchOptions::new(Priority::ReadAhead, Admission::Demand))
             }
-            Effort::Urgent => Some(Errand::new(Priority::Demand, Admission::Demand)),
+            Effort::Urgent => Some(FetchOptions::new(Priority::Demand, Admission::Demand)),
         };
-        if let Some(errand) = &errand {
+        if let Some(options) = &options {
             let is_hit = blocks.clone().all(|index| self.is_at_hand(&file, BlockIndex(index), Admission::Demand));
             self.count_hit(is_hit);
             if !is_hit && file.object.store.is_failing_now() {
@@ -48,15 +48,15 @@ impl Reader {
                 return Ok(());
             }
             if !is_hit {
-                sink.note_miss().await;
-                self.fetch_run(&file, blocks.clone(), errand).await?;
+                sink.record_miss().await;
+                self.fetch_run(&file, blocks.clone(), options).await?;
             }
         }
         for index in blocks.map(BlockIndex) {
             let room = sink.room_for(index.len_in(size)).await;
-            let (bytes, digest) = match file.hold.read_with_digest(index) {
+            let (bytes, digest) = match file.entry.read_with_digest(index) {
                 Some(on_disk) => on_disk,
-                None if errand.is_none() => break,
+                None if options.is_none() => break,
                 None => self.block(&file, index).await.map(|block| (block.bytes().clone(), block.digest(size)))?,
             };
             sink.send(bytes, digest, room).await;
@@ -66,13 +66,13 @@ impl Reader {
 
     /// Copies blocks from their first owner.
     pub async fn replicate(self: &Arc<Self>, object: Object, blocks: Range<u64>) -> Result<()> {
-        let file = self.fetchable(object);
-        self.fetch_run(&file, blocks, &Errand::new(Priority::Warm, Admission::Demand)).await
+        let file = self.cached_object(object);
+        self.fetch_run(&file, blocks, &FetchOptions::new(Priority::Warm, Admission::Demand)).await
     }
 
     /// Drops whichever of the blocks are damaged here.
     pub fn recheck(&self, object: &Object, blocks: Range<u64>) {
-        let hold = self.cache.hold(object);
-        blocks.for_each(|index| drop(hold.read_block(BlockIndex(index))));
+        let entry = self.cache.entry(object);
+        blocks.for_each(|index| drop(entry.read_block(BlockIndex(index))));
     }
 }

@@ -4,20 +4,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Reader;
-use super::flight::{Errand, Fetchable, Flight, first_stretch};
+use super::flight::{CachedObject, FetchOptions, Flight, first_stretch};
 use super::turns::{Priority, Turn};
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
-use crate::group::wire::{Effort, Piece};
+use crate::group::wire::{Effort, StripeRange};
 use crate::group::{Peer, PeerError, Route};
 
-async fn pay_for_download(file: &Fetchable, priority: Priority, bytes: u64) {
+async fn pay_for_download(file: &CachedObject, priority: Priority, bytes: u64) {
     let limit = &file.object.store.limits.download;
     if priority == Priority::Demand { limit.take(bytes).await } else { limit.take_when_idle(bytes).await }
 }
 
 impl Reader {
-    pub(super) fn route(&self, file: &Fetchable, index: BlockIndex) -> Route {
-        match self.group.as_ref().map(|group| group.view().route(&file.object.address(), file.hold.key(), index)) {
+    pub(super) fn route(&self, file: &CachedObject, index: BlockIndex) -> Route {
+        match self.group.as_ref().map(|group| group.view().route(&file.object.address(), file.entry.key(), index)) {
             Some(Route::Ask(_)) if file.is_for_peer => Route::Fetch { next: None },
             route => route.unwrap_or(Route::Fetch { next: None }),
         }
@@ -25,7 +25,7 @@ impl Reader {
 
     pub(super) async fn take_turn(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         route: &Route,
         priority: Priority,
         bytes: u64,
@@ -40,16 +40,22 @@ impl Reader {
     }
 
     /// In a group, the blocks must lie in one stripe.
-    pub(super) async fn transfer(&self, file: &Fetchable, flights: Vec<Flight>, route: Route, errand: &Errand) {
-        let (mut flights, admission) = (VecDeque::from(flights), errand.admission);
+    pub(super) async fn transfer(
+        &self,
+        file: &CachedObject,
+        flights: Vec<Flight>,
+        route: Route,
+        options: &FetchOptions,
+    ) {
+        let (mut flights, admission) = (VecDeque::from(flights), options.admission);
         match route {
             Route::Fetch { next: None } => {}
             Route::Fetch { next: Some(peer) } => {
                 drop(self.get_from_peer(file, &mut flights, peer, Effort::CachedOnly, admission).await)
             }
             Route::Ask(peers) => {
-                let effort = match (errand.priority, admission) {
-                    (_, Admission::Speculative) => Effort::Guess,
+                let effort = match (options.priority, admission) {
+                    (_, Admission::Prefetch) => Effort::Guess,
                     (Priority::Demand | Priority::ReadAhead, _) => Effort::Urgent,
                     (Priority::Prefetch | Priority::Warm, _) => Effort::Background,
                 };
@@ -62,7 +68,7 @@ impl Reader {
                     }
                 }
                 if !flights.is_empty() {
-                    pay_for_download(file, errand.priority, file.bytes_of(flights.iter().map(|flight| flight.index)))
+                    pay_for_download(file, options.priority, file.bytes_of(flights.iter().map(|flight| flight.index)))
                         .await;
                 }
             }
@@ -75,7 +81,7 @@ impl Reader {
 
     async fn get_from_peer(
         &self,
-        file: &Fetchable,
+        file: &CachedObject,
         flights: &mut VecDeque<Flight>,
         peer: Arc<Peer>,
         effort: Effort,
@@ -85,12 +91,12 @@ impl Reader {
             return Err(PeerError::Unreachable("it failed while this waited for its turn".into()));
         }
         while let Some((group, blocks)) = self.group.as_ref().zip(first_stretch(flights)) {
-            let mut download = group.download(peer.clone(), Piece::of(&file.object, blocks.clone()), effort);
+            let mut download = group.download(peer.clone(), StripeRange::of(&file.object, blocks.clone()), effort);
             for _ in blocks {
                 let block = download.next().await?;
                 if file
-                    .hold
-                    .demanded_digest(block.index())
+                    .entry
+                    .expected_digest(block.index())
                     .map_or(true, |demanded| demanded.is_some_and(|it| it != block.digest(file.object.version.size)))
                 {
                     return Err(PeerError::Declined("its block is not the snapshot's".into()));

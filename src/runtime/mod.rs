@@ -3,8 +3,10 @@
 //! Code that goes through this module and `clock` can run in the simulation, which puts a seeded
 //! scheduler and a disk that loses power in their place.
 
+mod blocking;
 #[cfg(test)]
 pub mod simulated;
+mod tasks;
 
 use std::fs::{self, File};
 use std::io;
@@ -13,6 +15,9 @@ use std::path::Path;
 
 use futures_util::FutureExt;
 use futures_util::future::RemoteHandle;
+
+pub use blocking::{Blocking, MAX_BLOCKING_THREADS, Pool, in_destructor, legacy_blocking, on_own_thread};
+pub use tasks::Tasks;
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("an internal error; see the log")]
@@ -45,16 +50,6 @@ pub fn spawn_thread(work: impl FnOnce() + Send + 'static) {
         return work();
     }
     std::thread::spawn(work);
-}
-
-/// Runs work that waits for a disk or a lock, and lets other tasks go on meanwhile.
-#[expect(clippy::disallowed_methods, reason = "this is the one place that may")]
-pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
-    #[cfg(test)]
-    if simulated::is_running() {
-        return work();
-    }
-    tokio::task::block_in_place(work)
 }
 
 /// Makes a file or folder survive a power cut. It is no `fdatasync`, because after a crash the ctime

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::world::{World, brief};
 use crate::clock::Timestamp;
-use crate::namespace::{InodeId, Kind, Place};
+use crate::namespace::{InodeId, Kind, SourcePath};
 use crate::paths;
 use crate::runtime::simulated;
 use crate::store::Attributes;
@@ -51,7 +51,7 @@ pub struct Client {
     uid: u32,
     vfs: Arc<Vfs>,
     pub writer: Arc<Writer>,
-    root: Place,
+    root: SourcePath,
 }
 
 /// An inode that the kernel holds, with the folders above it. Dropping it forgets them.
@@ -129,7 +129,7 @@ impl Drop for OpenFile {
 }
 
 impl Client {
-    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, writer: Arc<Writer>, root: Place) -> Self {
+    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, writer: Arc<Writer>, root: SourcePath) -> Self {
         Self { world, node, uid: 0, vfs, writer, root }
     }
 
@@ -339,7 +339,7 @@ impl Client {
                 self.vfs.release_folder(handle);
                 return Ok(names);
             }
-            names.extend(batch.into_iter().map(|named| named.name));
+            names.extend(batch.into_iter().map(|entry| entry.name));
         }
     }
 

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::client::Client;
 use super::machine::Machine;
-use crate::group::wire::{Holdup, News, NodeId, Scope};
+use crate::group::wire::{Blocker, Invalidation, NodeId, Scope};
 use crate::write::{Peers, Report};
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
@@ -43,7 +43,7 @@ impl Others {
 }
 
 /// `None` if the peer's daemon is dead, or dies before it answers.
-fn ask(peer: usize, scope: Scope, moment: Option<u64>) -> impl Future<Output = Option<(u64, Option<Holdup>)>> + Send {
+fn ask(peer: usize, scope: Scope, moment: Option<u64>) -> impl Future<Output = Option<(u64, Option<Blocker>)>> + Send {
     let machine = members().into_iter().find(|machine| machine.node == peer);
     let asked =
         machine.map(|it| it.run(async move |client: Client| client.writer.flush_for_peer(&scope, moment).await));
@@ -62,17 +62,17 @@ impl Peers for Others {
                 let answer = ask(peer, scope.clone(), moment).await;
                 moment = answer.as_ref().map(|(moment, _)| *moment);
                 let unreachable =
-                    || Holdup { what: format!("node {peer}"), trouble: Some("it cannot be asked".into()) };
-                let holdup = answer.map_or_else(|| Some(unreachable()), |(_, holdup)| holdup);
-                report(id, holdup.clone());
-                match holdup {
+                    || Blocker { what: format!("node {peer}"), trouble: Some("it cannot be asked".into()) };
+                let blocker = answer.map_or_else(|| Some(unreachable()), |(_, blocker)| blocker);
+                report(id, blocker.clone());
+                match blocker {
                     None => break,
-                    Some(Holdup { trouble: Some(_), .. }) => sleep(ASK_AGAIN_AFTER).await,
+                    Some(Blocker { trouble: Some(_), .. }) => sleep(ASK_AGAIN_AFTER).await,
                     Some(_) => {}
                 }
             }
         }
     }
 
-    async fn announce(&self, _: String, _: News) {}
+    async fn announce(&self, _: String, _: Invalidation) {}
 }

@@ -16,8 +16,8 @@ use super::oracle::Guard;
 use super::world::{World, brief};
 use crate::clock::Timestamp;
 use crate::store::{
-    Backend, ByteStream, Checksum, Expect, Get, Head, Metadata, ObjectVersion, Page, PageToken, Part, PartTag,
-    Progress, StoreError, Target, UploadId,
+    Backend, ByteStream, Checksum, Get, Head, Metadata, ObjectVersion, Page, PageToken, Part, PartTag, Precondition,
+    Progress, PutTarget, StoreError, UploadId,
 };
 
 type Result<T> = std::result::Result<T, StoreError>;
@@ -103,11 +103,17 @@ impl Link {
         if is_denied { Err(StoreError::Denied("by policy".into())) } else { Ok(()) }
     }
 
-    fn write(&self, bucket: &mut Bucket, target: &Target, bytes: Bytes, metadata: Metadata) -> Result<ObjectVersion> {
+    fn write(
+        &self,
+        bucket: &mut Bucket,
+        target: &PutTarget,
+        bytes: Bytes,
+        metadata: Metadata,
+    ) -> Result<ObjectVersion> {
         let key = &target.key;
         self.check_allowed(key)?;
         let guard = match (&target.expect, bucket.dialect.has_conditional_writes) {
-            (_, false) if target.expect != Expect::Anything => {
+            (_, false) if target.expect != Precondition::Anything => {
                 return Err(StoreError::Unsupported("a condition".into()));
             }
             (_, false) => Guard::Head,
@@ -159,12 +165,12 @@ impl Backend for Link {
         Ok((stream::iter([Ok(bytes.await?)]).boxed(), None))
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         self.send_body(body.len()).await;
         self.request(|bucket| self.write(bucket, target, body, target.metadata.clone())).await
     }
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         let id = format!("{}-{}", Timestamp::now().0, self.uploads_begun.fetch_add(1, Relaxed));
         self.request(|bucket| {
             self.check_allowed(&target.key)?;
@@ -184,7 +190,7 @@ impl Backend for Link {
         .await
     }
 
-    async fn complete(&self, to: &Target, upload: &UploadId, tags: &[PartTag], _: u64) -> Result<ObjectVersion> {
+    async fn complete(&self, to: &PutTarget, upload: &UploadId, tags: &[PartTag], _: u64) -> Result<ObjectVersion> {
         self.request(|bucket| {
             let Multipart { metadata, parts } = bucket.uploads.get(&upload.0).ok_or(StoreError::NotFound)?;
             let parts: Vec<Bytes> = tags.iter().map(|tag| parts[&tag.0.parse().unwrap()].clone()).collect();
@@ -199,7 +205,7 @@ impl Backend for Link {
         self.request(|bucket| bucket.uploads.remove(&upload.0).map(drop).ok_or(StoreError::NotFound)).await
     }
 
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         self.request(|bucket| {
             let source = bucket.objects.get(from).ok_or(StoreError::NotFound)?;
             if source.version != *version {

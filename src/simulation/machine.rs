@@ -248,7 +248,7 @@ impl Machine {
             Writer::start(write_settings, journal, namespace.clone(), cache, reader.clone(), peers, ledger.clone());
         let writer = writer.unwrap();
         let vfs = Vfs::new(ACCESS, namespace, reader, writer.clone(), ledger, datasets);
-        Client::new(self.world.clone(), self.node, vfs, writer, source.place(""))
+        Client::new(self.world.clone(), self.node, vfs, writer, source.path(""))
     }
 
     /// Runs a program on the mount. `None` if the daemon dies before it ends.

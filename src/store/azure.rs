@@ -14,7 +14,7 @@ use super::checksum::Checksum;
 use super::cloud::Cloud;
 use super::error::{Result, StoreError};
 use super::http::header;
-use super::object::{Expect, Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, Rest, Signer, condition, content_md5, if_unchanged, version_in};
 
 const ASK_ABOUT_COPY_EVERY: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ pub struct Azure {
 }
 
 impl Azure {
-    fn headers_for(&self, target: &Target) -> Headers {
+    fn headers_for(&self, target: &PutTarget) -> Headers {
         let tier = self.cloud.storage_class.clone().map(|tier| ("x-ms-access-tier".into(), tier));
         self.rest.metadata_headers(&target.metadata).into_iter().chain(condition(&target.expect)).chain(tier).collect()
     }
@@ -37,7 +37,7 @@ impl Azure {
         if header(&found, IS_FOLDER) != Some("true") {
             return Ok(());
         }
-        let unchanged = condition(&Expect::Version(version_in(&found, 0)));
+        let unchanged = condition(&Precondition::Version(version_in(&found, 0)));
         match self.rest.send(Method::DELETE, name, &[], &unchanged, Bytes::new()).await {
             // It holds keys that somebody else wrote, which stay on any store.
             Err(error) if error.has_code("DirectoryIsNotEmpty") => Ok(()),
@@ -87,7 +87,7 @@ impl Backend for Azure {
         !name.ends_with('.') && !name.contains('\\')
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let (mut headers, size) = (self.headers_for(target), body.len() as u64);
         headers.extend([("x-ms-blob-type".into(), "BlockBlob".into()), content_md5(&body)]);
         // With a hierarchical namespace, this makes it a directory.
@@ -96,7 +96,7 @@ impl Backend for Azure {
     }
 
     /// Blocks are simply staged under ids of our choosing.
-    async fn begin_upload(&self, _: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, _: &PutTarget) -> Result<UploadId> {
         Ok(UploadId(format!("{:024x}", fastrand::u64(..))))
     }
 
@@ -114,7 +114,7 @@ impl Backend for Azure {
         Ok(PartTag(id))
     }
 
-    async fn complete(&self, to: &Target, _: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+    async fn complete(&self, to: &PutTarget, _: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
         let blocks: String = parts.iter().map(|id| format!("<Latest>{}</Latest>", id.0)).collect();
         let body = format!("<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>{blocks}</BlockList>");
         Ok(version_in(
@@ -132,7 +132,7 @@ impl Backend for Azure {
         Ok(())
     }
 
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let (source, mut headers) = (self.rest.headers_of(from).await?, self.headers_for(target));
         if version_in(&source, version.size) != *version {
             return Err(StoreError::Changed);

@@ -9,7 +9,7 @@ use futures_util::stream::BoxStream;
 use super::LINK_SUFFIX;
 use super::checksum::Checksum;
 use super::error::{Result, found};
-use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId};
 use crate::clock::Instant;
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
@@ -71,19 +71,24 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion>;
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion>;
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId>;
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId>;
 
     async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag>;
 
-    async fn complete(&self, target: &Target, upload: &UploadId, parts: &[PartTag], size: u64)
-    -> Result<ObjectVersion>;
+    async fn complete(
+        &self,
+        target: &PutTarget,
+        upload: &UploadId,
+        parts: &[PartTag],
+        size: u64,
+    ) -> Result<ObjectVersion>;
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()>;
 
     /// Copies inside the store. `from` may be the target itself, to change its metadata.
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion>;
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion>;
 
     /// With `seen`, only if the object is still that one. A store that cannot tell may answer `Unsupported`.
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()>;
@@ -104,7 +109,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// Checks a target's condition with a request of its own, where the write cannot carry it.
-    async fn check_expectation(&self, target: &Target) -> Result<()> {
+    async fn check_expectation(&self, target: &PutTarget) -> Result<()> {
         let current = found(self.head(&target.key).await)?;
         let holds = target.expect.allows(current.as_ref().map(|head| &head.version));
         if holds { Ok(()) } else { Err(super::StoreError::Changed) }

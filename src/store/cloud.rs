@@ -15,7 +15,7 @@ use super::error::{Result, StoreError};
 use super::http::{Capture, ChecksumSeen};
 use super::listing;
 use super::location::Dialect;
-use super::object::{Expect, Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 
 pub struct Cloud<S> {
     pub client: S,
@@ -110,12 +110,12 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
         Ok(self.get_exactly(key, version, GetOptions { head: true, ..GetOptions::default() }).await?.1)
     }
 
-    pub async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    pub async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let (path, size) = (path(&target.key)?, body.len() as u64);
         let mode = match &target.expect {
-            Expect::Anything => PutMode::Overwrite,
-            Expect::Nothing => PutMode::Create,
-            Expect::Version(version) => {
+            Precondition::Anything => PutMode::Overwrite,
+            Precondition::Nothing => PutMode::Create,
+            Precondition::Version(version) => {
                 PutMode::Update(UpdateVersion { e_tag: Some(version.quoted_etag()), version: None })
             }
         };
@@ -123,7 +123,7 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
         Ok(written(self.client.put_opts(&path, body.into(), options).await?, size))
     }
 
-    pub async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         let options = PutMultipartOptions { attributes: self.attributes(&target.metadata), ..Default::default() };
         Ok(UploadId(self.client.create_multipart_opts(&path(&target.key)?, options).await?))
     }
@@ -136,7 +136,7 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
 
     pub async fn complete(
         &self,
-        to: &Target,
+        to: &PutTarget,
         upload: &UploadId,
         parts: &[PartTag],
         size: u64,

@@ -22,7 +22,7 @@ use super::rest::{Rest, Signer};
 use super::retry::Retrier;
 use super::s3::S3;
 use super::transport::token_client_options;
-use super::{Keeping, Limits, Location, Store};
+use super::{Limits, Location, PutOptions, Store};
 
 const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFAULT_REGION: &str = "us-east-1";
@@ -37,7 +37,7 @@ pub struct StoreSettings {
     /// Stands for the endpoint in cache keys, where one store has several addresses.
     pub identity: Option<String>,
     pub timeout: Duration,
-    pub keeping: Keeping,
+    pub put_options: PutOptions,
     /// Where nothing may be listed, a HEAD of this key proves the connection instead.
     pub known_key: Option<String>,
 }
@@ -111,8 +111,8 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
     }
     let http = Connector::new(&bucket_url, Dialect::S3)?.store_client();
     let encryption = [
-        ("server_side_encryption", settings.keeping.encryption_name()),
-        ("sse_kms_key_id", settings.keeping.kms_key_id.clone()),
+        ("server_side_encryption", settings.put_options.encryption_name()),
+        ("sse_kms_key_id", settings.put_options.kms_key_id.clone()),
     ];
     let mut builder = AmazonS3Builder::new();
     for (key, value) in encryption.into_iter().filter_map(|(key, value)| Some((key, value?))) {
@@ -129,7 +129,7 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
         .with_http_connector(OnePool(http.clone()))
         .build()?;
     Ok(Box::new(S3 {
-        cloud: Cloud { client, dialect: Dialect::S3, storage_class: settings.keeping.storage_class.clone() },
+        cloud: Cloud { client, dialect: Dialect::S3, storage_class: settings.put_options.storage_class.clone() },
         rest: Rest {
             http,
             bucket_url,
@@ -137,7 +137,7 @@ async fn s3(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
             metadata_prefix: "x-amz-meta-",
         },
         bucket: bucket.to_owned(),
-        keeping: settings.keeping.clone(),
+        put_options: settings.put_options.clone(),
     }))
 }
 
@@ -173,7 +173,7 @@ fn gcs(bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
     let http = connector.store_client();
     let signer = settings.signer(Signer::Google(client.credentials().clone()));
     Ok(Box::new(Gcs {
-        cloud: Cloud { client, dialect: Dialect::Gcs, storage_class: settings.keeping.storage_class.clone() },
+        cloud: Cloud { client, dialect: Dialect::Gcs, storage_class: settings.put_options.storage_class.clone() },
         rest: Rest { http, bucket_url: format!("{server}/{bucket}"), signer, metadata_prefix: "x-goog-meta-" },
         bucket: bucket.to_owned(),
     }))
@@ -199,7 +199,7 @@ fn azure(container: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> 
     let http = connector.store_client();
     let signer = settings.signer(Signer::Azure { credentials: client.credentials().clone(), account });
     Ok(Box::new(Azure {
-        cloud: Cloud { client, dialect: Dialect::Azure, storage_class: settings.keeping.storage_class.clone() },
+        cloud: Cloud { client, dialect: Dialect::Azure, storage_class: settings.put_options.storage_class.clone() },
         rest: Rest { http, bucket_url: format!("{server}/{container}"), signer, metadata_prefix: "x-ms-meta-" },
     }))
 }

@@ -13,7 +13,7 @@ use super::checksum::Checksum;
 use super::cloud::Cloud;
 use super::error::{Result, StoreError};
 use super::http::header;
-use super::object::{Expect, Head, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, PATH_ESCAPES, Rest, content_md5, version_in};
 use super::s3::CONTENT_HEADERS;
 
@@ -28,11 +28,11 @@ pub struct Gcs {
 
 impl Gcs {
     /// Its writes are conditional on a generation, not on an ETag.
-    async fn headers_for(&self, target: &Target) -> Result<Headers> {
+    async fn headers_for(&self, target: &PutTarget) -> Result<Headers> {
         let generation = match &target.expect {
-            Expect::Anything => None,
-            Expect::Nothing => Some("0".into()),
-            Expect::Version(version) => {
+            Precondition::Anything => None,
+            Precondition::Nothing => Some("0".into()),
+            Precondition::Version(version) => {
                 Some(self.head(&target.key).await?)
                     .filter(|head| head.version == *version)
                     .ok_or(StoreError::Changed)?
@@ -73,7 +73,7 @@ impl Backend for Gcs {
         self.rest.delete(key, condition.as_slice()).await
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let (mut headers, size) = (self.headers_for(target).await?, body.len() as u64);
         headers.push((
             "x-goog-hash".into(),
@@ -82,7 +82,7 @@ impl Backend for Gcs {
         Ok(version_in(&self.rest.send(Method::PUT, &target.key, &[], &headers, body).await?.0, size))
     }
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         self.cloud.begin_upload(target).await
     }
 
@@ -94,7 +94,7 @@ impl Backend for Gcs {
     }
 
     /// A multipart upload takes no conditions there.
-    async fn complete(&self, to: &Target, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+    async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
         self.check_expectation(to).await?;
         self.cloud.complete(to, upload, parts, size).await
     }
@@ -103,7 +103,7 @@ impl Backend for Gcs {
         self.cloud.abort(key, upload).await
     }
 
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let (mut headers, source) = tokio::try_join!(self.headers_for(target), self.rest.headers_of(from))?;
         self.rest.inherit(&mut headers, &source, &[&CONTENT_HEADERS[..], &[STORAGE_CLASS]].concat());
         headers.extend([

@@ -19,12 +19,12 @@ use super::backend::{Backend, ByteStream, Get, Part};
 use super::checksum::Checksum;
 use super::error::{Result, StoreError, found};
 use super::object::{
-    Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId, key_from_bytes,
+    Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId, key_from_bytes,
 };
 use super::{LINK_SUFFIX, Progress};
 use crate::clock::Timestamp;
 use crate::paths;
-use crate::runtime::blocking;
+use crate::runtime::legacy_blocking;
 
 /// Every page reads the whole directory, so pages are large.
 const PAGE_KEYS: usize = 50_000;
@@ -160,7 +160,7 @@ impl Local {
     }
 
     /// Renames a finished upload into place, or removes it.
-    fn publish(&self, target: &Target, upload: &UploadId, suffix: &str) -> Result<ObjectVersion> {
+    fn publish(&self, target: &PutTarget, upload: &UploadId, suffix: &str) -> Result<ObjectVersion> {
         let (folder, key_name) = self.parent(&target.key, false)?;
         let name = key_name.strip_suffix(suffix).unwrap_or(key_name);
         let current = found(find(&folder, key_name))?.map(|(_, stat)| version_of(&stat));
@@ -176,13 +176,13 @@ impl Local {
         Ok(version_of(&stat(&folder, name)?))
     }
 
-    fn publish_file(&self, target: &Target, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
+    fn publish_file(&self, target: &PutTarget, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
         apply(file, &target.metadata.attributes)?;
         file.sync_all()?;
         self.publish(target, upload, "")
     }
 
-    fn put_now(&self, target: &Target, body: &[u8]) -> Result<ObjectVersion> {
+    fn put_now(&self, target: &PutTarget, body: &[u8]) -> Result<ObjectVersion> {
         let upload = new_upload();
         if target.key.ends_with('/') {
             apply(&self.folder(&target.key, true)?.into(), &target.metadata.attributes)?;
@@ -215,11 +215,11 @@ fn still(file: &File, version: &ObjectVersion) -> Result<()> {
 #[async_trait]
 impl Backend for Local {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        blocking(|| self.list_now(prefix, token.map_or("", |token| &token.0), limit.unwrap_or(PAGE_KEYS)))
+        legacy_blocking(|| self.list_now(prefix, token.map_or("", |token| &token.0), limit.unwrap_or(PAGE_KEYS)))
     }
 
     async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
-        let stat = found(blocking(|| self.parent(key, false).and_then(|(folder, name)| stat(&folder, name))))?;
+        let stat = found(legacy_blocking(|| self.parent(key, false).and_then(|(folder, name)| stat(&folder, name))))?;
         let listed = stat.and_then(|stat| {
             let key = format!("{key}{}", suffix_of(FileType::from_raw_mode(stat.st_mode))?);
             Some(Listed { key, version: version_of(&stat), modified: modified(&stat) })
@@ -232,7 +232,7 @@ impl Backend for Local {
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        let (_, stat) = blocking(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
+        let (_, stat) = legacy_blocking(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
         let attributes = Attributes {
             mode: Some(stat.st_mode),
             uid: Some(stat.st_uid),
@@ -245,7 +245,7 @@ impl Backend for Local {
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let Get { key, version, range, .. } = get;
-        let file = match blocking(|| self.open_version(key, version))? {
+        let file = match legacy_blocking(|| self.open_version(key, version))? {
             Content::File(file) => file,
             Content::Link(target) => {
                 let part = target.get(range.start as usize..range.end as usize).ok_or(StoreError::Changed)?;
@@ -255,26 +255,26 @@ impl Backend for Local {
         let version = version.clone();
         let chunks = range.clone().step_by(CHUNK_BYTES as usize).map(move |offset| {
             let mut chunk = vec![0; CHUNK_BYTES.min(range.end - offset) as usize];
-            let read = blocking(|| file.read_exact_at(&mut chunk, offset));
+            let read = legacy_blocking(|| file.read_exact_at(&mut chunk, offset));
             still(&file, &version)?;
             Ok(read.map(|()| chunk.into())?)
         });
         Ok((stream::iter(chunks).boxed(), None))
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         Progress::current().advance(body.len()).await;
-        blocking(|| self.put_now(target, &body))
+        legacy_blocking(|| self.put_now(target, &body))
     }
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         let upload = new_upload();
-        blocking(|| self.open_upload(&target.key, &upload, OFlags::CREATE)).map(|_| upload)
+        legacy_blocking(|| self.open_upload(&target.key, &upload, OFlags::CREATE)).map(|_| upload)
     }
 
     async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
         Progress::current().advance(part.body.len()).await;
-        blocking(|| {
+        legacy_blocking(|| {
             let file = self.open_upload(key, upload, OFlags::empty())?;
             file.write_all_at(&part.body, part.offset)?;
             // A part that was acknowledged is not sent again after a crash.
@@ -283,8 +283,8 @@ impl Backend for Local {
         })
     }
 
-    async fn complete(&self, to: &Target, upload: &UploadId, _: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        blocking(|| {
+    async fn complete(&self, to: &PutTarget, upload: &UploadId, _: &[PartTag], size: u64) -> Result<ObjectVersion> {
+        legacy_blocking(|| {
             let file = self.open_upload(&to.key, upload, OFlags::empty())?;
             file.set_len(size)?;
             self.publish_file(to, upload, &file)
@@ -292,11 +292,11 @@ impl Backend for Local {
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
-        blocking(|| Ok(fs::unlinkat(self.parent(key, false)?.0, &upload.0, AtFlags::empty())?))
+        legacy_blocking(|| Ok(fs::unlinkat(self.parent(key, false)?.0, &upload.0, AtFlags::empty())?))
     }
 
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
-        blocking(|| match self.open_version(from, version)? {
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
+        legacy_blocking(|| match self.open_version(from, version)? {
             Content::Link(link) => self.put_now(target, &link),
             Content::File(file) if from == target.key => {
                 apply(&file, &target.metadata.attributes)?;
@@ -318,7 +318,7 @@ impl Backend for Local {
     }
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
-        blocking(|| {
+        legacy_blocking(|| {
             let (folder, key_name) = self.parent(key, false)?;
             let flags = if key.ends_with('/') { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             let (name, stat) = find(&folder, key_name)?;

@@ -44,8 +44,8 @@ use error::Result;
 pub use error::{StoreError, describe, found};
 pub use location::Location;
 pub use object::{
-    Attributes, Encryption, Expect, Head, Keeping, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Target,
-    UploadId,
+    Attributes, Encryption, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Precondition, PutOptions,
+    PutTarget, UploadId,
 };
 pub use rate::RateLimit;
 use retry::{Retrier, Work};
@@ -288,21 +288,26 @@ impl Store {
     }
 
     /// Writes an object, if the key holds what the target expects.
-    async fn publish<F>(&self, target: &Target, work: Work<'_>, write: impl Fn(Target) -> F) -> Result<ObjectVersion>
+    async fn publish<F>(
+        &self,
+        target: &PutTarget,
+        work: Work<'_>,
+        write: impl Fn(PutTarget) -> F,
+    ) -> Result<ObjectVersion>
     where
         F: Future<Output = Result<ObjectVersion>>,
     {
-        let target = Target { key: self.whole_key(&target.key), ..target.clone() };
+        let target = PutTarget { key: self.whole_key(&target.key), ..target.clone() };
         self.change(work, || self.try_publish(&target, &write)).await
     }
 
     /// Where the store refuses conditional writes, a HEAD stands in. It belongs to the attempt, because
     /// another writer may come during the retries.
-    async fn try_publish<F>(&self, target: &Target, write: &impl Fn(Target) -> F) -> Result<ObjectVersion>
+    async fn try_publish<F>(&self, target: &PutTarget, write: &impl Fn(PutTarget) -> F) -> Result<ObjectVersion>
     where
         F: Future<Output = Result<ObjectVersion>>,
     {
-        if target.expect == Expect::Anything {
+        if target.expect == Precondition::Anything {
             return write(target.clone()).await;
         }
         if !self.lacks_conditional_writes.load(Relaxed) {
@@ -313,7 +318,7 @@ impl Store {
         }
         self.traffic.heads.add(1);
         self.backend.check_expectation(target).await?;
-        let version = write(Target { expect: Expect::Anything, ..target.clone() }).await?;
+        let version = write(PutTarget { expect: Precondition::Anything, ..target.clone() }).await?;
         // Only now is it certain that the condition was what the store refused.
         self.lacks_conditional_writes.store(true, Relaxed);
         Ok(version)
@@ -327,7 +332,7 @@ impl Store {
         self.uplink.permit(bytes, urgency).await
     }
 
-    pub async fn put(&self, target: &Target, body: Bytes, permit: &UploadPermit) -> Result<ObjectVersion> {
+    pub async fn put(&self, target: &PutTarget, body: Bytes, permit: &UploadPermit) -> Result<ObjectVersion> {
         let bytes = body.len() as u64;
         let body = &body;
         let put = |target| async move { self.backend.put(&target, body.clone()).await };
@@ -336,8 +341,8 @@ impl Store {
         Ok(version)
     }
 
-    pub async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
-        let target = Target { key: self.whole_key(&target.key), ..target.clone() };
+    pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
+        let target = PutTarget { key: self.whole_key(&target.key), ..target.clone() };
         self.change(Work::Small, || self.backend.begin_upload(&target)).await
     }
 
@@ -351,7 +356,7 @@ impl Store {
 
     pub async fn complete(
         &self,
-        to: &Target,
+        to: &PutTarget,
         upload: &UploadId,
         parts: &[PartTag],
         size: u64,
@@ -365,7 +370,7 @@ impl Store {
         found(self.change(Work::Small, || self.backend.abort(&key, upload)).await).map(drop)
     }
 
-    pub async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+    pub async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let from = &self.whole_key(from);
         let copy = |target| async move { self.backend.copy(from, version, &target).await };
         self.publish(target, Work::Copy { bytes: version.size }, copy).await

@@ -97,13 +97,13 @@ pub enum Encryption {
 
 /// How new objects are kept. `None` leaves it to the bucket.
 #[derive(Clone, Default)]
-pub struct Keeping {
+pub struct PutOptions {
     pub encryption: Option<Encryption>,
     pub kms_key_id: Option<String>,
     pub storage_class: Option<String>,
 }
 
-impl Keeping {
+impl PutOptions {
     pub(super) fn encryption_name(&self) -> Option<String> {
         Some(clap::ValueEnum::to_possible_value(&self.encryption?)?.get_name().to_owned())
     }
@@ -128,13 +128,13 @@ pub struct PageToken(pub String);
 
 /// What a write expects to replace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Expect {
+pub enum Precondition {
     Anything,
     Nothing,
     Version(ObjectVersion),
 }
 
-impl Expect {
+impl Precondition {
     pub fn allows(&self, found: Option<&ObjectVersion>) -> bool {
         match self {
             Self::Anything => true,
@@ -146,10 +146,10 @@ impl Expect {
 
 /// Where a write goes, and on what condition.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct PutTarget {
     pub key: String,
     pub metadata: Metadata,
-    pub expect: Expect,
+    pub expect: Precondition,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,8 +16,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::credentials::AwsCredentials;
 use super::error::{Result, StoreError};
 use super::http::{document, header};
-use super::object::{Expect, Head, Metadata, ObjectVersion};
-use crate::runtime::blocking;
+use super::object::{Head, Metadata, ObjectVersion, Precondition};
+use crate::runtime::legacy_blocking;
 
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 pub const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
@@ -39,25 +39,25 @@ pub struct Rest {
     pub metadata_prefix: &'static str,
 }
 
-pub fn condition(expect: &Expect) -> Headers {
+pub fn condition(expect: &Precondition) -> Headers {
     match expect {
-        Expect::Anything => vec![],
-        Expect::Nothing => vec![("if-none-match".into(), "*".into())],
-        Expect::Version(version) => vec![("if-match".into(), version.quoted_etag())],
+        Precondition::Anything => vec![],
+        Precondition::Nothing => vec![("if-none-match".into(), "*".into())],
+        Precondition::Version(version) => vec![("if-match".into(), version.quoted_etag())],
     }
 }
 
 /// Some stores give some objects no ETag, and then there is nothing to compare.
 pub fn if_unchanged(seen: Option<&Head>) -> Headers {
     match seen {
-        Some(head) if !head.version.etag().is_empty() => condition(&Expect::Version(head.version.clone())),
+        Some(head) if !head.version.etag().is_empty() => condition(&Precondition::Version(head.version.clone())),
         _ => vec![],
     }
 }
 
 /// The store refuses a body that does not match it.
 pub fn content_md5(body: &[u8]) -> (String, String) {
-    ("content-md5".into(), BASE64_STANDARD.encode(blocking(|| md5::Md5::digest(body))))
+    ("content-md5".into(), BASE64_STANDARD.encode(legacy_blocking(|| md5::Md5::digest(body))))
 }
 
 pub fn version_in(headers: &HeaderMap, size: u64) -> ObjectVersion {

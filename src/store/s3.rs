@@ -17,7 +17,7 @@ use super::cloud::Cloud;
 use super::error::{Result, StoreError};
 use super::http::{classify, header};
 use super::listing::{parse_s3, parse_xml};
-use super::object::{Head, Keeping, Metadata, ObjectVersion, Page, PageToken, PartTag, Target, UploadId};
+use super::object::{Head, Metadata, ObjectVersion, Page, PageToken, PartTag, PutOptions, PutTarget, UploadId};
 use super::rest::{Headers, PATH_ESCAPES, Rest, Signer, condition, if_unchanged, version_in};
 use crate::clock::Instant;
 
@@ -41,7 +41,7 @@ pub struct S3 {
     pub cloud: Cloud<AmazonS3>,
     pub rest: Rest,
     pub bucket: String,
-    pub keeping: Keeping,
+    pub put_options: PutOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,14 +63,14 @@ impl S3 {
     }
 
     fn headers_for_new_object(&self, metadata: &Metadata) -> Headers {
-        let Keeping { kms_key_id, storage_class, .. } = self.keeping.clone();
-        let keeping = [
-            (ENCRYPTION, self.keeping.encryption_name()),
+        let PutOptions { kms_key_id, storage_class, .. } = self.put_options.clone();
+        let put_options = [
+            (ENCRYPTION, self.put_options.encryption_name()),
             (KMS_KEY, kms_key_id),
             ("x-amz-storage-class", storage_class),
         ];
-        let keeping = keeping.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-        self.rest.metadata_headers(metadata).into_iter().chain(keeping).collect()
+        let put_options = put_options.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+        self.rest.metadata_headers(metadata).into_iter().chain(put_options).collect()
     }
 
     /// For requests that can take long: they answer 200 at once, and may then put an error in the body.
@@ -99,7 +99,7 @@ impl S3 {
     async fn headers_for_copy(&self, from: &str, metadata: &Metadata) -> Result<Headers> {
         let (existing, mut headers) = (self.rest.headers_of(from).await?, self.headers_for_new_object(metadata));
         self.rest.inherit(&mut headers, &existing, &CONTENT_HEADERS);
-        if self.keeping.encryption.is_none() {
+        if self.put_options.encryption.is_none() {
             // Or a rename would take an object from under its own key to the bucket's default.
             self.rest.inherit(&mut headers, &existing, &[ENCRYPTION, KMS_KEY]);
         }
@@ -110,7 +110,7 @@ impl S3 {
         &self,
         source: &[(String, String)],
         size: u64,
-        to: &Target,
+        to: &PutTarget,
         upload: &UploadId,
     ) -> Result<Vec<PartTag>> {
         let part_bytes = COPY_PART_BYTES.max(size.div_ceil(super::MAX_PARTS));
@@ -160,7 +160,7 @@ impl Backend for S3 {
         Ok(Checksum::offered(self.request_with_checksum(Method::HEAD, key, version).await?.headers()))
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         if !target.key.ends_with('/') {
             return self.cloud.put(target, body).await;
         }
@@ -169,7 +169,7 @@ impl Backend for S3 {
         Ok(version_in(&headers, 0))
     }
 
-    async fn begin_upload(&self, target: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         self.cloud.begin_upload(target).await
     }
 
@@ -177,7 +177,7 @@ impl Backend for S3 {
         self.cloud.put_part(key, upload, part).await
     }
 
-    async fn complete(&self, to: &Target, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
+    async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
         let mut body = String::from("<CompleteMultipartUpload>");
         for (number, tag) in (1..).zip(parts) {
             let tag = quick_xml::escape::partial_escape(&tag.0);
@@ -196,7 +196,7 @@ impl Backend for S3 {
         self.cloud.abort(key, upload).await
     }
 
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &Target) -> Result<ObjectVersion> {
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let source = vec![
             ("x-amz-copy-source".into(), format!("/{}/{}", self.bucket, utf8_percent_encode(from, PATH_ESCAPES))),
             ("x-amz-copy-source-if-match".into(), version.quoted_etag()),

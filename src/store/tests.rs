@@ -43,9 +43,10 @@ struct Bucket {
 }
 
 impl Bucket {
-    async fn receive(&self, key: &str, expect: &Expect) -> Result<()> {
+    async fn receive(&self, key: &str, expect: &Precondition) -> Result<()> {
         sleep(LATENCY).await;
-        let write = Write { key, is_conditional: *expect != Expect::Anything, number: self.writes.get() as usize };
+        let write =
+            Write { key, is_conditional: *expect != Precondition::Anything, number: self.writes.get() as usize };
         self.writes.add(1);
         let reply = (self.rule)(&write, &mut self.objects.lock());
         match reply {
@@ -76,7 +77,7 @@ impl Backend for Arc<Bucket> {
         Ok(Head { version, metadata: Metadata::default(), version_id: None })
     }
 
-    async fn put(&self, target: &Target, body: Bytes) -> Result<ObjectVersion> {
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let progress = Progress::current();
         for piece in body.chunks(progress.piece_bytes()) {
             progress.advance(piece.len()).await;
@@ -87,13 +88,14 @@ impl Backend for Arc<Bucket> {
         Ok(version("ours"))
     }
 
-    async fn copy(&self, _: &str, _: &ObjectVersion, _: &Target) -> Result<ObjectVersion> {
+    async fn copy(&self, _: &str, _: &ObjectVersion, _: &PutTarget) -> Result<ObjectVersion> {
         sleep(COPY_DURATION).await;
         Ok(version("copy"))
     }
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
-        self.receive(key, &seen.map_or(Expect::Anything, |head| Expect::Version(head.version.clone()))).await?;
+        self.receive(key, &seen.map_or(Precondition::Anything, |head| Precondition::Version(head.version.clone())))
+            .await?;
         self.objects.lock().remove(key);
         Ok(())
     }
@@ -102,7 +104,7 @@ impl Backend for Arc<Bucket> {
         unimplemented!()
     }
 
-    async fn begin_upload(&self, _: &Target) -> Result<UploadId> {
+    async fn begin_upload(&self, _: &PutTarget) -> Result<UploadId> {
         unimplemented!()
     }
 
@@ -110,7 +112,7 @@ impl Backend for Arc<Bucket> {
         unimplemented!()
     }
 
-    async fn complete(&self, _: &Target, _: &UploadId, _: &[PartTag], _: u64) -> Result<ObjectVersion> {
+    async fn complete(&self, _: &PutTarget, _: &UploadId, _: &[PartTag], _: u64) -> Result<ObjectVersion> {
         unimplemented!()
     }
 
@@ -144,13 +146,13 @@ fn blip() -> Reply {
     Reply::Fail(StoreError::Unavailable("HTTP 503".into()))
 }
 
-fn target(key: &str, expect: Expect) -> Target {
-    Target { key: key.into(), metadata: Metadata::default(), expect }
+fn target(key: &str, expect: Precondition) -> PutTarget {
+    PutTarget { key: key.into(), metadata: Metadata::default(), expect }
 }
 
 async fn upload(store: &Store, key: &str, bytes: u64, urgency: Urgency) -> Result<ObjectVersion> {
     let permit = store.upload_permit(bytes, urgency).await;
-    store.put(&target(key, Expect::Anything), vec![0; bytes as usize].into(), &permit).await
+    store.put(&target(key, Precondition::Anything), vec![0; bytes as usize].into(), &permit).await
 }
 
 /// Like the parts of one file, they all end at the first error.
@@ -249,7 +251,7 @@ async fn a_slow_copy_gets_enough_time_in_the_end() {
     let (store, _) = FAST.start(|_, _| Reply::Accept);
     let source = ObjectVersion::new("old", 1000 * MIB);
     let mut failures = 0;
-    while store.copy("from", &source, &target("to", Expect::Anything)).await.is_err() {
+    while store.copy("from", &source, &target("to", Precondition::Anything)).await.is_err() {
         failures += 1;
         assert!(failures <= 3);
     }
@@ -290,7 +292,10 @@ async fn without_conditional_writes_each_attempt_checks_first() {
         }
     });
     let permit = store.upload_permit(0, Urgency::Batch).await;
-    assert_eq!(store.put(&target("file", Expect::Nothing), Bytes::new(), &permit).await, Err(StoreError::Changed));
+    assert_eq!(
+        store.put(&target("file", Precondition::Nothing), Bytes::new(), &permit).await,
+        Err(StoreError::Changed)
+    );
     assert_eq!(bucket.objects.lock()["file"], version("theirs"));
 }
 

@@ -58,7 +58,7 @@ impl Drop for Span {
         LATENCIES[self.operation as usize].observe(taken.as_secs_f64());
         if self.is_watched {
             let in_flight = self.activity.in_flight.fetch_sub(1, Relaxed);
-            self.activity.note(|recorder| recorder.note_request(self.operation, self.thread, taken, in_flight));
+            self.activity.note(|recorder| recorder.record_request(self.operation, self.thread, taken, in_flight));
         }
     }
 }

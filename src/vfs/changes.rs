@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::data_path::no_passthrough;
 use super::handles::HandleId;
 use super::open::OpenMode;
-use super::route::no_passthrough;
 use super::{Caller, Found, Result, Stat, Vfs};
 use crate::cache::Admission;
-use crate::namespace::{InodeId, Kind, Node};
-use crate::read::{Errand, Priority};
+use crate::namespace::{Inode, InodeId, Kind};
+use crate::read::{FetchOptions, Priority};
 use crate::store::Attributes;
-use crate::write::{NewNode, Rename, WriteError};
+use crate::write::{NewInode, Rename, WriteError};
 
 pub struct NewName<'a> {
     pub parent: InodeId,
@@ -34,7 +34,7 @@ fn type_bits(kind: Kind) -> u32 {
 impl Vfs {
     /// A file must be opened for writing next; it is uploaded once it is closed.
     pub async fn create(&self, new: NewName<'_>, caller: Caller) -> Result<Found> {
-        let parent = self.node(new.parent)?;
+        let parent = self.inode(new.parent)?;
         let (folder, mut permissions, mut gid) = (self.stat_of(&parent), new.permissions & 0o7777, new.gid);
         if folder.permissions & libc::S_ISGID != 0 {
             gid = folder.gid;
@@ -51,13 +51,13 @@ impl Vfs {
         let defaults = (access.folder_mode, access.uid, access.gid);
         let is_ordinary = new.kind == Kind::Folder && (permissions, new.uid, gid) == defaults;
         let attributes = if is_ordinary { Attributes::default() } else { attributes };
-        let node =
-            NewNode { parent: &parent, name: new.name, kind: new.kind, attributes, link_target: new.link_target };
-        Ok(self.found(&parent, &self.writer.of(&parent)?.names.create(node, &self.owner(caller)).await?))
+        let inode =
+            NewInode { parent: &parent, name: new.name, kind: new.kind, attributes, link_target: new.link_target };
+        Ok(self.found(&parent, &self.writer.of(&parent)?.names.create(inode, &self.owner(caller)).await?))
     }
 
     pub async fn remove(&self, parent: InodeId, name: &str, is_folder: bool, caller: Caller) -> Result<()> {
-        let parent = self.node(parent)?;
+        let parent = self.inode(parent)?;
         self.preserve_for_readers(&parent, name);
         Ok(self.writer.of(&parent)?.names.remove(&parent, name, is_folder, &self.owner(caller)).await?)
     }
@@ -69,7 +69,7 @@ impl Vfs {
         may_replace: bool,
         caller: Caller,
     ) -> Result<()> {
-        let parents = (self.node(from.0)?, self.node(to.0)?);
+        let parents = (self.inode(from.0)?, self.inode(to.0)?);
         if parents.0.source.as_ref().map(Arc::as_ptr) != parents.1.source.as_ref().map(Arc::as_ptr) {
             return Err(WriteError::NeedsCopy.into());
         }
@@ -87,26 +87,26 @@ impl Vfs {
 
     /// A file that loses its name stays readable through its handles. So its object is kept until
     /// it is wholly cached, or they are closed.
-    fn preserve_for_readers(&self, parent: &Node, name: &str) -> Option<()> {
-        let id = self.namespace.peek(&parent.place()?.child(name))?.entry.inode;
-        let inode = self.open_inodes.lock().get(&id)?.0.clone();
-        let source = self.source_of(&inode, inode.node.object()?, None);
+    fn preserve_for_readers(&self, parent: &Inode, name: &str) -> Option<()> {
+        let id = self.namespace.peek(&parent.path()?.child(name))?.info.inode;
+        let open_inode = self.open_inodes.lock().get(&id)?.0.clone();
+        let source = self.source_of(&open_inode, open_inode.inode.object()?, None);
         let in_use = self
             .writer
             .of(parent)
             .ok()
-            .filter(|_| source.file.hold.missing_blocks() > 0)?
+            .filter(|_| source.file.entry.missing_blocks() > 0)?
             .names
-            .keep_object(&inode.node)?;
-        let (reader, file, inode) = (self.reader.clone(), source.file.clone(), Arc::downgrade(&inode));
+            .keep_object(&open_inode.inode)?;
+        let (reader, file, open_inode) = (self.reader.clone(), source.file.clone(), Arc::downgrade(&open_inode));
         crate::runtime::spawn(async move {
-            let errand = Errand::new(Priority::ReadAhead, Admission::Required);
+            let options = FetchOptions::new(Priority::ReadAhead, Admission::Required);
             let closed = async {
-                while inode.strong_count() > 0 {
+                while open_inode.strong_count() > 0 {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                 }
             };
-            tokio::select! { biased; _ = reader.cache_whole(&file, &errand) => {}, () = closed => {} }
+            tokio::select! { biased; _ = reader.cache_whole(&file, &options) => {}, () = closed => {} }
             drop(in_use);
         });
         Some(())
@@ -137,7 +137,7 @@ impl Vfs {
         mut new: Attributes,
         caller: Caller,
     ) -> Result<Stat> {
-        let node = self.node(id)?;
+        let inode = self.inode(id)?;
         if let Some(size) = size {
             let handle = match handle
                 .and_then(|handle| self.files.get(handle).ok())
@@ -147,16 +147,16 @@ impl Vfs {
                 None => {
                     let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
                     Arc::new(
-                        self.open_for_writing(self.new_handle(node.clone()), mode, caller, &no_passthrough).await?.0,
+                        self.open_for_writing(self.new_handle(inode.clone()), mode, caller, &no_passthrough).await?.0,
                     )
                 }
             };
             self.change_file(&handle, size, |file| file.set_len(size))?;
         }
-        new.mode = new.mode.map(|mode| type_bits(node.kind) | (mode & 0o7777));
+        new.mode = new.mode.map(|mode| type_bits(inode.kind) | (mode & 0o7777));
         if new != Attributes::default() {
-            self.writer.of(&node)?.names.set_attributes(&node, new, &self.owner(caller)).await?;
+            self.writer.of(&inode)?.names.set_attributes(&inode, new, &self.owner(caller)).await?;
         }
-        Ok(self.stat_of(&node))
+        Ok(self.stat_of(&inode))
     }
 }

@@ -13,8 +13,8 @@ use super::handles::{Handle, HandleId};
 use super::{Result, Vfs, VfsError};
 use crate::cache::{Admission, BlockIndex, file_hash, read_range};
 use crate::namespace::{InodeId, Kind};
-use crate::read::{Errand, Priority};
-use crate::runtime::blocking;
+use crate::read::{FetchOptions, Priority};
+use crate::runtime::legacy_blocking;
 use crate::store::MAX_OBJECT_BYTES;
 
 const MAX_LINK_BYTES: u64 = 4096;
@@ -40,7 +40,7 @@ impl Vfs {
         self.activity.note(|recorder| {
             let (bytes, totals) = (pieces.iter().map(|piece| piece.len() as u64).sum::<u64>(), &mut recorder.totals);
             *if is_sequential { &mut totals.sequential_read_bytes } else { &mut totals.random_read_bytes } += bytes;
-            recorder.note_file(&handle.inode.node, |file| file.read_bytes += bytes);
+            recorder.record_file(&handle.open_inode.inode, |file| file.read_bytes += bytes);
         });
         Ok(pieces)
     }
@@ -54,60 +54,60 @@ impl Vfs {
         let (from, to) = (handle.dropped_to.load(Relaxed), read.start.saturating_sub(PAGES_KEPT_BEHIND_BYTES));
         if to >= from + PAGES_KEPT_BEHIND_BYTES && self.has_passthrough() && handle.writing.is_none() {
             handle.dropped_to.store(to, Relaxed);
-            let source = handle.inode.state.lock().source.clone();
-            if source.is_some_and(|source| source.file.hold.has(BlockIndex::containing(from))) {
-                self.namespace.drop_range(handle.inode.node.id, from..to);
+            let source = handle.open_inode.state.lock().source.clone();
+            if source.is_some_and(|source| source.file.entry.has(BlockIndex::containing(from))) {
+                self.namespace.drop_range(handle.open_inode.inode.id, from..to);
             }
         }
     }
 
     async fn read_from(&self, handle: &Handle, range: Range<u64>) -> Result<Vec<Bytes>> {
-        let (inode, node) = (&handle.inode, &handle.inode.node);
+        let (open_inode, inode) = (&handle.open_inode, &handle.open_inode.inode);
         loop {
-            if let Some(staged) = node.staged() {
-                let mut open = inode.state.lock();
+            if let Some(staged) = inode.staged() {
+                let mut open = open_inode.state.lock();
                 let file = match open.staged_reader.take_if(|(id, _)| *id == staged.id) {
                     Some((_, file)) => file,
                     None => Arc::new(staged.open(false)?),
                 };
                 open.staged_reader = Some((staged.id, file.clone()));
                 drop(open);
-                return Ok(vec![blocking(|| read_range(&file, range))?]);
+                return Ok(vec![legacy_blocking(|| read_range(&file, range))?]);
             }
-            let Some(object) = node.object() else { continue };
-            let source = self.source_of(inode, object, None);
+            let Some(object) = inode.object() else { continue };
+            let source = self.source_of(open_inode, object, None);
             match source.read(range.clone(), &handle.pattern).await {
                 Ok(pieces) => return Ok(pieces),
-                Err(error) => self.unless_moved(node, &source.file.object, error).await?,
+                Err(error) => self.unless_moved(inode, &source.file.object, error).await?,
             }
         }
     }
 
     pub async fn read_link(self: &Arc<Self>, id: InodeId) -> Result<Vec<u8>> {
-        Ok(self.read_from(&self.new_handle(self.node(id)?), 0..MAX_LINK_BYTES).await?.concat())
+        Ok(self.read_from(&self.new_handle(self.inode(id)?), 0..MAX_LINK_BYTES).await?.concat())
     }
 
     /// What `b3sum` would print. Whatever is not cached has to be downloaded for it.
     pub async fn hash(self: &Arc<Self>, id: InodeId) -> Result<blake3::Hash> {
-        let node = self.node(id)?;
-        if node.kind != Kind::File {
+        let inode = self.inode(id)?;
+        if inode.kind != Kind::File {
             return Err(VfsError::NoAttribute);
         }
         loop {
-            if let Some(staged) = node.staged() {
-                return Ok(blocking(|| {
+            if let Some(staged) = inode.staged() {
+                return Ok(legacy_blocking(|| {
                     blake3::Hasher::new().update_reader(staged.open(false)?).map(|it| it.finalize())
                 })?);
             }
-            let Some(object) = node.object() else { continue };
-            let file = self.reader.fetchable(object.clone());
-            let demanded = (0..file.blocks()).map(|index| file.hold.demanded_digest(BlockIndex(index)).ok().flatten());
+            let Some(object) = inode.object() else { continue };
+            let file = self.reader.cached_object(object.clone());
+            let demanded = (0..file.blocks()).map(|index| file.entry.expected_digest(BlockIndex(index)).ok().flatten());
             if let Some(digests) = demanded.collect::<Option<Vec<_>>>() {
                 return Ok(file_hash(&digests));
             }
-            match self.reader.digests(&file, &Errand::new(Priority::ReadAhead, Admission::Demand)).await {
+            match self.reader.digests(&file, &FetchOptions::new(Priority::ReadAhead, Admission::Demand)).await {
                 Ok(digests) => return Ok(file_hash(&digests)),
-                Err(error) => self.unless_moved(&node, &object, error).await?,
+                Err(error) => self.unless_moved(&inode, &object, error).await?,
             }
         }
     }
@@ -136,7 +136,7 @@ impl Vfs {
         }
         self.activity.note(|recorder| {
             recorder.totals.written_bytes += bytes.len() as u64;
-            recorder.note_file(&handle.inode.node, |file| {
+            recorder.record_file(&handle.open_inode.inode, |file| {
                 (file.written_bytes, file.size) =
                     (file.written_bytes + bytes.len() as u64, file.size.max(offset.saturating_add(bytes.len() as u64)))
             });
@@ -159,16 +159,16 @@ impl Vfs {
     ) -> Result<()> {
         let handle = self.files.get(handle)?;
         let Some(writing) = &handle.writing else { return Ok(()) };
-        let node = &handle.inode.node;
-        let name = node.state().name.to_string();
+        let inode = &handle.open_inode.inode;
+        let name = inode.state().name.to_string();
         let is_last = thread != 0 && thread == handle.opener && writing.is_only_writer() && !has_another(name).await;
-        Ok(writing.flush(node, is_last).await?)
+        Ok(writing.flush(inode, is_last).await?)
     }
 
     pub async fn fsync(&self, id: InodeId) -> Result<()> {
-        let node = self.node(id)?;
-        let Ok(writer) = self.writer.of(&node) else { return Ok(()) };
-        Ok(writer.files.fsync(&node).await?)
+        let inode = self.inode(id)?;
+        let Ok(writer) = self.writer.of(&inode) else { return Ok(()) };
+        Ok(writer.files.fsync(&inode).await?)
     }
 }
 

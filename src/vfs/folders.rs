@@ -6,14 +6,14 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::handles::HandleId;
 use super::{Caller, Found, Result, Vfs};
-use crate::namespace::{FolderReader, Freshness, InodeId, Named, Node, Place};
+use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, SourcePath};
 
 /// Offsets 1 and 2 follow `.` and `..`.
 pub const FIRST_NAME_OFFSET: u64 = 2;
 const PARALLEL_HEADS: usize = 32;
 
 pub struct FolderHandle {
-    node: Arc<Node>,
+    inode: Arc<Inode>,
     cursor: tokio::sync::Mutex<Cursor>,
 }
 
@@ -29,7 +29,7 @@ struct Cursor {
 
 impl Vfs {
     pub fn open_folder(&self, id: InodeId) -> Result<HandleId> {
-        Ok(self.folders.insert(FolderHandle { node: self.node(id)?, cursor: Default::default() }))
+        Ok(self.folders.insert(FolderHandle { inode: self.inode(id)?, cursor: Default::default() }))
     }
 
     pub fn release_folder(&self, handle: HandleId) {
@@ -38,9 +38,9 @@ impl Vfs {
 
     /// What `.` and `..` stand for.
     pub fn dots(&self, handle: HandleId) -> Result<[super::Stat; 2]> {
-        let node = self.folders.get(handle)?.node.clone();
-        let parent = node.state().parent.clone().or_else(|| self.namespace.inodes.get(InodeId::ROOT));
-        Ok([self.stat_of(&node), self.stat_of(parent.as_ref().unwrap_or(&node))])
+        let inode = self.folders.get(handle)?.inode.clone();
+        let parent = inode.state().parent.clone().or_else(|| self.namespace.inodes.get(InodeId::ROOT));
+        Ok([self.stat_of(&inode), self.stat_of(parent.as_ref().unwrap_or(&inode))])
     }
 
     /// Up to `limit` names that follow `offset`; none only at the end.
@@ -51,12 +51,12 @@ impl Vfs {
         limit: usize,
         with_attributes: bool,
         caller: Caller,
-    ) -> Result<Vec<Named>> {
+    ) -> Result<Vec<DirEntry>> {
         let (handle, offset) = (self.folders.get(handle)?, offset.saturating_sub(FIRST_NAME_OFFSET));
-        let Some(place) = handle.node.place() else {
+        let Some(path) = handle.inode.path() else {
             return Ok(self.namespace.source_folders().into_iter().skip(offset as usize).collect());
         };
-        let _removal = self.continue_removal(&place, caller);
+        let _removal = self.continue_removal(&path, caller);
         let mut cursor = handle.cursor.lock().await;
         let resume =
             offset.checked_sub(cursor.offset).and_then(|index| cursor.names.get(index as usize).cloned()).flatten();
@@ -65,7 +65,7 @@ impl Vfs {
                 reader.rewind(&name);
                 (reader, offset, Some(name))
             }
-            _ => (self.start_listing(&place).await, 0, None),
+            _ => (self.start_listing(&path).await, 0, None),
         };
         while at < offset {
             let Some(skipped) = Some(reader.next((offset - at).min(1000) as usize).await?).filter(|it| !it.is_empty())
@@ -77,19 +77,19 @@ impl Vfs {
             (at, previous) = (at + count as u64, Some(skipped[count - 1].name.clone()));
         }
         let batch = reader.next(limit).await?;
-        let names = std::iter::once(previous).chain(batch.iter().map(|named| Some(named.name.clone()))).collect();
+        let names = std::iter::once(previous).chain(batch.iter().map(|entry| Some(entry.name.clone()))).collect();
         *cursor = Cursor { reader: Some(reader), names, offset: at };
         if !(with_attributes && self.namespace.settings.attributes_from_objects) {
             return Ok(batch);
         }
-        let complete = |mut named: Named| {
-            let (namespace, place) = (self.namespace.clone(), place.child(&named.name));
-            async move { namespace.load_attributes(&place, &mut named).await.map(|()| named) }
+        let complete = |mut entry: DirEntry| {
+            let (namespace, path) = (self.namespace.clone(), path.child(&entry.name));
+            async move { namespace.load_attributes(&path, &mut entry).await.map(|()| entry) }
         };
         Ok(stream::iter(batch).map(complete).buffered(PARALLEL_HEADS).try_collect().await?)
     }
 
-    async fn start_listing(&self, folder: &Place) -> FolderReader {
+    async fn start_listing(&self, folder: &SourcePath) -> FolderReader {
         let writer = self.writer.of_source(&folder.source).ok().filter(|_| self.namespace.is_written_in(folder));
         let Some(writer) = writer else { return self.namespace.read_folder_with(folder.clone(), Freshness::Cached) };
         writer.names.give_peers_a_moment(folder).await;
@@ -97,13 +97,13 @@ impl Vfs {
     }
 
     /// Counts as a lookup of a name that `read_folder` returned.
-    pub fn enter(&self, handle: HandleId, named: &Named) -> Result<Found> {
-        Ok(self.found(&self.folders.get(handle)?.node, named))
+    pub fn enter(&self, handle: HandleId, entry: &DirEntry) -> Result<Found> {
+        Ok(self.found(&self.folders.get(handle)?.inode, entry))
     }
 
     pub async fn fsync_folder(&self, id: InodeId) -> Result<()> {
-        let node = self.node(id)?;
-        let Ok(writer) = self.writer.of(&node) else { return Ok(()) };
-        Ok(writer.names.fsync_folder(&node).await?)
+        let inode = self.inode(id)?;
+        let Ok(writer) = self.writer.of(&inode) else { return Ok(()) };
+        Ok(writer.names.fsync_folder(&inode).await?)
     }
 }

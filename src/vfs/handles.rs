@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::route::Route;
+use super::data_path::DataPath;
 use super::{Result, Vfs, VfsError};
 use crate::cache::{StagedFile, StagedId};
-use crate::namespace::{InodeId, Node, Place};
+use crate::namespace::{Inode, InodeId, SourcePath};
 use crate::read::{OpenFile, Pattern};
 use crate::store::Object;
 use crate::write::WriteHandle;
@@ -55,7 +55,7 @@ impl<T> HandleTable<T> {
 }
 
 pub struct OpenInode {
-    pub node: Arc<Node>,
+    pub inode: Arc<Inode>,
     /// Held from the start of an open for writing until its route is decided.
     pub opening_for_write: tokio::sync::Mutex<()>,
     pub state: Mutex<OpenState>,
@@ -63,7 +63,7 @@ pub struct OpenInode {
 
 #[derive(Default)]
 pub struct OpenState {
-    pub route: Route,
+    pub data_path: DataPath,
     /// The object that was last read through this inode.
     pub source: Option<Arc<OpenFile>>,
     /// The staged file that was last read through this inode.
@@ -74,7 +74,7 @@ pub struct OpenState {
 /// Dropping it closes it, whether or not the open got as far as the kernel.
 pub struct Handle {
     vfs: Arc<Vfs>,
-    pub inode: Arc<OpenInode>,
+    pub open_inode: Arc<OpenInode>,
     pub pattern: Pattern,
     /// Where the latest read ended, and how far the pages behind it have been dropped.
     pub read_to: AtomicU64,
@@ -89,23 +89,23 @@ pub struct Handle {
 pub type OpenInodes = Mutex<HashMap<InodeId, (Arc<OpenInode>, usize)>>;
 
 impl Vfs {
-    pub(super) fn new_handle(self: &Arc<Self>, node: Arc<Node>) -> Handle {
+    pub(super) fn new_handle(self: &Arc<Self>, inode: Arc<Inode>) -> Handle {
         let mut open = self.open_inodes.lock();
         let new = || {
             (
                 Arc::new(OpenInode {
-                    node: node.clone(),
+                    inode: inode.clone(),
                     opening_for_write: Default::default(),
                     state: Mutex::default(),
                 }),
                 0,
             )
         };
-        let (inode, handles) = open.entry(node.id).or_insert_with(new);
+        let (open_inode, handles) = open.entry(inode.id).or_insert_with(new);
         *handles += 1;
         Handle {
             vfs: self.clone(),
-            inode: inode.clone(),
+            open_inode: open_inode.clone(),
             pattern: Pattern::default(),
             read_to: 0.into(),
             dropped_to: 0.into(),
@@ -116,8 +116,13 @@ impl Vfs {
     }
 
     /// The reader's state for `object`, which changes when the file is renamed or uploaded.
-    pub(super) fn source_of(&self, inode: &OpenInode, object: Object, sampled_at: Option<&Place>) -> Arc<OpenFile> {
-        let mut open = inode.state.lock();
+    pub(super) fn source_of(
+        &self,
+        open_inode: &OpenInode,
+        object: Object,
+        sampled_at: Option<&SourcePath>,
+    ) -> Arc<OpenFile> {
+        let mut open = open_inode.state.lock();
         let is_current = |source: &&Arc<OpenFile>| {
             source.file.object.key == object.key && source.file.object.version == object.version
         };
@@ -139,13 +144,13 @@ impl Drop for Handle {
 impl Handle {
     fn leave_inode(&self) {
         let mut open = self.vfs.open_inodes.lock();
-        let Entry::Occupied(mut known) = open.entry(self.inode.node.id) else { return };
+        let Entry::Occupied(mut known) = open.entry(self.open_inode.inode.id) else { return };
         known.get_mut().1 -= 1;
         if known.get().1 == 0 {
             known.remove();
             drop(open);
-            let backing = std::mem::take(&mut *self.inode.state.lock()).backing_staged;
-            if let (Some(staged), Ok(writer)) = (backing, self.vfs.writer.of(&self.inode.node)) {
+            let backing = std::mem::take(&mut *self.open_inode.state.lock()).backing_staged;
+            if let (Some(staged), Ok(writer)) = (backing, self.vfs.writer.of(&self.open_inode.inode)) {
                 writer.files.record_unused(&staged);
             }
         }

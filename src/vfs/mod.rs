@@ -3,12 +3,12 @@
 mod activity;
 mod changes;
 mod data;
+mod data_path;
 mod error;
 mod folders;
 mod handles;
 mod open;
 mod recording;
-mod route;
 mod stat;
 mod unopened;
 
@@ -18,6 +18,9 @@ use std::time::Duration;
 
 pub use activity::{Operation, Span};
 pub use changes::NewName;
+pub use data_path::DataPath;
+#[cfg(test)]
+pub use data_path::no_passthrough;
 pub use error::VfsError;
 pub use folders::FIRST_NAME_OFFSET;
 use futures_util::future::poll_immediate;
@@ -25,16 +28,13 @@ pub use handles::HandleId;
 use handles::{Handle, HandleTable, OpenInodes};
 pub use open::{OpenMode, Opened};
 pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
-pub use route::Route;
-#[cfg(test)]
-pub use route::no_passthrough;
 pub use stat::Stat;
 
 use crate::clock::Timestamp;
 use crate::counter::Counter;
 use crate::datasets::Datasets;
 use crate::ledger::Ledger;
-use crate::namespace::{Access, Answer, InodeId, MAX_NAME_BYTES, Named, Namespace, Node, Place};
+use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, Namespace, Resolution, SourcePath};
 use crate::read::Reader;
 use crate::write::{Owner, Removal, WriteError, Writer};
 
@@ -110,8 +110,8 @@ impl Vfs {
         })
     }
 
-    fn access(&self, node: &Node) -> Access {
-        node.source.as_ref().map_or(self.root_access, |source| source.access)
+    fn access(&self, inode: &Inode) -> Access {
+        inode.source.as_ref().map_or(self.root_access, |source| source.access)
     }
 
     fn owner(&self, caller: Caller) -> Owner {
@@ -119,8 +119,8 @@ impl Vfs {
     }
 
     /// For a call that may wait for the store in the middle of an `rm -r`.
-    fn continue_removal(&self, place: &Place, caller: Caller) -> Option<Removal<'_>> {
-        let writer = self.writer.of_source(&place.source).ok().filter(|_| !self.writer.is_idle())?;
+    fn continue_removal(&self, path: &SourcePath, caller: Caller) -> Option<Removal<'_>> {
+        let writer = self.writer.of_source(&path.source).ok().filter(|_| !self.writer.is_idle())?;
         writer.names.continue_removal(|| self.owner(caller))
     }
 
@@ -132,13 +132,13 @@ impl Vfs {
         self.files.count()
     }
 
-    fn node(&self, id: InodeId) -> Result<Arc<Node>> {
+    fn inode(&self, id: InodeId) -> Result<Arc<Inode>> {
         self.namespace.inodes.get(id).ok_or(VfsError::Stale)
     }
 
-    fn found(&self, parent: &Arc<Node>, named: &Named) -> Found {
-        let stat = self.stat_of(&self.namespace.remember(parent, named));
-        Found { stat, name_valid_for: named.expires.since(Timestamp::now()) }
+    fn found(&self, parent: &Arc<Inode>, entry: &DirEntry) -> Found {
+        let stat = self.stat_of(&self.namespace.remember(parent, entry));
+        Found { stat, name_valid_for: entry.expires.since(Timestamp::now()) }
     }
 
     /// `is_creating` tells whether the caller is about to make the name, if that can be known. It is asked only while
@@ -153,27 +153,27 @@ impl Vfs {
         if name.len() > MAX_NAME_BYTES {
             return Err(WriteError::NameTooLong.into());
         }
-        let parent = self.node(parent)?;
-        let Some(place) = parent.place().map(|folder| folder.child(name)) else {
-            let source = self.namespace.source_folders().into_iter().find(|named| named.name == name);
-            return source.map(|named| Lookup::Found(self.found(&parent, &named))).ok_or(VfsError::NotFound);
+        let parent = self.inode(parent)?;
+        let Some(path) = parent.path().map(|folder| folder.child(name)) else {
+            let source = self.namespace.source_folders().into_iter().find(|entry| entry.name == name);
+            return source.map(|entry| Lookup::Found(self.found(&parent, &entry))).ok_or(VfsError::NotFound);
         };
         let may_assume = || {
             let folder = parent.state().clone();
-            !place.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
+            !path.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
         };
-        let mut finding = pin!(self.namespace.find_or_assume_absent(&place, may_assume));
+        let mut finding = pin!(self.namespace.find_or_assume_absent(&path, may_assume));
         let known = poll_immediate(&mut finding).await;
-        let _removal = known.is_none().then(|| self.continue_removal(&place, caller));
+        let _removal = known.is_none().then(|| self.continue_removal(&path, caller));
         let answer = match known {
             Some(answer) => answer,
             None => finding.await,
         };
         match answer? {
-            Answer::Absent { expires } => Ok(Lookup::Absent { valid_for: self.namespace.lend_absence(expires) }),
-            Answer::Present(mut named) => {
-                self.namespace.load_attributes(&place, &mut named).await?;
-                Ok(Lookup::Found(self.found(&parent, &named)))
+            Resolution::Absent { expires } => Ok(Lookup::Absent { valid_for: self.namespace.negative_ttl(expires) }),
+            Resolution::Present(mut entry) => {
+                self.namespace.load_attributes(&path, &mut entry).await?;
+                Ok(Lookup::Found(self.found(&parent, &entry)))
             }
         }
     }
@@ -183,6 +183,6 @@ impl Vfs {
     }
 
     pub fn stat(&self, id: InodeId) -> Result<Stat> {
-        Ok(self.stat_of(&*self.node(id)?))
+        Ok(self.stat_of(&*self.inode(id)?))
     }
 }

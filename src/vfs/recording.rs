@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::activity::Operation;
 use crate::clock::Instant;
-use crate::namespace::{InodeId, Node};
+use crate::namespace::{Inode, InodeId};
 
 pub const MAX_FILES: usize = 200_000;
 const MAX_THREADS: usize = 10_000;
@@ -98,7 +98,7 @@ impl Recorder {
         }
     }
 
-    pub fn note_request(&mut self, operation: Operation, thread: u32, taken: Duration, in_flight: u64) {
+    pub fn record_request(&mut self, operation: Operation, thread: u32, taken: Duration, in_flight: u64) {
         *self.totals.requests.entry(operation).or_default() += 1;
         self.totals.peak_concurrency = self.totals.peak_concurrency.max(in_flight);
         if self.threads.len() < MAX_THREADS || self.threads.contains_key(&thread) {
@@ -108,16 +108,16 @@ impl Recorder {
         }
     }
 
-    pub fn note_file(&mut self, node: &Node, note: impl FnOnce(&mut FileSeen)) {
-        if !self.files.contains_key(&node.id) {
+    pub fn record_file(&mut self, inode: &Inode, note: impl FnOnce(&mut FileSeen)) {
+        if !self.files.contains_key(&inode.id) {
             self.totals.is_cut |= self.files.len() == MAX_FILES;
-            let Some(place) = node.place().filter(|_| !self.totals.is_cut) else { return };
+            let Some(path) = inode.path().filter(|_| !self.totals.is_cut) else { return };
             self.files.insert(
-                node.id,
-                FileSeen { path: place.in_mount(), size: node.entry().version.size, ..FileSeen::default() },
+                inode.id,
+                FileSeen { path: path.in_mount(), size: inode.info().version.size, ..FileSeen::default() },
             );
         }
-        self.files.get_mut(&node.id).map(note);
+        self.files.get_mut(&inode.id).map(note);
     }
 
     pub fn finish(self, extent: Extent) -> Recording {

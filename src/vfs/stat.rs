@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Vfs;
 use crate::clock::Timestamp;
-use crate::namespace::{Content, InodeId, Kind, Node};
+use crate::namespace::{Inode, InodeData, InodeId, Kind};
 
 /// A mapping can change a staged file without the kernel's copy of its attributes noticing.
 const STAGED_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
@@ -24,14 +24,14 @@ pub struct Stat {
 }
 
 impl Vfs {
-    pub(super) fn stat_of(&self, node: &Node) -> Stat {
-        let state = node.state();
-        let (attributes, defaults) = (state.attributes.unwrap_or_default(), self.access(node));
+    pub(super) fn stat_of(&self, inode: &Inode) -> Stat {
+        let state = inode.state();
+        let (attributes, defaults) = (state.attributes.unwrap_or_default(), self.access(inode));
         let mut stat = Stat {
-            inode: node.id,
-            kind: node.kind,
+            inode: inode.id,
+            kind: inode.kind,
             size: 0,
-            permissions: match node.kind {
+            permissions: match inode.kind {
                 Kind::File => attributes.mode.unwrap_or(defaults.file_mode) & 0o7777,
                 Kind::Folder => attributes.mode.unwrap_or(defaults.folder_mode) & 0o7777,
                 Kind::Symlink => 0o777,
@@ -44,10 +44,10 @@ impl Vfs {
             valid_for: self.namespace.settings.metadata_ttl,
         };
         match &state.content {
-            Content::Clean(version) => stat.size = version.size,
-            Content::Elsewhere(at) => stat.size = at.1.size,
+            InodeData::Clean(version) => stat.size = version.size,
+            InodeData::Elsewhere(at) => stat.size = at.1.size,
             // Passthrough writes are never seen, so the file itself is asked.
-            Content::Staged(file) => {
+            InodeData::Staged(file) => {
                 if let Ok(metadata) = file.metadata() {
                     stat.size = metadata.len();
                     stat.mtime = metadata.modified().map_or(stat.mtime, Timestamp::from);

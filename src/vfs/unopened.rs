@@ -9,8 +9,8 @@ use bytes::Bytes;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
+use super::data_path::no_passthrough;
 use super::handles::Handle;
-use super::route::no_passthrough;
 use super::{Caller, OpenMode, Result, Vfs};
 use crate::clock::Instant;
 use crate::namespace::InodeId;
@@ -30,7 +30,7 @@ impl Vfs {
                 let opened = self.open(id, OpenMode(libc::O_RDONLY), caller, &no_passthrough).await?.handle;
                 let handle = self.files.remove(opened).ok_or(super::VfsError::BadHandle)?;
                 // Most small files take one read, and need no handle after it.
-                if range.start == 0 && range.end >= self.stat_of(&handle.inode.node).size {
+                if range.start == 0 && range.end >= self.stat_of(&handle.open_inode.inode).size {
                     return self.read_through(&handle, range).await;
                 }
                 handle

@@ -14,7 +14,7 @@ use super::shared_queue::SharedQueue;
 use super::waiter::obstacle;
 use crate::clock::{Instant, Timestamp};
 use crate::group::Group;
-use crate::group::wire::{Holdup, News, NodeId, Scope};
+use crate::group::wire::{Blocker, Invalidation, NodeId, Scope};
 use crate::paths;
 use crate::runtime::spawn;
 use crate::store::Urgency;
@@ -22,7 +22,7 @@ use crate::store::Urgency;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// Hears what each peer is holding a wait up with.
-pub type Report<'a> = &'a (dyn Fn(NodeId, Option<Holdup>) + Sync);
+pub type Report<'a> = &'a (dyn Fn(NodeId, Option<Blocker>) + Sync);
 
 /// What write-back needs of the other nodes.
 #[async_trait]
@@ -31,7 +31,7 @@ pub trait Peers: Send + Sync {
     async fn earlier_writes(&self, scope: &Scope, report: Report<'_>);
 
     /// Returns once every peer that can be reached knows of a change in the store.
-    async fn announce(&self, address: String, news: News);
+    async fn announce(&self, address: String, news: Invalidation);
 }
 
 #[async_trait]
@@ -40,7 +40,7 @@ impl Peers for Group {
         Group::earlier_writes(self, scope, report).await;
     }
 
-    async fn announce(&self, address: String, news: News) {
+    async fn announce(&self, address: String, news: Invalidation) {
         Group::announce(self, address, news).await;
     }
 }
@@ -51,7 +51,7 @@ struct Question {
     /// Each change is named with the order of its plan.
     asked_for: BTreeSet<(ChangeId, Seq)>,
     for_next_time: BTreeSet<(ChangeId, Seq)>,
-    holdups: BTreeMap<NodeId, Holdup>,
+    holdups: BTreeMap<NodeId, Blocker>,
 }
 
 /// The questions that are out. Its lock may be taken under the queue's.
@@ -72,15 +72,15 @@ fn scope_of(queue: &SharedQueue, change: &Change) -> Scope {
     }
 }
 
-fn record_holdup(holdups: &mut BTreeMap<NodeId, Holdup>, node: NodeId, holdup: Option<Holdup>) {
-    holdups.remove(&node);
-    holdups.extend(holdup.map(|holdup| (node, holdup)));
+fn record_holdup(holdups: &mut BTreeMap<NodeId, Blocker>, inode: NodeId, blocker: Option<Blocker>) {
+    holdups.remove(&inode);
+    holdups.extend(blocker.map(|blocker| (inode, blocker)));
 }
 
 /// The worst of what a change is waiting for on other nodes.
-pub fn holdup(queue: &SharedQueue, change: &Change) -> Option<Holdup> {
+pub fn blocker(queue: &SharedQueue, change: &Change) -> Option<Blocker> {
     let scope = (change.state == State::AwaitingPeers).then(|| scope_of(queue, change))?;
-    queue.barrier.0.lock().get(&scope)?.holdups.values().max_by_key(|holdup| holdup.trouble.is_some()).cloned()
+    queue.barrier.0.lock().get(&scope)?.holdups.values().max_by_key(|blocker| blocker.trouble.is_some()).cloned()
 }
 
 /// Lets a change go once the peers have answered.
@@ -101,9 +101,9 @@ pub fn ask(queue: &Arc<SharedQueue>, id: ChangeId) {
 
 async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
     let Some(peers) = &queue.services.peers else { return };
-    let report = |node, holdup| {
+    let report = |inode, blocker| {
         if let Some(question) = queue.barrier.0.lock().get_mut(&scope) {
-            record_holdup(&mut question.holdups, node, holdup);
+            record_holdup(&mut question.holdups, inode, blocker);
         }
     };
     let mut has_askers = true;
@@ -133,12 +133,12 @@ pub async fn flush_folder(queue: &SharedQueue, folder: &str, stuck_timeout: Dura
     let tree = queue.source.store.address(&paths::as_folder(folder));
     let scope = Scope { tree, marker_closed_at: Some(Timestamp(i64::MAX)), owner: None };
     let holdups = Mutex::new(BTreeMap::new());
-    let report = |node, holdup| record_holdup(&mut holdups.lock(), node, holdup);
+    let report = |inode, blocker| record_holdup(&mut holdups.lock(), inode, blocker);
     let stuck = async {
         let mut moving_at = Instant::now();
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            match holdups.lock().values().find_map(|holdup| holdup.trouble.clone()) {
+            match holdups.lock().values().find_map(|blocker| blocker.trouble.clone()) {
                 Some(reason) if moving_at.elapsed() >= stuck_timeout => return reason,
                 Some(_) => {}
                 None => moving_at = Instant::now(),
@@ -181,25 +181,25 @@ pub async fn answer(
     scope: &Scope,
     moment: Seq,
     deadline: Instant,
-) -> Option<Holdup> {
+) -> Option<Blocker> {
     let is_awaited = |table: &Table, id: ChangeId| table.get(id).is_some() && concerns(queue, table, id, scope, moment);
     let mut changed = queue.watch();
     // A rename or a rewrite can put one change in the place of another, so it ends with a look at all of them.
     loop {
-        let (mut files, holdup) = queue.edit(|locked| {
+        let (mut files, blocker) = queue.edit(|locked| {
             let table = locked.queue.table();
             let files: Vec<ChangeId> = table.below(folder).filter(|id| is_awaited(table, *id)).collect();
-            let holdup = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
-                Some(obstacle) => Holdup { what: obstacle.path, trouble: Some(obstacle.reason) },
-                None => Holdup { what: queue.place(&table[*files.first()?].key).in_mount(), trouble: None },
+            let blocker = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
+                Some(obstacle) => Blocker { what: obstacle.path, trouble: Some(obstacle.reason) },
+                None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), trouble: None },
             };
             for id in &files {
                 locked.queue.hurry(*id, Urgency::First);
             }
-            Some((files, holdup))
+            Some((files, blocker))
         })?;
         if Instant::now() >= deadline {
-            return Some(holdup);
+            return Some(blocker);
         }
         while let Some(id) = files.last().filter(|_| Instant::now() < deadline) {
             if queue.read(|table| is_awaited(table, *id)) {

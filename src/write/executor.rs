@@ -14,11 +14,11 @@ use super::uploader::{Control, Uploader};
 use super::{barrier, view};
 use crate::cache::{CacheKey, file_hash};
 use crate::clock::Timestamp;
-use crate::group::wire::News;
+use crate::group::wire::Invalidation;
 use crate::ledger::{Transfer, TransferKind};
-use crate::namespace::Content;
-use crate::runtime::{blocking, crash_point, spawn, spawn_owned};
-use crate::store::{Expect, Object, ObjectVersion, StoreError};
+use crate::namespace::InodeData;
+use crate::runtime::{crash_point, legacy_blocking, spawn, spawn_owned};
+use crate::store::{Object, ObjectVersion, Precondition, StoreError};
 
 pub struct Executor {
     queue: Arc<SharedQueue>,
@@ -96,8 +96,8 @@ impl Executor {
         if attempt.change.is_marker() && matches!(sent, Ok(Sent::Deleted)) {
             // While the store is down, names come from the index. If a power cut lost this and kept the end of
             // the delete's record, a job would find the marker again and take its folder for whole (W3, W5).
-            let place = self.queue.place(&attempt.change.key);
-            blocking(|| self.queue.services.namespace.record_absent_durably(&place));
+            let path = self.queue.path(&attempt.change.key);
+            legacy_blocking(|| self.queue.services.namespace.record_absent_durably(&path));
         }
         self.running.lock().remove(&attempt.id);
         let _concluding = self.concluding.read().await;
@@ -108,7 +108,7 @@ impl Executor {
         let (services, store) = (&self.queue.services, &self.queue.source.store);
         let change = &attempt.change;
         let url = |key: &str| format!("{}/{key}", store.url());
-        transfer.paths = vec![self.queue.place(&change.key).in_mount()];
+        transfer.paths = vec![self.queue.path(&change.key).in_mount()];
         transfer.destination = if change.is_delete() { "deleted".into() } else { url(&change.key) };
         transfer.source = match (change.file(), attempt.origin()) {
             (Some(_), _) => "staging".into(),
@@ -136,17 +136,17 @@ impl Executor {
             Err(_) => return,
             Ok(_) if attempt.is_void() => return,
             Ok(Sent::Uploaded(uploaded)) if attempt.published == Some(uploaded.published) => return,
-            Ok(Sent::Deleted) => News::Deleted,
-            Ok(Sent::FolderMade) => News::Put(ObjectVersion::default()),
-            Ok(Sent::Copied(version)) => News::Put(version.clone()),
+            Ok(Sent::Deleted) => Invalidation::Deleted,
+            Ok(Sent::FolderMade) => Invalidation::Put(ObjectVersion::default()),
+            Ok(Sent::Copied(version)) => Invalidation::Put(version.clone()),
             Ok(Sent::Uploaded(uploaded)) => {
                 transfer.digest = Some(file_hash(&uploaded.digests).to_string());
-                News::Put(uploaded.version.clone())
+                Invalidation::Put(uploaded.version.clone())
             }
         };
         if !change.key.ends_with('/') {
             transfer.files = 1;
-            transfer.bytes = if let News::Put(version) = &news { version.size } else { 0 };
+            transfer.bytes = if let Invalidation::Put(version) = &news { version.size } else { 0 };
             services.ledger.record(transfer);
         }
         if let Some(peers) = &services.peers {
@@ -157,26 +157,26 @@ impl Executor {
     /// Points the node that the mount shows at what has been stored, if nothing has come after it.
     fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> Outcome {
         let table = queue.table();
-        let node = view::node_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
+        let inode = view::inode_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
         match sent {
             Sent::Uploaded(uploaded) => {
                 let mut finality = uploaded.finality;
                 // Whoever takes the file for passthrough does so under the node's lock.
-                let mut state = node.as_ref().map(|node| node.state());
+                let mut state = inode.as_ref().map(|inode| inode.state());
                 let is_open = table.file(uploaded.file.id).is_some_and(|file| file.is_open);
                 if finality == Finality::Final && (is_open || uploaded.file.backs_inode()) {
                     finality = Finality::InUse;
                 }
                 if let Some(state) = state.as_mut().filter(|_| finality == Finality::Final) {
-                    state.content = Content::Clean(uploaded.version.clone());
+                    state.content = InodeData::Clean(uploaded.version.clone());
                     state.attributes = Some(uploaded.published.attributes);
                     state.modified = Timestamp::now();
                 }
                 Outcome::Uploaded { version: uploaded.version.clone(), published: uploaded.published, finality }
             }
             Sent::Copied(version) => {
-                if let Some(node) = node {
-                    node.state().content = Content::Clean(version.clone());
+                if let Some(inode) = inode {
+                    inode.state().content = InodeData::Clean(version.clone());
                 }
                 Outcome::Copied(version.clone())
             }
@@ -228,7 +228,7 @@ impl Executor {
         match (sent, attempt.origin()) {
             (Sent::Uploaded(uploaded), _) => {
                 services.journal.staging.watch_for_full_disk();
-                if let Expect::Version(old) = &attempt.base
+                if let Precondition::Version(old) = &attempt.base
                     && *old != uploaded.version
                 {
                     services.cache.forget(CacheKey::new(&store.address(key), old));

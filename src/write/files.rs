@@ -16,10 +16,10 @@ use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError};
 use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
 use crate::clock::Instant;
-use crate::namespace::{Content, InodeId, Node};
-use crate::read::{Errand, OpenFile, Pattern, Priority};
-use crate::runtime::{blocking, crash_point};
-use crate::store::{Attributes, Expect, Object, Urgency};
+use crate::namespace::{Inode, InodeData, InodeId};
+use crate::read::{FetchOptions, OpenFile, Pattern, Priority};
+use crate::runtime::{crash_point, legacy_blocking};
+use crate::store::{Attributes, Object, Precondition, Urgency};
 
 const REMEMBERED_FSYNCS: u64 = 100_000;
 
@@ -77,7 +77,7 @@ impl WriteHandle {
 
     /// Comes with every `close`, while the last one is reported only later. `is_last` says that no other
     /// descriptor of the file is left.
-    pub async fn flush(&self, node: &Node, is_last: bool) -> Result<()> {
+    pub async fn flush(&self, inode: &Inode, is_last: bool) -> Result<()> {
         let (queue, id) = (&self.files.queue, self.staged.id);
         self.files.check_for_cut(&self.staged);
         let stamp = self.staged.stamp()?;
@@ -85,13 +85,13 @@ impl WriteHandle {
             let table = locked.queue.table();
             let key = table.key(&table[locked.queue.current_of(id)?].key)?;
             // A shell closes a duplicate before anything is written. That must not empty the object.
-            let is_premature = key.base != Expect::Nothing && stamp.size == 0 && !is_last;
+            let is_premature = key.base != Precondition::Nothing && stamp.size == 0 && !is_last;
             locked.queue.flush(id, stamp, is_last);
             Some(!is_premature)
         });
         *self.stamp_at_close.lock() = is_whole.filter(|is_whole| *is_whole).map(|_| stamp);
         if is_whole == Some(true) && queue.services.settings.close == Durability::Store {
-            self.files.make_durable(node, Durability::Store).await?;
+            self.files.make_durable(inode, Durability::Store).await?;
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Files {
     /// Runs a write to the staging disk, again if clean data had to make room first.
     fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let services = &self.queue.services;
-        blocking(|| {
+        legacy_blocking(|| {
             // A truncation frees space, and so does making room.
             services.journal.staging.watch_for_full_disk();
             write().or_else(|error| {
@@ -180,13 +180,19 @@ impl Files {
 
     /// Gives a node that is in the store a staged file: with its bytes if `from` is given, and
     /// empty otherwise. The cached file itself is taken if it can be.
-    pub async fn stage(&self, node: &Arc<Node>, object: Object, from: Option<&OpenFile>, owner: &Owner) -> Result<()> {
+    pub async fn stage(
+        &self,
+        inode: &Arc<Inode>,
+        object: Object,
+        from: Option<&OpenFile>,
+        owner: &Owner,
+    ) -> Result<()> {
         let services = &self.queue.services;
         if services.cache.pins.is_exported(&object.address()) {
             return Err(WriteError::Exported);
         }
         services.backpressure.admit(&self.queue, owner, 1).await?;
-        let entry = node.entry();
+        let entry = inode.info();
         let attributes = entry.attributes.unwrap_or_default();
         let modified = attributes.mtime.unwrap_or(entry.modified);
         let (staged, copy_of) = match from {
@@ -205,13 +211,13 @@ impl Files {
         let _paths_are_stable = self.paths.read().await;
         self.queue.edit(|locked| {
             // A copy that has finished meanwhile may have changed the version.
-            let base = Expect::Version(node.object().unwrap_or(object).version);
-            node.state().content = Content::Staged(staged.clone());
-            let Some(place) = node.place().filter(|_| !node.state().unlinked) else { return staged.detach() };
-            let change = self.queue.draft(&place.key(node.kind), Operation::Upload(staged.id), owner, node);
+            let base = Precondition::Version(inode.object().unwrap_or(object).version);
+            inode.state().content = InodeData::Staged(staged.clone());
+            let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return staged.detach() };
+            let change = self.queue.draft(&path.key(inode.kind), Operation::Upload(staged.id), owner, inode);
             locked.files.insert(staged.id, staged);
             locked.queue.stage(change, base, copy_of);
-            services.namespace.set_local(&place, Some(node.clone()));
+            services.namespace.set_local(&path, Some(inode.clone()));
         });
         Ok(())
     }
@@ -224,9 +230,9 @@ impl Files {
         // A reader's passthrough would let a writer map the file, which only a lease can show.
         if staging.has_leases
             && size <= services.cache.unpinned_capacity()
-            && services.reader.cache_whole(source, &Errand::new(Priority::ReadAhead, Admission::Required)).await?
-            && let Some(digests) = source.hold.digests()
-            && services.cache.surrender(&source.hold, 1, &staged.path(), staging.folder.device)
+            && services.reader.cache_whole(source, &FetchOptions::new(Priority::ReadAhead, Admission::Required)).await?
+            && let Some(digests) = source.entry.digests()
+            && services.cache.take_for_write(&source.entry, 1, &staged.path(), staging.folder.device)
         {
             return Ok(digests);
         }
@@ -243,9 +249,9 @@ impl Files {
 
     /// A file that is saved over before it has been sent gets a new staged file, so that its upload
     /// can be finished, and so that a crash in the middle of the save does not lose both.
-    fn replace_for_truncation(&self, node: &Node, owner: &Owner) -> io::Result<()> {
+    fn replace_for_truncation(&self, inode: &Inode, owner: &Owner) -> io::Result<()> {
         let staging = &self.queue.services.journal.staging;
-        let Some(old) = node.staged() else { return Ok(()) };
+        let Some(old) = inode.staged() else { return Ok(()) };
         let has_room = || old.stamp().is_ok_and(|stamp| staging.free_bytes() / 2 > stamp.size);
         if !self.queue.edit(|locked| locked.queue.is_worth_keeping(old.id)) || old.may_change() || !has_room() {
             return Ok(());
@@ -253,12 +259,12 @@ impl Files {
         let (new, _) = self.create()?;
         let is_replaced = self.queue.edit(|locked| {
             let key = &locked.queue.table()[locked.queue.current_of(old.id)?].key;
-            let change = self.queue.draft(key, Operation::Upload(new.id), owner, node);
+            let change = self.queue.draft(key, Operation::Upload(new.id), owner, inode);
             // Readers on passthrough are tied to the old file, and take it under the node's lock.
-            let mut state = Some(node.state()).filter(|_| !old.backs_inode())?;
-            state.content = Content::Staged(new.clone());
+            let mut state = Some(inode.state()).filter(|_| !old.backs_inode())?;
+            state.content = InodeData::Staged(new.clone());
             locked.files.insert(new.id, new.clone());
-            locked.queue.stage(change, Expect::Anything, None);
+            locked.queue.stage(change, Precondition::Anything, None);
             Some(())
         });
         if is_replaced.is_none() {
@@ -270,20 +276,20 @@ impl Files {
     /// Waits until the kernel has confirmed a close of the node that is known to be the last. Call it before
     /// `open`: beside a handle that seems to be open, the new one's close could not be known as the last.
     /// Call it also before setting the file's time, which after a crash would look like a write since the close.
-    pub async fn wait_for_closed_handle(&self, node: &Node) {
-        let Some(staged) = node.staged() else { return };
+    pub async fn wait_for_closed_handle(&self, inode: &Inode) {
+        let Some(staged) = inode.staged() else { return };
         wait_for_closes(&self.queue, Closes::KnownLast, |table| table.changes_of_file(staged.id).collect()).await;
     }
 
     /// `None` if the node is not staged, or no longer. Opens of one node must not overlap.
-    pub fn open(self: &Arc<Self>, node: &Node, mode: WriteMode, owner: &Owner) -> Result<Option<WriteHandle>> {
+    pub fn open(self: &Arc<Self>, inode: &Inode, mode: WriteMode, owner: &Owner) -> Result<Option<WriteHandle>> {
         let logs = &self.queue.services.settings.logs;
-        let is_log = mode.appends || node.place().is_some_and(|place| logs.matches(&place.in_mount()));
+        let is_log = mode.appends || inode.path().is_some_and(|path| logs.matches(&path.in_mount()));
         if mode.truncates {
-            self.replace_for_truncation(node, owner)?;
+            self.replace_for_truncation(inode, owner)?;
         }
         let opened = self.queue.edit(|locked| {
-            let staged = node.staged()?;
+            let staged = inode.staged()?;
             staged.writers.fetch_add(1, SeqCst);
             let only_logs = staged.rewriters.fetch_add((!is_log).into(), SeqCst) == 0 && is_log;
             let was_sealed = locked.queue.table().file(staged.id).is_some_and(|file| file.is_sealed && !file.is_open);
@@ -318,25 +324,25 @@ impl Files {
         self.queue.edit(|locked| locked.queue.unused(staged.id));
     }
 
-    pub fn was_fsynced(&self, node: &Node) -> bool {
-        self.fsynced.contains_key(&node.id)
+    pub fn was_fsynced(&self, inode: &Inode) -> bool {
+        self.fsynced.contains_key(&inode.id)
     }
 
-    pub fn record_fsync(&self, node: &Node) {
-        self.fsynced.insert(node.id, ());
+    pub fn record_fsync(&self, inode: &Inode) {
+        self.fsynced.insert(inode.id, ());
     }
 
-    pub async fn fsync(&self, node: &Node) -> Result<()> {
-        self.record_fsync(node);
-        self.make_durable(node, self.queue.services.settings.fsync).await
+    pub async fn fsync(&self, inode: &Inode) -> Result<()> {
+        self.record_fsync(inode);
+        self.make_durable(inode, self.queue.services.settings.fsync).await
     }
 
     /// Puts a node's staged file, if it has one, on the disk, and makes it due as it is now.
-    pub fn seal_for_fsync(&self, node: &Node, durability: Durability) -> Result<()> {
-        let Some(staged) = node.staged() else { return Ok(()) };
+    pub fn seal_for_fsync(&self, inode: &Inode, durability: Durability) -> Result<()> {
+        let Some(staged) = inode.staged() else { return Ok(()) };
         self.check_for_cut(&staged);
         let stamp = staged.stamp()?;
-        let synced = blocking(|| self.queue.services.journal.staging.sync(&staged));
+        let synced = legacy_blocking(|| self.queue.services.journal.staging.sync(&staged));
         crash_point("file-synced");
         self.queue.edit(|locked| match &synced {
             Ok(()) => locked.queue.fsynced(staged.id, stamp, durability == Durability::Store),
@@ -347,32 +353,32 @@ impl Files {
     }
 
     /// The local copy is sealed in either mode: after a crash, it is what the mount would show.
-    async fn make_durable(&self, node: &Node, durability: Durability) -> Result<()> {
-        self.seal_for_fsync(node, durability)?;
+    async fn make_durable(&self, inode: &Inode, durability: Durability) -> Result<()> {
+        self.seal_for_fsync(inode, durability)?;
         self.queue.save_durably()?;
         crash_point("sealed");
         if durability == Durability::Store {
-            self.wait_until_stored(node).await?;
+            self.wait_until_stored(inode).await?;
         }
         Ok(())
     }
 
     /// The key that the queue has a node's changes under.
-    fn key_of(queue: &Queue, node: &Node) -> Option<String> {
-        match node.staged() {
+    fn key_of(queue: &Queue, inode: &Inode) -> Option<String> {
+        match inode.staged() {
             Some(staged) => queue.current_of(staged.id).map(|id| queue.table()[id].key.to_string()),
-            None => node.place().filter(|_| !node.state().unlinked).map(|place| place.key(node.kind)),
+            None => inode.path().filter(|_| !inode.state().unlinked).map(|path| path.key(inode.kind)),
         }
     }
 
-    pub async fn wait_until_stored(&self, node: &Node) -> Result<()> {
+    pub async fn wait_until_stored(&self, inode: &Inode) -> Result<()> {
         let mut waiter = Waiter::new(&self.queue, Urgency::Awaited);
         // Not only the latest change: a close during the upload puts a newer one behind it.
-        let own = |queue: &Queue| Self::key_of(queue, node).map(|key| queue.table().changes_at(&key).to_vec());
+        let own = |queue: &Queue| Self::key_of(queue, inode).map(|key| queue.table().changes_at(&key).to_vec());
         waiter.until_stored(|queue| own(queue).into_iter().flatten().rev().collect()).await?;
         // A link that the file has replaced hides it until its own delete is done. That can depend on
         // much else, and the bytes are safe by now, so it gets only a moment.
-        let link = |queue: &Queue| Self::key_of(queue, node).and_then(|key| queue.table().delete_of_namesake(&key));
+        let link = |queue: &Queue| Self::key_of(queue, inode).and_then(|key| queue.table().delete_of_namesake(&key));
         let _ =
             tokio::time::timeout(STUCK_TIMEOUT, waiter.until_stored(|queue| link(queue).into_iter().collect())).await;
         // Or a power cut could bring back a record that calls the file unfinished.
@@ -381,9 +387,9 @@ impl Files {
     }
 
     /// Waits until a node's pending copy, if it has one, is done.
-    pub async fn wait_for_copy(&self, node: &Node) -> Result<()> {
+    pub async fn wait_for_copy(&self, inode: &Inode) -> Result<()> {
         let copy = |queue: &Queue| {
-            let id = queue.table().current(&Self::key_of(queue, node)?)?;
+            let id = queue.table().current(&Self::key_of(queue, inode)?)?;
             (queue.table()[id].operation == Operation::Copy).then_some(id)
         };
         Waiter::new(&self.queue, Urgency::Awaited).until_stored(|queue| copy(queue).into_iter().collect()).await

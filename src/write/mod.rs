@@ -39,7 +39,7 @@ pub use files::{WriteHandle, WriteMode};
 pub use journal::Journal;
 #[cfg(any(test, fuzzing))]
 pub use journal::fuzz_record;
-pub use names::{NewNode, Removal};
+pub use names::{NewInode, Removal};
 pub use queue::{Owner, Status as UploadStatus};
 use queue::{Seq, Sequence, Table};
 use recovery::Recovery;
@@ -54,9 +54,9 @@ use waiter::Closes;
 use crate::cache::Cache;
 use crate::clock::Instant;
 use crate::counter::Counter;
-use crate::group::wire::{Holdup, Scope};
+use crate::group::wire::{Blocker, Scope};
 use crate::ledger::Ledger;
-use crate::namespace::{Namespace, Node, Source};
+use crate::namespace::{Inode, Namespace, Source};
 use crate::read::Reader;
 
 type Result<T> = std::result::Result<T, WriteError>;
@@ -129,8 +129,8 @@ impl Writer {
         self.sources.iter().find(|writer| Arc::ptr_eq(&writer.queue.source, source)).ok_or(WriteError::ReadOnly)
     }
 
-    pub fn of(&self, node: &Node) -> Result<&SourceWriter> {
-        self.of_source(node.source.as_ref().ok_or(WriteError::ReadOnly)?)
+    pub fn of(&self, inode: &Inode) -> Result<&SourceWriter> {
+        self.of_source(inode.source.as_ref().ok_or(WriteError::ReadOnly)?)
     }
 
     pub fn staging(&self) -> &Staging {
@@ -161,16 +161,16 @@ impl Writer {
 
     /// A peer's question. Hurries what it waits for, and names one file that is still to go, if any.
     /// `moment` is from an earlier answer to the same question, and is returned.
-    pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Holdup>) {
+    pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Blocker>) {
         let moment = moment.map_or_else(|| self.sequence.tick(), Seq);
         let deadline = Instant::now() + ANSWER_PEERS_WITHIN;
         for source in &self.sources {
             let root = source.queue.source.store.address("");
             let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""));
             if let Some(folder) = folder
-                && let Some(holdup) = source.flush_for_peer(folder, scope, moment, deadline).await
+                && let Some(blocker) = source.flush_for_peer(folder, scope, moment, deadline).await
             {
-                return (moment.0, Some(holdup));
+                return (moment.0, Some(blocker));
             }
         }
         (moment.0, None)

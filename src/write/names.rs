@@ -11,10 +11,12 @@ use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
 use crate::cache::CacheKey;
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::{Content, Entry, Freshness, Kind, MAX_NAME_BYTES, Named, Node, Place, is_valid_name};
+use crate::namespace::{
+    DirEntry, FileInfo, Freshness, Inode, InodeData, Kind, MAX_NAME_BYTES, SourcePath, is_valid_name,
+};
 use crate::paths;
-use crate::runtime::{blocking, crash_point};
-use crate::store::{Attributes, Expect, LINK_SUFFIX, Store, Urgency};
+use crate::runtime::{crash_point, legacy_blocking};
+use crate::store::{Attributes, LINK_SUFFIX, Precondition, Store, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
 const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
@@ -44,21 +46,21 @@ impl Drop for Removal<'_> {
 }
 
 /// A name that is about to be made.
-pub struct NewNode<'a> {
-    pub parent: &'a Arc<Node>,
+pub struct NewInode<'a> {
+    pub parent: &'a Arc<Inode>,
     pub name: &'a str,
     pub kind: Kind,
     pub attributes: Attributes,
     pub link_target: &'a [u8],
 }
 
-pub fn check_key(place: &Place, kind: Kind) -> Result<()> {
-    let name = place.name();
-    if name.len() > MAX_NAME_BYTES || !place.source.store.key_fits(&place.key(kind)) {
+pub fn check_key(path: &SourcePath, kind: Kind) -> Result<()> {
+    let name = path.name();
+    if name.len() > MAX_NAME_BYTES || !path.source.store.key_fits(&path.key(kind)) {
         return Err(WriteError::NameTooLong);
     }
     let is_reserved = kind == Kind::File && name.ends_with(LINK_SUFFIX);
-    if is_valid_name(name) && !is_reserved && place.source.store.keeps_name(name) {
+    if is_valid_name(name) && !is_reserved && path.source.store.keeps_name(name) {
         Ok(())
     } else {
         Err(WriteError::InvalidName)
@@ -73,30 +75,30 @@ pub fn check_kind(kind: Kind, wants_folder: bool) -> Result<()> {
     }
 }
 
-pub fn child_of(parent: &Node, name: &str) -> Result<Place> {
-    let place = parent.place().ok_or(WriteError::ReadOnly)?;
-    if parent.state().unlinked { Err(WriteError::NotFound) } else { Ok(place.child(name)) }
+pub fn child_of(parent: &Inode, name: &str) -> Result<SourcePath> {
+    let path = parent.path().ok_or(WriteError::ReadOnly)?;
+    if parent.state().unlinked { Err(WriteError::NotFound) } else { Ok(path.child(name)) }
 }
 
 /// What the mount has seen at a node's key. It counts only if nothing is pending there.
-pub fn base_of(node: &Node) -> Expect {
-    match &node.state().content {
-        Content::Clean(version) if node.kind != Kind::Folder => Expect::Version(version.clone()),
-        _ => Expect::Anything,
+pub fn base_of(inode: &Inode) -> Precondition {
+    match &inode.state().content {
+        InodeData::Clean(version) if inode.kind != Kind::Folder => Precondition::Version(version.clone()),
+        _ => Precondition::Anything,
     }
 }
 
 /// What the store has at the key of a new name. A real folder comes into being with the first upload into
 /// it, so its delete has to be sent even if its `mkdir` never was.
-pub fn base_of_new(store: &Store, kind: Kind) -> Expect {
-    if kind == Kind::Folder && store.has_real_folders() { Expect::Anything } else { Expect::Nothing }
+pub fn base_of_new(store: &Store, kind: Kind) -> Precondition {
+    if kind == Kind::Folder && store.has_real_folders() { Precondition::Anything } else { Precondition::Nothing }
 }
 
 /// Makes a node's content independent of its name, which is about to change or go.
-pub fn pin_content(node: &Node, key: &str) {
-    let mut state = node.state();
-    if let (Content::Clean(version), Kind::File | Kind::Symlink) = (&state.content, node.kind) {
-        state.content = Content::Elsewhere(Box::new((key.to_owned(), version.clone())));
+pub fn pin_content(inode: &Inode, key: &str) {
+    let mut state = inode.state();
+    if let (InodeData::Clean(version), Kind::File | Kind::Symlink) = (&state.content, inode.kind) {
+        state.content = InodeData::Elsewhere(Box::new((key.to_owned(), version.clone())));
     }
 }
 
@@ -112,33 +114,33 @@ impl Names {
     }
 
     /// The node that stands for a name: the one that the kernel has, if it has one.
-    pub fn node_of(&self, named: &Named) -> Arc<Node> {
-        let known = named.local.clone().or_else(|| self.queue.services.namespace.inodes.get(named.entry.inode));
-        known.unwrap_or_else(|| Node::new(Some(self.queue.source.clone()), None, "", named.entry.clone()))
+    pub fn node_of(&self, entry: &DirEntry) -> Arc<Inode> {
+        let known = entry.local.clone().or_else(|| self.queue.services.namespace.inodes.get(entry.info.inode));
+        known.unwrap_or_else(|| Inode::new(Some(self.queue.source.clone()), None, "", entry.info.clone()))
     }
 
     /// Records a change in a folder. One that may have become empty gets a marker, if it then is.
-    pub fn touch_folder(&self, queue: &mut Queue, folder: &Arc<Node>, may_be_empty: bool, owner: &Owner) {
+    pub fn touch_folder(&self, queue: &mut Queue, folder: &Arc<Inode>, may_be_empty: bool, owner: &Owner) {
         let mut state = folder.state();
         state.modified = Timestamp::now();
         state.written_in = true;
         let had_own_time = state.attributes.as_mut().and_then(|attributes| attributes.mtime.take()).is_some();
         drop(state);
-        let Some(place) = folder.place() else { return };
+        let Some(path) = folder.path() else { return };
         let namespace = &self.queue.services.namespace;
-        namespace.record_written_in(&place);
-        let key = place.key(Kind::Folder);
-        if !place.path.is_empty() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
-            queue.make_folder(self.queue.draft(&key, Operation::MakeFolder, owner, folder), Expect::Anything);
-            namespace.set_local(&place, Some(folder.clone()));
+        namespace.record_written_in(&path);
+        let key = path.key(Kind::Folder);
+        if !path.relative.is_empty() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
+            queue.make_folder(self.queue.draft(&key, Operation::MakeFolder, owner, folder), Precondition::Anything);
+            namespace.set_local(&path, Some(folder.clone()));
         }
     }
 
     /// Drops the cached copy of a file that has lost its name.
-    pub fn forget_cached(&self, node: &Node) {
+    pub fn forget_cached(&self, inode: &Inode) {
         let services = &self.queue.services;
-        if let Some(object) = node.object().filter(|_| node.kind != Kind::Folder) {
-            blocking(|| {
+        if let Some(object) = inode.object().filter(|_| inode.kind != Kind::Folder) {
+            legacy_blocking(|| {
                 services.journal.staging.watch_for_full_disk();
                 services.cache.forget(CacheKey::of(&object));
             });
@@ -146,31 +148,31 @@ impl Names {
     }
 
     /// Makes a file (to be opened next), a folder, or a symlink.
-    pub async fn create(&self, new: NewNode<'_>, owner: &Owner) -> Result<Named> {
-        let NewNode { parent, name, kind, attributes, link_target } = new;
+    pub async fn create(&self, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
+        let NewInode { parent, name, kind, attributes, link_target } = new;
         let services = &self.queue.services;
         let namespace = &services.namespace;
         services.backpressure.admit(&self.queue, owner, 1).await?;
         let _paths_are_stable = self.files.paths.read().await;
-        let place = child_of(parent, name)?;
-        check_key(&place, kind)?;
-        if namespace.peek(&place).is_some() {
+        let path = child_of(parent, name)?;
+        check_key(&path, kind)?;
+        if namespace.peek(&path).is_some() {
             return Err(WriteError::Exists);
         }
-        let entry = Entry { attributes: Some(attributes), ..namespace.new_entry(kind) };
-        let node = Node::new(parent.source.clone(), Some(parent.clone()), name, entry);
+        let info = FileInfo { attributes: Some(attributes), ..namespace.new_info(kind) };
+        let inode = Inode::new(parent.source.clone(), Some(parent.clone()), name, info);
         if kind == Kind::Folder {
-            node.state().made_here = true;
-            namespace.note_new_folder(&place);
+            inode.state().made_here = true;
+            namespace.record_new_folder(&path);
         } else {
             let (staged, mut file) = self.files.create()?;
             file.write_all(link_target).inspect_err(|_| staged.detach())?;
-            node.state().content = Content::Staged(staged);
+            inode.state().content = InodeData::Staged(staged);
         }
         self.queue.edit(|locked| {
-            let staged = node.staged();
+            let staged = inode.staged();
             let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
-            let change = self.queue.draft(&place.key(kind), operation, owner, &node);
+            let change = self.queue.draft(&path.key(kind), operation, owner, &inode);
             let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp().ok());
             locked.files.extend(staged.map(|staged| (staged.id, staged)));
             let base = base_of_new(&self.queue.source.store, kind);
@@ -179,24 +181,24 @@ impl Names {
                 Kind::Symlink => locked.queue.put_whole(change, base, stamp),
                 Kind::Folder => locked.queue.make_folder(change, base),
             }
-            namespace.set_local(&place, Some(node.clone()));
+            namespace.set_local(&path, Some(inode.clone()));
             self.touch_folder(&mut locked.queue, parent, false, owner);
         });
         crash_point("created");
         let expires = Timestamp::now().plus(namespace.settings.metadata_ttl);
-        Ok(Named { name: name.to_owned(), entry: node.entry(), local: Some(node), expires })
+        Ok(DirEntry { name: name.to_owned(), info: inode.info(), local: Some(inode), expires })
     }
 
     /// For a listing of a folder that this mount writes in, which may well be the start of an `rm -r`.
-    pub async fn give_peers_a_moment(&self, folder: &Place) {
-        let flushed = barrier::flush_folder(&self.queue, &folder.path, Duration::ZERO);
+    pub async fn give_peers_a_moment(&self, folder: &SourcePath) {
+        let flushed = barrier::flush_folder(&self.queue, &folder.relative, Duration::ZERO);
         let _ = tokio::time::timeout(LISTING_WAITS_FOR_PEERS, flushed).await;
     }
 
     /// Other nodes may have put files in any folder. If the store or a peer cannot be asked, what is
     /// known has to do: removing the folder then destroys nothing, and it comes back.
-    pub async fn check_empty(&self, folder: &Place) -> Result<()> {
-        let _ = barrier::flush_folder(&self.queue, &folder.path, STUCK_TIMEOUT).await;
+    pub async fn check_empty(&self, folder: &SourcePath) -> Result<()> {
+        let _ = barrier::flush_folder(&self.queue, &folder.relative, STUCK_TIMEOUT).await;
         let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), Freshness::AskIfPossible);
         if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
     }
@@ -216,34 +218,34 @@ impl Names {
     }
 
     /// Unlinks a file or link, or removes an empty folder.
-    pub async fn remove(&self, parent: &Arc<Node>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
+    pub async fn remove(&self, parent: &Arc<Inode>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
         let services = &self.queue.services;
-        let place = child_of(parent, name)?;
+        let path = child_of(parent, name)?;
         let _earlier_removal = is_folder.then(|| self.continue_removal(|| owner.clone()));
         if is_folder {
-            self.check_empty(&place).await?;
+            self.check_empty(&path).await?;
         }
         // Removing what is pending must always be possible, since it is one way to make room.
-        if services.namespace.local(&place).is_none() {
+        if services.namespace.local(&path).is_none() {
             services.backpressure.admit(&self.queue, owner, 1).await?;
         }
         let _paths_are_stable = self.files.paths.read().await;
-        let place = child_of(parent, name)?;
-        let (node, role) = self.queue.edit(|locked| {
-            let node = self.node_of(&services.namespace.peek(&place).ok_or(WriteError::NotFound)?);
-            check_kind(node.kind, is_folder)?;
-            let key = place.key(node.kind);
+        let path = child_of(parent, name)?;
+        let (inode, role) = self.queue.edit(|locked| {
+            let inode = self.node_of(&services.namespace.peek(&path).ok_or(WriteError::NotFound)?);
+            check_kind(inode.kind, is_folder)?;
+            let key = path.key(inode.kind);
             let role = self.queue.role_of(&key);
-            locked.queue.delete(&key, owner, role, base_of(&node));
+            locked.queue.delete(&key, owner, role, base_of(&inode));
             locked.queue.set_removing(owner, true);
-            pin_content(&node, &key);
-            node.state().unlinked = true;
-            services.namespace.set_local(&place, None);
+            pin_content(&inode, &key);
+            inode.state().unlinked = true;
+            services.namespace.set_local(&path, None);
             if is_folder {
-                services.namespace.record_folder_removed(&place);
+                services.namespace.record_folder_removed(&path);
             }
             self.touch_folder(&mut locked.queue, parent, true, owner);
-            Result::Ok((node, role))
+            Result::Ok((inode, role))
         })?;
         let removal = Removal { queue: &self.queue, owner: owner.clone() };
         if role.is_marker() {
@@ -251,32 +253,32 @@ impl Names {
             // journal cannot be written the disk is full, and removing files must still work.
             let _ = self.queue.save_durably();
         }
-        self.forget_cached(&node);
+        self.forget_cached(&inode);
         drop(removal);
         crash_point("unlinked");
         Ok(())
     }
 
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
-    pub async fn set_attributes(&self, node: &Arc<Node>, new: Attributes, owner: &Owner) -> Result<()> {
+    pub async fn set_attributes(&self, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
         let services = &self.queue.services;
-        if node.staged().is_none() {
+        if inode.staged().is_none() {
             services.backpressure.admit(&self.queue, owner, 1).await?;
         }
         if new.mtime.is_some() {
-            self.files.wait_for_closed_handle(node).await;
+            self.files.wait_for_closed_handle(inode).await;
         }
         let _paths_are_stable = self.files.paths.read().await;
-        let place = node.place().ok_or(WriteError::ReadOnly)?;
-        let key = place.key(node.kind);
+        let path = inode.path().ok_or(WriteError::ReadOnly)?;
+        let key = path.key(inode.kind);
         self.queue.edit(|locked| {
-            let staged = node.staged();
+            let staged = inode.staged();
             let mut stamp = None;
             if let (Some(staged), Some(mtime)) = (&staged, new.mtime) {
                 staged.open(false)?.set_modified(mtime.into())?;
                 stamp = Some(staged.stamp()?);
             }
-            let mut state = node.state();
+            let mut state = inode.state();
             let old = state.attributes.unwrap_or_default();
             let merged = Attributes {
                 mode: new.mode.or(old.mode),
@@ -287,41 +289,41 @@ impl Names {
             state.attributes = Some(merged);
             state.changed = Timestamp::now();
             let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == Role::Scratch);
-            if state.unlinked || place.path.is_empty() || stays_local {
+            if state.unlinked || path.relative.is_empty() || stays_local {
                 return Ok(());
             }
             drop(state);
-            let operation = if node.kind == Kind::Folder { Operation::MakeFolder } else { Operation::Copy };
-            let mut change = self.queue.draft(&key, operation, owner, node);
-            let base = base_of(node);
-            if let Expect::Version(version) = &base {
+            let operation = if inode.kind == Kind::Folder { Operation::MakeFolder } else { Operation::Copy };
+            let mut change = self.queue.draft(&key, operation, owner, inode);
+            let base = base_of(inode);
+            if let Precondition::Version(version) = &base {
                 change.origin =
                     Some(Origin { key: change.key.clone(), version: OriginVersion::Stored(version.clone()) });
             }
             locked.queue.set_attributes(change, base, stamp);
-            services.namespace.set_local(&place, Some(node.clone()));
+            services.namespace.set_local(&path, Some(inode.clone()));
             Ok(())
         })
     }
 
-    pub fn keep_object(&self, node: &Node) -> Option<KeyInUse> {
-        let key = node.object()?.key;
+    pub fn keep_object(&self, inode: &Inode) -> Option<KeyInUse> {
+        let key = inode.object()?.key;
         self.queue.edit(|locked| locked.queue.hold_key(&key));
         Some(KeyInUse { queue: self.queue.clone(), key })
     }
 
-    /// Hands a staged file to a new inode, and leaves `node` as it was before it was staged. This is
+    /// Hands a staged file to a new inode, and leaves `inode` as it was before it was staged. This is
     /// for when the kernel has tied the old inode to another backing file.
-    pub async fn move_to_new_inode(&self, node: &Arc<Node>, before: Content) -> Result<()> {
+    pub async fn move_to_new_inode(&self, inode: &Arc<Inode>, before: InodeData) -> Result<()> {
         let namespace = &self.queue.services.namespace;
         let _paths_are_stable = self.files.paths.read().await;
-        let place = node.place().ok_or(WriteError::ReadOnly)?;
+        let path = inode.path().ok_or(WriteError::ReadOnly)?;
         self.queue.edit(|locked| {
-            node.staged().and_then(|staged| locked.queue.current_of(staged.id)).ok_or(WriteError::Busy)?;
-            let successor = Node::new(node.source.clone(), None, "", namespace.new_entry(node.kind));
-            *successor.state() = node.state().clone();
-            namespace.set_local(&place, Some(successor));
-            let mut state = node.state();
+            inode.staged().and_then(|staged| locked.queue.current_of(staged.id)).ok_or(WriteError::Busy)?;
+            let successor = Inode::new(inode.source.clone(), None, "", namespace.new_info(inode.kind));
+            *successor.state() = inode.state().clone();
+            namespace.set_local(&path, Some(successor));
+            let mut state = inode.state();
             state.content = before;
             state.unlinked = true;
             Ok(())
@@ -329,13 +331,13 @@ impl Names {
     }
 
     /// Makes the renames and unlinks in a folder as durable as `--fsync` says.
-    pub async fn fsync_folder(&self, folder: &Node) -> Result<()> {
-        let Some(place) = folder.place() else { return Ok(()) };
+    pub async fn fsync_folder(&self, folder: &Inode) -> Result<()> {
+        let Some(path) = folder.path() else { return Ok(()) };
         self.queue.save_durably()?;
         if self.queue.services.settings.fsync == Durability::Local {
             return Ok(());
         }
-        let prefix = paths::as_folder(&place.path);
+        let prefix = paths::as_folder(&path.relative);
         wait_for_closes(&self.queue, Closes::KnownLast, |table| table.inside(&prefix).collect()).await;
         let entries = |table: &Table| {
             let is_closed = |id: &ChangeId| table.file_of(&table[*id]).is_none_or(|file| !file.is_open);

@@ -10,9 +10,9 @@ use super::queue::{Change, Operation, markers_last, path_of};
 use super::shared_queue::{Locked, SharedQueue};
 use super::view;
 use crate::cache::{StagedFile, Stamp};
-use crate::namespace::Entry;
+use crate::namespace::FileInfo;
 use crate::paths;
-use crate::store::Expect;
+use crate::store::Precondition;
 
 #[derive(Clone)]
 pub struct Quarantined {
@@ -28,9 +28,9 @@ impl Quarantined {
     }
 
     /// Whether a stored object is neither the one that this file was to replace, nor an earlier save.
-    fn is_outdated_by(&self, stored: &Entry, stamp: Stamp) -> bool {
+    fn is_outdated_by(&self, stored: &FileInfo, stamp: Stamp) -> bool {
         let modified = stored.attributes.and_then(|attributes| attributes.mtime).unwrap_or(stored.modified);
-        !Expect::from(&self.record.base).allows(Some(&stored.version)) && modified > stamp.changed
+        !Precondition::from(&self.record.base).allows(Some(&stored.version)) && modified > stamp.changed
     }
 }
 
@@ -73,14 +73,14 @@ impl Quarantine {
         for it in files {
             let Ok(stamp) = it.file.stamp() else { continue };
             // A newer write to the same path wins, whether it is pending or stored.
-            let shown = namespace.peek(&self.queue.place(&it.key));
+            let shown = namespace.peek(&self.queue.path(&it.key));
             let is_pending = !view::changes_of_name(locked.queue.table(), path_of(&it.key)).is_empty();
-            if is_pending || shown.as_ref().is_some_and(|named| it.is_outdated_by(&named.entry, stamp)) {
+            if is_pending || shown.as_ref().is_some_and(|entry| it.is_outdated_by(&entry.info, stamp)) {
                 continue;
             }
             self.remove(locked, &it);
-            if let Some(node) = shown.and_then(|named| namespace.inodes.get(named.entry.inode)) {
-                namespace.expire(&node);
+            if let Some(inode) = shown.and_then(|entry| namespace.inodes.get(entry.info.inode)) {
+                namespace.expire(&inode);
             }
             let owner = (&it.record.owner).into();
             let mut change = Change::new(&it.key, Operation::Upload(it.file.id), owner, self.queue.role_of(&it.key));

@@ -16,13 +16,14 @@ use super::view;
 use crate::cache::{StagedId, Stamp};
 use crate::clock::boot_id;
 use crate::namespace::Kind;
-use crate::store::Expect;
+use crate::runtime::Blocking;
+use crate::store::Precondition;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Disposition {
     Resume,
     /// It holds bytes that an fsync acknowledged, so it stays in view, but is not published.
-    Hold,
+    EntryHandle,
     Quarantine,
     /// It has been uploaded, and only the end of its record was lost.
     Forget,
@@ -42,7 +43,7 @@ fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: Role) -> Dispos
     };
     match is_whole {
         true => Disposition::Resume,
-        false if file.was_fsynced => Disposition::Hold,
+        false if file.was_fsynced => Disposition::EntryHandle,
         false => Disposition::Quarantine,
     }
 }
@@ -87,7 +88,7 @@ impl Recovery {
     pub fn load(journal: &Journal, sequence: &Sequence) -> Result<Self> {
         let mut recovery = Self { changes: Vec::new(), quarantined: Vec::new() };
         let mut known = BTreeSet::new();
-        for (key, record) in journal.catalog.rows(&CHANGES, b"")? {
+        for (key, record) in journal.catalog.rows(Blocking::assumed(), &CHANGES, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
             sequence.advance_to(id.max(record.closed).max(record.plan.as_ref().map_or(0, |plan| plan.order)));
             if let OperationRecord::Upload(file) = &record.operation {
@@ -95,7 +96,7 @@ impl Recovery {
             }
             recovery.changes.push(Row { address, id, record });
         }
-        for (key, record) in journal.catalog.rows(&QUARANTINE, b"")? {
+        for (key, record) in journal.catalog.rows(Blocking::assumed(), &QUARANTINE, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
             known.insert(id);
             recovery.quarantined.push((address, StagedId(id), record));
@@ -173,7 +174,7 @@ impl Restorer<'_> {
             }
             if row.record.root_bytes.is_none() && recovered.change.is_delete() && !key.ends_with('/') {
                 // Version 1 did not record this, but the index may know.
-                let shown = self.queue.services.namespace.peek(&self.queue.place(key)).map(|named| named.entry);
+                let shown = self.queue.services.namespace.peek(&self.queue.path(key)).map(|referenced| referenced.info);
                 let namesake = shown.filter(|entry| ![Kind::Folder, view::kind_of(key)].contains(&entry.kind));
                 recovered.change.superseded_by = namesake.map(|entry| Box::new(entry.version));
             }
@@ -195,7 +196,7 @@ impl Restorer<'_> {
         state.is_sealed &= state.whole_at == stamp;
         state.whole_at = stamp;
         state.ordered_at = stamp;
-        if disposition == Disposition::Hold {
+        if disposition == Disposition::EntryHandle {
             state.damage = Some("a crash came after its last fsync, while it was being written".into());
         }
     }
@@ -265,7 +266,7 @@ impl Restorer<'_> {
         };
         // A change's origin would not do: it has none if its file was open at the rename, or has been since.
         let old_keys = replacements.iter().filter_map(|replacement| replacement.old_key(&change.key));
-        let base_at = |key: &str| table.key(key).map_or(Expect::Nothing, |key| key.base.clone());
+        let base_at = |key: &str| table.key(key).map_or(Precondition::Nothing, |key| key.base.clone());
         let old_bases = old_keys.map(|old_key| (old_key.clone(), base_at(&old_key))).collect();
         Some(TakenFile { quarantined: Quarantined { key: change.key.to_string(), file: staged, record }, old_bases })
     }
@@ -275,7 +276,7 @@ impl Restorer<'_> {
 struct TakenFile {
     quarantined: Quarantined,
     /// What the store has at each key that undoing a replacement would give the file.
-    old_bases: BTreeMap<String, Expect>,
+    old_bases: BTreeMap<String, Precondition>,
 }
 
 impl TakenFile {

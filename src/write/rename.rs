@@ -15,7 +15,7 @@ use super::shared_queue::SharedQueue;
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
 use crate::clock::Timestamp;
-use crate::namespace::{Freshness, Kind, Named, Node, Place};
+use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
 use crate::paths;
 use crate::runtime::crash_point;
 use crate::store::{StoreError, Urgency, found};
@@ -25,22 +25,22 @@ const MAX_RENAMED_ENTRIES: usize = 100_000;
 const PARALLEL_REQUESTS: usize = 32;
 
 pub struct Rename<'a> {
-    pub from: (&'a Arc<Node>, &'a str),
-    pub to: (&'a Arc<Node>, &'a str),
+    pub from: (&'a Arc<Inode>, &'a str),
+    pub to: (&'a Arc<Inode>, &'a str),
     pub may_replace: bool,
     pub owner: &'a Owner,
 }
 
 /// One name that moves.
 struct MovingName {
-    from: Place,
-    to: Place,
-    named: Named,
+    from: SourcePath,
+    to: SourcePath,
+    entry: DirEntry,
 }
 
 struct Renamed {
-    nodes: Vec<Arc<Node>>,
-    replaced: Option<Arc<Node>>,
+    nodes: Vec<Arc<Inode>>,
+    replaced: Option<Arc<Inode>>,
     /// An object's only copy depends on the journal's record of this.
     must_be_durable: bool,
 }
@@ -58,8 +58,8 @@ impl Renamer<'_> {
         let renamed = self.rename_here().await?;
         crash_point("renamed");
         let durability = self.queue.services.settings.fsync;
-        let fsynced: Vec<_> = renamed.nodes.iter().filter(|node| self.files.was_fsynced(node)).collect();
-        let mut durable = fsynced.iter().try_for_each(|node| self.files.seal_for_fsync(node, durability));
+        let fsynced: Vec<_> = renamed.nodes.iter().filter(|inode| self.files.was_fsynced(inode)).collect();
+        let mut durable = fsynced.iter().try_for_each(|inode| self.files.seal_for_fsync(inode, durability));
         if renamed.must_be_durable || !fsynced.is_empty() {
             durable = durable.and(self.queue.save_durably());
         }
@@ -72,19 +72,19 @@ impl Renamer<'_> {
         }
         // All at once, since the waits below come one by one.
         self.queue.edit(|locked| {
-            for key in renamed.nodes.iter().filter_map(|node| Some(node.place()?.key(node.kind))) {
+            for key in renamed.nodes.iter().filter_map(|inode| Some(inode.path()?.key(inode.kind))) {
                 if let Some(id) = locked.queue.table().current(&key).filter(|_| !key.ends_with('/')) {
                     locked.queue.hurry(id, Urgency::First);
                 }
             }
         });
-        for node in fsynced {
-            self.files.wait_until_stored(node).await?;
+        for inode in fsynced {
+            self.files.wait_until_stored(inode).await?;
         }
         Ok(())
     }
 
-    fn places(&self) -> Result<(Place, Place)> {
+    fn source_paths(&self) -> Result<(SourcePath, SourcePath)> {
         let Rename { from, to, .. } = self.rename;
         Ok((child_of(from.0, from.1)?, child_of(to.0, to.1)?))
     }
@@ -92,14 +92,14 @@ impl Renamer<'_> {
     async fn rename_here(&self) -> Result<Renamed> {
         let services = &self.queue.services;
         let namespace = &services.namespace;
-        let (from, to) = self.places()?;
-        let is_folder = namespace.peek(&from).ok_or(WriteError::NotFound)?.entry.kind == Kind::Folder;
+        let (from, to) = self.source_paths()?;
+        let is_folder = namespace.peek(&from).ok_or(WriteError::NotFound)?.info.kind == Kind::Folder;
         if let Some(target) = namespace.peek(&to) {
             if !self.rename.may_replace {
                 return Err(WriteError::Exists);
             }
-            check_kind(target.entry.kind, is_folder)?;
-            if is_folder { self.names.check_empty(&to).await? } else { namespace.confirm(&to).await }
+            check_kind(target.info.kind, is_folder)?;
+            if is_folder { self.names.check_empty(&to).await? } else { namespace.revalidate(&to).await }
         }
         if is_folder {
             self.gather(&from).await?;
@@ -127,10 +127,10 @@ impl Renamer<'_> {
     }
 
     /// Only closed files can stand in for a checkpoint that the rename of a folder replaces (W3).
-    async fn wait_for_closes_in(&self, from: &Place, to: &Place) {
-        let is_replacement = self.queue.read(|table| replaces_checkpoint(table, &paths::as_folder(&to.path)));
+    async fn wait_for_closes_in(&self, from: &SourcePath, to: &SourcePath) {
+        let is_replacement = self.queue.read(|table| replaces_checkpoint(table, &paths::as_folder(&to.relative)));
         let closes = if is_replacement { Closes::All } else { Closes::KnownLast };
-        wait_for_closes(self.queue, closes, |table| SharedQueue::changes_within(table, &from.path)).await;
+        wait_for_closes(self.queue, closes, |table| SharedQueue::changes_within(table, &from.relative)).await;
     }
 
     /// What is to move. No folder moves while the guard lives, and if this is one, nothing else changes.
@@ -139,7 +139,7 @@ impl Renamer<'_> {
             true => Either::Left(self.files.paths.write().await),
             false => Either::Right(self.files.paths.read().await),
         };
-        let (from, to) = self.places()?;
+        let (from, to) = self.source_paths()?;
         Ok((self.list(from, to).await?, guard))
     }
 
@@ -152,16 +152,16 @@ impl Renamer<'_> {
     }
 
     /// Brings into view all that other nodes have written in a folder, or the rename would leave it behind.
-    async fn gather(&self, folder: &Place) -> Result<()> {
+    async fn gather(&self, folder: &SourcePath) -> Result<()> {
         let held = |reason| WriteError::NotPublished { path: folder.in_mount(), status: Status::Held, reason };
-        barrier::flush_folder(self.queue, &folder.path, STUCK_TIMEOUT).await.map_err(held)?;
+        barrier::flush_folder(self.queue, &folder.relative, STUCK_TIMEOUT).await.map_err(held)?;
         let store = &self.queue.source.store;
         if self.freshness() == Freshness::AskIfPossible && store.is_failing_now() {
             return Ok(());
         }
         // A pending delete hides its name, which somebody else may have written again since.
         let mut deletes: Vec<(ChangeId, String)> = self.queue.read(|table| {
-            let deletes = table.below(&paths::as_folder(&folder.path)).filter(|id| table[*id].is_delete());
+            let deletes = table.below(&paths::as_folder(&folder.relative)).filter(|id| table[*id].is_delete());
             deletes.filter(|id| table.is_current(*id)).map(|id| (id, table[id].key.to_string())).collect()
         });
         let folders: Vec<_> = deletes.extract_if(.., |(_, key)| key.ends_with('/')).collect();
@@ -215,7 +215,7 @@ impl Renamer<'_> {
         }
     }
 
-    async fn read_folder(&self, folder: Place, limit: usize) -> Result<Vec<(Place, Named)>> {
+    async fn read_folder(&self, folder: SourcePath, limit: usize) -> Result<Vec<(SourcePath, DirEntry)>> {
         let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), self.freshness());
         let mut names = Vec::new();
         while names.len() <= limit {
@@ -223,33 +223,34 @@ impl Renamer<'_> {
             if batch.is_empty() {
                 break;
             }
-            names.extend(batch.into_iter().map(|named| (folder.child(&named.name), named)));
+            names.extend(batch.into_iter().map(|entry| (folder.child(&entry.name), entry)));
         }
         Ok(names)
     }
 
     /// The renamed name itself comes first.
-    async fn list(&self, from: Place, to: Place) -> Result<Vec<MovingName>> {
+    async fn list(&self, from: SourcePath, to: SourcePath) -> Result<Vec<MovingName>> {
         let services = &self.queue.services;
         let limit = MAX_RENAMED_ENTRIES.min(services.settings.max_changes);
-        let named = services.namespace.peek(&from).ok_or(WriteError::NotFound)?;
-        check_key(&to, named.entry.kind)?;
-        let mut folders: Vec<Place> = (named.entry.kind == Kind::Folder).then(|| from.clone()).into_iter().collect();
-        let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), named }];
+        let entry = services.namespace.peek(&from).ok_or(WriteError::NotFound)?;
+        check_key(&to, entry.info.kind)?;
+        let mut folders: Vec<SourcePath> =
+            (entry.info.kind == Kind::Folder).then(|| from.clone()).into_iter().collect();
+        let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), entry }];
         while !folders.is_empty() {
             let listings = stream::iter(std::mem::take(&mut folders)).map(|folder| self.read_folder(folder, limit));
             let mut listings = listings.buffered(PARALLEL_REQUESTS);
             while let Some(names) = listings.try_next().await? {
-                for (place, named) in names {
-                    let to = to.child(&place.path[from.path.len() + 1..]);
-                    if !to.source.store.key_fits(&to.key(named.entry.kind)) {
+                for (path, entry) in names {
+                    let to = to.child(&path.relative[from.relative.len() + 1..]);
+                    if !to.source.store.key_fits(&to.key(entry.info.kind)) {
                         return Err(WriteError::NameTooLong);
                     }
                     if entries.len() == limit {
                         return Err(WriteError::NeedsCopy);
                     }
-                    folders.extend((named.entry.kind == Kind::Folder).then(|| place.clone()));
-                    entries.push(MovingName { from: place, to, named });
+                    folders.extend((entry.info.kind == Kind::Folder).then(|| path.clone()));
+                    entries.push(MovingName { from: path, to, entry });
                 }
             }
         }
@@ -261,25 +262,25 @@ impl Renamer<'_> {
         let owner = self.rename.owner;
         // An upload may have finished since the listing.
         let current =
-            |it: &MovingName| self.names.node_of(&namespace.peek(&it.from).unwrap_or_else(|| it.named.clone()));
-        let nodes: Vec<Arc<Node>> = entries.iter().map(current).collect();
+            |it: &MovingName| self.names.node_of(&namespace.peek(&it.from).unwrap_or_else(|| it.entry.clone()));
+        let nodes: Vec<Arc<Inode>> = entries.iter().map(current).collect();
         let mut moves = Vec::new();
         let mut must_be_durable = false;
-        for (node, entry) in nodes.iter().zip(&entries) {
-            let (from, to) = (entry.from.key(node.kind), entry.to.key(node.kind));
+        for (inode, entry) in nodes.iter().zip(&entries) {
+            let (from, to) = (entry.from.key(inode.kind), entry.to.key(inode.kind));
             let new_role = self.queue.role_of(&to);
-            let is_stored = node.kind != Kind::Folder && node.staged().is_none();
+            let is_stored = inode.kind != Kind::Folder && inode.staged().is_none();
             if is_stored && new_role == Role::Scratch {
                 return Err(WriteError::NeedsCopy);
             }
-            must_be_durable |= node.staged().is_none();
-            let (old_role, old_base) = (self.queue.role_of(&from), base_of(node));
-            let attributes = node.state().attributes;
-            let new_base = base_of_new(&self.queue.source.store, node.kind);
+            must_be_durable |= inode.staged().is_none();
+            let (old_role, old_base) = (self.queue.role_of(&from), base_of(inode));
+            let attributes = inode.state().attributes;
+            let new_base = base_of_new(&self.queue.source.store, inode.kind);
             moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
         }
         let (root, target) = (&nodes[0], &entries[0].to);
-        let replaced = namespace.peek(target).map(|named| self.names.node_of(&named));
+        let replaced = namespace.peek(target).map(|entry| self.names.node_of(&entry));
         if let Some(replaced) = &replaced {
             check_kind(replaced.kind, root.kind == Kind::Folder)?;
             let key = target.key(replaced.kind);
@@ -296,13 +297,13 @@ impl Renamer<'_> {
             replaced.state().unlinked = true;
         }
         if root.kind == Kind::Folder {
-            namespace.note_new_folder(target);
+            namespace.record_new_folder(target);
         }
-        for ((node, entry), it) in nodes.iter().zip(&entries).zip(&moves) {
+        for ((inode, entry), it) in nodes.iter().zip(&entries).zip(&moves) {
             // The content changes before the name, since readers look at the name first.
-            pin_content(node, &it.from);
-            namespace.set_local(&entry.to, Some(node.clone()));
-            if node.kind == Kind::Folder {
+            pin_content(inode, &it.from);
+            namespace.set_local(&entry.to, Some(inode.clone()));
+            if inode.kind == Kind::Folder {
                 namespace.record_folder_removed(&entry.from);
                 namespace.record_written_in(&entry.to);
             }

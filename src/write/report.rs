@@ -61,8 +61,8 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
         let is_dirty = change.dirty_since.is_some_and(|since| as_of.is_none_or(|moment| since <= moment));
         let stored_size = table.key(&change.key)?.published.as_ref().map(|published| published.size);
         let has_grown = file.is_some_and(|file| file.is_log) && found.map(|(_, stamp)| stamp.size) != stored_size;
-        let holdup = barrier::holdup(queue, change);
-        let held = holdup.as_ref().and_then(|holdup| holdup.trouble.clone());
+        let blocker = barrier::blocker(queue, change);
+        let held = blocker.as_ref().and_then(|blocker| blocker.trouble.clone());
         let (state, reason) = match (file.and_then(|file| file.damage.clone()), &change.last_error) {
             _ if change.role == Role::Scratch => (Status::Scratch, None),
             (Some(damage), _) => (Status::Interrupted, Some(damage)),
@@ -81,11 +81,11 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
             Operation::Delete => Action::Delete,
         };
         let waiting_for = match change.state {
-            State::Blocked(blocker) => Some(queue.place(&table[blocker].key).in_mount()),
-            _ => holdup.map(|holdup| holdup.what),
+            State::Blocked(blocker) => Some(queue.path(&table[blocker].key).in_mount()),
+            _ => blocker.map(|blocker| blocker.what),
         };
         let age_seconds = if is_dirty { Timestamp::now().since(change.closed_at).as_secs_f64() } else { 0.0 };
-        let path = queue.place(&change.key).in_mount();
+        let path = queue.path(&change.key).in_mount();
         let superseded = !table.is_current(id);
         Some(Pending { reason, waiting_for, age_seconds, superseded, ..Pending::new(path, action, state, found) })
     })
@@ -101,7 +101,7 @@ pub fn pending(queue: &SharedQueue, quarantine: &Quarantine, tree: &str, as_of: 
     });
     for it in quarantine.within(tree).into_iter().filter(|it| as_of.is_none() || it.was_promised()) {
         let found = it.file.stamp().ok().map(|stamp| (&*it.file, stamp));
-        let described = Pending::new(queue.place(&it.key).in_mount(), Action::Upload, Status::Interrupted, found);
+        let described = Pending::new(queue.path(&it.key).in_mount(), Action::Upload, Status::Interrupted, found);
         pending.push(Pending { reason: Some(it.record.reason), ..described });
     }
     pending

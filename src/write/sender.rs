@@ -11,8 +11,10 @@ use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Snapshot, Uploaded, Uploader};
 use crate::cache::{Digest, blocks_of};
 use crate::clock::Timestamp;
-use crate::runtime::{blocking, crash_point};
-use crate::store::{Deletion, Expect, Head, Metadata, Object, ObjectVersion, Store, StoreError, Target, found};
+use crate::runtime::{crash_point, legacy_blocking};
+use crate::store::{
+    Deletion, Head, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, found,
+};
 
 /// How often one attempt looks at what is in its way, before it waits and starts over.
 const MAX_ROUNDS: usize = 8;
@@ -38,15 +40,21 @@ fn is_ours(queue: &SharedQueue, key: &str, head: &Head) -> bool {
 }
 
 /// W1: whether `head` is what the author of a delete, who had seen `base` at `decided`, meant.
-pub fn is_meant_by_delete(queue: &SharedQueue, key: &str, base: &Expect, decided: Timestamp, head: &Head) -> bool {
+pub fn is_meant_by_delete(
+    queue: &SharedQueue,
+    key: &str,
+    base: &Precondition,
+    decided: Timestamp,
+    head: &Head,
+) -> bool {
     // Where ETags follow the content, only its time tells a new object from an old one with the same bytes.
     let is_newer = head.metadata.written.is_some_and(|written| written > decided);
     match base {
         _ if is_ours(queue, key, head) => true,
-        Expect::Anything => true,
-        Expect::Nothing => false,
+        Precondition::Anything => true,
+        Precondition::Nothing => false,
         // Not the size: for a compressed object, a HEAD may give another one than a listing.
-        Expect::Version(seen) => seen.etag() == head.version.etag() && !is_newer,
+        Precondition::Version(seen) => seen.etag() == head.version.etag() && !is_newer,
     }
 }
 
@@ -64,7 +72,7 @@ pub struct Sender<'a> {
     uploader: &'a Uploader,
     attempt: &'a Attempt,
     control: watch::Receiver<Control>,
-    target: Target,
+    target: PutTarget,
 }
 
 impl<'a> Sender<'a> {
@@ -80,7 +88,7 @@ impl<'a> Sender<'a> {
             writer: Some(signature(queue, key)),
             written: Some(Timestamp::now()),
         };
-        let target = Target { key: key.to_string(), metadata, expect: attempt.base.clone() };
+        let target = PutTarget { key: key.to_string(), metadata, expect: attempt.base.clone() };
         Self { queue, store: &queue.source.store, uploader, attempt, control, target }
     }
 
@@ -114,7 +122,7 @@ impl<'a> Sender<'a> {
     async fn make_folder(&mut self) -> Result<()> {
         let has_attributes = self.target.metadata.attributes != Default::default();
         if has_attributes || self.store.list(&self.target.key, None, Some(2)).await?.items.is_empty() {
-            self.target.expect = Expect::Anything;
+            self.target.expect = Precondition::Anything;
             let permit = Control::permit(&mut self.control, self.store, 0).await?;
             self.store.put(&self.target, Bytes::new(), &permit).await?;
         }
@@ -138,7 +146,7 @@ impl<'a> Sender<'a> {
 
     /// The next request replaces `current` and nothing else.
     fn expect(&mut self, current: Option<&Head>) {
-        self.target.expect = current.map_or(Expect::Nothing, |head| Expect::Version(head.version.clone()));
+        self.target.expect = current.map_or(Precondition::Nothing, |head| Precondition::Version(head.version.clone()));
     }
 
     fn object(&self, key: &str, version: &ObjectVersion) -> Object {
@@ -153,7 +161,7 @@ impl<'a> Sender<'a> {
         for (position, index) in blocks_of(&(0..size)).enumerate() {
             self.store.limits.download.take(index.len_in(size) as u64).await;
             let bytes = download.read(index.len_in(size)).await?;
-            digests.push(blocking(|| Digest::of(&bytes, index, size)));
+            digests.push(legacy_blocking(|| Digest::of(&bytes, index, size)));
             if expected.is_some_and(|expected| expected.get(position) != digests.last()) {
                 break;
             }
@@ -172,7 +180,7 @@ impl<'a> Sender<'a> {
     async fn upload(&mut self) -> Result<Uploaded> {
         let snapshot = Snapshot::take(self.queue, self.attempt, self.control.clone())?;
         self.target.metadata.attributes = snapshot.attributes;
-        if let (Some(earlier), Expect::Version(version)) = (self.attempt.published, &self.attempt.base)
+        if let (Some(earlier), Precondition::Version(version)) = (self.attempt.published, &self.attempt.base)
             && (Some(earlier.file), earlier.size, earlier.attributes)
                 == (self.attempt.change.file(), snapshot.size(), snapshot.attributes)
             && let unchanged = snapshot.stored_as(version.clone(), snapshot.digests()?)
@@ -231,7 +239,7 @@ impl<'a> Sender<'a> {
             if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head)) {
                 return Ok(head.version.clone());
             }
-            let cached = self.queue.services.cache.hold(&self.object(from, seen)).digests();
+            let cached = self.queue.services.cache.entry(&self.object(from, seen)).digests();
             let is_usable = match (&origin, &cached) {
                 (Some(head), _) if head.version.size != version.size => false,
                 // Nothing of ours replaces an origin but a copy onto itself, whose answer may have been lost.
@@ -252,7 +260,7 @@ impl<'a> Sender<'a> {
             }
             let outcome = match origin {
                 Some(_) => outcome,
-                None => Err(AttemptError::OriginChanged(self.queue.place(from).in_mount())),
+                None => Err(AttemptError::OriginChanged(self.queue.path(from).in_mount())),
             };
             let Some(head) = current.filter(|head| head.version.size == version.size) else { return outcome };
             let digests = match cached {

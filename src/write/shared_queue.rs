@@ -14,8 +14,8 @@ use super::queue::{Change, ChangeId, Effect, Operation, Owner, Queue, Role, Sequ
 use super::{Result, Services, view};
 use crate::cache::{StagedFile, StagedId};
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::{Node, Place, Source};
-use crate::runtime::blocking;
+use crate::namespace::{Inode, Source, SourcePath};
+use crate::runtime::legacy_blocking;
 
 /// The staged files that the queue's changes name.
 pub type StagedFiles = BTreeMap<StagedId, Arc<StagedFile>>;
@@ -67,18 +67,18 @@ impl SharedQueue {
         })
     }
 
-    pub fn place(&self, key: &str) -> Place {
-        self.source.place(path_of(key))
+    pub fn path(&self, key: &str) -> SourcePath {
+        self.source.path(path_of(key))
     }
 
     pub fn role_of(&self, key: &str) -> Role {
         self.services.settings.role_of(&self.source, key)
     }
 
-    /// A draft that gives `key` the attributes of `node`.
-    pub fn draft(&self, key: &str, operation: Operation, owner: &Owner, node: &Node) -> Change {
+    /// A draft that gives `key` the attributes of `inode`.
+    pub fn draft(&self, key: &str, operation: Operation, owner: &Owner, inode: &Inode) -> Change {
         let mut change = Change::new(key, operation, owner.clone(), self.role_of(key));
-        change.attributes = node.state().attributes;
+        change.attributes = inode.state().attributes;
         change
     }
 
@@ -104,7 +104,7 @@ impl SharedQueue {
     }
 
     pub fn edit_and_keep_files<T>(&self, events: impl FnOnce(&mut Locked) -> T) -> (T, Released) {
-        blocking(|| {
+        legacy_blocking(|| {
             let mut locked = self.locked.lock();
             let table = locked.queue.table();
             let (revision, changes) = (table.revision, table.len());
@@ -143,7 +143,7 @@ impl SharedQueue {
             Effect::Release { .. } => {}
             Effect::Skipped(key) => {
                 self.services.skipped_checkpoints.add(1);
-                let path = self.place(&key).in_mount();
+                let path = self.path(&key).in_mount();
                 tracing::warn!(path, "skipped a checkpoint that was replaced before the uplink had time for it");
             }
             Effect::Stalled(key, error) => {
@@ -162,7 +162,7 @@ impl SharedQueue {
             // A power cut must not keep the record and lose the file.
             let _ = self.save_durably();
         }
-        blocking(|| {
+        legacy_blocking(|| {
             self.services.journal.staging.watch_for_full_disk();
             for file in released.files {
                 file.detach();
@@ -176,7 +176,7 @@ impl SharedQueue {
 
     /// Makes all that has happened so far survive a power cut.
     pub fn save_durably(&self) -> Result<()> {
-        blocking(|| self.save(&mut self.locked.lock()))?;
+        legacy_blocking(|| self.save(&mut self.locked.lock()))?;
         Ok(self.services.journal.sync()?)
     }
 

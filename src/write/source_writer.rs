@@ -16,8 +16,8 @@ use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
 use super::{Result, WriteError, barrier};
 use crate::clock::Instant;
-use crate::group::wire::{Holdup, Scope};
-use crate::runtime::{blocking, spawn};
+use crate::group::wire::{Blocker, Scope};
+use crate::runtime::{legacy_blocking, spawn};
 use crate::store::Urgency;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
@@ -66,7 +66,7 @@ impl SourceWriter {
         });
         let (own_files, own_queue) = (files.clone(), queue.clone());
         every_second(move || {
-            blocking(|| {
+            legacy_blocking(|| {
                 own_files.seal_closed();
                 if own_queue.read(Table::len) > 0 {
                     own_queue.services.journal.staging.keep_ballast();
@@ -109,13 +109,13 @@ impl SourceWriter {
         if !self.queue.source.store.is_down() {
             self.executor.uploader.abort_abandoned().await;
         }
-        blocking(|| report::pending(&self.queue, &self.quarantine, tree, Some(waiter.through)))
+        legacy_blocking(|| report::pending(&self.queue, &self.quarantine, tree, Some(waiter.through)))
     }
 
     /// Sends stuck changes again as they are, over whatever the store has. Returns how many.
     pub async fn retry(&self, tree: &str) -> Result<usize> {
         for it in self.quarantine.within(tree) {
-            self.queue.services.namespace.confirm(&self.queue.place(&it.key)).await;
+            self.queue.services.namespace.revalidate(&self.queue.path(&it.key)).await;
         }
         let count = self.queue.edit(|locked| {
             let stuck = chosen(locked.queue.table(), tree, false);
@@ -142,10 +142,10 @@ impl SourceWriter {
             it.file.detach();
         }
         for key in &keys {
-            self.queue.services.namespace.confirm(&self.queue.place(key)).await;
+            self.queue.services.namespace.revalidate(&self.queue.path(key)).await;
         }
         saved?;
-        let path = |key: &str| self.queue.place(key).in_mount();
+        let path = |key: &str| self.queue.path(key).in_mount();
         match refusal {
             Some(Refusal { key, needed_by }) => {
                 Err(WriteError::ChangeNeeded { path: path(&key), needed_by: path(&needed_by) })
@@ -161,14 +161,14 @@ impl SourceWriter {
         scope: &Scope,
         moment: Seq,
         deadline: Instant,
-    ) -> Option<Holdup> {
+    ) -> Option<Blocker> {
         let is_askers =
             |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| *asker == (uid, job.clone()));
         let mut lost = self.quarantine.within(folder).into_iter();
         if let Some(lost) = lost.find(|it| it.record.was_dirty && is_askers(it.record.owner.uid, &it.record.owner.job))
         {
             let trouble = Some("it was set aside after a crash; retry or discard it there".into());
-            return Some(Holdup { what: self.queue.place(&lost.key).in_mount(), trouble });
+            return Some(Blocker { what: self.queue.path(&lost.key).in_mount(), trouble });
         }
         barrier::answer(&self.queue, folder, scope, moment, deadline).await
     }

@@ -18,9 +18,10 @@ use super::shared_queue::SharedQueue;
 use crate::cache::{BLOCK_BYTES, Digest, StagedFile, StagedId, Stamp, blocks_of, read_range};
 use crate::catalog::{self, Batch};
 use crate::clock::Timestamp;
-use crate::runtime::{Panicked, blocking, crash_point, spawn_owned};
+use crate::runtime::Blocking;
+use crate::runtime::{Panicked, crash_point, legacy_blocking, spawn_owned};
 use crate::store::{
-    Attributes, MAX_OBJECT_BYTES, MAX_PARTS, ObjectVersion, Part, PartTag, Store, StoreError, Target, UploadId,
+    Attributes, MAX_OBJECT_BYTES, MAX_PARTS, ObjectVersion, Part, PartTag, PutTarget, Store, StoreError, UploadId,
     UploadPermit, Urgency,
 };
 
@@ -84,7 +85,7 @@ fn max_parts() -> u64 {
 }
 
 fn read_and_hash(file: &File, range: Range<u64>, size: u64) -> Result<(Bytes, Vec<Digest>)> {
-    blocking(|| {
+    legacy_blocking(|| {
         let bytes = read_range(file, range.clone())?;
         if bytes.len() as u64 != range.end - range.start {
             return Err(AttemptError::Outdated);
@@ -187,12 +188,12 @@ pub struct Uploader {
 impl Uploader {
     pub fn load(queue: Arc<SharedQueue>) -> catalog::Result<Self> {
         let root = queue.source.store.address("");
-        let mut uploads = queue.services.journal.catalog.rows(&UPLOADS, b"")?;
+        let mut uploads = queue.services.journal.catalog.rows(Blocking::assumed(), &UPLOADS, b"")?;
         uploads.retain(|(_, upload)| upload.address.starts_with(&root));
         Ok(Self { queue, unfinished: Mutex::new(uploads.into_iter().collect()) })
     }
 
-    pub async fn upload(&self, snapshot: &Snapshot, target: &Target) -> Result<Uploaded> {
+    pub async fn upload(&self, snapshot: &Snapshot, target: &PutTarget) -> Result<Uploaded> {
         let store = &self.queue.source.store;
         let size = snapshot.size();
         if size > SMALLEST_PART_BYTES {
@@ -204,7 +205,7 @@ impl Uploader {
         Ok(snapshot.stored_as(store.put(target, bytes, &permit).await?, digests))
     }
 
-    async fn upload_in_parts(&self, snapshot: &Snapshot, target: &Target) -> Result<Uploaded> {
+    async fn upload_in_parts(&self, snapshot: &Snapshot, target: &PutTarget) -> Result<Uploaded> {
         let (store, journal) = (&self.queue.source.store, &self.queue.services.journal);
         let wanted = UploadRecord {
             address: store.address(&target.key),
@@ -292,7 +293,7 @@ impl Uploader {
     fn forget(&self, number: &[u8]) {
         let journal = &self.queue.services.journal;
         let mut batch = Batch::default();
-        for (key, _) in journal.catalog.rows(&PARTS, number).unwrap_or_default() {
+        for (key, _) in journal.catalog.rows(Blocking::assumed(), &PARTS, number).unwrap_or_default() {
             batch.delete(&PARTS, &key);
         }
         let _ = journal.write(batch.delete(&UPLOADS, number));
@@ -348,7 +349,7 @@ impl PartToSend {
         let journal = &self.queue.services.journal;
         let (body, digests) = read_and_hash(&self.file, self.range.clone(), self.size)?;
         let Fingerprint(fingerprint) = Fingerprint::of(&digests);
-        match journal.catalog.get(&PARTS, &self.record_key).ok().flatten() {
+        match journal.catalog.get(Blocking::assumed(), &PARTS, &self.record_key).ok().flatten() {
             Some(record) if record.fingerprint == fingerprint => {
                 return Ok(SentPart { index: self.index, tag: PartTag(record.tag), digests });
             }

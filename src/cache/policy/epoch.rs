@@ -21,7 +21,7 @@ impl Policy for Epoch {
         (0, usage.last_used)
     }
 
-    fn note_hit(&mut self, usage: &Usage, near_front: bool, now: Nanos) {
+    fn record_hit(&mut self, usage: &Usage, near_front: bool, now: Nanos) {
         if near_front {
             self.front_last_hit = Some(now);
         }

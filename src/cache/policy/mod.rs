@@ -42,7 +42,7 @@ trait Policy: Send {
     fn rank(&self, usage: &Usage) -> Rank;
 
     /// Told of each open of a queued file, with its usage from before that open.
-    fn note_hit(&mut self, _usage: &Usage, _near_front: bool, _now: Nanos) {}
+    fn record_hit(&mut self, _usage: &Usage, _near_front: bool, _now: Nanos) {}
 
     /// Whether a file that is being read now deserves the victim's place.
     fn replaces(&self, _victim: &Usage, _newcomer: EarlierUses, _now: Nanos) -> bool {
@@ -77,9 +77,9 @@ impl Queue {
     }
 
     /// Call this before `remove`, when a reader opens the file.
-    pub fn note_hit(&mut self, key: Key, usage: &Usage, now: Nanos) {
+    pub fn record_hit(&mut self, key: Key, usage: &Usage, now: Nanos) {
         let near_front = self.order.iter().take(FRONT_FILES).any(|(_, queued)| *queued == key);
-        self.policy.note_hit(usage, near_front, now);
+        self.policy.record_hit(usage, near_front, now);
     }
 
     pub fn victim(&self) -> Option<Key> {

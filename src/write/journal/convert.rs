@@ -6,7 +6,7 @@ use super::records::{
 };
 use crate::cache::{StagedId, Stamp};
 use crate::clock::{Instant, Timestamp, boot_id};
-use crate::store::{Attributes, Expect, ObjectVersion};
+use crate::store::{Attributes, ObjectVersion, Precondition};
 use crate::write::queue::{
     Change, ChangeId, FileState, Fingerprint, LastError, Operation, Origin, OriginVersion, Owner, Plan, Published,
     Recovered, Role, Seq, State, Status, Table,
@@ -24,17 +24,17 @@ impl From<&VersionRecord> for ObjectVersion {
     }
 }
 
-impl From<&Expect> for PreconditionRecord {
-    fn from(expect: &Expect) -> Self {
+impl From<&Precondition> for PreconditionRecord {
+    fn from(expect: &Precondition) -> Self {
         match expect {
-            Expect::Anything => Self::Anything,
-            Expect::Nothing => Self::Nothing,
-            Expect::Version(version) => Self::Version(version.into()),
+            Precondition::Anything => Self::Anything,
+            Precondition::Nothing => Self::Nothing,
+            Precondition::Version(version) => Self::Version(version.into()),
         }
     }
 }
 
-impl From<&PreconditionRecord> for Expect {
+impl From<&PreconditionRecord> for Precondition {
     fn from(record: &PreconditionRecord) -> Self {
         match record {
             PreconditionRecord::Anything => Self::Anything,

@@ -10,6 +10,7 @@ use super::records::{
     PreconditionRecord, QUARANTINE, QuarantineRecord, StampRecord, VersionRecord, row_key,
 };
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
+use crate::runtime::Blocking;
 
 /// Keyed by the object's address. A file that was set aside adds a NUL and its id.
 const CHANGES_V1: Table<RecordV1> = Table::new(TableId::ChangesV1);
@@ -76,7 +77,7 @@ impl RecordV1 {
 
 /// The writes that turn every record of version 1 into version 2.
 pub fn from_version_1(catalog: &Catalog) -> catalog::Result<Batch> {
-    let rows = catalog.rows(&CHANGES_V1, b"")?;
+    let rows = catalog.rows(Blocking::assumed(), &CHANGES_V1, b"")?;
     let last_moment = rows.iter().map(|(_, record)| record.item.closed).max().unwrap_or_default();
     let mut batch = Batch::default();
     for ((key, record), id) in rows.into_iter().zip(last_moment.saturating_add(1)..) {

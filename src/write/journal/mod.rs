@@ -18,7 +18,7 @@ use super::queue::Queue;
 use super::staging::Staging;
 use crate::cache::OwnedFolder;
 use crate::catalog::{self, Batch, Catalog, CatalogError};
-use crate::runtime::blocking;
+use crate::runtime::{Blocking, legacy_blocking};
 use crate::store::Store;
 use records::{CHANGES, QUARANTINE, QuarantineRecord, row_key};
 
@@ -55,11 +55,11 @@ impl Journal {
         }
         let is_new = !path.exists();
         let staging = Staging::open(folder)?;
-        let open = || Catalog::open_version(&path, memory_bytes, VERSION);
+        let open = || Catalog::open_version(Blocking::assumed(), &path, memory_bytes, VERSION);
         let catalog = open().or_else(|error| if staging.give_up_ballast() { open() } else { Err(error) })?;
-        if catalog.version()? < VERSION {
+        if catalog.version(Blocking::assumed())? < VERSION {
             // One write, so that a crash leaves one version or the other. An older tierfs then refuses it.
-            catalog.upgrade(migrate::from_version_1(&catalog)?, VERSION)?;
+            catalog.upgrade(Blocking::assumed(), migrate::from_version_1(&catalog)?, VERSION)?;
         }
         if stated != Some(VERSION) {
             // The catalog has the version as well, so a disk too full for this can still be drained.
@@ -80,10 +80,10 @@ impl Journal {
 
     /// Survives a crash of the daemon, but maybe not a power cut.
     pub fn write(&self, batch: &Batch) -> catalog::Result<()> {
-        let outcome = match self.catalog.write(batch) {
+        let outcome = match self.catalog.write(Blocking::assumed(), batch) {
             Err(CatalogError::Full(_)) if self.staging.give_up_ballast() => {
-                self.catalog.reopen();
-                self.catalog.write(batch)
+                self.catalog.reopen(Blocking::assumed());
+                self.catalog.write(Blocking::assumed(), batch)
             }
             other => other,
         };
@@ -94,11 +94,11 @@ impl Journal {
     /// Makes every earlier write survive a power cut.
     pub fn sync(&self) -> catalog::Result<()> {
         let needed = self.writes.load(SeqCst);
-        blocking(|| {
+        legacy_blocking(|| {
             let mut synced = self.synced.lock();
             if *synced < needed {
                 let covered = self.writes.load(SeqCst);
-                self.catalog.sync()?;
+                self.catalog.sync(Blocking::assumed())?;
                 *synced = covered;
             }
             Ok(())

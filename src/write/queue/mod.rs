@@ -39,7 +39,7 @@ pub use table::Table;
 use crate::cache::{StagedId, Stamp};
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
-use crate::store::{Expect, LINK_SUFFIX, Urgency};
+use crate::store::{LINK_SUFFIX, Precondition, Urgency};
 
 /// A closed file waits this long, because a rename, chmod or unlink so often follows.
 pub const SETTLE: Duration = Duration::from_millis(500);
@@ -78,7 +78,7 @@ pub fn path_of(key: &str) -> &str {
     key.strip_suffix('/').or(key.strip_suffix(LINK_SUFFIX)).unwrap_or(key)
 }
 
-fn add(table: &mut Table, change: Change, base: Expect) -> ChangeId {
+fn add(table: &mut Table, change: Change, base: Precondition) -> ChangeId {
     let id = ChangeId(table.sequence.tick().0);
     table.insert(id, change, base);
     id
@@ -102,7 +102,7 @@ fn mark_dirty(table: &mut Table, id: ChangeId, delay: Duration) {
     table.to_reconsider.extend(table.predecessor(id));
 }
 
-fn delete(table: &mut Table, key: &str, owner: Owner, role: Role, base: Expect) {
+fn delete(table: &mut Table, key: &str, owner: Owner, role: Role, base: Precondition) {
     let role = if role == Role::Scratch { Role::Data } else { role };
     table.account_mut(&owner).last_removal = Some(table.now);
     if let Some(namesake) = table.delete_of_namesake(key) {
@@ -189,7 +189,7 @@ impl Queue {
 
     /// A name gets a new staged file, which counts as open so that a crash right here publishes
     /// nothing. `copy_of` describes it if it starts as a copy of the stored object.
-    pub fn stage(&mut self, change: Change, base: Expect, copy_of: Option<(Stamp, Published)>) {
+    pub fn stage(&mut self, change: Change, base: Precondition, copy_of: Option<(Stamp, Published)>) {
         let (key, file) = (change.key.clone(), change.file());
         if self.table.key(&key).is_none() {
             add(&mut self.table, change, base);
@@ -231,7 +231,8 @@ impl Queue {
             batches::call_off_removed_markers(table, file);
         }
         // An empty new file, as `touch` and `mkstemp` leave it, is nothing to wait for.
-        let is_new = table.key(&table[id].key).is_some_and(|key| key.base == Expect::Nothing && key.changes.len() == 1);
+        let is_new =
+            table.key(&table[id].key).is_some_and(|key| key.base == Precondition::Nothing && key.changes.len() == 1);
         let is_empty = table.file(file).is_some_and(|it| !it.is_open && it.whole_at.is_some_and(|at| at.size == 0));
         if is_new && is_empty && !table[id].has_started() {
             scheduler::mark_clean(table, id);
@@ -280,7 +281,7 @@ impl Queue {
         if old.operation == Operation::Copy {
             change.origin = Some(Origin { key: old.key.clone(), version: OriginVersion::ResultOf(id) });
         }
-        let successor = add(&mut self.table, change, Expect::Anything);
+        let successor = add(&mut self.table, change, Precondition::Anything);
         if is_outdated {
             mark_dirty(&mut self.table, successor, SETTLE);
             batches::drop_change(&mut self.table, id);
@@ -351,7 +352,7 @@ impl Queue {
     fn retract_marker_if_overwritten(&mut self, id: ChangeId) {
         let table = &mut self.table;
         let marker = &table[id];
-        let is_stored = |key: &str| table.key(key).is_some_and(|key| key.base != Expect::Nothing);
+        let is_stored = |key: &str| table.key(key).is_some_and(|key| key.base != Precondition::Nothing);
         if marker.role != Role::Marker || !marker.has_new_bytes() || marker.plan.is_some() || !is_stored(&marker.key) {
             return;
         }
@@ -368,9 +369,9 @@ impl Queue {
         if overwrites && table.changes_at(&marker.key).len() == 1 {
             let marker = marker.clone();
             let removal = Change::new(&marker.key, Operation::Delete, marker.owner.clone(), marker.role);
-            let removal = add(table, removal, Expect::Anything);
+            let removal = add(table, removal, Precondition::Anything);
             mark_dirty(table, removal, SETTLE);
-            add(table, marker, Expect::Anything);
+            add(table, marker, Precondition::Anything);
             table.remove(id);
         }
     }
@@ -434,7 +435,7 @@ impl Queue {
     }
 
     /// A folder has been made, or may have become empty.
-    pub fn make_folder(&mut self, change: Change, base: Expect) {
+    pub fn make_folder(&mut self, change: Change, base: Precondition) {
         let attributes = change.attributes;
         let id = match self.table.current(&change.key).filter(|id| !self.table[*id].is_delete()) {
             Some(id) => self.editable(id, false),
@@ -446,7 +447,7 @@ impl Queue {
 
     /// `change` is what it takes if nothing is pending at its key. `stamp` is a staged file's new one,
     /// if its time has been set.
-    pub fn set_attributes(&mut self, change: Change, base: Expect, stamp: Option<Stamp>) {
+    pub fn set_attributes(&mut self, change: Change, base: Precondition, stamp: Option<Stamp>) {
         let attributes = change.attributes;
         let Some(id) = self.table.current(&change.key) else {
             let id = add(&mut self.table, change, base);
@@ -470,7 +471,7 @@ impl Queue {
     }
 
     /// A name has been removed. `base` is what the mount has seen there.
-    pub fn delete(&mut self, key: &str, owner: &Owner, role: Role, base: Expect) {
+    pub fn delete(&mut self, key: &str, owner: &Owner, role: Role, base: Precondition) {
         delete(&mut self.table, key, owner.clone(), role, base);
     }
 
@@ -553,7 +554,7 @@ impl Queue {
     pub fn retry(&mut self, id: ChangeId) {
         let change = self.table[id].clone();
         if change.last_error.is_some_and(|error| error.status == Status::Conflict) {
-            self.table.edit_key(&change.key, |key| key.base = Expect::Anything);
+            self.table.edit_key(&change.key, |key| key.base = Precondition::Anything);
         }
         if let Operation::Upload(file) = change.operation {
             self.table.edit_file(file, |state| state.damage = None);
@@ -615,7 +616,7 @@ impl Queue {
     }
 
     /// Queues a file that is whole as it stands: a symlink, or one that a person has released.
-    pub fn put_whole(&mut self, change: Change, base: Expect, stamp: Option<Stamp>) {
+    pub fn put_whole(&mut self, change: Change, base: Precondition, stamp: Option<Stamp>) {
         let Some(file) = change.file() else { return };
         add(&mut self.table, change, base);
         self.close(file, stamp);

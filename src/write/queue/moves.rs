@@ -6,7 +6,7 @@ use super::change::{Change, ChangeId, Operation, Origin, OriginVersion, Owner, R
 use super::table::Table;
 use super::{SETTLE, batches, planner};
 use crate::paths;
-use crate::store::{Attributes, Expect};
+use crate::store::{Attributes, Precondition};
 
 /// One file, link or folder of a rename.
 pub struct Move {
@@ -16,8 +16,8 @@ pub struct Move {
     pub new_role: Role,
     pub attributes: Option<Attributes>,
     /// What the mount has seen at each key. These count only where nothing is pending.
-    pub old_base: Expect,
-    pub new_base: Expect,
+    pub old_base: Precondition,
+    pub new_base: Precondition,
 }
 
 /// Whether a checkpoint that the store still has was removed to make way for the folder `to`.
@@ -73,7 +73,7 @@ pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
 /// The store may have its only whole checkpoint under the old name, where the next save is about to go (W3).
 fn finish_if_checkpoint_is_stored(table: &mut Table, moves: &[Move]) {
     let may_be_stored = |it: &Move| match table.key(&it.from) {
-        Some(key) => key.is_uncertain || matches!(key.base, Expect::Version(_)),
+        Some(key) => key.is_uncertain || matches!(key.base, Precondition::Version(_)),
         None => true,
     };
     if moves.len() > 1 && moves.iter().any(|it| it.old_role == Role::Marker && may_be_stored(it)) {
@@ -93,7 +93,7 @@ fn put_at_new_key(table: &mut Table, it: &Move, owner: &Owner, by_old_name: bool
     change.attributes = it.attributes;
     let version = match (old, &it.old_base) {
         (Some(old), _) => Some(OriginVersion::ResultOf(old)),
-        (None, Expect::Version(version)) => Some(OriginVersion::Stored(version.clone())),
+        (None, Precondition::Version(version)) => Some(OriginVersion::Stored(version.clone())),
         (None, _) => None,
     };
     let has_origin = by_old_name || operation == Operation::Copy;
@@ -125,7 +125,7 @@ fn move_upload(table: &mut Table, old: ChangeId, new: ChangeId) {
     }
     let before = table[old].clone();
     let has_object = table.predecessor(old).is_some()
-        || table.key(&before.key).is_some_and(|key| key.base != Expect::Nothing || key.is_uncertain);
+        || table.key(&before.key).is_some_and(|key| key.base != Precondition::Nothing || key.is_uncertain);
     // An open file is not waited for yet, unless its old object is about to be deleted.
     if table.file(file).is_some_and(|file| file.is_open) && !has_object {
         if table[new].role != Role::Scratch {

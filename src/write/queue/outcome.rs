@@ -8,7 +8,7 @@ use super::table::Table;
 use super::{Effect, SETTLE, batches, scheduler};
 use crate::clock::Instant;
 use crate::paths;
-use crate::store::{Expect, ObjectVersion, StoreError};
+use crate::store::{ObjectVersion, Precondition, StoreError};
 
 const RECHECK_MAPPED_EVERY: Duration = Duration::from_secs(2);
 const RETRY_UNAVAILABLE_AFTER: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ const TRIES_WHILE_CHANGING: u32 = 10;
 pub struct Attempt {
     pub id: ChangeId,
     pub change: Change,
-    pub base: Expect,
+    pub base: Precondition,
     pub published: Option<Published>,
     /// The state of the staged file, for an upload.
     pub file: FileState,
@@ -39,7 +39,7 @@ impl Attempt {
 
     /// The delete of something that the store never had needs no request.
     pub fn is_void(&self) -> bool {
-        self.change.is_delete() && self.base == Expect::Nothing && !self.was_uncertain
+        self.change.is_delete() && self.base == Precondition::Nothing && !self.was_uncertain
     }
 }
 
@@ -105,8 +105,15 @@ pub fn start(table: &mut Table, id: ChangeId) -> Attempt {
         batches::insist_on_copies(table, id);
     }
     let file = table.file_of(&change).cloned().unwrap_or_default();
-    let mut attempt =
-        Attempt { id, change, base: Expect::Anything, published: None, file, was_uncertain: false, started: table.now };
+    let mut attempt = Attempt {
+        id,
+        change,
+        base: Precondition::Anything,
+        published: None,
+        file,
+        was_uncertain: false,
+        started: table.now,
+    };
     table.edit_key(&attempt.change.key.clone(), |key| {
         attempt.base = key.base.clone();
         attempt.published = key.published.as_deref().copied();
@@ -134,14 +141,14 @@ pub fn withdraw(table: &mut Table, id: ChangeId) {
 pub fn finish(table: &mut Table, attempt: &Attempt, outcome: Outcome, log_interval: Duration) {
     let (id, key) = (attempt.id, &attempt.change.key);
     let (base, published) = match &outcome {
-        Outcome::Uploaded { version, published, .. } => (Expect::Version(version.clone()), Some(*published)),
-        Outcome::Copied(version) => (Expect::Version(version.clone()), None),
-        Outcome::FolderMade => (Expect::Anything, None),
+        Outcome::Uploaded { version, published, .. } => (Precondition::Version(version.clone()), Some(*published)),
+        Outcome::Copied(version) => (Precondition::Version(version.clone()), None),
+        Outcome::FolderMade => (Precondition::Anything, None),
         // The store would be left with a file and a link of one name, and one would hide the other.
         Outcome::Spared if table.makes_way_for_namesake(id) => {
             return record_failure(table, attempt, &StoreError::Changed.into(), log_interval);
         }
-        Outcome::Deleted | Outcome::Spared => (Expect::Nothing, None),
+        Outcome::Deleted | Outcome::Spared => (Precondition::Nothing, None),
         Outcome::Failed(error) => return record_failure(table, attempt, error, log_interval),
     };
     table.edit_key(key, |key| {
@@ -190,7 +197,7 @@ fn record_name_stored(table: &mut Table, key: &Arc<str>) {
         return;
     }
     if let Some(delete) = table.delete_of_namesake(key)
-        && let Some(Expect::Version(version)) = table.key(key).map(|key| key.base.clone())
+        && let Some(Precondition::Version(version)) = table.key(key).map(|key| key.base.clone())
     {
         table.edit(delete, |delete| delete.superseded_by = Some(Box::new(version)));
     }

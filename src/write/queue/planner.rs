@@ -17,7 +17,7 @@ use super::table::Table;
 use super::{REMOVAL_SETTLE, path_of};
 use crate::namespace::Kind;
 use crate::paths;
-use crate::store::{Expect, LINK_SUFFIX};
+use crate::store::{LINK_SUFFIX, Precondition};
 
 /// Whether a marker above a change was closed after it, and before anything took its place.
 fn vouches_for(table: &Table, marker: &Change, id: ChangeId) -> bool {
@@ -78,7 +78,7 @@ fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool {
     let change = &table[id];
     let is_new_key =
-        || table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Expect::Nothing);
+        || table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Precondition::Nothing);
     let turn = |removal: &Change| (!completes_folder(&removal.key, removal.role), removal.closed);
     let applies = |removal: &Change| {
         let is_beside = paths::split(&removal.key).0 == paths::split(&change.key).0;

@@ -7,13 +7,13 @@ use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Se
 use super::table::Table;
 use super::{Effect, batches, path_of, planner};
 use crate::paths;
-use crate::store::{Expect, LINK_SUFFIX};
+use crate::store::{LINK_SUFFIX, Precondition};
 
 /// A change as the journal had it.
 pub struct Recovered {
     pub id: ChangeId,
     pub change: Change,
-    pub base: Expect,
+    pub base: Precondition,
     pub published: Option<Published>,
     pub file: Option<FileState>,
     pub dependencies: Vec<ChangeId>,
@@ -69,7 +69,7 @@ pub fn take_back(table: &mut Table, id: ChangeId) {
             batches::drop_change(table, earlier);
         } else {
             // It is to pass through this name, so that the store always has a whole checkpoint (W3).
-            super::delete(table, &change.key, table[earlier].owner.clone(), change.role, Expect::Anything);
+            super::delete(table, &change.key, table[earlier].owner.clone(), change.role, Precondition::Anything);
         }
     }
     if was_current {
@@ -114,7 +114,7 @@ pub fn supersede_namesake(table: &mut Table, id: ChangeId) {
     if change.is_delete()
         && !change.has_started()
         && let Some(namesake) = table.delete_of_namesake(&change.key)
-        && let Some(Expect::Version(version)) = table.key(&change.key).map(|key| key.base.clone())
+        && let Some(Precondition::Version(version)) = table.key(&change.key).map(|key| key.base.clone())
     {
         table.edit(namesake, |delete| delete.superseded_by = Some(Box::new(version)));
     }
@@ -207,7 +207,7 @@ mod tests {
         let mut change = Change::new(key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);
         change.plan = order.map(|order| Plan { order: Seq(order), puts_before: Seq(0) });
         let dependencies = dependencies.iter().copied().map(ChangeId).collect();
-        Recovered { id: ChangeId(id), change, base: Expect::Anything, published: None, file: None, dependencies }
+        Recovered { id: ChangeId(id), change, base: Precondition::Anything, published: None, file: None, dependencies }
     }
 
     #[test]

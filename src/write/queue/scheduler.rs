@@ -8,7 +8,7 @@ use super::change::{ChangeId, Owner, Role, State, Status};
 use super::table::{Account, Table};
 use super::{Effect, REMOVAL_SETTLE, batches, outcome, planner};
 use crate::clock::{Instant, Timestamp};
-use crate::store::{Expect, Urgency};
+use crate::store::{Precondition, Urgency};
 
 /// As many again can run for callers of `fsync`, so that they never wait for a turn.
 const PARALLEL_CHANGES: usize = 96;
@@ -39,7 +39,7 @@ pub fn is_anybody_removing(table: &Table, now: Instant) -> bool {
 /// A delete of something that never reached the store.
 fn deletes_nothing(table: &Table, id: ChangeId) -> bool {
     let change = &table[id];
-    let is_absent = table.key(&change.key).is_some_and(|key| key.base == Expect::Nothing && !key.is_uncertain);
+    let is_absent = table.key(&change.key).is_some_and(|key| key.base == Precondition::Nothing && !key.is_uncertain);
     // While the store still has something in a folder, the mount must go on hiding it.
     let is_emptied = || !change.key.ends_with('/') || !table.below(&change.key).any(|other| table[other].is_delete());
     change.is_delete() && is_absent && table.predecessor(id).is_none() && is_emptied()

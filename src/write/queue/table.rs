@@ -13,14 +13,14 @@ use super::change::{Change, ChangeId, FileState, OriginVersion, Owner, Plan, Pub
 use crate::cache::{StagedId, Stamp};
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
-use crate::store::{Expect, LINK_SUFFIX, ObjectVersion, Urgency};
+use crate::store::{LINK_SUFFIX, ObjectVersion, Precondition, Urgency};
 
 /// One key's pending changes, and what the store has there.
 pub struct Key {
     /// Oldest first. They run in this order, and the mount shows the last.
     pub changes: Vec<ChangeId>,
     /// What the first of them expects to replace (W1).
-    pub base: Expect,
+    pub base: Precondition,
     /// An attempt of unknown outcome may have left an object of ours, whatever `base` says.
     pub is_uncertain: bool,
     /// Describes `base`, if its content is known.
@@ -192,7 +192,7 @@ impl Table {
     }
 
     /// Adds a change after the others of its key. `base` counts only if there are none.
-    pub fn insert(&mut self, id: ChangeId, mut change: Change, base: Expect) {
+    pub fn insert(&mut self, id: ChangeId, mut change: Change, base: Precondition) {
         if let Some((shared, _)) = self.keys.get_key_value(&change.key) {
             change.key = shared.clone();
         }
@@ -547,7 +547,7 @@ mod tests {
                 }
                 let key = if random.bool() { paths::as_folder(&key) } else { key };
                 let change = Change::new(&key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);
-                table.insert(ChangeId(id), change, Expect::Anything);
+                table.insert(ChangeId(id), change, Precondition::Anything);
             }
             for folder in ["", "a/", "a/a0/"] {
                 let expected: Vec<_> =

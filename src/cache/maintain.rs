@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Cache;
 use super::disk::{DiskIndex, FileId};
-use super::pins::Holding;
+use super::pins::PinScope;
 use crate::clock::{Instant, Timestamp};
 
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ impl Cache {
     pub fn keep_floor(self: &Arc<Self>) {
         for index in self.disk_indexes() {
             let disk = self.disk(index);
-            let space = disk.folder.space().inspect_err(|error| disk.note_error(error)).unwrap_or_default();
+            let space = disk.folder.space().inspect_err(|error| disk.record_error(error)).unwrap_or_default();
             let mut accounts = self.accounts.lock();
             let account = accounts.disk(index);
             account.fit_to(space);
@@ -49,7 +49,7 @@ impl Cache {
     }
 
     /// Blocks. Call it several times a second.
-    pub fn upkeep(self: &Arc<Self>, timers: &mut Timers) {
+    pub fn maintain(self: &Arc<Self>, timers: &mut Timers) {
         self.keep_floor();
         let wanted = std::mem::take(&mut *self.promotions.lock());
         for key in wanted {
@@ -78,7 +78,7 @@ impl Cache {
             let too_old = self.accounts.lock().keys_where(|slot| {
                 let age = now.since(Timestamp(slot.usage.admitted));
                 slot.disk.is_some()
-                    && slot.pinned == Holding::Nothing
+                    && slot.pinned == PinScope::Nothing
                     && self.rules.get(slot.class).max_age.is_some_and(|max| age > max)
             });
             too_old.into_iter().for_each(|key| self.forget(key));

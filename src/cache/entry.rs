@@ -16,20 +16,20 @@ use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location
 use super::index::{DIGESTS, FILES, digest_key, file_key};
 use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
 use crate::catalog::Batch;
-use crate::runtime::blocking;
+use crate::runtime::{Blocking, legacy_blocking};
 use crate::store::ObjectVersion;
 
 const BULK_FILE_BYTES: u64 = 64 << 20;
 
 /// Keeps a file, or the place for one, from being evicted.
-pub struct Claim {
+pub struct EvictionGuard {
     pub(super) cache: Arc<Cache>,
     pub(super) key: CacheKey,
     pub(super) file: Arc<CachedFile>,
     pub(super) is_reader: bool,
 }
 
-impl Claim {
+impl EvictionGuard {
     /// A claim stops eviction, but not a failing disk, `evict`, or a maximum age.
     pub fn is_still_cached(&self) -> bool {
         self.still_has(0..block_count(self.file.size))
@@ -42,22 +42,22 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for EvictionGuard {
     fn drop(&mut self) {
         self.cache.release(self);
     }
 }
 
 /// A claim that can also read and fill its file. Whatever goes wrong on the disk is only a miss.
-pub struct Hold {
-    pub(super) claim: Claim,
+pub struct EntryHandle {
+    pub(super) claim: EvictionGuard,
     pub(super) address: String,
     pub(super) version: ObjectVersion,
 }
 
-impl Drop for Hold {
+impl Drop for EntryHandle {
     fn drop(&mut self) {
-        if self.claim.file.holds.fetch_sub(1, Relaxed) == 1 {
+        if self.claim.file.handles.fetch_sub(1, Relaxed) == 1 {
             self.state().descriptor = None;
         }
     }
@@ -70,9 +70,9 @@ pub enum Condition {
     Checked,
 }
 
-impl Hold {
-    pub(super) fn new(claim: Claim, address: String, version: &ObjectVersion) -> Self {
-        claim.file.holds.fetch_add(1, Relaxed);
+impl EntryHandle {
+    pub(super) fn new(claim: EvictionGuard, address: String, version: &ObjectVersion) -> Self {
+        claim.file.handles.fetch_add(1, Relaxed);
         Self { claim, address, version: version.clone() }
     }
 
@@ -118,7 +118,7 @@ impl Hold {
             (location, state.stamp, state.is_checked(self.size()))
         };
         let path = self.claim.cache.path_of(location);
-        let found = blocking(|| fs::metadata(&path)).and_then(|metadata| {
+        let found = legacy_blocking(|| fs::metadata(&path)).and_then(|metadata| {
             if metadata.len() <= self.size() {
                 return Ok(metadata);
             }
@@ -188,7 +188,7 @@ impl Hold {
             cache.stats.damaged_blocks.add(self.state().present_blocks());
         } else {
             cache.stats.disk_errors.add(1);
-            cache.disk(location.disk).note_error(error);
+            cache.disk(location.disk).record_error(error);
         }
         cache.empty(self.key(), &self.claim.file, |_| true);
     }
@@ -233,7 +233,7 @@ impl Hold {
             Ok(_) => cache.stats.damaged_blocks.add(1),
             Err(error) => {
                 cache.stats.disk_errors.add(1);
-                cache.disk(location.disk).note_error(&error);
+                cache.disk(location.disk).record_error(&error);
             }
         }
         blocks_of(&range).for_each(|index| self.set_block(location, index, BlockState::Charged));
@@ -245,7 +245,7 @@ impl Hold {
         if self.claim.cache.verify == Verify::Always {
             return None;
         }
-        blocking(|| {
+        legacy_blocking(|| {
             let (location, file) = self.descriptor(blocks_of(&range), BlockState::Checked)?;
             self.read_exactly(location, &file, range)
         })
@@ -253,7 +253,7 @@ impl Hold {
 
     /// Reads a whole block and checks it against its digest.
     pub fn read_block(&self, index: BlockIndex) -> Option<Block> {
-        blocking(|| {
+        legacy_blocking(|| {
             let cache = &self.claim.cache;
             let (location, file) = self.descriptor(std::iter::once(index), BlockState::Unchecked)?;
             let unchecked = self.read_exactly(location, &file, index.bytes_in(self.size()))?;
@@ -276,7 +276,7 @@ impl Hold {
 
     /// False if the block was not admitted or could not be written. One caller at a time per block.
     pub fn store(&self, block: &Block, admission: Admission) -> bool {
-        self.is_cacheable() && blocking(|| self.admit_and_write(block, admission)).is_some()
+        self.is_cacheable() && legacy_blocking(|| self.admit_and_write(block, admission)).is_some()
     }
 
     fn admit_and_write(&self, block: &Block, admission: Admission) -> Option<()> {
@@ -290,7 +290,7 @@ impl Hold {
             state.set_block(index, BlockState::Charged);
             if state.location.is_none() {
                 let id = cache.new_file_id();
-                let file = cache.note_write(disk, cache.disk(disk).create(id))?;
+                let file = cache.record_write(disk, cache.disk(disk).create(id))?;
                 (state.location, state.descriptor) = (Some(Location { disk, id }), Some(file.into()));
             }
             disk
@@ -308,7 +308,7 @@ impl Hold {
                 _ => Err(error),
             },
         );
-        cache.note_write(disk, written)?;
+        cache.record_write(disk, written)?;
         let mut batch = Batch::default();
         batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
         let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);
@@ -316,7 +316,7 @@ impl Hold {
             cache.add_rows(&mut batch, self, location, is_only)?;
         }
         // Clean data needs no fsync: the check after a mount catches a torn block.
-        cache.index.write(&batch).ok()?;
+        cache.index.write(Blocking::assumed(), &batch).ok()?;
         let complete = {
             let mut state = self.state();
             state.set_block(index, BlockState::Checked);
@@ -326,10 +326,11 @@ impl Hold {
         };
         if complete && !is_only {
             let record = cache.record(&self.address, &self.version, disk, true);
-            let _ = cache.index.write(Batch::default().put(&FILES, &file_key(location.id), &record));
+            let _ =
+                cache.index.write(Blocking::assumed(), Batch::default().put(&FILES, &file_key(location.id), &record));
         }
-        if admission == Admission::Speculative {
-            cache.note_speculation(self.key(), block.bytes().len() as u64);
+        if admission == Admission::Prefetch {
+            cache.record_speculation(self.key(), block.bytes().len() as u64);
         }
         Some(())
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::entry::{Entry, InodeId, Kind, Place, Source};
+use super::entry::{FileInfo, InodeId, Kind, Source, SourcePath};
 use crate::cache::StagedFile;
 use crate::clock::Timestamp;
 use crate::store::{Attributes, Object, ObjectVersion};
 
 #[derive(Clone)]
-pub enum Content {
+pub enum InodeData {
     /// In the store, under the node's own path.
     Clean(ObjectVersion),
     /// In the store, under this key: the node has been renamed or unlinked.
@@ -21,11 +21,11 @@ pub enum Content {
 }
 
 #[derive(Clone)]
-pub struct NodeState {
+pub struct InodeState {
     /// `None` for the root of the mount or of a source.
-    pub parent: Option<Arc<Node>>,
+    pub parent: Option<Arc<Inode>>,
     pub name: Box<str>,
-    pub content: Content,
+    pub content: InodeData,
     pub modified: Timestamp,
     /// The last local change to its name or attributes.
     pub changed: Timestamp,
@@ -41,19 +41,19 @@ pub struct NodeState {
     pub(super) check_at: Timestamp,
 }
 
-pub struct Node {
+pub struct Inode {
     pub id: InodeId,
     pub kind: Kind,
     /// `None` for the root of a mount with several sources.
     pub source: Option<Arc<Source>>,
-    state: Mutex<NodeState>,
+    state: Mutex<InodeState>,
 }
 
-impl Node {
-    pub fn new(source: Option<Arc<Source>>, parent: Option<Arc<Node>>, name: &str, entry: Entry) -> Arc<Self> {
-        let Entry { inode, kind, version, modified, attributes } = entry;
-        let (name, content, check_at) = (name.into(), Content::Clean(version), Timestamp::LONG_AGO);
-        let state = NodeState {
+impl Inode {
+    pub fn new(source: Option<Arc<Source>>, parent: Option<Arc<Inode>>, name: &str, info: FileInfo) -> Arc<Self> {
+        let FileInfo { inode, kind, version, modified, attributes } = info;
+        let (name, content, check_at) = (name.into(), InodeData::Clean(version), Timestamp::LONG_AGO);
+        let state = InodeState {
             parent,
             name,
             content,
@@ -69,72 +69,72 @@ impl Node {
         Arc::new(Self { id: inode, kind, source, state: Mutex::new(state) })
     }
 
-    pub fn state(&self) -> MutexGuard<'_, NodeState> {
+    pub fn state(&self) -> MutexGuard<'_, InodeState> {
         self.state.lock()
     }
 
     pub fn staged(&self) -> Option<Arc<StagedFile>> {
         match &self.state().content {
-            Content::Staged(file) => Some(file.clone()),
-            Content::Clean(_) | Content::Elsewhere(_) => None,
+            InodeData::Staged(file) => Some(file.clone()),
+            InodeData::Clean(_) | InodeData::Elsewhere(_) => None,
         }
     }
 
-    fn path(&self) -> String {
+    fn relative_path(&self) -> String {
         let state = self.state();
         let Some(parent) = state.parent.clone() else { return String::new() };
         let name = state.name.clone();
         drop(state);
-        let mut path = parent.path();
+        let mut path = parent.relative_path();
         if !path.is_empty() {
             path.push('/');
         }
         path + &name
     }
 
-    pub fn place(&self) -> Option<Place> {
-        Some(Place { source: self.source.clone()?, path: self.path() })
+    pub fn path(&self) -> Option<SourcePath> {
+        Some(SourcePath { source: self.source.clone()?, relative: self.relative_path() })
     }
 
     /// Where the store has its bytes. `None` while it is staged.
     pub fn object(&self) -> Option<Object> {
         // The path is read first: a rename changes the content before it changes the name.
-        let place = self.place()?;
+        let path = self.path()?;
         match &self.state().content {
-            Content::Clean(version) => Some(place.object(self.kind, version.clone())),
-            Content::Elsewhere(at) => {
-                Some(Object { store: place.source.store.clone(), key: at.0.clone(), version: at.1.clone() })
+            InodeData::Clean(version) => Some(path.object(self.kind, version.clone())),
+            InodeData::Elsewhere(at) => {
+                Some(Object { store: path.source.store.clone(), key: at.0.clone(), version: at.1.clone() })
             }
-            Content::Staged(_) => None,
+            InodeData::Staged(_) => None,
         }
     }
 
-    pub fn entry(&self) -> Entry {
+    pub fn info(&self) -> FileInfo {
         let state = self.state();
         let version = match &state.content {
-            Content::Clean(version) => version.clone(),
-            Content::Elsewhere(at) => at.1.clone(),
-            Content::Staged(file) => ObjectVersion::new("", file.metadata().map_or(0, |metadata| metadata.len())),
+            InodeData::Clean(version) => version.clone(),
+            InodeData::Elsewhere(at) => at.1.clone(),
+            InodeData::Staged(file) => ObjectVersion::new("", file.metadata().map_or(0, |metadata| metadata.len())),
         };
-        Entry { inode: self.id, kind: self.kind, version, modified: state.modified, attributes: state.attributes }
+        FileInfo { inode: self.id, kind: self.kind, version, modified: state.modified, attributes: state.attributes }
     }
 }
 
 /// The nodes that the kernel knows, each with the number of lookups that it has yet to forget.
 #[derive(Default)]
-pub struct Inodes(RwLock<HashMap<InodeId, (Arc<Node>, u64)>>);
+pub struct InodeTable(RwLock<HashMap<InodeId, (Arc<Inode>, u64)>>);
 
-impl Inodes {
-    pub fn get(&self, id: InodeId) -> Option<Arc<Node>> {
-        self.0.read().get(&id).map(|(node, _)| node.clone())
+impl InodeTable {
+    pub fn get(&self, id: InodeId) -> Option<Arc<Inode>> {
+        self.0.read().get(&id).map(|(inode, _)| inode.clone())
     }
 
     /// Counts one lookup. A node that is known already wins, since it may be newer than any record.
-    pub fn remember(&self, id: InodeId, make: impl FnOnce() -> Arc<Node>) -> Arc<Node> {
+    pub fn remember(&self, id: InodeId, make: impl FnOnce() -> Arc<Inode>) -> Arc<Inode> {
         let mut nodes = self.0.write();
-        let (node, lookups) = nodes.entry(id).or_insert_with(|| (make(), 0));
+        let (inode, lookups) = nodes.entry(id).or_insert_with(|| (make(), 0));
         *lookups += 1;
-        node.clone()
+        inode.clone()
     }
 
     pub fn forget(&self, id: InodeId, lookups: u64) {

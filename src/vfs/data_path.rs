@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use super::Vfs;
 use super::handles::OpenInode;
 use crate::cache::{Backing, StagedFile};
-use crate::namespace::Content;
+use crate::namespace::InodeData;
 
 /// A registration saves the next open three system calls, and pins about 2 KiB in the kernel.
 const MAX_KEPT_REGISTRATIONS: usize = 100_000;
@@ -51,7 +51,7 @@ impl Drop for Registration {
 }
 
 #[derive(Clone, Default)]
-pub enum Route {
+pub enum DataPath {
     #[default]
     Undecided,
     Daemon,
@@ -63,42 +63,42 @@ pub struct WrongBacking;
 
 impl Vfs {
     /// With `needs_daemon`, passthrough is used only if the inode already has it.
-    pub(super) fn route(
+    pub(super) fn data_path(
         &self,
-        inode: &OpenInode,
+        open_inode: &OpenInode,
         needs_daemon: bool,
         register: &impl Register,
-    ) -> Result<Route, WrongBacking> {
-        let mut open = inode.state.lock();
+    ) -> Result<DataPath, WrongBacking> {
+        let mut open = open_inode.state.lock();
         let may_pass = self.has_passthrough() && !needs_daemon && !self.activity.sees_every_read();
-        let node_state = inode.node.state();
+        let node_state = open_inode.inode.state();
         let staged: Option<&Arc<StagedFile>> = match &node_state.content {
-            Content::Staged(file) => Some(file),
-            Content::Clean(_) | Content::Elsewhere(_) => None,
+            InodeData::Staged(file) => Some(file),
+            InodeData::Clean(_) | InodeData::Elsewhere(_) => None,
         };
-        let registration = match (&open.route, staged) {
-            (Route::Daemon, _) => None,
-            (Route::Passthrough(current), Some(staged))
+        let registration = match (&open.data_path, staged) {
+            (DataPath::Daemon, _) => None,
+            (DataPath::Passthrough(current), Some(staged))
                 if !staged.metadata().is_ok_and(|it| identity(&it) == current.file) =>
             {
                 return Err(WrongBacking);
             }
-            (Route::Passthrough(current), _) => Some(current.clone()),
-            (Route::Undecided, _) if !may_pass => None,
+            (DataPath::Passthrough(current), _) => Some(current.clone()),
+            (DataPath::Undecided, _) if !may_pass => None,
             // A writer who came later could map it unseen.
-            (Route::Undecided, Some(_)) if !self.writer.staging().has_leases => None,
-            (Route::Undecided, Some(staged)) => Registration::new(staged.open(false), register),
-            (Route::Undecided, None) => open.source.as_ref().and_then(|source| {
+            (DataPath::Undecided, Some(_)) if !self.writer.staging().has_leases => None,
+            (DataPath::Undecided, Some(staged)) => Registration::new(staged.open(false), register),
+            (DataPath::Undecided, None) => open.source.as_ref().and_then(|source| {
                 let worth_keeping = REGISTRATIONS.load(Relaxed) < MAX_KEPT_REGISTRATIONS;
                 let make = |path| Some((Registration::new(File::open(path), register)? as Backing, worth_keeping));
-                source.file.hold.backing(make)?.downcast().ok()
+                source.file.entry.backing(make)?.downcast().ok()
             }),
         };
         if let Some(staged) = staged.filter(|_| registration.is_some() && open.backing_staged.is_none()) {
             staged.passthrough_users.fetch_add(1, SeqCst);
             open.backing_staged = Some(staged.clone());
         }
-        open.route = registration.map_or(Route::Daemon, Route::Passthrough);
-        Ok(open.route.clone())
+        open.data_path = registration.map_or(DataPath::Daemon, DataPath::Passthrough);
+        Ok(open.data_path.clone())
     }
 }

@@ -1,0 +1,127 @@
+//! The two kinds of lock. A `Mutex` or `RwLock` guards memory, and is never held across I/O: debug builds count the
+//! ones that a thread holds, and `Blocking::run` panics unless that is none. An `IoLock` orders the I/O on one thing,
+//! such as one cache file, so only callers that need that thing wait for it.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+
+use crate::runtime::Blocking;
+
+thread_local! {
+    static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Whether this thread holds a `Mutex` or an `RwLock`. Always false in a release build.
+pub fn holds_a_lock() -> bool {
+    cfg!(debug_assertions) && LOCKS_HELD.get() > 0
+}
+
+/// A lock's guard, counted for as long as it lives.
+pub struct Guard<G>(G);
+
+impl<G> Guard<G> {
+    fn new(guard: G) -> Self {
+        if cfg!(debug_assertions) {
+            LOCKS_HELD.set(LOCKS_HELD.get() + 1);
+        }
+        Self(guard)
+    }
+}
+
+impl<G> Drop for Guard<G> {
+    fn drop(&mut self) {
+        if cfg!(debug_assertions) {
+            LOCKS_HELD.set(LOCKS_HELD.get() - 1);
+        }
+    }
+}
+
+impl<G: Deref> Deref for Guard<G> {
+    type Target = G::Target;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<G: DerefMut> DerefMut for Guard<G> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+pub type MutexGuard<'a, T> = Guard<parking_lot::MutexGuard<'a, T>>;
+
+#[derive(Debug, Default)]
+pub struct Mutex<T>(parking_lot::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub const fn new(value: T) -> Self {
+        Self(parking_lot::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        Guard::new(self.0.lock())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RwLock<T>(parking_lot::RwLock<T>);
+
+impl<T> RwLock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(parking_lot::RwLock::new(value))
+    }
+
+    pub fn read(&self) -> Guard<parking_lot::RwLockReadGuard<'_, T>> {
+        Guard::new(self.0.read())
+    }
+
+    pub fn write(&self) -> Guard<parking_lot::RwLockWriteGuard<'_, T>> {
+        Guard::new(self.0.write())
+    }
+}
+
+/// Waiting for it is waiting for somebody else's I/O, so it is taken before any `Mutex` or `RwLock`.
+#[derive(Default)]
+pub struct IoLock<T = ()>(parking_lot::RwLock<T>);
+
+impl<T> IoLock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(parking_lot::RwLock::new(value))
+    }
+
+    /// A thread must not take it twice: the second time would wait behind anybody who has asked for `exclusive`.
+    pub fn shared(&self, io: &Blocking) -> parking_lot::RwLockReadGuard<'_, T> {
+        io.run(|| self.0.read())
+    }
+
+    pub fn exclusive(&self, io: &Blocking) -> parking_lot::RwLockWriteGuard<'_, T> {
+        io.run(|| self.0.write())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::on_own_thread;
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic(expected = "a lock is held across I/O")]
+    fn io_under_a_mutex_panics() {
+        let mutex = Mutex::new(());
+        let _guard = mutex.lock();
+        on_own_thread(|io| io.run(|| ()));
+    }
+
+    #[test]
+    fn a_released_mutex_and_a_held_io_lock_do_not_count() {
+        drop(Mutex::new(()).lock());
+        let file = IoLock::new(());
+        on_own_thread(|io| {
+            let _guard = file.exclusive(io);
+            assert!(!holds_a_lock());
+        });
+    }
+}
