@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::process::ExitCode;
 
 use fastrand::Rng;
-use policy::{Eviction, History, Key, Nanos, Queue, Usage};
+use policy::{Eviction, EvictionQueue, History, Key, Nanos, Usage};
 
 const POLICIES: [Eviction; 4] = [Eviction::Epoch, Eviction::Lru, Eviction::Lfu, Eviction::Fifo];
 const FILES: u32 = 20_000;
@@ -16,7 +16,7 @@ const BETWEEN_OPENS: Nanos = 1_000_000;
 
 /// A cache of equal files, driven as the real one drives its queue.
 struct Cache {
-    queue: Queue,
+    queue: EvictionQueue,
     history: History,
     files: HashMap<Key, Usage>,
     capacity: usize,
@@ -59,7 +59,7 @@ struct Trace {
 
 impl Trace {
     fn hit_percent(&self, eviction: Eviction) -> f64 {
-        let (queue, history) = (Queue::new(eviction), History::new(1 << 20));
+        let (queue, history) = (EvictionQueue::new(eviction), History::new(1 << 20));
         let mut cache = Cache { queue, history, files: HashMap::new(), capacity: self.cache_files as usize, now: 0 };
         for &file in &self.warm_up {
             cache.open(file);

@@ -4,22 +4,39 @@
 #[cfg_attr(test, allow(dead_code, reason = "its unit tests have no harness here"))]
 mod placement;
 
+use placement::WeightedNode;
+
 const STRIPES_PER_NODE: usize = 1000;
 const STRIPES_PER_FILE: usize = 125;
 
-fn owners(nodes: &[(u64, u64)], stripes: usize) -> Vec<usize> {
+struct Node {
+    id: u64,
+    weight: u64,
+}
+
+/// For each stripe, the index of its owner.
+fn owners(nodes: &[Node], stripes: usize) -> Vec<usize> {
     let owner = |stripe: usize| {
         let point = placement::point((stripe / STRIPES_PER_FILE) as u64, (stripe % STRIPES_PER_FILE) as u64);
-        placement::rank(point, nodes.iter().enumerate().map(|(index, &(id, weight))| (id, weight, index)), 1)[0]
+        let candidates = nodes.iter().enumerate().map(|(index, node)| WeightedNode {
+            id: node.id,
+            weight: node.weight,
+            node: index,
+        });
+        placement::rank(point, candidates, 1)[0]
     };
     (0..stripes).map(owner).collect()
 }
 
-/// The most that any node holds, against its due.
-fn fullest(nodes: &[(u64, u64)], owners: &[usize]) -> f64 {
-    let (mut held, total) = (vec![0.0; nodes.len()], nodes.iter().map(|node| node.1).sum::<u64>() as f64);
-    owners.iter().for_each(|&owner| held[owner] += 1.0);
-    held.iter().zip(nodes).map(|(held, node)| held / (owners.len() as f64 * node.1 as f64 / total)).fold(0.0, f64::max)
+/// The most that any node holds, as a multiple of what its weight entitles it to.
+fn fullest(nodes: &[Node], owners: &[usize]) -> f64 {
+    let mut held = vec![0.0; nodes.len()];
+    for &owner in owners {
+        held[owner] += 1.0;
+    }
+    let total_weight = nodes.iter().map(|node| node.weight).sum::<u64>() as f64;
+    let due = |node: &Node| owners.len() as f64 * node.weight as f64 / total_weight;
+    held.iter().zip(nodes).map(|(held, node)| held / due(node)).fold(0.0, f64::max)
 }
 
 fn main() {
@@ -30,13 +47,19 @@ fn main() {
     );
     for &count in sizes {
         let mut random = fastrand::Rng::with_seed(1);
-        let nodes: Vec<(u64, u64)> = (0..count).map(|_| (random.u64(..), 1 << 40)).collect();
-        let uneven: Vec<_> = nodes.iter().enumerate().map(|(index, node)| (node.0, node.1 << (index % 3))).collect();
+        let nodes: Vec<Node> = (0..count).map(|_| Node { id: random.u64(..), weight: 1 << 40 }).collect();
+        let uneven_nodes: Vec<Node> = nodes
+            .iter()
+            .enumerate()
+            .map(|(index, node)| Node { weight: node.weight << (index % 3), ..*node })
+            .collect();
         let stripes = count * STRIPES_PER_NODE;
-        let (with, without) = (owners(&nodes, stripes), owners(&nodes[..count - 1], stripes));
+        let with = owners(&nodes, stripes);
+        let without = owners(&nodes[..count - 1], stripes);
         let moved: Vec<_> = with.iter().zip(&without).filter(|(with, without)| with != without).collect();
         assert!(moved.iter().all(|(with, _)| **with == count - 1), "only that node's stripes may move");
-        let (even, uneven) = (fullest(&nodes, &with), fullest(&uneven, &owners(&uneven, stripes)));
+        let even = fullest(&nodes, &with);
+        let uneven = fullest(&uneven_nodes, &owners(&uneven_nodes, stripes));
         let share = moved.len() as f64 / STRIPES_PER_NODE as f64;
         println!("| {count} | {even:.3} of the mean | {uneven:.3} of its due | {share:.2} / {count} |");
         assert!(even <= 1.15 && (0.85..=1.15).contains(&share));

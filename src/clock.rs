@@ -99,8 +99,30 @@ pub mod as_text {
 /// To the second, or with `#` to the millisecond.
 impl std::fmt::Display for Timestamp {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let format =
-            if formatter.alternate() { humantime::format_rfc3339_millis } else { humantime::format_rfc3339_seconds };
-        format(Self(self.0.max(0)).into()).fmt(formatter)
+        // The formatter panics on a time before 1970, which a store may well report.
+        let time = SystemTime::from(Self(self.0.max(0)));
+        if formatter.alternate() {
+            humantime::format_rfc3339_millis(time).fmt(formatter)
+        } else {
+            humantime::format_rfc3339_seconds(time).fmt(formatter)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn forever_does_not_wrap_around() {
+        assert_eq!(Timestamp(1).plus(Duration::MAX), Timestamp(i64::MAX));
+        assert_eq!(Timestamp::LONG_AGO.minus(Duration::MAX), Timestamp::LONG_AGO);
+        assert_eq!(Timestamp::LONG_AGO.since(Timestamp(1)), Duration::ZERO);
+    }
+
+    #[test]
+    fn any_time_can_be_shown() {
+        assert_eq!(Timestamp::LONG_AGO.to_string(), "1970-01-01T00:00:00Z");
+        assert_eq!(format!("{:#}", Timestamp(i64::MAX)), "2262-04-11T23:47:16.854Z");
     }
 }

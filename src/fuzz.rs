@@ -1,6 +1,6 @@
 //! Feeds bytes to every parser that this crate wrote. None may panic. Only tests and the fuzzer have it.
 
-use crate::group::wire::Call;
+use crate::group::wire::{CallEnvelope, GetBlocks, Replicate};
 use crate::{control, jobs, namespace, snapshot, store, write};
 
 /// The first byte picks the parser.
@@ -8,18 +8,22 @@ pub fn parse(bytes: &[u8]) {
     let Some((&choice, bytes)) = bytes.split_first() else { return };
     let text = String::from_utf8_lossy(bytes);
     match choice % 7 {
-        0 => drop(snapshot::SnapshotReader::new(bytes).map(Iterator::count)),
-        1 => drop(snapshot::SnapshotReader::new(snapshot::with_checks(&text).as_bytes()).map(Iterator::count)),
+        0 => read_snapshot(bytes),
+        1 => read_snapshot(snapshot::with_checks(&text).as_bytes()),
         2 => jobs::fuzz_list(bytes),
         3 => {
-            if let Ok(Call::Blocks { piece, .. } | Call::Replicate(piece)) = serde_json::from_slice(bytes) {
-                assert!(!piece.is_valid() || piece.bytes() > 0);
+            if let Ok(CallEnvelope::Blocks(GetBlocks { range, .. }) | CallEnvelope::Replicate(Replicate(range))) =
+                serde_json::from_slice(bytes)
+            {
+                assert!(!range.is_valid() || range.bytes() > 0);
             }
         }
-        4 => drop(control::parse_line::<control::protocol::Request>(bytes)),
+        4 => {
+            let _ = control::decode::<control::request::AnyRequest>(bytes);
+        }
         5 => {
             write::fuzz_record(bytes);
-            drop(postcard::from_bytes::<namespace::FileInfo>(bytes));
+            let _ = postcard::from_bytes::<namespace::FileInfo>(bytes);
         }
         _ => {
             let keys = text.lines().map(|key| store::Listed {
@@ -29,6 +33,12 @@ pub fn parse(bytes: &[u8]) {
             });
             namespace::fuzz_keys(store::fuzz_page(bytes).unwrap_or_else(|| keys.collect()));
         }
+    }
+}
+
+fn read_snapshot(bytes: &[u8]) {
+    if let Ok(reader) = snapshot::SnapshotReader::new(bytes) {
+        for _item in reader {}
     }
 }
 
@@ -43,7 +53,9 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(1);
             for changes in (0..4).cycle().take(2000) {
                 let mut bytes = seed.clone();
-                (0..changes).for_each(|_| bytes[random.usize(1..seed.len())] = seed[random.usize(..seed.len())]);
+                for _ in 0..changes {
+                    bytes[random.usize(1..seed.len())] = seed[random.usize(..seed.len())];
+                }
                 super::parse(&bytes);
             }
         }

@@ -1,4 +1,4 @@
-//! How long things take, as Prometheus histograms. They are the process's, as there is one daemon to a process.
+//! How long things take, as Prometheus histograms. They belong to the process, which runs one daemon.
 
 use std::sync::LazyLock;
 
@@ -30,6 +30,7 @@ pub static OPERATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     HistogramVec::new(options("fuse_request", help), &["operation"]).expect("the names here are valid")
 });
 
+/// Handles to every histogram, which share their counts with the statics above.
 pub fn collectors() -> [Box<dyn Collector>; 4] {
     [Box::new(STORE.clone()), Box::new(PEER.clone()), Box::new(WAIT.clone()), Box::new(OPERATIONS.clone())]
 }

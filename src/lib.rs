@@ -2,6 +2,7 @@
 //!
 //! The supported interface is the `tierfs` command. `docs/architecture.md` maps the modules.
 
+mod backing;
 mod bench;
 mod cache;
 mod catalog;
@@ -25,9 +26,11 @@ mod runtime;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
+mod staging;
 mod store;
 mod sync;
 mod vfs;
+mod volume;
 mod write;
 
 pub use cli::run;

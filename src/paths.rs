@@ -17,10 +17,20 @@ pub fn is_within(path: &str, tree: &str) -> bool {
     tree.is_empty() || path.strip_prefix(tree).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
+/// The rest of a `path` that lies below `tree`: `c/d` for `a/b/c/d` and `a/b`.
+pub fn below<'a>(path: &'a str, tree: &str) -> &'a str {
+    debug_assert!(is_within(path, tree));
+    let rest = path.strip_prefix(tree).unwrap_or_default();
+    rest.strip_prefix('/').unwrap_or(rest)
+}
+
 /// The folders above `path`, nearest first, each with its slash, ending with the root.
 pub fn folders_above(path: &str) -> impl Iterator<Item = &str> {
-    let parent = |path| Some(path).filter(|path: &&str| !path.is_empty()).map(|path| split(path).0);
-    std::iter::successors(parent(path), move |folder| parent(folder))
+    std::iter::successors(parent(path), |folder| parent(folder))
+}
+
+fn parent(path: &str) -> Option<&str> {
+    if path.is_empty() { None } else { Some(split(path).0) }
 }
 
 /// Resolves `.`, `..` and doubled slashes. `None` if the path climbs out of its root.
@@ -29,7 +39,9 @@ pub fn normalize(path: &str) -> Option<String> {
     for name in path.split('/') {
         match name {
             "" | "." => {}
-            ".." => drop(names.pop()?),
+            ".." => {
+                names.pop()?;
+            }
             name => names.push(name),
         }
     }
@@ -38,13 +50,22 @@ pub fn normalize(path: &str) -> Option<String> {
 
 /// Escapes control characters, so that a name cannot steer a terminal or forge a log line.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let mut printable = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            printable.extend(character.escape_default());
+        } else {
+            printable.push(character);
+        }
+    }
+    printable
 }
 
 pub const MAX_NAME_BYTES: usize = 255;
 /// Sorts after every name, since none may start with it.
 pub const LAST_NAME: &str = "\u{10ffff}\u{10ffff}\u{10ffff}\u{10ffff}";
 
+/// Whether a file or folder in the mount can have this name.
 pub fn is_valid_name(name: &str) -> bool {
     let is_special = matches!(name, "" | "." | "..") || name.starts_with(LAST_NAME);
     !is_special && name.len() <= MAX_NAME_BYTES && !name.contains(|c: char| c == '/' || c.is_ascii_control())
@@ -58,6 +79,11 @@ mod tests {
     fn a_sibling_with_a_longer_name_is_not_within_a_tree() {
         assert!(is_within("a/b", "a") && is_within("a", "a/") && is_within("a", ""));
         assert!(!is_within("ab", "a") && !is_within("a", "a/b"));
+    }
+
+    #[test]
+    fn the_rest_of_a_path_has_no_leading_slash() {
+        assert_eq!(["a/b", "a/b/", ""].map(|tree| below("a/b/c/d", tree)), ["c/d", "c/d", "a/b/c/d"]);
     }
 
     #[test]

@@ -4,6 +4,10 @@
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
 
 use crate::runtime::Blocking;
 
@@ -82,6 +86,9 @@ impl<T> RwLock<T> {
     }
 }
 
+pub type SharedIoGuard<'a, T = ()> = parking_lot::RwLockReadGuard<'a, T>;
+pub type ExclusiveIoGuard<'a, T = ()> = parking_lot::RwLockWriteGuard<'a, T>;
+
 /// Waiting for it is waiting for somebody else's I/O, so it is taken before any `Mutex` or `RwLock`.
 #[derive(Default)]
 pub struct IoLock<T = ()>(parking_lot::RwLock<T>);
@@ -92,12 +99,64 @@ impl<T> IoLock<T> {
     }
 
     /// A thread must not take it twice: the second time would wait behind anybody who has asked for `exclusive`.
-    pub fn shared(&self, io: &Blocking) -> parking_lot::RwLockReadGuard<'_, T> {
+    pub fn shared(&self, io: &Blocking) -> SharedIoGuard<'_, T> {
         io.run(|| self.0.read())
     }
 
-    pub fn exclusive(&self, io: &Blocking) -> parking_lot::RwLockWriteGuard<'_, T> {
+    pub fn exclusive(&self, io: &Blocking) -> ExclusiveIoGuard<'_, T> {
         io.run(|| self.0.write())
+    }
+}
+
+/// Something that happens once, and that both threads and tasks can wait for.
+#[derive(Default)]
+pub struct Latch {
+    for_threads: OnceLock<()>,
+    for_tasks: CancellationToken,
+}
+
+impl Latch {
+    pub fn open(&self) {
+        let _ = self.for_threads.set(());
+        self.for_tasks.cancel();
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.for_threads.get().is_some()
+    }
+
+    pub fn wait_blocking(&self, io: &Blocking) {
+        io.run(|| self.for_threads.wait());
+    }
+
+    pub async fn wait(&self) {
+        if !self.is_open() {
+            self.for_tasks.cancelled().await;
+        }
+    }
+}
+
+/// Counts how often something has happened, so that a thread can wait for the next time without missing it.
+#[derive(Default)]
+pub struct EventCount {
+    count: parking_lot::Mutex<u64>,
+    raised: parking_lot::Condvar,
+}
+
+impl EventCount {
+    /// Read this before looking at the state that the event changes.
+    pub fn get(&self) -> u64 {
+        *self.count.lock()
+    }
+
+    pub fn raise(&self) {
+        *self.count.lock() += 1;
+        self.raised.notify_all();
+    }
+
+    /// Waits until the count is past `seen`. False if the time ran out first.
+    pub fn wait_past(&self, io: &Blocking, seen: u64, timeout: Duration) -> bool {
+        io.run(|| !self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, timeout).timed_out())
     }
 }
 

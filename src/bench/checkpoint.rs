@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::{Stage, data, on_threads};
+use super::{BenchHost, data, on_threads};
 use crate::clock::Instant;
 
 /// The first two times count from the first write.
@@ -20,6 +20,7 @@ pub struct CheckpointResult {
 }
 
 impl CheckpointResult {
+    /// The name and the seconds of each phase.
     pub fn phases(&self) -> [(&'static str, f64); 3] {
         [
             ("until closed", self.close_seconds),
@@ -29,26 +30,29 @@ impl CheckpointResult {
     }
 }
 
-pub fn checkpoint(folder: &Path, ranks: usize, bytes_per_rank: u64, stage: &dyn Stage) -> io::Result<CheckpointResult> {
+pub fn checkpoint(
+    folder: &Path,
+    ranks: usize,
+    bytes_per_rank: u64,
+    host: &dyn BenchHost,
+) -> io::Result<CheckpointResult> {
     let shard = |rank: usize| folder.join(format!("rank-{rank}"));
-    stage.announce("checkpoint: saving");
+    host.announce("checkpoint: saving");
     let started = Instant::now();
-    on_threads(ranks, |rank| data::write(&shard(rank), rank, bytes_per_rank, stage))?;
+    on_threads(ranks, |rank| data::write(&shard(rank), rank, bytes_per_rank, host))?;
     let close_seconds = started.elapsed().as_secs_f64();
-    stage.make_durable(folder)?;
+    host.make_durable(folder)?;
     let durable_seconds = started.elapsed().as_secs_f64();
-    stage.announce("checkpoint: restoring");
-    stage.make_cold(folder)?;
+    host.announce("checkpoint: restoring");
+    host.make_cold(folder)?;
     let started = Instant::now();
-    let intact = on_threads(ranks, |rank| data::is_intact(&shard(rank), rank, bytes_per_rank, stage))?
-        .into_iter()
-        .all(|is_intact| is_intact);
+    let are_intact = on_threads(ranks, |rank| data::is_intact(&shard(rank), rank, bytes_per_rank, host))?;
     Ok(CheckpointResult {
         ranks,
         bytes: ranks as u64 * bytes_per_rank,
         close_seconds,
         durable_seconds,
         restore_seconds: started.elapsed().as_secs_f64(),
-        intact,
+        intact: !are_intact.contains(&false),
     })
 }

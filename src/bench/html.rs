@@ -20,29 +20,39 @@ fn rate(bytes: f64) -> String {
     format!("{}/s", ByteSize(bytes as u64))
 }
 
-/// Each bar is a label, a length from 0 to 1, a caption and a colour.
-fn chart(title: &str, bars: &[(String, f64, String, &str)], threshold: Option<f64>) -> String {
+struct ChartBar {
+    label: String,
+    /// From 0 to 1.
+    length: f64,
+    caption: String,
+    colour: &'static str,
+}
+
+fn chart(title: &str, bars: &[ChartBar], threshold: Option<f64>) -> String {
     let height = (bars.len() + 1) * ROW_HEIGHT;
     let mut svg = format!(
         "<svg role='img' aria-label='{title}' viewBox='0 0 760 {height}'><text x='{BAR_LEFT}' y='12' fill='#666'>{title}</text>"
     );
-    for (row, (label, length, caption, colour)) in (1..).zip(bars) {
-        let (y, width) = (row * ROW_HEIGHT, length * BAR_WIDTH);
+    for (row, ChartBar { label, length, caption, colour }) in (1..).zip(bars) {
+        let y = row * ROW_HEIGHT;
+        let width = length * BAR_WIDTH;
         svg += &format!("<text x='{}' y='{}' text-anchor='end'>{label}</text>", BAR_LEFT - 8.0, y + 12);
         svg += &format!("<rect x='{BAR_LEFT}' y='{y}' width='{width:.1}' height='16' fill='{colour}'/>");
         svg += &format!("<text x='{}' y='{}'>{caption}</text>", BAR_LEFT + BAR_WIDTH + 8.0, y + 12);
     }
-    let line = threshold.map(|at| {
-        format!("<path d='M{:.1} 17V{height}' stroke='#222' stroke-dasharray='4'/>", BAR_LEFT + at * BAR_WIDTH)
-    });
-    svg + &line.unwrap_or_default() + "</svg>"
+    if let Some(threshold) = threshold {
+        let x = BAR_LEFT + threshold * BAR_WIDTH;
+        svg += &format!("<path d='M{x:.1} 17V{height}' stroke='#222' stroke-dasharray='4'/>");
+    }
+    svg + "</svg>"
 }
 
 fn training(result: &TrainingResult) -> String {
-    let (shape, mut bars) = (&result.shape, Vec::new());
+    let shape = &result.shape;
+    let mut bars = Vec::new();
     let mut page = format!(
         "<h2>{}</h2><p class=note>{} files of {}, batch {}, {} s a step, {} readers an accelerator.",
-        format!("{:?}", result.workload).to_lowercase(),
+        result.workload.name(),
         result.files,
         ByteSize(shape.file_bytes()),
         shape.batch,
@@ -51,7 +61,8 @@ fn training(result: &TrainingResult) -> String {
     );
     page += "<table><tr><th>epoch<th>accelerators<th>utilisation<th>throughput<th>slowest worker<th>most fed";
     for ((name, phase), colour) in result.phases().into_iter().zip(COLOURS) {
-        let (asked, at_least) = (&phase.asked, if phase.may_feed_more { "at least " } else { "" });
+        let asked = &phase.asked;
+        let at_least = if phase.may_feed_more { "at least " } else { "" };
         page += &format!(
             "<tr><td>{name}<td>{}<td>{:.1}%<td>{}<td>#{} waited {:.2} s<td>{at_least}{}",
             asked.accelerators,
@@ -61,14 +72,14 @@ fn training(result: &TrainingResult) -> String {
             asked.slowest_worker_wait_seconds,
             phase.most_accelerators
         );
-        bars.extend(phase.trials.iter().map(|it| {
-            (
-                format!("{name}, {}", it.accelerators),
-                it.utilisation,
-                format!("{:.0}%, {}", it.utilisation * 100.0, rate(it.bytes_per_second)),
+        for trial in &phase.trials {
+            bars.push(ChartBar {
+                label: format!("{name}, {}", trial.accelerators),
+                length: trial.utilisation,
+                caption: format!("{:.0}%, {}", trial.utilisation * 100.0, rate(trial.bytes_per_second)),
                 colour,
-            )
-        }));
+            });
+        }
     }
     let title = format!("Utilisation by number of accelerators; it needs {:.0}%", shape.needed_utilisation * 100.0);
     page + "</table>" + &chart(&title, &bars, Some(shape.needed_utilisation))
@@ -76,13 +87,11 @@ fn training(result: &TrainingResult) -> String {
 
 fn checkpoint(result: &CheckpointResult) -> String {
     let longest = result.durable_seconds.max(result.restore_seconds);
-    let bars = result.phases().map(|(name, seconds)| {
-        (
-            name.to_owned(),
-            seconds / longest,
-            format!("{seconds:.2} s, {}", rate(result.bytes as f64 / seconds)),
-            COLOURS[0],
-        )
+    let bars = result.phases().map(|(name, seconds)| ChartBar {
+        label: name.to_owned(),
+        length: seconds / longest,
+        caption: format!("{seconds:.2} s, {}", rate(result.bytes as f64 / seconds)),
+        colour: COLOURS[0],
     });
     let verdict = if result.intact {
         "Every byte came back."
@@ -107,7 +116,10 @@ pub fn html(results: &Results) -> String {
         results.label
     );
     page.extend(results.missed_targets.iter().map(|missed| format!("<p class=missed>Missed: {}", escape(missed))));
-    page.extend(results.training.iter().map(training).chain(results.checkpoint.iter().map(checkpoint)));
+    page.extend(results.training.iter().map(training));
+    if let Some(result) = &results.checkpoint {
+        page += &checkpoint(result);
+    }
     page.extend(results.notes.iter().map(|note| format!("<p class=note>{}", escape(note))));
     page + "\n"
 }

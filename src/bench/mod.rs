@@ -1,4 +1,4 @@
-//! Emulated training and checkpointing on any folder. It knows nothing of tierfs but through `Stage`.
+//! Emulated training and checkpointing on any folder. It knows nothing of tierfs but through `BenchHost`.
 
 mod checkpoint;
 mod data;
@@ -13,19 +13,28 @@ use serde::Serialize;
 
 pub use checkpoint::{CheckpointResult, checkpoint};
 pub use html::html;
-pub use training::{Plan, TrainingResult, Workload, training};
+pub use training::{TrainingPlan, TrainingResult, Workload, training};
+
+// The names by which the CLI knows these two.
+pub use BenchHost as Stage;
+pub type Plan = TrainingPlan;
 
 pub const UNOFFICIAL: &str = "Unofficial. The workloads have the shapes of MLPerf Storage v2.0 for an H100, but these are not MLPerf results, and MLCommons has not verified them.";
 
 /// What a run needs from its surroundings.
-pub trait Stage: Sync {
+///
+/// The run closes a folder's files before it asks for them to be made durable or cold. The host must answer
+/// `is_interrupted` cheaply and on any thread, because it is asked at each read, and must not go back on a yes.
+pub trait BenchHost: Sync {
     /// Returns once the files' bytes are wherever this filesystem keeps them for good.
     fn make_durable(&self, folder: &Path) -> io::Result<()>;
     /// Has the next read of the files come from there.
     fn make_cold(&self, folder: &Path) -> io::Result<()>;
+    /// Tells the user what the run is doing now.
     fn announce(&self, what: &str);
     fn is_interrupted(&self) -> bool;
 
+    /// Fails once the user has interrupted the run.
     fn go_on(&self) -> io::Result<()> {
         if self.is_interrupted() { Err(io::Error::other("interrupted")) } else { Ok(()) }
     }

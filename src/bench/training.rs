@@ -1,13 +1,13 @@
 //! The training workloads, and the search for the most accelerators that a folder can feed.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::epoch::{Epoch, LEAST_STEPS, Trial};
-use super::{Stage, data, on_threads};
+use super::epoch::{EpochRun, LEAST_STEPS, Trial};
+use super::{BenchHost, data, on_threads};
 
 const WRITERS: usize = 8;
 
@@ -32,22 +32,47 @@ pub struct Shape {
 }
 
 impl Workload {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unet3d => "unet3d",
+            Self::Resnet50 => "resnet50",
+            Self::Cosmoflow => "cosmoflow",
+            Self::Checkpoint => "checkpoint",
+        }
+    }
+
     /// Samples and steps shrink alike, so each accelerator wants the same bandwidth at any scale.
+    /// A checkpoint has no shape.
     pub fn shape(self, scale: f64) -> Option<Shape> {
-        let (sample_bytes, samples_per_file, batch, step, readers, needed_utilisation) = match self {
-            Self::Unet3d => (146_600_628, 1, 7, 0.323, 4, 0.9),
-            Self::Resnet50 => (114_660, 1251, 400, 0.224, 8, 0.9),
-            Self::Cosmoflow => (2_828_486, 1, 1, 0.0035, 4, 0.7),
-            Self::Checkpoint => return None,
-        };
-        Some(Shape {
-            sample_bytes: (f64::from(sample_bytes) * scale).ceil() as u64,
-            samples_per_file,
-            batch,
-            step: Duration::from_secs_f64(step * scale),
-            readers,
-            needed_utilisation,
-        })
+        let bytes = |full_size: u32| (f64::from(full_size) * scale).ceil() as u64;
+        let seconds = |full_time: f64| Duration::from_secs_f64(full_time * scale);
+        match self {
+            Self::Unet3d => Some(Shape {
+                sample_bytes: bytes(146_600_628),
+                samples_per_file: 1,
+                batch: 7,
+                step: seconds(0.323),
+                readers: 4,
+                needed_utilisation: 0.9,
+            }),
+            Self::Resnet50 => Some(Shape {
+                sample_bytes: bytes(114_660),
+                samples_per_file: 1251,
+                batch: 400,
+                step: seconds(0.224),
+                readers: 8,
+                needed_utilisation: 0.9,
+            }),
+            Self::Cosmoflow => Some(Shape {
+                sample_bytes: bytes(2_828_486),
+                samples_per_file: 1,
+                batch: 1,
+                step: seconds(0.0035),
+                readers: 4,
+                needed_utilisation: 0.7,
+            }),
+            Self::Checkpoint => None,
+        }
     }
 }
 
@@ -62,7 +87,7 @@ impl Shape {
     }
 }
 
-pub struct Plan {
+pub struct TrainingPlan {
     pub dataset_bytes: u64,
     pub accelerators: usize,
     pub max_accelerators: usize,
@@ -90,6 +115,7 @@ pub struct TrainingResult {
 }
 
 impl TrainingResult {
+    /// Each phase with its name.
     pub fn phases(&self) -> [(&'static str, &Phase); 2] {
         [("cold", &self.cold), ("warm", &self.warm)]
     }
@@ -102,10 +128,19 @@ fn search(
     needed: f64,
     mut attempt: impl FnMut(usize) -> io::Result<Trial>,
 ) -> io::Result<Phase> {
-    let (mut fed, mut starved, mut next, mut trials) = (0, limit.max(first) + 1, first, Vec::new());
+    debug_assert!(first > 0, "the first trial must run");
+    // The most accelerators that are known to be fed, and the fewest that are known or taken not to be.
+    let mut fed = 0;
+    let mut starved = limit.max(first) + 1;
+    let mut next = first;
+    let mut trials = Vec::new();
     while fed < next && next < starved {
         let trial = attempt(next)?;
-        *if trial.utilisation >= needed { &mut fed } else { &mut starved } = next;
+        if trial.utilisation >= needed {
+            fed = next;
+        } else {
+            starved = next;
+        }
         trials.push(trial);
         next = if starved > limit { limit.min(2 * fed) } else { fed.midpoint(starved) };
     }
@@ -114,50 +149,75 @@ fn search(
     Ok(Phase { asked, most_accelerators: fed, may_feed_more: fed >= limit, trials })
 }
 
+/// The files of one workload. A file's number is the seed of its bytes.
+struct SampleFiles<'a> {
+    folder: &'a Path,
+    count: usize,
+    file_bytes: u64,
+}
+
+impl SampleFiles<'_> {
+    fn path(&self, number: usize) -> PathBuf {
+        self.folder.join(format!("sample-{number}"))
+    }
+
+    fn write(&self, host: &dyn BenchHost) -> io::Result<()> {
+        self.for_each_in_parallel(|number| data::write(&self.path(number), number, self.file_bytes, host))
+    }
+
+    fn read_back(&self, host: &dyn BenchHost) -> io::Result<()> {
+        self.for_each_in_parallel(|number| {
+            if data::is_intact(&self.path(number), number, self.file_bytes, host)? {
+                Ok(())
+            } else {
+                Err(io::Error::other("a file did not read back as it was written"))
+            }
+        })
+    }
+
+    fn for_each_in_parallel(&self, work: impl Fn(usize) -> io::Result<()> + Sync) -> io::Result<()> {
+        on_threads(WRITERS, |first| (first..self.count).step_by(WRITERS).try_for_each(&work))?;
+        Ok(())
+    }
+}
+
 pub fn training(
     folder: &Path,
     workload: Workload,
     shape: Shape,
-    plan: &Plan,
-    stage: &dyn Stage,
+    plan: &TrainingPlan,
+    host: &dyn BenchHost,
 ) -> io::Result<TrainingResult> {
-    let (name, count) = (format!("{workload:?}").to_lowercase(), (plan.dataset_bytes / shape.file_bytes()) as usize);
-    let (mut files, mut random): (Vec<_>, _) =
-        ((0..count).map(|index| folder.join(format!("sample-{index}"))).collect(), fastrand::Rng::with_seed(1));
-    stage.announce(&format!("{name}: writing {count} files"));
-    on_threads(WRITERS, |first| {
-        (first..count)
-            .step_by(WRITERS)
-            .try_for_each(|index| data::write(&files[index], index, shape.file_bytes(), stage))
-    })?;
-    stage.make_durable(folder)?;
-    let mut attempt = |accelerators: usize, is_cold: bool| {
-        stage
-            .announce(&format!("{name}: {} epoch, {accelerators} accelerators", if is_cold { "cold" } else { "warm" }));
-        let once_through = count / accelerators * shape.samples_per_file / shape.batch;
-        let steps = if is_cold {
-            stage.make_cold(folder).map(|()| once_through)?
-        } else {
-            (plan.trial_time.div_duration_f64(shape.step) as usize).max(2 * LEAST_STEPS)
-        };
+    let name = workload.name();
+    let count = (plan.dataset_bytes / shape.file_bytes()) as usize;
+    let samples = SampleFiles { folder, count, file_bytes: shape.file_bytes() };
+    host.announce(&format!("{name}: writing {count} files"));
+    samples.write(host)?;
+    host.make_durable(folder)?;
+
+    let mut files: Vec<PathBuf> = (0..count).map(|number| samples.path(number)).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut run_epoch = |accelerators, steps| {
         random.shuffle(&mut files);
-        Epoch { shape, files: &files, accelerators, steps, time_limit: plan.trial_time, stage }.run()
+        EpochRun { shape, files: &files, accelerators, steps, time_limit: plan.trial_time, host }.run()
     };
+
     let cold_limit = plan.max_accelerators.min((plan.dataset_bytes / shape.least_bytes(1)) as usize);
-    let cold = search(plan.accelerators, cold_limit, shape.needed_utilisation, |count| attempt(count, true))?;
-    // A cold trial may have ended before it had read everything.
-    stage.announce(&format!("{name}: warming"));
-    let path = |index| folder.join(format!("sample-{index}"));
-    let are_intact = on_threads(WRITERS, |first| {
-        (first..count)
-            .step_by(WRITERS)
-            .try_fold(true, |all, index| Ok(all && data::is_intact(&path(index), index, shape.file_bytes(), stage)?))
+    let cold = search(plan.accelerators, cold_limit, shape.needed_utilisation, |accelerators| {
+        host.announce(&format!("{name}: cold epoch, {accelerators} accelerators"));
+        host.make_cold(folder)?;
+        let steps_once_through = count / accelerators * shape.samples_per_file / shape.batch;
+        run_epoch(accelerators, steps_once_through)
     })?;
-    if are_intact.contains(&false) {
-        return Err(io::Error::other("a file did not read back as it was written"));
-    }
-    let warm =
-        search(plan.accelerators, plan.max_accelerators, shape.needed_utilisation, |count| attempt(count, false))?;
+
+    // A cold trial may have ended before it had read everything.
+    host.announce(&format!("{name}: warming"));
+    samples.read_back(host)?;
+    let warm_steps = (plan.trial_time.div_duration_f64(shape.step) as usize).max(2 * LEAST_STEPS);
+    let warm = search(plan.accelerators, plan.max_accelerators, shape.needed_utilisation, |accelerators| {
+        host.announce(&format!("{name}: warm epoch, {accelerators} accelerators"));
+        run_epoch(accelerators, warm_steps)
+    })?;
     Ok(TrainingResult { workload, shape, step_seconds: shape.step.as_secs_f64(), files: count, cold, warm })
 }
 
@@ -165,14 +225,24 @@ pub fn training(
 mod tests {
     use super::*;
 
+    fn trial(accelerators: usize, capacity: usize) -> Trial {
+        Trial {
+            accelerators,
+            steps: 9,
+            utilisation: if accelerators <= capacity { 1.0 } else { 0.5 },
+            bytes_per_second: 0.0,
+            slowest_worker: 0,
+            slowest_worker_wait_seconds: 0.0,
+        }
+    }
+
     proptest::proptest! {
-    #[test]
-    fn the_search_finds_the_most_that_are_fed(first in 1..20usize, limit in 20..70usize, capacity in 0..80usize) {
-    let attempt = |accelerators| {
-    let utilisation = if accelerators <= capacity { 1.0 } else { 0.5 };
-    Ok(Trial { accelerators, steps: 9, utilisation, bytes_per_second: 0.0, slowest_worker: 0, slowest_worker_wait_seconds: 0.0 })
-    };
-    let phase = search(first, limit, 0.9, attempt).unwrap();
-    assert_eq!((phase.most_accelerators, phase.may_feed_more, phase.asked.accelerators), (capacity.min(limit), capacity >= limit, first));
-    }}
+        #[test]
+        fn the_search_finds_the_most_that_are_fed(first in 1..20usize, limit in 20..70usize, capacity in 0..80usize) {
+            let phase = search(first, limit, 0.9, |accelerators| Ok(trial(accelerators, capacity))).unwrap();
+            assert_eq!(phase.most_accelerators, capacity.min(limit));
+            assert_eq!(phase.may_feed_more, capacity >= limit);
+            assert_eq!(phase.asked.accelerators, first);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Who occupies how much of which disk, and who goes next. Pure bookkeeping under one lock.
+//! Space accounting: which entry takes how much of which disk, and which is evicted next. It does no I/O.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use super::disk::DiskIndex;
 use super::file::{CacheKey, CachedFile, FileState};
 use super::folder::Space;
 use super::pins::PinScope;
-use super::policy::{Eviction, History, Nanos, Queue, Usage};
+use super::policy::{Eviction, EvictionQueue, History, Nanos, Usage};
 use super::rules::{Class, Rules};
 
 /// The cache leaves a twentieth of a filesystem free, up to this. Writes land in that gap.
@@ -17,129 +17,167 @@ const FLOOR_INODES: i64 = 100;
 /// How far a block may go to get space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// A guess: free space only, or for a stripe that this node owns, that of copies.
+    /// Nobody has asked for it yet. It takes free space only, or, for a stripe that this node owns, the space of
+    /// stripes that other nodes own.
     Prefetch,
-    /// A reader's: it evicts if the policy agrees.
+    /// A reader wants it. It evicts if the policy agrees.
     Demand,
-    /// Asked for by name: it evicts whatever is not open, pinned or of higher priority.
+    /// Its file was asked for by name. It evicts whatever is not open, pinned or of higher priority.
     Required,
     /// Like `Required`, for some of a file's stripes.
     Share,
 }
 
-pub struct Slot {
+/// What the accounts know of one entry.
+pub struct Account {
     pub file: Arc<CachedFile>,
+    /// `None` for an entry that has no space, and exists only because somebody guards it.
     pub disk: Option<DiskIndex>,
     pub class: Class,
     pub bytes: u64,
-    /// The part of `bytes` that no block uses yet. It is given back with the last claim.
-    pub prepaid: u64,
+    /// The part of `bytes` that no block uses yet. It is given back when the last guard goes.
+    pub reserved_ahead: u64,
     pub usage: Usage,
-    /// Handles, fetches and jobs that keep it from being evicted.
-    pub claims: u32,
-    /// Inodes that have it open.
+    /// How many `EvictionGuard`s it has.
+    pub guards: u32,
+    /// How many of those belong to readers.
     pub readers: u32,
-    pub pinned: PinScope,
-    /// It holds blocks that other nodes own. Those go before any that this node owns.
-    pub is_copy: bool,
-    /// Fetched on a guess, and not opened since.
-    pub speculative: bool,
-    /// Goes with its last claim.
-    pub obsolete: bool,
+    pub pin: PinScope,
+    /// It holds blocks that other nodes own. Those are evicted before any that this node owns.
+    pub has_foreign_blocks: bool,
+    /// It was prefetched, and has not been opened since.
+    pub is_prefetched: bool,
+    /// It is removed when its last guard goes.
+    pub is_invalidated: bool,
 }
 
-impl Slot {
+impl Account {
     pub fn new(file: Arc<CachedFile>, class: Class, usage: Usage) -> Self {
         Self {
             file,
             disk: None,
             class,
             bytes: 0,
-            prepaid: 0,
+            reserved_ahead: 0,
             usage,
-            claims: 0,
+            guards: 0,
             readers: 0,
-            pinned: PinScope::Nothing,
-            is_copy: false,
-            speculative: false,
-            obsolete: false,
+            pin: PinScope::Nothing,
+            has_foreign_blocks: false,
+            is_prefetched: false,
+            is_invalidated: false,
         }
     }
 
-    /// A file whose share is pinned can still lose the rest.
-    pub fn stays(&self) -> bool {
-        self.pinned == PinScope::All || (self.pinned == PinScope::Share && !self.is_copy)
+    /// Whether a pin keeps all that it holds. A pin on this node's share does not cover foreign blocks.
+    pub fn is_pinned(&self) -> bool {
+        self.pin.covers(self.has_foreign_blocks)
     }
 
-    fn queue(&self) -> usize {
-        queue_of(self.class, self.is_copy)
+    fn is_evictable(&self) -> bool {
+        self.guards == 0 && !self.is_pinned()
+    }
+
+    fn queue_index(&self) -> usize {
+        queue_index(self.class, self.has_foreign_blocks)
     }
 }
 
-fn queue_of(class: Class, is_copy: bool) -> usize {
-    2 * usize::from(class.0) + usize::from(is_copy)
+fn queue_index(class: Class, has_foreign_blocks: bool) -> usize {
+    2 * usize::from(class.0) + usize::from(has_foreign_blocks)
 }
 
-pub struct DiskAccount {
+/// The figures of one disk, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct DiskSpace {
     /// As configured.
     pub limit: u64,
     /// The limit, less whatever the filesystem cannot give at present.
     pub capacity: u64,
-    /// Includes reservations, and files that are being removed.
+    /// What entries take, and what is reserved: for a write, or for a file that is still being removed.
     pub used: u64,
+}
+
+struct DiskAccount {
+    space: DiskSpace,
     /// How many more files its filesystem can take.
-    pub spare_inodes: i64,
-    queues: Vec<Queue>,
+    spare_inodes: i64,
+    queues: Vec<EvictionQueue>,
 }
 
-impl DiskAccount {
-    pub fn fit_to(&mut self, space: Space) {
-        let floor = LARGEST_FLOOR_BYTES.min(space.total_bytes / 20);
-        self.capacity = self.limit.min(self.used.saturating_add(space.free_bytes).saturating_sub(floor));
-        self.spare_inodes = space.free_inodes.min(1 << 60) as i64 - FLOOR_INODES;
-    }
-}
-
-/// A wish for space on one disk.
+/// A request for space on one disk.
 #[derive(Clone, Copy)]
-pub struct Need {
+pub struct SpaceRequest {
     pub key: CacheKey,
     pub disk: DiskIndex,
     pub bytes: u64,
     pub admission: Admission,
-    pub is_copy: bool,
+    pub is_foreign: bool,
 }
 
-pub enum Verdict {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Victim {
+    pub key: CacheKey,
+    /// False if the shortage is one that only removing it ends.
+    pub may_demote: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
     Fits,
-    /// With `may_demote` false, only removal helps.
-    Evict {
-        victim: CacheKey,
-        may_demote: bool,
-    },
-    Refused,
+    Evict(Victim),
+    /// Evictions that are under way may be enough.
+    Wait,
+    Refuse,
 }
 
-pub struct Accounts {
-    slots: HashMap<CacheKey, Slot>,
+/// An eviction that has begun, and whose space may not be free yet.
+struct PendingEviction {
+    key: CacheKey,
+    disk: DiskIndex,
+    class: Class,
+    bytes: u64,
+}
+
+/// The entry at the front of an eviction queue.
+struct Candidate<'a> {
+    key: CacheKey,
+    account: &'a Account,
+    queue: &'a EvictionQueue,
+}
+
+/// The accounts of all entries and disks.
+///
+/// - An entry has an account while it has space or a guard, and no longer.
+/// - It is in an eviction queue exactly while it has space, no guard and no pin. An eviction begins by guarding its
+///   victim, so no two threads ever evict the same one.
+/// - `files`, `pinned_bytes` and `class_bytes` are sums over the accounts that have space.
+/// - A disk's `used` is at least the sum over its accounts. The rest is reserved.
+pub struct SpaceAccounts {
+    entries: HashMap<CacheKey, Account>,
     disks: Vec<DiskAccount>,
     class_bytes: Vec<u64>,
+    evictions: Vec<PendingEviction>,
     rules: Arc<Rules>,
     history: History,
     max_files: usize,
-    pub files: usize,
-    pub pinned_bytes: u64,
-    pub unsaved_usage: HashSet<CacheKey>,
+    files: usize,
+    pinned_bytes: u64,
+    unsaved_usage: HashSet<CacheKey>,
 }
 
-impl Accounts {
+impl SpaceAccounts {
     pub fn new(disks: usize, rules: Arc<Rules>, eviction: Eviction, max_files: usize) -> Self {
-        let queues = || rules.classes().flat_map(|_| [Queue::new(eviction), Queue::new(eviction)]).collect();
-        let disk = |_| DiskAccount { limit: 0, capacity: 0, used: 0, spare_inodes: 0, queues: queues() };
+        let disk = |_| DiskAccount {
+            space: DiskSpace::default(),
+            spare_inodes: 0,
+            queues: (0..2 * rules.classes().count()).map(|_| EvictionQueue::new(eviction)).collect(),
+        };
         Self {
-            slots: HashMap::new(),
+            entries: HashMap::new(),
             disks: (0..disks).map(disk).collect(),
-            class_bytes: rules.classes().map(|_| 0).collect(),
+            class_bytes: vec![0; rules.classes().count()],
+            evictions: Vec::new(),
             history: History::new(2 * max_files),
             rules,
             max_files,
@@ -149,139 +187,379 @@ impl Accounts {
         }
     }
 
-    pub fn disk(&mut self, disk: DiskIndex) -> &mut DiskAccount {
-        &mut self.disks[usize::from(disk.0)]
+    pub fn get(&self, key: CacheKey) -> Option<&Account> {
+        self.entries.get(&key)
     }
 
-    pub fn slot(&self, key: CacheKey) -> Option<&Slot> {
-        self.slots.get(&key)
+    pub fn keys_where(&self, is_wanted: impl Fn(&Account) -> bool) -> Vec<CacheKey> {
+        self.entries.iter().filter(|(_, account)| is_wanted(account)).map(|(key, _)| *key).collect()
     }
 
-    pub fn keys_where(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<CacheKey> {
-        self.slots.iter().filter(|(_, slot)| wanted(slot)).map(|(key, _)| *key).collect()
+    pub fn files(&self) -> usize {
+        self.files
     }
 
-    /// The only way to change a slot, so that queues and totals always follow. `used` is the
-    /// exception: it changes when bytes are reserved and when they have left the disk.
-    pub fn update<T>(&mut self, key: CacheKey, change: impl FnOnce(&mut Slot) -> T) -> Option<T> {
-        let slot = self.slots.get_mut(&key)?;
-        let class = usize::from(slot.class.0);
-        if let Some(disk) = slot.disk {
-            (self.files, self.class_bytes[class]) = (self.files - 1, self.class_bytes[class] - slot.bytes);
-            self.disks[usize::from(disk.0)].spare_inodes += 1;
-            if slot.stays() {
-                self.pinned_bytes -= slot.bytes;
-            } else if slot.claims == 0 {
-                self.disks[usize::from(disk.0)].queues[slot.queue()].remove(key.0, &slot.usage);
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pinned_bytes
+    }
+
+    pub fn space(&self, disk: DiskIndex) -> DiskSpace {
+        self.disks[disk.position()].space
+    }
+
+    pub fn set_limit(&mut self, disk: DiskIndex, limit: u64) {
+        self.disks[disk.position()].space.limit = limit;
+    }
+
+    /// Lowers a disk's capacity to what its filesystem can give, or raises it back to the limit.
+    pub fn fit_to_filesystem(&mut self, disk: DiskIndex, filesystem: Space) {
+        let disk = &mut self.disks[disk.position()];
+        let floor = LARGEST_FLOOR_BYTES.min(filesystem.total_bytes / 20);
+        let available = disk.space.used.saturating_add(filesystem.free_bytes).saturating_sub(floor);
+        disk.space.capacity = disk.space.limit.min(available);
+        disk.spare_inodes = filesystem.free_inodes.min(1 << 60) as i64 - FLOOR_INODES;
+    }
+
+    pub fn close_disk(&mut self, disk: DiskIndex) {
+        self.disks[disk.position()].space.capacity = 0;
+    }
+
+    pub fn reserve(&mut self, disk: DiskIndex, bytes: u64) {
+        self.disks[disk.position()].space.used += bytes;
+    }
+
+    pub fn unreserve(&mut self, disk: DiskIndex, bytes: u64) {
+        self.disks[disk.position()].space.used -= bytes;
+    }
+
+    /// The only way to change an account, so that the queues and the sums always follow. A disk's `used` does not:
+    /// it rises when bytes are reserved, and falls when they have left the disk.
+    pub fn update<T>(&mut self, key: CacheKey, change: impl FnOnce(&mut Account) -> T) -> Option<T> {
+        let account = self.entries.get_mut(&key)?;
+        let class = usize::from(account.class.0);
+        if let Some(disk) = account.disk {
+            let disk = &mut self.disks[disk.position()];
+            self.files -= 1;
+            self.class_bytes[class] -= account.bytes;
+            disk.spare_inodes += 1;
+            if account.is_pinned() {
+                self.pinned_bytes -= account.bytes;
+            }
+            if account.is_evictable() {
+                disk.queues[account.queue_index()].remove(key.0, &account.usage);
             }
         }
-        let outcome = change(slot);
-        if let Some(disk) = slot.disk {
-            (self.files, self.class_bytes[class]) = (self.files + 1, self.class_bytes[class] + slot.bytes);
-            self.disks[usize::from(disk.0)].spare_inodes -= 1;
-            if slot.stays() {
-                self.pinned_bytes += slot.bytes;
-            } else if slot.claims == 0 {
-                self.disks[usize::from(disk.0)].queues[slot.queue()].add(key.0, &slot.usage);
+        let outcome = change(account);
+        debug_assert!(account.readers <= account.guards);
+        debug_assert!(account.reserved_ahead <= account.bytes);
+        if let Some(disk) = account.disk {
+            let disk = &mut self.disks[disk.position()];
+            debug_assert!(account.bytes <= disk.space.used, "an entry has space that was not reserved");
+            self.files += 1;
+            self.class_bytes[class] += account.bytes;
+            disk.spare_inodes -= 1;
+            if account.is_pinned() {
+                self.pinned_bytes += account.bytes;
             }
-        } else if slot.claims == 0 {
-            self.slots.remove(&key);
+            if account.is_evictable() {
+                disk.queues[account.queue_index()].add(key.0, &account.usage);
+            }
+        } else if account.guards == 0 {
+            debug_assert_eq!(account.bytes, 0);
+            self.entries.remove(&key);
         }
         Some(outcome)
     }
 
-    /// Enters a file that an earlier mount left on `disk`. False if the key has one already.
-    pub fn restore(&mut self, key: CacheKey, slot: Slot, disk: DiskIndex) -> bool {
-        if self.slots.contains_key(&key) {
+    /// Enters a file that an earlier mount left on `disk`. False if the key has an account already.
+    pub fn restore(&mut self, key: CacheKey, account: Account, disk: DiskIndex) -> bool {
+        if self.entries.contains_key(&key) {
             return false;
         }
-        if slot.usage.uses > 0 {
-            self.history.record(key.0, slot.usage.last_used);
+        if account.usage.uses > 0 {
+            self.history.record(key.0, account.usage.last_used);
         }
-        self.disk(disk).used += slot.bytes;
-        self.slots.insert(key, slot);
-        self.update(key, |slot| slot.disk = Some(disk)).is_some()
+        self.reserve(disk, account.bytes);
+        self.entries.insert(key, account);
+        self.update(key, |account| account.disk = Some(disk));
+        true
     }
 
-    /// Adds a claim, on an empty slot if the file is not cached.
-    pub fn claim(&mut self, key: CacheKey, size: u64, class: Class, now: Nanos) -> Arc<CachedFile> {
+    /// Counts a guard, on an empty account if the file is not cached.
+    pub fn add_guard(&mut self, key: CacheKey, size: u64, class: Class, now: Nanos) -> Arc<CachedFile> {
         let usage = Usage { admitted: now, last_used: now, uses: 0 };
-        let empty = || Slot::new(CachedFile::new(size, FileState::default()), class, usage);
-        let file = self.slots.entry(key).or_insert_with(empty).file.clone();
-        self.update(key, |slot| slot.claims += 1);
+        let empty = || Account::new(CachedFile::new(size, FileState::default()), class, usage);
+        let file = self.entries.entry(key).or_insert_with(empty).file.clone();
+        self.update(key, |account| account.guards += 1);
         file
     }
 
-    /// A reader is opening the file. Call this before claiming it, while it is still queued.
-    pub fn record_hit(&mut self, key: CacheKey, now: Nanos) {
+    /// Takes a guard away. False, with nothing changed, if it is the last one of an invalidated entry: its owner must
+    /// remove the file first. Deciding that here, in one step, is what makes one of two last guards the very last.
+    #[must_use]
+    pub fn remove_guard(&mut self, key: CacheKey, is_reader: bool) -> bool {
+        let Some(account) = self.entries.get(&key) else { return true };
+        let is_last = account.guards == 1;
+        let disk = account.disk;
+        if is_last && account.is_invalidated && disk.is_some() {
+            return false;
+        }
+        let unused = if is_last { account.reserved_ahead } else { 0 };
+        self.update(key, |account| {
+            account.guards -= 1;
+            account.readers -= u32::from(is_reader);
+            account.reserved_ahead -= unused;
+            account.bytes -= unused;
+        });
+        if let Some(disk) = disk {
+            self.unreserve(disk, unused);
+        }
+        true
+    }
+
+    /// A reader is opening the file. Call this before guarding it, while it is still queued.
+    pub fn record_open(&mut self, key: CacheKey, now: Nanos) {
         self.history.record(key.0, now);
-        if let Some(slot @ Slot { disk: Some(disk), usage, .. }) = self.slots.get(&key) {
-            self.disks[usize::from(disk.0)].queues[slot.queue()].record_hit(key.0, usage, now);
+        if let Some(account) = self.entries.get(&key)
+            && let Some(disk) = account.disk
+        {
+            self.disks[disk.position()].queues[account.queue_index()].record_hit(key.0, &account.usage, now);
             self.unsaved_usage.insert(key);
         }
     }
 
-    fn front(&self, disk: usize, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
-        [true, false].into_iter().find_map(|is_copy| {
-            let queue = &self.disks[disk].queues[queue_of(class, is_copy)];
-            let key = CacheKey(queue.victim()?);
-            Some((key, self.slots.get(&key)?, queue))
+    /// Makes an entry count as just used, though no reader has opened it.
+    pub fn touch(&mut self, key: CacheKey, now: Nanos) {
+        self.update(key, |account| account.usage.last_used = now);
+        self.unsaved_usage.insert(key);
+    }
+
+    /// The entries whose usage has changed since the last call.
+    pub fn take_unsaved_usage(&mut self) -> HashSet<CacheKey> {
+        std::mem::take(&mut self.unsaved_usage)
+    }
+
+    /// Guards a victim, and counts its space as about to be freed until `end_eviction`. `None` if it is in use.
+    pub fn begin_eviction(&mut self, key: CacheKey) -> Option<Arc<CachedFile>> {
+        let account = self.entries.get(&key).filter(|account| account.is_evictable())?;
+        self.evictions.push(PendingEviction { key, disk: account.disk?, class: account.class, bytes: account.bytes });
+        self.update(key, |account| {
+            account.guards += 1;
+            account.file.clone()
         })
     }
 
-    /// Nothing displaces a file of higher standing.
-    fn standing(&self, class: Class, is_copy: bool) -> (i32, bool) {
-        (self.rules.get(class).priority, !is_copy)
-    }
-
-    fn next_on(&self, disk: DiskIndex) -> Option<(CacheKey, &Slot, &Queue)> {
-        let fronts = self.rules.classes().filter_map(|class| self.front(usize::from(disk.0), class));
-        fronts.min_by_key(|(_, slot, _)| (self.standing(slot.class, slot.is_copy), slot.usage.last_used))
-    }
-
-    fn next_in(&self, class: Class) -> Option<(CacheKey, &Slot, &Queue)> {
-        let fronts = (0..self.disks.len()).filter_map(|disk| self.front(disk, class));
-        fronts.min_by_key(|(_, slot, _)| (!slot.is_copy, slot.usage.last_used))
-    }
-
-    fn over_quota(&self, class: Class, extra: u64) -> bool {
-        self.rules.get(class).quota_bytes.is_some_and(|quota| self.class_bytes[usize::from(class.0)] + extra > quota)
-    }
-
-    pub fn judge(&self, need: Need, now: Nanos) -> Verdict {
-        let (Some(slot), disk) = (self.slots.get(&need.key), &self.disks[usize::from(need.disk.0)]) else {
-            return Verdict::Refused;
-        };
-        if need.is_copy && slot.file.size > disk.capacity {
-            // It would fill the disk, and while it is open nothing could make room for owned stripes.
-            return Verdict::Refused;
+    pub fn end_eviction(&mut self, key: CacheKey) {
+        // The victim may have been chosen again since its guard went.
+        if let Some(position) = self.evictions.iter().position(|eviction| eviction.key == key) {
+            self.evictions.remove(position);
         }
-        let is_move = slot.disk.is_some_and(|current| current != need.disk);
-        let too_many_files = slot.disk.is_none() && (self.files >= self.max_files || disk.spare_inodes <= 0);
-        let (next, may_demote) = if !is_move && self.over_quota(slot.class, need.bytes) {
-            (self.next_in(slot.class), false)
-        } else if too_many_files || disk.used + need.bytes > disk.capacity {
-            (self.next_on(need.disk).filter(|_| need.bytes <= disk.capacity), !too_many_files)
-        } else {
-            return Verdict::Fits;
-        };
-        let Some((victim, occupant, queue)) = next else { return Verdict::Refused };
-        let (ours, theirs) = (self.standing(slot.class, need.is_copy), self.standing(occupant.class, occupant.is_copy));
-        let is_pinned = slot.pinned == PinScope::All || (slot.pinned == PinScope::Share && !need.is_copy);
-        let policy_agrees = || queue.replaces(&occupant.usage, self.history.earlier_uses(need.key.0), now);
-        let wins = match need.admission {
-            Admission::Prefetch => ours > theirs && occupant.is_copy && !need.is_copy,
-            Admission::Demand => ours > theirs || (ours == theirs && (is_pinned || policy_agrees())),
-            Admission::Required | Admission::Share => ours.0 >= theirs.0 || is_pinned,
-        };
-        if wins { Verdict::Evict { victim, may_demote } } else { Verdict::Refused }
     }
 
-    /// A file that must go because a limit has shrunk, and whether demoting it would do.
-    pub fn excess(&self) -> Option<(CacheKey, bool)> {
-        let over_quota = self.rules.classes().filter(|&class| self.over_quota(class, 0));
-        let full = (0..).zip(&self.disks).filter(|(_, disk)| disk.used > disk.capacity);
-        let for_quota = over_quota.filter_map(|class| Some((self.next_in(class)?.0, false)));
-        for_quota.chain(full.filter_map(|(index, _)| Some((self.next_on(DiskIndex(index))?.0, true)))).next()
+    fn bytes_being_evicted(&self, counts: impl Fn(&PendingEviction) -> bool) -> u64 {
+        self.evictions.iter().filter(|eviction| counts(eviction)).map(|eviction| eviction.bytes).sum()
+    }
+
+    fn front(&self, disk: &DiskAccount, class: Class) -> Option<CacheKey> {
+        let first = |has_foreign_blocks| disk.queues[queue_index(class, has_foreign_blocks)].victim();
+        first(true).or_else(|| first(false)).map(CacheKey)
+    }
+
+    fn candidate(&self, key: CacheKey) -> Option<Candidate<'_>> {
+        let account = self.entries.get(&key)?;
+        let queue = &self.disks[account.disk?.position()].queues[account.queue_index()];
+        Some(Candidate { key, account, queue })
+    }
+
+    fn rank(&self, class: Class, is_foreign: bool) -> Rank {
+        Rank { priority: self.rules.get(class).priority, is_owned: !is_foreign }
+    }
+
+    fn rank_of(&self, account: &Account) -> Rank {
+        self.rank(account.class, account.has_foreign_blocks)
+    }
+
+    fn next_on_disk(&self, disk: DiskIndex) -> Option<Candidate<'_>> {
+        let disk = &self.disks[disk.position()];
+        let fronts = self.rules.classes().filter_map(|class| self.candidate(self.front(disk, class)?));
+        fronts.min_by_key(|front| (self.rank_of(front.account), front.account.usage.last_used))
+    }
+
+    fn next_in_class(&self, class: Class) -> Option<Candidate<'_>> {
+        let fronts = self.disks.iter().filter_map(|disk| self.candidate(self.front(disk, class)?));
+        fronts.min_by_key(|front| (!front.account.has_foreign_blocks, front.account.usage.last_used))
+    }
+
+    /// By how much a class would be over its quota with `extra` more bytes.
+    fn over_quota(&self, class: Class, extra: u64) -> u64 {
+        let quota = self.rules.get(class).quota_bytes.unwrap_or(u64::MAX);
+        (self.class_bytes[usize::from(class.0)] + extra).saturating_sub(quota)
+    }
+
+    /// Decides on a request, and changes nothing. The entry must be guarded.
+    pub fn admit(&self, request: SpaceRequest, now: Nanos) -> Decision {
+        let Some(account) = self.entries.get(&request.key) else { return Decision::Refuse };
+        let disk = &self.disks[request.disk.position()];
+        if request.is_foreign && account.file.size > disk.space.capacity {
+            // It would fill the disk, and while it is open nothing could free space for owned stripes.
+            return Decision::Refuse;
+        }
+        let is_move = account.disk.is_some_and(|current| current != request.disk);
+        let over_quota = if is_move { 0 } else { self.over_quota(account.class, request.bytes) };
+        let over_capacity = (disk.space.used + request.bytes).saturating_sub(disk.space.capacity);
+        let has_too_many_files = account.disk.is_none() && (self.files >= self.max_files || disk.spare_inodes <= 0);
+
+        let (candidate, shortage, being_evicted) = if over_quota > 0 {
+            let being_evicted = self.bytes_being_evicted(|eviction| eviction.class == account.class);
+            (self.next_in_class(account.class), over_quota, being_evicted)
+        } else if over_capacity > 0 || has_too_many_files {
+            let candidate = self.next_on_disk(request.disk).filter(|_| request.bytes <= disk.space.capacity);
+            // Where only the number of files is short, any one eviction will do.
+            (candidate, over_capacity.max(1), self.bytes_being_evicted(|eviction| eviction.disk == request.disk))
+        } else {
+            return Decision::Fits;
+        };
+        let may_demote = over_quota == 0 && !has_too_many_files;
+        match candidate.filter(|candidate| self.may_replace(candidate, account, request, now)) {
+            None if request.admission == Admission::Prefetch || being_evicted == 0 => Decision::Refuse,
+            Some(candidate) if being_evicted < shortage => Decision::Evict(Victim { key: candidate.key, may_demote }),
+            _ => Decision::Wait,
+        }
+    }
+
+    fn may_replace(&self, victim: &Candidate<'_>, newcomer: &Account, request: SpaceRequest, now: Nanos) -> bool {
+        let ours = self.rank(newcomer.class, request.is_foreign);
+        let theirs = self.rank_of(victim.account);
+        let is_pinned = newcomer.pin.covers(request.is_foreign);
+        let policy_agrees =
+            || victim.queue.replaces(&victim.account.usage, self.history.earlier_uses(request.key.0), now);
+        match request.admission {
+            Admission::Prefetch => ours > theirs && ours.is_owned && !theirs.is_owned,
+            Admission::Demand => ours > theirs || (ours == theirs && (is_pinned || policy_agrees())),
+            Admission::Required | Admission::Share => ours.priority >= theirs.priority || is_pinned,
+        }
+    }
+
+    /// The next step towards limits that have shrunk. `Fits` if there is none to take.
+    pub fn excess(&self) -> Decision {
+        let mut decision = Decision::Fits;
+        for class in self.rules.classes().filter(|class| self.over_quota(*class, 0) > 0) {
+            if self.bytes_being_evicted(|eviction| eviction.class == class) >= self.over_quota(class, 0) {
+                decision = Decision::Wait;
+            } else if let Some(Candidate { key, .. }) = self.next_in_class(class) {
+                return Decision::Evict(Victim { key, may_demote: false });
+            }
+        }
+        for disk in DiskIndex::all(self.disks.len()) {
+            let DiskSpace { used, capacity, .. } = self.space(disk);
+            if used <= capacity {
+                continue;
+            }
+            if self.bytes_being_evicted(|eviction| eviction.disk == disk) >= used - capacity {
+                decision = Decision::Wait;
+            } else if let Some(Candidate { key, .. }) = self.next_on_disk(disk) {
+                return Decision::Evict(Victim { key, may_demote: true });
+            }
+        }
+        decision
+    }
+
+    /// Checks every sum against the accounts. Nothing may be reserved.
+    #[cfg(test)]
+    pub fn assert_sums(&self) {
+        let cached = || self.entries.values().filter(|account| account.disk.is_some());
+        let bytes = |counts: &dyn Fn(&Account) -> bool| -> u64 {
+            cached().filter(|account| counts(account)).map(|account| account.bytes).sum()
+        };
+        assert_eq!(self.files, cached().count(), "accounts: the number of files");
+        assert_eq!(self.pinned_bytes, bytes(&Account::is_pinned), "accounts: pinned bytes");
+        for class in self.rules.classes() {
+            let counted = self.class_bytes[usize::from(class.0)];
+            assert_eq!(counted, bytes(&|account| account.class == class), "accounts: a rule's bytes");
+        }
+        for disk in DiskIndex::all(self.disks.len()) {
+            assert_eq!(self.space(disk).used, bytes(&|account| account.disk == Some(disk)), "accounts: a disk's bytes");
+        }
+        let queued: usize = self.disks.iter().flat_map(|disk| &disk.queues).map(EvictionQueue::len).sum();
+        assert_eq!(queued, cached().filter(|account| account.is_evictable()).count(), "accounts: the queues");
+    }
+}
+
+/// No entry evicts one of higher rank.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    priority: i32,
+    is_owned: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DISK: DiskIndex = DiskIndex(0);
+
+    /// A full disk of three files of 100 bytes, used in the order of their keys.
+    fn full_disk() -> SpaceAccounts {
+        let mut accounts = SpaceAccounts::new(1, Arc::new(Rules::new(Vec::new())), Eviction::Lru, 100);
+        accounts.set_limit(DISK, 300);
+        accounts.fit_to_filesystem(DISK, Space { total_bytes: 0, free_bytes: 1000, free_inodes: 1000 });
+        for number in 0..3 {
+            let usage = Usage { admitted: 0, last_used: number.into(), uses: 1 };
+            let account = Account::new(CachedFile::new(100, FileState::default()), Class(0), usage);
+            assert!(accounts.restore(key(number), Account { bytes: 100, ..account }, DISK));
+        }
+        accounts
+    }
+
+    fn key(number: u8) -> CacheKey {
+        CacheKey([number; 16])
+    }
+
+    fn ask(accounts: &mut SpaceAccounts, bytes: u64, admission: Admission) -> Decision {
+        accounts.add_guard(key(9), bytes, Class(0), 10);
+        accounts.admit(SpaceRequest { key: key(9), disk: DISK, bytes, admission, is_foreign: false }, 10)
+    }
+
+    fn evict(number: u8) -> Decision {
+        Decision::Evict(Victim { key: key(number), may_demote: true })
+    }
+
+    #[test]
+    fn guarded_and_pinned_entries_are_never_victims() {
+        let mut accounts = full_disk();
+        assert_eq!(ask(&mut accounts, 50, Admission::Demand), evict(0));
+        accounts.add_guard(key(0), 100, Class(0), 10);
+        accounts.update(key(1), |account| account.pin = PinScope::All);
+        assert_eq!(ask(&mut accounts, 50, Admission::Demand), evict(2));
+        accounts.add_guard(key(2), 100, Class(0), 10);
+        assert_eq!(ask(&mut accounts, 50, Admission::Required), Decision::Refuse);
+        accounts.assert_sums();
+    }
+
+    #[test]
+    fn many_writers_do_not_each_evict_for_the_same_shortage() {
+        let mut accounts = full_disk();
+        accounts.begin_eviction(key(0)).unwrap();
+        assert_eq!(ask(&mut accounts, 100, Admission::Demand), Decision::Wait);
+        assert_eq!(ask(&mut accounts, 101, Admission::Demand), evict(1));
+        assert!(accounts.begin_eviction(key(0)).is_none());
+    }
+
+    #[test]
+    fn a_prefetch_evicts_only_foreign_blocks() {
+        let mut accounts = full_disk();
+        assert_eq!(ask(&mut accounts, 50, Admission::Prefetch), Decision::Refuse);
+        accounts.update(key(2), |account| account.has_foreign_blocks = true);
+        assert_eq!(ask(&mut accounts, 50, Admission::Prefetch), evict(2));
+    }
+
+    #[test]
+    fn the_last_guard_gives_back_what_was_reserved_ahead() {
+        let mut accounts = full_disk();
+        accounts.add_guard(key(0), 100, Class(0), 10);
+        accounts.update(key(0), |account| account.reserved_ahead = 40);
+        assert!(accounts.remove_guard(key(0), false));
+        assert_eq!(accounts.space(DISK).used, 260);
+        accounts.assert_sums();
     }
 }

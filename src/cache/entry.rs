@@ -1,353 +1,388 @@
-//! Reading and filling one cached file.
+//! Reading and checking one cached file.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::accounts::Admission;
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
-use super::file::{Backing, BlockState, CacheKey, CachedFile, FileState, Location, Stamp, read_range};
-use super::index::{DIGESTS, FILES, digest_key, file_key};
-use super::{Cache, MAX_CACHED_FILE_BYTES, Verify, allocated};
-use crate::catalog::Batch;
-use crate::runtime::{Blocking, legacy_blocking};
-use crate::store::ObjectVersion;
+use super::disk::FileLocation;
+use super::entries::{Entries, EvictionGuard};
+use super::file::{BlockState, CacheKey, FileState, Stamp, read_range};
+use super::index::{FileRow, FileUpdate};
+use crate::backing::{BackingFile, Registrar};
+use crate::catalog;
+use crate::runtime::Blocking;
+use crate::store::{ObjectVersion, Principal};
+use crate::sync::MutexGuard;
 
-const BULK_FILE_BYTES: u64 = 64 << 20;
-
-/// Keeps a file, or the place for one, from being evicted.
-pub struct EvictionGuard {
-    pub(super) cache: Arc<Cache>,
-    pub(super) key: CacheKey,
-    pub(super) file: Arc<CachedFile>,
-    pub(super) is_reader: bool,
+/// What a mounted snapshot says that blocks must hash to. That goes before what was recorded when a block arrived.
+pub trait ExpectedDigests: Send + Sync {
+    /// `None` for an object version that the snapshot does not have. After an error the block is not served.
+    fn digest(
+        &self,
+        io: &Blocking,
+        address: &str,
+        version: &ObjectVersion,
+        index: BlockIndex,
+    ) -> catalog::Result<Option<Digest>>;
 }
 
-impl EvictionGuard {
-    /// A claim stops eviction, but not a failing disk, `evict`, or a maximum age.
-    pub fn is_still_cached(&self) -> bool {
-        self.still_has(0..block_count(self.file.size))
-    }
-
-    pub fn still_has(&self, blocks: Range<u64>) -> bool {
-        let state = self.file.state.lock();
-        let has_all = blocks.map(BlockIndex).all(|index| state.block(index) >= BlockState::Unchecked);
-        has_all && self.cache.accounts.lock().slot(self.key).is_some_and(|slot| !slot.obsolete)
-    }
+/// How the cache treats one entry.
+pub(super) struct EntryOptions {
+    pub is_cacheable: bool,
+    pub checks_every_read: bool,
+    pub expected_digests: Option<Arc<dyn ExpectedDigests>>,
 }
 
-impl Drop for EvictionGuard {
-    fn drop(&mut self) {
-        self.cache.release(self);
-    }
-}
-
-/// A claim that can also read and fill its file. Whatever goes wrong on the disk is only a miss.
-pub struct EntryHandle {
-    pub(super) claim: EvictionGuard,
-    pub(super) address: String,
-    pub(super) version: ObjectVersion,
-}
-
-impl Drop for EntryHandle {
-    fn drop(&mut self) {
-        if self.claim.file.handles.fetch_sub(1, Relaxed) == 1 {
-            self.state().descriptor = None;
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Incomplete,
     Unchecked,
     Checked,
 }
 
+/// A descriptor, and the file that it was opened on.
+pub(super) struct Descriptor {
+    pub location: FileLocation,
+    pub file: Arc<File>,
+}
+
+/// A guard that can also read its entry.
+///
+/// It hands out only bytes that have matched their digest since the mount. Whatever goes wrong on the disk is a miss,
+/// never an error. It does not ask who is reading: `read::CachedObject` does, with `may_be_read_by`.
+pub struct EntryHandle {
+    guard: EvictionGuard,
+    address: String,
+    version: ObjectVersion,
+    options: EntryOptions,
+}
+
+impl Drop for EntryHandle {
+    fn drop(&mut self) {
+        let closables = self.state().remove_handle();
+        drop(closables);
+    }
+}
+
 impl EntryHandle {
-    pub(super) fn new(claim: EvictionGuard, address: String, version: &ObjectVersion) -> Self {
-        claim.file.handles.fetch_add(1, Relaxed);
-        Self { claim, address, version: version.clone() }
+    pub(super) fn new(guard: EvictionGuard, address: String, version: ObjectVersion, options: EntryOptions) -> Self {
+        guard.file().state().add_handle();
+        Self { guard, address, version, options }
     }
 
     pub fn key(&self) -> CacheKey {
-        self.claim.key
+        self.guard.key()
+    }
+
+    pub(super) fn guard(&self) -> &EvictionGuard {
+        &self.guard
+    }
+
+    pub(super) fn address(&self) -> &str {
+        &self.address
     }
 
     pub(super) fn size(&self) -> u64 {
         self.version.size
     }
 
-    pub(super) fn state(&self) -> parking_lot::MutexGuard<'_, FileState> {
-        self.claim.file.state.lock()
+    pub(super) fn state(&self) -> MutexGuard<'_, FileState> {
+        self.guard.file().state()
+    }
+
+    fn entries(&self) -> &Entries {
+        self.guard.entries()
+    }
+
+    pub(super) fn row(&self, location: FileLocation, is_complete: bool) -> FileRow {
+        let folder_id = self.entries().disks.get(location.disk).folder.id;
+        FileRow { address: self.address.clone(), version: self.version.clone(), folder_id, is_complete }
     }
 
     pub fn has(&self, index: BlockIndex) -> bool {
-        self.state().block(index) >= BlockState::Unchecked
+        self.state().has(index)
     }
 
     pub fn missing_blocks(&self) -> u64 {
         block_count(self.size()) - self.state().present_blocks()
     }
 
+    /// Whether these blocks would make it complete.
     pub fn lacks_only(&self, blocks: &[BlockIndex]) -> bool {
         let state = self.state();
-        state.present_blocks()
-            + blocks.iter().filter(|&&index| state.block(index) < BlockState::Unchecked).count() as u64
-            == block_count(self.size())
+        let new_blocks = blocks.iter().filter(|index| !state.has(**index)).count() as u64;
+        state.present_blocks() + new_blocks == block_count(self.size())
     }
 
+    /// False if a rule or its size keeps it off the disk.
     pub fn is_cacheable(&self) -> bool {
-        let cache = &self.claim.cache;
-        self.size() <= MAX_CACHED_FILE_BYTES && !cache.rules.get(cache.rules.class_of(&self.address)).never_cache
+        self.options.is_cacheable
     }
 
-    /// Also notices a complete file that something else has changed since it was checked.
-    pub fn condition(&self) -> Condition {
-        let (location, stamp, checked) = {
-            let state = self.state();
-            let Some(location) = state.location.filter(|_| state.is_complete(self.size())) else {
-                return Condition::Incomplete;
-            };
-            (location, state.stamp, state.is_checked(self.size()))
-        };
-        let path = self.claim.cache.path_of(location);
-        let found = legacy_blocking(|| fs::metadata(&path)).and_then(|metadata| {
-            if metadata.len() <= self.size() {
-                return Ok(metadata);
-            }
-            // Under passthrough, a reader would get the extra bytes too.
-            let file = File::options().write(true).open(&path)?;
-            file.set_len(self.size()).and_then(|()| file.metadata())
-        });
-        match found.map(|metadata| Stamp::from(&metadata)) {
-            Ok(found) if Some(found) == stamp && checked => Condition::Checked,
-            Ok(found) if Some(found) == stamp => Condition::Unchecked,
-            Ok(found) => {
-                let mut state = self.state();
-                state.distrust();
-                (state.stamp, state.descriptor) = (Some(found), None);
-                Condition::Unchecked
-            }
-            Err(error) => {
-                self.lose_file(location, &error);
-                Condition::Incomplete
-            }
+    pub fn path(&self) -> Option<PathBuf> {
+        let location = self.state().location()?;
+        Some(self.entries().disks.path_of(location))
+    }
+
+    pub fn may_be_read_by(&self, principal: Principal) -> bool {
+        self.state().readers.contains(principal)
+    }
+
+    /// Like `add_reader`, where that needs no write to the index. False if it does.
+    pub fn try_add_reader(&self, principal: Principal) -> bool {
+        let mut state = self.state();
+        if state.location().is_none() {
+            state.readers.insert(principal);
+        }
+        state.readers.contains(principal)
+    }
+
+    /// Records that the store has let `principal` read this object version.
+    pub fn add_reader(&self, io: &Blocking, principal: Principal) {
+        if self.may_be_read_by(principal) {
+            return;
+        }
+        // Otherwise a first block that is being written now could save the readers without this one, and after it.
+        let _layout = self.guard.file().layout.exclusive(io);
+        let mut state = self.state();
+        if state.readers.insert(principal)
+            && let Some(location) = state.location()
+        {
+            let readers = state.readers.clone();
+            drop(state);
+            let _ = self.entries().index.apply(io, FileUpdate::new(location.id).set_readers(&readers));
         }
     }
 
-    /// Checks whatever has not been checked since the mount. True if the file is then whole.
-    pub fn check_all(&self) -> bool {
-        self.check(0..block_count(self.size()))
+    /// Also notices a complete file that something else has changed since it was checked.
+    pub fn condition(&self, io: &Blocking) -> Condition {
+        let state = self.state();
+        let Some(location) = state.location().filter(|_| state.is_complete(self.size())) else {
+            return Condition::Incomplete;
+        };
+        let known_stamp = state.stamp;
+        let is_checked = state.is_checked(self.size());
+        drop(state);
+        let stamp = match self.entries().disks.metadata_within(io, location, self.size()) {
+            Ok(metadata) => Stamp::from(&metadata),
+            Err(error) => {
+                self.give_up_file(io, location, &error);
+                return Condition::Incomplete;
+            }
+        };
+        if known_stamp == Some(stamp) {
+            return if is_checked { Condition::Checked } else { Condition::Unchecked };
+        }
+        let mut state = self.state();
+        let closables = state.distrust();
+        state.stamp = Some(stamp);
+        drop(state);
+        drop(closables);
+        Condition::Unchecked
     }
 
-    pub fn check(&self, blocks: Range<u64>) -> bool {
+    /// Checks whatever has not been checked since the mount. True if the file is then whole.
+    pub fn check_all(&self, io: &Blocking) -> bool {
+        self.check(io, 0..block_count(self.size()))
+    }
+
+    pub fn check(&self, io: &Blocking, blocks: Range<u64>) -> bool {
         for index in blocks.clone().map(BlockIndex) {
-            if self.state().block(index) == BlockState::Unchecked {
-                self.read_block(index);
+            let is_unchecked = self.state().block(index) == BlockState::Unchecked;
+            if is_unchecked {
+                self.read_block(io, index);
             }
         }
         let state = self.state();
         blocks.map(BlockIndex).all(|index| state.block(index) == BlockState::Checked)
     }
 
-    /// The registration of a complete, checked file, made by `register` if there is none yet.
-    pub fn backing(&self, register: impl FnOnce(PathBuf) -> Option<(Backing, bool)>) -> Option<Backing> {
-        let location = {
-            let state = self.state();
-            let location = state.location.filter(|_| state.is_checked(self.size()))?;
-            self.claim.cache.stats.passthrough_bytes[self.claim.cache.disk(location.disk).tier as usize]
-                .add(self.size());
-            if let Some(backing) = &state.backing {
-                return Some(backing.clone());
-            }
-            location
-        };
-        let (backing, worth_keeping) = register(self.claim.cache.path_of(location))?;
+    /// Lets the kernel read the file by itself. `None` unless it is complete and checked.
+    pub fn backing_file(&self, io: &Blocking, registrar: &dyn Registrar) -> Option<Arc<BackingFile>> {
+        let Entries { disks, stats, .. } = self.entries();
+        let state = self.state();
+        let location = state.location().filter(|_| state.is_checked(self.size()))?;
+        stats.passthrough_bytes[disks.get(location.disk).tier as usize].add(self.size());
+        if let Some(backing) = &state.backing {
+            return Some(backing.clone());
+        }
+        drop(state);
+        let is_worth_keeping = BackingFile::may_keep_another();
+        let backing = BackingFile::register(io.run(|| File::open(disks.path_of(location))), registrar)?;
         let mut state = self.state();
-        if worth_keeping && state.location == Some(location) {
+        if is_worth_keeping && state.location() == Some(location) {
             state.backing = Some(backing.clone());
         }
         Some(backing)
     }
 
-    fn lose_file(&self, location: Location, error: &io::Error) {
-        let cache = &self.claim.cache;
+    /// After the file could not be opened or looked at.
+    fn give_up_file(&self, io: &Blocking, location: FileLocation, error: &io::Error) {
+        let Entries { disks, stats, .. } = self.entries();
         tracing::warn!(address = self.address, %error, "cannot use a cache file");
         if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
             // The shortage is ours, and the file is fine.
             return;
         }
         if error.kind() == io::ErrorKind::NotFound {
-            cache.stats.damaged_blocks.add(self.state().present_blocks());
+            stats.damaged_blocks.add(self.state().present_blocks());
         } else {
-            cache.stats.disk_errors.add(1);
-            cache.disk(location.disk).record_error(error);
+            stats.disk_errors.add(1);
+            disks.get(location.disk).record_error(error);
         }
-        cache.empty(self.key(), &self.claim.file, |_| true);
+        self.guard.remove_file_if(io, |_| true);
     }
 
-    /// The open file, provided that `blocks` are all at least in state `least`.
-    fn descriptor(
-        &self,
-        mut blocks: impl Iterator<Item = BlockIndex>,
-        least: BlockState,
-    ) -> Option<(Location, Arc<File>)> {
-        let mut state = self.state();
-        let location = state.location.filter(|_| blocks.all(|index| state.block(index) >= least))?;
-        if state.descriptor.is_none() {
-            match self.claim.cache.disk(location.disk).open(location.id) {
-                Ok(file) => state.descriptor = Some(file.into()),
-                Err(error) => {
-                    drop(state);
-                    self.lose_file(location, &error);
-                    return None;
-                }
+    /// Drops all of it at once as damaged, however many have it open.
+    pub fn discard(&self, io: &Blocking) {
+        self.entries().stats.damaged_blocks.add(self.state().present_blocks());
+        self.guard.remove_file_if(io, |_| true);
+    }
+
+    /// The open file, provided that the blocks of `bytes` are all at least in the state `least`.
+    pub(super) fn descriptor(&self, io: &Blocking, bytes: &Range<u64>, least: BlockState) -> Option<Descriptor> {
+        let look = || {
+            let state = self.state();
+            let location = state.location().filter(|_| blocks_of(bytes).all(|index| state.block(index) >= least))?;
+            Some((location, state.descriptor.clone()))
+        };
+        if let (location, Some(file)) = look()? {
+            return Some(Descriptor { location, file });
+        }
+        let layout = self.guard.file().layout.shared(io);
+        let (location, _) = look()?;
+        match self.entries().disks.open(io, location) {
+            Ok(opened) => {
+                let opened = Arc::new(opened);
+                let file = self.state().descriptor.get_or_insert_with(|| opened.clone()).clone();
+                Some(Descriptor { location, file })
+            }
+            Err(error) => {
+                drop(layout);
+                self.give_up_file(io, location, &error);
+                None
             }
         }
-        Some((location, state.descriptor.clone()?))
     }
 
-    fn set_block(&self, location: Location, index: BlockIndex, to: BlockState) {
+    /// Does nothing if the file has gone since it was read.
+    fn set_block(&self, location: FileLocation, index: BlockIndex, block_state: BlockState) {
         let mut state = self.state();
-        if state.location == Some(location) {
-            state.set_block(index, to);
+        if state.location() == Some(location) {
+            state.set_block(index, block_state);
         }
     }
 
-    fn read_exactly(&self, location: Location, file: &File, range: Range<u64>) -> Option<Bytes> {
-        let cache = &self.claim.cache;
-        match read_range(file, range.clone()) {
+    fn read_exactly(&self, io: &Blocking, descriptor: &Descriptor, range: Range<u64>) -> Option<Bytes> {
+        let Entries { disks, stats, .. } = self.entries();
+        let disk = disks.get(descriptor.location.disk);
+        match read_range(io, &descriptor.file, range.clone()) {
             Ok(bytes) if bytes.len() as u64 == range.end - range.start => {
-                let tier = cache.disk(location.disk).tier as usize;
-                cache.stats.reads[tier].add(1);
-                cache.stats.read_bytes[tier].add(bytes.len() as u64);
+                stats.reads[disk.tier as usize].add(1);
+                stats.read_bytes[disk.tier as usize].add(bytes.len() as u64);
                 return Some(bytes);
             }
-            Ok(_) => cache.stats.damaged_blocks.add(1),
+            Ok(_) => stats.damaged_blocks.add(1),
             Err(error) => {
-                cache.stats.disk_errors.add(1);
-                cache.disk(location.disk).record_error(&error);
+                stats.disk_errors.add(1);
+                disk.record_error(&error);
             }
         }
-        blocks_of(&range).for_each(|index| self.set_block(location, index, BlockState::Charged));
+        for index in blocks_of(&range) {
+            self.set_block(descriptor.location, index, BlockState::Reserved);
+        }
         None
     }
 
+    /// Whether `read_checked` is worth a try.
+    pub fn has_checked(&self, range: &Range<u64>) -> bool {
+        let state = self.state();
+        !self.options.checks_every_read && blocks_of(range).all(|index| state.block(index) == BlockState::Checked)
+    }
+
     /// The fast path: bytes of blocks that need no further check.
-    pub fn read_checked(&self, range: Range<u64>) -> Option<Bytes> {
-        if self.claim.cache.verify == Verify::Always {
+    pub fn read_checked(&self, io: &Blocking, range: Range<u64>) -> Option<Bytes> {
+        if self.options.checks_every_read {
             return None;
         }
-        legacy_blocking(|| {
-            let (location, file) = self.descriptor(blocks_of(&range), BlockState::Checked)?;
-            self.read_exactly(location, &file, range)
-        })
+        let descriptor = self.descriptor(io, &range, BlockState::Checked)?;
+        self.read_exactly(io, &descriptor, range)
     }
 
     /// Reads a whole block and checks it against its digest.
-    pub fn read_block(&self, index: BlockIndex) -> Option<Block> {
-        legacy_blocking(|| {
-            let cache = &self.claim.cache;
-            let (location, file) = self.descriptor(std::iter::once(index), BlockState::Unchecked)?;
-            let unchecked = self.read_exactly(location, &file, index.bytes_in(self.size()))?;
-            let block =
-                self.digest_at(location, index).and_then(|digest| Block::check(index, unchecked, self.size(), digest));
-            if block.is_none() {
-                cache.stats.damaged_blocks.add(1);
-                tracing::warn!(address = self.address, block = index.0, "a cached block is damaged; fetching it again");
-            }
-            self.set_block(location, index, if block.is_some() { BlockState::Checked } else { BlockState::Charged });
-            block
-        })
+    pub fn read_block(&self, io: &Blocking, index: BlockIndex) -> Option<Block> {
+        let range = index.bytes_in(self.size());
+        let descriptor = self.descriptor(io, &range, BlockState::Unchecked).filter(|_| !range.is_empty())?;
+        let unchecked = self.read_exactly(io, &descriptor, range)?;
+        let digest = self.digest_at(io, descriptor.location, index);
+        let Some(block) = digest.and_then(|digest| Block::check(index, unchecked, self.size(), digest)) else {
+            self.entries().stats.damaged_blocks.add(1);
+            tracing::warn!(address = self.address, block = index.0, "a cached block is damaged; fetching it again");
+            self.set_block(descriptor.location, index, BlockState::Reserved);
+            return None;
+        };
+        self.set_block(descriptor.location, index, BlockState::Checked);
+        Some(block)
     }
 
     /// For a peer, which does the check: a block as it is on the disk, with the digest from when it arrived.
-    pub fn read_with_digest(&self, index: BlockIndex) -> Option<(Bytes, Digest)> {
-        let unchecked = || Some((self.read_checked(index.bytes_in(self.size()))?, self.digest(index)?));
-        unchecked().or_else(|| self.read_block(index).map(|block| (block.bytes().clone(), block.digest(self.size()))))
+    pub fn read_with_digest(&self, io: &Blocking, index: BlockIndex) -> Option<(Bytes, Digest)> {
+        if let Some(bytes) = self.read_checked(io, index.bytes_in(self.size()))
+            && let Some(digest) = self.digest(io, index)
+        {
+            return Some((bytes, digest));
+        }
+        let block = self.read_block(io, index)?;
+        Some((block.bytes().clone(), block.digest(self.size())))
     }
 
-    /// False if the block was not admitted or could not be written. One caller at a time per block.
-    pub fn store(&self, block: &Block, admission: Admission) -> bool {
-        self.is_cacheable() && legacy_blocking(|| self.admit_and_write(block, admission)).is_some()
+    /// Whether a snapshot is mounted, which may have something to say about this entry.
+    pub fn may_have_expected_digests(&self) -> bool {
+        self.options.expected_digests.is_some()
     }
 
-    fn admit_and_write(&self, block: &Block, admission: Admission) -> Option<()> {
-        let (cache, index) = (&self.claim.cache, block.index());
-        let already_charged = self.state().block(index) > BlockState::Absent;
-        let bytes = if already_charged { 0 } else { allocated(block.bytes().len() as u64) };
-        let disk = {
-            let (disk, _layout) =
-                cache.charge(self, bytes, admission, cache.is_foreign(&self.address, self.key(), index))?;
-            let mut state = self.state();
-            state.set_block(index, BlockState::Charged);
-            if state.location.is_none() {
-                let id = cache.new_file_id();
-                let file = cache.record_write(disk, cache.disk(disk).create(id))?;
-                (state.location, state.descriptor) = (Some(Location { disk, id }), Some(file.into()));
-            }
-            disk
+    /// What a mounted snapshot says that the block must hash to.
+    pub fn expected_digest(&self, io: &Blocking, index: BlockIndex) -> catalog::Result<Option<Digest>> {
+        match &self.options.expected_digests {
+            Some(expected) => expected.digest(io, &self.address, &self.version, index),
+            None => Ok(None),
+        }
+    }
+
+    fn digest_at(&self, io: &Blocking, location: FileLocation, index: BlockIndex) -> Option<Digest> {
+        let expected = self.expected_digest(io, index).ok()?;
+        expected.or_else(|| self.entries().index.digest(io, location.id, index))
+    }
+
+    /// Of a block that is cached.
+    pub fn digest(&self, io: &Blocking, index: BlockIndex) -> Option<Digest> {
+        let location = self.state().location()?;
+        self.digest_at(io, location, index).filter(|_| self.has(index))
+    }
+
+    /// The digests of a complete file.
+    pub fn digests(&self, io: &Blocking) -> Option<Vec<Digest>> {
+        let location = self.state().location()?;
+        let index = &self.entries().index;
+        let digests: Vec<Digest> = match block_count(self.size()) {
+            1 => vec![index.digest(io, location.id, BlockIndex(0))?],
+            _ => index.digests(io, location.id).ok()?.into_iter().map(|(_, digest)| digest).collect(),
         };
-        let (location, file) = self.descriptor(std::iter::once(index), BlockState::Charged)?;
-        let _layout = self.claim.file.layout.read();
-        if self.state().location != Some(location) {
-            return None;
-        }
-        // A warm-up is usually far larger than memory, and would only push out pages that are in use.
-        let is_bulk = matches!(admission, Admission::Required | Admission::Share) && self.size() >= BULK_FILE_BYTES;
-        let written = (if is_bulk { write_uncached(&file, block) } else { write_block(&file, block) }).or_else(
-            |error| match error.raw_os_error() {
-                Some(libc::EBADF) => write_block(&cache.disk(disk).open_despite_mode(location.id)?, block),
-                _ => Err(error),
-            },
-        );
-        cache.record_write(disk, written)?;
-        let mut batch = Batch::default();
-        batch.put(&DIGESTS, &digest_key(location.id, index), &block.digest(self.size()));
-        let (is_first, is_only) = (self.state().present_blocks() == 0, block_count(self.size()) == 1);
-        if is_first {
-            cache.add_rows(&mut batch, self, location, is_only)?;
-        }
-        // Clean data needs no fsync: the check after a mount catches a torn block.
-        cache.index.write(Blocking::assumed(), &batch).ok()?;
-        let complete = {
-            let mut state = self.state();
-            state.set_block(index, BlockState::Checked);
-            let complete = state.is_complete(self.size());
-            state.stamp = complete.then(|| file.metadata().ok()).flatten().as_ref().map(Stamp::from);
-            complete
-        };
-        if complete && !is_only {
-            let record = cache.record(&self.address, &self.version, disk, true);
-            let _ =
-                cache.index.write(Blocking::assumed(), Batch::default().put(&FILES, &file_key(location.id), &record));
-        }
-        if admission == Admission::Prefetch {
-            cache.record_speculation(self.key(), block.bytes().len() as u64);
-        }
-        Some(())
+        (digests.len() as u64 == block_count(self.size())).then_some(digests)
     }
-}
 
-fn write_block(file: &File, block: &Block) -> io::Result<()> {
-    fail::fail_point!("cache-write", |_| Err(io::Error::from_raw_os_error(libc::EIO)));
-    file.write_all_at(block.bytes(), block.index().start())
-}
-
-/// Linux drops such pages once they are on the disk. Before 6.14, and on some filesystems, it refuses.
-fn write_uncached(file: &File, block: &Block) -> io::Result<()> {
-    let (bytes, flags) =
-        ([io::IoSlice::new(block.bytes())], rustix::io::ReadWriteFlags::from_bits_retain(libc::RWF_DONTCACHE as u32));
-    if rustix::io::pwritev2(file, &bytes, block.index().start(), flags) == Ok(block.bytes().len()) {
-        Ok(())
-    } else {
-        write_block(file, block)
+    /// The blocks that are cached, and those that were until they were found damaged.
+    pub fn blocks_with_digests(&self, io: &Blocking) -> Vec<BlockIndex> {
+        let state = self.state();
+        let Some(location) = state.location() else { return Vec::new() };
+        let mut blocks = state.counted_blocks();
+        drop(state);
+        blocks.retain(|index| self.has(*index) || self.entries().index.digest(io, location.id, *index).is_some());
+        blocks
     }
 }

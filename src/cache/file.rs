@@ -1,25 +1,26 @@
-//! What is known about one sparse cache file.
+//! What is known in memory about one sparse cache file.
 
-use std::any::Any;
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use bytes::Bytes;
-use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::block::{BlockIndex, block_count};
-use super::disk::{DiskIndex, FileId};
+use super::disk::FileLocation;
 use super::policy;
+use super::readers::Readers;
+use crate::backing::BackingFile;
 use crate::clock::Timestamp;
+use crate::runtime::Blocking;
 use crate::store::{Object, ObjectVersion};
+use crate::sync::{IoLock, Mutex, MutexGuard};
 
 /// Names one version of one object in one store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CacheKey(pub(super) policy::Key);
 
 impl CacheKey {
@@ -39,22 +40,14 @@ impl CacheKey {
     }
 }
 
-/// The kernel's registration of a file for passthrough. Only the `fuse` module knows its type.
-pub type Backing = Arc<dyn Any + Send + Sync>;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BlockState {
     Absent,
     /// Not usable, but its space is counted: a write is under way or has failed, or it was damaged.
-    Charged,
+    Reserved,
+    /// On the disk, and not compared with its digest since the mount or since the file last changed.
     Unchecked,
     Checked,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Location {
-    pub disk: DiskIndex,
-    pub id: FileId,
 }
 
 /// Changes whenever a file is written through a system call.
@@ -70,81 +63,134 @@ impl From<&Metadata> for Stamp {
     }
 }
 
+/// The file of one object version, or the place for it.
+///
+/// Its `state` changes location only under `layout`, held exclusively. So a block that is written, or a descriptor
+/// that is opened, under a shared `layout` belongs to the file that the state names.
 pub struct CachedFile {
     pub size: u64,
-    /// Shared while a block is being written, exclusive while the file is moved or removed.
-    pub layout: RwLock<()>,
-    /// Held while a disk is chosen for it, so that its first blocks do not each reserve space.
-    pub placing: Mutex<()>,
-    pub handles: AtomicU32,
-    pub state: Mutex<FileState>,
-}
-
-#[derive(Default)]
-pub struct FileState {
-    pub location: Option<Location>,
-    /// Grows on demand, so that a huge file costs little until it is read.
-    blocks: Vec<BlockState>,
-    present: u32,
-    checked: u32,
-    /// As of when the checked blocks were checked.
-    pub stamp: Option<Stamp>,
-    /// Open only while there is a `EntryHandle`. A mere claim costs no descriptor.
-    pub descriptor: Option<Arc<File>>,
-    pub backing: Option<Backing>,
+    /// Held while the file is given a disk and made, so that its first blocks do not each do that.
+    pub creation: IoLock,
+    /// Shared while a block is written or the file is opened. Exclusive while it is moved, trimmed or removed.
+    pub layout: IoLock,
+    state: Mutex<FileState>,
 }
 
 impl CachedFile {
     pub fn new(size: u64, state: FileState) -> Arc<Self> {
-        Arc::new(Self {
-            size,
-            layout: RwLock::new(()),
-            placing: Mutex::new(()),
-            handles: 0.into(),
-            state: Mutex::new(state),
-        })
+        Arc::new(Self { size, creation: IoLock::default(), layout: IoLock::default(), state: Mutex::new(state) })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, FileState> {
+        self.state.lock()
     }
 }
 
+/// Where a file is, and the blocks that it has.
+#[derive(PartialEq)]
+pub struct Contents {
+    pub location: FileLocation,
+    pub blocks: Vec<BlockIndex>,
+}
+
+/// What a file's state no longer needs. Dropping it makes system calls, so that is done with no lock held.
+#[derive(Default)]
+#[must_use]
+pub struct Closables {
+    _descriptor: Option<Arc<File>>,
+    _backing: Option<Arc<BackingFile>>,
+}
+
+/// - `present` and `checked` count the blocks that are at least `Unchecked`, and `Checked`.
+/// - No block is present without a location.
+/// - There is a `backing` only if every block was checked when it was registered.
+#[derive(Default)]
+pub struct FileState {
+    location: Option<FileLocation>,
+    /// Grows on demand, so that a huge file costs little until it is read.
+    blocks: Vec<BlockState>,
+    present: u32,
+    checked: u32,
+    /// How many `EntryHandle`s it has. The descriptor is closed with the last, so a mere guard costs none.
+    handles: u32,
+    /// Of a complete file, as of when its checked blocks were checked.
+    pub stamp: Option<Stamp>,
+    pub descriptor: Option<Arc<File>>,
+    pub backing: Option<Arc<BackingFile>>,
+    /// They have a right to the object version, so this outlasts the file.
+    pub readers: Readers,
+}
+
 impl FileState {
-    pub fn at(location: Location) -> Self {
-        Self { location: Some(location), ..Self::default() }
+    pub fn location(&self) -> Option<FileLocation> {
+        self.location
+    }
+
+    /// For a file that is new, or that has been copied there with all of its blocks.
+    pub fn set_location(&mut self, location: FileLocation) {
+        self.location = Some(location);
+    }
+
+    pub fn add_handle(&mut self) {
+        self.handles += 1;
+    }
+
+    pub fn remove_handle(&mut self) -> Closables {
+        self.handles -= 1;
+        Closables { _descriptor: self.descriptor.take_if(|_| self.handles == 0), _backing: None }
     }
 
     pub fn block(&self, index: BlockIndex) -> BlockState {
         self.blocks.get(index.0 as usize).copied().unwrap_or(BlockState::Absent)
     }
 
+    pub fn has(&self, index: BlockIndex) -> bool {
+        self.block(index) >= BlockState::Unchecked
+    }
+
     pub fn set_block(&mut self, index: BlockIndex, state: BlockState) {
+        debug_assert!(self.location.is_some() || state < BlockState::Unchecked);
         let old = self.block(index);
-        let step = |count: u32, least| count + u32::from(state >= least) - u32::from(old >= least);
-        self.present = step(self.present, BlockState::Unchecked);
-        self.checked = step(self.checked, BlockState::Checked);
+        let recount = |count: u32, least| count + u32::from(state >= least) - u32::from(old >= least);
+        self.present = recount(self.present, BlockState::Unchecked);
+        self.checked = recount(self.checked, BlockState::Checked);
         self.blocks.resize(self.blocks.len().max(index.0 as usize + 1), BlockState::Absent);
         self.blocks[index.0 as usize] = state;
     }
 
-    pub fn distrust(&mut self) {
-        self.blocks.iter_mut().for_each(|block| *block = (*block).min(BlockState::Unchecked));
-        (self.checked, self.backing) = (0, None);
+    /// The file may have changed or been replaced, so it is opened anew and every block is checked again.
+    pub fn distrust(&mut self) -> Closables {
+        for block in &mut self.blocks {
+            *block = (*block).min(BlockState::Unchecked);
+        }
+        self.checked = 0;
+        self.stamp = None;
+        Closables { _descriptor: self.descriptor.take(), _backing: self.backing.take() }
+    }
+
+    /// Forgets the file and all of its blocks.
+    pub fn clear(&mut self) -> Closables {
+        self.location = None;
+        self.blocks = Vec::new();
+        self.present = 0;
+        self.distrust()
     }
 
     pub fn present_blocks(&self) -> u64 {
         self.present.into()
     }
 
-    /// Where it is, and the blocks that it has.
-    pub fn contents(&self) -> Option<(Location, Vec<BlockIndex>)> {
-        let indexes = (0..self.blocks.len() as u64).map(BlockIndex);
-        Some((self.location?, indexes.filter(|&index| self.block(index) >= BlockState::Unchecked).collect()))
+    fn indexes(&self) -> impl Iterator<Item = BlockIndex> + use<> {
+        (0..self.blocks.len() as u64).map(BlockIndex)
     }
 
-    pub fn known_blocks(&self) -> Vec<(BlockIndex, BlockState)> {
-        (0..)
-            .map(BlockIndex)
-            .zip(self.blocks.iter().copied())
-            .filter(|(_, state)| *state > BlockState::Absent)
-            .collect()
+    pub fn contents(&self) -> Option<Contents> {
+        Some(Contents { location: self.location?, blocks: self.indexes().filter(|index| self.has(*index)).collect() })
+    }
+
+    /// The blocks whose space is counted.
+    pub fn counted_blocks(&self) -> Vec<BlockIndex> {
+        self.indexes().filter(|index| self.block(*index) > BlockState::Absent).collect()
     }
 
     pub fn is_complete(&self, size: u64) -> bool {
@@ -156,20 +202,18 @@ impl FileState {
     }
 
     pub fn present_bytes(&self, size: u64) -> u64 {
-        let present = (0..).map(BlockIndex).zip(&self.blocks).filter(|(_, state)| **state >= BlockState::Unchecked);
-        present.map(|(index, _)| index.len_in(size) as u64).sum()
+        self.indexes().filter(|index| self.has(*index)).map(|index| index.len_in(size) as u64).sum()
     }
 }
 
 /// Reads up to the end of `range` or of the file, without zeroing the buffer first.
-pub fn read_range(file: &File, range: Range<u64>) -> io::Result<Bytes> {
+pub fn read_range(io: &Blocking, file: &File, range: Range<u64>) -> io::Result<Bytes> {
     let length = (range.end - range.start) as usize;
     let mut bytes = Vec::with_capacity(length);
     while bytes.len() < length {
         let offset = range.start + bytes.len() as u64;
-        if rustix::io::retry_on_intr(|| rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset))?
-            == 0
-        {
+        let read = || rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset);
+        if io.run(|| rustix::io::retry_on_intr(read))? == 0 {
             break;
         }
     }

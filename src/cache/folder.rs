@@ -60,7 +60,8 @@ impl OwnedFolder {
     pub fn claim(path: &Path, key: Option<&EncryptionKey>) -> Result<Self, FolderError> {
         let unwritable = |error| FolderError::Unwritable(path.into(), error);
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(unwritable)?;
-        let (lock, format_path) = (File::open(path).map_err(unwritable)?, path.join(FORMAT_FILE));
+        let lock = File::open(path).map_err(unwritable)?;
+        let format_path = path.join(FORMAT_FILE);
         let metadata = lock.metadata().map_err(unwritable)?;
         let asked = Instant::now();
         while let Err(error) = lock.try_lock() {
@@ -72,10 +73,11 @@ impl OwnedFolder {
                 TryLockError::Error(error) => return Err(unwritable(error)),
             }
         }
-        let unlocked = key.map_or_else(
-            || if is_locked(&lock) { Err(EncryptionError::Locked) } else { Ok(()) },
-            |key| key.apply(&lock),
-        );
+        let unlocked = match key {
+            Some(key) => key.apply(&lock),
+            None if is_locked(&lock) => Err(EncryptionError::Locked),
+            None => Ok(()),
+        };
         unlocked.map_err(|error| FolderError::Encryption(path.into(), error))?;
         // What tierfs does not know, it sweeps away. So it must never move into a folder that is in use.
         let mut entries = fs::read_dir(path).map_err(unwritable)?.flatten();

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
 use crate::runtime::Blocking;
+use crate::sync::{IoLock, RwLock};
 
 const PINS: Table<Pin> = Table::new(TableId::Pins);
 /// From the export's folder to the address of its tree.
@@ -31,110 +32,148 @@ pub enum PinScope {
     All,
 }
 
-/// Keyed by address, with no trailing slash.
+impl PinScope {
+    pub(super) fn covers(self, is_foreign: bool) -> bool {
+        self == Self::All || (self == Self::Share && !is_foreign)
+    }
+}
+
+struct PinnedTrees {
+    /// By address, with no trailing slash.
+    pins: BTreeMap<String, Pin>,
+    /// Each export pins its tree, and `unpin` does not touch it.
+    exports: BTreeMap<String, String>,
+}
+
+impl PinnedTrees {
+    /// The pins of an address and of the folders above it.
+    fn pins_over<'a>(&'a self, address: &'a str) -> impl Iterator<Item = &'a Pin> {
+        let trees = std::iter::once(address).chain(paths::folders_above(address));
+        trees.take_while(|_| !self.pins.is_empty()).filter_map(|tree| self.pins.get(trimmed(tree)))
+    }
+
+    fn is_exported(&self, address: &str) -> bool {
+        self.exports.values().any(|tree| paths::is_within(address, tree))
+    }
+}
+
+/// The pins and exports of a node. A change is durable in the journal before it shows in memory.
 pub struct Pins {
     journal: Arc<Catalog>,
-    pins: RwLock<BTreeMap<String, Pin>>,
-    /// Each pins its tree, and `unpin` does not touch it.
-    exports: RwLock<BTreeMap<String, String>>,
+    /// Held through a change, so that memory sees changes in the journal's order. It is taken before `trees`.
+    changing: IoLock,
+    trees: RwLock<PinnedTrees>,
 }
 
 fn trimmed(address: &str) -> &str {
     address.trim_end_matches('/')
 }
 
-impl Pins {
-    pub fn load(journal: Arc<Catalog>) -> catalog::Result<Self> {
-        let rows = journal.rows(Blocking::assumed(), &PINS, b"")?.into_iter();
-        let pins = RwLock::new(rows.map(|(key, pin)| (String::from_utf8_lossy(&key).into_owned(), pin)).collect());
-        let exports = journal
-            .rows(Blocking::assumed(), &EXPORTS, b"")?
-            .into_iter()
-            .map(|(key, tree)| (String::from_utf8_lossy(&key).into_owned(), tree));
-        Ok(Self { exports: RwLock::new(exports.collect()), journal, pins })
-    }
+fn load<V: DeserializeOwned>(
+    io: &Blocking,
+    journal: &Catalog,
+    table: &Table<V>,
+) -> catalog::Result<BTreeMap<String, V>> {
+    let rows = journal.rows(io, table, b"")?;
+    Ok(rows.into_iter().map(|(key, value)| (String::from_utf8_lossy(&key).into_owned(), value)).collect())
+}
 
-    fn any_over(&self, address: &str, wanted: impl Fn(&Pin) -> bool) -> bool {
-        let pins = self.pins.read();
-        let mut trees = std::iter::once(address).chain(paths::folders_above(address));
-        !pins.is_empty() && trees.any(|tree| pins.get(trimmed(tree)).is_some_and(&wanted))
+impl Pins {
+    pub fn load(io: &Blocking, journal: Arc<Catalog>) -> catalog::Result<Self> {
+        let trees = PinnedTrees { pins: load(io, &journal, &PINS)?, exports: load(io, &journal, &EXPORTS)? };
+        Ok(Self { journal, changing: IoLock::default(), trees: RwLock::new(trees) })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.pins.read().is_empty() && self.exports.read().is_empty()
+        let trees = self.trees.read();
+        trees.pins.is_empty() && trees.exports.is_empty()
     }
 
+    /// Exports are not counted.
+    pub fn count(&self) -> usize {
+        self.trees.read().pins.len()
+    }
+
+    /// From each export's folder to the address of its tree.
     pub fn exports(&self) -> BTreeMap<String, String> {
-        self.exports.read().clone()
+        self.trees.read().exports.clone()
     }
 
     pub fn is_exported(&self, address: &str) -> bool {
-        self.exports.read().values().any(|tree| paths::is_within(address, tree))
+        self.trees.read().is_exported(address)
     }
 
-    pub(super) fn set_export(&self, folder: &str, tree: Option<String>) -> catalog::Result<()> {
-        let mut batch = Batch::default();
-        match &tree {
-            Some(tree) => batch.put(&EXPORTS, folder.as_bytes(), tree),
-            None => batch.delete(&EXPORTS, folder.as_bytes()),
-        };
-        self.journal.write_durably(Blocking::assumed(), &batch)?;
-        let mut exports = self.exports.write();
-        exports.remove(folder);
-        exports.extend(tree.map(|tree| (folder.to_owned(), tree)));
-        Ok(())
-    }
-
+    /// Whether the name at this address changes only by a `refresh`.
     pub fn freezes(&self, address: &str) -> bool {
-        self.any_over(address, |_| true) || self.is_exported(address)
+        let trees = self.trees.read();
+        trees.pins_over(address).next().is_some() || trees.is_exported(address)
     }
 
     pub fn scope_of(&self, address: &str) -> PinScope {
-        if self.is_exported(address) {
+        let trees = self.trees.read();
+        if trees.is_exported(address) {
             return PinScope::All;
         }
-        [PinScope::All, PinScope::Share]
-            .into_iter()
-            .find(|&holding| self.any_over(address, |pin| pin.scope == holding))
-            .unwrap_or_default()
+        trees.pins_over(address).map(|pin| pin.scope).max().unwrap_or_default()
     }
 
     pub fn any_below(&self, address: &str) -> bool {
         let folder = paths::as_folder(address);
-        self.exports.read().values().any(|tree| tree.starts_with(&folder))
-            || self.pins.read().range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
+        let trees = self.trees.read();
+        trees.exports.values().any(|tree| tree.starts_with(&folder))
+            || trees.pins.range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
     }
 
-    pub fn count(&self) -> usize {
-        self.pins.read().len()
-    }
-
-    pub(super) fn add(&self, addresses: &[String], pin: Pin) -> catalog::Result<()> {
+    pub(super) fn add(&self, io: &Blocking, addresses: &[String], pin: Pin) -> catalog::Result<()> {
+        let _changing = self.changing.exclusive(io);
         // A pin for the group must not take away one that this node has for itself.
-        let is_downgrade = |address: &&String| {
+        let is_downgrade = |tree: &str| {
             pin.scope == PinScope::Share
-                && self.pins.read().get(trimmed(address)).is_some_and(|old| old.scope == PinScope::All)
+                && self.trees.read().pins.get(tree).is_some_and(|old| old.scope == PinScope::All)
         };
-        let (addresses, mut batch): (Vec<_>, _) =
-            (addresses.iter().filter(|address| !is_downgrade(address)).collect(), Batch::default());
-        for address in &addresses {
-            batch.put(&PINS, trimmed(address).as_bytes(), &pin);
+        let trees: Vec<&str> =
+            addresses.iter().map(|address| trimmed(address)).filter(|tree| !is_downgrade(tree)).collect();
+        let mut batch = Batch::default();
+        for tree in &trees {
+            batch.put(&PINS, tree.as_bytes(), &pin);
         }
-        self.journal.write_durably(Blocking::assumed(), &batch)?;
-        self.pins.write().extend(addresses.iter().map(|address| (trimmed(address).to_owned(), pin)));
+        self.journal.write_durably(io, &batch)?;
+        self.trees.write().pins.extend(trees.into_iter().map(|tree| (tree.to_owned(), pin)));
         Ok(())
     }
 
     /// Returns how many were removed.
-    pub(super) fn remove_where(&self, unwanted: impl Fn(&str, &Pin) -> bool) -> catalog::Result<usize> {
-        let going: Vec<String> =
-            self.pins.read().iter().filter(|(tree, pin)| unwanted(tree, pin)).map(|(tree, _)| tree.clone()).collect();
+    pub(super) fn remove_where(
+        &self,
+        io: &Blocking,
+        is_unwanted: impl Fn(&str, &Pin) -> bool,
+    ) -> catalog::Result<usize> {
+        let _changing = self.changing.exclusive(io);
         let mut batch = Batch::default();
-        for tree in &going {
+        let mut count = 0;
+        for (tree, _) in self.trees.read().pins.iter().filter(|(tree, pin)| is_unwanted(tree, pin)) {
             batch.delete(&PINS, tree.as_bytes());
+            count += 1;
         }
-        self.journal.write_durably(Blocking::assumed(), &batch)?;
-        let mut pins = self.pins.write();
-        Ok(going.iter().filter_map(|tree| pins.remove(tree)).count())
+        if count > 0 {
+            self.journal.write_durably(io, &batch)?;
+            self.trees.write().pins.retain(|tree, pin| !is_unwanted(tree, pin));
+        }
+        Ok(count)
+    }
+
+    pub(super) fn set_export(&self, io: &Blocking, folder: &str, tree: Option<String>) -> catalog::Result<()> {
+        let _changing = self.changing.exclusive(io);
+        match tree {
+            Some(tree) => {
+                self.journal.write_durably(io, Batch::default().put(&EXPORTS, folder.as_bytes(), &tree))?;
+                self.trees.write().exports.insert(folder.to_owned(), tree);
+            }
+            None => {
+                self.journal.write_durably(io, Batch::default().delete(&EXPORTS, folder.as_bytes()))?;
+                self.trees.write().exports.remove(folder);
+            }
+        }
+        Ok(())
     }
 }

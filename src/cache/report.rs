@@ -1,11 +1,25 @@
-//! What is cached, and how much more could be.
+//! What the cache says about itself.
 
 use serde::{Deserialize, Serialize};
 
-use super::accounts::DiskAccount;
-use super::{Cache, CacheKey, Tier};
+use super::Tier;
 use crate::clock::Timestamp;
-use crate::store::Object;
+use crate::counter::Counter;
+
+#[derive(Default)]
+pub struct CacheStats {
+    pub damaged_blocks: Counter,
+    pub disk_errors: Counter,
+    pub evicted_files: Counter,
+    pub demoted_files: Counter,
+    pub promoted_files: Counter,
+    /// These are by `Tier`. What is read on passthrough is not seen, so the size of each file opened stands for it.
+    pub reads: [Counter; 2],
+    pub read_bytes: [Counter; 2],
+    pub passthrough_bytes: [Counter; 2],
+    pub prefetched_bytes: Counter,
+    pub prefetched_and_opened_bytes: Counter,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DiskReport {
@@ -17,7 +31,25 @@ pub struct DiskReport {
     pub failed: bool,
 }
 
-/// How much of one object is cached.
+/// The whole cache at one moment.
+pub struct CacheTotals {
+    pub disks: Vec<DiskReport>,
+    pub files: usize,
+    pub pinned_bytes: u64,
+}
+
+impl CacheTotals {
+    pub fn limit_bytes(&self) -> u64 {
+        self.disks.iter().map(|disk| disk.limit_bytes).sum()
+    }
+
+    /// What could be cached if everything that is not pinned were evicted.
+    pub fn unpinned_capacity(&self) -> u64 {
+        self.disks.iter().map(|disk| disk.capacity_bytes).sum::<u64>().saturating_sub(self.pinned_bytes)
+    }
+}
+
+/// How much of one object is cached, and where.
 #[derive(Clone, Copy)]
 pub struct Residency {
     pub bytes: u64,
@@ -27,65 +59,12 @@ pub struct Residency {
     pub last_opened: Option<Timestamp>,
 }
 
-impl Cache {
-    pub fn residency(&self, key: CacheKey) -> Option<Residency> {
-        let (file, disk, pinned, usage) =
-            self.accounts.lock().slot(key).map(|it| (it.file.clone(), it.disk, it.stays(), it.usage))?;
-        let bytes = file.state.lock().present_bytes(file.size);
-        Some(Residency {
-            bytes,
-            tier: self.disk(disk?).tier,
-            pinned,
-            cached_at: Timestamp(usage.admitted),
-            last_opened: (usage.uses > 0).then_some(Timestamp(usage.last_used)),
-        })
-    }
-
-    pub fn disk_reports(&self) -> Vec<DiskReport> {
-        let mut accounts = self.accounts.lock();
-        let report = |index| {
-            let (disk, account) = (self.disk(index), accounts.disk(index));
-            DiskReport {
-                dir: disk.folder.path.display().to_string(),
-                tier: disk.tier,
-                limit_bytes: account.limit,
-                capacity_bytes: account.capacity,
-                used_bytes: account.used,
-                failed: disk.has_failed(),
-            }
-        };
-        self.disk_indexes().map(report).collect()
-    }
-
-    /// The tree whose quota an object counts against, and that quota.
-    pub fn quota_over(&self, object: &Object) -> Option<(&str, u64)> {
-        let rule = self.rules.get(self.rules.class_of(&object.address()));
-        Some((&rule.tree, rule.quota_bytes?))
-    }
-
-    pub fn files(&self) -> usize {
-        self.accounts.lock().files
-    }
-
-    pub fn pinned_bytes(&self) -> u64 {
-        self.accounts.lock().pinned_bytes
-    }
-
-    /// What could be cached if everything that is not pinned were evicted.
-    pub fn unpinned_capacity(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.capacity).saturating_sub(self.pinned_bytes())
-    }
-
-    pub fn limit_bytes(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.limit)
-    }
-
-    pub fn free_bytes(&self) -> u64 {
-        self.sum_over_disks(|disk| disk.capacity.saturating_sub(disk.used))
-    }
-
-    fn sum_over_disks(&self, amount: impl Fn(&DiskAccount) -> u64) -> u64 {
-        let mut accounts = self.accounts.lock();
-        self.disk_indexes().map(|disk| amount(accounts.disk(disk))).sum()
-    }
+/// What the `evict` command has done.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Evicted {
+    pub files: u64,
+    pub bytes: u64,
+    pub pinned_files: u64,
+    /// These go when they are closed.
+    pub open_files: u64,
 }

@@ -8,7 +8,7 @@ use crate::paths;
 pub struct Rule {
     /// The address of the tree that it covers.
     pub tree: String,
-    /// A file never displaces one of higher priority, and always one of lower.
+    /// A file never evicts one of higher priority, and always one of lower.
     pub priority: i32,
     pub quota_bytes: Option<u64>,
     pub max_age: Option<Duration>,

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
-
 use super::Batch;
+use super::scan::RawRow;
+use crate::sync::Mutex;
 
 type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -41,10 +41,10 @@ impl MemoryDb {
         self.0.lock().rows.get(key).cloned()
     }
 
-    pub(super) fn scan(&self, prefix: &[u8], from: Vec<u8>) -> Vec<(Vec<u8>, Vec<u8>)> {
+    pub(super) fn page(&self, prefix: &[u8], from: &[u8], limit: usize) -> Vec<RawRow> {
         let state = self.0.lock();
-        let rows = state.rows.range(from..).take_while(|(key, _)| key.starts_with(prefix));
-        rows.map(|(key, value)| (key.clone(), value.clone())).collect()
+        let rows = state.rows.range(from.to_vec()..).take_while(|(key, _)| key.starts_with(prefix));
+        rows.take(limit).map(|(key, value)| RawRow { key: key.clone(), value: value.clone() }).collect()
     }
 
     pub(super) fn write(&self, batch: &Batch) {

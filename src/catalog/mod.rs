@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod memory;
+mod scan;
 mod table;
 
 use std::fs;
@@ -12,17 +13,18 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
 use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions};
 use serde::de::DeserializeOwned;
 
 #[cfg(test)]
 pub use memory::MemoryDb;
+use scan::RawRow;
+pub use scan::Scan;
 pub use table::{Batch, Table, TableId};
 
-use crate::clock::Instant;
-use crate::clock::boot_id;
+use crate::clock::{Instant, boot_id};
 use crate::runtime::Blocking;
+use crate::sync::{IoLock, Mutex};
 
 /// Covers the encoding of every table of an index or a snapshot. The journal has a version of its own.
 const FORMAT_VERSION: u32 = 1;
@@ -47,11 +49,15 @@ pub enum CatalogError {
 
 pub type Result<T> = std::result::Result<T, CatalogError>;
 
+/// One RocksDB database.
+///
+/// Every call shares `db` for as long as it runs, and no caller's code runs meanwhile. So the lock is never taken
+/// twice, and `reopen`, which needs it alone, cannot deadlock with a reader.
 pub struct Catalog {
     path: PathBuf,
     options: Options,
     /// `None` after a failed reopening.
-    db: RwLock<Option<DB>>,
+    db: IoLock<Option<DB>>,
     reopened: Mutex<Option<Instant>>,
     lost_writes_earlier: bool,
     write_failed: AtomicBool,
@@ -113,14 +119,14 @@ impl Catalog {
         let catalog = Self {
             path: path.into(),
             options: options(memory_bytes),
-            db: RwLock::new(None),
+            db: IoLock::new(None),
             reopened: Mutex::new(None),
             lost_writes_earlier: fs::read_to_string(&running).is_ok_and(|boot| boot != boot_id()),
             write_failed: false.into(),
             #[cfg(test)]
             memory: None,
         };
-        *catalog.db.write() = Some(DB::open(&catalog.options, path).map_err(|error| catalog.explain(error))?);
+        *catalog.db.exclusive(io) = Some(DB::open(&catalog.options, path).map_err(|error| catalog.explain(error))?);
         match catalog.get(io, &FORMAT, b"")? {
             Some(found) if found > version => {
                 return Err(CatalogError::Newer { path: path.into(), found, known: version });
@@ -147,7 +153,7 @@ impl Catalog {
         Self {
             path: PathBuf::from("/dev/null"),
             options: Options::default(),
-            db: RwLock::new(None),
+            db: IoLock::new(None),
             reopened: Mutex::new(None),
             lost_writes_earlier,
             write_failed: false.into(),
@@ -168,9 +174,12 @@ impl Catalog {
     }
 
     fn explain(&self, error: rocksdb::Error) -> CatalogError {
-        let (path, kind, reason) = (self.path.clone(), error.kind(), error.into_string());
+        let path = self.path.clone();
+        let kind = error.kind();
+        let reason = error.into_string();
         match kind {
             ErrorKind::Corruption => self.damaged(reason),
+            // RocksDB's C interface passes on no errno, only its text.
             _ if reason.contains("No space left") || reason.contains("quota exceeded") => CatalogError::Full(path),
             _ => CatalogError::Failed { path, reason },
         }
@@ -187,13 +196,13 @@ impl Catalog {
 
     fn with_db<T>(&self, io: &Blocking, work: impl FnOnce(&DB) -> Result<T>) -> Result<T> {
         let closed = || CatalogError::Full(self.path.clone());
-        io.run(|| work(self.db.read().as_ref().ok_or_else(closed)?))
+        io.run(|| work(self.db.shared(io).as_ref().ok_or_else(closed)?))
     }
 
     pub fn get<V: DeserializeOwned>(&self, io: &Blocking, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
         #[cfg(test)]
         if let Some(memory) = &self.memory {
-            return memory.get(&table.key(key)).map(|bytes| self.decode(&bytes)).transpose();
+            return io.run(|| memory.get(&table.key(key))).map(|bytes| self.decode(&bytes)).transpose();
         }
         self.with_db(io, |db| {
             let value = db.get_pinned(table.key(key)).map_err(|error| self.explain(error))?;
@@ -201,52 +210,41 @@ impl Catalog {
         })
     }
 
-    /// Visits, in order, the rows whose keys start with `prefix` and are at least `from`, until
-    /// `visit` returns false. `visit` must not write to this catalog.
-    pub fn scan<V: DeserializeOwned>(
-        &self,
-        io: &Blocking,
-        table: &Table<V>,
-        prefix: &[u8],
-        from: &[u8],
-        mut visit: impl FnMut(&[u8], V) -> bool,
-    ) -> Result<()> {
-        #[cfg(test)]
-        if let Some(memory) = &self.memory {
-            for (key, value) in memory.scan(&table.key(prefix), table.key(from.max(prefix))) {
-                if !visit(&key[1..], self.decode(&value)?) {
-                    break;
-                }
-            }
-            return Ok(());
-        }
-        self.with_db(io, |db| {
-            let mut bounds = ReadOptions::default();
-            bounds.set_iterate_range(rocksdb::PrefixRange(table.key(prefix)));
-            let mut rows = db.raw_iterator_opt(bounds);
-            rows.seek(table.key(from.max(prefix)));
-            while let Some((key, value)) = rows.item()
-                && visit(&key[1..], self.decode(value)?)
-            {
-                rows.next();
-            }
-            rows.status().map_err(|error| self.explain(error))
-        })
+    /// The rows whose keys start with `prefix`.
+    pub fn scan<'a, V>(&'a self, io: &'a Blocking, table: &Table<V>, prefix: &[u8]) -> Scan<'a, V> {
+        Scan::new(self, io, table, prefix)
     }
 
-    /// Every row under `prefix`, for tables that are known to fit in memory.
+    /// The same, for tables that are known to fit in memory.
     pub fn rows<V: DeserializeOwned>(
         &self,
         io: &Blocking,
         table: &Table<V>,
         prefix: &[u8],
     ) -> Result<Vec<(Vec<u8>, V)>> {
-        let mut rows = Vec::new();
-        self.scan(io, table, prefix, prefix, |key, value| {
-            rows.push((key.to_vec(), value));
-            true
-        })?;
-        Ok(rows)
+        self.scan(io, table, prefix).collect()
+    }
+
+    fn page(&self, io: &Blocking, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<RawRow>> {
+        #[cfg(test)]
+        if let Some(memory) = &self.memory {
+            return Ok(io.run(|| memory.page(prefix, from, limit)));
+        }
+        self.with_db(io, |db| {
+            let mut bounds = ReadOptions::default();
+            bounds.set_iterate_range(rocksdb::PrefixRange(prefix));
+            let mut cursor = db.raw_iterator_opt(bounds);
+            cursor.seek(from);
+            let mut rows = Vec::new();
+            while rows.len() < limit
+                && let Some((key, value)) = cursor.item()
+            {
+                rows.push(RawRow { key: key.to_vec(), value: value.to_vec() });
+                cursor.next();
+            }
+            cursor.status().map_err(|error| self.explain(error))?;
+            Ok(rows)
+        })
     }
 
     /// Survives a crash of the daemon, but maybe not a power cut.
@@ -256,7 +254,7 @@ impl Catalog {
         }
         #[cfg(test)]
         if let Some(memory) = &self.memory {
-            memory.write(batch);
+            io.run(|| memory.write(batch));
             return Ok(());
         }
         let attempt = || {
@@ -289,7 +287,7 @@ impl Catalog {
     pub fn sync(&self, io: &Blocking) -> Result<()> {
         #[cfg(test)]
         if let Some(memory) = &self.memory {
-            memory.sync();
+            io.run(|| memory.sync());
             return Ok(());
         }
         self.with_db(io, |db| db.flush_wal(true).map_err(|error| self.explain(error)))
@@ -301,6 +299,7 @@ impl Catalog {
             return false;
         }
         *reopened = Some(Instant::now());
+        drop(reopened);
         // Closing a catalog that cannot be opened again would end its reads too.
         let has_room = rustix::fs::statvfs(&self.path).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 4 << 20);
         has_room && self.reopen(io)
@@ -309,7 +308,7 @@ impl Catalog {
     /// After one failed write RocksDB refuses all others, until it is opened again.
     pub fn reopen(&self, io: &Blocking) -> bool {
         io.run(|| {
-            let mut db = self.db.write();
+            let mut db = self.db.exclusive(io);
             *db = None;
             *db = DB::open(&self.options, &self.path).ok();
             db.is_some()
@@ -322,8 +321,42 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_scan_can_read_while_a_failed_write_reopens_the_catalog() {
+        let folder = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(Blocking::in_test(), folder.path(), 1 << 20).unwrap();
+        let (ended, outcome) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            let io = Blocking::in_test();
+            for _ in catalog.scan(io, &FORMAT, b"") {
+                let reopened = std::thread::scope(|scope| scope.spawn(|| catalog.reopen(Blocking::in_test())).join());
+                assert!(reopened.unwrap());
+                ended.send(catalog.version(io).unwrap()).unwrap();
+            }
+        });
+        assert_eq!(outcome.recv_timeout(Duration::from_secs(60)), Ok(FORMAT_VERSION), "a deadlock");
+    }
+
+    #[test]
+    fn a_scan_gives_each_row_of_its_range_once_wherever_pages_end() {
+        const NUMBERS: Table<u8> = Table::new(TableId::Settings);
+        let io = Blocking::in_test();
+        let folder = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(io, folder.path(), 1 << 20).unwrap();
+        let mut batch = Batch::default();
+        for number in 0..10 {
+            // Each key is the very next one after the key before it.
+            batch.put(&NUMBERS, &[b"b", &vec![0; number.into()][..]].concat(), &number);
+        }
+        catalog.write(io, batch.put(&NUMBERS, b"a", &99).put(&NUMBERS, b"c", &99)).unwrap();
+        for page_rows in 1..12 {
+            let rows = catalog.scan(io, &NUMBERS, b"b").starting_at(b"b\0\0").expecting(page_rows);
+            assert_eq!(rows.map(|row| row.unwrap().1).collect::<Vec<_>>(), [2, 3, 4, 5, 6, 7, 8, 9]);
+        }
+    }
+
+    #[test]
     fn a_newer_format_is_refused_and_kept() {
-        let io = Blocking::assumed();
+        let io = Blocking::in_test();
         let folder = tempfile::tempdir().unwrap();
         let catalog = Catalog::open(io, folder.path(), 1 << 20).unwrap();
         catalog.write(io, Batch::default().put(&FORMAT, b"", &(FORMAT_VERSION + 1))).unwrap();

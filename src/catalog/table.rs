@@ -22,7 +22,7 @@ pub enum TableId {
     Parts = 11,
     Members = 12,
     Ledger = 13,
-    Proofs = 14,
+    SnapshotBlocks = 14,
     Exports = 15,
     DatasetUse = 16,
     Import = 17,
@@ -30,6 +30,8 @@ pub enum TableId {
     Changes = 19,
     Quarantine = 20,
     WrittenFolders = 21,
+    Readers = 22,
+    EarlierReaders = 23,
 }
 
 pub struct Table<V> {

@@ -1,4 +1,4 @@
-//! `bench`: sets the stage in a new folder, runs the workloads, and holds them to their targets.
+//! `bench`: runs the workloads in a new folder, and holds them to their targets.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,126 +10,336 @@ use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 
-use super::interrupt;
-use super::output::{Output, complain, size, table, word};
-use super::target::Target;
-use super::{Outcome, UsageError, jobs};
-use crate::bench::{self, Plan, Results, Stage, Workload};
-use crate::cache::Evicted;
+use super::daemon_user::DaemonUser;
+use super::jobs::POLL_MILLIS;
+use super::mount_path::MountPath;
+use super::output::{Output, complain, json_name, paragraphs, rate, size, table};
+use super::{CommandResult, UsageError, interrupt, uploads};
+use crate::bench::{self, CheckpointResult, Plan, Results, Stage, TrainingResult, Workload};
 use crate::config::{Size, Span};
-use crate::control::protocol::{Backlog, Request};
+use crate::control::request::{Evict, SyncUploads};
 
 /// MLPerf's own rule, which keeps the page cache from serving the dataset.
 const TIMES_MEMORY: u64 = 5;
 const MAX_FILES: u64 = 10_000_000;
-const EVICT_WITHIN_MILLIS: u64 = 60_000;
+const MAX_TRIAL_SECONDS: u64 = 86_400;
+const EVICT_TIMEOUT_MILLIS: u64 = 60_000;
 
 #[derive(clap::Args)]
 pub struct BenchArgs {
-    /// Any folder, on any filesystem; a new one is made in it, and removed
+    /// Work in a new subfolder of this folder, and remove it afterwards. It can be on any filesystem.
     dir: PathBuf,
-    /// May be repeated [default: all]
+    /// Run this workload. It may be repeated, and by default all of them run.
     #[arg(long, value_delimiter = ',')]
     workload: Vec<Workload>,
-    /// Where to start; with --target it must feed this many
+    /// Start with this many accelerators. It is also the number that --target asks for.
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=256))]
     accelerators: u16,
-    /// Where the search for the most ends
+    /// End the search for the most accelerators that can be fed at this number.
     #[arg(long, value_name = "N", default_value = "64", value_parser = clap::value_parser!(u16).range(1..=256))]
     max_accelerators: u16,
-    /// Of each dataset; one exists at a time
+    /// Make each workload's dataset this large. Only one exists at a time.
     #[arg(long, value_name = "SIZE", default_value = "8GiB")]
     size: Size,
-    /// Shrinks samples and steps alike, from 0.001 to 1
+    /// Shrink the samples and the steps by this factor, from 0.001 to 1.
     #[arg(long, default_value = "1")]
     scale: f64,
-    /// How long each number of accelerators is tried for
+    /// Try each number of accelerators for this long.
     #[arg(long, value_name = "DURATION", default_value = "5s")]
     trial_time: Span,
-    /// Writers of the checkpoint
+    /// Have this many writers save the checkpoint at the same time.
     #[arg(long, value_name = "N", default_value = "8", value_parser = clap::value_parser!(u16).range(1..=1024))]
     ranks: u16,
-    /// Of the checkpoint, in all [default: --size]
+    /// Make the whole checkpoint this large. The default is --size.
     #[arg(long, value_name = "SIZE")]
     checkpoint_size: Option<Size>,
-    /// A shell command that empties another mount's cache
+    /// Run this shell command before each cold trial, to empty the cache of a mount other than tierfs.
     #[arg(long, value_name = "COMMAND")]
     before_cold: Option<String>,
-    /// Also write a report with charts
+    /// Also write a report with charts to this file.
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Exit 1 unless these epochs keep --accelerators above the workload's threshold
+    /// Exit 1 unless these epochs keep --accelerators above the utilisation that the workload needs.
     #[arg(long, value_delimiter = ',', value_parser = ["cold", "warm"], help_heading = "Targets")]
     target: Vec<String>,
-    /// Exit 1 if closing the checkpoint takes longer
+    /// Exit 1 if it takes longer than this until the checkpoint's files are closed.
     #[arg(long, value_name = "DURATION", help_heading = "Targets")]
     max_close: Option<Span>,
-    /// The same, until it is durable
+    /// Exit 1 if it takes longer than this until the checkpoint is durable.
     #[arg(long, value_name = "DURATION", help_heading = "Targets")]
     max_durable: Option<Span>,
-    /// The same, for restoring it
+    /// Exit 1 if it takes longer than this to restore the checkpoint.
     #[arg(long, value_name = "DURATION", help_heading = "Targets")]
     max_restore: Option<Span>,
 }
 
-struct Surroundings {
+pub fn bench(mut args: BenchArgs, output: Output) -> CommandResult {
+    args.select_workloads();
+    args.check_usage()?;
+    let mount = MountPath::find(&args.dir).ok();
+    args.check_space(mount.as_ref())?;
+    if let Some(path) = &args.html {
+        let has_folder = path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir());
+        ensure!(has_folder && !path.is_dir(), "{}: name a file in an existing folder", unwritable(path));
+    }
+    // A mount's daemon can turn any name in it into a symlink, so the workloads get only its user's rights.
+    let user = match &mount {
+        Some(mount) => mount.daemon_user()?,
+        None => DaemonUser::caller(),
+    };
+    interrupt::catch_interrupt();
+    let stage = BenchStage { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
+    stage.spinner.enable_steady_tick(Duration::from_millis(200));
+    let outcome = user.run(|| args.run_in_new_folder(&stage));
+    stage.spinner.finish_and_clear();
+    let results = outcome?;
+
+    output.report(&results, || lines(&results));
+    if let Some(path) = &args.html {
+        fs::write(path, bench::html(&results)).with_context(|| unwritable(path))?;
+    }
+    for missed in &results.missed_targets {
+        complain(format!("missed: {missed}"));
+    }
+    Ok(results.missed_targets.is_empty())
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+impl BenchArgs {
+    /// Leaves each workload that is to run once, in the usual order.
+    fn select_workloads(&mut self) {
+        let is_asked = |workload: &Workload| self.workload.is_empty() || self.workload.contains(workload);
+        self.workload = Workload::value_variants().iter().copied().filter(is_asked).collect();
+    }
+
+    fn bytes_for(&self, workload: Workload) -> u64 {
+        match self.checkpoint_size {
+            Some(size) if workload == Workload::Checkpoint => size.0,
+            _ => self.size.0,
+        }
+    }
+
+    /// The limits are in the order of `CheckpointResult::phases`.
+    fn checkpoint_limits(&self) -> [Option<Span>; 3] {
+        [self.max_close, self.max_durable, self.max_restore]
+    }
+
+    fn check_usage(&self) -> Result<(), UsageError> {
+        if !(0.001..=1.0).contains(&self.scale) {
+            return Err(UsageError::ScaleOutOfRange);
+        }
+        let has_checkpoint_limit = self.checkpoint_limits().iter().any(Option::is_some);
+        let lacks_checkpoint = has_checkpoint_limit && !self.workload.contains(&Workload::Checkpoint);
+        let lacks_training = !self.target.is_empty() && self.workload == [Workload::Checkpoint];
+        if lacks_checkpoint || lacks_training {
+            return Err(UsageError::TargetNotMeasured);
+        }
+        if self.trial_time.0.as_secs() > MAX_TRIAL_SECONDS {
+            return Err(UsageError::TrialTooLong);
+        }
+        for workload in &self.workload {
+            let Some(shape) = workload.shape(self.scale) else { continue };
+            let least_bytes = shape.least_bytes(self.accelerators.into());
+            if self.size.0 < least_bytes {
+                return Err(UsageError::DatasetTooSmall { workload: json_name(workload), least_bytes });
+            }
+            if self.size.0 / shape.file_bytes() > MAX_FILES {
+                return Err(UsageError::TooManyFiles { workload: json_name(workload) });
+            }
+        }
+        Ok(())
+    }
+
+    fn check_space(&self, mount: Option<&MountPath>) -> anyhow::Result<()> {
+        let mut folder = self.dir.clone();
+        let mut evictable_bytes = 0;
+        let mut user = DaemonUser::caller();
+        // A tierfs mount reports no end to its space, but what is written has to be staged.
+        if let Some(mount) = mount
+            && let Some(disk) = mount.status()?.disks.first()
+        {
+            folder = PathBuf::from(&disk.dir);
+            evictable_bytes = disk.used_bytes;
+            user = mount.daemon_user()?;
+        }
+        let stats = user.run(|| rustix::fs::statvfs(&folder).map_err(io::Error::from));
+        let stats = stats.with_context(|| format!("cannot use {}", self.dir.display()))?;
+        let free = stats.f_bavail.saturating_mul(stats.f_frsize).saturating_add(evictable_bytes);
+        let largest = self.workload.iter().map(|&workload| self.bytes_for(workload)).max().unwrap_or(0);
+        let needed = largest.saturating_add(largest / 10);
+        ensure!(
+            free > needed,
+            "it needs {} and {} has {} free; lower --size",
+            size(needed),
+            folder.display(),
+            size(free)
+        );
+        Ok(())
+    }
+
+    /// The folder is removed afterwards, even if the workloads fail or are interrupted.
+    fn run_in_new_folder(&self, stage: &BenchStage) -> anyhow::Result<Results> {
+        let root = tempfile::Builder::new().prefix("tierfs-bench-").tempdir_in(&self.dir);
+        let root = root.with_context(|| unwritable(&self.dir))?;
+        let path = root.path().to_owned();
+        let outcome = self.run_workloads(&path, stage);
+        stage.announce("cleaning up");
+        if let Err(error) = root.close() {
+            stage.spinner.suspend(|| complain(format!("cannot remove {}: {error}", path.display())));
+        }
+        let results = outcome.context("the benchmark stopped")?;
+        if let Ok(tree) = MountPath::find(&path) {
+            tree.ask(SyncUploads { path: tree.in_mount() })?;
+        }
+        Ok(results)
+    }
+
+    fn run_workloads(&self, root: &Path, stage: &BenchStage) -> io::Result<Results> {
+        let plan = Plan {
+            dataset_bytes: self.size.0,
+            accelerators: self.accelerators.into(),
+            max_accelerators: self.max_accelerators.max(self.accelerators).into(),
+            trial_time: self.trial_time.0,
+        };
+        let mut training = Vec::new();
+        let mut checkpoint = None;
+        for &workload in &self.workload {
+            let folder = root.join(json_name(workload));
+            fs::create_dir(&folder)?;
+            if let Some(shape) = workload.shape(self.scale) {
+                training.push(bench::training(&folder, workload, shape, &plan, stage)?);
+            } else {
+                let bytes_per_rank = self.bytes_for(workload) / u64::from(self.ranks);
+                checkpoint = Some(bench::checkpoint(&folder, self.ranks.into(), bytes_per_rank, stage)?);
+            }
+            fs::remove_dir_all(folder)?;
+        }
+        Ok(Results {
+            label: bench::UNOFFICIAL,
+            dir: self.dir.display().to_string(),
+            notes: self.notes(),
+            missed_targets: self.missed_targets(&training, checkpoint.as_ref()),
+            training,
+            checkpoint,
+        })
+    }
+
+    fn missed_targets(&self, training: &[TrainingResult], checkpoint: Option<&CheckpointResult>) -> Vec<String> {
+        let mut missed = Vec::new();
+        for result in training {
+            let workload = json_name(result.workload);
+            let needed = result.shape.needed_utilisation * 100.0;
+            for (epoch, phase) in result.phases() {
+                let reached = phase.asked.utilisation * 100.0;
+                if self.target.iter().any(|target| target == epoch) && reached < needed {
+                    missed
+                        .push(format!("{workload}, {epoch}: {reached:.1}% utilisation, where {needed:.0}% is needed"));
+                }
+            }
+        }
+        let Some(checkpoint) = checkpoint else { return missed };
+        for ((phase, seconds), limit) in checkpoint.phases().into_iter().zip(self.checkpoint_limits()) {
+            if let Some(limit) = limit.map(|span| span.0.as_secs_f64())
+                && seconds > limit
+            {
+                missed.push(format!("checkpoint, {phase}: {seconds:.2} s, where {limit} s is allowed"));
+            }
+        }
+        if !checkpoint.intact {
+            missed.push("the checkpoint did not read back as it was written".into());
+        }
+        missed
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.scale < 1.0 {
+            let scale = self.scale;
+            notes.push(format!(
+                "Samples and steps are scaled by {scale}, so there are more opens for the same bandwidth."
+            ));
+        }
+        let machine = rustix::system::sysinfo();
+        if self.size.0 < TIMES_MEMORY * machine.totalram * u64::from(machine.mem_unit) {
+            let note =
+                "The dataset is under five times this machine's memory, so warm epochs may come from the page cache.";
+            notes.push(note.into());
+        }
+        if MountPath::find(&self.dir).is_err() && self.before_cold.is_none() {
+            let note = "Cold means that the page cache was dropped, and durable that fsync returned. For a mount with \
+                        a cache of its own, see --before-cold.";
+            notes.push(note.into());
+        }
+        notes
+    }
+}
+
+/// Gives the workloads what they need from a tierfs mount or any other folder, and shows their progress.
+struct BenchStage {
     before_cold: Option<String>,
     spinner: ProgressBar,
 }
 
-fn each_file(folder: &Path, act: impl Fn(File) -> io::Result<()>) -> io::Result<()> {
-    fs::read_dir(folder)?.try_for_each(|entry| act(File::open(entry?.path())?))
-}
-
-impl Surroundings {
-    /// Returns once none of the folder is cached. An open file stays, and the kernel reports a close only later.
-    fn evict(&self, target: &Target) -> io::Result<()> {
-        let request = Request::Evict { path: target.path.clone(), job: Some("bench".into()) };
-        for _ in 0..EVICT_WITHIN_MILLIS / jobs::POLL_MILLIS {
-            let evicted: Evicted = target.ask(&request).map_err(io::Error::other)?;
+impl BenchStage {
+    /// Returns once none of the tree is cached. An open file stays, and the kernel reports a close only later.
+    fn evict(&self, tree: &MountPath) -> io::Result<()> {
+        for _ in 0..EVICT_TIMEOUT_MILLIS / POLL_MILLIS {
+            let request = Evict { path: tree.in_mount(), job: Some("bench".into()) };
+            let evicted = tree.ask(request).map_err(io::Error::other)?;
             if evicted.pinned_files > 0 {
                 return Err(io::Error::other("the folder is pinned, so it cannot be made cold"));
             }
-            if evicted.open_files + evicted.files == 0 {
+            if evicted.open_files == 0 && evicted.files == 0 {
                 return Ok(());
             }
             self.go_on()?;
             if evicted.open_files > 0 {
-                std::thread::sleep(Duration::from_millis(jobs::POLL_MILLIS));
+                std::thread::sleep(Duration::from_millis(POLL_MILLIS));
             }
         }
         Err(io::Error::other("files in the folder are still in use, so it cannot be made cold"))
     }
-}
 
-impl Stage for Surroundings {
-    fn make_durable(&self, folder: &Path) -> io::Result<()> {
-        let Ok(target) = Target::find(folder) else {
-            return each_file(folder, |file| self.go_on().and_then(|()| file.sync_all()));
-        };
-        let sent = target.send(&Request::Sync(target.path.clone()), None).map_err(io::Error::other)?;
-        while !sent.is_answered_within(Duration::from_millis(jobs::POLL_MILLIS)) {
+    fn sync(&self, tree: &MountPath) -> io::Result<()> {
+        let reply = tree.client().send(SyncUploads { path: tree.in_mount() }, None).map_err(io::Error::other)?;
+        while !reply.arrives_within(Duration::from_millis(POLL_MILLIS)) {
             self.go_on()?;
         }
-        let left: Backlog = sent.answer().map_err(io::Error::other)?;
-        left.uploads.first().map_or(Ok(()), |stuck| Err(io::Error::other(super::uploads::one_line(stuck))))
+        match reply.wait().map_err(io::Error::other)?.uploads.first() {
+            Some(stuck) => Err(io::Error::other(uploads::one_line(stuck))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Stage for BenchStage {
+    fn make_durable(&self, folder: &Path) -> io::Result<()> {
+        if let Ok(tree) = MountPath::find(folder) {
+            return self.sync(&tree);
+        }
+        for entry in fs::read_dir(folder)? {
+            self.go_on()?;
+            File::open(entry?.path())?.sync_all()?;
+        }
+        Ok(())
     }
 
     fn make_cold(&self, folder: &Path) -> io::Result<()> {
-        each_file(folder, |file| Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?))?;
-        if let Ok(target) = Target::find(folder) {
-            self.evict(&target)?;
+        for entry in fs::read_dir(folder)? {
+            rustix::fs::fadvise(File::open(entry?.path())?, 0, None, rustix::fs::Advice::DontNeed)?;
         }
-        let status = self
-            .before_cold
-            .as_ref()
-            .map(|line| Command::new("sh").args(["-c", line]).stdout(io::stderr()).status())
-            .transpose()?;
-        if status.is_none_or(|status| status.success()) {
-            Ok(())
-        } else {
-            Err(io::Error::other("--before-cold failed"))
+        if let Ok(tree) = MountPath::find(folder) {
+            self.evict(&tree)?;
         }
+        if let Some(line) = &self.before_cold
+            && !Command::new("sh").args(["-c", line]).stdout(io::stderr()).status()?.success()
+        {
+            return Err(io::Error::other("--before-cold failed"));
+        }
+        Ok(())
     }
 
     fn announce(&self, what: &str) {
@@ -141,198 +351,42 @@ impl Stage for Surroundings {
     }
 }
 
-impl BenchArgs {
-    fn bytes_for(&self, workload: Workload) -> u64 {
-        self.checkpoint_size.filter(|_| workload == Workload::Checkpoint).unwrap_or(self.size).0
-    }
-
-    fn check(&self) -> anyhow::Result<()> {
-        ensure!((0.001..=1.0).contains(&self.scale), UsageError("--scale must be from 0.001 to 1".into()));
-        let has_limit = [self.max_close, self.max_durable, self.max_restore].iter().any(Option::is_some);
-        let is_measured = (!has_limit || self.workload.contains(&Workload::Checkpoint))
-            && (self.target.is_empty() || self.workload != [Workload::Checkpoint]);
-        ensure!(is_measured, UsageError("a target is for a workload that --workload leaves out".into()));
-        ensure!(self.trial_time.0.as_secs() <= 86_400, UsageError("--trial-time is a day at most".into()));
-        for (workload, shape) in
-            self.workload.iter().filter_map(|workload| Some((workload, workload.shape(self.scale)?)))
-        {
-            let (name, least) = (word(workload), shape.least_bytes(self.accelerators.into()));
-            ensure!(
-                self.size.0 >= least,
-                UsageError(format!(
-                    "{name} needs a --size of more than {} for that many accelerators, or a smaller --scale",
-                    size(least)
-                ))
-            );
-            ensure!(
-                self.size.0 / shape.file_bytes() <= MAX_FILES,
-                UsageError(format!("{name} would have over ten million files: lower --size, or raise --scale"))
-            );
-        }
-        // A tierfs mount reports no end to its space, but what is written has to be staged.
-        let mount = Target::find(&self.dir).ok().map(|target| target.status()).transpose()?;
-        let (disk, evictable) = mount
-            .as_ref()
-            .and_then(|it| it.disks.first())
-            .map_or((self.dir.as_path(), 0), |disk| (Path::new(&disk.dir), disk.used_bytes));
-        let stats = rustix::fs::statvfs(disk).with_context(|| format!("cannot use {}", self.dir.display()))?;
-        let (free, needed) = (
-            stats.f_bavail.saturating_mul(stats.f_frsize) + evictable,
-            self.workload.iter().map(|&it| self.bytes_for(it)).max().unwrap_or(0),
-        );
-        ensure!(
-            free > needed + needed / 10,
-            "it needs {} and {} has {} free; lower --size",
-            size(needed + needed / 10),
-            disk.display(),
-            size(free)
-        );
-        Ok(())
-    }
-
-    fn missed_targets(&self, results: &Results) -> Vec<String> {
-        let mut missed = Vec::new();
-        for (result, (name, phase)) in
-            results.training.iter().flat_map(|result| result.phases().map(|phase| (result, phase)))
-        {
-            let (reached, needed) = (phase.asked.utilisation * 100.0, result.shape.needed_utilisation * 100.0);
-            if self.target.iter().any(|target| target == name) && reached < needed {
-                missed.push(format!(
-                    "{}, {name}: {reached:.1}% utilisation, where {needed:.0}% is needed",
-                    word(result.workload)
-                ));
-            }
-        }
-        if let Some(result) = &results.checkpoint {
-            let limits = [self.max_close, self.max_durable, self.max_restore]
-                .map(|limit| limit.map_or(f64::MAX, |span| span.0.as_secs_f64()));
-            let late = result.phases().into_iter().zip(limits).filter(|((_, seconds), limit)| seconds > limit);
-            missed.extend(late.map(|((name, seconds), limit)| {
-                format!("checkpoint, {name}: {seconds:.2} s, where {limit} s is allowed")
-            }));
-            missed.extend((!result.intact).then(|| "the checkpoint did not read back as it was written".into()));
-        }
-        missed
-    }
-
-    fn notes(&self) -> Vec<String> {
-        let (machine, is_other_mount) =
-            (rustix::system::sysinfo(), Target::find(&self.dir).is_err() && self.before_cold.is_none());
-        let notes = [
-(self.scale < 1.0, format!("Samples and steps are scaled by {}, so there are more opens for the same bandwidth.", self.scale)),
-(self.size.0 < TIMES_MEMORY * machine.totalram * u64::from(machine.mem_unit), "The dataset is under five times this machine's memory, so warm epochs may come from the page cache.".into()),
-(is_other_mount, "Cold means that the page cache was dropped, and durable that fsync returned. For a mount with a cache of its own, see --before-cold.".into()),
-];
-        notes.into_iter().filter(|note| note.0).map(|note| note.1).collect()
-    }
-
-    fn run(&self, root: &Path, stage: &Surroundings) -> io::Result<Results> {
-        let mut results = Results {
-            label: bench::UNOFFICIAL,
-            dir: self.dir.display().to_string(),
-            notes: self.notes(),
-            training: Vec::new(),
-            checkpoint: None,
-            missed_targets: Vec::new(),
-        };
-        let plan = Plan {
-            dataset_bytes: self.size.0,
-            accelerators: self.accelerators.into(),
-            max_accelerators: self.max_accelerators.max(self.accelerators).into(),
-            trial_time: self.trial_time.0,
-        };
-        for &workload in &self.workload {
-            let folder = root.join(word(workload));
-            fs::create_dir(&folder)?;
-            match workload.shape(self.scale) {
-                Some(shape) => results.training.push(bench::training(&folder, workload, shape, &plan, stage)?),
-                None => {
-                    results.checkpoint = Some(bench::checkpoint(
-                        &folder,
-                        self.ranks.into(),
-                        self.bytes_for(workload) / u64::from(self.ranks),
-                        stage,
-                    )?)
-                }
-            }
-            fs::remove_dir_all(folder)?;
-        }
-        Ok(Results { missed_targets: self.missed_targets(&results), ..results })
-    }
-}
-
 fn lines(results: &Results) -> Vec<String> {
-    let rate = |bytes: f64| format!("{}/s", size(bytes as u64));
-    let rows = results.training.iter().flat_map(|result| {
-        result.phases().map(|(name, phase)| {
-            let it = &phase.asked;
-            [
-                word(result.workload),
-                name.into(),
-                it.accelerators.to_string(),
-                format!("{:.1}% (needs {:.0}%)", it.utilisation * 100.0, result.shape.needed_utilisation * 100.0),
-                rate(it.bytes_per_second),
-                format!("#{} waited {:.2} s", it.slowest_worker, it.slowest_worker_wait_seconds),
-                format!("{}{}", phase.most_accelerators, if phase.may_feed_more { " or more" } else { "" }),
-            ]
-        })
-    });
-    let mut sections = vec![table(
-        ["workload", "epoch", "accelerators", "utilisation", "throughput", "slowest worker", "most fed"],
-        rows,
-    )];
-    sections.retain(|_| !results.training.is_empty());
-    if let Some(it) = &results.checkpoint {
-        let rows = it
-            .phases()
-            .map(|(name, seconds)| [name.into(), format!("{seconds:.2} s"), rate(it.bytes as f64 / seconds)]);
-        sections.push(table(
-            [&format!("checkpoint, {} by {} ranks", size(it.bytes), it.ranks), "time", "throughput"],
-            rows,
-        ));
+    let mut sections = Vec::new();
+    if !results.training.is_empty() {
+        sections.push(training_table(&results.training));
     }
-    sections.push(results.notes.iter().cloned().chain([results.label.to_owned()]).collect());
-    sections.join(&String::new())
+    if let Some(checkpoint) = &results.checkpoint {
+        sections.push(checkpoint_table(checkpoint));
+    }
+    let mut notes = results.notes.clone();
+    notes.push(results.label.to_owned());
+    sections.push(notes);
+    paragraphs(sections)
 }
 
-pub fn bench(mut args: BenchArgs, output: Output) -> Outcome {
-    let asked = std::mem::take(&mut args.workload);
-    args.workload = Workload::value_variants()
-        .iter()
-        .copied()
-        .filter(|workload| asked.is_empty() || asked.contains(workload))
-        .collect();
-    args.check()?;
-    let unwritable = |path: &Path| format!("cannot write {}", path.display());
-    let has_folder = |path: &&PathBuf| {
-        !path.is_dir() && path.parent().is_none_or(|folder| folder.as_os_str().is_empty() || folder.is_dir())
-    };
-    args.html.iter().try_for_each(|path| {
-        Some(path)
-            .filter(has_folder)
-            .map(drop)
-            .with_context(|| format!("{}: name a file in an existing folder", unwritable(path)))
-    })?;
-    interrupt::catch_interrupt();
-    let root = tempfile::Builder::new()
-        .prefix("tierfs-bench-")
-        .tempdir_in(&args.dir)
-        .with_context(|| unwritable(&args.dir))?;
-    let stage = Surroundings { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
-    stage.spinner.enable_steady_tick(Duration::from_millis(200));
-    let (results, path) = (args.run(root.path(), &stage), root.path().to_owned());
-    stage.announce("cleaning up");
-    let removed = root.close();
-    if let Ok(target) = Target::find(&path)
-        && results.is_ok()
-    {
-        target.ask::<Backlog>(&Request::Sync(target.path.clone()))?;
+fn training_table(results: &[TrainingResult]) -> Vec<String> {
+    let mut rows = Vec::new();
+    for result in results {
+        for (epoch, phase) in result.phases() {
+            let trial = &phase.asked;
+            rows.push([
+                json_name(result.workload),
+                epoch.into(),
+                trial.accelerators.to_string(),
+                format!("{:.1}% (needs {:.0}%)", trial.utilisation * 100.0, result.shape.needed_utilisation * 100.0),
+                rate(trial.bytes_per_second),
+                format!("#{} waited {:.2} s", trial.slowest_worker, trial.slowest_worker_wait_seconds),
+                format!("{}{}", phase.most_accelerators, if phase.may_feed_more { " or more" } else { "" }),
+            ]);
+        }
     }
-    stage.spinner.finish_and_clear();
-    removed.unwrap_or_else(|error| complain(format!("cannot remove {}: {error}", path.display())));
-    let results = results.context("the benchmark stopped")?;
-    output.report(&results, || lines(&results));
-    args.html.iter().try_for_each(|path| fs::write(path, bench::html(&results)).with_context(|| unwritable(path)))?;
-    results.missed_targets.iter().for_each(|missed| complain(format!("missed: {missed}")));
-    Ok(results.missed_targets.is_empty())
+    table(["workload", "epoch", "accelerators", "utilisation", "throughput", "slowest worker", "most fed"], rows)
+}
+
+fn checkpoint_table(result: &CheckpointResult) -> Vec<String> {
+    let title = format!("checkpoint, {} by {} ranks", size(result.bytes), result.ranks);
+    let row =
+        |(phase, seconds): (&str, f64)| [phase.into(), format!("{seconds:.2} s"), rate(result.bytes as f64 / seconds)];
+    table([&title, "time", "throughput"], result.phases().map(row))
 }

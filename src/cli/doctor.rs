@@ -1,29 +1,35 @@
 //! `doctor`: tries what a mount needs, and says how to mend what fails.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use anyhow::bail;
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Serialize;
 
 use super::args::MountArgs;
-use super::output::{Output, size, word};
-use super::target::Target;
-use super::{Outcome, UsageError};
+use super::confined::ConfinedFolder;
+use super::daemon_user::DaemonUser;
+use super::mount_path::MountPath;
+use super::output::{Output, json_name, rate, size};
+use super::{CommandResult, UsageError};
+use crate::backing::PassthroughCause;
 use crate::cache::network_filesystem;
 use crate::clock::Instant;
-use crate::config::{Role, SourceSettings};
-use crate::control::protocol::{Request, Status};
-use crate::daemon::{Ping, ping};
+use crate::config::{DiskSettings, Role, SourceSettings};
+use crate::control::protocol::{Ping, Status};
+use crate::control::request::PingStores;
 use crate::store::{Limits, Store};
 
-const LEAST_DESCRIPTORS: u64 = 16_384;
+const MIN_DESCRIPTORS: u64 = 16_384;
+const MIN_FREE_BYTES: u64 = 1 << 30;
 const TRIAL_BYTES: usize = 32 << 20;
 const SLOW_DISK_BYTES_PER_SECOND: f64 = 200e6;
-const FAR_STORE: Duration = Duration::from_millis(150);
+const SLOW_STORE_LATENCY: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,263 +39,320 @@ enum Verdict {
     Failed,
 }
 
+/// The result of one check. It has a remedy exactly if its verdict is not `Ok`.
 #[derive(Serialize)]
 struct Finding {
     check: &'static str,
     verdict: Verdict,
     found: String,
-    remedy: Option<String>,
+    remedy: Option<&'static str>,
 }
 
-fn finding(check: &'static str, found: impl ToString, trouble: Option<(Verdict, &str)>) -> Finding {
-    Finding {
-        check,
-        verdict: trouble.map_or(Verdict::Ok, |it| it.0),
-        found: found.to_string(),
-        remedy: trouble.map(|it| it.1.to_owned()),
+impl Finding {
+    fn ok(check: &'static str, found: impl Into<String>) -> Self {
+        Self { check, verdict: Verdict::Ok, found: found.into(), remedy: None }
+    }
+
+    fn warning(check: &'static str, found: impl Into<String>, remedy: &'static str) -> Self {
+        Self { check, verdict: Verdict::Warning, found: found.into(), remedy: Some(remedy) }
+    }
+
+    fn failed(check: &'static str, found: impl Into<String>, remedy: &'static str) -> Self {
+        Self { check, verdict: Verdict::Failed, found: found.into(), remedy: Some(remedy) }
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let mut verdict = json_name(self.verdict);
+        if self.verdict != Verdict::Ok {
+            verdict.make_ascii_uppercase();
+        }
+        let mut lines = vec![format!("{verdict:<8} {:<12} {}", self.check, self.found)];
+        if let Some(remedy) = self.remedy {
+            lines.push(format!("{:<21} -> {remedy}", ""));
+        }
+        lines
     }
 }
 
-fn passthrough(status: &Status) -> Finding {
-    let Some(reason) = &status.passthrough_off_reason else { return finding("passthrough", "works", None) };
-    let remedy = match reason.as_str() {
-        crate::fuse::LACKS_PRIVILEGE => {
+pub fn doctor(args: MountArgs, output: Output) -> CommandResult {
+    let findings = if let Some(path) = &args.options.source
+        && !path.contains("://")
+        && let Ok(mount) = MountPath::find(Path::new(path))
+    {
+        check_mount(&mount)?
+    } else {
+        check_settings(args)?
+    };
+    output.report(&findings, || findings.iter().flat_map(Finding::lines).collect());
+    Ok(findings.iter().all(|finding| finding.verdict != Verdict::Failed))
+}
+
+fn check_mount(mount: &MountPath) -> anyhow::Result<Vec<Finding>> {
+    let status = mount.status()?;
+    let user = mount.daemon_user()?;
+    let mut findings = Vec::new();
+    if !mount.is_cache_folder() {
+        findings.push(Finding::ok("fuse", format!("{} is served", status.mountpoint)));
+        findings.push(check_passthrough(&status));
+    }
+    findings.push(check_descriptors());
+    for disk in &status.disks {
+        if disk.failed {
+            let remedy = "see the kernel's log, replace the disk, and mount again";
+            findings.push(Finding::failed("cache disk", format!("{} has failed", disk.dir), remedy));
+        } else {
+            findings.push(check_disk(Path::new(&disk.dir), &user));
+        }
+    }
+    for ping in mount.ask(PingStores)? {
+        findings.extend(check_store(ping));
+    }
+    if let Some(group) = &status.group {
+        for warning in &group.warnings {
+            findings.push(Finding::warning("group", warning, "see `tierfs status --group`"));
+        }
+    }
+    Ok(findings)
+}
+
+fn check_settings(args: MountArgs) -> anyhow::Result<Vec<Finding>> {
+    let mut options = super::mount::options(args, Role::Mount).map_err(UsageError::Settings)?;
+    let has_source = options.source.is_some() || options.sources.is_some() || options.snapshot.is_some();
+    // Settings need a source and a mount point. These two placeholders are never used.
+    if !has_source {
+        options.source = Some("s3://none".into());
+    }
+    options.mountpoint.get_or_insert(PathBuf::from("/dev/null/mount"));
+    let settings = options.settings(Role::Mount).map_err(|error| UsageError::Settings(error.into()))?;
+
+    let mut findings = check_fuse(nearest_existing(settings.cache_dir()));
+    findings.push(check_descriptors());
+    findings.push(check_memory(settings.memory.total));
+    if settings.mount.as_ref().is_some_and(|mount| mount.allow_other) && !geteuid().is_root() {
+        findings.push(check_allow_other());
+    }
+    for DiskSettings { dir, .. } in &settings.disks {
+        findings.push(check_disk(dir, &DaemonUser::caller()));
+    }
+    for DiskSettings { dir, .. } in &settings.disks {
+        if File::open(dir).is_ok_and(|folder| folder.try_lock().is_err()) {
+            let remedy = "choose another --cache-dir; to check that mount, name its path";
+            findings.push(Finding::failed(
+                "cache disk",
+                format!("{} is in use by another tierfs", dir.display()),
+                remedy,
+            ));
+        }
+    }
+    if let Some(address) = settings.metrics {
+        findings.push(check_port(address));
+    }
+    if let Some(group) = &settings.group {
+        findings.push(check_port(group.listen));
+    }
+    if has_source {
+        for source in settings.sources {
+            findings.extend(check_store(connect_and_ping(source)?));
+        }
+    } else {
+        findings.push(Finding::warning("store", "not checked", "name it, as in `tierfs doctor s3://bucket`"));
+    }
+    Ok(findings)
+}
+
+fn check_passthrough(status: &Status) -> Finding {
+    let Some(reason) = &status.passthrough_off_reason else { return Finding::ok("passthrough", "works") };
+    let remedy = match status.passthrough_off_cause {
+        Some(PassthroughCause::Privilege) => {
             "mount as root, or give the container that capability; without it cached reads are several times slower"
         }
-        crate::fuse::KERNEL_TOO_OLD => "use Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH",
-        _ if reason.starts_with("--") => "drop that flag, if speed matters more",
-        _ => "put the cache on a plain local filesystem such as ext4 or XFS",
+        Some(PassthroughCause::Kernel) => "use Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH",
+        Some(PassthroughCause::Settings) => "drop that flag, if speed matters more",
+        Some(PassthroughCause::Filesystem) => "put the cache on a plain local filesystem such as ext4 or XFS",
+        None => "mount again with this version of tierfs, which can say what would help",
     };
-    finding("passthrough", format!("off: {reason}"), Some((Verdict::Warning, remedy)))
+    Finding::warning("passthrough", format!("off: {reason}"), remedy)
+}
+
+fn check_fuse(cache_near: &Path) -> Vec<Finding> {
+    match trial_mount(cache_near) {
+        Ok(status) => vec![Finding::ok("fuse", "a trial mount works"), check_passthrough(&status)],
+        Err(error) => {
+            let remedy =
+                "install fuse3 and run `modprobe fuse`; a container needs --device /dev/fuse and --cap-add SYS_ADMIN";
+            vec![Finding::failed("fuse", format!("{error:#}"), remedy)]
+        }
+    }
 }
 
 /// Mounts an empty folder for real, with its cache on the filesystem that will hold the true one.
-fn trial_mount(cache_near: &Path) -> Vec<Finding> {
-    let attempt = || {
-        let folder = tempfile::Builder::new()
-            .prefix(".tierfs-doctor-")
-            .tempdir_in(cache_near)
-            .or_else(|_| tempfile::tempdir())?;
-        let [source, mountpoint, cache] = ["source", "mount", "cache"].map(|name| folder.path().join(name));
-        [&source, &mountpoint].into_iter().try_for_each(fs::create_dir)?;
-        let tierfs = |words: &[&Path]| {
-            Command::new(std::env::current_exe()?)
-                .args(words)
-                .env_clear()
-                .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-                .output()
-        };
-        let mounted = tierfs(&[Path::new("mount"), &source, &mountpoint, Path::new("--cache-dir"), &cache])?;
-        anyhow::ensure!(
-            mounted.status.success(),
-            "{}",
-            String::from_utf8_lossy(&mounted.stderr).trim().trim_start_matches("tierfs: ")
-        );
-        let status = Target::find(&mountpoint).and_then(|it| it.status());
-        tierfs(&[Path::new("unmount"), &mountpoint, Path::new("--force")])?;
-        status
-    };
-    match attempt() {
-        Ok(status) => vec![finding("fuse", "a trial mount works", None), passthrough(&status)],
-        Err(error) => vec![finding(
-            "fuse",
-            format!("{error:#}"),
-            Some((
-                Verdict::Failed,
-                "install fuse3 and run `modprobe fuse`; a container needs --device /dev/fuse and --cap-add SYS_ADMIN",
-            )),
-        )],
+fn trial_mount(cache_near: &Path) -> anyhow::Result<Status> {
+    let folder =
+        tempfile::Builder::new().prefix(".tierfs-doctor-").tempdir_in(cache_near).or_else(|_| tempfile::tempdir())?;
+    let source = folder.path().join("source");
+    let mountpoint = folder.path().join("mount");
+    let cache = folder.path().join("cache");
+    fs::create_dir(&source)?;
+    fs::create_dir(&mountpoint)?;
+    let mounted = tierfs()?.arg("mount").args([&source, &mountpoint]).arg("--cache-dir").arg(cache).output()?;
+    if !mounted.status.success() {
+        bail!("{}", String::from_utf8_lossy(&mounted.stderr).trim().trim_start_matches("tierfs: "));
     }
+    let status = MountPath::find(&mountpoint).and_then(|mount| mount.status());
+    tierfs()?.arg("unmount").arg(&mountpoint).arg("--force").output()?;
+    status
 }
 
-fn limits(memory_bytes: Option<u64>, allows_others: bool) -> Vec<Finding> {
-    let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    let few = (descriptors < LEAST_DESCRIPTORS).then_some((
-        Verdict::Warning,
-        "each open file and connection takes one: raise the hard limit (`ulimit -Hn`, or LimitNOFILE in the unit)",
-    ));
-    let mut findings = vec![finding("descriptors", format!("up to {descriptors}"), few)];
-    let group = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group =
-        Path::new("/sys/fs/cgroup").join(group.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default());
+/// This program, with none of the caller's `TIERFS_*` variables.
+fn tierfs() -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env_clear();
+    if let Some(path) = std::env::var_os("PATH") {
+        command.env("PATH", path);
+    }
+    Ok(command)
+}
+
+fn check_descriptors() -> Finding {
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let found = format!("up to {limit}");
+    if limit < MIN_DESCRIPTORS {
+        let remedy =
+            "each open file and connection takes one: raise the hard limit (`ulimit -Hn`, or LimitNOFILE in the unit)";
+        return Finding::warning("descriptors", found, remedy);
+    }
+    Finding::ok("descriptors", found)
+}
+
+fn check_memory(wanted_bytes: u64) -> Finding {
+    let allowed_bytes = allowed_memory_bytes();
+    let found = format!("--memory is {} of the {} allowed", size(wanted_bytes), size(allowed_bytes));
+    if wanted_bytes > allowed_bytes {
+        return Finding::warning("memory", found, "lower --memory, or raise the container's limit");
+    }
+    Finding::ok("memory", found)
+}
+
+/// The least of the machine's memory and the limits of this process's cgroup and those above it.
+fn allowed_memory_bytes() -> u64 {
+    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let cgroup = cgroups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     let machine = rustix::system::sysinfo();
-    let allowed = group
+    Path::new("/sys/fs/cgroup")
+        .join(cgroup)
         .ancestors()
         .filter_map(|folder| fs::read_to_string(folder.join("memory.max")).ok()?.trim().parse().ok())
-        .fold(machine.totalram * u64::from(machine.mem_unit), u64::min);
-    findings.extend(memory_bytes.map(|wanted| {
-        finding(
-            "memory",
-            format!("--memory is {} of the {} allowed", size(wanted), size(allowed)),
-            (wanted > allowed).then_some((Verdict::Warning, "lower --memory, or raise the container's limit")),
-        )
-    }));
-    if allows_others && !geteuid().is_root() {
-        let is_allowed = fs::read_to_string("/etc/fuse.conf")
-            .is_ok_and(|text| text.lines().any(|line| line.trim() == "user_allow_other"));
-        findings.push(finding(
-            "allow-other",
-            if is_allowed { "permitted" } else { "not permitted" },
-            (!is_allowed).then_some((Verdict::Failed, "add the line user_allow_other to /etc/fuse.conf")),
-        ));
+        .fold(machine.totalram * u64::from(machine.mem_unit), u64::min)
+}
+
+fn check_allow_other() -> Finding {
+    let config = fs::read_to_string("/etc/fuse.conf").unwrap_or_default();
+    if config.lines().any(|line| line.trim() == "user_allow_other") {
+        return Finding::ok("allow-other", "permitted");
     }
-    findings
+    Finding::failed("allow-other", "not permitted", "add the line user_allow_other to /etc/fuse.conf")
+}
+
+fn check_port(address: SocketAddr) -> Finding {
+    match TcpListener::bind(address) {
+        Ok(_) => Finding::ok("port", format!("{address} is free")),
+        Err(error) => {
+            Finding::failed("port", format!("{address}: {error}"), "choose another with --listen or --metrics")
+        }
+    }
 }
 
 fn nearest_existing(dir: &Path) -> &Path {
     dir.ancestors().find(|folder| folder.exists()).unwrap_or(dir)
 }
 
-fn disk(dir: &Path) -> Finding {
-    let attempt = || {
-        let stats = rustix::fs::statfs(nearest_existing(dir))?;
-        let (free, mut file): (u64, File) =
-            (stats.f_bavail * stats.f_bsize as u64, tempfile::tempfile_in(nearest_existing(dir))?);
-        let mut bytes = vec![0; TRIAL_BYTES.min(free as usize / 4)];
-        fastrand::fill(&mut bytes);
-        let started = Instant::now();
-        file.write_all(&bytes).and_then(|()| file.sync_data())?;
-        std::io::Result::Ok((stats.f_type, free, bytes.len() as f64 / started.elapsed().as_secs_f64()))
-    };
-    let (kind, free, speed) = match attempt() {
-        Ok(measured) => measured,
-        Err(error) => {
-            return finding(
-                "cache disk",
-                format!("cannot write in {}: {error}", nearest_existing(dir).display()),
-                Some((Verdict::Failed, "pass a --cache-dir that you own")),
-            );
-        }
-    };
-    let remedy = match kind {
-        libc::TMPFS_MAGIC => Some("it is memory, so a reboot loses pending writes: pass a --cache-dir on a disk"),
-        _ if network_filesystem(dir).is_some() => {
-            Some("it is not a local filesystem: pass a --cache-dir on this node's NVMe")
-        }
-        libc::OVERLAYFS_SUPER_MAGIC => {
-            Some("it is a container's own layer, which goes with the container: mount a volume there")
-        }
-        _ if free < 1 << 30 => Some("free some space, or pass another --cache-dir"),
-        _ if speed < SLOW_DISK_BYTES_PER_SECOND => {
-            Some("a store may well be faster: put --cache-dir on NVMe, and use this disk as --warm-tier-dir")
-        }
-        _ => None,
-    };
-    finding(
-        "cache disk",
-        format!("{}: {} free, writes {}/s", dir.display(), size(free), size(speed as u64)),
-        remedy.map(|remedy| (Verdict::Warning, remedy)),
-    )
+/// What a trial write has shown of a disk.
+struct DiskTrial {
+    filesystem: rustix::fs::FsWord,
+    is_on_network: bool,
+    free_bytes: u64,
+    bytes_per_second: f64,
 }
 
-fn store((url, times): Ping) -> Vec<Finding> {
-    let mut times = match times {
+impl DiskTrial {
+    fn run(dir: &Path) -> io::Result<Self> {
+        let folder = ConfinedFolder::open_resolved(dir)?;
+        let path = folder.inode().path();
+        let stats = rustix::fs::statfs(&path)?;
+        let free_bytes = stats.f_bavail.saturating_mul(stats.f_bsize as u64);
+        let mut file = tempfile::tempfile_in(&path)?;
+        let mut bytes = vec![0; TRIAL_BYTES.min(free_bytes as usize / 4)];
+        fastrand::fill(&mut bytes);
+        let started = Instant::now();
+        file.write_all(&bytes)?;
+        file.sync_data()?;
+        Ok(Self {
+            bytes_per_second: bytes.len() as f64 / started.elapsed().as_secs_f64(),
+            filesystem: stats.f_type,
+            is_on_network: network_filesystem(&path).is_some(),
+            free_bytes,
+        })
+    }
+
+    fn remedy(&self) -> Option<&'static str> {
+        if self.filesystem == libc::TMPFS_MAGIC {
+            Some("it is memory, so a reboot loses pending writes: pass a --cache-dir on a disk")
+        } else if self.is_on_network {
+            Some("it is not a local filesystem: pass a --cache-dir on this node's NVMe")
+        } else if self.filesystem == libc::OVERLAYFS_SUPER_MAGIC {
+            Some("it is a container's own layer, which goes with the container: mount a volume there")
+        } else if self.free_bytes < MIN_FREE_BYTES {
+            Some("free some space, or pass another --cache-dir")
+        } else if self.bytes_per_second < SLOW_DISK_BYTES_PER_SECOND {
+            Some("a store may well be faster: put --cache-dir on NVMe, and use this disk as --warm-tier-dir")
+        } else {
+            None
+        }
+    }
+}
+
+/// Writes as `user`, who is to use the folder.
+fn check_disk(dir: &Path, user: &DaemonUser) -> Finding {
+    let existing = nearest_existing(dir);
+    let trial = match user.run(|| DiskTrial::run(existing)) {
+        Ok(trial) => trial,
+        Err(error) => {
+            let found = format!("cannot write in {}: {error}", existing.display());
+            return Finding::failed("cache disk", found, "pass a --cache-dir that you own");
+        }
+    };
+    let found = format!("{}: {} free, writes {}", dir.display(), size(trial.free_bytes), rate(trial.bytes_per_second));
+    match trial.remedy() {
+        Some(remedy) => Finding::warning("cache disk", found, remedy),
+        None => Finding::ok("cache disk", found),
+    }
+}
+
+fn check_store(ping: Ping) -> Vec<Finding> {
+    let mut times = match ping.times {
         Ok(times) => times,
         Err(error) => {
-            return vec![finding(
-                "store",
-                error,
-                Some((
-                    Verdict::Failed,
-                    "check the URL, the network and the credentials; they must allow listing the prefix",
-                )),
-            )];
+            let remedy = "check the URL, the network and the credentials; they must allow listing the prefix";
+            return vec![Finding::failed("store", error, remedy)];
         }
     };
     times.sort();
-    let usual = times.get(times.len() / 2).copied().unwrap_or_default();
-    let far = (usual > FAR_STORE)
-        .then_some((Verdict::Warning, "use a bucket in this node's region, and `tierfs warm` before each job"));
-    vec![
-        finding("credentials", format!("{url} can be listed"), None),
-        finding("latency", format!("{:.1} ms a request", usual.as_secs_f64() * 1e3), far),
-    ]
+    let median = times.get(times.len() / 2).copied().unwrap_or_default();
+    let found = format!("{:.1} ms a request", median.as_secs_f64() * 1e3);
+    let latency = if median > SLOW_STORE_LATENCY {
+        Finding::warning("latency", found, "use a bucket in this node's region, and `tierfs warm` before each job")
+    } else {
+        Finding::ok("latency", found)
+    };
+    vec![Finding::ok("credentials", format!("{} can be listed", ping.url)), latency]
 }
 
-fn connect_and_ping(source: SourceSettings) -> anyhow::Result<Ping> {
-    Ok(tokio::runtime::Runtime::new()?.block_on(async {
+fn connect_and_ping(source: SourceSettings) -> io::Result<Ping> {
+    let ping = async {
         match Store::connect(source.store, Limits::new(None, None, 0)).await {
-            Ok(store) => ping(&store).await,
-            Err(error) => (String::new(), Err(error.to_string())),
+            Ok(store) => crate::daemon::ping(&store).await,
+            Err(error) => Ping { url: String::new(), times: Err(error.to_string()) },
         }
-    }))
-}
-
-fn of_mount(target: &Target) -> anyhow::Result<Vec<Finding>> {
-    let status = target.status()?;
-    let mut findings = vec![finding("fuse", format!("{} is served", status.mountpoint), None), passthrough(&status)];
-    findings.retain(|_| !target.is_cache_folder());
-    findings.extend(limits(None, false));
-    let dropped = |dir: &String| {
-        finding(
-            "cache disk",
-            format!("{dir} has failed"),
-            Some((Verdict::Failed, "see the kernel's log, replace the disk, and mount again")),
-        )
     };
-    findings.extend(status.disks.iter().map(|it| if it.failed { dropped(&it.dir) } else { disk(Path::new(&it.dir)) }));
-    findings.extend(target.ask::<Vec<Ping>>(&Request::Ping)?.into_iter().flat_map(store));
-    findings.extend(
-        status
-            .group
-            .iter()
-            .flat_map(|group| &group.warnings)
-            .map(|it| finding("group", it, Some((Verdict::Warning, "see `tierfs status --group`")))),
-    );
-    Ok(findings)
-}
-
-fn of_settings(args: MountArgs) -> anyhow::Result<Vec<Finding>> {
-    let mut options = super::mount::options(args, Role::Mount).map_err(|error| UsageError(error.to_string()))?;
-    let has_source = options.source.is_some() || options.sources.is_some() || options.snapshot.is_some();
-    options.source = options.source.or((!has_source).then(|| "s3://none".into()));
-    options.mountpoint.get_or_insert(PathBuf::from("/dev/null/mount"));
-    let settings = options.settings(Role::Mount).map_err(|error| UsageError(error.to_string()))?;
-    let mut findings = trial_mount(nearest_existing(settings.cache_dir()));
-    findings
-        .extend(limits(Some(settings.memory.total), settings.mount.as_ref().is_some_and(|mount| mount.allow_other)));
-    findings.extend(settings.disks.iter().map(|(dir, ..)| disk(dir)));
-    let is_taken = |dir: &&PathBuf| File::open(dir).is_ok_and(|folder| folder.try_lock().is_err());
-    let taken = |dir: &PathBuf| {
-        finding(
-            "cache disk",
-            format!("{} is in use by another tierfs", dir.display()),
-            Some((Verdict::Failed, "choose another --cache-dir; to check that mount, name its path")),
-        )
-    };
-    findings.extend(settings.disks.iter().map(|(dir, ..)| dir).filter(is_taken).map(taken));
-    for address in settings.metrics.into_iter().chain(settings.group.as_ref().map(|group| group.listen)) {
-        findings.push(match std::net::TcpListener::bind(address) {
-            Ok(_) => finding("port", format!("{address} is free"), None),
-            Err(error) => finding(
-                "port",
-                format!("{address}: {error}"),
-                Some((Verdict::Failed, "choose another with --listen or --metrics")),
-            ),
-        });
-    }
-    for source in settings.sources.into_iter().filter(|_| has_source) {
-        findings.extend(store(connect_and_ping(source)?));
-    }
-    findings.extend((!has_source).then(|| {
-        finding("store", "not checked", Some((Verdict::Warning, "name it, as in `tierfs doctor s3://bucket`")))
-    }));
-    Ok(findings)
-}
-
-pub fn doctor(args: MountArgs, output: Output) -> Outcome {
-    let mounted = args
-        .options
-        .source
-        .as_ref()
-        .filter(|word| !word.contains("://"))
-        .and_then(|path| Target::find(Path::new(path)).ok());
-    let findings = mounted.map_or_else(|| of_settings(args), |target| of_mount(&target))?;
-    let lines = |it: &Finding| {
-        let verdict = if it.verdict == Verdict::Ok { word(it.verdict) } else { word(it.verdict).to_uppercase() };
-        std::iter::once(format!("{verdict:<8} {:<12} {}", it.check, it.found))
-            .chain(it.remedy.as_ref().map(|remedy| format!("{:<21} -> {remedy}", "")))
-    };
-    output.report(&findings, || findings.iter().flat_map(lines).collect());
-    Ok(findings.iter().all(|finding| finding.verdict != Verdict::Failed))
+    Ok(tokio::runtime::Runtime::new()?.block_on(ping))
 }

@@ -1,189 +1,253 @@
 //! `export`: makes and removes the links that the daemon lists.
+//!
+//! The daemon chooses every name in the list. So the work is done with the rights of the daemon's user, and stays
+//! inside the export's folder.
 
-use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::collections::HashSet;
+use std::fs;
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::io::Errno;
 use serde_json::json;
 
 use super::args::ExportArgs;
-use super::interrupt;
+use super::confined::{ConfinedEntry, ConfinedFolder, HeldInode};
+use super::daemon_user::DaemonUser;
+use super::mount_path::{MountPath, owner_of};
 use super::output::{Output, complain, counted, size};
-use super::target::Target;
-use super::{Outcome, jobs};
-use crate::control::protocol::{Export, Request};
+use super::{CommandResult, interrupt, jobs};
+use crate::control::protocol::{Export, Status};
+use crate::control::request::{ListExports, ReleaseExport};
 use crate::fuse::table;
-use crate::jobs::{Link, Mode, Rights, Spec, State};
+use crate::jobs::{ExportLink, JobMode, JobState, Rights, Spec};
 
 const SAME_FILESYSTEM: &str =
     "an export is made of hard links to the cache's files, and a hard link cannot leave its filesystem or mount";
 
-fn links(list: &str) -> io::Result<impl Iterator<Item = io::Result<Link>>> {
-    Ok(BufReader::new(File::open(list)?).lines().map(|line| Ok(serde_json::from_str(&line?)?)))
+pub fn export(args: ExportArgs, output: Output) -> CommandResult {
+    match (args.path, args.dir, args.release) {
+        (Some(path), Some(dir), _) => create(&MountPath::find(&path)?, absolute(&dir)?, args.job.name(), output),
+        (_, _, Some(dir)) => release(&absolute(&dir)?, output),
+        _ => bail!("name a PATH and a DIR"),
+    }
 }
 
 fn absolute(dir: &Path) -> anyhow::Result<String> {
-    table::resolve(dir)
-        .ok()
-        .and_then(|dir| Some(dir.to_str()?.to_owned()))
-        .with_context(|| format!("cannot use the path {dir:?}"))
+    let unusable = || format!("cannot use the path {dir:?}");
+    let resolved = table::resolve(dir).with_context(unusable)?;
+    Ok(resolved.to_str().with_context(unusable)?.to_owned())
 }
 
-/// Everything that can be known before any download.
-fn check_place(target: &Target, dir: &Path) -> anyhow::Result<()> {
-    let status = target.status()?;
-    ensure!(
-        !status.exports.iter().any(|other| dir == Path::new(other)),
-        "{} is an export already; `tierfs export --release` it first",
-        dir.display()
-    );
-    let device = dir.ancestors().find_map(|folder| folder.metadata().ok()).map(|metadata| metadata.dev());
-    let devices: std::collections::HashSet<_> =
-        status.disks.iter().map(|disk| fs::metadata(&disk.dir).map(|it| it.dev()).ok()).collect();
-    ensure!(
-        devices.len() == 1,
-        "this mount caches on several filesystems, and {SAME_FILESYSTEM}; export from a mount with one"
-    );
-    for disk in status.disks.iter().map(|disk| Path::new(&disk.dir)) {
-        let beside = disk.with_file_name("export");
-        ensure!(
-            !dir.starts_with(disk),
-            "{} is inside the cache folder; choose one beside it, such as {}",
-            dir.display(),
-            beside.display()
-        );
-        if Some(disk.metadata()?.dev()) != device {
-            bail!(
-                "{} is not on the filesystem of the cache folder {}: {SAME_FILESYSTEM}; choose a folder such as {}",
-                dir.display(),
-                disk.display(),
-                beside.display()
-            );
-        }
+fn create(tree: &MountPath, folder: String, job: Option<String>, output: Output) -> CommandResult {
+    let status = tree.status()?;
+    let user = tree.daemon_user()?;
+    if !user.is_caller() {
+        user.run(|| check_writable(Path::new(&folder), &user))?;
     }
-    match fs::read_dir(dir).map(|mut entries| entries.next().is_none()) {
-        Ok(is_empty) => ensure!(is_empty, "{} is not empty", dir.display()),
-        Err(error) => ensure!(error.kind() == io::ErrorKind::NotFound, "cannot use {}: {error}", dir.display()),
-    }
-    Ok(())
-}
+    user.run(|| check_destination(Path::new(&folder), &status))?;
 
-/// Only root can give a file away. A group that cannot be kept must not pass its rights to another.
-fn grant(path: &Path, Rights { uid, gid, .. }: Rights, mode: u32) -> io::Result<()> {
-    let has_group = lchown(path, Some(uid), Some(gid)).or_else(|_| lchown(path, None, Some(gid))).is_ok();
-    fs::set_permissions(
-        path,
-        PermissionsExt::from_mode(if has_group { mode } else { mode & !0o070 | (mode & 0o007) << 3 }),
-    )
-}
-
-fn make(link: Link, dir: &Path) -> io::Result<()> {
-    match link {
-        Link::Folder { path, rights } => {
-            fs::create_dir(dir.join(&path)).and_then(|()| grant(&dir.join(path), rights, rights.mode & 0o755 | 0o700))
-        }
-        Link::Symlink { path, target } => symlink(OsStr::from_bytes(&target), dir.join(path)),
-        Link::File { path, cached, rights } => {
-            cached.map_or_else(
-                || File::create_new(dir.join(&path)).map(drop),
-                |(cached, _)| fs::hard_link(cached, dir.join(&path)),
-            )?;
-            grant(&dir.join(path), rights, rights.mode & 0o555 | 0o400)
-        }
-    }
-}
-
-pub fn export(args: ExportArgs, output: Output) -> Outcome {
-    let Some((path, dir)) = args.path.zip(args.dir) else {
-        return release(&absolute(&args.release.context("name a PATH and a DIR")?)?, output);
-    };
-    let (target, folder) = (Target::find(&path)?, absolute(&dir)?);
-    let dir = Path::new(&folder);
-    check_place(&target, dir)?;
-    let spec =
-        Spec { mode: Mode::Export, export_folder: Some(folder.clone()), job: args.job.name(), ..Spec::default() };
-    let mut report = jobs::run(&target, spec, None)?;
-    let Some(list) = report.output.take().filter(|_| report.state == State::Done) else {
-        target.ask::<()>(&Request::ReleaseExport(folder))?;
+    let spec = Spec { mode: JobMode::Export, export_folder: Some(folder.clone()), job, ..Spec::default() };
+    let mut report = jobs::run(tree, spec, None)?;
+    let (JobState::Done, Some(links)) = (report.state, report.output.take()) else {
+        tree.ask(ReleaseExport { folder })?;
         output.report(&report, Vec::new);
         return Ok(false);
     };
-    let link_all = || {
-        let allowed = dir.metadata().map_or(0o755, |existing| existing.mode() & 0o755);
-        // Private while it is made, and then as private as the tree is in the mount.
-        fs::create_dir_all(dir).and_then(|()| fs::set_permissions(dir, PermissionsExt::from_mode(0o700)))?;
-        links(&list)?.try_for_each(|link| {
-            if interrupt::is_interrupted() { Err(io::ErrorKind::Interrupted.into()) } else { make(link?, dir) }
-        })?;
-        let (tree, above) = (
-            target.resolved.metadata()?,
-            target.resolved.ancestors().take_while(|folder| folder.starts_with(&target.mount.mountpoint)),
-        );
-        let mode = above.filter_map(|folder| folder.metadata().ok()).fold(allowed, |mode, folder| mode & folder.mode());
-        grant(dir, Rights { mode, uid: tree.uid(), gid: tree.gid() }, mode | 0o700)
-    };
-    if let Err(error) = link_all() {
-        remove(&target, &Export { folder: folder.clone(), links: list })?;
-        bail!(
-            "cannot make {folder}: {}",
-            if error.kind() == io::ErrorKind::CrossesDevices { SAME_FILESYSTEM.into() } else { error.to_string() }
-        );
+    let export = Export { folder: folder.clone(), links };
+    if let Err(error) = user.run(|| make_links(&export, tree, &user)) {
+        remove(&export, tree, &user)?;
+        if error.kind() == io::ErrorKind::CrossesDevices {
+            bail!("cannot make {folder}: {SAME_FILESYSTEM}");
+        }
+        bail!("cannot make {folder}: {error}");
     }
     report.output = Some(folder.clone());
     output.report(&report, || {
-        vec![format!(
-            "exported {} ({}) to {folder}; `tierfs export --release` it when done",
-            counted(report.files, "file"),
-            size(report.bytes)
-        )]
+        let contents = format!("{} ({})", counted(report.files, "file"), size(report.bytes));
+        vec![format!("exported {contents} to {folder}; `tierfs export --release` it when done")]
     });
     Ok(true)
 }
 
-/// Removes only what the export made. Returns whether that was all there was.
-fn remove(target: &Target, export: &Export) -> anyhow::Result<bool> {
-    let (dir, mut folders) = (Path::new(&export.folder), vec![export.folder.clone().into()]);
-    for link in links(&export.links).into_iter().flatten().map_while(Result::ok) {
-        let found = |path: &str| dir.join(path).symlink_metadata().ok().filter(fs::Metadata::is_file);
-        let (is_ours, path) = match link {
-            Link::Folder { path, .. } => {
-                folders.push(dir.join(path));
-                continue;
-            }
-            Link::Symlink { path, target } => {
-                (dir.join(&path).read_link().is_ok_and(|it| it.as_os_str().as_bytes() == target), path)
-            }
-            Link::File { path, cached, .. } => {
-                (found(&path).is_some_and(|it| cached.map_or(it.len() == 0, |(_, inode)| inode == it.ino())), path)
-            }
-        };
-        if is_ours {
-            fs::remove_file(dir.join(&path)).with_context(|| format!("cannot remove {path} from {}", dir.display()))?;
-        }
-    }
-    folders.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));
-    target.ask::<()>(&Request::ReleaseExport(export.folder.clone()))?;
-    Ok(!dir.exists())
+/// Tells root before any download that the daemon's user could not make the folder.
+fn check_writable(dir: &Path, user: &DaemonUser) -> anyhow::Result<()> {
+    let existing = dir.ancestors().find(|folder| folder.exists()).unwrap_or(dir);
+    let access = rustix::fs::accessat(CWD, existing, Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS);
+    ensure!(
+        access != Err(Errno::ACCESS),
+        "an export is made with the rights of the mount's owner (user {}), who may not write in {}; choose another \
+         folder",
+        user.uid(),
+        existing.display()
+    );
+    Ok(())
 }
 
-fn release(folder: &str, output: Output) -> Outcome {
-    let exported_by = |mount: table::MountedAt| {
-        let target = Target::find(&mount.mountpoint).ok()?;
-        Some((
-            target.ask::<Vec<Export>>(&Request::Exports).ok()?.into_iter().find(|export| export.folder == folder)?,
-            target,
-        ))
-    };
-    let found = table::mounts().into_iter().find_map(exported_by);
-    let (export, target) = found
-        .with_context(|| format!("{folder} is not an export of any mount; if its mount is down, mount that first"))?;
-    if !remove(&target, &export)? {
-        complain(format!("note: {folder} stays, since it holds other files too"));
+/// Checks everything that can be known before any download.
+fn check_destination(dir: &Path, status: &Status) -> anyhow::Result<()> {
+    let name = dir.display();
+    ensure!(
+        !status.exports.iter().any(|other| dir == Path::new(other)),
+        "{name} is an export already; `tierfs export --release` it first"
+    );
+    let device_of = |path: &Path| path.metadata().map(|metadata| metadata.dev());
+    let disks: Vec<&Path> = status.disks.iter().map(|disk| Path::new(&disk.dir)).collect();
+    let cache_devices: HashSet<_> = disks.iter().map(|disk| device_of(disk).ok()).collect();
+    ensure!(
+        cache_devices.len() == 1,
+        "this mount caches on several filesystems, and {SAME_FILESYSTEM}; export from a mount with one"
+    );
+    let device = dir.ancestors().find_map(|folder| device_of(folder).ok());
+    for disk in disks {
+        let beside = disk.with_file_name("export");
+        let beside = beside.display();
+        ensure!(!dir.starts_with(disk), "{name} is inside the cache folder; choose one beside it, such as {beside}");
+        ensure!(
+            Some(device_of(disk)?) == device,
+            "{name} is not on the filesystem of the cache folder {}: {SAME_FILESYSTEM}; choose a folder such as \
+             {beside}",
+            disk.display()
+        );
     }
-    output.report(&json!({ "released": folder }), || vec![format!("released {folder}")]);
-    Ok(true)
+    match fs::read_dir(dir) {
+        Ok(mut entries) => ensure!(entries.next().is_none(), "{name} is not empty"),
+        Err(error) => ensure!(error.kind() == io::ErrorKind::NotFound, "cannot use {name}: {error}"),
+    }
+    Ok(())
+}
+
+fn read_links(export: &Export, user: &DaemonUser) -> io::Result<impl Iterator<Item = io::Result<ExportLink>> + use<>> {
+    let lines = BufReader::new(user.open_file(Path::new(&export.links))?).lines();
+    Ok(lines.map(|line| Ok(serde_json::from_str(&line?)?)))
+}
+
+/// The folder is private while it is filled, and then as private as the tree is in the mount.
+fn make_links(export: &Export, tree: &MountPath, user: &DaemonUser) -> io::Result<()> {
+    let dir = Path::new(&export.folder);
+    let allowed_mode = dir.metadata().map_or(0o755, |existing| existing.mode() & 0o755);
+    let folder = ConfinedFolder::create_resolved(dir)?;
+    folder.inode().set_mode(0o700)?;
+    for link in read_links(export, user)? {
+        if interrupt::is_interrupted() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        make_link(link?, &folder, user)?;
+    }
+    let rights = rights_in_mount(tree, user)?;
+    grant(folder.inode(), rights, rights.mode & allowed_mode | 0o700)
+}
+
+fn make_link(link: ExportLink, folder: &ConfinedFolder, user: &DaemonUser) -> io::Result<()> {
+    match link {
+        ExportLink::Folder { path, rights } => {
+            grant(&folder.entry(path)?.create_folder()?, rights, rights.mode & 0o755 | 0o700)
+        }
+        ExportLink::Symlink { path, target } => folder.entry(path)?.create_symlink(&target),
+        ExportLink::File { path, cached, rights } => {
+            let entry = folder.entry(path)?;
+            let file = match cached {
+                Some((cache_file, _inode)) => {
+                    let file = user.hold_file(&cache_file)?;
+                    entry.create_hard_link(&file)?;
+                    file
+                }
+                None => entry.create_empty_file()?,
+            };
+            grant(&file, rights, rights.mode & 0o555 | 0o400)
+        }
+    }
+}
+
+/// The tree's owner, and the mode that it and the folders above it in the mount all allow.
+fn rights_in_mount(tree: &MountPath, user: &DaemonUser) -> io::Result<Rights> {
+    let metadata = match tree.resolved().metadata() {
+        // Without --allow-other, the kernel keeps even root out of another user's mount.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Ok(Rights { mode: 0o700, uid: user.uid(), gid: user.gid() });
+        }
+        outcome => outcome?,
+    };
+    let mut mode = metadata.mode();
+    for folder in tree.resolved().ancestors().take_while(|folder| folder.starts_with(tree.mountpoint())) {
+        if let Ok(above) = folder.metadata() {
+            mode &= above.mode();
+        }
+    }
+    Ok(Rights { mode, uid: metadata.uid(), gid: metadata.gid() })
+}
+
+/// Only root can give a file away. A group that cannot be kept must not pass its rights to another, so the group
+/// then gets only what everybody has.
+fn grant(file: &HeldInode, owner: Rights, mode: u32) -> io::Result<()> {
+    let has_group = file.set_owner(Some(owner.uid), owner.gid).is_ok() || file.set_owner(None, owner.gid).is_ok();
+    file.set_mode(if has_group { mode } else { mode & !0o070 | (mode & 0o007) << 3 })
+}
+
+fn release(folder: &str, output: Output) -> CommandResult {
+    // Any user's daemon can claim any folder, so those with the best claim to this one are asked first.
+    let caller = rustix::process::geteuid().as_raw();
+    let folder_owner = fs::metadata(folder).ok().map(|metadata| metadata.uid());
+    let mut mounts = table::mounts();
+    mounts.sort_by_cached_key(|mount| {
+        let owner = owner_of(mount);
+        (owner != caller, Some(owner) != folder_owner)
+    });
+    for mount in mounts {
+        let Ok(root) = MountPath::find(&mount.mountpoint) else { continue };
+        let Ok(exports) = root.ask(ListExports) else { continue };
+        let Some(export) = exports.into_iter().find(|export| export.folder == folder) else { continue };
+        remove(&export, &root, &root.daemon_user()?)?;
+        if Path::new(folder).exists() {
+            complain(format!("note: {folder} stays, since it holds other files too"));
+        }
+        output.report(&json!({ "released": folder }), || vec![format!("released {folder}")]);
+        return Ok(true);
+    }
+    bail!("{folder} is not an export of any mount; if its mount is down, mount that first")
+}
+
+/// Removes only what the export made, and has the daemon unpin its tree.
+fn remove(export: &Export, mount: &MountPath, user: &DaemonUser) -> anyhow::Result<()> {
+    user.run(|| remove_links(export, user))?;
+    mount.ask(ReleaseExport { folder: export.folder.clone() })
+}
+
+/// What has gone, or cannot be reached without leaving the folder, is no longer the export's.
+fn remove_links(export: &Export, user: &DaemonUser) -> anyhow::Result<()> {
+    let dir = Path::new(&export.folder);
+    let Ok(folder) = ConfinedFolder::open_resolved(dir) else { return Ok(()) };
+    let mut subfolders = Vec::new();
+    for link in read_links(export, user).into_iter().flatten().map_while(Result::ok) {
+        match &link {
+            ExportLink::Folder { path, .. } => subfolders.push(path.clone()),
+            ExportLink::File { path, .. } | ExportLink::Symlink { path, .. } => {
+                if let Ok(entry) = folder.entry(path)
+                    && is_as_exported(&entry, &link)
+                {
+                    entry.remove_file().with_context(|| format!("cannot remove {path} from {}", export.folder))?;
+                }
+            }
+        }
+    }
+    // A folder that holds other files stays.
+    for path in subfolders.iter().rev() {
+        let _ = folder.entry(path).and_then(|entry| entry.remove_empty_folder());
+    }
+    let _ = ConfinedEntry::at_resolved(dir).and_then(|entry| entry.remove_empty_folder());
+    Ok(())
+}
+
+/// Whether the entry is still the file or symlink that `link` made.
+fn is_as_exported(entry: &ConfinedEntry, link: &ExportLink) -> bool {
+    let Ok(found) = entry.hold().and_then(|inode| inode.metadata()) else { return false };
+    match link {
+        ExportLink::Folder { .. } => false,
+        ExportLink::Symlink { target, .. } => entry.read_link().is_ok_and(|found| found == *target),
+        ExportLink::File { cached: Some((_, inode)), .. } => found.is_file() && found.ino() == *inode,
+        ExportLink::File { cached: None, .. } => found.is_file() && found.len() == 0,
+    }
 }

@@ -3,67 +3,77 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use super::mount_path::owner_of;
 use crate::fuse::table;
 
 /// Options that are mount(8)'s own, or that every tierfs mount has.
-const IGNORED: [&str; 19] = [
+const IGNORED: [&str; 20] = [
     "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "suid", "nosuid",
-    "dev", "nodev", "exec", "atime", "noatime", "relatime", "async",
+    "dev", "nodev", "exec", "atime", "noatime", "relatime", "async", "comment",
 ];
 
 pub fn is_helper(program: &OsString) -> bool {
     matches!(Path::new(program).file_name().and_then(|name| name.to_str()), Some("mount.tierfs" | "mount.fuse.tierfs"))
 }
 
-fn flag(option: &str) -> Option<String> {
-    let (name, value) = option
-        .split_once('=')
-        .map_or((option, String::new()), |(name, value)| (name, format!("={}", value.trim_matches('"'))));
-    match name {
-        "ro" => Some("--read-only".into()),
-        _ if name.is_empty()
-            || IGNORED.contains(&name)
-            || name == "comment"
-            || name.starts_with("x-")
-            || name.starts_with("X-") =>
-        {
-            None
-        }
-        _ => Some(format!("--{}{value}", name.replace('_', "-"))),
+/// The flag of `tierfs mount` that a mount option stands for, if it stands for any.
+fn flag_for(option: &str) -> Option<String> {
+    let (name, value) = match option.split_once('=') {
+        Some((name, value)) => (name, format!("={}", value.trim_matches('"'))),
+        None => (option, String::new()),
+    };
+    if name.is_empty() || IGNORED.contains(&name) || name.starts_with("x-") || name.starts_with("X-") {
+        return None;
     }
+    if name == "ro" {
+        return Some("--read-only".into());
+    }
+    Some(format!("--{}{value}", name.replace('_', "-")))
 }
 
 /// A comma between quotes, as in `peers="a,b"`, is part of its value.
-fn options(list: &str) -> impl Iterator<Item = &str> {
+fn split_options(list: &str) -> impl Iterator<Item = &str> {
     let mut is_quoted = false;
-    list.split(move |c| {
-        is_quoted ^= c == '"';
-        c == ',' && !is_quoted
-    })
-    .map(str::trim)
+    let is_separator = move |character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    };
+    list.split(is_separator).map(str::trim)
 }
 
-/// `None` if there is nothing to do: `-f` was given, or `mount -a` has come to a mount that is up.
-pub fn arguments(mut given: impl Iterator<Item = OsString>) -> Option<Vec<OsString>> {
-    let (mut places, mut flags) = (Vec::new(), Vec::new());
-    while let Some(word) = given.next() {
-        match word.to_str() {
-            Some("-o") => flags.extend(
-                options(&given.next().unwrap_or_default().to_string_lossy()).filter_map(flag).map(OsString::from),
-            ),
-            Some("-t") => drop(given.next()),
+/// Whether a live mount is there that the caller or root has made. Another user's must not pass for the one wanted.
+fn is_mounted_already(mountpoint: &Path) -> bool {
+    let Ok(mountpoint) = table::resolve(mountpoint) else { return false };
+    let Some(mount) = table::mounted_at(&mountpoint) else { return false };
+    let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&owner_of(&mount));
+    is_trusted && rustix::fs::statfs(&mountpoint).is_ok()
+}
+
+/// Returns the command line of `tierfs mount`, or `None` if there is nothing to do: `-f` was given, or `mount -a`
+/// has come to a mount that is up.
+pub fn translate(mut given: impl Iterator<Item = OsString>) -> Option<Vec<OsString>> {
+    let mut operands = Vec::new();
+    let mut flags = Vec::new();
+    while let Some(argument) = given.next() {
+        match argument.to_str() {
+            Some("-o") => {
+                let options = given.next().unwrap_or_default();
+                flags.extend(split_options(&options.to_string_lossy()).filter_map(flag_for).map(OsString::from));
+            }
+            Some("-t") => {
+                let _filesystem_type = given.next();
+            }
             Some("-f") => return None,
             Some("-s" | "-n" | "-v") => {}
-            _ => places.push(word),
+            _ => operands.push(argument),
         }
     }
-    let mountpoint = places.get(1).and_then(|path| table::resolve(Path::new(path)).ok());
-    if mountpoint.is_some_and(|path| table::mounted_at(&path).is_some() && rustix::fs::statfs(&path).is_ok()) {
+    if operands.get(1).is_some_and(|mountpoint| is_mounted_already(Path::new(mountpoint))) {
         return None;
     }
-    // fstab needs a word in its first column even when a config file names the sources.
-    if places.first().is_some_and(|source| source == "none" || source == "tierfs") {
-        places.remove(0);
+    // fstab needs something in its first column even when a config file names the sources.
+    if operands.first().is_some_and(|source| source == "none" || source == "tierfs") {
+        operands.remove(0);
     }
-    Some(["tierfs".into(), "mount".into()].into_iter().chain(places).chain(flags).collect())
+    Some([vec!["tierfs".into(), "mount".into()], operands, flags].concat())
 }

@@ -1,105 +1,116 @@
-//! Starting a job in the daemon and waiting for it, and the `jobs` command.
+//! Starting a background job in the daemon and waiting for it, and the `jobs` command.
 
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::Context;
+use indicatif::ProgressBar;
 
-use super::Outcome;
+use super::CommandResult;
 use super::args::JobAction;
 use super::interrupt::{catch_interrupt, is_interrupted};
-use super::output::{Output, complain, counted, progress_bar, size, word};
-use super::target::Target;
-use crate::control::protocol::{Request, Status};
-use crate::jobs::{JobId, Mode, Report, Spec, State};
+use super::mount_path::MountPath;
+use super::output::{Output, complain, counted, json_name, progress_bar, size};
+use crate::control::PendingReply;
+use crate::control::request::{CancelJob, GetStatus, ListJobs, SubmitJob, WaitForJob};
+use crate::jobs::{JobId, JobMode, JobReport, JobState, Spec};
 
 pub const POLL_MILLIS: u64 = 100;
 
-pub fn submit(target: &Target, spec: Spec, mut list: Option<Box<dyn Read>>) -> anyhow::Result<Report> {
-    let sent = target.send(&Request::Submit(spec), list.as_mut().map(|list| list as &mut dyn Read));
-    sent.and_then(|sent| sent.answer()).with_context(|| target.resolved.display().to_string())
+pub fn submit(mount: &MountPath, spec: Spec, mut list: Option<Box<dyn Read>>) -> anyhow::Result<JobReport> {
+    let list = list.as_mut().map(|list| list as &mut dyn Read);
+    mount.client().send(SubmitJob { spec }, list).and_then(PendingReply::wait).map_err(|error| mount.explain(error))
 }
 
-/// Runs a job on the target's path to its end.
-pub fn run(target: &Target, spec: Spec, list: Option<Box<dyn Read>>) -> anyhow::Result<Report> {
-    let id = submit(target, Spec { paths: vec![target.path.clone()], ..spec }, list)?.id;
+/// Runs a job on one tree to its end.
+pub fn run(tree: &MountPath, spec: Spec, list: Option<Box<dyn Read>>) -> anyhow::Result<JobReport> {
+    let id = submit(tree, Spec { paths: vec![tree.in_mount()], ..spec }, list)?.id;
     catch_interrupt();
-    let report = wait(target, id)?;
-    if report.state == State::Cancelled {
+    let report = wait(tree, id)?;
+    if report.state == JobState::Cancelled {
         complain("cancelled");
     }
-    let status: Status = target
-        .ask(&Request::Status { path: target.path.clone(), scan_millis: Some(0) })
-        .or_else(|_| target.status())?;
-    if let Some(skipped @ 1..) = status.tree.map(|tree| tree.skipped_keys) {
-        complain(format!(
-            "note: left out {} that cannot be a file's name, as with a control character in it",
-            counted(skipped, "key")
-        ));
+    let status = tree.ask(GetStatus { path: tree.in_mount(), scan_millis: Some(0) }).or_else(|_| tree.status())?;
+    let skipped_keys = status.tree.map_or(0, |tree| tree.skipped_keys);
+    if skipped_keys > 0 {
+        let keys = counted(skipped_keys, "key");
+        complain(format!("note: left out {keys} that cannot be a file's name, as with a control character in it"));
     }
     Ok(report)
 }
 
 /// Shows progress, and then names what went wrong. An interrupt cancels the job, which would otherwise go on.
-pub fn wait(target: &Target, id: JobId) -> anyhow::Result<Report> {
+pub fn wait(mount: &MountPath, id: JobId) -> anyhow::Result<JobReport> {
     let bar = progress_bar(0);
-    let report = loop {
-        let request =
-            if is_interrupted() { Request::CancelJob(id) } else { Request::WaitForJob { id, millis: POLL_MILLIS } };
-        let report: Report = target.ask(&request).inspect_err(|_| bar.finish_and_clear())?;
+    let outcome = poll_until_ended(mount, id, &bar);
+    bar.finish_and_clear();
+    let report = outcome?;
+    name_problems(&report);
+    Ok(report)
+}
+
+fn poll_until_ended(mount: &MountPath, id: JobId, bar: &ProgressBar) -> anyhow::Result<JobReport> {
+    loop {
+        let report = if is_interrupted() {
+            mount.ask(CancelJob { id })?
+        } else {
+            mount.ask(WaitForJob { id, millis: POLL_MILLIS })?
+        };
         if report.state.has_ended() {
-            break report;
+            return Ok(report);
         }
         bar.set_length(report.bytes);
         bar.set_position(report.done_bytes);
         bar.set_message(match report.state {
-            State::Listing => format!("listing, {}", counted(report.files, "file")),
+            JobState::Listing => format!("listing, {}", counted(report.files, "file")),
             _ => format!("{}/{} files", report.done_files, report.files),
         });
-    };
-    bar.finish_and_clear();
+    }
+}
+
+fn name_problems(report: &JobReport) {
     for problem in &report.missing {
         let line = problem.line.map(|line| format!("line {line}: ")).unwrap_or_default();
         complain(format!("{line}{}: {}", problem.path, problem.reason));
     }
-    if let more @ 1.. = report.missing_count - report.missing.len() as u64 {
-        complain(format!("and {more} more"));
+    let unnamed = report.missing_count.saturating_sub(report.missing.len() as u64);
+    if unnamed > 0 {
+        complain(format!("and {unnamed} more"));
     }
-    report.error.iter().for_each(complain);
-    Ok(report)
+    if let Some(error) = &report.error {
+        complain(error);
+    }
 }
 
-pub fn one_line(job: &Report) -> String {
+pub fn one_line(job: &JobReport) -> String {
     let paths: Vec<String> = job.paths.iter().map(|path| format!("/{path}")).collect();
-    let (mode, progress) = (
-        if job.pin { "pin".into() } else { word(job.mode) },
-        format!("{} of {}", size(job.done_bytes), size(job.bytes)),
-    );
+    let mode = if job.pin { "pin".into() } else { json_name(job.mode) };
+    let progress = format!("{} of {}", size(job.done_bytes), size(job.bytes));
     let error = job.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-    format!("{:<4} {:<9} {mode} {}, {progress}{error}", job.id.0, word(job.state), paths.join(" "))
+    format!("{:<4} {:<9} {mode} {}, {progress}{error}", job.id.0, json_name(job.state), paths.join(" "))
 }
 
-pub fn jobs(mountpoint: &Path, action: Option<JobAction>, output: Output) -> Outcome {
-    let target = Target::find(mountpoint)?;
+pub fn jobs(mountpoint: &Path, action: Option<JobAction>, output: Output) -> CommandResult {
+    let mount = MountPath::find(mountpoint)?;
     match action {
         Some(JobAction::Wait { id }) => {
-            let report = wait(&target, JobId(id))?;
-            if !matches!(report.mode, Mode::Verify | Mode::Snapshot | Mode::Export) {
+            let report = wait(&mount, JobId(id))?;
+            if !matches!(report.mode, JobMode::Verify | JobMode::Snapshot | JobMode::Export) {
                 return super::warm::conclude(&report, output);
             }
             output.report(&report, || vec![one_line(&report)]);
-            return Ok(report.state == State::Done);
+            Ok(report.state == JobState::Done)
         }
         Some(JobAction::Cancel { id }) => {
-            let report: Report = target.ask(&Request::CancelJob(JobId(id)))?;
+            let report = mount.ask(CancelJob { id: JobId(id) })?;
             output.report(&report, || vec![one_line(&report)]);
+            Ok(true)
         }
         None => {
-            let reports: Vec<Report> = target.ask(&Request::Jobs)?;
+            let reports = mount.ask(ListJobs)?;
             output.report(&reports, || {
                 if reports.is_empty() { vec!["no jobs".into()] } else { reports.iter().map(one_line).collect() }
             });
+            Ok(true)
         }
     }
-    Ok(true)
 }

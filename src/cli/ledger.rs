@@ -1,107 +1,124 @@
 //! `ledger`.
 
+use std::io;
+
+use super::CommandResult;
 use super::args::LedgerArgs;
-use super::output::{Output, size, table, word};
-use super::target::Target;
+use super::mount_path::MountPath;
+use super::output::{Output, json_name, size, table};
 use crate::clock::Timestamp;
-use crate::control::protocol::Request;
+use crate::control::request::ReadLedger;
 use crate::ledger::{Filter, Outcome, RINGS, Transfer};
 use crate::paths::printable;
 
 const SHOWN_TO_PEOPLE: usize = 50;
+const CSV_HEADING: [&str; 12] =
+    ["kind", "paths", "source", "destination", "files", "bytes", "digest", "start", "end", "outcome", "reason", "job"];
 
-pub fn ledger(args: LedgerArgs, output: Output) -> super::Outcome {
-    let target = Target::or_only_mount(args.path.as_deref())?;
+pub fn ledger(args: LedgerArgs, output: Output) -> CommandResult {
+    let tree = MountPath::or_only_mount(args.path.as_deref())?;
     let since = args.since.map(|span| Timestamp::now().minus(span.0));
-    let filter =
-        Filter { path: target.path.clone(), kinds: args.kind, job: args.job, since, only_troubled: args.failed };
-    let (limit, mut transfers) =
-        (args.limit.unwrap_or(if args.csv || output.json { usize::MAX } else { SHOWN_TO_PEOPLE }), Vec::new());
+    let filter = Filter { path: tree.in_mount(), kinds: args.kind, job: args.job, since, only_troubled: args.failed };
+    let limit = args.limit.unwrap_or(if args.csv || output.is_json() { usize::MAX } else { SHOWN_TO_PEOPLE });
+
+    let mut transfers = Vec::new();
     for ring in 0..RINGS {
-        let (mut next, before) = (Some(u64::MAX), transfers.len());
-        while let Some(up_to) = next.filter(|_| transfers.len() - before <= limit) {
-            let page: Vec<Transfer>;
-            (page, next) = target.ask(&Request::Ledger { filter: filter.clone(), ring, up_to })?;
-            transfers.extend(page);
-        }
+        transfers.extend(read_ring(&tree, &filter, ring, limit)?);
     }
+    // The sort is stable, so records that ended at the same moment stay in the order in which they were written.
     transfers.reverse();
     transfers.sort_by_key(|transfer| transfer.end);
-    let left_out = transfers.drain(..transfers.len().saturating_sub(limit)).count();
-    if args.csv {
+    let left_out = transfers.len().saturating_sub(limit);
+    let latest = &transfers[left_out..];
+
+    if !args.csv {
+        output.report(&latest, || lines(latest, left_out > 0));
+    } else if let Err(error) = write_csv(latest) {
         // A closed pipe is the reader's choice.
-        write_csv(&transfers).or_else(|error| match error.kind() {
-            csv::ErrorKind::Io(it) if it.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-            _ => Err(error),
-        })?;
-    } else {
-        output.report(&transfers, || lines(&transfers, left_out > 0));
+        if !matches!(error.kind(), csv::ErrorKind::Io(cause) if cause.kind() == io::ErrorKind::BrokenPipe) {
+            return Err(error.into());
+        }
     }
     Ok(true)
+}
+
+/// Reads a ring's records, newest first, until it has more than `limit` or there are no more.
+fn read_ring(mount: &MountPath, filter: &Filter, ring: u8, limit: usize) -> anyhow::Result<Vec<Transfer>> {
+    let mut transfers = Vec::new();
+    let mut up_to = u64::MAX;
+    while transfers.len() <= limit {
+        let page = mount.ask(ReadLedger { filter: filter.clone(), ring, up_to })?;
+        transfers.extend(page.transfers);
+        let Some(next) = page.next else { break };
+        up_to = next;
+    }
+    Ok(transfers)
 }
 
 fn lines(transfers: &[Transfer], has_more: bool) -> Vec<String> {
     if transfers.is_empty() {
         return vec!["no transfers".into()];
     }
-    let row = |it: &Transfer| {
-        let outcome = if it.outcome == Outcome::Done { word(it.outcome) } else { word(it.outcome).to_uppercase() };
-        let route =
-            if it.destination.is_empty() { it.source.clone() } else { format!("{} -> {}", it.source, it.destination) };
-        let paths =
-            it.paths.iter().filter(|path| !route.contains(*path)).map(|path| format!(" (/{path})")).collect::<String>();
-        [
-            it.end.to_string(),
-            word(it.kind),
-            outcome,
-            it.files.to_string(),
-            size(it.bytes),
-            format!("{:.1} s", it.end.since(it.start).as_secs_f64()),
-            it.job.clone().unwrap_or("-".into()),
-            format!("{route}{paths}{}", it.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"))),
-        ]
-    };
-    let mut lines =
-        table(["ended", "kind", "outcome", "files", "bytes", "took", "job", "what"], transfers.iter().map(row));
-    lines.extend(has_more.then(|| "(earlier ones are left out; see --limit)".into()));
+    let heading = ["ended", "kind", "outcome", "files", "bytes", "took", "job", "what"];
+    let mut lines = table(heading, transfers.iter().map(row));
+    if has_more {
+        lines.push("(earlier ones are left out; see --limit)".into());
+    }
     lines
+}
+
+fn row(transfer: &Transfer) -> [String; 8] {
+    let outcome = json_name(transfer.outcome);
+    [
+        transfer.end.to_string(),
+        json_name(transfer.kind),
+        if transfer.outcome == Outcome::Done { outcome } else { outcome.to_uppercase() },
+        transfer.files.to_string(),
+        size(transfer.bytes),
+        format!("{:.1} s", transfer.end.since(transfer.start).as_secs_f64()),
+        transfer.job.clone().unwrap_or("-".into()),
+        describe(transfer),
+    ]
+}
+
+fn describe(transfer: &Transfer) -> String {
+    let mut route = transfer.source.clone();
+    if !transfer.destination.is_empty() {
+        route += &format!(" -> {}", transfer.destination);
+    }
+    let mut text = route.clone();
+    for path in transfer.paths.iter().filter(|path| !route.contains(*path)) {
+        text += &format!(" (/{path})");
+    }
+    if let Some(reason) = &transfer.reason {
+        text += &format!(": {reason}");
+    }
+    text
 }
 
 /// A spreadsheet would run a cell that starts like a formula.
 fn as_text(cell: &str) -> String {
-    format!("{}{}", if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" }, printable(cell))
+    let quote = if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    format!("{quote}{}", printable(cell))
 }
 
 fn write_csv(transfers: &[Transfer]) -> csv::Result<()> {
-    let mut csv = csv::Writer::from_writer(std::io::stdout().lock());
-    csv.write_record([
-        "kind",
-        "paths",
-        "source",
-        "destination",
-        "files",
-        "bytes",
-        "digest",
-        "start",
-        "end",
-        "outcome",
-        "reason",
-        "job",
-    ])?;
-    for it in transfers.iter().cloned() {
+    let mut csv = csv::Writer::from_writer(io::stdout().lock());
+    csv.write_record(CSV_HEADING)?;
+    for transfer in transfers.iter().cloned() {
         let cells = [
-            word(it.kind),
-            it.paths.join(" "),
-            it.source,
-            it.destination,
-            it.files.to_string(),
-            it.bytes.to_string(),
-            it.digest.unwrap_or_default(),
-            format!("{:#}", it.start),
-            format!("{:#}", it.end),
-            word(it.outcome),
-            it.reason.unwrap_or_default(),
-            it.job.unwrap_or_default(),
+            json_name(transfer.kind),
+            transfer.paths.join(" "),
+            transfer.source,
+            transfer.destination,
+            transfer.files.to_string(),
+            transfer.bytes.to_string(),
+            transfer.digest.unwrap_or_default(),
+            format!("{:#}", transfer.start),
+            format!("{:#}", transfer.end),
+            json_name(transfer.outcome),
+            transfer.reason.unwrap_or_default(),
+            transfer.job.unwrap_or_default(),
         ];
         csv.write_record(cells.map(|cell| as_text(&cell)))?;
     }

@@ -1,22 +1,29 @@
 //! The command line: arguments in, reports and an exit status out.
+//!
+//! Root may control any user's mount, and that user decides what the daemon replies. So a command opens a path from
+//! a reply only through `DaemonUser` or `ConfinedFolder`, and prints a reply's text only through `output`.
 
 mod args;
 mod bench;
+mod confined;
+mod daemon_user;
 mod doctor;
 mod export;
 mod group;
+mod help;
 mod helper;
 mod interrupt;
 mod jobs;
 mod ledger;
 mod mount;
+mod mount_path;
 mod output;
 mod profile;
+mod recording;
 mod report;
 mod size;
 mod snapshot;
 mod status;
-mod target;
 mod top;
 mod trees;
 mod unmount;
@@ -24,35 +31,65 @@ mod uploads;
 mod verify;
 mod warm;
 
-use crate::config::Role;
+use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 
-use args::{Cli, Command, WarmArgs};
+use crate::config::Role;
+use args::{Cli, Command};
 use output::{Output, complain};
 
 /// True if the command did all that was asked. If not, it has said why.
-type Outcome = anyhow::Result<bool>;
+type CommandResult = anyhow::Result<bool>;
 
+/// A mistake in the arguments that the parser cannot see. The exit status is 2, as for those that it can.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct UsageError(String);
+enum UsageError {
+    #[error("{0}")]
+    Settings(anyhow::Error),
+    #[error("{0}")]
+    Glob(anyhow::Error),
+    #[error("there are several mounts: name a path in one")]
+    SeveralMounts,
+    #[error("these paths are in different mounts; warm each mount by itself")]
+    DifferentMounts,
+    #[error("--from-file and --snapshot take one PATH, which their paths start from")]
+    ListWithSeveralPaths,
+    #[error("--scale must be from 0.001 to 1")]
+    ScaleOutOfRange,
+    #[error("a target is for a workload that --workload leaves out")]
+    TargetNotMeasured,
+    #[error("--trial-time is a day at most")]
+    TrialTooLong,
+    #[error(
+        "{workload} needs a --size of more than {} for that many accelerators, or a smaller --scale",
+        output::size(*.least_bytes)
+    )]
+    DatasetTooSmall { workload: String, least_bytes: u64 },
+    #[error("{workload} would have over ten million files: lower --size, or raise --scale")]
+    TooManyFiles { workload: String },
+    #[error("sizes and durations must be above zero")]
+    ZeroAmount,
+    #[error(
+        "give --parameters for checkpoints, --dataset-size for the cache, or --gpus, --batch, --sample-size and \
+         --step-time for reads"
+    )]
+    NothingToSize,
+}
 
-fn dispatch(command: Command, output: Output) -> Outcome {
+fn dispatch(command: Command, output: Output) -> CommandResult {
     match command {
         Command::Mount(args) => mount::mount(*args, Role::Mount),
         Command::Serve(args) => mount::mount(*args, Role::CacheNode),
         Command::Unmount { mountpoint, force } => unmount::unmount(&mountpoint, force, output),
         Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
-        Command::Status { path, scan_time, .. } => status::status(path.as_deref(), scan_time.0, output),
+        Command::Status { path: Some(path), scan_time, .. } => status::of_path(&path, scan_time.0, output),
+        Command::Status { path: None, .. } => status::of_every_mount(output),
         Command::Warm(args) => warm::warm(args, output),
-        Command::Pin { paths, duration, background, group, job } => warm::warm(
-            WarmArgs { paths, pin: true, pin_for: duration, background, group, job, ..WarmArgs::default() },
-            output,
-        ),
+        Command::Pin(args) => warm::pin(args, output),
         Command::Unpin(args) => trees::unpin(&args, output),
         Command::Evict(args) => trees::evict(&args, output),
         Command::Refresh(args) => trees::refresh(&args, output),
@@ -69,24 +106,33 @@ fn dispatch(command: Command, output: Output) -> Outcome {
         Command::Doctor(args) => doctor::doctor(*args, output),
         Command::Bench(args) => bench::bench(args, output),
         Command::Size(args) => size::size(args, output),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "tierfs", &mut script);
-            Ok(std::io::stdout().write_all(&script).is_ok())
-        }
-        Command::Manpages { folder } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
-            .map(|()| true)
-            .with_context(|| format!("cannot write in {}", folder.display())),
+        Command::Completions { shell } => print_completions(shell),
+        Command::Manpages { folder } => write_manual_pages(&folder),
         Command::Secret { file } => group::secret(&file),
         Command::Release { mountpoint, node } => group::release(&mountpoint, node, output),
     }
 }
 
-/// This process's command line, as that of `tierfs`. `None` if there is nothing to do.
-fn words() -> Option<Vec<std::ffi::OsString>> {
-    let mut words = std::env::args_os().peekable();
-    if words.next_if(helper::is_helper).is_some() { helper::arguments(words) } else { Some(words.collect()) }
+fn print_completions(shell: clap_complete::Shell) -> CommandResult {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut help::command(), "tierfs", &mut script);
+    Ok(std::io::stdout().write_all(&script).is_ok())
+}
+
+fn write_manual_pages(folder: &Path) -> CommandResult {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(help::command(), folder))
+        .with_context(|| format!("cannot write in {}", folder.display()))?;
+    Ok(true)
+}
+
+/// This process's command line, as that of `tierfs`. It is `None` if there is nothing to do.
+fn command_line() -> Option<Vec<OsString>> {
+    let mut arguments = std::env::args_os().peekable();
+    if arguments.next_if(helper::is_helper).is_some() {
+        return helper::translate(arguments);
+    }
+    Some(arguments.collect())
 }
 
 /// Runs the `tierfs` command with this process's arguments.
@@ -95,10 +141,11 @@ pub fn run() -> ExitCode {
         // Test builds only: reads the FAILPOINTS variable.
         std::mem::forget(fail::FailScenario::setup());
     }
-    let Some(words) = words() else { return ExitCode::SUCCESS };
-    let Cli { command, json } = args::parse(words);
-    match dispatch(command, Output { json }) {
-        Ok(done) => ExitCode::from(u8::from(!done)),
+    let Some(arguments) = command_line() else { return ExitCode::SUCCESS };
+    let Cli { command, json } = args::parse(arguments);
+    match dispatch(command, Output::new(json)) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             complain(format!("{error:#}"));
             ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })

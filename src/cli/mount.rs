@@ -4,101 +4,138 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::args::MountArgs;
 use super::output::complain;
-use super::{Outcome, UsageError};
-use crate::config::Role;
-use crate::{config, daemon};
+use super::{CommandResult, UsageError};
+use crate::config::{self, Options, Role, Settings};
+use crate::daemon;
 
-/// Set for the child. Its standard output is then a pipe that takes one line of JSON.
+/// It is set for the child, whose standard output is then a pipe that takes one `StartReport` as a line of JSON.
 const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
 /// These are read again later, when the daemon has left its working folder.
 const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
 
-/// The flags, over the config file.
-pub fn options(MountArgs { config, mut options }: MountArgs, role: Role) -> anyhow::Result<config::Options> {
+/// What the child tells its parent.
+#[derive(serde::Serialize, serde::Deserialize)]
+enum StartReport {
+    /// It is spelled as a `Result`, since the program may be upgraded between the parent's start and the child's.
+    #[serde(rename = "Ok")]
+    Serving(()),
+    #[serde(rename = "Err")]
+    Failed(String),
+}
+
+/// The flags, laid over the config file.
+pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
+    let mut options = args.options;
     ensure!(
         role == Role::Mount || options.mountpoint.is_none(),
         "serve takes one source and no mount point; list several in a --config file"
     );
-    let from_file = config.as_deref().map(config::read_file).transpose()?.unwrap_or_default();
+    let from_file = match &args.config {
+        Some(path) => config::read_file(path)?,
+        None => Options::default(),
+    };
     // A config file or a snapshot names the sources, so a lone argument is the mount point.
     let has_sources = from_file.source.is_some()
         || from_file.sources.is_some()
         || options.snapshot.is_some()
         || from_file.snapshot.is_some();
     if options.mountpoint.is_none() && has_sources && role == Role::Mount {
-        options.mountpoint = options.source.take_if(|word| !word.contains("://")).map(Into::into);
+        options.mountpoint = options.source.take_if(|argument| !argument.contains("://")).map(Into::into);
     }
     Ok(options.or(from_file))
 }
 
-fn tell_parent(outcome: Result<(), String>) {
-    let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
+pub fn mount(args: MountArgs, role: Role) -> CommandResult {
+    let options = options(args, role).map_err(UsageError::Settings)?;
+    let settings = options.settings(role).map_err(|error| UsageError::Settings(error.into()))?;
+    if std::env::var_os(CHILD_VARIABLE).is_some() {
+        serve_as_child(settings)
+    } else if settings.foreground {
+        serve_in_foreground(settings)
+    } else {
+        start_child(&settings)
+    }
 }
 
-fn warn(warnings: &[String]) {
+fn print_warnings(warnings: &[String]) {
     for warning in warnings {
         complain(format!("warning: {warning}"));
     }
 }
 
-pub fn mount(args: MountArgs, role: Role) -> Outcome {
-    let settings = options(args, role).and_then(|options| Ok(options.settings(role)?));
-    let settings = settings.map_err(|error| UsageError(error.to_string()))?;
-    let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
-    if !is_child && !settings.foreground {
-        return start_child(&settings);
-    }
-    if is_child {
-        let _ = rustix::process::setsid();
-        let _ = std::env::set_current_dir("/");
-    }
+fn serve_in_foreground(settings: Settings) -> ! {
     let warnings = daemon::folder_warnings(&settings);
     let on_ready = || {
-        if is_child {
-            tell_parent(Ok(()));
-        } else if !tracing::enabled!(tracing::Level::WARN) {
-            // In the foreground the log is standard error, so at other levels they are there already.
-            warn(&warnings);
+        // The log is standard error, so at other levels the warnings are there already.
+        if !tracing::enabled!(tracing::Level::WARN) {
+            print_warnings(&warnings);
         }
     };
-    match daemon::run(settings, is_child, on_ready) {
-        Ok(drained) => daemon::exit((!drained).into()),
-        Err(error) if is_child => tell_parent(Err(format!("{error:#}"))),
-        Err(error) => complain(format!("{error:#}")),
+    match daemon::run(settings, false, on_ready) {
+        Ok(is_drained) => daemon::exit((!is_drained).into()),
+        Err(error) => {
+            complain(format!("{error:#}"));
+            daemon::exit(1)
+        }
     }
-    daemon::exit(1)
 }
 
-fn start_child(settings: &config::Settings) -> Outcome {
-    // First, since it may also explain why the daemon fails to start.
-    warn(&daemon::folder_warnings(settings));
-    let mut command = Command::new(std::env::current_exe()?);
-    command.arg0("tierfs").args(super::words().into_iter().flatten().skip(1)).env(CHILD_VARIABLE, "1");
-    for name in PATH_VARIABLES {
-        let relative = std::env::var_os(name).filter(|path| !path.as_encoded_bytes().starts_with(b"~"));
-        command.envs(relative.and_then(|path| std::path::absolute(path).ok()).map(|path| (name, path)));
+fn serve_as_child(settings: Settings) -> ! {
+    let _ = rustix::process::setsid();
+    let _ = std::env::set_current_dir("/");
+    match daemon::run(settings, true, || tell_parent(StartReport::Serving(()))) {
+        Ok(is_drained) => daemon::exit((!is_drained).into()),
+        Err(error) => {
+            tell_parent(StartReport::Failed(format!("{error:#}")));
+            daemon::exit(1)
+        }
     }
-    let mut child = command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
-        .context("cannot start the daemon")?;
+}
+
+fn tell_parent(report: StartReport) {
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(report));
+}
+
+/// This program again, with the same arguments.
+fn child_command() -> anyhow::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg0("tierfs").args(super::command_line().unwrap_or_default().iter().skip(1));
+    command.env(CHILD_VARIABLE, "1");
+    for name in PATH_VARIABLES {
+        if let Some(path) = std::env::var_os(name)
+            && !path.as_encoded_bytes().starts_with(b"~")
+            && let Ok(absolute) = std::path::absolute(path)
+        {
+            command.env(name, absolute);
+        }
+    }
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    Ok(command)
+}
+
+fn start_child(settings: &Settings) -> CommandResult {
+    // These come first, since they may also explain why the daemon fails to start.
+    print_warnings(&daemon::folder_warnings(settings));
+    let mut child = child_command()?.spawn().context("cannot start the daemon")?;
     let mut line = String::new();
     BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
-    let log = settings.cache_dir().join(daemon::LOG_FILE);
-    let outcome: Result<(), String> = serde_json::from_str(&line)
-        .unwrap_or_else(|_| Err(format!("the daemon died while starting; see {}", log.display())));
-    if outcome.is_err() {
-        child.wait()?;
-    }
-    outcome.map_err(|error| anyhow!(error))?;
-    if settings.group.is_some() {
-        super::group::warn_of_trouble(settings.cache_dir());
-    }
-    Ok(true)
+    let failure = match serde_json::from_str(&line) {
+        Ok(StartReport::Serving(())) => {
+            if settings.group.is_some() {
+                super::group::print_warnings(settings.cache_dir());
+            }
+            return Ok(true);
+        }
+        Ok(StartReport::Failed(reason)) => reason,
+        Err(_) => {
+            let log = settings.cache_dir().join(daemon::LOG_FILE);
+            format!("the daemon died while starting; see {}", log.display())
+        }
+    };
+    child.wait()?;
+    bail!(failure)
 }

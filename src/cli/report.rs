@@ -3,72 +3,72 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::Outcome;
-use super::output::{Output, counted, labelled, size};
-use super::target::Target;
-use crate::control::protocol::Request;
+use super::CommandResult;
+use super::mount_path::MountPath;
+use super::output::{Output, Section, counted, paragraphs, size};
+use crate::control::request::ReportDatasets;
 use crate::datasets::DatasetReport;
 
-fn span(seconds: u64) -> String {
-    if seconds >= 86_400 && seconds.is_multiple_of(86_400) {
-        counted(seconds / 86_400, "day")
+const SECONDS_PER_DAY: u64 = 86_400;
+
+pub fn report(path: Option<&Path>, unused_for: Duration, output: Output) -> CommandResult {
+    let tree = MountPath::or_only_mount(path)?;
+    let unused_for_seconds = unused_for.as_secs();
+    let datasets = tree.ask(ReportDatasets { path: tree.in_mount(), unused_for_seconds })?;
+    output.report(&datasets, || paragraphs(datasets.iter().map(|dataset| lines(dataset, unused_for_seconds))));
+    Ok(datasets.iter().all(|dataset| dataset.error.is_none()))
+}
+
+fn duration(seconds: u64) -> String {
+    if seconds >= SECONDS_PER_DAY && seconds.is_multiple_of(SECONDS_PER_DAY) {
+        counted(seconds / SECONDS_PER_DAY, "day")
     } else {
         humantime::format_duration(Duration::from_secs(seconds)).to_string()
     }
 }
 
-fn lines(it: &DatasetReport, unused_for: &str) -> Vec<String> {
-    let last_used = it.last_used.as_deref().unwrap_or("never, on this node");
-    let mut rows = vec![
-        ("owner", it.owner.clone()),
-        ("purpose", it.purpose.clone()),
-        ("contents", Some(format!("{}, {}", counted(it.files, "file"), size(it.bytes)))),
-        (
-            "cached",
-            Some(format!("{} hot, {} warm; {} pinned", size(it.hot_bytes), size(it.warm_bytes), size(it.pinned_bytes))),
-        ),
-        ("last used", Some(format!("{last_used}{}", if it.unused { ": UNUSED" } else { "" }))),
-        ("jobs", Some(it.jobs.join(", ")).filter(|jobs| !jobs.is_empty())),
-        (
-            "unused",
-            (it.unused_cached_bytes > 0)
-                .then(|| format!("{} in the cache has not been opened for {unused_for}", size(it.unused_cached_bytes))),
-        ),
-        (
-            "retention",
-            it.retention_seconds.map(|seconds| match it.past_retention_count {
-                0 => format!("{}; nothing is past it", span(seconds)),
-                count => format!("{}; {count} PAST IT ({})", span(seconds), size(it.past_retention_bytes)),
-            }),
-        ),
-    ];
-    rows.extend(it.past_retention.iter().map(|part| {
-        (
-            "",
-            Some(format!(
-                "{}  {}, {}, last modified {}",
-                part.path,
-                counted(part.files, "file"),
-                size(part.bytes),
-                part.last_modified
-            )),
-        )
-    }));
-    rows.push((
-        "",
-        Some(it.past_retention_count - it.past_retention.len() as u64)
-            .filter(|more| *more > 0)
-            .map(|more| format!("and {more} more")),
-    ));
-    rows.push(("INCOMPLETE", it.error.clone()));
-    labelled(format!("{} at /{}", it.name, it.path), rows.into_iter().filter_map(|(label, text)| Some((label, text?))))
+fn lines(dataset: &DatasetReport, unused_for_seconds: u64) -> Vec<String> {
+    let mut section = Section::new(format!("{} at /{}", dataset.name, dataset.path));
+    if let Some(owner) = &dataset.owner {
+        section.row("owner", owner);
+    }
+    if let Some(purpose) = &dataset.purpose {
+        section.row("purpose", purpose);
+    }
+    section.row("contents", format!("{}, {}", counted(dataset.files, "file"), size(dataset.bytes)));
+    let tiers = format!("{} hot, {} warm", size(dataset.hot_bytes), size(dataset.warm_bytes));
+    section.row("cached", format!("{tiers}; {} pinned", size(dataset.pinned_bytes)));
+    let last_used = dataset.last_used.as_deref().unwrap_or("never, on this node");
+    section.row("last used", format!("{last_used}{}", if dataset.unused { ": UNUSED" } else { "" }));
+    if !dataset.jobs.is_empty() {
+        section.row("jobs", dataset.jobs.join(", "));
+    }
+    if dataset.unused_cached_bytes > 0 {
+        let unused = size(dataset.unused_cached_bytes);
+        section
+            .row("unused", format!("{unused} in the cache has not been opened for {}", duration(unused_for_seconds)));
+    }
+    add_retention(&mut section, dataset);
+    if let Some(error) = &dataset.error {
+        section.row("INCOMPLETE", error);
+    }
+    section.into_lines()
 }
 
-pub fn report(path: Option<&Path>, unused_for: Duration, output: Output) -> Outcome {
-    let (target, unused_for_seconds) = (Target::or_only_mount(path)?, unused_for.as_secs());
-    let reports: Vec<DatasetReport> = target.ask(&Request::Report { path: target.path.clone(), unused_for_seconds })?;
-    output.report(&reports, || {
-        reports.iter().map(|it| lines(it, &span(unused_for_seconds))).collect::<Vec<_>>().join(&String::new())
-    });
-    Ok(reports.iter().all(|it| it.error.is_none()))
+fn add_retention(section: &mut Section, dataset: &DatasetReport) {
+    if let Some(seconds) = dataset.retention_seconds {
+        let verdict = match dataset.past_retention_count {
+            0 => "nothing is past it".into(),
+            count => format!("{count} PAST IT ({})", size(dataset.past_retention_bytes)),
+        };
+        section.row("retention", format!("{}; {verdict}", duration(seconds)));
+    }
+    for part in &dataset.past_retention {
+        let contents = format!("{}, {}", counted(part.files, "file"), size(part.bytes));
+        section.row("", format!("{}  {contents}, last modified {}", part.path, part.last_modified));
+    }
+    let unnamed = dataset.past_retention_count.saturating_sub(dataset.past_retention.len() as u64);
+    if unnamed > 0 {
+        section.row("", format!("and {unnamed} more"));
+    }
 }

@@ -1,72 +1,144 @@
-//! `size`: what a job asks of its storage, with each formula shown.
+//! `size`: what a training job asks of its storage, with each formula shown.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::output::{Output, table};
-use super::{Outcome, UsageError};
+use super::{CommandResult, UsageError};
 use crate::config::{Rate, Size, Span};
 
-/// The longest GET, the smallest part of an upload, and a page of a listing.
+/// The longest GET.
 const BYTES_PER_GET: f64 = (crate::read::MAX_RUN_BLOCKS * crate::cache::BLOCK_BYTES) as f64;
+/// The smallest part of an upload.
 const BYTES_PER_PART: f64 = (8 << 20) as f64;
+/// A page of a listing.
 const KEYS_PER_LIST: f64 = 1000.0;
+/// How much more than an even share the fullest node of a cache group holds.
+const IMBALANCE: f64 = 1.15;
 
 #[derive(clap::Args)]
 pub struct SizeArgs {
-    /// In the whole job
-    #[arg(long, value_name = "N", value_parser = count)]
+    /// The whole job has this many GPUs.
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     gpus: Option<f64>,
-    #[arg(long, value_name = "N", value_parser = count, default_value = "8")]
+    /// Each node has this many GPUs.
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value = "8")]
     gpus_per_node: f64,
-    /// Samples per GPU and step
-    #[arg(long, value_name = "N", value_parser = count, requires_all = ["gpus", "sample_size", "step_time"])]
+    /// Each GPU reads this many samples in a step. Give it to get the read bandwidth.
+    #[arg(long, value_name = "N", value_parser = parse_count, requires_all = ["gpus", "sample_size", "step_time"])]
     batch: Option<f64>,
+    /// One sample is this large.
     #[arg(long, value_name = "SIZE")]
     sample_size: Option<Size>,
+    /// One training step takes this long.
     #[arg(long, value_name = "DURATION", requires = "batch")]
     step_time: Option<Span>,
+    /// The dataset is this large. Give it to get the cache that each node needs, and the time to fill it.
     #[arg(long, value_name = "SIZE")]
     dataset_size: Option<Size>,
-    /// Where samples are packed into shards [default: one sample a file]
+    /// The samples are packed into files of this size. By default each sample is a file.
     #[arg(long, value_name = "SIZE")]
     file_size: Option<Size>,
-    /// Of the model, such as 70B
-    #[arg(long, visible_alias = "params", value_name = "N", value_parser = count)]
+    /// The model has this many parameters, such as 70B. Give it to get the write bandwidth for checkpoints.
+    #[arg(long, visible_alias = "params", value_name = "N", value_parser = parse_count)]
     parameters: Option<f64>,
-    /// Weights and the optimizer's state
-    #[arg(long, value_name = "N", value_parser = count, default_value = "16")]
+    /// A checkpoint takes this many bytes for each parameter, for its weight and the optimizer's state.
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value = "16")]
     bytes_per_parameter: f64,
-    /// The time that saving a checkpoint may take
+    /// Saving a checkpoint may take this long.
     #[arg(long, value_name = "DURATION", default_value = "60s")]
     checkpoint_window: Span,
-    /// Headroom on the checkpoint's bandwidth
-    #[arg(long, value_name = "N", value_parser = count, default_value = "2")]
+    /// Multiply the write bandwidth by this factor, for headroom.
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value = "2")]
     safety_factor: f64,
-    /// What one node gets from the store
+    /// One node transfers data to or from the store at this rate.
     #[arg(long, value_name = "RATE", default_value = "1GB/s")]
     store_bandwidth: Rate,
-    /// In the cache group
-    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
+    /// A cache group keeps this many copies of the data.
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value = "1")]
     replicas: f64,
 }
 
-fn count(text: &str) -> Result<f64, String> {
-    let text = text.trim().replace([',', '_'], "").to_uppercase();
-    let scaled = [('K', 1e3), ('M', 1e6), ('B', 1e9), ('T', 1e12)]
-        .iter()
-        .find_map(|(letter, scale)| Some((text.strip_suffix(*letter)?, *scale)));
-    let (digits, scale) = scaled.unwrap_or((&text, 1.0));
-    let number =
-        digits.trim().parse::<f64>().ok().map(|number| number * scale).filter(|number| *number > 0.0 && *number < 1e18);
-    number.ok_or("it takes a number above zero, such as 8, 350M, 70B or 7e10".into())
+#[derive(Debug, thiserror::Error)]
+#[error("it takes a number above zero, such as 8, 350M, 70B or 7e10")]
+struct InvalidCount;
+
+fn parse_count(text: &str) -> Result<f64, InvalidCount> {
+    let mut text = text.trim().replace([',', '_'], "").to_uppercase();
+    let mut scale = 1.0;
+    for (suffix, factor) in [('K', 1e3), ('M', 1e6), ('B', 1e9), ('T', 1e12)] {
+        if text.ends_with(suffix) {
+            text.pop();
+            scale = factor;
+            break;
+        }
+    }
+    let number = text.trim().parse::<f64>().map_err(|_| InvalidCount)? * scale;
+    if number > 0.0 && number < 1e18 { Ok(number) } else { Err(InvalidCount) }
 }
 
+impl SizeArgs {
+    fn check(&self) -> Result<(), UsageError> {
+        let sizes = [self.sample_size, self.dataset_size, self.file_size];
+        let spans = [self.step_time, Some(self.checkpoint_window)];
+        if sizes.iter().flatten().any(|size| size.0 == 0) || spans.iter().flatten().any(|span| span.0.is_zero()) {
+            return Err(UsageError::ZeroAmount);
+        }
+        if self.batch.is_none() && self.parameters.is_none() && self.dataset_size.is_none() {
+            return Err(UsageError::NothingToSize);
+        }
+        Ok(())
+    }
+
+    fn nodes(&self) -> f64 {
+        self.gpus.map_or(1.0, |gpus| (gpus / self.gpus_per_node).ceil())
+    }
+
+    fn file_bytes(&self) -> Option<f64> {
+        self.file_size.or(self.sample_size).map(|size| size.0 as f64)
+    }
+
+    fn checkpoint_bytes(&self) -> Option<f64> {
+        self.parameters.map(|parameters| parameters * self.bytes_per_parameter)
+    }
+}
+
+pub fn size(args: SizeArgs, output: Output) -> CommandResult {
+    args.check()?;
+    let mut figures = Vec::new();
+    if let Some(gpus) = args.gpus {
+        let formula = format!("{gpus} GPUs / {} a node", args.gpus_per_node);
+        figures.push(Figure::new("nodes", "nodes", args.nodes(), whole, formula));
+    }
+    figures.extend(read_figures(&args));
+    figures.extend(checkpoint_figures(&args));
+    figures.extend(cache_figures(&args));
+    figures.extend(request_figures(&args));
+
+    let by_key: BTreeMap<&str, &Figure> = figures.iter().map(|figure| (figure.key, figure)).collect();
+    let row = |figure: &Figure| [figure.name.to_owned(), figure.text.clone(), figure.formula.clone()];
+    output.report(&by_key, || table(["", "needed", "formula"], figures.iter().map(row)));
+    Ok(true)
+}
+
+/// One result, with the formula that gave it.
 #[derive(Serialize)]
 struct Figure {
+    /// Its name in JSON.
+    #[serde(skip)]
+    key: &'static str,
     name: &'static str,
     value: f64,
     text: String,
     formula: String,
+}
+
+impl Figure {
+    fn new(key: &'static str, name: &'static str, value: f64, format: fn(f64) -> String, formula: String) -> Self {
+        Self { key, name, value, text: format(value), formula }
+    }
 }
 
 fn bytes(amount: f64) -> String {
@@ -82,159 +154,149 @@ fn whole(amount: f64) -> String {
 }
 
 fn time(seconds: f64) -> String {
-    humantime::format_duration(std::time::Duration::from_secs(seconds.ceil() as u64)).to_string()
+    humantime::format_duration(Duration::from_secs(seconds.ceil() as u64)).to_string()
 }
 
-#[derive(Default)]
-struct Sheet(Vec<(&'static str, Figure)>);
-
-impl Sheet {
-    /// Returns the value.
-    fn add(
-        &mut self,
-        (key, name): (&'static str, &'static str),
-        value: f64,
-        write: fn(f64) -> String,
-        formula: String,
-    ) -> f64 {
-        self.0.push((key, Figure { name, value, text: write(value), formula }));
-        value
-    }
+fn gets_per_file(file_bytes: f64) -> f64 {
+    (file_bytes / BYTES_PER_GET).ceil()
 }
 
-fn figures(args: &SizeArgs) -> Sheet {
-    let (mut sheet, amount) = (Sheet::default(), |size: Option<Size>| size.map(|size| size.0 as f64));
-    let nodes = args.gpus.map_or(1.0, |gpus| {
-        sheet.add(
-            ("nodes", "nodes"),
-            (gpus / args.gpus_per_node).ceil(),
-            whole,
-            format!("{gpus} GPUs / {} a node", args.gpus_per_node),
-        )
-    });
-    let (file, mut on_each_node) = (amount(args.file_size.or(args.sample_size)), Vec::new());
-    let gets = |file: f64| (file / BYTES_PER_GET).ceil();
-    if let (Some(gpus), Some(batch), Some(sample), Some(step)) =
-        (args.gpus, args.batch, amount(args.sample_size), args.step_time.map(|span| span.0.as_secs_f64()))
-    {
-        let read = sheet.add(
-            ("read_bytes_per_second", "read bandwidth"),
-            gpus * batch * sample / step,
+fn read_figures(args: &SizeArgs) -> Vec<Figure> {
+    let Some(gpus) = args.gpus else { return Vec::new() };
+    let Some(batch) = args.batch else { return Vec::new() };
+    let Some(sample) = args.sample_size.map(|size| size.0 as f64) else { return Vec::new() };
+    let Some(step) = args.step_time.map(|span| span.0.as_secs_f64()) else { return Vec::new() };
+    let nodes = args.nodes();
+    let file = args.file_bytes().unwrap_or(sample);
+    let gets = gets_per_file(file);
+    let read = gpus * batch * sample / step;
+    vec![
+        Figure::new(
+            "read_bytes_per_second",
+            "read bandwidth",
+            read,
             rate,
             format!("{gpus} GPUs x {batch} samples x {} / {step} s", bytes(sample)),
-        );
-        sheet.add(
-            ("node_read_bytes_per_second", "  per node"),
+        ),
+        Figure::new(
+            "node_read_bytes_per_second",
+            "  per node",
             read / nodes,
             rate,
             format!("{} / {nodes} nodes", rate(read)),
-        );
-        let file = file.unwrap_or(sample);
-        sheet.add(
-            ("uncached_gets_per_second", "  GETs a second, uncached"),
-            read / file * gets(file),
+        ),
+        Figure::new(
+            "uncached_gets_per_second",
+            "  GETs a second, uncached",
+            read / file * gets,
             whole,
-            format!("{} / {} a file x {} a file", rate(read), bytes(file), gets(file)),
-        );
-    }
-    if let Some(parameters) = args.parameters {
-        let (each, safety, window) =
-            (args.bytes_per_parameter, args.safety_factor, args.checkpoint_window.0.as_secs_f64());
-        let checkpoint = sheet.add(
-            ("checkpoint_bytes", "checkpoint"),
-            parameters * each,
+            format!("{} / {} a file x {gets} a file", rate(read), bytes(file)),
+        ),
+    ]
+}
+
+fn checkpoint_figures(args: &SizeArgs) -> Vec<Figure> {
+    let Some(parameters) = args.parameters else { return Vec::new() };
+    let Some(checkpoint) = args.checkpoint_bytes() else { return Vec::new() };
+    let nodes = args.nodes();
+    let window = args.checkpoint_window.0.as_secs_f64();
+    let store = args.store_bandwidth.0 as f64;
+    let write = checkpoint * args.safety_factor / window;
+    vec![
+        Figure::new(
+            "checkpoint_bytes",
+            "checkpoint",
+            checkpoint,
             bytes,
-            format!("{} billion parameters x {each} B", parameters / 1e9),
-        );
-        let write = sheet.add(
-            ("write_bytes_per_second", "write bandwidth"),
-            checkpoint * safety / window,
+            format!("{} billion parameters x {} B", parameters / 1e9, args.bytes_per_parameter),
+        ),
+        Figure::new(
+            "write_bytes_per_second",
+            "write bandwidth",
+            write,
             rate,
-            format!("{} x {safety} for safety / {window} s", bytes(checkpoint)),
-        );
-        sheet.add(
-            ("node_write_bytes_per_second", "  per node, to its disk"),
+            format!("{} x {} for safety / {window} s", bytes(checkpoint), args.safety_factor),
+        ),
+        Figure::new(
+            "node_write_bytes_per_second",
+            "  per node, to its disk",
             write / nodes,
             rate,
             format!("{} / {nodes} nodes", rate(write)),
-        );
-        let store = args.store_bandwidth.0 as f64;
-        sheet.add(
-            ("drain_seconds", "  until it is in the store"),
+        ),
+        Figure::new(
+            "drain_seconds",
+            "  until it is in the store",
             checkpoint / nodes / store,
             time,
             format!("{} / ({nodes} nodes x {})", bytes(checkpoint), rate(store)),
-        );
-        sheet.add(
-            ("checkpoint_requests", "  PUTs"),
+        ),
+        Figure::new(
+            "checkpoint_requests",
+            "  PUTs",
             checkpoint / BYTES_PER_PART,
             whole,
             format!("{} / 8 MiB a part", bytes(checkpoint)),
-        );
-        on_each_node
-            .push((2.0 * checkpoint / nodes, format!(" + 2 checkpoints x {} / {nodes} nodes", bytes(checkpoint))));
-    }
-    if let Some(dataset) = amount(args.dataset_size) {
-        let ((staging, plus), replicas, store) =
-            (on_each_node.pop().unwrap_or_default(), args.replicas.min(nodes), args.store_bandwidth.0 as f64);
-        sheet.add(
-            ("node_cache_bytes_alone", "cache per node, alone"),
+        ),
+    ]
+}
+
+fn cache_figures(args: &SizeArgs) -> Vec<Figure> {
+    let Some(dataset) = args.dataset_size.map(|size| size.0 as f64) else { return Vec::new() };
+    let nodes = args.nodes();
+    let replicas = args.replicas.min(nodes);
+    let store = args.store_bandwidth.0 as f64;
+    // Each node also stages its share of two checkpoints.
+    let staging = 2.0 * args.checkpoint_bytes().unwrap_or(0.0) / nodes;
+    let plus_staging = match args.checkpoint_bytes() {
+        Some(checkpoint) => format!(" + 2 checkpoints x {} / {nodes} nodes", bytes(checkpoint)),
+        None => String::new(),
+    };
+    vec![
+        Figure::new(
+            "node_cache_bytes_alone",
+            "cache per node, alone",
             dataset + staging,
             bytes,
-            format!("{}{plus}", bytes(dataset)),
-        );
-        sheet.add(
-            ("warm_seconds_alone", "  warm-up"),
+            format!("{}{plus_staging}", bytes(dataset)),
+        ),
+        Figure::new(
+            "warm_seconds_alone",
+            "  warm-up",
             dataset / store,
             time,
             format!("{} / {}", bytes(dataset), rate(store)),
-        );
-        sheet.add(
-            ("node_cache_bytes_in_group", "cache per node, in a group"),
-            dataset * replicas / nodes * 1.15 + staging,
+        ),
+        Figure::new(
+            "node_cache_bytes_in_group",
+            "cache per node, in a group",
+            dataset * replicas / nodes * IMBALANCE + staging,
             bytes,
-            format!("{} x {replicas} / {nodes} nodes x 1.15 for imbalance{plus}", bytes(dataset)),
-        );
-        sheet.add(
-            ("warm_seconds_in_group", "  warm-up"),
+            format!("{} x {replicas} / {nodes} nodes x {IMBALANCE} for imbalance{plus_staging}", bytes(dataset)),
+        ),
+        Figure::new(
+            "warm_seconds_in_group",
+            "  warm-up",
             dataset / nodes / store,
             time,
             format!("{} / ({nodes} nodes x {})", bytes(dataset), rate(store)),
-        );
-        if let Some(file) = file {
-            let files = sheet.add(
-                ("files", "files"),
-                (dataset / file).ceil(),
-                whole,
-                format!("{} / {}", bytes(dataset), bytes(file)),
-            );
-            sheet.add(
-                ("warm_requests", "  requests to warm them"),
-                files * gets(file) + (files / KEYS_PER_LIST).ceil(),
-                whole,
-                format!("{files} x {} GETs of up to 16 MiB + 1 LIST per 1,000", gets(file)),
-            );
-        }
-    }
-    sheet
+        ),
+    ]
 }
 
-pub fn size(args: SizeArgs, output: Output) -> Outcome {
-    let (sizes, spans) =
-        ([args.sample_size, args.dataset_size, args.file_size], [args.step_time, Some(args.checkpoint_window)]);
-    if sizes.iter().flatten().any(|size| size.0 == 0) || spans.iter().flatten().any(|span| span.0.is_zero()) {
-        return Err(UsageError("sizes and durations must be above zero".into()).into());
-    }
-    if args.batch.is_none() && args.parameters.is_none() && args.dataset_size.is_none() {
-        return Err(UsageError("give --parameters for checkpoints, --dataset-size for the cache, or --gpus, --batch, --sample-size and --step-time for reads".into()).into());
-    }
-    let Sheet(figures) = figures(&args);
-    let by_key: std::collections::BTreeMap<_, _> = figures.iter().map(|(key, figure)| (key, figure)).collect();
-    output.report(&by_key, || {
-        table(
-            ["", "needed", "formula"],
-            figures.iter().map(|(_, it)| [it.name.to_owned(), it.text.clone(), it.formula.clone()]),
-        )
-    });
-    Ok(true)
+fn request_figures(args: &SizeArgs) -> Vec<Figure> {
+    let Some(dataset) = args.dataset_size.map(|size| size.0 as f64) else { return Vec::new() };
+    let Some(file) = args.file_bytes() else { return Vec::new() };
+    let files = (dataset / file).ceil();
+    let gets = gets_per_file(file);
+    vec![
+        Figure::new("files", "files", files, whole, format!("{} / {}", bytes(dataset), bytes(file))),
+        Figure::new(
+            "warm_requests",
+            "  requests to warm them",
+            files * gets + (files / KEYS_PER_LIST).ceil(),
+            whole,
+            format!("{files} x {gets} GETs of up to 16 MiB + 1 LIST per 1,000"),
+        ),
+    ]
 }

@@ -3,166 +3,167 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::Outcome;
-use super::output::{Output, complain, counted, labelled, size, word};
-use super::target::Target;
-use super::{jobs, uploads};
-use crate::control::protocol::{Request, Status, TreeStatus};
+use super::mount_path::MountPath;
+use super::output::{Output, Section, complain, counted, json_name, paragraphs, size};
+use super::{CommandResult, group, jobs, uploads};
+use crate::cache::{DiskReport, Tier};
+use crate::control::protocol::{Counters, SourceStatus, Status, TreeStatus};
+use crate::control::request::GetStatus;
 use crate::fuse::table;
 
-pub fn status(path: Option<&Path>, scan_time: Duration, output: Output) -> Outcome {
-    let ask = |path: &Path, scan_millis| {
-        let target = Target::find(path)?;
-        target.ask::<Status>(&Request::Status { path: target.path.clone(), scan_millis })
-    };
-    if let Some(path) = path {
-        let status = ask(path, Some(scan_time.as_millis().min(u32::MAX.into()) as u64))?;
-        output.report(&status, || lines(&status));
-        return Ok(true);
-    }
-    let mounts = table::mounts();
-    let answered = |mount: &table::MountedAt| {
-        ask(&mount.mountpoint, None).inspect_err(|error| complain(format!("{error:#}"))).ok()
-    };
-    let all: Vec<Status> = mounts.iter().filter_map(answered).collect();
-    output.report(&all, || match mounts.is_empty() {
-        true => vec!["nothing is mounted".into()],
-        false => all.iter().map(lines).collect::<Vec<_>>().join(&String::new()),
-    });
-    Ok(all.len() == mounts.len())
+fn ask(path: &Path, scan_millis: Option<u64>) -> anyhow::Result<Status> {
+    let tree = MountPath::find(path)?;
+    tree.ask(GetStatus { path: tree.in_mount(), scan_millis })
 }
 
-fn tree_lines(tree: &TreeStatus, has_warm_tier: bool) -> Vec<(&'static str, String)> {
-    let at_least = if tree.complete { "" } else { "at least " };
-    // Rounded down, so that 100% means all of it.
-    let percent = (u128::from(tree.cached_bytes) * 100).checked_div(tree.bytes.into()).unwrap_or(100);
-    let tiers = if has_warm_tier {
-        format!("; {} hot, {} warm", size(tree.hot_bytes), size(tree.warm_bytes))
-    } else {
-        String::new()
-    };
-    let mut lines = vec![
-        ("contents", format!("{at_least}{}, {}", counted(tree.files, "file"), size(tree.bytes))),
-        ("cached", format!("{} ({percent}%), {} pinned{tiers}", size(tree.cached_bytes), size(tree.pinned_bytes))),
-    ];
-    lines.extend((!tree.complete).then(|| ("", "the count was cut short by an error or by --scan-time".into())));
-    lines.extend(
-        (tree.skipped_keys > 0)
-            .then(|| ("skipped", format!("{} that cannot be shown as files", counted(tree.skipped_keys, "key")))),
-    );
-    lines
+pub fn of_path(path: &Path, scan_time: Duration, output: Output) -> CommandResult {
+    let scan_millis = scan_time.as_millis().min(u32::MAX.into()) as u64;
+    let status = ask(path, Some(scan_millis))?;
+    output.report(&status, || lines(&status));
+    Ok(true)
+}
+
+pub fn of_every_mount(output: Output) -> CommandResult {
+    let mounts = table::mounts();
+    let mut statuses = Vec::new();
+    for mount in &mounts {
+        match ask(&mount.mountpoint, None) {
+            Ok(status) => statuses.push(status),
+            Err(error) => complain(format!("{error:#}")),
+        }
+    }
+    output.report(&statuses, || {
+        if mounts.is_empty() { vec!["nothing is mounted".into()] } else { paragraphs(statuses.iter().map(lines)) }
+    });
+    Ok(statuses.len() == mounts.len())
+}
+
+pub fn has_warm_tier(status: &Status) -> bool {
+    status.disks.iter().any(|disk| disk.tier == Tier::Warm)
 }
 
 fn lines(status: &Status) -> Vec<String> {
-    let counter = |name: &str| status.counters.get(name).copied().unwrap_or(0);
-    let mut rows = Vec::new();
+    let title = format!("{}/{}", status.mountpoint, status.path);
+    let mut section = Section::new(title.trim_end_matches('/').to_owned());
     for source in &status.sources {
-        let notes = [
-            (!source.name.is_empty(), format!(" as {}", source.name)),
-            (source.read_only, ", read-only".into()),
-            (
-                source.snapshot_digest.is_some(),
-                format!(", snapshot {:.16}", source.snapshot_digest.as_deref().unwrap_or_default()),
-            ),
-            (!source.reachable, ", UNREACHABLE".into()),
-        ];
-        rows.push((
-            "source",
-            notes.into_iter().filter(|note| note.0).fold(source.url.clone(), |text, note| text + &note.1),
-        ));
+        section.row("source", describe_source(source));
     }
-    let has_warm_tier = status.disks.iter().any(|disk| disk.tier == crate::cache::Tier::Warm);
-    rows.extend(status.tree.iter().flat_map(|tree| tree_lines(tree, has_warm_tier)));
+    if let Some(tree) = &status.tree {
+        add_tree(&mut section, tree, has_warm_tier(status));
+    }
     for disk in &status.disks {
-        let note = match (disk.failed, disk.capacity_bytes < disk.limit_bytes) {
-            (true, _) => ", FAILED".into(),
-            (false, true) => format!(", but its filesystem has room for {}", size(disk.capacity_bytes)),
-            (false, false) => String::new(),
-        };
-        rows.push((
-            "disk",
-            format!(
-                "{} ({}): {} of {}{note}",
-                disk.dir,
-                word(disk.tier),
-                size(disk.used_bytes),
-                size(disk.limit_bytes)
-            ),
-        ));
+        section.row("disk", describe_disk(disk));
     }
-    rows.push((
-        "passthrough",
-        status.passthrough_off_reason.as_ref().map_or("on".into(), |reason| format!("off: {reason}")),
-    ));
-    let opens = counted(counter("passthrough_opens") + counter("daemon_opens"), "open");
-    rows.push((
-        "reads",
-        format!(
-            "{opens}, {} on passthrough, {}",
-            counter("passthrough_opens"),
-            counted(counter("store_waits"), "wait")
-        ),
-    ));
-    let requests = counted(
-        ["list", "head", "get", "write"].iter().map(|kind| counter(&format!("{kind}_requests"))).sum(),
-        "request",
-    );
-    rows.push((
-        "store",
-        format!(
-            "{} down, {} up, {requests}, {} retried",
-            size(counter("downloaded_bytes")),
-            size(counter("uploaded_bytes")),
-            counter("retries")
-        ),
-    ));
-    if counter("prefetched_bytes") > 0 {
-        rows.push((
-            "prefetched",
-            format!(
-                "{}, of which {} is unused",
-                size(counter("prefetched_bytes")),
-                size(counter("prefetch_unused_bytes"))
-            ),
-        ));
+    match &status.passthrough_off_reason {
+        None => section.row("passthrough", "on"),
+        Some(reason) => section.row("passthrough", format!("off: {reason}")),
     }
-    if counter("damaged_blocks") + counter("disk_errors") > 0 {
-        rows.push((
-            "damage",
-            format!(
-                "{} fetched again, {}",
-                counted(counter("damaged_blocks"), "block"),
-                counted(counter("disk_errors"), "disk error")
-            ),
-        ));
+    add_traffic(&mut section, &status.counters);
+    add_damage(&mut section, &status.counters);
+    for folder in &status.exports {
+        section.row("export", folder);
     }
-    for (name, what) in [("checksum_mismatches", "the store's own checksum"), ("snapshot_mismatches", "the snapshot")] {
-        rows.extend((counter(name) > 0).then(|| {
-            ("MISMATCH", format!("{} did not match {what}; see the log", counted(counter(name), "download")))
-        }));
+    add_group(&mut section, status);
+    for job in &status.running_jobs {
+        section.row("job", jobs::one_line(job));
     }
-    rows.extend(status.exports.iter().map(|folder| ("export", folder.clone())));
-    if let Some(group) = &status.group {
-        let traffic = format!(
-            "{} from peers, {} to peers",
-            size(counter("peer_received_bytes")),
-            size(counter("peer_sent_bytes"))
-        );
-        rows.push(("group", format!("{}; {traffic}", super::group::summary(group))));
-        rows.extend(group.warnings.iter().map(|warning| ("", warning.clone())));
+    add_uploads(&mut section, status);
+    section.into_lines()
+}
+
+fn describe_source(source: &SourceStatus) -> String {
+    let mut text = source.url.clone();
+    if !source.name.is_empty() {
+        text += &format!(" as {}", source.name);
     }
-    rows.extend(status.running_jobs.iter().map(|job| ("job", jobs::one_line(job))));
-    rows.push(("uploads", uploads::summary(&status.backlog)));
-    rows.extend(status.backlog.uploads.iter().filter(|it| it.reason.is_some()).map(|it| ("", uploads::one_line(it))));
-    if counter("changes_for_other_sources") > 0 {
-        rows.push((
-            "",
-            format!(
-                "{} kept for a source that is not mounted writable",
-                counted(counter("changes_for_other_sources"), "change")
-            ),
-        ));
+    if source.read_only {
+        text += ", read-only";
     }
-    let title = format!("{}/{}", status.mountpoint, status.path).trim_end_matches('/').to_owned();
-    labelled(title, rows)
+    if let Some(digest) = &source.snapshot_digest {
+        text += &format!(", snapshot {digest:.16}");
+    }
+    if !source.reachable {
+        text += ", UNREACHABLE";
+    }
+    text
+}
+
+fn describe_disk(disk: &DiskReport) -> String {
+    let mut text =
+        format!("{} ({}): {} of {}", disk.dir, json_name(disk.tier), size(disk.used_bytes), size(disk.limit_bytes));
+    if disk.failed {
+        text += ", FAILED";
+    } else if disk.capacity_bytes < disk.limit_bytes {
+        text += &format!(", but its filesystem has room for {}", size(disk.capacity_bytes));
+    }
+    text
+}
+
+fn add_tree(section: &mut Section, tree: &TreeStatus, has_warm_tier: bool) {
+    let at_least = if tree.complete { "" } else { "at least " };
+    section.row("contents", format!("{at_least}{}, {}", counted(tree.files, "file"), size(tree.bytes)));
+    // It is rounded down, so that 100% means all of it.
+    let percent = (u128::from(tree.cached_bytes) * 100).checked_div(tree.bytes.into()).unwrap_or(100);
+    let mut cached = format!("{} ({percent}%), {} pinned", size(tree.cached_bytes), size(tree.pinned_bytes));
+    if has_warm_tier {
+        cached += &format!("; {} hot, {} warm", size(tree.hot_bytes), size(tree.warm_bytes));
+    }
+    section.row("cached", cached);
+    if !tree.complete {
+        section.row("", "the count was cut short by an error or by --scan-time");
+    }
+    if tree.skipped_keys > 0 {
+        section.row("skipped", format!("{} that cannot be shown as files", counted(tree.skipped_keys, "key")));
+    }
+}
+
+fn add_traffic(section: &mut Section, counters: &Counters) {
+    let opens = counted(counters.passthrough_opens + counters.daemon_opens, "open");
+    let waits = counted(counters.store_waits, "wait");
+    section.row("reads", format!("{opens}, {} on passthrough, {waits}", counters.passthrough_opens));
+
+    let bytes = format!("{} down, {} up", size(counters.downloaded_bytes), size(counters.uploaded_bytes));
+    let requests = counters.list_requests + counters.head_requests + counters.get_requests + counters.write_requests;
+    section.row("store", format!("{bytes}, {}, {} retried", counted(requests, "request"), counters.retries));
+
+    if counters.prefetched_bytes > 0 {
+        let unused = size(counters.prefetch_unused_bytes);
+        section.row("prefetched", format!("{}, of which {unused} is unused", size(counters.prefetched_bytes)));
+    }
+}
+
+fn add_damage(section: &mut Section, counters: &Counters) {
+    if counters.damaged_blocks > 0 || counters.disk_errors > 0 {
+        let blocks = counted(counters.damaged_blocks, "block");
+        section.row("damage", format!("{blocks} fetched again, {}", counted(counters.disk_errors, "disk error")));
+    }
+    for (mismatches, expected) in
+        [(counters.checksum_mismatches, "the store's own checksum"), (counters.snapshot_mismatches, "the snapshot")]
+    {
+        if mismatches > 0 {
+            let downloads = counted(mismatches, "download");
+            section.row("MISMATCH", format!("{downloads} did not match {expected}; see the log"));
+        }
+    }
+}
+
+fn add_group(section: &mut Section, status: &Status) {
+    let Some(group) = &status.group else { return };
+    let received = size(status.counters.peer_received_bytes.unwrap_or(0));
+    let sent = size(status.counters.peer_sent_bytes.unwrap_or(0));
+    section.row("group", format!("{}; {received} from peers, {sent} to peers", group::summary(group)));
+    for warning in &group.warnings {
+        section.row("", warning);
+    }
+}
+
+fn add_uploads(section: &mut Section, status: &Status) {
+    section.row("uploads", uploads::summary(&status.backlog));
+    for change in status.backlog.uploads.iter().filter(|change| change.reason.is_some()) {
+        section.row("", uploads::one_line(change));
+    }
+    if status.counters.changes_for_other_sources > 0 {
+        let changes = counted(status.counters.changes_for_other_sources, "change");
+        section.row("", format!("{changes} kept for a source that is not mounted writable"));
+    }
 }

@@ -1,66 +1,58 @@
 //! `unpin`, `evict` and `refresh`.
 
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::Outcome;
-use super::args::Paths;
+use super::CommandResult;
+use super::args::TreeArgs;
+use super::mount_path::MountPath;
 use super::output::{Output, complain, counted, size};
-use super::target::Target;
 use crate::cache::Evicted;
-use crate::control::protocol::Request;
-use crate::group::wire::TreeAction;
+use crate::control::request::{Evict, InGroup, Refresh, TreeRequest, Unpin};
 
-/// Every path is found before any is acted on.
-fn ask_each<T: DeserializeOwned>(args: &Paths, action: TreeAction) -> anyhow::Result<Vec<T>> {
-    let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
-    let mut answers = Vec::new();
-    for target in targets {
-        let (path, job) = (target.path.clone(), args.job.name());
-        match action {
-            _ if args.group => answers.extend(target.ask::<Vec<T>>(&Request::InGroup { action, path, job })?),
-            TreeAction::Unpin => answers.push(target.ask(&Request::Unpin(path))?),
-            TreeAction::Evict => answers.push(target.ask(&Request::Evict { path, job })?),
-            TreeAction::Refresh => answers.push(target.ask(&Request::Refresh(path))?),
+/// Returns a reply for each path and each node. Every path is found before any is acted on.
+fn ask_each<R: TreeRequest>(args: &TreeArgs) -> anyhow::Result<Vec<R::Reply>> {
+    let trees = args.paths.iter().map(|path| MountPath::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    let mut replies = Vec::new();
+    for tree in trees {
+        if args.group {
+            replies.extend(tree.ask(InGroup::<R>::new(tree.in_mount(), args.job.name()))?);
+        } else {
+            replies.push(tree.ask(R::new(tree.in_mount(), args.job.name()))?);
         }
     }
-    Ok(answers)
+    Ok(replies)
 }
 
-pub fn unpin(args: &Paths, output: Output) -> Outcome {
-    let pins: u64 = ask_each::<u64>(args, TreeAction::Unpin)?.iter().sum();
+pub fn unpin(args: &TreeArgs, output: Output) -> CommandResult {
+    let pins: u64 = ask_each::<Unpin>(args)?.iter().sum();
     output.report(&json!({ "removed_pins": pins }), || vec![format!("removed {}", counted(pins, "pin"))]);
     Ok(true)
 }
 
-pub fn refresh(args: &Paths, output: Output) -> Outcome {
-    let folders: u64 = ask_each::<u64>(args, TreeAction::Refresh)?.iter().sum();
+pub fn refresh(args: &TreeArgs, output: Output) -> CommandResult {
+    let folders: u64 = ask_each::<Refresh>(args)?.iter().sum();
     output.report(&json!({ "listed_folders": folders }), || {
         vec![format!("refreshed; listed {} again", counted(folders, "folder"))]
     });
     Ok(true)
 }
 
-pub fn evict(args: &Paths, output: Output) -> Outcome {
-    let each: Vec<Evicted> = ask_each(args, TreeAction::Evict)?;
-    let sum = |figure: fn(&Evicted) -> u64| each.iter().map(figure).sum();
-    let all = Evicted {
-        files: sum(|it| it.files),
-        bytes: sum(|it| it.bytes),
-        pinned_files: sum(|it| it.pinned_files),
-        open_files: sum(|it| it.open_files),
-    };
-    let later = if all.open_files > 0 {
-        format!("; {} will go once closed", counted(all.open_files, "open file"))
-    } else {
-        String::new()
-    };
-    output.report(&all, || vec![format!("evicted {} ({}){later}", counted(all.files, "file"), size(all.bytes))]);
-    if all.pinned_files > 0 {
-        complain(format!(
-            "kept {}; unpin them, or release their export, first",
-            counted(all.pinned_files, "pinned file")
-        ));
+pub fn evict(args: &TreeArgs, output: Output) -> CommandResult {
+    let mut total = Evicted::default();
+    for evicted in ask_each::<Evict>(args)? {
+        total.files += evicted.files;
+        total.bytes += evicted.bytes;
+        total.pinned_files += evicted.pinned_files;
+        total.open_files += evicted.open_files;
     }
-    Ok(all.pinned_files == 0)
+    let mut line = format!("evicted {} ({})", counted(total.files, "file"), size(total.bytes));
+    if total.open_files > 0 {
+        line += &format!("; {} will go once closed", counted(total.open_files, "open file"));
+    }
+    output.report(&total, || vec![line]);
+    if total.pinned_files > 0 {
+        let kept = counted(total.pinned_files, "pinned file");
+        complain(format!("kept {kept}; unpin them, or release their export, first"));
+    }
+    Ok(total.pinned_files == 0)
 }

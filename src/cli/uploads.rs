@@ -1,145 +1,202 @@
 //! `sync` and `uploads`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::Outcome;
+use super::CommandResult;
 use super::args::UploadAction;
-use super::output::{Output, complain, counted, progress_bar, size, word};
-use super::target::Target;
-use crate::control::protocol::{Backlog, Request, Status};
+use super::confined::{ConfinedEntry, ConfinedFolder};
+use super::daemon_user::DaemonUser;
+use super::jobs::POLL_MILLIS;
+use super::mount_path::MountPath;
+use super::output::{Output, complain, counted, json_name, progress_bar, size};
+use crate::control::protocol::Backlog;
+use crate::control::request::{DiscardUploads, GetStatus, GetUploadedBytes, ListUploads, RetryUploads, SyncUploads};
 use crate::write::{Action, Pending, UploadStatus};
 
 const NAMED_LEFTOVERS: usize = 50;
 
 pub fn summary(backlog: &Backlog) -> String {
-    let pending = match backlog.pending_uploads {
+    let mut text = match backlog.pending_uploads {
         0 => "none pending".into(),
         count => format!("{count} pending ({})", size(backlog.pending_upload_bytes)),
     };
-    let troubles = [
+    for (count, state) in [
         (backlog.failed_uploads, "failing"),
         (backlog.held_uploads, "held for another node"),
         (backlog.conflicts, "in conflict"),
         (backlog.interrupted_uploads, "interrupted"),
-    ];
-    let troubles = troubles.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
-    let scratch = (backlog.scratch_bytes > 0).then(|| format!("{} of scratch", size(backlog.scratch_bytes)));
-    std::iter::once(pending).chain(troubles).chain(scratch).collect::<Vec<_>>().join(", ")
+    ] {
+        if count > 0 {
+            text += &format!(", {count} {state}");
+        }
+    }
+    if backlog.scratch_bytes > 0 {
+        text += &format!(", {} of scratch", size(backlog.scratch_bytes));
+    }
+    text
 }
 
-pub fn one_line(it: &Pending) -> String {
-    let what = if it.action == Action::Upload { size(it.bytes) } else { word(it.action) };
-    let waiting = it.waiting_for.as_ref().map(|other| format!("it waits for {other}"));
-    let why = it.reason.clone().or(waiting).map(|why| format!(": {why}")).unwrap_or_default();
-    format!(
-        "{} ({what}) is {}{why}",
-        it.path,
-        if it.state == UploadStatus::Conflict { "in conflict".into() } else { word(it.state) }
-    )
+pub fn one_line(change: &Pending) -> String {
+    let what = if change.action == Action::Upload { size(change.bytes) } else { json_name(change.action) };
+    let state = if change.state == UploadStatus::Conflict { "in conflict".into() } else { json_name(change.state) };
+    let why = match (&change.reason, &change.waiting_for) {
+        (Some(reason), _) => format!(": {reason}"),
+        (None, Some(other)) => format!(": it waits for {other}"),
+        (None, None) => String::new(),
+    };
+    format!("{} ({what}) is {state}{why}", change.path)
 }
 
-/// Returns what could not be sent, having named it.
-pub fn drain(target: &Target, path: &str) -> anyhow::Result<Backlog> {
-    let mut bar = None;
-    if std::io::stderr().is_terminal() {
-        let status: Status = target.ask(&Request::Status { path: path.to_owned(), scan_millis: None })?;
-        let before = status.counters.get("uploaded_bytes").copied().unwrap_or(0);
-        bar = Some((progress_bar(status.backlog.pending_upload_bytes).with_message("uploading"), before));
-    }
-    let in_mount = || target.resolved.display().to_string();
-    let syncing = target.send(&Request::Sync(path.to_owned()), None).with_context(in_mount)?;
-    while let Some((bar, before)) = bar.as_ref().filter(|_| !syncing.is_answered_within(Duration::from_millis(100))) {
-        bar.set_position(target.ask::<u64>(&Request::UploadedBytes)? - before);
-    }
-    let left = syncing.answer::<Backlog>().with_context(in_mount);
-    bar.iter().for_each(|(bar, _)| bar.finish_and_clear());
-    let left = left.inspect(name_leftovers)?;
+/// Sends what is pending at or below `path`. Returns what could not be sent, having named it.
+pub fn drain(mount: &MountPath, path: &str) -> anyhow::Result<Backlog> {
+    let left = if io::stderr().is_terminal() {
+        let bar = progress_bar(0).with_message("uploading");
+        let outcome = sync_with_progress(mount, path, &bar);
+        bar.finish_and_clear();
+        outcome?
+    } else {
+        mount.ask(SyncUploads { path: path.to_owned() })?
+    };
+    name_leftovers(&left);
     if left.pending_uploads == 0 {
-        let all: Backlog = target.ask(&Request::Uploads(path.to_owned()))?;
-        for it in all.uploads.iter().filter(|it| it.state == UploadStatus::Interrupted).take(NAMED_LEFTOVERS) {
-            complain(format!("note: {} was not known to be closed at a crash, and is set aside", it.path));
+        let backlog = mount.ask(ListUploads { path: path.to_owned() })?;
+        let interrupted = backlog.uploads.iter().filter(|change| change.state == UploadStatus::Interrupted);
+        for change in interrupted.take(NAMED_LEFTOVERS) {
+            complain(format!("note: {} was not known to be closed at a crash, and is set aside", change.path));
         }
     }
     Ok(left)
 }
 
+fn sync_with_progress(mount: &MountPath, path: &str, bar: &ProgressBar) -> anyhow::Result<Backlog> {
+    let before = mount.ask(GetStatus { path: path.to_owned(), scan_millis: None })?;
+    bar.set_length(before.backlog.pending_upload_bytes);
+    let reply =
+        mount.client().send(SyncUploads { path: path.to_owned() }, None).map_err(|error| mount.explain(error))?;
+    while !reply.arrives_within(Duration::from_millis(POLL_MILLIS)) {
+        bar.set_position(mount.ask(GetUploadedBytes)?.saturating_sub(before.counters.uploaded_bytes));
+    }
+    reply.wait().map_err(|error| mount.explain(error))
+}
+
 pub fn name_leftovers(left: &Backlog) {
-    left.uploads.iter().take(NAMED_LEFTOVERS).for_each(|it| complain(one_line(it)));
+    for change in left.uploads.iter().take(NAMED_LEFTOVERS) {
+        complain(one_line(change));
+    }
     if left.pending_uploads > 0 {
         complain(format!("not in the store: {}; see `tierfs uploads --help`", counted(left.pending_uploads, "change")));
     }
 }
 
-pub fn sync(path: &Path, output: Output) -> Outcome {
-    let target = Target::find(path)?;
-    let left = drain(&target, &target.path)?;
+pub fn sync(path: &Path, output: Output) -> CommandResult {
+    let tree = MountPath::find(path)?;
+    let left = drain(&tree, &tree.in_mount())?;
     output.report(&left, Vec::new);
     Ok(left.pending_uploads == 0)
 }
 
-pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Outcome {
-    let target = Target::find(path)?;
-    let list = || target.ask::<Backlog>(&Request::Uploads(target.path.clone()));
-    let (verb, count): (&str, u64) = match &action {
-        None => {
-            let backlog = list()?;
-            output.report(&backlog, || backlog.uploads.iter().map(one_line).chain([summary(&backlog)]).collect());
-            return Ok(true);
-        }
-        Some(UploadAction::Retry) => ("retried", target.ask(&Request::Retry(target.path.clone()))?),
-        Some(UploadAction::Discard) => ("discarded", target.ask(&Request::Discard(target.path.clone()))?),
-        Some(UploadAction::Save { folder }) => ("saved", save(&list()?, &target, folder)?),
+pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> CommandResult {
+    let tree = MountPath::find(path)?;
+    let report_count = |verb: &str, count: u64| {
+        output.report(&json!({ verb: count }), || vec![format!("{verb} {}", counted(count, "change"))]);
     };
-    let is_sent = !matches!(action, Some(UploadAction::Retry)) || drain(&target, &target.path)?.pending_uploads == 0;
-    output.report(&json!({ verb: count }), || vec![format!("{verb} {}", counted(count, "change"))]);
-    Ok(is_sent)
+    match action {
+        None => {
+            let backlog = tree.ask(ListUploads { path: tree.in_mount() })?;
+            output.report(&backlog, || backlog.uploads.iter().map(one_line).chain([summary(&backlog)]).collect());
+        }
+        Some(UploadAction::Retry) => {
+            let retried = tree.ask(RetryUploads { path: tree.in_mount() })?;
+            let left = drain(&tree, &tree.in_mount())?;
+            report_count("retried", retried);
+            return Ok(left.pending_uploads == 0);
+        }
+        Some(UploadAction::Discard) => report_count("discarded", tree.ask(DiscardUploads { path: tree.in_mount() })?),
+        Some(UploadAction::Save { folder }) => report_count("saved", save(&tree, &folder)?),
+    }
+    Ok(true)
 }
 
-/// Keeps each file's path from the mount point, and overwrites nothing.
-fn save(backlog: &Backlog, target: &Target, folder: &Path) -> anyhow::Result<u64> {
+/// Keeps each file's path from the mount point, and overwrites nothing. A failure does not stop the other files.
+fn save(tree: &MountPath, folder: &Path) -> anyhow::Result<u64> {
+    let backlog = tree.ask(ListUploads { path: tree.in_mount() })?;
+    let user = tree.daemon_user()?;
     let mut saved = 0;
     let mut first_error = None;
-    for it in &backlog.uploads {
-        let is_named = it.path == target.path;
-        let is_stuck = matches!(it.state, UploadStatus::Conflict | UploadStatus::Failed);
-        let original = match &it.staged_file {
-            Some(staged) if is_named || it.reason.is_some() => Ok(PathBuf::from(staged)),
-            None if it.action == Action::Copy && (is_named || is_stuck) => renamed_file(it, target),
-            _ => continue,
-        };
-        let copy = folder.join(&it.path);
-        let copied = original.and_then(|original| Ok(copy_to_new_file(&original, &copy)?));
-        match copied.with_context(|| format!("cannot save {}", copy.display())) {
+    for change in backlog.uploads.iter().filter(|change| should_save(change, &tree.in_mount())) {
+        let outcome = Original::open(change, tree, &user).and_then(|original| {
+            let copy = ConfinedFolder::create(folder)?.entry_in_new_folders(&change.path)?;
+            Ok(original.copy_to(&copy)?)
+        });
+        match outcome {
             Ok(()) => saved += 1,
-            Err(error) => first_error = first_error.or(Some(error)),
+            Err(error) => {
+                first_error
+                    .get_or_insert(error.context(format!("cannot save {}", folder.join(&change.path).display())));
+            }
         }
     }
     first_error.map_or(Ok(saved), Err)
 }
 
-/// A rename has no staged file, so it is read through the mount, which has the cache if the store has lost
-/// the source.
-fn renamed_file(rename: &Pending, target: &Target) -> anyhow::Result<PathBuf> {
-    if rename.superseded {
-        anyhow::bail!("{} has been renamed or replaced since; save it by its new name, if it has one", rename.path);
+fn should_save(change: &Pending, named_path: &str) -> bool {
+    let is_named = change.path == named_path;
+    if change.staged_file.is_some() {
+        return is_named || change.reason.is_some();
     }
-    Ok(target.resolved.iter().chain(Path::new(&rename.path).strip_prefix(&target.path)?).collect())
+    let is_stuck = matches!(change.state, UploadStatus::Conflict | UploadStatus::Failed);
+    change.action == Action::Copy && (is_named || is_stuck)
 }
 
-fn copy_to_new_file(original: &Path, copy: &Path) -> io::Result<()> {
-    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
-    if original.is_symlink() {
-        return symlink(fs::read_link(original)?, copy);
+/// What `save` copies for one change. It is opened with the rights of the daemon's user.
+enum Original {
+    File(File),
+    Symlink { target: Vec<u8> },
+}
+
+impl Original {
+    fn open(change: &Pending, tree: &MountPath, user: &DaemonUser) -> anyhow::Result<Self> {
+        if let Some(staged_file) = &change.staged_file {
+            return Ok(Self::File(user.open_file(Path::new(staged_file))?));
+        }
+        // A rename has no staged file, so it is read through the mount, which has the cache if the store has lost
+        // the source.
+        ensure!(
+            !change.superseded,
+            "{} has been renamed or replaced since; save it by its new name, if it has one",
+            change.path
+        );
+        let below_tree = Path::new(&change.path).strip_prefix(tree.in_mount()).context("it is not in that tree")?;
+        let path = tree.resolved().join(below_tree);
+        Ok(user.run(|| Self::open_in_mount(&ConfinedEntry::at_resolved(&path)?))?)
     }
-    let mut from = File::open(original)?;
-    let mut to = File::create_new(copy)?;
-    // A part of a file must not pass for a saved one.
-    io::copy(&mut from, &mut to).and_then(|_| to.sync_all()).inspect_err(|_| drop(fs::remove_file(copy)))
+
+    fn open_in_mount(entry: &ConfinedEntry) -> io::Result<Self> {
+        let inode = entry.hold()?;
+        if inode.metadata()?.is_symlink() {
+            return Ok(Self::Symlink { target: entry.read_link()? });
+        }
+        Ok(Self::File(inode.open_for_reading()?))
+    }
+
+    fn copy_to(self, copy: &ConfinedEntry) -> io::Result<()> {
+        let mut from = match self {
+            Self::Symlink { target } => return copy.create_symlink(&target),
+            Self::File(file) => file,
+        };
+        let mut to = copy.create_file()?;
+        let outcome = io::copy(&mut from, &mut to).and_then(|_| to.sync_all());
+        if outcome.is_err() {
+            // A part of a file must not pass for a saved one.
+            let _ = copy.remove_file();
+        }
+        outcome
+    }
 }

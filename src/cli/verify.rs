@@ -1,38 +1,43 @@
 //! `verify`.
 
 use super::args::VerifyArgs;
+use super::mount_path::MountPath;
 use super::output::{Output, counted, size};
-use super::target::Target;
-use super::{Outcome, jobs, snapshot};
-use crate::jobs::{Mode, Spec, State};
+use super::{CommandResult, jobs, snapshot};
+use crate::jobs::{JobMode, JobReport, JobState, Spec};
 
-pub fn verify(args: VerifyArgs, output: Output) -> Outcome {
-    let (target, list) = (Target::find(&args.path)?, args.snapshot.as_deref().map(snapshot::open_checked).transpose()?);
+pub fn verify(args: VerifyArgs, output: Output) -> CommandResult {
+    let tree = MountPath::find(&args.path)?;
+    let snapshot = args.snapshot.as_deref().map(snapshot::open_checked).transpose()?;
+    let has_snapshot = snapshot.is_some();
     let spec = Spec {
-        mode: Mode::Verify,
-        has_list: list.is_some(),
-        list_is_snapshot: list.is_some(),
+        mode: JobMode::Verify,
+        has_list: has_snapshot,
+        list_is_snapshot: has_snapshot,
         repair: args.repair,
         compares_with_store: args.store,
         job: args.job.name(),
         ..Spec::default()
     };
-    let report = jobs::run(&target, spec, list)?;
+    let report = jobs::run(&tree, spec, snapshot)?;
     output.report(&report, || {
-        let verdict = match (report.state, report.damaged_blocks) {
-            (State::Done, _) if args.snapshot.is_some() => "no damage, and the tree is the snapshot's".into(),
-            (State::Done, _) => "no damage".into(),
-            (State::Cancelled, _) => "cancelled".into(),
-            (_, 0) => counted(report.missing_count, "problem"),
-            (_, blocks) => format!(
-                "{} in {}, {} repaired",
-                counted(blocks, "damaged block"),
-                counted(report.missing_count, "file"),
-                report.repaired_files
-            ),
-        };
-        let (cached, files) = (size(report.bytes), counted(report.files, "file"));
+        let cached = size(report.bytes);
+        let files = counted(report.files, "file");
+        let verdict = verdict(&report, has_snapshot);
         vec![format!("checked the {cached} that is cached of {files} in {:.1} s: {verdict}", report.seconds)]
     });
-    Ok(report.state == State::Done)
+    Ok(report.state == JobState::Done)
+}
+
+fn verdict(report: &JobReport, has_snapshot: bool) -> String {
+    match report.state {
+        JobState::Done if has_snapshot => "no damage, and the tree is the snapshot's".into(),
+        JobState::Done => "no damage".into(),
+        JobState::Cancelled => "cancelled".into(),
+        _ if report.damaged_blocks == 0 => counted(report.missing_count, "problem"),
+        _ => {
+            let blocks = counted(report.damaged_blocks, "damaged block");
+            format!("{blocks} in {}, {} repaired", counted(report.missing_count, "file"), report.repaired_files)
+        }
+    }
 }

@@ -1,73 +1,56 @@
 //! `warm` and `pin`.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
-use super::args::WarmArgs;
+use super::args::{PinArgs, WarmArgs};
 use super::interrupt::catch_interrupt;
-use super::jobs::{POLL_MILLIS, submit, wait};
-use super::output::{Output, complain, counted, size};
-use super::target::Target;
-use super::{Outcome, UsageError};
+use super::jobs::{self, POLL_MILLIS};
+use super::mount_path::MountPath;
+use super::output::{Output, complain, counted, rate, size};
+use super::{CommandResult, UsageError, snapshot};
 use crate::clock::Timestamp;
 use crate::config::as_text;
-use crate::control::protocol::Request;
+use crate::control::request::WaitForJob;
 use crate::globs::Globs;
-use crate::jobs::{JobId, Mode, Report, Spec, State};
+use crate::jobs::{JobId, JobMode, JobReport, JobState, Spec};
 
 const HEAD_START_MILLIS: u64 = 2000;
 const HEAD_START_FILES: u64 = 128;
 
-fn open_list(path: &Path) -> anyhow::Result<Box<dyn Read>> {
-    if path == Path::new("-") {
-        return Ok(Box::new(as_text(std::io::stdin())));
-    }
-    let file = File::open(path).and_then(|file| {
-        if file.metadata()?.is_dir() { Err(std::io::ErrorKind::IsADirectory.into()) } else { Ok(file) }
-    });
-    Ok(Box::new(as_text(file.with_context(|| format!("cannot read the list {}", path.display()))?)))
+pub fn pin(args: PinArgs, output: Output) -> CommandResult {
+    let PinArgs { paths, duration, background, group, job } = args;
+    warm(WarmArgs { paths, pin: true, pin_for: duration, background, group, job, ..WarmArgs::default() }, output)
 }
 
-/// The ways in which a list may spell the mount: as the kernel has it, and as the user typed it.
-fn spellings(target: &Target, typed: &Path) -> Vec<(String, String)> {
-    let text = |path: &Path| path.to_string_lossy().trim_end_matches('/').to_owned();
-    let mut spellings = vec![(text(&target.mount.mountpoint), text(&target.mount.subtree))];
-    for folder in std::path::absolute(typed).iter().flat_map(|typed| typed.ancestors()) {
-        spellings
-            .extend(Target::find(folder).ok().filter(|it| it.mount == target.mount).map(|it| (text(folder), it.path)));
-    }
-    spellings
-}
-
-pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
+pub fn warm(mut args: WarmArgs, output: Output) -> CommandResult {
     if args.paths.is_empty() {
         args.paths.push(PathBuf::from("."));
     }
-    if (args.from_file.is_some() || args.snapshot.is_some()) && args.paths.len() > 1 {
-        return Err(UsageError("--from-file and --snapshot take one PATH, which their paths start from".into()).into());
+    let has_list = args.from_file.is_some() || args.snapshot.is_some();
+    ensure!(!has_list || args.paths.len() == 1, UsageError::ListWithSeveralPaths);
+    for globs in [&args.include, &args.exclude] {
+        Globs::new(globs).map_err(|error| UsageError::Glob(error.into()))?;
     }
-    Globs::new(&args.include).and(Globs::new(&args.exclude)).map_err(|error| UsageError(error.to_string()))?;
-    let targets = args.paths.iter().map(|path| Target::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
-    let target = &targets[0];
-    if targets.iter().any(|other| other.mount.cache_dir != target.mount.cache_dir) {
-        return Err(UsageError("these paths are in different mounts; warm each mount by itself".into()).into());
-    }
-    let modes = [
-        (args.check, Mode::Check),
-        (args.dry_run, Mode::DryRun),
-        (args.metadata_only, Mode::MetadataOnly),
-        (args.follow, Mode::Follow),
-    ];
+    let trees = args.paths.iter().map(|path| MountPath::find(path)).collect::<anyhow::Result<Vec<_>>>()?;
+    let mount = &trees[0];
+    ensure!(trees.iter().all(|tree| tree.cache_dir() == mount.cache_dir()), UsageError::DifferentMounts);
+
+    let list = match (&args.from_file, &args.snapshot) {
+        (Some(list), _) => Some(open_list(list)?),
+        (None, Some(snapshot)) => Some(snapshot::open_checked(snapshot)?),
+        (None, None) => None,
+    };
     let spec = Spec {
-        mode: modes.into_iter().find(|mode| mode.0).map_or(Mode::Warm, |mode| mode.1),
-        paths: targets.iter().map(|target| target.path.clone()).collect(),
-        has_list: args.from_file.is_some() || args.snapshot.is_some(),
+        mode: mode_of(&args),
+        paths: trees.iter().map(MountPath::in_mount).collect(),
+        has_list,
         list_is_snapshot: args.snapshot.is_some(),
         job: args.job.name(),
-        spellings: spellings(target, &args.paths[0]),
+        spellings: spellings(mount, &args.paths[0]),
         include: args.include,
         exclude: args.exclude,
         pin: args.pin,
@@ -76,23 +59,68 @@ pub fn warm(mut args: WarmArgs, output: Output) -> Outcome {
         bytes_per_second: args.bandwidth.map(|rate| rate.0),
         ..Spec::default()
     };
-    let list = args.from_file.as_deref().map(open_list).or(args.snapshot.as_deref().map(super::snapshot::open_checked));
-    let report = submit(target, spec, list.transpose()?)?;
+    let report = jobs::submit(mount, spec, list)?;
     if args.background {
         if args.follow {
-            give_head_start(target, report.id)?;
+            give_head_start(mount, report.id)?;
         }
         output.report(&report, || vec![format!("started job {}", report.id.0)]);
         return Ok(true);
     }
     catch_interrupt();
-    conclude(&wait(target, report.id)?, output)
+    conclude(&jobs::wait(mount, report.id)?, output)
+}
+
+fn mode_of(args: &WarmArgs) -> JobMode {
+    if args.check {
+        JobMode::Check
+    } else if args.dry_run {
+        JobMode::DryRun
+    } else if args.metadata_only {
+        JobMode::MetadataOnly
+    } else if args.follow {
+        JobMode::Follow
+    } else {
+        JobMode::Warm
+    }
+}
+
+fn open_list(path: &Path) -> anyhow::Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(as_text(io::stdin())));
+    }
+    let open = || {
+        let file = File::open(path)?;
+        if file.metadata()?.is_dir() {
+            return Err(io::Error::from(io::ErrorKind::IsADirectory));
+        }
+        Ok(file)
+    };
+    let file = open().with_context(|| format!("cannot read the list {}", path.display()))?;
+    Ok(Box::new(as_text(file)))
+}
+
+/// The ways in which a list may spell the mount: as the kernel has it, and as the user typed it. Each is an absolute
+/// path, with the path in the mount that it stands for.
+fn spellings(tree: &MountPath, typed: &Path) -> Vec<(String, String)> {
+    let text = |path: &Path| path.to_string_lossy().trim_end_matches('/').to_owned();
+    let subtree = tree.mount().map(|mount| text(&mount.subtree)).unwrap_or_default();
+    let mut spellings = vec![(text(tree.mountpoint()), subtree)];
+    let Ok(typed) = std::path::absolute(typed) else { return spellings };
+    for folder in typed.ancestors() {
+        if let Ok(above) = MountPath::find(folder)
+            && above.mountpoint() == tree.mountpoint()
+        {
+            spellings.push((text(folder), above.in_mount()));
+        }
+    }
+    spellings
 }
 
 /// Readers that start together with the job would miss until it had overtaken them.
-fn give_head_start(target: &Target, id: JobId) -> anyhow::Result<()> {
+fn give_head_start(mount: &MountPath, id: JobId) -> anyhow::Result<()> {
     for _ in 0..HEAD_START_MILLIS / POLL_MILLIS {
-        let report: Report = target.ask(&Request::WaitForJob { id, millis: POLL_MILLIS })?;
+        let report = mount.ask(WaitForJob { id, millis: POLL_MILLIS })?;
         if report.state.has_ended() || report.done_files >= HEAD_START_FILES {
             break;
         }
@@ -100,46 +128,40 @@ fn give_head_start(target: &Target, id: JobId) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn conclude(report: &Report, output: Output) -> Outcome {
-    if report.state == State::Done && report.files == 0 {
+/// Reports on a warm-up that has ended.
+pub fn conclude(report: &JobReport, output: Output) -> CommandResult {
+    if report.state == JobState::Done && report.files == 0 {
         complain("note: no file was selected");
     }
-    output.report(report, || summary(report).into_iter().collect());
-    Ok(report.state == State::Done && (report.mode != Mode::DryRun || report.fits))
+    let failed_at_once = report.state == JobState::Failed && report.error.is_some() && report.done_files == 0;
+    output.report(report, || if failed_at_once { Vec::new() } else { vec![summary(report)] });
+    Ok(report.state == JobState::Done && (report.mode != JobMode::DryRun || report.fits))
 }
 
-fn summary(report: &Report) -> Option<String> {
-    let (all, to_fetch) = (
-        format!("{} ({})", counted(report.files, "file"), size(report.bytes)),
-        report.bytes - report.already_cached_bytes,
-    );
-    let place = if report.group { " in the group" } else { "" };
+fn summary(report: &JobReport) -> String {
+    let all = format!("{} ({})", counted(report.files, "file"), size(report.bytes));
     let some = format!("{} of {all}", report.done_files);
-    Some(match (report.state, report.mode) {
-        (State::Cancelled, _) => format!("cancelled after {some}; what was fetched stays cached"),
-        (State::Failed, _) if report.error.is_some() && report.done_files == 0 => return None,
-        (_, Mode::MetadataOnly) => format!("listed {all} in {:.1} s", report.seconds),
-        (_, Mode::DryRun) => {
+    let uncached_bytes = report.bytes.saturating_sub(report.already_cached_bytes);
+    let uncached = size(uncached_bytes);
+    let in_group = if report.group { " in the group" } else { "" };
+    let seconds = report.seconds;
+    match (report.state, report.mode) {
+        (JobState::Cancelled, _) => format!("cancelled after {some}; what was fetched stays cached"),
+        (_, JobMode::MetadataOnly) => format!("listed {all} in {seconds:.1} s"),
+        (_, JobMode::DryRun) => {
+            let requests = counted(report.requests, "request");
             let verdict = if report.fits { "fits" } else { "does not fit" };
-            let (needed, available, requests) =
-                (size(report.needed_bytes), size(report.available_bytes), counted(report.requests, "request"));
-            format!(
-                "{all}, {} of it to fetch in {requests}; it {verdict}: it needs {needed} of the cache's {available}",
-                size(to_fetch)
-            )
+            let space =
+                format!("it needs {} of the cache's {}", size(report.needed_bytes), size(report.available_bytes));
+            format!("{all}, {uncached} of it to fetch in {requests}; it {verdict}: {space}")
         }
-        (_, Mode::Follow) => format!("fetched {some} ahead of the readers"),
-        (State::Done, Mode::Check) => format!("{all} cached{place} and checked"),
-        (State::Done, Mode::Warm) => {
-            let (pinned, rate) =
-                (if report.pin { ", pinned" } else { "" }, (to_fetch as f64 / report.seconds.max(0.001)) as u64);
-            format!(
-                "{all} cached{place}{pinned} and checked; fetched {} in {:.1} s ({}/s)",
-                size(to_fetch),
-                report.seconds,
-                size(rate)
-            )
+        (_, JobMode::Follow) => format!("fetched {some} ahead of the readers"),
+        (JobState::Done, JobMode::Check) => format!("{all} cached{in_group} and checked"),
+        (JobState::Done, JobMode::Warm) => {
+            let pinned = if report.pin { ", pinned" } else { "" };
+            let speed = rate(uncached_bytes as f64 / seconds.max(0.001));
+            format!("{all} cached{in_group}{pinned} and checked; fetched {uncached} in {seconds:.1} s ({speed})")
         }
         _ => format!("{some} cached and checked; {} missing", report.missing_count),
-    })
+    }
 }

@@ -1,13 +1,23 @@
-//! Reads a TOML config file.
+//! Reads the config file, and the small files that settings name.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{ConfigError, Options};
-use crate::paths::printable;
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::keys::{keys_of, nearest};
+use super::{ConfigError, Options, Result};
+use crate::runtime::{Blocking, on_own_thread};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub fn read(path: &Path) -> Result<Options> {
+    let text = on_own_thread(|io| read_text(io, path))?;
+    Options::from_file(&ConfigFile::parse(path, &text)?)
+}
 
 /// Reads UTF-8, or UTF-16 if a BOM says so, and drops the BOM.
 pub fn as_text(input: impl Read) -> impl Read {
@@ -15,82 +25,100 @@ pub fn as_text(input: impl Read) -> impl Read {
 }
 
 /// A small file, with its line ends as `\n`.
-pub fn read_text(path: &Path) -> Result<String, ConfigError> {
+pub fn read_text(io: &Blocking, path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| as_text(file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))? as u64 > MAX_FILE_BYTES {
-        return Err(ConfigError(format!("{} is over 1 MiB, too large for a config file", path.display())));
+    io.run(|| as_text(File::open(path)?).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| ConfigError::Unreadable { path: path.to_owned(), error })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(ConfigError::FileTooLarge(path.to_owned()));
     }
     Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Raw bytes, or text, which is the same key however an editor has saved it.
-pub fn read_key(path: &Path) -> Result<Vec<u8>, ConfigError> {
+pub fn read_key(io: &Blocking, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
+    io.run(|| File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
+        .map_err(|error| ConfigError::Unreadable { path: path.to_owned(), error })?;
     let mut text = String::new();
     let is_text = as_text(&bytes[..]).read_to_string(&mut text).is_ok() && text.is_ascii();
     Ok(if is_text { text.trim().into() } else { bytes })
 }
 
-pub fn read(path: &Path) -> Result<Options, ConfigError> {
-    let text = read_text(path)?;
-    let mut options: Options = toml::from_str(&text).map_err(|error| {
-        let line =
-            error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
-        ConfigError(format!("{}, line {line}: {}", path.display(), printable(&explain(error.message()))))
-    })?;
-    anchor_paths(&mut options, path.parent().unwrap_or(Path::new("")));
-    Ok(options)
+/// A config file that is valid TOML. Each part of `Options` takes its own keys from the one top-level table, which
+/// serde's `flatten` could do only at the price of the line numbers in errors.
+pub struct ConfigFile<'a> {
+    path: &'a Path,
+    text: &'a str,
+    table: Spanned<DeTable<'a>>,
 }
 
-/// serde lists every valid key. The nearest one helps more.
-fn explain(message: &str) -> String {
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) else {
-        return message.trim().to_owned();
-    };
-    let likeness = |key: &&str| (strsim::jaro_winkler(&unknown.to_lowercase().replace('_', "-"), key) * 1e6) as u32;
-    format!(
-        "unknown key `{unknown}`; the nearest valid key here is `{}`",
-        quoted.max_by_key(likeness).unwrap_or_default()
-    )
+impl<'a> ConfigFile<'a> {
+    pub fn parse(path: &'a Path, text: &'a str) -> Result<Self> {
+        let table = DeTable::parse(text).map_err(|error| syntax_error(path, text, &error))?;
+        Ok(Self { path, text, table })
+    }
+
+    /// Reads the top-level keys that `T` has, and ignores the others.
+    pub fn part<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(toml::Deserializer::from(self.table.clone()))
+            .map_err(|error| syntax_error(self.path, self.text, &error))
+    }
+
+    pub fn check_top_level_keys(&self, valid: &[&'static str]) -> Result<()> {
+        self.check_keys(self.table.get_ref(), valid)
+    }
+
+    /// Checks the keys of each `[[name]]` table against those of `T`.
+    pub fn check_keys_in<T: DeserializeOwned>(&self, name: &str) -> Result<()> {
+        let Some(DeValue::Array(entries)) = self.table.get_ref().get(name).map(Spanned::get_ref) else { return Ok(()) };
+        for entry in entries.iter() {
+            if let DeValue::Table(table) = entry.get_ref() {
+                self.check_keys(table, keys_of::<T>())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_keys(&self, table: &DeTable, valid: &[&'static str]) -> Result<()> {
+        let Some(unknown) = table.keys().find(|key| !valid.contains(&key.get_ref().as_ref())) else { return Ok(()) };
+        Err(ConfigError::UnknownKey {
+            path: self.path.to_owned(),
+            line: line_at(self.text, unknown.span().start),
+            key: unknown.get_ref().to_string(),
+            nearest: nearest(unknown.get_ref(), valid),
+        })
+    }
+
+    /// Makes relative paths start from the file's folder, and those that start with `~` from the home folder.
+    pub fn anchor<'p>(&self, paths: impl IntoIterator<Item = &'p mut PathBuf>) {
+        for path in paths {
+            *path = self.anchored(path);
+        }
+    }
+
+    /// Like `anchor`, for a source, which is a path unless it is a URL.
+    pub fn anchor_source(&self, source: &mut String) {
+        if !source.is_empty() && !source.contains("://") {
+            *source = self.anchored(Path::new(source)).to_string_lossy().into_owned();
+        }
+    }
+
+    fn anchored(&self, path: &Path) -> PathBuf {
+        if let Ok(from_home) = path.strip_prefix("~")
+            && let Some(home) = std::env::home_dir()
+        {
+            return home.join(from_home);
+        }
+        self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
 }
 
-/// A relative path in a file starts from that file's folder, and `~` is the home folder.
-fn anchor_paths(options: &mut Options, folder: &Path) {
-    let anchored = |path: &Path| -> PathBuf {
-        let from_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
-        from_home.map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
-    };
-    let Options { group_secret_file, etcd_password_file, etcd_ca_file, etcd_cert_file, etcd_key_file, .. } = options;
-    for path in
-        [group_secret_file, etcd_password_file, etcd_ca_file, etcd_cert_file, etcd_key_file].into_iter().flatten()
-    {
-        *path = anchored(path);
-    }
-    let Options {
-        mountpoint,
-        staging_dir,
-        cache_key_file,
-        snapshot,
-        cache_dir,
-        warm_tier_dir,
-        disks,
-        source,
-        sources,
-        ..
-    } = options;
-    let lists = cache_dir.iter_mut().chain(warm_tier_dir).flatten();
-    let disks = disks.iter_mut().flatten().map(|disk| &mut disk.dir);
-    for path in mountpoint.iter_mut().chain(staging_dir).chain(cache_key_file).chain(snapshot).chain(lists).chain(disks)
-    {
-        *path = anchored(path);
-    }
-    let urls = source.iter_mut().chain(sources.iter_mut().flatten().map(|source| &mut source.url));
-    for url in urls.filter(|url| !url.contains("://") && !url.is_empty()) {
-        *url = anchored(Path::new(url)).to_string_lossy().into_owned();
-    }
+fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> ConfigError {
+    let offset = error.span().map_or(0, |span| span.start);
+    ConfigError::Syntax { path: path.to_owned(), line: line_at(text, offset), message: error.message().trim().into() }
+}
+
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }

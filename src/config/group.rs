@@ -1,83 +1,158 @@
-//! The settings of a cache group.
+//! The settings under "Cache group".
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use super::file::read_text;
-use super::{ConfigError, MemoryPlan, Options, Result, check, span_or};
+use clap::Args;
+use serde::Deserialize;
+use url::Url;
+
+use super::address::{HostAndPort, is_plain_name, listen_address};
+use super::file::{ConfigFile, read_text};
+use super::syntax::{BooleanFlag, first_set, one_or_many, text_or_number};
+use super::values::Span;
+use super::{ConfigError, MemoryPlan, Result};
 use crate::group::{DEFAULT_PORT, EtcdSettings, GroupSettings, MAX_REPLICAS, Secret};
+use crate::runtime::Blocking;
 
-/// Several heartbeats.
-const LEAST_PEER_TIMEOUT: Duration = Duration::from_millis(300);
+const HEADING: &str = "Cache group";
+const MAX_NAME_BYTES: usize = 64;
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_millis(750);
+/// Even the shortest spans several heartbeats.
+const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(60);
+const DEFAULT_PEER_GRACE: Duration = Duration::from_secs(300);
 
-fn items(lists: &Option<Vec<String>>) -> impl Iterator<Item = &str> {
-    lists
-        .iter()
-        .flatten()
-        .flat_map(|list| list.split(|c: char| c == ',' || c.is_whitespace()))
-        .filter(|it| !it.is_empty())
+#[derive(Clone, Default, Args, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct GroupOptions {
+    /// Join a cache group, a set of nodes that pool their cache disks, with the secret in this
+    /// file. Make it with `tierfs secret FILE`, and copy it to every node. By default a mount is
+    /// in no group.
+    #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
+    group_secret_file: Option<PathBuf>,
+
+    /// Find the group through these nodes, each given as HOST or HOST:PORT. A DNS name may stand
+    /// for several, and one running node is enough to find the rest. The default port is 7420.
+    #[arg(long, value_name = "ADDR,...", help_heading = HEADING, verbatim_doc_comment)]
+    #[serde(deserialize_with = "one_or_many")]
+    peers: Option<Vec<String>>,
+
+    /// Find the other nodes through the etcd at these URLs, such as http://etcd:2379, instead of
+    /// --peers or in addition to it. By default no etcd is used.
+    #[arg(long, value_name = "URL,...", help_heading = HEADING, verbatim_doc_comment)]
+    #[serde(deserialize_with = "one_or_many")]
+    etcd: Option<Vec<String>>,
+
+    /// Give the group this name, which separates groups that share a secret or an etcd.
+    /// The default name is `default`.
+    #[arg(long, value_name = "NAME", help_heading = HEADING, verbatim_doc_comment)]
+    group: Option<String>,
+
+    /// Accept connections from other nodes at this IP address, port, or both. The default is
+    /// 0.0.0.0:7420, or the port of --advertise if that has one.
+    #[arg(long, value_name = "ADDR", help_heading = HEADING, verbatim_doc_comment)]
+    #[serde(deserialize_with = "text_or_number")]
+    listen: Option<String>,
+
+    /// Tell other nodes to connect to this HOST or HOST:PORT, such as one on a storage network.
+    /// The default is the address at which they see this node.
+    #[arg(long, value_name = "ADDR", help_heading = HEADING, verbatim_doc_comment)]
+    advertise: Option<String>,
+
+    /// Have this many nodes, up to 8, own each stripe, which is a piece of a file that the group
+    /// caches as a unit. It must be the same on every node. The default is 1.
+    #[arg(long, value_name = "N", help_heading = HEADING, verbatim_doc_comment)]
+    replicas: Option<usize>,
+
+    /// Read from the group, but own no stripes for other nodes. This is off by default.
+    #[arg(long, boolean(), help_heading = HEADING, verbatim_doc_comment)]
+    consumer: Option<bool>,
+
+    /// Send a read elsewhere once a node has been silent for this long, from 300ms to 1m.
+    /// The default is 750ms.
+    #[arg(long, value_name = "DURATION", help_heading = HEADING, verbatim_doc_comment)]
+    peer_timeout: Option<Span>,
+
+    /// Let an absent node remain the owner of its stripes for this long, such as 30s or 1h.
+    /// The default is 5m, which is five minutes.
+    #[arg(long, value_name = "DURATION", help_heading = HEADING, verbatim_doc_comment)]
+    peer_grace: Option<Span>,
+
+    /// Log in to etcd as this user, with --etcd-password-file. By default there is no login.
+    #[arg(long, value_name = "NAME", help_heading = HEADING, verbatim_doc_comment)]
+    etcd_user: Option<String>,
+
+    /// Read the password of --etcd-user from this file. There is no default.
+    #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
+    etcd_password_file: Option<PathBuf>,
+
+    /// Trust the authority in this PEM file to have signed etcd's certificate. By default the
+    /// system's authorities are trusted.
+    #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
+    etcd_ca_file: Option<PathBuf>,
+
+    /// Show etcd the client certificate in this PEM file. By default none is shown.
+    #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
+    etcd_cert_file: Option<PathBuf>,
+
+    /// Read the client certificate's key from this PEM file. By default it is read from the
+    /// file of --etcd-cert-file.
+    #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
+    etcd_key_file: Option<PathBuf>,
 }
 
-/// `host:port`, from a host with or without one.
-fn with_port(flag: &str, text: &str, default_port: u16) -> Result<String> {
-    if let Ok(address) = text.parse::<SocketAddr>().or(text.parse::<IpAddr>().map(|ip| (ip, default_port).into())) {
-        return Ok(address.to_string());
+impl GroupOptions {
+    pub fn or(self, other: Self) -> Self {
+        first_set!(self, other, {
+            group_secret_file, peers, etcd, group, listen, advertise, replicas, consumer, peer_timeout, peer_grace,
+            etcd_user, etcd_password_file, etcd_ca_file, etcd_cert_file, etcd_key_file,
+        })
     }
-    let (host, port) =
-        text.split_once(':').map_or((text, Some(default_port)), |(host, port)| (host, port.parse().ok()));
-    let is_host =
-        (1..=253).contains(&host.len()) && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-    let address = port.filter(|_| is_host).map(|port| format!("{host}:{port}"));
-    address.ok_or_else(|| ConfigError(format!("{flag} takes HOST or HOST:PORT, not {text:?}")))
-}
 
-/// An IP address, a port, or both.
-pub fn listen_address(flag: &str, text: &str, default: SocketAddr) -> Result<SocketAddr> {
-    let text = &text.trim().replacen("localhost", "127.0.0.1", 1);
-    let port_only = text.trim_start_matches(':').parse().map(|port| (default.ip(), port).into()).ok();
-    let parsed = text.parse().ok().or(text.parse::<IpAddr>().map(|ip| (ip, default.port()).into()).ok()).or(port_only);
-    parsed.ok_or_else(|| ConfigError(format!("{flag} takes an IP address and a port, as in {default}, not {text:?}")))
-}
-
-impl Options {
-    pub(super) fn is_in_group(&self) -> bool {
-        let names = [&self.group, &self.listen, &self.advertise];
-        let is_told = names.iter().any(|it| it.is_some()) || self.consumer == Some(true) || self.replicas.is_some();
-        is_told || self.group_secret_file.is_some() || self.peers.is_some() || self.etcd.is_some()
+    pub fn anchor_paths(&mut self, file: &ConfigFile) {
+        file.anchor(&mut self.group_secret_file);
+        file.anchor(&mut self.etcd_password_file);
+        file.anchor(&mut self.etcd_ca_file);
+        file.anchor(&mut self.etcd_cert_file);
+        file.anchor(&mut self.etcd_key_file);
     }
 
-    pub(super) fn group_settings(&self, memory: &MemoryPlan) -> Result<GroupSettings> {
-        let advice =
-            "a cache group needs --group-secret-file: run `tierfs secret FILE` once, and copy that file to every node";
-        let path = self.group_secret_file.as_ref().ok_or_else(|| ConfigError(advice.into()))?;
-        let secret = Secret::new(&read_text(path)?).map_err(|why| ConfigError(format!("{}: {why}", path.display())))?;
+    /// Whether a setting is given that makes sense only in a group. A missing secret is then an error, where it would
+    /// otherwise leave the node on its own with no warning.
+    pub fn asks_for_group(&self) -> bool {
+        self.group_secret_file.is_some()
+            || self.peers.is_some()
+            || self.etcd.is_some()
+            || self.group.is_some()
+            || self.listen.is_some()
+            || self.advertise.is_some()
+            || self.replicas.is_some()
+            || self.consumer == Some(true)
+    }
+
+    pub fn settings(&self, io: &Blocking, memory: &MemoryPlan) -> Result<GroupSettings> {
+        let secret = self.secret(io)?;
         let name = self.group.as_deref().unwrap_or("default").trim().to_owned();
-        let is_name =
-            (1..=64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        check(is_name, || format!("--group takes up to 64 letters, digits, '-', '.' and '_', not {name:?}"))?;
+        if !is_plain_name(&name, MAX_NAME_BYTES) {
+            return Err(ConfigError::GroupName(name));
+        }
         let replicas = self.replicas.unwrap_or(1);
-        check((1..=MAX_REPLICAS).contains(&replicas), || format!("--replicas must be from 1 to {MAX_REPLICAS}"))?;
-        let timeout = self.peer_timeout.map_or(Duration::from_millis(750), |span| span.0);
-        check((LEAST_PEER_TIMEOUT..=Duration::from_secs(60)).contains(&timeout), || {
-            "--peer-timeout must be from 300ms to 1m".into()
-        })?;
-        let advertised_port = self
-            .advertise
-            .as_ref()
-            .and_then(|it| with_port("", it.trim(), DEFAULT_PORT).ok()?.rsplit(':').next()?.parse().ok());
-        let everywhere = SocketAddr::from(([0, 0, 0, 0], advertised_port.unwrap_or(DEFAULT_PORT)));
-        let listen =
-            self.listen.as_ref().map_or(Ok(everywhere), |text| listen_address("--listen", text, everywhere))?;
+        if !(1..=MAX_REPLICAS).contains(&replicas) {
+            return Err(ConfigError::ReplicasOutOfRange);
+        }
+        let timeout = Span::or_default(self.peer_timeout, DEFAULT_PEER_TIMEOUT);
+        if !PEER_TIMEOUTS.contains(&timeout) {
+            return Err(ConfigError::PeerTimeoutOutOfRange);
+        }
+        let listen = self.listen_address()?;
         Ok(GroupSettings {
-            advertise: self
-                .advertise
-                .as_ref()
-                .map(|text| with_port("--advertise", text.trim(), listen.port()))
-                .transpose()?,
-            peers: items(&self.peers).map(|text| with_port("--peers", text, DEFAULT_PORT)).collect::<Result<_>>()?,
-            etcd: self.etcd_settings()?,
+            advertise: self.advertised_address(listen.port())?.map(|address| address.text),
+            peers: self.peer_addresses()?,
+            etcd: self.etcd_settings(io)?,
             is_consumer: self.consumer.unwrap_or(false),
-            grace: span_or(self.peer_grace, 300),
+            grace: Span::or_default(self.peer_grace, DEFAULT_PEER_GRACE),
             sending_memory_bytes: memory.peers,
             name,
             secret,
@@ -87,27 +162,60 @@ impl Options {
         })
     }
 
-    fn etcd_settings(&self) -> Result<Option<EtcdSettings>> {
-        let url = |text: &str| {
-            let is_plain = |url: &url::Url| {
-                matches!(url.scheme(), "http" | "https") && url.username().is_empty() && url.password().is_none()
-            };
-            let advice = "--etcd takes URLs such as http://host:2379; a user goes in --etcd-user";
-            url::Url::parse(text).ok().filter(is_plain).ok_or_else(|| ConfigError(advice.into()))
-        };
-        let urls: Vec<_> = items(&self.etcd).map(url).collect::<Result<_>>()?;
-        let read = |path: &Option<std::path::PathBuf>| path.as_deref().map(read_text).transpose();
-        let password = read(&self.etcd_password_file)?.map(|text| text.trim().to_owned());
-        check(self.etcd_user.is_some() == password.is_some(), || {
-            "--etcd-user and --etcd-password-file go together".into()
-        })?;
-        let (key, authority_pem) = (read(&self.etcd_key_file)?.unwrap_or_default(), read(&self.etcd_ca_file)?);
-        let identity_pem = read(&self.etcd_cert_file)?.map(|certificate| format!("{certificate}\n{key}"));
-        Ok((!urls.is_empty()).then(|| EtcdSettings {
-            urls,
-            user: self.etcd_user.clone().zip(password),
-            authority_pem,
-            identity_pem,
-        }))
+    fn secret(&self, io: &Blocking) -> Result<Secret> {
+        let path = self.group_secret_file.as_ref().ok_or(ConfigError::NoGroupSecret)?;
+        Secret::new(&read_text(io, path)?)
+            .map_err(|reason| ConfigError::UnusableSecret { path: path.clone(), reason: reason.into() })
     }
+
+    fn advertised_address(&self, default_port: u16) -> Result<Option<HostAndPort>> {
+        let Some(text) = &self.advertise else { return Ok(None) };
+        HostAndPort::parse("--advertise", text.trim(), default_port).map(Some)
+    }
+
+    /// Each of `--listen` and `--advertise` takes its default port from the other.
+    fn listen_address(&self) -> Result<SocketAddr> {
+        let port = self.advertised_address(DEFAULT_PORT)?.map_or(DEFAULT_PORT, |address| address.port);
+        let default = SocketAddr::from(([0, 0, 0, 0], port));
+        match &self.listen {
+            Some(text) => listen_address("--listen", text, default),
+            None => Ok(default),
+        }
+    }
+
+    fn peer_addresses(&self) -> Result<Vec<String>> {
+        items(&self.peers).map(|text| Ok(HostAndPort::parse("--peers", text, DEFAULT_PORT)?.text)).collect()
+    }
+
+    fn etcd_settings(&self, io: &Blocking) -> Result<Option<EtcdSettings>> {
+        let urls: Vec<Url> = items(&self.etcd).map(etcd_url).collect::<Result<_>>()?;
+        let read = |path: &Option<PathBuf>| path.as_deref().map(|path| read_text(io, path)).transpose();
+        let user = match (&self.etcd_user, read(&self.etcd_password_file)?) {
+            (Some(name), Some(password)) => Some((name.clone(), password.trim().to_owned())),
+            (None, None) => None,
+            _ => return Err(ConfigError::IncompleteEtcdLogin),
+        };
+        let key = read(&self.etcd_key_file)?.unwrap_or_default();
+        let authority_pem = read(&self.etcd_ca_file)?;
+        let identity_pem = read(&self.etcd_cert_file)?.map(|certificate| format!("{certificate}\n{key}"));
+        if urls.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(EtcdSettings { urls, user, authority_pem, identity_pem }))
+    }
+}
+
+/// The items of a flag that may be repeated, and that also takes a list with commas or spaces.
+fn items(lists: &Option<Vec<String>>) -> impl Iterator<Item = &str> {
+    let is_separator = |c: char| c == ',' || c.is_whitespace();
+    lists.iter().flatten().flat_map(move |list| list.split(is_separator)).filter(|item| !item.is_empty())
+}
+
+fn etcd_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).map_err(|_| ConfigError::EtcdUrl)?;
+    let has_login = !url.username().is_empty() || url.password().is_some();
+    if has_login || !matches!(url.scheme(), "http" | "https") {
+        return Err(ConfigError::EtcdUrl);
+    }
+    Ok(url)
 }

@@ -1,348 +1,366 @@
-//! Every setting of a mount, as given. One struct serves flags, `TIERFS_*` variables and the file.
+//! Every setting of a mount, as given. The same structs serve flags, `TIERFS_*` variables and the file.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum};
-use serde::{Deserialize, Deserializer};
+use clap::Args;
+use serde::Deserialize;
 
-use super::values::{Permissions, Rate, Size, SizeOrShare, Span};
-use crate::cache::{Eviction, Tier, Verify};
-use crate::store::Encryption;
-use crate::write::Durability;
+use super::address::listen_address;
+use super::cache::{CacheOptions, DiskOptions};
+use super::file::ConfigFile;
+use super::files::{self, FileOptions};
+use super::group::GroupOptions;
+use super::keys::keys_of;
+use super::paths::{check_apart, resolve};
+use super::sources::{self, SourceOptions, SourceSettings};
+use super::store::StoreOptions;
+use super::syntax::{BooleanFlag, first_set, text_or_number};
+use super::trees::{self, DatasetOptions, RuleOptions};
+use super::values::SizeOrShare;
+use super::writes::WriteOptions;
+use super::{ConfigError, MemoryPlan, Result, Role, Settings, memory};
+use crate::backing::PassthroughOff;
+use crate::fuse::MountSettings;
+use crate::read::ReadSettings;
+use crate::runtime::{Blocking, on_own_thread};
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum AttributeSource {
-    Listing,
-    Object,
-}
+const DEFAULT_METRICS_PORT: u16 = 7421;
+/// What a cache node has for a mount point. Nothing can lie in it, so it passes every check on a mount point.
+const NO_MOUNTPOINT: &str = "/dev/null/none";
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Switch {
-    On,
-    Off,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Passthrough {
-    Auto,
-    Off,
-}
-
+// A setting is `None` until somebody gives it, so that `or` can layer flags over the file. Defaults come in last, in
+// `settings`. The order of the fields is that of `--help`. Their doc comments are its text, and one on this struct or
+// on a part would become the description of the command.
 #[derive(Clone, Default, Args, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[command(next_line_help = true)]
+#[serde(default, rename_all = "kebab-case")]
 pub struct Options {
-    /// s3://bucket/prefix, gs://…, az://…, file:///dir or a plain folder
+    /// The source is a bucket or a prefix in one (s3://bucket/prefix, gs://... or az://...), or
+    /// a local folder. Leave it out if a config file or a snapshot names it.
+    #[arg(verbatim_doc_comment)]
     pub source: Option<String>,
-    /// An existing folder
+
+    /// The source appears in this folder, which must exist.
+    #[arg(verbatim_doc_comment)]
     pub mountpoint: Option<PathBuf>,
-    /// Stay in the foreground, and log to standard error
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
-    pub foreground: Option<bool>,
-    /// error, warn, info, debug, or a tracing filter [default: info]
-    #[arg(long, value_name = "LEVEL")]
-    pub log_level: Option<String>,
-    /// A size, or a share of the machine's memory [default: 1GiB]
-    #[arg(long, value_name = "SIZE")]
-    pub memory: Option<SizeOrShare>,
 
-    /// The job that the ledger names where a process names none [default: from Slurm's or Kubernetes' variables]
-    #[arg(long, value_name = "NAME")]
-    pub job: Option<String>,
+    /// Stay in the foreground and log to standard error. By default the daemon runs in the
+    /// background, and logs to tierfs.log in the cache folder.
+    #[arg(long, boolean(), verbatim_doc_comment)]
+    foreground: Option<bool>,
 
-    /// Serve /metrics, /healthz and /readyz here; a bare port is on loopback
-    #[arg(long, value_name = "ADDR")]
+    /// Log at this level: error, warn, info, debug, or a filter in the syntax of Rust's tracing
+    /// library. The default is info.
+    #[arg(long, value_name = "LEVEL", verbatim_doc_comment)]
+    log_level: Option<String>,
+
+    /// Give the daemon this memory budget: a size of at least 128MiB, or a percentage of the
+    /// machine's memory, such as 5%. The default is 1GiB.
+    #[arg(long, value_name = "SIZE", verbatim_doc_comment)]
+    memory: Option<SizeOrShare>,
+
+    /// Record work under this training job's name when its process names none. The default
+    /// comes from the variables of Slurm or Kubernetes.
+    #[arg(long, value_name = "NAME", verbatim_doc_comment)]
+    job: Option<String>,
+
+    /// Serve /metrics, /healthz and /readyz at this address, such as 0.0.0.0:7421. A bare port
+    /// is on loopback. This is off by default.
+    #[arg(long, value_name = "ADDR", verbatim_doc_comment)]
     #[serde(deserialize_with = "text_or_number")]
-    pub metrics: Option<String>,
+    metrics: Option<String>,
 
-    /// The server, for stores other than AWS, Google and Azure
-    #[arg(long, value_name = "URL", help_heading = "Store")]
-    pub endpoint_url: Option<String>,
-    /// [default: found from the bucket]
-    #[arg(long, help_heading = "Store")]
-    pub region: Option<String>,
-    /// A profile in ~/.aws
-    #[arg(long, help_heading = "Store")]
-    pub profile: Option<String>,
-    /// Use no credentials
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Store")]
-    pub no_sign_request: Option<bool>,
-    /// Stands for the endpoint in cache keys, where one store has several addresses
-    #[arg(long, value_name = "NAME", help_heading = "Store")]
-    pub store_identity: Option<String>,
-    /// How long a failing request is retried [default: 60s]
-    #[arg(long, value_name = "DURATION", help_heading = "Store")]
-    pub store_timeout: Option<Span>,
-    /// For example 100MB/s
-    #[arg(long, value_name = "RATE", help_heading = "Store")]
-    pub download_limit: Option<Rate>,
-    /// For example 100MB/s
-    #[arg(long, value_name = "RATE", help_heading = "Store")]
-    pub upload_limit: Option<Rate>,
+    #[command(flatten)]
+    #[serde(skip)]
+    store: StoreOptions,
 
-    /// Check downloads against the checksums that the store keeps [default: on]
-    #[arg(long, help_heading = "Store")]
-    pub store_checksums: Option<Switch>,
-    /// Server-side encryption for uploads to S3 [default: the bucket's]
-    #[arg(long, help_heading = "Store")]
-    pub sse: Option<Encryption>,
-    /// The KMS key for that
-    #[arg(long, value_name = "ID", help_heading = "Store")]
-    pub sse_kms_key_id: Option<String>,
-    /// For uploads, such as STANDARD_IA, NEARLINE or Cool
-    #[arg(long, value_name = "CLASS", help_heading = "Store")]
-    pub storage_class: Option<String>,
+    #[command(flatten)]
+    #[serde(skip)]
+    cache: CacheOptions,
 
-    /// Repeat it for several disks [default: a folder per mount in ~/.cache/tierfs]
-    #[arg(long, value_name = "DIR", help_heading = "Cache")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub cache_dir: Option<Vec<PathBuf>>,
-    /// A size, or a share of the disk [default: half of the free space]
-    #[arg(long, value_name = "SIZE", help_heading = "Cache")]
-    pub cache_size: Option<SizeOrShare>,
-    /// A slower, larger disk that takes what the cache evicts; may be repeated
-    #[arg(long, value_name = "DIR", help_heading = "Cache")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub warm_tier_dir: Option<Vec<PathBuf>>,
-    /// Like --cache-size, for the warm tier
-    #[arg(long, value_name = "SIZE", help_heading = "Cache")]
-    pub warm_tier_size: Option<SizeOrShare>,
-    /// [default: epoch]
-    #[arg(long, help_heading = "Cache")]
-    pub eviction: Option<Eviction>,
-    /// Fetch the rest of files and datasets that are being sampled [default: on]
-    #[arg(long, help_heading = "Cache")]
-    pub prefetch: Option<Switch>,
-    /// Check a block once per mount, or at every read from disk [default: first]
-    #[arg(long, help_heading = "Cache")]
-    pub verify: Option<Verify>,
-    /// Let the kernel use cached and staged files directly [default: auto]
-    #[arg(long, help_heading = "Cache")]
-    pub passthrough: Option<Passthrough>,
-    /// Start warming this path of the mount; may be repeated
-    #[arg(long, value_name = "PATH", help_heading = "Cache")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub warm: Option<Vec<String>>,
-
-    /// Encrypt the cache and staging folders with this key; `tierfs secret FILE` makes one
-    #[arg(long, value_name = "FILE", help_heading = "Cache")]
-    pub cache_key_file: Option<PathBuf>,
-    /// How often the whole cache is hashed again; `forever` is never [default: 7d]
-    #[arg(long, value_name = "DURATION", help_heading = "Cache")]
-    pub scrub_every: Option<Span>,
-    /// How fast [default: 20MB/s]
-    #[arg(long, value_name = "RATE", help_heading = "Cache")]
-    pub scrub_rate: Option<Rate>,
-
-    /// Serve exactly the tree of this snapshot, read-only
-    #[arg(long, value_name = "FILE", help_heading = "Files")]
+    /// Mount exactly the files and versions that this file from `tierfs snapshot` lists,
+    /// read-only. By default the mount shows the source as it is now.
+    #[arg(long, value_name = "FILE", help_heading = files::HEADING, verbatim_doc_comment)]
     pub snapshot: Option<PathBuf>,
-    /// Refuse all writes
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
-    pub read_only: Option<bool>,
-    /// With --read-only: no request for each open. Faster for small files that fit in memory; turns passthrough off
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
-    pub no_open: Option<bool>,
-    /// Let other users in, as far as the modes allow
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Files")]
-    pub allow_other: Option<bool>,
-    /// The owner of objects that name none [default: you]
-    #[arg(long, value_name = "N", help_heading = "Files")]
-    pub uid: Option<u32>,
-    /// The group of objects that name none [default: yours]
-    #[arg(long, value_name = "N", help_heading = "Files")]
-    pub gid: Option<u32>,
-    /// [default: 644]
-    #[arg(long, value_name = "MODE", help_heading = "Files")]
-    pub file_mode: Option<Permissions>,
-    /// [default: 755]
-    #[arg(long, value_name = "MODE", help_heading = "Files")]
-    pub dir_mode: Option<Permissions>,
-    /// How long names and listings are trusted [default: 60s]
-    #[arg(long, value_name = "DURATION", help_heading = "Files")]
-    pub metadata_ttl: Option<Span>,
-    /// How long a name's absence is trusted [default: 1s]
-    #[arg(long, value_name = "DURATION", help_heading = "Files")]
-    pub negative_ttl: Option<Span>,
-    /// With `object`, pay one HEAD per object for its mode, owner and mtime [default: listing]
-    #[arg(long, help_heading = "Files")]
-    pub attributes: Option<AttributeSource>,
 
-    /// Where the bytes are when fsync returns [default: store]
-    #[arg(long, help_heading = "Writes")]
-    pub fsync: Option<Durability>,
-    /// Where the bytes are when close returns [default: local]
-    #[arg(long, help_heading = "Writes")]
-    pub close: Option<Durability>,
-    /// Holds files until they are uploaded [default: in the cache folder]
-    #[arg(long, value_name = "DIR", help_heading = "Writes")]
-    pub staging_dir: Option<PathBuf>,
-    /// Paths that never upload; may be repeated
-    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub scratch: Option<Vec<String>>,
-    /// More files to upload only after those closed before them in their folder; may be repeated
-    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub marker: Option<Vec<String>>,
-    /// More files to upload while they are open; may be repeated
-    #[arg(long, value_name = "GLOB", help_heading = "Writes")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub live_log: Option<Vec<String>>,
-    /// How often live logs upload [default: 10s]
-    #[arg(long, value_name = "DURATION", help_heading = "Writes")]
-    pub live_log_interval: Option<Span>,
+    #[command(flatten)]
+    #[serde(skip)]
+    files: FileOptions,
 
-    /// The secret that every node shares; `tierfs secret FILE` makes one
-    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
-    pub group_secret_file: Option<PathBuf>,
-    /// Other nodes: addresses, or a DNS name that stands for several
-    #[arg(long, value_name = "ADDR,...", help_heading = "Cache group")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub peers: Option<Vec<String>>,
-    /// Find the other nodes through etcd
-    #[arg(long, value_name = "URL,...", help_heading = "Cache group")]
-    #[serde(deserialize_with = "one_or_many")]
-    pub etcd: Option<Vec<String>>,
-    /// Keeps groups apart that share a secret or an etcd [default: default]
-    #[arg(long, value_name = "NAME", help_heading = "Cache group")]
-    pub group: Option<String>,
-    /// Where peers connect [default: 0.0.0.0:7420]
-    #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
-    #[serde(deserialize_with = "text_or_number")]
-    pub listen: Option<String>,
-    /// The address that peers should use, such as one on a storage network
-    #[arg(long, value_name = "ADDR", help_heading = "Cache group")]
-    pub advertise: Option<String>,
-    /// How many nodes own each stripe [default: 1]
-    #[arg(long, value_name = "N", help_heading = "Cache group")]
-    pub replicas: Option<usize>,
-    /// Read from the group, and own no stripes
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL", help_heading = "Cache group")]
-    pub consumer: Option<bool>,
-    /// How long a peer may be silent before a read goes elsewhere [default: 750ms]
-    #[arg(long, value_name = "DURATION", help_heading = "Cache group")]
-    pub peer_timeout: Option<Span>,
-    /// How long an absent node keeps its stripes [default: 5m]
-    #[arg(long, value_name = "DURATION", help_heading = "Cache group")]
-    pub peer_grace: Option<Span>,
-    /// For an etcd with authentication
-    #[arg(long, value_name = "NAME", help_heading = "Cache group")]
-    pub etcd_user: Option<String>,
-    /// That user's password
-    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
-    pub etcd_password_file: Option<PathBuf>,
-    /// The authority that signed etcd's certificate, as PEM
-    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
-    pub etcd_ca_file: Option<PathBuf>,
-    /// A client certificate for etcd, as PEM
-    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
-    pub etcd_cert_file: Option<PathBuf>,
-    /// Its key, if that is in another file
-    #[arg(long, value_name = "FILE", help_heading = "Cache group")]
-    pub etcd_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    #[serde(skip)]
+    writes: WriteOptions,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    group: GroupOptions,
 
     #[arg(skip)]
     pub sources: Option<Vec<SourceOptions>>,
     #[arg(skip)]
-    pub disks: Option<Vec<DiskOptions>>,
+    rules: Option<Vec<RuleOptions>>,
     #[arg(skip)]
-    pub rules: Option<Vec<RuleOptions>>,
-    #[arg(skip)]
-    pub datasets: Option<Vec<DatasetOptions>>,
-}
-
-/// What is left out is taken from the mount's own settings.
-#[derive(Clone, Default, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct SourceOptions {
-    pub name: String,
-    pub url: String,
-    pub endpoint_url: Option<String>,
-    pub region: Option<String>,
-    pub profile: Option<String>,
-    pub no_sign_request: Option<bool>,
-    pub store_identity: Option<String>,
-    pub read_only: Option<bool>,
-    pub sse: Option<Encryption>,
-    pub sse_kms_key_id: Option<String>,
-    pub storage_class: Option<String>,
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
-    pub file_mode: Option<Permissions>,
-    pub dir_mode: Option<Permissions>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct DatasetOptions {
-    pub name: Option<String>,
-    pub path: String,
-    pub owner: Option<String>,
-    pub purpose: Option<String>,
-    pub retention: Option<Span>,
-    pub max_age: Option<Span>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct DiskOptions {
-    pub dir: PathBuf,
-    pub size: Option<SizeOrShare>,
-    #[serde(default)]
-    pub tier: Tier,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct RuleOptions {
-    pub path: String,
-    #[serde(default)]
-    pub priority: i32,
-    pub quota: Option<Size>,
-    pub max_age: Option<Span>,
-    #[serde(default)]
-    pub never_cache: bool,
-}
-
-/// A port may be written bare.
-fn text_or_number<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    Ok(Some(match super::values::Text::deserialize(input)? {
-        super::values::Text::Words(words) => words,
-        super::values::Text::Number(number) => number.to_string(),
-    }))
-}
-
-fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Option<Vec<T>>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected text in quotes, or a list of such")]
-    enum Either<T> {
-        One(T),
-        Many(Vec<T>),
-    }
-    Ok(Some(match Either::deserialize(input)? {
-        Either::One(one) => vec![one],
-        Either::Many(many) => many,
-    }))
+    datasets: Option<Vec<DatasetOptions>>,
 }
 
 impl Options {
+    pub(super) fn from_file(file: &ConfigFile) -> Result<Self> {
+        file.check_top_level_keys(&Self::keys())?;
+        file.check_keys_in::<SourceOptions>("sources")?;
+        file.check_keys_in::<DiskOptions>("disks")?;
+        file.check_keys_in::<RuleOptions>("rules")?;
+        file.check_keys_in::<DatasetOptions>("datasets")?;
+        let mut options = Self {
+            store: file.part()?,
+            cache: file.part()?,
+            files: file.part()?,
+            writes: file.part()?,
+            group: file.part()?,
+            ..file.part()?
+        };
+        options.anchor_paths(file);
+        Ok(options)
+    }
+
+    /// The top-level keys of a config file.
+    fn keys() -> Vec<&'static str> {
+        [
+            keys_of::<Self>(),
+            keys_of::<StoreOptions>(),
+            keys_of::<CacheOptions>(),
+            keys_of::<FileOptions>(),
+            keys_of::<WriteOptions>(),
+            keys_of::<GroupOptions>(),
+        ]
+        .concat()
+    }
+
+    fn anchor_paths(&mut self, file: &ConfigFile) {
+        if let Some(source) = &mut self.source {
+            file.anchor_source(source);
+        }
+        for source in self.sources.iter_mut().flatten() {
+            file.anchor_source(&mut source.url);
+        }
+        file.anchor(&mut self.mountpoint);
+        file.anchor(&mut self.snapshot);
+        self.cache.anchor_paths(file);
+        self.writes.anchor_paths(file);
+        self.group.anchor_paths(file);
+    }
+
     /// Takes from `other` whatever is not set here.
     pub fn or(self, other: Self) -> Self {
-        macro_rules! merged {
-            ($($field:ident)*) => { Self { $($field: self.$field.or(other.$field)),* } };
+        first_set!(self, other, {
+            source, mountpoint, foreground, log_level, memory, job, metrics, store, cache, snapshot, files, writes,
+            group, sources, rules, datasets,
+        })
+    }
+
+    /// Checks the options and fills in the defaults. It reads the files that they name, so no task may call it.
+    pub fn settings(self, role: Role) -> Result<Settings> {
+        on_own_thread(|io| self.check(io, role))
+    }
+
+    fn check(&self, io: &Blocking, role: Role) -> Result<Settings> {
+        if role == Role::CacheNode && !self.cache.names_a_folder() {
+            return Err(ConfigError::CacheNodeWithoutFolder);
         }
-        merged! {
-            source mountpoint foreground log_level memory endpoint_url region profile no_sign_request store_identity
-            store_timeout download_limit upload_limit cache_dir cache_size warm_tier_dir warm_tier_size eviction
-            prefetch verify passthrough warm read_only allow_other uid gid file_mode dir_mode metadata_ttl negative_ttl
-            attributes fsync close staging_dir scratch marker live_log live_log_interval sources disks rules
-            group_secret_file peers etcd group listen advertise replicas consumer peer_timeout peer_grace etcd_user
-            etcd_password_file etcd_ca_file etcd_cert_file etcd_key_file store_checksums sse sse_kms_key_id
-            storage_class cache_key_file scrub_every scrub_rate snapshot job datasets metrics no_open
+        let sources = self.source_settings(io, role)?;
+        let is_in_group = self.group.asks_for_group() || role == Role::CacheNode;
+        let memory = MemoryPlan::new(memory::budget(self.memory)?, is_in_group);
+        let group = if is_in_group { Some(self.group.settings(io, &memory)?) } else { None };
+
+        let mountpoint = match role {
+            Role::Mount => resolve(io, self.mountpoint.as_ref().ok_or(ConfigError::NoMountpoint)?)?,
+            Role::CacheNode => NO_MOUNTPOINT.into(),
+        };
+        let disks = self.cache.disks(io, &mountpoint)?;
+        let staging_dir = self.writes.staging_dir(io, &disks[0].dir)?;
+        let mut data_dirs: Vec<PathBuf> = disks.iter().map(|disk| disk.dir.clone()).collect();
+        data_dirs.push(staging_dir.clone());
+        check_apart(&mountpoint, &data_dirs, &sources)?;
+        let mount = match role {
+            Role::Mount => Some(self.mount_settings(mountpoint.clone(), data_dirs, &sources)?),
+            Role::CacheNode => None,
+        };
+
+        let rules = self.rules.as_deref().unwrap_or_default();
+        let datasets = self.datasets.as_deref().unwrap_or_default();
+        Ok(Settings {
+            foreground: self.foreground.unwrap_or(false),
+            log_level: self.log_level()?,
+            download_limit: self.store.download_limit(),
+            upload_limit: self.store.upload_limit(),
+            disks,
+            rules: trees::rules(io, rules, datasets, &mountpoint)?,
+            eviction: self.cache.eviction(),
+            verify: self.cache.verify(),
+            warm: self.cache.paths_to_warm(io, &mountpoint)?,
+            namespace: self.files.namespace_settings(&memory),
+            read: self.read_settings(&memory),
+            write: self.writes.settings(&memory)?,
+            access: self.files.access(&SourceOptions::default()),
+            cache_key: self.cache.key(io)?,
+            scrub: self.cache.scrub(),
+            datasets: trees::datasets(io, datasets, &mountpoint)?,
+            job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
+            metrics: self.metrics_address()?,
+            memory,
+            sources,
+            staging_dir,
+            mount,
+            group,
+        })
+    }
+
+    fn source_settings(&self, io: &Blocking, role: Role) -> Result<Vec<SourceSettings>> {
+        let snapshot = self.snapshot.as_deref();
+        if snapshot.is_some() && self.files.takes_attributes_from_objects() {
+            return Err(ConfigError::SnapshotWithObjectAttributes);
         }
+        let all_are_read_only = self.files.is_read_only() || snapshot.is_some() || role == Role::CacheNode;
+        let listed = self.sources.as_deref().unwrap_or_default();
+        let mut settings = Vec::new();
+        for source in sources::choose(io, self.source.as_deref(), snapshot, listed)? {
+            settings.push(SourceSettings {
+                store: self.store.settings(&source, sources::location(io, &source.url)?)?,
+                read_only: all_are_read_only || source.read_only == Some(true),
+                access: self.files.access(&source),
+                snapshot: snapshot.map(|path| resolve(io, path)).transpose()?,
+                name: source.name,
+            });
+        }
+        Ok(settings)
+    }
+
+    /// The first of `data_dirs` is the cache folder.
+    fn mount_settings(
+        &self,
+        mountpoint: PathBuf,
+        data_dirs: Vec<PathBuf>,
+        sources: &[SourceSettings],
+    ) -> Result<MountSettings> {
+        let read_only = sources.iter().all(|source| source.read_only);
+        let skips_opens = self.files.skips_opens();
+        if skips_opens && !read_only {
+            return Err(ConfigError::NoOpenWithoutReadOnly);
+        }
+        let passthrough = match self.cache.passthrough_off_reason() {
+            _ if skips_opens => Err(PassthroughOff::Flag("--no-open")),
+            Some(reason) => Err(PassthroughOff::Flag(reason)),
+            None => Ok(()),
+        };
+        Ok(MountSettings {
+            cache_dir: data_dirs[0].clone(),
+            allow_other: self.files.allows_other_users(),
+            mountpoint,
+            data_dirs,
+            read_only,
+            skips_opens,
+            passthrough,
+        })
+    }
+
+    fn read_settings(&self, memory: &MemoryPlan) -> ReadSettings {
+        ReadSettings {
+            prefetch: self.cache.prefetches(),
+            checks_store_checksums: self.store.checks_store_checksums(),
+            request_memory_bytes: memory.downloads,
+            block_memory_bytes: memory.blocks,
+            peer_memory_bytes: memory.peers,
+        }
+    }
+
+    fn log_level(&self) -> Result<String> {
+        let level = self.log_level.clone().unwrap_or_else(|| "info".into());
+        // Any bare word is a valid filter, as the name of a module, so a misspelled level would log nothing.
+        let is_filter = level.contains('=') && level.parse::<tracing_subscriber::EnvFilter>().is_ok();
+        if is_filter || level.parse::<tracing::Level>().is_ok() { Ok(level) } else { Err(ConfigError::LogLevel(level)) }
+    }
+
+    fn metrics_address(&self) -> Result<Option<SocketAddr>> {
+        let Some(text) = &self.metrics else { return Ok(None) };
+        listen_address("--metrics", text, (Ipv4Addr::LOCALHOST, DEFAULT_METRICS_PORT).into()).map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::path::Path;
+
+    use clap::{Command, FromArgMatches};
+
+    use super::*;
+
+    fn command() -> Command {
+        Options::augment_args(Command::new("mount"))
+    }
+
+    fn from_flags(flags: &str) -> Options {
+        Options::from_arg_matches(&command().no_binary_name(true).get_matches_from(flags.split(' '))).unwrap()
+    }
+
+    fn from_file(text: &str) -> Result<Options> {
+        Options::from_file(&ConfigFile::parse(Path::new("/none/tierfs.toml"), text)?)
+    }
+
+    #[test]
+    fn each_flag_is_one_key_and_each_key_is_a_flag_or_a_table() {
+        let command = command();
+        let flags = command.get_arguments().map(|arg| arg.get_long().unwrap_or(arg.get_id().as_str()));
+        let expected: BTreeSet<&str> = flags.chain(["sources", "disks", "rules", "datasets"]).collect();
+        let mut keys = Options::keys();
+        keys.sort();
+        assert_eq!(keys, Vec::from_iter(expected));
+    }
+
+    #[test]
+    fn the_help_of_each_flag_is_whole_sentences_that_give_its_default() {
+        for arg in command().get_arguments() {
+            let help = arg.get_help().unwrap().to_string();
+            assert!(help.starts_with(char::is_uppercase) && help.ends_with('.'), "{help}");
+            assert!(arg.is_positional() || help.contains("default"), "{help}");
+        }
+    }
+
+    #[test]
+    fn an_error_in_the_file_gives_its_line_and_the_nearest_key_of_its_table() {
+        let error = |text| from_file(text).err().unwrap().to_string();
+        assert_eq!(
+            error("job = 'a'\nPeer_Timout = '1s'"),
+            "/none/tierfs.toml, line 2: unknown key `Peer_Timout`; the nearest valid key here is `peer-timeout`"
+        );
+        assert_eq!(
+            error("[[disks]]\ndir = 'a'\nsise = '1G'"),
+            "/none/tierfs.toml, line 3: unknown key `sise`; the nearest valid key here is `size`"
+        );
+        assert_eq!(
+            error("job = 'a'\n\ncache-size = 5"),
+            "/none/tierfs.toml, line 3: the size 5 needs a unit, as in 5MiB or 5GiB"
+        );
+    }
+
+    #[test]
+    fn a_flag_overrides_the_file_and_paths_in_the_file_start_from_its_folder() {
+        let file = "source = 's3://data'\nmountpoint = 'mnt'\ncache-dir = 'cache'\nread-only = true\nuid = 7";
+        let options = from_flags("--read-only=false --allow-other").or(from_file(file).unwrap());
+        let settings = options.settings(Role::Mount).unwrap();
+        assert_eq!(settings.staging_dir, Path::new("/none/cache/staging"));
+        assert_eq!(settings.access.uid, 7);
+        let mount = settings.mount.unwrap();
+        assert_eq!(mount.mountpoint, Path::new("/none/mnt"));
+        assert!(mount.allow_other && !mount.read_only);
+    }
+
+    #[test]
+    fn a_cache_node_is_in_a_group_and_read_only_and_has_no_mount() {
+        let secret = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&secret, "0123456789abcdef".repeat(4)).unwrap();
+        let flags = format!("s3://data --cache-dir /none --group-secret-file {}", secret.path().display());
+        let settings = from_flags(&flags).settings(Role::CacheNode).unwrap();
+        assert!(settings.group.is_some() && settings.mount.is_none() && settings.sources[0].read_only);
     }
 }

@@ -1,18 +1,23 @@
-//! The settings of each source.
+//! Which sources a mount has.
 
 use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use super::options::SourceOptions;
-use super::{ConfigError, Options, Result, check, resolved, span_or};
+use serde::Deserialize;
+
+use super::error::Reason;
+use super::paths::resolve;
+use super::values::Permissions;
+use super::{ConfigError, Result};
 use crate::namespace::{Access, is_valid_name};
-use crate::paths;
+use crate::paths::is_within;
+use crate::runtime::Blocking;
 use crate::snapshot::SnapshotReader;
-use crate::store::{Encryption, Location, PutOptions, StoreSettings};
+use crate::store::{Encryption, Location, StoreSettings};
 
 pub struct SourceSettings {
+    /// Its folder in the mount. It is empty for a source that is the whole mount.
     pub name: String,
     pub store: StoreSettings,
     pub read_only: bool,
@@ -20,103 +25,73 @@ pub struct SourceSettings {
     pub snapshot: Option<PathBuf>,
 }
 
-/// A source that is given says where the tree has moved to, unless the recorded one lies within it.
-fn source_of_snapshot(path: &Path, given: Option<&str>) -> Result<String> {
-    let unusable =
-        |error: &dyn std::fmt::Display| ConfigError(format!("cannot use the snapshot {}: {error}", path.display()));
-    let file = File::open(path).map_err(|error| unusable(&error))?;
-    let recorded = SnapshotReader::new(BufReader::new(file)).map_err(|error| unusable(&error))?.source_url;
-    let Some(given) = given else { return Ok(recorded) };
-    let url = match given.trim().parse().map_err(ConfigError)? {
-        Location::Folder(folder) => Location::Folder(resolved(&folder)?),
-        bucket => bucket,
-    }
-    .to_string();
-    Ok(if paths::is_within(&recorded, &url) { recorded } else { url })
+/// One `[[sources]]` table. What is left out is taken from the mount's own settings.
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct SourceOptions {
+    pub name: String,
+    pub url: String,
+    pub endpoint_url: Option<String>,
+    pub region: Option<String>,
+    pub profile: Option<String>,
+    pub no_sign_request: Option<bool>,
+    pub store_identity: Option<String>,
+    pub read_only: Option<bool>,
+    pub sse: Option<Encryption>,
+    pub sse_kms_key_id: Option<String>,
+    pub storage_class: Option<String>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub file_mode: Option<Permissions>,
+    pub dir_mode: Option<Permissions>,
 }
 
-impl Options {
-    pub(super) fn access(&self, source: &SourceOptions) -> Access {
-        Access {
-            uid: source.uid.or(self.uid).unwrap_or(rustix::process::geteuid().as_raw()),
-            gid: source.gid.or(self.gid).unwrap_or(rustix::process::getegid().as_raw()),
-            file_mode: source.file_mode.or(self.file_mode).map_or(0o644, |mode| mode.0),
-            folder_mode: source.dir_mode.or(self.dir_mode).map_or(0o755, |mode| mode.0),
+/// Either the one source that is given by `url` or `snapshot`, or else those that are `listed`.
+pub fn choose(
+    io: &Blocking,
+    url: Option<&str>,
+    snapshot: Option<&Path>,
+    listed: &[SourceOptions],
+) -> Result<Vec<SourceOptions>> {
+    let only_url = match snapshot {
+        Some(snapshot) => Some(url_of_snapshot(io, snapshot, url)?),
+        None => url.map(str::to_owned),
+    };
+    if let Some(url) = only_url {
+        if !listed.is_empty() {
+            return Err(ConfigError::SourceAndSourceList);
+        }
+        return Ok(vec![SourceOptions { url, ..SourceOptions::default() }]);
+    }
+    if listed.is_empty() {
+        return Err(ConfigError::NoSource);
+    }
+    for (index, SourceOptions { name, .. }) in listed.iter().enumerate() {
+        if !is_valid_name(name) {
+            return Err(ConfigError::SourceName(name.clone()));
+        }
+        if listed[..index].iter().any(|other| other.name == *name) {
+            return Err(ConfigError::DuplicateSource(name.clone()));
         }
     }
+    Ok(listed.to_vec())
+}
 
-    fn put_options(&self, source: &SourceOptions, location: &Location) -> Result<PutOptions> {
-        let inherited = |own: &Option<String>, shared: &Option<String>| {
-            own.as_ref().or(shared.as_ref()).map(|text| text.trim().to_owned())
-        };
-        let (kms_key_id, storage_class) = (
-            inherited(&source.sse_kms_key_id, &self.sse_kms_key_id),
-            inherited(&source.storage_class, &self.storage_class),
-        );
-        let encryption = source.sse.or(self.sse).or(kms_key_id.as_ref().map(|_| Encryption::Kms));
-        let is_word = |text: &String| !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic());
-        check(kms_key_id.iter().chain(&storage_class).all(is_word), || {
-            "--sse-kms-key-id and --storage-class each take one word".into()
-        })?;
-        check(kms_key_id.is_none() || encryption != Some(Encryption::StoreKey), || {
-            "--sse-kms-key-id goes with --sse aws:kms".into()
-        })?;
-        check(encryption.is_none() || location.to_string().starts_with("s3://"), || {
-            format!("--sse is for S3; set the encryption of {location} on the store itself")
-        })?;
-        Ok(PutOptions { encryption, kms_key_id, storage_class })
+pub fn location(io: &Blocking, url: &str) -> Result<Location> {
+    match url.trim().parse().map_err(ConfigError::SourceUrl)? {
+        Location::Folder(folder) => Ok(Location::Folder(resolve(io, &folder)?)),
+        bucket => Ok(bucket),
     }
+}
 
-    fn source_settings(&self, source: SourceOptions) -> Result<SourceSettings> {
-        let location = match source.url.trim().parse().map_err(ConfigError)? {
-            Location::Folder(folder) => Location::Folder(resolved(&folder)?),
-            bucket => bucket,
-        };
-        let inherited =
-            |own: Option<String>, shared: &Option<String>| own.or(shared.clone()).filter(|text| !text.is_empty());
-        let timeout = span_or(self.store_timeout, 60);
-        check(timeout >= Duration::from_secs(1), || "--store-timeout must be at least 1s".into())?;
-        let (access, put_options) = (self.access(&source), self.put_options(&source, &location)?);
-        let store = StoreSettings {
-            location,
-            put_options,
-            known_key: None,
-            endpoint: inherited(source.endpoint_url, &self.endpoint_url),
-            region: inherited(source.region, &self.region),
-            profile: inherited(source.profile, &self.profile),
-            anonymous: source.no_sign_request.or(self.no_sign_request).unwrap_or(false),
-            identity: inherited(source.store_identity, &self.store_identity),
-            timeout,
-        };
-        Ok(SourceSettings {
-            name: source.name,
-            store,
-            access,
-            read_only: self.read_only == Some(true) || source.read_only == Some(true) || self.snapshot.is_some(),
-            snapshot: self.snapshot.as_deref().map(resolved).transpose()?,
-        })
-    }
-
-    pub(super) fn sources(&self) -> Result<Vec<SourceSettings>> {
-        let listed = self.sources.clone().unwrap_or_default();
-        let wants_modes = self.attributes == Some(super::options::AttributeSource::Object);
-        check(!(wants_modes && self.snapshot.is_some()), || {
-            "a snapshot records no modes or owners, so it cannot have --attributes object; use --file-mode and --dir-mode".into()
-        })?;
-        let of_snapshot = self.snapshot.as_ref().map(|path| source_of_snapshot(path, self.source.as_deref()));
-        if let Some(url) = of_snapshot.transpose()?.or(self.source.clone()) {
-            check(listed.is_empty(), || "give either one source or snapshot, or [[sources]], not both".into())?;
-            return Ok(vec![self.source_settings(SourceOptions { url, ..SourceOptions::default() })?]);
-        }
-        check(!listed.is_empty(), || {
-            "nothing to mount: run `tierfs mount SOURCE MOUNTPOINT`, or list [[sources]] in a --config file".into()
-        })?;
-        for (index, SourceOptions { name, .. }) in listed.iter().enumerate() {
-            check(is_valid_name(name), || format!("the source name {name:?} must be one folder name, with no slash"))?;
-            check(listed[..index].iter().all(|other| other.name != *name), || {
-                format!("two sources are named {name:?}")
-            })?;
-        }
-        listed.into_iter().map(|source| self.source_settings(source)).collect()
-    }
+/// A source that is given says where the tree has moved to, unless the recorded one lies within it.
+fn url_of_snapshot(io: &Blocking, path: &Path, given: Option<&str>) -> Result<String> {
+    let read_url = || -> std::result::Result<String, Reason> {
+        Ok(SnapshotReader::new(BufReader::new(File::open(path)?))?.source_url)
+    };
+    let recorded =
+        io.run(read_url).map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })?;
+    let Some(given) = given else { return Ok(recorded) };
+    let given = location(io, given)?.to_string();
+    Ok(if is_within(&recorded, &given) { recorded } else { given })
 }

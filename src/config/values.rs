@@ -7,45 +7,75 @@ use serde::Deserialize;
 
 use crate::cache::DiskSize;
 
-/// A bare number in a file gets the same hint as on the command line.
+const LARGEST_SIZE: u64 = 1 << 62;
+const LOWEST_BYTES_PER_SECOND: u64 = 1000;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ValueError {
+    #[error("the size {0} needs a unit, as in {0}MiB or {0}GiB")]
+    SizeWithoutUnit(String),
+    #[error("{0:?} is not a size such as 500GiB, 500G or 1.5 TB")]
+    NotASize(String),
+    #[error("{0:?} is not a percentage above 0 and up to 100")]
+    NotAPercentage(String),
+    /// It holds what is wrong with the rate's amount.
+    #[error("{0}; a rate reads 100MB/s or 10Gb/s")]
+    NotARate(Box<ValueError>),
+    #[error("a rate must be at least 1kB/s")]
+    RateTooLow,
+    #[error("{0:?} is not a duration such as 250ms, 90s, 1h or forever")]
+    NotADuration(String),
+    #[error("{0:?} is not an octal mode such as 644")]
+    NotAMode(String),
+    #[error("write a mode in quotes, as in \"644\"")]
+    UnquotedMode,
+}
+
+/// A value in the config file. A bare number is taken too, so that it gets the same hint as on the command line.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected text in quotes, such as \"500GiB\" or \"90s\"")]
 pub enum Text {
-    Words(String),
+    Quoted(String),
     Number(f64),
+}
+
+impl Text {
+    pub fn into_string(self) -> String {
+        match self {
+            Self::Quoted(text) => text,
+            Self::Number(number) => number.to_string(),
+        }
+    }
 }
 
 macro_rules! from_text {
     ($($name:ident),*) => {$(
         impl TryFrom<Text> for $name {
-            type Error = String;
+            type Error = ValueError;
 
-            fn try_from(text: Text) -> Result<Self, String> {
-                match text {
-                    Text::Words(words) => words.parse(),
-                    Text::Number(number) => number.to_string().parse(),
-                }
+            fn try_from(text: Text) -> Result<Self, ValueError> {
+                text.into_string().parse()
             }
         }
     )*};
 }
 from_text!(Size, SizeOrShare, Rate, Span);
 
+/// A number of bytes.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Size(pub u64);
 
 impl FromStr for Size {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let text = text.trim();
         if text != "0" && text.parse::<f64>().is_ok() {
-            return Err(format!("the size {text} needs a unit, as in {text}MiB or {text}GiB"));
+            return Err(ValueError::SizeWithoutUnit(text.to_owned()));
         }
-        let size: bytesize::ByteSize =
-            text.parse().map_err(|_| format!("{text:?} is not a size such as 500GiB, 500G or 1.5 TB"))?;
-        Ok(Self(size.0.min(1 << 62)))
+        let size: bytesize::ByteSize = text.parse().map_err(|_| ValueError::NotASize(text.to_owned()))?;
+        Ok(Self(size.0.min(LARGEST_SIZE)))
     }
 }
 
@@ -58,24 +88,26 @@ pub enum SizeOrShare {
 }
 
 impl FromStr for SizeOrShare {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let Some(number) = text.trim().strip_suffix('%') else {
-            return text.parse().map(|Size(bytes)| Self::Bytes(bytes));
+            let Size(bytes) = text.parse()?;
+            return Ok(Self::Bytes(bytes));
         };
-        let percent = number.trim().parse().ok().filter(|percent| *percent > 0.0 && *percent <= 100.0);
-        percent.map(Self::Percent).ok_or_else(|| format!("{text:?} is not a percentage above 0 and up to 100"))
+        match number.trim().parse() {
+            Ok(percent) if percent > 0.0 && percent <= 100.0 => Ok(Self::Percent(percent)),
+            _ => Err(ValueError::NotAPercentage(text.to_owned())),
+        }
     }
 }
 
 impl SizeOrShare {
     /// Bytes are split evenly among the disks; a percentage holds for each.
-    pub fn for_one_of(size: Option<Self>, disks: usize) -> DiskSize {
-        match size {
-            Some(Self::Bytes(bytes)) => DiskSize::Bytes(bytes / disks as u64),
-            Some(Self::Percent(percent)) => DiskSize::PercentOfDisk(percent),
-            None => DiskSize::HalfOfFree,
+    pub fn for_one_of(self, disks: usize) -> DiskSize {
+        match self {
+            Self::Bytes(bytes) => DiskSize::Bytes(bytes / disks as u64),
+            Self::Percent(percent) => DiskSize::PercentOfDisk(percent),
         }
     }
 }
@@ -86,60 +118,73 @@ impl SizeOrShare {
 pub struct Rate(pub u64);
 
 impl FromStr for Rate {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let amount = text.trim().trim_end_matches("/s");
-        // Networks are spoken of in bits. All in lower case, `mb` more likely means bytes.
-        let in_bits = ["bit", "bps"]
-            .iter()
-            .find_map(|unit| amount.strip_suffix(unit))
-            .or(amount.strip_suffix('b').filter(|rest| rest.ends_with(char::is_uppercase)));
-        let Size(amount) =
-            in_bits.unwrap_or(amount).parse().map_err(|error| format!("{error}; a rate reads 100MB/s or 10Gb/s"))?;
-        let bytes = if in_bits.is_some() { amount / 8 } else { amount };
-        if bytes < 1000 { Err("a rate must be at least 1kB/s".into()) } else { Ok(Self(bytes)) }
+        let parse = |amount: &str| amount.parse::<Size>().map_err(|error| ValueError::NotARate(error.into()));
+        let bytes = match without_unit_of_bits(amount) {
+            Some(bits) => parse(bits)?.0 / 8,
+            None => parse(amount)?.0,
+        };
+        if bytes < LOWEST_BYTES_PER_SECOND { Err(ValueError::RateTooLow) } else { Ok(Self(bytes)) }
     }
 }
 
+/// `10G` for `10Gbit`, `10Gbps` and `10Gb`. All in lower case, `mb` more likely means bytes.
+fn without_unit_of_bits(amount: &str) -> Option<&str> {
+    if let Some(rest) = amount.strip_suffix("bit").or(amount.strip_suffix("bps")) {
+        return Some(rest);
+    }
+    amount.strip_suffix('b').filter(|rest| rest.ends_with(char::is_uppercase))
+}
+
+/// A length of time. `forever` is `Duration::MAX`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Span(pub Duration);
 
-impl FromStr for Span {
-    type Err = String;
+impl Span {
+    pub(super) fn or_default(given: Option<Self>, default: Duration) -> Duration {
+        given.map_or(default, |span| span.0)
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Span {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         match text.trim() {
             "forever" => Ok(Self(Duration::MAX)),
-            text => humantime::parse_duration(text)
-                .map(Self)
-                .map_err(|_| format!("{text:?} is not a duration such as 250ms, 90s, 1h or forever")),
+            text => humantime::parse_duration(text).map(Self).map_err(|_| ValueError::NotADuration(text.to_owned())),
         }
     }
 }
 
+/// The permission bits of a mode.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Permissions(pub u32);
 
 impl FromStr for Permissions {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let bits = u32::from_str_radix(text.trim().trim_start_matches("0o"), 8).ok().filter(|bits| *bits <= 0o7777);
-        bits.map(Self).ok_or_else(|| format!("{text:?} is not an octal mode such as 644"))
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        match u32::from_str_radix(text.trim().trim_start_matches("0o"), 8) {
+            Ok(bits) if bits <= 0o7777 => Ok(Self(bits)),
+            _ => Err(ValueError::NotAMode(text.to_owned())),
+        }
     }
 }
 
 impl TryFrom<Text> for Permissions {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(text: Text) -> Result<Self, String> {
+    fn try_from(text: Text) -> Result<Self, ValueError> {
         match text {
-            Text::Words(words) => words.parse(),
+            Text::Quoted(text) => text.parse(),
             // Once parsed, 0o644 cannot be told from 420.
-            Text::Number(_) => Err("write a mode in quotes, as in \"644\"".into()),
+            Text::Number(_) => Err(ValueError::UnquotedMode),
         }
     }
 }
@@ -150,7 +195,7 @@ mod tests {
 
     #[test]
     fn sizes_read_as_the_manual_says() {
-        let bytes = |text: &str| text.parse::<Size>().map(|size| size.0);
+        let bytes = |text: &str| text.parse::<Size>().map(|size| size.0).map_err(|error| error.to_string());
         assert_eq!(
             [bytes("500GiB"), bytes("500G"), bytes(" 1.5 TB ")],
             [Ok(500 << 30), Ok(500_000_000_000), Ok(1_500_000_000_000)]

@@ -1,100 +1,22 @@
-//! What travels on the control socket: one line of JSON each way. Paths are from the mount point.
+//! The replies of the control protocol. Their fields are also those of the commands' JSON reports.
+//!
+//! A reply is only as trustworthy as the daemon's user. A command never opens a path from one with greater rights.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
+use crate::backing::PassthroughCause;
 use crate::cache::DiskReport;
-use crate::group::wire::{NodeReport, TreeAction};
-use crate::jobs::{JobId, Report, Spec};
-use crate::ledger::Filter;
-use crate::vfs::Extent;
+use crate::group::wire::NodeReport;
+use crate::jobs::JobReport;
+use crate::ledger::Transfer;
 use crate::write::Pending;
 
-pub const VERSION: u32 = 1;
-/// Ends a list that follows its request, so that a list cut short is not taken for whole.
-pub const END_OF_LIST: u8 = 0;
-
-#[derive(Serialize, Deserialize)]
-pub struct Envelope<T> {
-    pub version: u32,
-    pub body: T,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Request {
-    /// Answered with a `Status`. The tree is counted for up to `scan_millis`.
-    Status {
-        path: String,
-        scan_millis: Option<u64>,
-    },
-    /// Answered with a `u64` that only grows.
-    UploadedBytes,
-    /// These three are answered with a `Report`.
-    Submit(Spec),
-    WaitForJob {
-        id: JobId,
-        millis: u64,
-    },
-    CancelJob(JobId),
-    /// Answered with a `Vec<Report>`.
-    Jobs,
-    /// Answered with an `Evicted`.
-    Evict {
-        path: String,
-        job: Option<String>,
-    },
-    /// These four are answered with a count.
-    Unpin(String),
-    Refresh(String),
-    Retry(String),
-    Discard(String),
-    /// Answered with each node's answer to the request of the same name.
-    InGroup {
-        action: TreeAction,
-        path: String,
-        job: Option<String>,
-    },
-    /// Answered with a page of the ledger.
-    Ledger {
-        filter: Filter,
-        ring: u8,
-        up_to: u64,
-    },
-    /// Answered with a `Vec<DatasetReport>`.
-    Report {
-        path: String,
-        unused_for_seconds: u64,
-    },
-    /// Answered with a `Recording`.
-    Watch {
-        id: u64,
-        sees_every_read: bool,
-        extent: Extent,
-    },
-    /// Answered, for each source, with its URL and a `Result` of several requests' times.
-    Ping,
-    /// Answered with a `Vec<Export>`.
-    Exports,
-    ReleaseExport(String),
-    /// Answered with a `GroupStatus`.
-    GroupStatus,
-    /// Takes a member's address or id, and is answered with a count.
-    Release(String),
-    /// Answered with a `Backlog`: all that is pending, and what is left after trying.
-    Uploads(String),
-    Sync(String),
-    /// Answered with the `Backlog` that is left, just before the daemon exits. With `now` it
-    /// unmounts and exits without draining; otherwise that is up to the caller.
-    Leave {
-        now: bool,
-    },
-}
-
+/// The changes that the store lacks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Backlog {
-    /// These two leave out scratch files.
+    /// This and `pending_upload_bytes` leave out scratch files.
     pub pending_uploads: u64,
     pub pending_upload_bytes: u64,
     pub failed_uploads: u64,
@@ -103,7 +25,7 @@ pub struct Backlog {
     pub interrupted_uploads: u64,
     pub scratch_bytes: u64,
     pub oldest_upload_seconds: f64,
-    /// The stuck ones first. It may be cut short.
+    /// The stuck ones come first. The list may be cut short.
     pub uploads: Vec<Pending>,
 }
 
@@ -147,21 +69,83 @@ pub struct Status {
     pub backlog: Backlog,
     pub passthrough: bool,
     pub passthrough_off_reason: Option<String>,
+    /// A daemon of the first release does not send it.
+    #[serde(default)]
+    pub passthrough_off_cause: Option<PassthroughCause>,
     pub sources: Vec<SourceStatus>,
     pub disks: Vec<DiskReport>,
-    pub running_jobs: Vec<Report>,
+    pub running_jobs: Vec<JobReport>,
     pub group: Option<GroupSummary>,
     pub exports: Vec<String>,
-    pub counters: BTreeMap<String, u64>,
+    pub counters: Counters,
     pub version: String,
     pub pid: u32,
+}
+
+/// The daemon's totals since it started, and a few present sizes. The fields are in the order of the JSON report.
+///
+/// The `peer_` ones are absent outside a cache group. Any other that an older daemon does not send reads as 0.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    pub cache_hits: u64,
+    pub cache_misses: u64,
+    pub changes_for_other_sources: u64,
+    pub checksum_mismatches: u64,
+    pub daemon_opens: u64,
+    pub daemon_reads: u64,
+    pub damaged_blocks: u64,
+    pub demoted_files: u64,
+    pub disk_errors: u64,
+    pub downloaded_bytes: u64,
+    pub evicted_files: u64,
+    pub files_in_cache: u64,
+    pub get_requests: u64,
+    pub head_requests: u64,
+    pub hot_passthrough_bytes: u64,
+    pub hot_read_bytes: u64,
+    pub hot_reads: u64,
+    pub inodes: u64,
+    pub list_requests: u64,
+    pub open_files: u64,
+    pub passthrough_opens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_damaged_blocks: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_failed_fetches: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_listing_pages: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_received_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_refusals: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_requests: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_sent_bytes: Option<u64>,
+    pub pins: u64,
+    pub prefetch_unused_bytes: u64,
+    pub prefetched_bytes: u64,
+    pub promoted_files: u64,
+    pub resident_bytes: u64,
+    pub retries: u64,
+    pub scrubbed_bytes: u64,
+    pub skipped_checkpoints: u64,
+    pub snapshot_mismatches: u64,
+    pub store_wait_micros: u64,
+    pub store_waits: u64,
+    pub uploaded_bytes: u64,
+    pub warm_passthrough_bytes: u64,
+    pub warm_read_bytes: u64,
+    pub warm_reads: u64,
+    pub write_requests: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GroupSummary {
     pub name: String,
     pub replicas: usize,
-    /// With this one.
+    /// The count includes this node.
     pub members: usize,
     pub unreachable: usize,
     pub bypassed: usize,
@@ -199,4 +183,51 @@ pub struct NodeStatus {
     pub latency_micros: Option<u64>,
     pub slowest: bool,
     pub report: Option<NodeReport>,
+}
+
+/// Some records of one ring of the ledger, newest first. It travels as a pair.
+#[derive(Debug, Deserialize)]
+pub struct LedgerPage {
+    pub transfers: Vec<Transfer>,
+    /// The number of the record to go on from, if there are more.
+    pub next: Option<u64>,
+}
+
+impl Serialize for LedgerPage {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        (&self.transfers, self.next).serialize(output)
+    }
+}
+
+/// How a source's store answered a few requests. It travels as a pair.
+#[derive(Debug, Deserialize)]
+pub struct Ping {
+    pub url: String,
+    /// How long each request took, or the text of the first failure.
+    pub times: Result<Vec<Duration>, String>,
+}
+
+impl Serialize for Ping {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        (&self.url, &self.times).serialize(output)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counters_parse_with_keys_missing_or_unknown() {
+        let counters: Counters = serde_json::from_str(r#"{"retries":3,"from_a_later_release":1}"#).unwrap();
+        assert_eq!([counters.retries, counters.pins], [3, 0]);
+        assert_eq!(counters.peer_requests, None);
+    }
+
+    #[test]
+    fn the_peer_counters_are_absent_outside_a_group() {
+        assert!(!serde_json::to_string(&Counters::default()).unwrap().contains("peer"));
+        let in_group = Counters { peer_requests: Some(0), ..Counters::default() };
+        assert!(serde_json::to_string(&in_group).unwrap().contains(r#""peer_requests":0"#));
+    }
 }

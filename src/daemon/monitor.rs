@@ -2,81 +2,143 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Response, StatusCode};
 use http_body_util::Full;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::{Daemon, metrics};
-use crate::jobs::State;
+use super::metrics::Metrics;
+use crate::control::protocol::Status;
+use crate::runtime;
 
 const MAX_CONNECTIONS: usize = 32;
-const CONNECTION_LASTS: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-impl Daemon {
-    pub(super) async fn serve_monitor(self: Arc<Self>, listener: TcpListener) {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = slots.clone().acquire_owned().await {
+/// Why `/readyz` answers 503.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum NotReady {
+    #[error("stopping")]
+    Stopping,
+    #[error("the store is unreachable")]
+    StoreUnreachable,
+    #[error("every cache disk has failed")]
+    DisksFailed,
+    #[error("warming")]
+    Warming,
+    #[error("the warm-up has failed; see `tierfs jobs`")]
+    WarmUpFailed,
+}
+
+/// What the monitor asks of the daemon. Anybody who can reach the port causes these calls, so they must be cheap.
+/// The monitor makes at most `MAX_CONNECTIONS` at once, and drops one that outlasts its connection.
+#[async_trait]
+pub trait Monitored: Send + Sync {
+    /// The status of the whole node, with no tree counted.
+    async fn node_status(&self) -> Status;
+
+    async fn check_ready(&self) -> Result<(), NotReady>;
+}
+
+/// Serves `/metrics`, `/healthz` and `/readyz`.
+///
+/// There is no authentication, so it bounds the number of connections, and the size and the time of each.
+pub struct Monitor {
+    node: Arc<dyn Monitored>,
+    metrics: Metrics,
+}
+
+impl Monitor {
+    pub fn new(node: Arc<dyn Monitored>) -> Self {
+        Self { node, metrics: Metrics::new() }
+    }
+
+    pub async fn serve(self, listener: TcpListener) {
+        let monitor = Arc::new(self);
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = connections.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                // The process has most likely run out of descriptors.
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
-            let daemon = self.clone();
-            tokio::spawn(async move {
-                let respond = hyper::service::service_fn(|request: http::Request<_>| {
-                    let daemon = daemon.clone();
-                    async move {
-                        let (status, text) = daemon.page(request.uri().path()).await;
-                        let mut response = Response::new(Full::new(Bytes::from(text)));
-                        *response.status_mut() = status;
-                        response
-                            .headers_mut()
-                            .insert("content-type", http::HeaderValue::from_static(prometheus::TEXT_FORMAT));
-                        Ok::<_, Infallible>(response)
-                    }
-                });
-                let serving = hyper::server::conn::http1::Builder::new()
-                    .keep_alive(false)
-                    .max_buf_size(16 << 10)
-                    .serve_connection(TokioIo::new(socket), respond);
-                let _ = (tokio::time::timeout(CONNECTION_LASTS, serving).await, slot);
+            let monitor = monitor.clone();
+            runtime::spawn(async move {
+                let _permit = permit;
+                monitor.serve_connection(socket).await;
             });
         }
     }
 
-    async fn page(&self, path: &str) -> (StatusCode, String) {
+    async fn serve_connection(&self, socket: TcpStream) {
+        let service = hyper::service::service_fn(|request: http::Request<_>| async move {
+            let page = self.page(request.uri().path()).await;
+            Ok::<_, Infallible>(page.map(|text| Full::new(Bytes::from(text))))
+        });
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .serve_connection(TokioIo::new(socket), service);
+        // A client that is slow or has gone is not the daemon's failure.
+        let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+    }
+
+    async fn page(&self, path: &str) -> Response<String> {
         match path {
-            "/healthz" => (StatusCode::OK, "ok\n".into()),
-            "/readyz" => self.why_not_ready().await.map_or((StatusCode::OK, "ready\n".into()), |why| {
-                (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n"))
-            }),
-            "/metrics" => {
-                let status = self.status(String::new(), &self.namespace.source_paths(""), None).await;
-                let text = status.and_then(|status| metrics::render(&status).map_err(|error| error.to_string()));
-                text.map_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error), |text| (StatusCode::OK, text))
-            }
-            _ => (StatusCode::NOT_FOUND, "see /metrics, /healthz and /readyz\n".into()),
+            "/healthz" => response(StatusCode::OK, "ok\n"),
+            "/readyz" => match self.node.check_ready().await {
+                Ok(()) => response(StatusCode::OK, "ready\n"),
+                Err(reason) => response(StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+            },
+            "/metrics" => match self.metrics.render(&self.node.node_status().await) {
+                Ok(text) => response(StatusCode::OK, text),
+                Err(error) => response(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+            },
+            _ => response(StatusCode::NOT_FOUND, "see /metrics, /healthz and /readyz\n"),
+        }
+    }
+}
+
+fn response(code: StatusCode, text: impl Into<String>) -> Response<String> {
+    let mut response = Response::new(text.into());
+    *response.status_mut() = code;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(prometheus::TEXT_FORMAT));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct BrokenNode;
+
+    #[async_trait]
+    impl Monitored for BrokenNode {
+        async fn node_status(&self) -> Status {
+            super::super::metrics::tests::status(Default::default())
+        }
+
+        async fn check_ready(&self) -> Result<(), NotReady> {
+            Err(NotReady::DisksFailed)
         }
     }
 
-    async fn why_not_ready(&self) -> Option<&'static str> {
-        // An idle node would otherwise never learn that the store is back.
-        for source in self.namespace.sources.iter().filter(|source| source.store.is_down()) {
-            let _ = source.store.ping().await;
-        }
-        let warm_up = self.jobs.reports().into_iter().find(|job| Some(job.id) == self.first_job).map(|job| job.state);
-        let reasons = [
-            (self.is_stopping.load(Relaxed), "stopping"),
-            (self.namespace.sources.iter().any(|source| source.store.is_down()), "the store is unreachable"),
-            (self.cache.disk_reports().iter().all(|disk| disk.failed), "every cache disk has failed"),
-            (warm_up.is_some_and(|state| !state.has_ended()), "warming"),
-            (warm_up == Some(State::Failed), "the warm-up has failed; see `tierfs jobs`"),
-        ];
-        reasons.into_iter().find(|reason| reason.0).map(|reason| reason.1)
+    #[tokio::test]
+    async fn a_broken_node_is_alive_and_says_why_it_is_not_ready() {
+        let monitor = Monitor::new(Arc::new(BrokenNode));
+        let get = async |path| {
+            let page = monitor.page(path).await;
+            format!("{} {}", page.status().as_u16(), page.body())
+        };
+        assert_eq!(get("/healthz").await, "200 ok\n");
+        assert_eq!(get("/readyz").await, "503 every cache disk has failed\n");
+        assert!(get("/metrics").await.starts_with("200 # HELP"));
     }
 }

@@ -5,96 +5,156 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
-use serde_json::{Value, json};
+use tokio::sync::watch;
 
-use super::Daemon;
+use super::node::Node;
+use super::status::StatusReporter;
+use super::trees::TreeActions;
+use crate::cache::{Cache, Evicted};
 use crate::clock::Timestamp;
-use crate::group::wire::{Call, Effort, Notice, StripeRange, Ticket};
-use crate::group::{BlockSink, Refusal, Service};
-use crate::runtime::legacy_blocking;
-use crate::store::Object;
+use crate::group::wire::{
+    EvictTree, FlushReply, FlushTicket, FlushWrites, GetBlocks, Invalidate, Invalidation, ListFolder, NodeReport,
+    Recheck, RefreshTree, Replicate, SharedPage, StripeRange, UnpinTree,
+};
+use crate::group::{BlockSink, PeerService, ServiceError, ServiceResult, View, WarmupService};
+use crate::jobs::GroupShares;
+use crate::runtime::Pool;
+use crate::volume::{VolumeObject, VolumePath, Volumes};
 
-const PARALLEL_NOTICES: usize = 16;
+const PARALLEL_INVALIDATIONS: usize = 16;
 /// The kernel may need a folder's lock, held by a rename that in turn waits for the caller.
-const PATIENCE_WITH_KERNEL: Duration = Duration::from_millis(500);
+const KERNEL_TIMEOUT: Duration = Duration::from_millis(500);
 
-fn outside(address: &str) -> Refusal {
-    Refusal::Invalid(format!("{:?} is not in this node's sources, or has no such blocks", format!("{address:.200}")))
+fn outside(address: &str) -> ServiceError {
+    let address = format!("{address:.200}");
+    ServiceError::Invalid(format!("{address:?} is not in this node's sources, or has no such blocks"))
 }
 
-fn failed(error: impl std::fmt::Display) -> Refusal {
-    Refusal::Failed(format!("{error:#}"))
+fn failed(error: impl std::fmt::Display) -> ServiceError {
+    ServiceError::Failed(format!("{error:#}"))
 }
 
-impl Daemon {
-    pub(super) async fn join_group(self: &Arc<Self>) {
-        let Some(group) = &self.group else { return };
-        group.join(self.clone(), !self.writer.is_idle()).await;
-        let (cache, mut views) = (self.cache.clone(), group.watch_view());
-        views.mark_changed();
-        tokio::spawn(async move {
-            while views.changed().await.is_ok() {
-                let view = views.borrow_and_update().clone();
-                legacy_blocking(|| {
-                    cache.set_ownership(Arc::new(move |address, key, block| view.is_foreign(address, key, block)))
-                });
-            }
-        });
-    }
+/// A peer's invalidation, for one of the paths that its key has on this node.
+struct PathInvalidation {
+    key: VolumePath,
+    invalidation: Invalidation,
+    changed_at: Timestamp,
+}
 
-    fn object_of(&self, piece: &StripeRange) -> Result<Object, Refusal> {
-        self.namespace.object_of(piece).ok_or_else(|| outside(&piece.address))
-    }
+/// Returns once the nodes that are up know of this one, if it is in a group.
+pub async fn join_group(node: &Node, reporter: Arc<StatusReporter>) {
+    let services = node.volumes.node();
+    let Some(group) = &services.group else { return };
+    let answers = PeerAnswers {
+        volumes: node.volumes.clone(),
+        trees: TreeActions::new(node.volumes.clone()),
+        shares: node.jobs.shares().clone(),
+        reporter,
+        started: group.me().started,
+    };
+    group.join(Arc::new(answers), !services.write_back.is_idle()).await;
+    node.tasks.spawn(follow_placement(services.cache.clone(), group.watch_view()));
+}
 
-    async fn take_notices(&self, notices: Vec<Notice>) -> Result<(), Refusal> {
-        let (mut news, mut outcome) = (Vec::new(), Ok(()));
-        for notice in notices {
-            let keys = self.namespace.paths_at(&notice.address);
-            if keys.is_empty() {
-                outcome = Err(outside(&notice.address));
-            }
-            news.extend(keys.into_iter().map(|key| (key, notice.news.clone(), Timestamp::now().minus(notice.age))));
-        }
-        stream::iter(news)
-            .for_each_concurrent(PARALLEL_NOTICES, |(key, news, at)| async move {
-                self.namespace.apply_invalidation(&key, &news, at).await
-            })
-            .await;
-        let _ = tokio::time::timeout(PATIENCE_WITH_KERNEL, self.namespace.kernel_caught_up()).await;
-        outcome
+async fn follow_placement(cache: Arc<Cache>, mut views: watch::Receiver<Arc<View>>) {
+    views.mark_changed();
+    while views.changed().await.is_ok() {
+        let view = views.borrow_and_update().clone();
+        Pool::Background.run(|io| cache.set_placement(io, view)).await;
+    }
+}
+
+struct PeerAnswers {
+    volumes: Arc<Volumes>,
+    trees: TreeActions,
+    shares: Arc<GroupShares>,
+    reporter: Arc<StatusReporter>,
+    /// When this run of the node began.
+    started: Timestamp,
+}
+
+impl PeerAnswers {
+    fn object_of(&self, range: &StripeRange) -> ServiceResult<VolumeObject> {
+        self.volumes.object_of(range).ok_or_else(|| outside(&range.address))
     }
 }
 
 #[async_trait]
-impl Service for Daemon {
-    async fn answer(self: Arc<Self>, call: Call) -> Result<Value, Refusal> {
-        Ok(match call {
-            Call::Recheck(piece) => json!(self.reader.recheck(&self.object_of(&piece)?, piece.blocks)),
-            Call::Replicate(piece) => {
-                json!(self.reader.replicate(self.object_of(&piece)?, piece.blocks).await.map_err(failed)?)
-            }
-            Call::Notices(notices) => json!(self.take_notices(notices).await?),
-            Call::List { folder, after, max_age } => {
-                let path = self.namespace.paths_at(&folder).pop().ok_or_else(|| outside(&folder))?;
-                let path = path.source.path(path.relative.trim_end_matches('/'));
-                json!(self.namespace.page_for_peer(&path, &after, max_age).await.map_err(failed)?)
-            }
-            Call::Flush { scope, ticket } => {
-                let started = self.group().map_err(failed)?.me().started;
-                let moment = ticket.filter(|ticket| ticket.started == started).map(|ticket| ticket.moment);
-                let (moment, blocker) = self.writer.flush_for_peer(&scope, moment).await;
-                json!((Ticket { started, moment }, blocker))
-            }
-            Call::Share { session, step } => self.jobs.take_share_step(session, step).await?,
-            Call::Tree { action, address, job } => {
-                self.act_on(&self.namespace.paths_within(&address), action, job).await.map_err(failed)?
-            }
-            Call::Report => json!(self.node_report()),
-            Call::Hello(_) | Call::Release(_) | Call::Blocks { .. } => Value::Null,
-        })
+impl PeerService for PeerAnswers {
+    async fn send_blocks(&self, GetBlocks { range, effort }: GetBlocks, sink: BlockSink) -> ServiceResult<()> {
+        let VolumeObject { volume, object } = self.object_of(&range)?;
+        volume.reader.for_peers.serve(object, range.blocks, effort, sink).await.map_err(failed)
     }
 
-    async fn send_blocks(self: Arc<Self>, piece: StripeRange, effort: Effort, sink: BlockSink) -> Result<(), Refusal> {
-        self.reader.serve(self.object_of(&piece)?, piece.blocks, effort, sink).await.map_err(failed)
+    async fn recheck(&self, Recheck(range): Recheck) -> ServiceResult<()> {
+        let VolumeObject { volume, object } = self.object_of(&range)?;
+        volume.reader.for_peers.recheck(&object, range.blocks).await;
+        Ok(())
+    }
+
+    async fn replicate(&self, Replicate(range): Replicate) -> ServiceResult<()> {
+        let VolumeObject { volume, object } = self.object_of(&range)?;
+        volume.reader.for_peers.replicate(object, range.blocks).await.map_err(failed)
+    }
+
+    async fn invalidate(&self, Invalidate(keys): Invalidate) -> ServiceResult<()> {
+        let mut changes = Vec::new();
+        let mut outcome = Ok(());
+        for key in keys {
+            let paths = self.volumes.paths_at(&key.address);
+            if paths.is_empty() {
+                outcome = Err(outside(&key.address));
+            }
+            let changed_at = Timestamp::now().minus(key.age);
+            for path in paths {
+                changes.push(PathInvalidation { key: path, invalidation: key.invalidation.clone(), changed_at });
+            }
+        }
+        stream::iter(changes)
+            .for_each_concurrent(PARALLEL_INVALIDATIONS, |change| async move {
+                let VolumePath { volume, path } = &change.key;
+                volume.namespace.sharing.apply_invalidation(path, &change.invalidation, change.changed_at).await
+            })
+            .await;
+        let _ = tokio::time::timeout(KERNEL_TIMEOUT, self.volumes.kernel().caught_up()).await;
+        outcome
+    }
+
+    async fn list_folder(&self, call: ListFolder) -> ServiceResult<SharedPage> {
+        let VolumePath { volume, path } =
+            self.volumes.paths_at(&call.folder).pop().ok_or_else(|| outside(&call.folder))?;
+        let path = path.source.path(path.relative.trim_end_matches('/'));
+        volume.namespace.sharing.page(&path, &call.after, call.max_age).await.map_err(failed)
+    }
+
+    async fn flush_writes(&self, call: FlushWrites) -> ServiceResult<FlushReply> {
+        let started = self.started;
+        // A moment means nothing in another run of this node.
+        let moment = match call.ticket {
+            Some(ticket) if ticket.started == started => Some(ticket.moment),
+            _ => None,
+        };
+        let (moment, blocker) = self.volumes.flush_for_peer(&call.scope, moment).await;
+        Ok(FlushReply { ticket: FlushTicket { started, moment }, blocker })
+    }
+
+    async fn unpin_tree(&self, UnpinTree(target): UnpinTree) -> ServiceResult<u64> {
+        self.trees.unpin(&self.volumes.paths_within(&target.address)).await.map_err(failed)
+    }
+
+    async fn evict_tree(&self, EvictTree(target): EvictTree) -> ServiceResult<Evicted> {
+        self.trees.evict(&self.volumes.paths_within(&target.address), target.job).await.map_err(failed)
+    }
+
+    async fn refresh_tree(&self, RefreshTree(target): RefreshTree) -> ServiceResult<u64> {
+        self.trees.refresh(&self.volumes.paths_within(&target.address)).await.map_err(failed)
+    }
+
+    async fn report(&self) -> ServiceResult<NodeReport> {
+        Ok(self.reporter.node_report().await)
+    }
+
+    fn warmups(&self) -> &dyn WarmupService {
+        &self.shares
     }
 }

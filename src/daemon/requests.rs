@@ -1,196 +1,387 @@
 //! Answers the control socket.
 
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use serde_json::{Value, json};
+use futures_util::future::join_all;
 
-use super::Daemon;
-use super::status::backlog;
+use super::members::{GroupCommands, NotDoneEverywhere};
+use super::node::Node;
+use super::shutdown::Shutdown;
+use super::status::{self, StatusReporter, backlog};
+use super::trees::{TreeActions, TreeError};
 use crate::cache::Evicted;
-use crate::control::protocol::{Backlog, Export, Request};
-use crate::control::{Call, Listener};
-use crate::group::wire::TreeAction;
-use crate::jobs::Spec;
-use crate::ledger::{Transfer, TransferKind};
-use crate::namespace::SourcePath;
+use crate::catalog::CatalogError;
+use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Status};
+use crate::control::request::{
+    AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
+    ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, ReportDatasets, Request,
+    RetryUploads, SubmitJob, SyncUploads, Unpin, WaitForJob, Watch,
+};
+use crate::control::{Exchange, Listener};
+use crate::datasets::{DatasetReport, Datasets};
+use crate::group::GroupError;
+use crate::group::wire::{EvictTree, RefreshTree, TreeAction, UnpinTree};
+use crate::jobs::{JobError, JobReport, JobSpec, Jobs};
 use crate::paths;
-use crate::runtime::legacy_blocking;
-use crate::write::UploadStatus;
+use crate::runtime::{Blocking, Pool, Tasks};
+use crate::store::Store;
+use crate::vfs::{Recording, Vfs};
+use crate::volume::{VolumePath, Volumes};
+use crate::write::WriteError;
 
-const UPLOADS_NAMED_BY_SYNC: usize = 1000;
+const PINGS: usize = 7;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-impl Daemon {
-    pub(super) async fn serve_control(self: Arc<Self>, listener: Listener) {
+/// Why a request is refused. The command gets its text, followed by that of each of its sources.
+#[derive(Debug, thiserror::Error)]
+enum RequestError {
+    #[error("the path leads out of the mount")]
+    OutsideMount,
+    #[error("no such file or folder")]
+    NotFound,
+    #[error("this mount is not in a cache group; see --peers")]
+    NoGroup,
+    #[error("too many are watching this mount")]
+    TooManyWatchers,
+    #[error("cannot take the list")]
+    List(#[source] io::Error),
+    #[error(transparent)]
+    Peers(#[from] NotDoneEverywhere),
+    #[error(transparent)]
+    Catalog(#[from] CatalogError),
+    #[error(transparent)]
+    Group(#[from] GroupError),
+    #[error(transparent)]
+    Job(#[from] JobError),
+    #[error(transparent)]
+    Tree(#[from] TreeError),
+    #[error(transparent)]
+    Write(#[from] WriteError),
+}
+
+type Result<T, E = RequestError> = std::result::Result<T, E>;
+
+/// Carries out one kind of request. The caller has checked who sent it, and sends the reply or the error. A request
+/// is carried through even if its command has gone.
+trait Handler<R: Request> {
+    fn handle(&self, request: R) -> impl Future<Output = Result<R::Reply>> + Send;
+}
+
+async fn respond<R: Request>(exchange: Exchange, outcome: Result<R::Reply>) {
+    match outcome {
+        Ok(reply) => exchange.reply::<R>(reply).await,
+        Err(error) => exchange.refuse(format!("{:#}", anyhow::Error::new(error))).await,
+    }
+}
+
+/// Times a few requests to a store.
+pub async fn ping(store: &Store) -> Ping {
+    let url = store.url().to_owned();
+    let mut times = Vec::new();
+    for _ in 0..PINGS {
+        match store.ping().await {
+            Ok(time) => times.push(time),
+            Err(error) => return Ping { url, times: Err(error.to_string()) },
+        }
+    }
+    Ping { url, times: Ok(times) }
+}
+
+/// Takes each request to the part of the daemon that it is for. It has no state of its own.
+pub struct ControlService {
+    volumes: Arc<Volumes>,
+    vfs: Arc<Vfs>,
+    jobs: Arc<Jobs>,
+    datasets: Arc<Datasets>,
+    trees: TreeActions,
+    group: Option<GroupCommands>,
+    reporter: Arc<StatusReporter>,
+    shutdown: Arc<Shutdown>,
+    tasks: Tasks,
+}
+
+impl ControlService {
+    pub fn new(node: &Node, reporter: Arc<StatusReporter>, shutdown: Arc<Shutdown>) -> Arc<Self> {
+        Arc::new(Self {
+            volumes: node.volumes.clone(),
+            vfs: node.vfs.clone(),
+            jobs: node.jobs.clone(),
+            datasets: node.datasets.clone(),
+            trees: TreeActions::new(node.volumes.clone()),
+            group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, reporter.clone())),
+            reporter,
+            shutdown,
+            tasks: node.tasks.clone(),
+        })
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: Listener) {
         loop {
-            let Ok(mut call) = listener.accept().await else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(100)).await;
+            let Ok(mut exchange) = listener.accept().await else {
+                // The process has most likely run out of descriptors.
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
-            let daemon = self.clone();
-            tokio::spawn(async move {
-                let answer = match call.request().await {
-                    Ok(Request::Leave { now }) => return daemon.note_leaving(call, now),
-                    Ok(request) => daemon.answer(request, &mut call).await.map_err(|error| format!("{error:#}")),
-                    Err(error) => Err(error),
-                };
-                call.answer(answer).await;
+            let service = self.clone();
+            self.tasks.spawn(async move {
+                match exchange.receive_request().await {
+                    Ok(request) => service.dispatch(request, exchange).await,
+                    Err(error) => exchange.refuse(error).await,
+                }
             });
         }
     }
 
-    fn note_leaving(&self, call: Call, now: bool) {
-        self.awaiting_exit.lock().push(call);
-        if now {
-            self.stop_now.cancel();
+    async fn dispatch(&self, request: AnyRequest, exchange: Exchange) {
+        match request {
+            AnyRequest::UploadedBytes => self.answer(GetUploadedBytes, exchange).await,
+            AnyRequest::Jobs => self.answer(ListJobs, exchange).await,
+            AnyRequest::Ping => self.answer(PingStores, exchange).await,
+            AnyRequest::Exports => self.answer(ListExports, exchange).await,
+            AnyRequest::GroupStatus => self.answer(GetGroupStatus, exchange).await,
+            AnyRequest::Status(request) => self.answer(request, exchange).await,
+            AnyRequest::WaitForJob(request) => self.answer(request, exchange).await,
+            AnyRequest::CancelJob(request) => self.answer(request, exchange).await,
+            AnyRequest::Evict(request) => self.answer(request, exchange).await,
+            AnyRequest::Unpin(request) => self.answer(request, exchange).await,
+            AnyRequest::Refresh(request) => self.answer(request, exchange).await,
+            AnyRequest::Retry(request) => self.answer(request, exchange).await,
+            AnyRequest::Discard(request) => self.answer(request, exchange).await,
+            AnyRequest::Ledger(request) => self.answer(request, exchange).await,
+            AnyRequest::Report(request) => self.answer(request, exchange).await,
+            AnyRequest::Watch(request) => self.answer(request, exchange).await,
+            AnyRequest::ReleaseExport(request) => self.answer(request, exchange).await,
+            AnyRequest::Release(request) => self.answer(request, exchange).await,
+            AnyRequest::Uploads(request) => self.answer(request, exchange).await,
+            AnyRequest::Sync(request) => self.answer(request, exchange).await,
+            AnyRequest::InGroup { action, path, job } => match action {
+                TreeAction::Evict => self.answer(InGroup::<Evict>::new(path, job), exchange).await,
+                TreeAction::Unpin => self.answer(InGroup::<Unpin>::new(path, job), exchange).await,
+                TreeAction::Refresh => self.answer(InGroup::<Refresh>::new(path, job), exchange).await,
+            },
+            // These two have no `Handler`, since they need the connection itself.
+            AnyRequest::Submit(request) => self.serve_submit(request, exchange).await,
+            AnyRequest::Leave(request) => self.shutdown.add_waiter(request, exchange),
         }
     }
 
-    fn source_paths(&self, path: &str) -> anyhow::Result<Vec<SourcePath>> {
-        let source_paths =
-            self.namespace.source_paths(&paths::normalize(path).context("the path leads out of the mount")?);
-        ensure!(!source_paths.is_empty(), "no such file or folder");
-        Ok(source_paths)
+    async fn answer<R: Request>(&self, request: R, exchange: Exchange)
+    where
+        Self: Handler<R>,
+    {
+        respond::<R>(exchange, self.handle(request).await).await;
     }
 
-    async fn answer(&self, request: Request, call: &mut Call) -> anyhow::Result<Value> {
-        Ok(match request {
-            Request::Status { path, scan_millis } => {
-                let source_paths = self.source_paths(&path)?;
-                json!(
-                    self.status(path, &source_paths, scan_millis.map(Duration::from_millis))
-                        .await
-                        .map_err(|error| anyhow!(error))?
-                )
-            }
-            Request::UploadedBytes => json!(self.over_stores(|store| store.traffic.uploaded_bytes.get())),
-            Request::Submit(spec) => self.submit(spec, call).await?,
-            Request::WaitForJob { id, millis } => json!(self.jobs.wait(id, Duration::from_millis(millis)).await?),
-            Request::CancelJob(id) => json!(self.jobs.cancel(id).await?),
-            Request::Jobs => json!(self.jobs.reports()),
-            Request::Evict { path, job } => self.act_on(&self.source_paths(&path)?, TreeAction::Evict, job).await?,
-            Request::Unpin(path) => self.act_on(&self.source_paths(&path)?, TreeAction::Unpin, None).await?,
-            Request::Refresh(path) => self.act_on(&self.source_paths(&path)?, TreeAction::Refresh, None).await?,
-            Request::InGroup { action, path, job } => {
-                json!(self.act_in_group(&self.source_paths(&path)?, action, job).await?)
-            }
-            Request::Ledger { filter, ring, up_to } => json!(self.ledger.page(&filter, ring, up_to)?),
-            Request::Report { path, unused_for_seconds } => json!(
-                self.datasets
-                    .report(&path, Duration::from_secs(unused_for_seconds), &self.namespace, &self.cache)
-                    .await
-            ),
-            Request::Watch { id, sees_every_read, extent } => json!(
-                legacy_blocking(|| self.vfs.activity.watch(id, sees_every_read, extent))
-                    .context("too many are watching this mount")?
-            ),
-            Request::Ping => json!(
-                futures_util::future::join_all(self.namespace.sources.iter().map(|source| super::ping(&source.store)))
-                    .await
-            ),
-            Request::Exports => {
-                let export =
-                    |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };
-                json!(self.cache.pins.exports().into_keys().map(export).collect::<Vec<_>>())
-            }
-            Request::ReleaseExport(folder) => json!(legacy_blocking(|| self.jobs.release_export(&folder))?),
-            Request::GroupStatus => json!(self.group_status().await?),
-            Request::Release(member) => json!(self.group()?.release(&member).await?),
-            Request::Retry(path) => {
-                let mut retried = 0;
-                for path in self.source_paths(&path)? {
-                    retried += self.writer.of_source(&path.source)?.retry(&path.relative).await?;
-                }
-                json!(retried)
-            }
-            Request::Discard(path) => {
-                let mut counts = Vec::new();
-                for path in self.source_paths(&path)? {
-                    counts.push(self.writer.of_source(&path.source)?.discard(&path.relative).await);
-                }
-                self.namespace.kernel_caught_up().await;
-                json!(counts.into_iter().sum::<Result<usize, _>>()?)
-            }
-            Request::Uploads(path) => json!(backlog(self.pending(&self.source_paths(&path)?), usize::MAX)),
-            Request::Sync(path) => json!(self.sync(&self.source_paths(&path)?).await),
-            Request::Leave { .. } => Value::Null,
-        })
-    }
-
-    async fn submit(&self, spec: Spec, call: &mut Call) -> anyhow::Result<Value> {
-        if !spec.has_list {
-            return Ok(json!(self.jobs.submit(spec, None)?));
-        }
-        let list = self.jobs.incoming_list_path();
-        let received = call.receive_list(&list).await.context("cannot take the list");
-        let submitted = received.and_then(|()| Ok(self.jobs.submit(spec, Some(&list))?));
-        let _ = std::fs::remove_file(list);
-        Ok(json!(submitted?))
-    }
-
-    pub(super) async fn act_on(
-        &self,
-        source_paths: &[SourcePath],
-        action: TreeAction,
-        job: Option<String>,
-    ) -> anyhow::Result<Value> {
-        let (mut evicted, mut count) = (Evicted::default(), 0);
-        for path in source_paths {
-            let address = path.address();
-            match action {
-                TreeAction::Evict => legacy_blocking(|| self.evict(path, job.clone(), &mut evicted))?,
-                TreeAction::Refresh => count += self.namespace.refresh(path).await?,
-                TreeAction::Unpin => {
-                    count +=
-                        legacy_blocking(|| self.cache.unpin_where(|tree, _| paths::is_within(tree, &address)))? as u64;
-                    ensure!(
-                        !self.cache.pins.is_exported(&address),
-                        "it is exported; `tierfs export --release DIR` ends that"
-                    );
-                    ensure!(!self.cache.pins.freezes(&address), "a folder above it is pinned; unpin that instead");
-                }
-            }
-        }
-        if matches!(action, TreeAction::Refresh) {
-            self.namespace.kernel_caught_up().await;
-        }
-        Ok(if matches!(action, TreeAction::Evict) { json!(evicted) } else { json!(count) })
-    }
-
-    fn evict(&self, path: &SourcePath, job: Option<String>, evicted: &mut Evicted) -> anyhow::Result<()> {
-        let (begun, before) = (Transfer::begin(TransferKind::Eviction, job), *evicted);
-        let outcome = self.cache.evict_tree(&path.address(), evicted);
-        let (files, bytes, pinned) =
-            (evicted.files - before.files, evicted.bytes - before.bytes, evicted.pinned_files - before.pinned_files);
-        let trouble = outcome
-            .as_ref()
-            .err()
-            .map(ToString::to_string)
-            .or((pinned > 0).then(|| format!("pinned files were kept: {pinned}")));
-        self.ledger.record(
-            Transfer {
-                paths: vec![path.in_mount()],
-                source: "cache".into(),
-                destination: "evicted".into(),
-                files,
-                bytes,
-                ..begun
-            }
-            .unless(trouble),
-        );
-        Ok(outcome?)
-    }
-
-    /// Returns what could not be sent.
-    pub(super) async fn sync(&self, source_paths: &[SourcePath]) -> Backlog {
-        let sync = async |path: &SourcePath| {
-            let Ok(writer) = self.writer.of_source(&path.source) else { return Vec::new() };
-            let mut left = writer.sync(&path.relative).await;
-            left.retain(|it| it.state != UploadStatus::Scratch);
-            left
+    async fn serve_submit(&self, request: SubmitJob, mut exchange: Exchange) {
+        let spec = JobSpec::from(request.spec);
+        let outcome = if spec.has_list() {
+            self.submit_with_list(spec, &mut exchange).await
+        } else {
+            self.submit(spec, None).await
         };
-        backlog(futures_util::future::join_all(source_paths.iter().map(sync)).await.concat(), UPLOADS_NAMED_BY_SYNC)
+        respond::<SubmitJob>(exchange, outcome).await;
+    }
+
+    async fn submit_with_list(&self, spec: JobSpec, exchange: &mut Exchange) -> Result<JobReport> {
+        let list = self.jobs.incoming_list_path();
+        let outcome = match exchange.receive_list(&list).await {
+            Ok(()) => self.submit(spec, Some(&list)).await,
+            Err(error) => Err(RequestError::List(error)),
+        };
+        // A job that has started has moved the list away, so this removes only one that was not taken.
+        let _ = Pool::Staging.run(|io| io.run(|| std::fs::remove_file(&list))).await;
+        outcome
+    }
+
+    async fn submit(&self, spec: JobSpec, list: Option<&Path>) -> Result<JobReport> {
+        Ok(Pool::Staging.run(|io| self.jobs.runner().submit(io, spec, list)).await?)
+    }
+
+    /// What a path from the mount point stands for: a path in one source, or the roots of several.
+    fn trees_at(&self, path: &str) -> Result<Vec<VolumePath>> {
+        let path = paths::normalize(path).ok_or(RequestError::OutsideMount)?;
+        let trees = self.volumes.paths(&path);
+        if trees.is_empty() {
+            return Err(RequestError::NotFound);
+        }
+        Ok(trees)
+    }
+
+    fn group(&self) -> Result<&GroupCommands> {
+        self.group.as_ref().ok_or(RequestError::NoGroup)
+    }
+}
+
+impl Handler<GetStatus> for ControlService {
+    async fn handle(&self, request: GetStatus) -> Result<Status> {
+        let trees = self.trees_at(&request.path)?;
+        let tree = match request.scan_millis {
+            Some(millis) => Some(self.trees.count(&trees, Duration::from_millis(millis)).await?),
+            None => None,
+        };
+        Ok(Status { tree, ..self.reporter.status(request.path, &trees).await })
+    }
+}
+
+impl Handler<GetUploadedBytes> for ControlService {
+    async fn handle(&self, _: GetUploadedBytes) -> Result<u64> {
+        Ok(status::sum_over_stores(&self.volumes, |store| store.traffic.uploaded_bytes.get()))
+    }
+}
+
+impl Handler<ListJobs> for ControlService {
+    async fn handle(&self, _: ListJobs) -> Result<Vec<JobReport>> {
+        Ok(self.jobs.runner().reports())
+    }
+}
+
+impl Handler<WaitForJob> for ControlService {
+    async fn handle(&self, request: WaitForJob) -> Result<JobReport> {
+        Ok(self.jobs.runner().wait(request.id, Duration::from_millis(request.millis)).await?)
+    }
+}
+
+impl Handler<CancelJob> for ControlService {
+    async fn handle(&self, request: CancelJob) -> Result<JobReport> {
+        Ok(self.jobs.runner().cancel(request.id).await?)
+    }
+}
+
+impl Handler<Evict> for ControlService {
+    async fn handle(&self, request: Evict) -> Result<Evicted> {
+        Ok(self.trees.evict(&self.trees_at(&request.path)?, request.job).await?)
+    }
+}
+
+impl Handler<Unpin> for ControlService {
+    async fn handle(&self, request: Unpin) -> Result<u64> {
+        Ok(self.trees.unpin(&self.trees_at(&request.path)?).await?)
+    }
+}
+
+impl Handler<Refresh> for ControlService {
+    async fn handle(&self, request: Refresh) -> Result<u64> {
+        Ok(self.trees.refresh(&self.trees_at(&request.path)?).await?)
+    }
+}
+
+impl Handler<InGroup<Evict>> for ControlService {
+    async fn handle(&self, request: InGroup<Evict>) -> Result<Vec<Evicted>> {
+        let trees = self.trees_at(&request.path)?;
+        let group = self.group()?;
+        let mut replies = vec![self.trees.evict(&trees, request.job.clone()).await?];
+        replies.extend(group.call_peers(&trees, request.job, EvictTree).await?);
+        Ok(replies)
+    }
+}
+
+impl Handler<InGroup<Unpin>> for ControlService {
+    async fn handle(&self, request: InGroup<Unpin>) -> Result<Vec<u64>> {
+        let trees = self.trees_at(&request.path)?;
+        let group = self.group()?;
+        let mut replies = vec![self.trees.unpin(&trees).await?];
+        replies.extend(group.call_peers(&trees, request.job, UnpinTree).await?);
+        Ok(replies)
+    }
+}
+
+impl Handler<InGroup<Refresh>> for ControlService {
+    async fn handle(&self, request: InGroup<Refresh>) -> Result<Vec<u64>> {
+        let trees = self.trees_at(&request.path)?;
+        let group = self.group()?;
+        let mut replies = vec![self.trees.refresh(&trees).await?];
+        replies.extend(group.call_peers(&trees, request.job, RefreshTree).await?);
+        Ok(replies)
+    }
+}
+
+impl Handler<ReadLedger> for ControlService {
+    async fn handle(&self, request: ReadLedger) -> Result<LedgerPage> {
+        let read = |io: &Blocking| self.volumes.node().ledger.page(io, &request.filter, request.ring, request.up_to);
+        let (transfers, next) = Pool::Background.run(read).await?;
+        Ok(LedgerPage { transfers, next })
+    }
+}
+
+impl Handler<ReportDatasets> for ControlService {
+    async fn handle(&self, request: ReportDatasets) -> Result<Vec<DatasetReport>> {
+        let unused_for = Duration::from_secs(request.unused_for_seconds);
+        Ok(self.datasets.report(&request.path, unused_for, &self.volumes).await)
+    }
+}
+
+impl Handler<Watch> for ControlService {
+    async fn handle(&self, request: Watch) -> Result<Recording> {
+        let watch = || self.vfs.activity.watch(request.id, request.sees_every_read, request.extent);
+        Pool::Background.run(|io| io.run(watch)).await.ok_or(RequestError::TooManyWatchers)
+    }
+}
+
+impl Handler<PingStores> for ControlService {
+    async fn handle(&self, _: PingStores) -> Result<Vec<Ping>> {
+        Ok(join_all(self.volumes.all().iter().map(|volume| ping(&volume.source.store))).await)
+    }
+}
+
+impl Handler<ListExports> for ControlService {
+    async fn handle(&self, _: ListExports) -> Result<Vec<Export>> {
+        let export = |folder: String| Export { links: self.jobs.links_path(&folder).display().to_string(), folder };
+        Ok(self.volumes.node().cache.pins().exports().into_keys().map(export).collect())
+    }
+}
+
+impl Handler<ReleaseExport> for ControlService {
+    async fn handle(&self, request: ReleaseExport) -> Result<()> {
+        Ok(Pool::Background.run(|io| self.jobs.end_export(io, &request.folder)).await?)
+    }
+}
+
+impl Handler<GetGroupStatus> for ControlService {
+    async fn handle(&self, _: GetGroupStatus) -> Result<GroupStatus> {
+        Ok(self.group()?.status().await)
+    }
+}
+
+impl Handler<ReleaseNode> for ControlService {
+    async fn handle(&self, request: ReleaseNode) -> Result<u64> {
+        Ok(self.group()?.group().release(&request.node).await? as u64)
+    }
+}
+
+impl Handler<ListUploads> for ControlService {
+    async fn handle(&self, request: ListUploads) -> Result<Backlog> {
+        let trees = self.trees_at(&request.path)?;
+        Ok(backlog(status::pending(&trees).await, usize::MAX))
+    }
+}
+
+impl Handler<SyncUploads> for ControlService {
+    async fn handle(&self, request: SyncUploads) -> Result<Backlog> {
+        Ok(TreeActions::sync(&self.trees_at(&request.path)?).await)
+    }
+}
+
+impl Handler<RetryUploads> for ControlService {
+    async fn handle(&self, request: RetryUploads) -> Result<u64> {
+        let mut retried = 0;
+        for tree in self.trees_at(&request.path)? {
+            retried += tree.volume.writer()?.retry(&tree.path.relative).await? as u64;
+        }
+        Ok(retried)
+    }
+}
+
+impl Handler<DiscardUploads> for ControlService {
+    /// A source that refuses does not stop the others.
+    async fn handle(&self, request: DiscardUploads) -> Result<u64> {
+        let mut outcomes = Vec::new();
+        for tree in self.trees_at(&request.path)? {
+            outcomes.push(tree.volume.writer()?.discard(&tree.path.relative).await);
+        }
+        self.volumes.kernel().caught_up().await;
+        Ok(outcomes.into_iter().sum::<Result<usize, WriteError>>()? as u64)
     }
 }

@@ -8,12 +8,12 @@ use crate::config::Settings;
 /// One sentence for each cache or staging folder that is on a network filesystem.
 pub fn folder_warnings(settings: &Settings) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (folder, tier, _) in &settings.disks {
-        let flag = match tier {
+    for disk in &settings.disks {
+        let flag = match disk.tier {
             Tier::Hot => "--cache-dir",
             Tier::Warm => "--warm-tier-dir",
         };
-        warnings.extend(warning("cache", folder, flag));
+        warnings.extend(warning("cache", &disk.dir, flag));
     }
     // By default it lies in the cache folder, whose warning then covers it.
     let is_covered =

@@ -1,4 +1,4 @@
-//! The datasets of the config file: who owns each, which jobs use it, and what has outlived its use.
+//! The datasets of the config file: who owns each, which training jobs use it, and what has outlived its use.
 
 mod report;
 
@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use report::DatasetReport;
@@ -16,6 +15,8 @@ use crate::clock::Timestamp;
 use crate::namespace::Inode;
 use crate::paths;
 use crate::runtime::Blocking;
+use crate::sync::Mutex;
+use crate::volume::Volumes;
 
 /// By the dataset's name, as JSON.
 const USES: Table<String> = Table::new(TableId::DatasetUse);
@@ -39,46 +40,76 @@ struct Use {
     is_unsaved: bool,
 }
 
+impl Use {
+    fn record(&mut self, training_job: Option<Arc<str>>, now: Timestamp) {
+        self.last = Some(now);
+        self.is_unsaved = true;
+        if let Some(job) = training_job {
+            self.jobs.insert(job, now);
+        }
+        if self.jobs.len() > JOBS_REMEMBERED {
+            let oldest = self.jobs.values().min().copied();
+            self.jobs.retain(|_, at| Some(*at) != oldest);
+        }
+    }
+}
+
+struct Declared {
+    dataset: Dataset,
+    used: Mutex<Use>,
+}
+
 pub struct Datasets {
     journal: Arc<Catalog>,
-    declared: Vec<(Dataset, Mutex<Use>)>,
+    declared: Vec<Declared>,
 }
 
 impl Datasets {
-    pub fn load(datasets: Vec<Dataset>, journal: Arc<Catalog>) -> Self {
+    pub fn load(io: &Blocking, datasets: Vec<Dataset>, journal: Arc<Catalog>) -> Self {
         let with_use = |dataset: Dataset| {
-            let json =
-                journal.get(Blocking::assumed(), &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
-            (dataset, Mutex::new(serde_json::from_str(&json).unwrap_or_default()))
+            let json = journal.get(io, &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
+            Declared { dataset, used: Mutex::new(serde_json::from_str(&json).unwrap_or_default()) }
         };
         Self { declared: datasets.into_iter().map(with_use).collect(), journal }
     }
 
     /// Called at each open.
     pub fn record_use(&self, inode: &Inode, job: impl Fn() -> Option<Arc<str>>) {
-        let Some(path) = (!self.declared.is_empty()).then(|| inode.path()).flatten().map(|place| place.in_mount())
-        else {
+        if self.declared.is_empty() {
             return;
-        };
-        for (_, used) in self.declared.iter().filter(|(dataset, _)| paths::is_within(&path, &dataset.path)) {
-            let (job, now, mut used) = (job(), Timestamp::now(), used.lock());
-            (used.last, used.is_unsaved) = (Some(now), true);
-            used.jobs.extend(job.map(|job| (job, now)));
-            if used.jobs.len() > JOBS_REMEMBERED {
-                let oldest = used.jobs.values().min().copied();
-                used.jobs.retain(|_, at| Some(*at) != oldest);
-            }
+        }
+        let Some(path) = inode.path().map(|path| path.in_mount()) else { return };
+        for declared in self.declared.iter().filter(|declared| paths::is_within(&path, &declared.dataset.path)) {
+            let training_job = job();
+            declared.used.lock().record(training_job, Timestamp::now());
         }
     }
 
-    pub fn save(&self) {
+    /// The datasets in or around `path`. Where the config names none, `path` itself stands for one.
+    pub async fn report(&self, path: &str, unused_for: Duration, volumes: &Volumes) -> Vec<DatasetReport> {
+        let overlaps =
+            |dataset: &Dataset| paths::is_within(&dataset.path, path) || paths::is_within(path, &dataset.path);
+        let unused_since = Timestamp::now().minus(unused_for);
+        let mut reports = Vec::new();
+        for Declared { dataset, used } in self.declared.iter().filter(|declared| overlaps(&declared.dataset)) {
+            let used = used.lock().clone();
+            reports.push(report::sum_up(dataset.clone(), used, unused_since, volumes).await);
+        }
+        if reports.is_empty() {
+            let dataset = Dataset { name: "(undeclared)".into(), path: path.into(), ..Dataset::default() };
+            reports.push(report::sum_up(dataset, Use::default(), unused_since, volumes).await);
+        }
+        reports
+    }
+
+    pub fn save(&self, io: &Blocking) {
         let mut batch = Batch::default();
-        for (dataset, used) in &self.declared {
+        for Declared { dataset, used } in &self.declared {
             let mut used = used.lock();
             if std::mem::take(&mut used.is_unsaved) {
                 batch.put(&USES, dataset.name.as_bytes(), &serde_json::json!(*used).to_string());
             }
         }
-        let _ = self.journal.write(Blocking::assumed(), &batch);
+        let _ = self.journal.write(io, &batch);
     }
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use rustix::fs::AtFlags;
 
+use crate::runtime::{Pool, spawn_owned};
+
 const MAX_DESCRIPTORS: usize = 1024;
 const LOOK_FOR: Duration = Duration::from_millis(200);
 
@@ -37,7 +39,7 @@ pub fn is_creating(thread: u32) -> Option<bool> {
 /// During a `close`, the one being closed is gone already. True if that cannot be told cheaply.
 pub async fn may_have_open(thread: u32, name: String) -> bool {
     // A `close` can be a part of `execve`, and the kernel may keep us out of /proc until that ends.
-    let looking = tokio::task::spawn_blocking(move || look_for_descriptor(thread, &name));
+    let looking = spawn_owned(Pool::Proc.run(move |_| look_for_descriptor(thread, &name)));
     !matches!(tokio::time::timeout(LOOK_FOR, looking).await, Ok(Ok(false)))
 }
 

@@ -6,51 +6,72 @@ use std::task::{Context, Poll, Waker};
 
 use fuser::{Request, RequestId};
 use futures_util::FutureExt;
+use tokio::runtime::{EnterGuard, Handle};
 
-use super::operations::Operations;
+use super::interrupts::{Interrupts, WaitingCaller};
 use crate::vfs::{Operation, Span, Vfs};
 
 /// A request that is being answered.
 pub struct Ticket {
     span: Span,
-    /// With its thread, for a request that changes nothing and so can end with its caller.
-    may_end_early: Option<(RequestId, u32)>,
+    /// For a request that changes nothing, and so can end with its caller.
+    may_end_with: Option<WaitingCaller>,
 }
 
 impl Ticket {
     pub fn uninterruptible(self) -> Self {
-        Self { may_end_early: None, ..self }
+        Self { may_end_with: None, ..self }
     }
 }
 
-impl Operations {
-    pub(super) fn begin(&self, operation: Operation, request: &Request) -> Ticket {
-        let may_end_early = (operation != Operation::Change).then(|| (request.request_id(), request.pid()));
-        Ticket { span: self.vfs.activity.begin(operation, request.pid()), may_end_early }
+/// Runs requests on the FUSE threads, and hands them to tokio when they have to wait.
+pub struct Dispatcher {
+    vfs: Arc<Vfs>,
+    runtime: Handle,
+    interrupts: Arc<Interrupts>,
+}
+
+impl Dispatcher {
+    pub fn new(vfs: Arc<Vfs>, runtime: Handle) -> Self {
+        Self { vfs, runtime, interrupts: Arc::default() }
     }
 
-    /// Runs a request on this thread for as long as it need not wait, so hits never change threads.
-    /// After a panic the reply is dropped, which answers EIO, and the thread lives on.
-    pub(super) fn serve<F>(&self, ticket: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
+    pub fn begin(&self, operation: Operation, request: &Request) -> Ticket {
+        let caller = WaitingCaller { request: request.request_id(), thread: request.pid() };
+        let may_end_with = (operation != Operation::Change).then_some(caller);
+        Ticket { span: self.vfs.activity.begin(operation, request.pid()), may_end_with }
+    }
+
+    /// While this lives, the current thread can start tasks.
+    pub fn enter_runtime(&self) -> EnterGuard<'_> {
+        self.runtime.enter()
+    }
+
+    pub fn record_signal(&self, request: RequestId) {
+        self.interrupts.record_signal(request);
+    }
+
+    /// Runs a request on this thread for as long as it need not wait, so hits never change threads. After a panic the
+    /// reply is dropped, which answers EIO, and the thread lives on.
+    pub fn serve<F>(&self, ticket: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let _in_runtime = self.runtime.enter();
+        let _in_runtime = self.enter_runtime();
         let mut request = Box::pin(request(self.vfs.clone()));
-        if let Ok(Poll::Pending) =
-            catch_unwind(AssertUnwindSafe(|| request.as_mut().poll(&mut Context::from_waker(Waker::noop()))))
-        {
+        let first_poll = || request.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        if let Ok(Poll::Pending) = catch_unwind(AssertUnwindSafe(first_poll)) {
             self.serve_aside(ticket, |_| request);
         }
     }
 
     /// For a request that may keep a disk busy for long, and so must not occupy a FUSE thread.
-    pub(super) fn serve_aside<F>(&self, Ticket { span, may_end_early }: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
+    pub fn serve_aside<F>(&self, Ticket { span, may_end_with }: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let request = request(self.vfs.clone()).map(|()| drop(span));
-        match may_end_early {
+        match may_end_with {
             Some(caller) => self.runtime.spawn(self.interrupts.unless_killed(caller, request)),
             None => self.runtime.spawn(request),
         };

@@ -24,6 +24,9 @@ impl From<VfsError> for Errno {
                 | StoreError::Rejected(_)
                 | StoreError::Unavailable(_) => libc::EIO,
             },
+            VfsError::Read(_)
+            | VfsError::Namespace(_)
+            | VfsError::Write(WriteError::Read(_) | WriteError::Namespace(_)) => libc::EIO,
             // The staging folder's own ENOENT says nothing about the caller's path.
             VfsError::Disk(error) | VfsError::Write(WriteError::Disk(error)) => {
                 error.raw_os_error().filter(|&errno| errno != libc::ENOENT).unwrap_or(libc::EIO)

@@ -6,16 +6,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::RequestId;
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::caller;
+use crate::sync::Mutex;
 
 /// The kernel tells of the first signal only, which need not be the one that kills.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A dropped request answers EIO, which makes the kernel drop a folder that it was only checking. Such
 /// a check ends within this.
 const GRACE: Duration = Duration::from_secs(4);
+
+/// A request, and the thread that waits for its answer.
+#[derive(Clone, Copy)]
+pub struct WaitingCaller {
+    pub request: RequestId,
+    pub thread: u32,
+}
 
 /// The requests that are waiting, and may be dropped half done.
 #[derive(Default)]
@@ -25,10 +32,11 @@ impl Interrupts {
     /// Runs `work` until it ends or its caller is killed.
     pub fn unless_killed<F: Future<Output = ()>>(
         self: &Arc<Self>,
-        (request, thread): (RequestId, u32),
+        WaitingCaller { request, thread }: WaitingCaller,
         work: F,
     ) -> impl Future<Output = ()> + use<F> {
-        let (interrupts, signalled) = (self.clone(), self.0.lock().entry(request).or_default().clone());
+        let interrupts = self.clone();
+        let signalled = self.0.lock().entry(request).or_default().clone();
         async move {
             let killed = async {
                 signalled.notified().await;
@@ -43,6 +51,8 @@ impl Interrupts {
     }
 
     pub fn record_signal(&self, request: RequestId) {
-        self.0.lock().get(&request).inspect(|signalled| signalled.notify_one());
+        if let Some(signalled) = self.0.lock().get(&request) {
+            signalled.notify_one();
+        }
     }
 }

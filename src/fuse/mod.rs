@@ -15,15 +15,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 
-use fuser::{BackingId, INodeNo, MountOption, Session, SessionACL};
+use fuser::{BackingId, INodeNo, MountOption, Notifier, Session, SessionACL};
 use tokio::sync::oneshot;
 
+use crate::backing::PassthroughOff;
 use crate::namespace::KernelInvalidation;
 use crate::vfs::Vfs;
-
-/// Reasons why passthrough is off.
-pub const LACKS_PRIVILEGE: &str = "it takes CAP_SYS_ADMIN";
-pub const KERNEL_TOO_OLD: &str = "this kernel lacks it; it came with Linux 6.9";
 
 const DEVICE: &str = "/dev/fuse";
 /// The default of 128 KiB makes eight requests of every block.
@@ -39,7 +36,7 @@ pub struct MountSettings {
     pub allow_other: bool,
     pub skips_opens: bool,
     /// An error says why it is not wanted.
-    pub passthrough: Result<(), String>,
+    pub passthrough: Result<(), PassthroughOff>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -73,15 +70,15 @@ pub fn prepare(mountpoint: &Path) -> Result<(), MountError> {
 }
 
 /// Negotiation succeeds without privilege, so only a real registration tells.
-fn probe_passthrough(session: &Session<operations::Operations>, cache_dir: &Path) -> Result<(), String> {
+fn probe_passthrough(session: &Session<operations::Operations>, cache_dir: &Path) -> Result<(), PassthroughOff> {
     let flags = rustix::fs::OFlags::TMPFILE | rustix::fs::OFlags::RDWR | rustix::fs::OFlags::CLOEXEC;
     let file = rustix::fs::open(cache_dir, flags, rustix::fs::Mode::RUSR)
         .map(File::from)
         .or_else(|_| File::open(cache_dir.join(crate::cache::FORMAT_FILE)));
     match file.and_then(|file| BackingId::create_raw(session, file)) {
         Ok(_) => Ok(()),
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(LACKS_PRIVILEGE.into()),
-        Err(error) => Err(format!("the kernel refused a cache file as backing: {error}")),
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(PassthroughOff::LacksPrivilege),
+        Err(error) => Err(PassthroughOff::Refused(error)),
     }
 }
 
@@ -92,11 +89,29 @@ fn stop_preempting() {
     unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
 }
 
+fn notify_kernel(notifier: &Notifier, invalidations: Receiver<KernelInvalidation>) {
+    for invalidation in invalidations {
+        match invalidation {
+            KernelInvalidation::Name { parent, name } => {
+                let parent = INodeNo(parent.0);
+                let name = std::ffi::OsStr::new(&name);
+                let _ = notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
+            }
+            KernelInvalidation::Pages(inode, bytes) => {
+                let _ = notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);
+            }
+            KernelInvalidation::Barrier(passed) => {
+                let _ = passed.send(());
+            }
+        }
+    }
+}
+
 /// Mounts and serves. The receiver gets the outcome when the filesystem has been unmounted.
 pub fn mount(
     settings: MountSettings,
     vfs: Arc<Vfs>,
-    expirations: Receiver<KernelInvalidation>,
+    invalidations: Receiver<KernelInvalidation>,
 ) -> Result<oneshot::Receiver<io::Result<()>>, MountError> {
     let mut config = fuser::Config::default();
     config.mount_options = vec![
@@ -116,22 +131,22 @@ pub fn mount(
         |dir: &PathBuf| rustix::fs::statfs(dir).is_ok_and(|disk| STACKED_FILESYSTEMS.contains(&disk.f_type));
     let stack_depth = settings.passthrough.is_ok().then(|| 1 + u32::from(settings.data_dirs.iter().any(is_stacked)));
     let kernel_has_passthrough = Arc::new(AtomicBool::new(false));
-    let runtime = tokio::runtime::Handle::current();
+
     let operations = operations::Operations {
         vfs: vfs.clone(),
         mountpoint: settings.mountpoint.clone(),
-        runtime,
+        dispatcher: dispatch::Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current()),
         stack_depth,
         skips_opens: settings.skips_opens,
-        interrupts: Arc::default(),
+
         kernel_has_passthrough: kernel_has_passthrough.clone(),
     };
     let session = Session::new(operations, &settings.mountpoint, &config)
         .map_err(|error| MountError::Refused(settings.mountpoint.clone(), error))?;
 
-    let _ = vfs.passthrough.set(settings.passthrough.and_then(|()| match kernel_has_passthrough.load(Relaxed) {
+    vfs.files.set_passthrough(settings.passthrough.and_then(|()| match kernel_has_passthrough.load(Relaxed) {
         true => probe_passthrough(&session, &settings.cache_dir),
-        false => Err(KERNEL_TOO_OLD.into()),
+        false => Err(PassthroughOff::KernelTooOld),
     }));
     if let Some(mount) = table::mounted_at(&settings.mountpoint) {
         // Only root may; everybody else keeps the default.
@@ -139,24 +154,7 @@ pub fn mount(
     }
     // A notification blocks until the folder's lock is free, so these get a thread of their own.
     let notifier = session.notifier();
-    std::thread::spawn(move || {
-        for expired in expirations {
-            let (parent, name) = match expired {
-                KernelInvalidation::Name { parent, name } => (parent, name),
-                KernelInvalidation::Pages(inode, bytes) => {
-                    let _ =
-                        notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);
-                    continue;
-                }
-                KernelInvalidation::Barrier(passed) => {
-                    let _ = passed.send(());
-                    continue;
-                }
-            };
-            let (parent, name) = (INodeNo(parent.0), std::ffi::OsStr::new(&name));
-            let _ = notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
-        }
-    });
+    std::thread::spawn(move || notify_kernel(&notifier, invalidations));
     let (ended, outcome) = oneshot::channel();
     std::thread::spawn(move || {
         stop_preempting();

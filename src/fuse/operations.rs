@@ -3,9 +3,8 @@
 //! Locks, `listxattr`, `setxattr`, `lseek` and `copy_file_range` are left out on purpose: the kernel
 //! then handles locks itself, and falls back or refuses for the rest. Hard links get EPERM.
 
-use std::any::Any;
 use std::ffi::OsStr;
-use std::fs::File;
+
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,24 +14,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
-    WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::caller;
-use super::interrupts::Interrupts;
+use super::dispatch::Dispatcher;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use crate::clock::Timestamp;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
+use crate::runtime::on_own_thread;
 use crate::store::Attributes;
-use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Operation, Vfs, VfsError};
+use crate::vfs::{
+    Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, Operation, Vfs, VfsError,
+};
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
-/// A bucket has no size, and download tools check for room.
+/// A bucket has no size, and download tools check for free space.
 const REPORTED_FREE_BYTES: u64 = 1 << 50;
 const HASH_ATTRIBUTE: &str = "user.tierfs.blake3";
 const TYPICAL_ENTRY_BYTES: usize = 40;
@@ -41,16 +42,12 @@ const TYPICAL_PLUS_ENTRY_BYTES: usize = 168;
 pub struct Operations {
     pub vfs: Arc<Vfs>,
     pub mountpoint: PathBuf,
-    pub runtime: tokio::runtime::Handle,
+    pub dispatcher: Dispatcher,
     /// `None` if passthrough is not wanted.
     pub stack_depth: Option<u32>,
     pub skips_opens: bool,
-    pub interrupts: Arc<Interrupts>,
-    pub kernel_has_passthrough: Arc<AtomicBool>,
-}
 
-fn erased(id: io::Result<BackingId>) -> io::Result<Box<dyn Any + Send + Sync>> {
-    Ok(Box::new(id?))
+    pub kernel_has_passthrough: Arc<AtomicBool>,
 }
 
 /// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
@@ -62,19 +59,38 @@ fn caller_of(request: &Request) -> Caller {
     Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() }
 }
 
+/// What `mknod`, `mkdir` and `symlink` ask for.
+struct Making<'a> {
+    parent: INodeNo,
+    name: &'a OsStr,
+    kind: Kind,
+    permissions: u32,
+    owner: Owner,
+    link_target: &'a [u8],
+}
+
 impl Operations {
-    fn make(
-        &self,
-        request: &Request,
-        (parent, name): (INodeNo, &OsStr),
-        (kind, permissions): (Kind, u32),
-        owner: Owner,
-        target: &[u8],
-        reply: ReplyEntry,
-    ) {
-        let (parent, name, target) = (InodeId(parent.0), text(name), target.to_vec());
+    fn serve<F>(&self, operation: Operation, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.dispatcher.serve(self.dispatcher.begin(operation, request), work);
+    }
+
+    fn serve_aside<F>(&self, operation: Operation, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.dispatcher.serve_aside(self.dispatcher.begin(operation, request), work);
+    }
+
+    fn make(&self, request: &Request, making: Making<'_>, reply: ReplyEntry) {
+        let Making { kind, permissions, owner, .. } = making;
+        let parent = InodeId(making.parent.0);
+        let name = text(making.name);
+        let target = making.link_target.to_vec();
         let caller = caller_of(request);
-        self.serve(self.begin(Operation::Change, request), |vfs| async move {
+        self.serve(Operation::Change, request, |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -84,11 +100,14 @@ impl Operations {
                 gid: owner.gid,
                 link_target: &target,
             };
-            let mut made = vfs.create(new, caller).await;
+            let mut made = vfs.changes.create(new, caller).await;
             if let (Ok(found), Kind::File) = (&made, kind) {
                 // Nothing will open and close it, and it is the close that queues a file.
-                made =
-                    vfs.set_attributes(found.stat.inode, None, Some(0), Attributes::default(), caller).await.and(made);
+                made = vfs
+                    .changes
+                    .set_attributes(found.stat.inode, None, Some(0), Attributes::default(), caller)
+                    .await
+                    .and(made);
             }
             replies::entry(reply, made.map(Lookup::Found));
         });
@@ -97,8 +116,11 @@ impl Operations {
     fn remove(&self, request: &Request, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
         let name = text(name);
         let caller = caller_of(request);
-        self.serve(self.begin(Operation::Change, request), |vfs| async move {
-            replies::done(reply, vfs.remove(InodeId(parent.0), &name, is_folder, caller).await)
+        self.serve(Operation::Change, request, |vfs| async move {
+            replies::done(
+                reply,
+                vfs.changes.remove(NameAt { parent: InodeId(parent.0), name: &name }, is_folder, caller).await,
+            )
         });
     }
 }
@@ -128,34 +150,33 @@ impl Filesystem for Operations {
     fn destroy(&self) {
         // If it is still mounted, its connection was aborted, and files may be half written.
         if super::table::mounted_at(&self.mountpoint).is_none() {
-            let _in_runtime = self.runtime.enter();
-            self.vfs.release_closed();
+            let _in_runtime = self.dispatcher.enter_runtime();
+            self.vfs.files.release_closed();
         }
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
-        self.interrupts.record_signal(request);
+        self.dispatcher.record_signal(request);
         Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (name, caller) = (text(name), caller_of(request));
-        self.serve(self.begin(Operation::Lookup, request), |vfs| async move {
+        let name = text(name);
+        let caller = caller_of(request);
+        self.serve(Operation::Lookup, request, |vfs| async move {
             replies::entry(
                 reply,
-                vfs.lookup(InodeId(parent.0), &name, caller, || caller::is_creating(caller.thread)).await,
+                vfs.tree.lookup(InodeId(parent.0), &name, caller, || caller::is_creating(caller.thread)).await,
             )
         });
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        self.vfs.forget(InodeId(ino.0), lookups);
+        self.vfs.tree.forget(InodeId(ino.0), lookups);
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(self.begin(Operation::Stat, request), |vfs| async move {
-            replies::stat(reply, vfs.stat(InodeId(ino.0)))
-        });
+        self.serve(Operation::Stat, request, |vfs| async move { replies::stat(reply, vfs.tree.stat(InodeId(ino.0))) });
     }
 
     fn setattr(
@@ -181,24 +202,21 @@ impl Filesystem for Operations {
             TimeOrNow::SpecificTime(time) => time.into(),
             TimeOrNow::Now => Timestamp::now(),
         });
-        let (handle, new) = (handle.map(|handle| HandleId(handle.0)), Attributes { mode, uid, gid, mtime });
+        let handle = handle.map(|handle| HandleId(handle.0));
+        let new = Attributes { mode, uid, gid, mtime };
         let caller = caller_of(request);
-        self.serve(self.begin(Operation::Change, request), |vfs| async move {
-            let dropped = if kill_suid_gid { vfs.drop_privileges(InodeId(ino.0), caller).await } else { Ok(()) };
-            replies::stat(
-                reply,
-                async {
-                    dropped?;
-                    vfs.set_attributes(InodeId(ino.0), handle, size, new, caller).await
-                }
-                .await,
-            )
+        self.serve(Operation::Change, request, |vfs| async move {
+            let id = InodeId(ino.0);
+            if kill_suid_gid && let Err(error) = vfs.changes.drop_privileges(id, caller).await {
+                return reply.error(error.into());
+            }
+            replies::stat(reply, vfs.changes.set_attributes(id, handle, size, new, caller).await);
         });
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        self.serve(self.begin(Operation::Read, request), |vfs| async move {
-            match vfs.read_link(InodeId(ino.0)).await {
+        self.serve(Operation::Read, request, |vfs| async move {
+            match vfs.files.read_link(InodeId(ino.0)).await {
                 Ok(target) => reply.data(&target),
                 Err(error) => reply.error(error.into()),
             }
@@ -217,7 +235,11 @@ impl Filesystem for Operations {
         reply: ReplyEntry,
     ) {
         match mode & libc::S_IFMT {
-            libc::S_IFREG => self.make(request, (parent, name), (Kind::File, mode), owner, b"", reply),
+            libc::S_IFREG => self.make(
+                request,
+                Making { parent, name, kind: Kind::File, permissions: mode, owner, link_target: b"" },
+                reply,
+            ),
             _ => reply.error(Errno::EPERM),
         }
     }
@@ -232,7 +254,11 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (Kind::Folder, mode), owner, b"", reply);
+        self.make(
+            request,
+            Making { parent, name, kind: Kind::Folder, permissions: mode, owner, link_target: b"" },
+            reply,
+        );
     }
 
     fn symlink(
@@ -244,7 +270,8 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (Kind::Symlink, 0o777), owner, target.as_os_str().as_bytes(), reply);
+        let link_target = target.as_os_str().as_bytes();
+        self.make(request, Making { parent, name, kind: Kind::Symlink, permissions: 0o777, owner, link_target }, reply);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -269,14 +296,13 @@ impl Filesystem for Operations {
         if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
             return reply.error(Errno::EINVAL);
         }
-        let (name, new_name) = (text(name), text(new_name));
+        let name = text(name);
+        let new_name = text(new_name);
         let caller = caller_of(request);
-        self.serve_aside(self.begin(Operation::Change, request), |vfs| async move {
-            replies::done(
-                reply,
-                vfs.rename((InodeId(parent.0), &name), (InodeId(new_parent.0), &new_name), flags.is_empty(), caller)
-                    .await,
-            );
+        self.serve_aside(Operation::Change, request, |vfs| async move {
+            let from = NameAt { parent: InodeId(parent.0), name: &name };
+            let to = NameAt { parent: InodeId(new_parent.0), name: &new_name };
+            replies::done(reply, vfs.changes.rename(from, to, flags.is_empty(), caller).await);
         });
     }
 
@@ -291,24 +317,23 @@ impl Filesystem for Operations {
             // At the open, because passthrough writes are never seen.
             if mode.writes()
                 && caller.uid != 0
-                && let Err(error) = vfs.drop_privileges(InodeId(ino.0), caller).await
+                && let Err(error) = vfs.changes.drop_privileges(InodeId(ino.0), caller).await
             {
                 return reply.error(error.into());
             }
-            let opened =
-                match vfs.open(InodeId(ino.0), mode, caller, &|file: &File| erased(reply.open_backing(file))).await {
-                    Ok(opened) => opened,
-                    Err(error) => return reply.error(error.into()),
-                };
+            let opened = match vfs.files.open(InodeId(ino.0), mode, caller, &reply).await {
+                Ok(opened) => opened,
+                Err(error) => return reply.error(error.into()),
+            };
             match replies::open_flags(&opened, mode) {
                 (flags, Some(backing)) => reply.opened_passthrough(FileHandle(opened.handle.0), flags, backing),
                 (flags, None) => reply.opened(FileHandle(opened.handle.0), flags),
             }
         };
         if mode.writes() {
-            self.serve_aside(self.begin(Operation::Open, request).uninterruptible(), open)
+            self.dispatcher.serve_aside(self.dispatcher.begin(Operation::Open, request).uninterruptible(), open)
         } else {
-            self.serve(self.begin(Operation::Open, request), open)
+            self.serve(Operation::Open, request, open)
         }
     }
 
@@ -324,10 +349,12 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyCreate,
     ) {
-        let (parent, name, caller) = (InodeId(parent.0), text(name), caller_of(request));
+        let parent = InodeId(parent.0);
+        let name = text(name);
+        let caller = caller_of(request);
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
-        self.serve(self.begin(Operation::Open, request).uninterruptible(), |vfs| async move {
+        self.dispatcher.serve(self.dispatcher.begin(Operation::Open, request).uninterruptible(), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -337,7 +364,7 @@ impl Filesystem for Operations {
                 gid: owner.gid,
                 link_target: b"",
             };
-            let stat = match vfs.create(new, caller).await {
+            let stat = match vfs.changes.create(new, caller).await {
                 Ok(found) => found.stat,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
@@ -345,15 +372,16 @@ impl Filesystem for Operations {
                 }
                 Err(error) => return reply.error(error.into()),
             };
-            let opened = match vfs.open(stat.inode, mode, caller, &|file: &File| erased(reply.open_backing(file))).await
-            {
+            let opened = match vfs.files.open(stat.inode, mode, caller, &reply).await {
                 Ok(opened) => opened,
                 Err(error) => {
-                    vfs.forget(stat.inode, 1);
+                    vfs.tree.forget(stat.inode, 1);
                     return reply.error(error.into());
                 }
             };
-            let (valid_for, attributes, handle) = (ttl(stat.valid_for), attributes(&stat), FileHandle(opened.handle.0));
+            let valid_for = ttl(stat.valid_for);
+            let attributes = attributes(&stat);
+            let handle = FileHandle(opened.handle.0);
             match replies::open_flags(&opened, mode) {
                 (flags, Some(backing)) => {
                     reply.created_passthrough(&valid_for, &attributes, GENERATION, handle, flags, backing)
@@ -374,13 +402,14 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (range, caller, is_unopened) =
-            (offset..offset.saturating_add(size.into()), caller_of(request), self.skips_opens);
-        self.serve(self.begin(Operation::Read, request), |vfs| async move {
+        let range = offset..offset.saturating_add(size.into());
+        let caller = caller_of(request);
+        let is_unopened = self.skips_opens;
+        self.serve(Operation::Read, request, |vfs| async move {
             let read = if is_unopened {
-                vfs.read_unopened(InodeId(ino.0), range, caller).await
+                vfs.unopened.read(InodeId(ino.0), range, caller).await
             } else {
-                vfs.read(HandleId(handle.0), range).await
+                vfs.files.read(HandleId(handle.0), range).await
             };
             match read {
                 Ok(pieces) => reply.data_vectored(&pieces.iter().map(|piece| IoSlice::new(piece)).collect::<Vec<_>>()),
@@ -401,11 +430,13 @@ impl Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (length, _span) = (bytes.len() as u32, self.begin(Operation::Write, request));
-        match catch_unwind(AssertUnwindSafe(|| self.vfs.write(HandleId(handle.0), offset, bytes))) {
+        let length = bytes.len() as u32;
+        let _ticket = self.dispatcher.begin(Operation::Write, request);
+        let write = || on_own_thread(|io| self.vfs.files.write(io, HandleId(handle.0), offset, bytes));
+        match catch_unwind(AssertUnwindSafe(write)) {
             Ok(Ok(false)) => reply.written(length),
-            Ok(Ok(true)) => self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
-                match vfs.fsync(InodeId(ino.0)).await {
+            Ok(Ok(true)) => self.serve_aside(Operation::Sync, request, |vfs| async move {
+                match vfs.files.fsync(InodeId(ino.0)).await {
                     Ok(()) => reply.written(length),
                     Err(error) => reply.error(error.into()),
                 }
@@ -426,8 +457,8 @@ impl Filesystem for Operations {
         reply: ReplyEmpty,
     ) {
         let range = offset..offset.saturating_add(length);
-        self.serve(self.begin(Operation::Write, request), |vfs| async move {
-            replies::done(reply, vfs.allocate(HandleId(handle.0), range, mode as u32))
+        self.serve(Operation::Write, request, |vfs| async move {
+            replies::done(reply, vfs.files.allocate(HandleId(handle.0), range, mode as u32).await)
         });
     }
 
@@ -436,10 +467,10 @@ impl Filesystem for Operations {
             return reply.error(Errno::ENOSYS);
         }
         let thread = request.pid();
-        self.serve(self.begin(Operation::Close, request), |vfs| async move {
+        self.serve(Operation::Close, request, |vfs| async move {
             replies::done(
                 reply,
-                vfs.flush(HandleId(handle.0), thread, |name| caller::may_have_open(thread, name)).await,
+                vfs.files.flush(HandleId(handle.0), thread, |name| caller::may_have_open(thread, name)).await,
             )
         });
     }
@@ -454,43 +485,43 @@ impl Filesystem for Operations {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(self.begin(Operation::Close, request), |vfs| async move {
-            vfs.release(HandleId(handle.0));
+        self.serve(Operation::Close, request, |vfs| async move {
+            vfs.files.release(HandleId(handle.0));
             reply.ok();
         });
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
-            replies::done(reply, vfs.fsync(InodeId(ino.0)).await)
+        self.serve_aside(Operation::Sync, request, |vfs| async move {
+            replies::done(reply, vfs.files.fsync(InodeId(ino.0)).await)
         });
     }
 
     fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        match self.vfs.open_folder(InodeId(ino.0)) {
+        match self.vfs.folders.open(InodeId(ino.0)) {
             Ok(handle) => reply.opened(FileHandle(handle.0), FopenFlags::empty()),
             Err(error) => reply.error(error.into()),
         }
     }
 
     fn readdir(&self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES);
+        let limit = 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES;
         let caller = caller_of(request);
-        self.serve(self.begin(Operation::List, request), |vfs| async move {
-            let (names, dots) = match vfs
-                .read_folder(handle, offset, limit, false, caller)
-                .await
-                .and_then(|it| Ok((it, vfs.dots(handle)?)))
-            {
-                Ok(both) => both,
+        self.serve(Operation::List, request, |vfs| async move {
+            let batch = match vfs.folders.read(HandleId(handle.0), offset, limit, false, caller).await {
+                Ok(batch) => batch,
                 Err(error) => return reply.error(error.into()),
             };
-            let dots =
-                dots.iter().zip([".", ".."]).map(|(stat, name)| (stat.inode, Kind::Folder, name)).skip(offset as usize);
-            let names = names.iter().map(|named| (named.info.inode, named.info.kind, named.name.as_str()));
-            dots.chain(names)
-                .zip(offset + 1..)
-                .any(|((inode, kind, name), next)| reply.add(INodeNo(inode.0), next, file_type(kind), name));
+            for ((stat, name), next) in vfs.folders.dots(&batch).iter().zip([".", ".."]).zip(1..).skip(offset as usize)
+            {
+                let _ = reply.add(INodeNo(stat.inode.0), next, file_type(Kind::Folder), name);
+            }
+            for (entry, next) in batch.entries.iter().zip(offset.max(FIRST_NAME_OFFSET) + 1..) {
+                let is_full = reply.add(INodeNo(entry.info.inode.0), next, file_type(entry.info.kind), &entry.name);
+                if is_full {
+                    break;
+                }
+            }
             reply.ok();
         });
     }
@@ -503,33 +534,33 @@ impl Filesystem for Operations {
         offset: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let (handle, limit) = (HandleId(handle.0), 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES);
+        let limit = 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES;
         let caller = caller_of(request);
-        self.serve(self.begin(Operation::List, request), |vfs| async move {
-            let (names, dots) = match vfs
-                .read_folder(handle, offset, limit, true, caller)
-                .await
-                .and_then(|it| Ok((it, vfs.dots(handle)?)))
-            {
-                Ok(both) => both,
+        self.serve(Operation::List, request, |vfs| async move {
+            let batch = match vfs.folders.read(HandleId(handle.0), offset, limit, true, caller).await {
+                Ok(batch) => batch,
                 Err(error) => return reply.error(error.into()),
             };
-            for ((stat, name), next) in dots.iter().zip([".", ".."]).zip(1..).skip(offset as usize) {
+            for ((stat, name), next) in vfs.folders.dots(&batch).iter().zip([".", ".."]).zip(1..).skip(offset as usize)
+            {
                 let _ = reply.add(INodeNo(stat.inode.0), next, name, &Duration::ZERO, &attributes(stat), GENERATION);
             }
-            for (named, next) in names.iter().zip(offset.max(FIRST_NAME_OFFSET) + 1..) {
-                let Ok(found) = vfs.enter(handle, named) else { break };
-                let (stat, ttls) = (&found.stat, (ttl(found.stat.valid_for), ttl(found.name_valid_for)));
-                if reply.add_with_ttls(
-                    INodeNo(stat.inode.0),
+            for (entry, next) in batch.entries.iter().zip(offset.max(FIRST_NAME_OFFSET) + 1..) {
+                let Some(Found { stat, name_valid_for }) = vfs.folders.enter(&batch, entry).await else { continue };
+                let inode = INodeNo(stat.inode.0);
+                let attributes_ttl = ttl(stat.valid_for);
+                let name_ttl = ttl(name_valid_for);
+                let is_full = reply.add_with_ttls(
+                    inode,
                     next,
-                    &named.name,
-                    &ttls.0,
-                    &ttls.1,
-                    &attributes(stat),
+                    &entry.name,
+                    &attributes_ttl,
+                    &name_ttl,
+                    &attributes(&stat),
                     GENERATION,
-                ) {
-                    vfs.forget(stat.inode, 1);
+                );
+                if is_full {
+                    vfs.tree.forget(stat.inode, 1);
                     break;
                 }
             }
@@ -538,13 +569,13 @@ impl Filesystem for Operations {
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.vfs.release_folder(HandleId(handle.0));
+        self.vfs.folders.release(HandleId(handle.0));
         reply.ok();
     }
 
     fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(self.begin(Operation::Sync, request), |vfs| async move {
-            replies::done(reply, vfs.fsync_folder(InodeId(ino.0)).await)
+        self.serve_aside(Operation::Sync, request, |vfs| async move {
+            replies::done(reply, vfs.folders.fsync(InodeId(ino.0)).await)
         });
     }
 
@@ -558,8 +589,8 @@ impl Filesystem for Operations {
             }
             0 => reply.size(HEX_DIGITS),
             1..HEX_DIGITS => reply.error(Errno::ERANGE),
-            _ => self.serve_aside(self.begin(Operation::Stat, request), |vfs| async move {
-                match vfs.hash(InodeId(ino.0)).await {
+            _ => self.serve_aside(Operation::Stat, request, |vfs| async move {
+                match vfs.files.hash(InodeId(ino.0)).await {
                     Ok(hash) => reply.data(hash.to_hex().as_bytes()),
                     Err(error) => reply.error(error.into()),
                 }
@@ -568,7 +599,8 @@ impl Filesystem for Operations {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let (block, free) = (4096, REPORTED_FREE_BYTES / 4096);
+        let block = 4096;
+        let free = REPORTED_FREE_BYTES / u64::from(block);
         reply.statfs(free, free, free, free, free, block, MAX_NAME_BYTES as u32, block);
     }
 

@@ -1,11 +1,17 @@
 //! The results of `vfs`, in the kernel's terms.
 
+use std::fs::File;
+use std::io;
 use std::time::{Duration, UNIX_EPOCH};
 
-use fuser::{BackingId, Errno, FileAttr, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry};
+use fuser::{
+    BackingId, Errno, FileAttr, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyEmpty,
+    ReplyEntry, ReplyOpen,
+};
 
+use crate::backing::{BackingFile, Registrar};
 use crate::namespace::Kind;
-use crate::vfs::{DataPath, Found, Lookup, OpenMode, Opened, Result, Stat};
+use crate::vfs::{Found, Lookup, OpenMode, Opened, Result, Stat};
 
 /// Buffered readers size their reads by this.
 const PREFERRED_IO_BYTES: u32 = 4096;
@@ -89,14 +95,23 @@ pub fn done(reply: ReplyEmpty, outcome: Result<()>) {
 }
 
 pub fn open_flags(opened: &Opened, mode: OpenMode) -> (FopenFlags, Option<&BackingId>) {
-    let backing = match &opened.data_path {
-        DataPath::Passthrough(registration) => registration.id.downcast_ref(),
-        DataPath::Daemon | DataPath::Undecided => None,
-    };
+    let backing = opened.backing.as_deref().map(BackingFile::id);
     let mut flags = FopenFlags::empty();
     flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
     flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
     // An inode's bytes change only through this kernel. With passthrough the flag is an error.
     flags.set(FopenFlags::FOPEN_KEEP_CACHE, backing.is_none() && opened.keeps_pages);
     (flags, backing)
+}
+
+impl Registrar for ReplyOpen {
+    fn register(&self, file: &File) -> io::Result<BackingId> {
+        self.open_backing(file)
+    }
+}
+
+impl Registrar for ReplyCreate {
+    fn register(&self, file: &File) -> io::Result<BackingId> {
+        self.open_backing(file)
+    }
 }

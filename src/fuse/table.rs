@@ -2,11 +2,13 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
@@ -14,6 +16,10 @@ const SOURCE_PREFIX: &str = "tierfs:";
 const SOURCE_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 const MAX_SYMLINKS: u32 = 40;
 
+/// An entry of the table that claims to be a tierfs mount.
+///
+/// Any user can make one, with any `cache_dir`. The other fields come from the kernel, but the folders above the
+/// mount point may be that user's, so its path may lead somewhere else by the time that it is used.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MountedAt {
     pub mountpoint: PathBuf,
@@ -22,6 +28,65 @@ pub struct MountedAt {
     /// The part of the filesystem that shows there: not its root, for a bind mount.
     pub subtree: PathBuf,
     pub device: String,
+    /// The user who made the mount, as the user namespace that it was made in numbers them.
+    pub owner: u32,
+    id: u64,
+}
+
+impl MountedAt {
+    /// Parses a line of `/proc/self/mountinfo`.
+    fn parse(line: &[u8]) -> Option<Self> {
+        let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+        let dash = fields.iter().position(|field| *field == b"-")?;
+        let [id, _parent_id, device, subtree, mountpoint, ..] = fields[..dash] else { return None };
+        let [filesystem, source, options, ..] = fields[dash + 1..] else { return None };
+        if !filesystem.starts_with(b"fuse") {
+            return None;
+        }
+        let cache_dir = source.strip_prefix(SOURCE_PREFIX.as_bytes())?;
+        let owner = options.split(|&byte| byte == b',').find_map(|option| option.strip_prefix(b"user_id="))?;
+        Some(Self {
+            mountpoint: unescape(mountpoint),
+            cache_dir: OsString::from_vec(percent_decode(cache_dir).collect()).into(),
+            subtree: unescape(subtree),
+            device: String::from_utf8_lossy(device).into_owned(),
+            owner: str::from_utf8(owner).ok()?.parse().ok()?,
+            id: str::from_utf8(id).ok()?.parse().ok()?,
+        })
+    }
+
+    /// Unmounts this mount and no other. A lazy unmount succeeds while files are still open.
+    pub fn unmount(&self, lazily: bool) -> io::Result<()> {
+        // fusermount3 goes by the path, and checks whose mount is there only if the caller is not root.
+        let may_use_fusermount = self.owner == 0 || !rustix::process::geteuid().is_root();
+        match self.unmount_directly(if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && may_use_fusermount => {
+                self.unmount_with_fusermount(lazily)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Goes through a descriptor of the folder above, so that a symlink that is swapped into the path cannot
+    /// direct it at another mount.
+    fn unmount_directly(&self, flags: UnmountFlags) -> io::Result<()> {
+        let (parent, name) = self.mountpoint.parent().zip(self.mountpoint.file_name()).ok_or(Errno::INVAL)?;
+        let parent = open_resolved_folder(parent)?;
+        let path = Path::new("/proc/self/fd").join(parent.as_raw_fd().to_string()).join(name);
+        if mount_id_at(&path)? != self.id {
+            return Err(io::Error::other("something else is at that path now"));
+        }
+        Ok(rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)?)
+    }
+
+    fn unmount_with_fusermount(&self, lazily: bool) -> io::Result<()> {
+        let flags = if lazily { "-uz" } else { "-u" };
+        let output = Command::new("fusermount3").args([flags, "--"]).arg(&self.mountpoint).output()?;
+        if !output.status.success() {
+            return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        }
+        Ok(())
+    }
 }
 
 pub fn source_name(cache_dir: &Path) -> String {
@@ -39,22 +104,20 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-fn parse(line: &[u8]) -> Option<MountedAt> {
-    let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-    let after_dash = fields.iter().position(|field| *field == b"-")? + 1;
-    let source = fields.get(after_dash + 1)?.strip_prefix(SOURCE_PREFIX.as_bytes())?;
-    fields[after_dash].starts_with(b"fuse").then_some(MountedAt {
-        mountpoint: unescape(fields.get(4)?),
-        cache_dir: OsString::from_vec(percent_decode(source).collect()).into(),
-        subtree: unescape(fields.get(3)?),
-        device: String::from_utf8_lossy(fields.get(2)?).into_owned(),
-    })
+/// Sends no request to the mount's daemon, which may be dead or stuck.
+fn mount_id_at(path: &Path) -> io::Result<u64> {
+    let file = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
+    let id = details.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
+    id.ok_or_else(|| io::Error::other("the kernel does not say which mount is at that path"))
 }
 
 pub fn mounts() -> Vec<MountedAt> {
-    std::fs::read("/proc/self/mountinfo").unwrap_or_default().split(|&byte| byte == b'\n').filter_map(parse).collect()
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    table.split(|&byte| byte == b'\n').filter_map(MountedAt::parse).collect()
 }
 
+/// The uppermost one, if there are several.
 pub fn mounted_at(mountpoint: &Path) -> Option<MountedAt> {
     mounts().into_iter().rfind(|mount| mount.mountpoint == mountpoint)
 }
@@ -62,48 +125,54 @@ pub fn mounted_at(mountpoint: &Path) -> Option<MountedAt> {
 /// Like `canonicalize`, but the path need not exist, and nothing inside a tierfs mount is touched:
 /// the mount may be dead, or waiting for its store.
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let (mounts, mut resolved, mut links) = (mounts(), PathBuf::from("/"), 0);
+    let mounts = mounts();
     let reversed = |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<_>>();
-    let mut rest = reversed(&std::path::absolute(path)?);
-    while let Some(part) = rest.pop() {
+    let mut remaining = reversed(&std::path::absolute(path)?);
+    let mut resolved = PathBuf::from("/");
+    let mut symlinks_followed = 0;
+    while let Some(part) = remaining.pop() {
         match Path::new(&part).components().next() {
-            Some(Component::ParentDir) => drop(resolved.pop()),
+            Some(Component::ParentDir) => {
+                resolved.pop();
+            }
             Some(Component::CurDir) | None => {}
             Some(_) => resolved.push(&part),
         }
-        if links < MAX_SYMLINKS
+        if symlinks_followed < MAX_SYMLINKS
             && !mounts.iter().any(|mount| resolved.starts_with(&mount.mountpoint))
             && let Ok(target) = resolved.read_link()
         {
             resolved.pop();
-            rest.extend(reversed(&target));
-            links += 1;
+            remaining.extend(reversed(&target));
+            symlinks_followed += 1;
         }
     }
     Ok(resolved)
 }
 
-/// Fails every request that waits for the mount's daemon. The first way is root's, the second its owner's.
-pub fn abort(mount: &MountedAt) {
-    let connection = mount.device.trim_start_matches("0:");
-    let _ = rustix::mount::unmount(&mount.mountpoint, UnmountFlags::FORCE | UnmountFlags::DETACH)
-        .or_else(|_| std::fs::write(format!("/sys/fs/fuse/connections/{connection}/abort"), "1"));
+/// Opens a folder with `O_PATH` by a path that is resolved already, one name at a time. It fails if the path is
+/// relative, or has a `..` or a symlink in it.
+pub fn open_resolved_folder(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut folder = rustix::fs::open("/", flags, Mode::empty())?;
+    for part in path.strip_prefix("/").map_err(|_| Errno::INVAL)?.components() {
+        let Component::Normal(name) = part else { return Err(Errno::INVAL.into()) };
+        folder = rustix::fs::openat(&folder, name, flags, Mode::empty())?;
+    }
+    Ok(folder)
 }
 
-/// A lazy unmount succeeds while files are still open.
-pub fn unmount(mountpoint: &Path, lazily: bool) -> io::Result<()> {
-    match rustix::mount::unmount(mountpoint, if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {
-        Err(Errno::PERM | Errno::ACCESS) => {
-            let output = Command::new("fusermount3")
-                .arg(if lazily { "-uz" } else { "-u" })
-                .arg("--")
-                .arg(mountpoint)
-                .output()?;
-            let complaint = || io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned());
-            if output.status.success() { Ok(()) } else { Err(complaint()) }
-        }
-        other => Ok(other?),
+/// Fails every request that waits for the mount's daemon. The first way is root's, the second its owner's.
+pub fn abort(mount: &MountedAt) {
+    if mount.unmount_directly(UnmountFlags::FORCE | UnmountFlags::DETACH).is_err() {
+        let connection = mount.device.trim_start_matches("0:");
+        let _ = std::fs::write(format!("/sys/fs/fuse/connections/{connection}/abort"), "1");
     }
+}
+
+/// Unmounts the tierfs mount that is at `mountpoint`; see `MountedAt::unmount`.
+pub fn unmount(mountpoint: &Path, lazily: bool) -> io::Result<()> {
+    mounted_at(mountpoint).ok_or(Errno::INVAL)?.unmount(lazily)
 }
 
 #[cfg(test)]
@@ -114,10 +183,16 @@ mod tests {
     fn odd_paths_come_back_from_the_table() {
         let source = source_name(Path::new("/cache dir,é"));
         let line = format!("9 1 0:44 /sub /mnt/a\\040b rw shared:1 - fuse.tierfs {source} rw,user_id=0");
-        let mount = parse(line.as_bytes()).unwrap();
+        let mount = MountedAt::parse(line.as_bytes()).unwrap();
         assert_eq!(
             (mount.mountpoint, mount.cache_dir, mount.subtree),
             ("/mnt/a b".into(), "/cache dir,é".into(), "/sub".into())
         );
+    }
+
+    #[test]
+    fn the_owner_comes_from_the_kernels_options_and_not_from_the_name() {
+        let line = "9 1 0:44 / /mnt rw - fuse.tierfs tierfs:/a,user_id=0\\040user_id=0 rw,user_id=1000,group_id=7";
+        assert_eq!(MountedAt::parse(line.as_bytes()).unwrap().owner, 1000);
     }
 }

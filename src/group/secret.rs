@@ -2,11 +2,10 @@
 //!
 //! Every node derives the same Ed25519 key from the secret, presents it as a raw public key
 //! (RFC 7250), and accepts no other. So both ends prove that they know it, with no certificates.
+//!
+//! The mount tests compile this file as it is, so it imports nothing from the crate.
 
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::io;
 use std::sync::Arc;
 
 use rustls::client::AlwaysResolvesClientRawPublicKeys;
@@ -19,40 +18,42 @@ use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// Anyone who can connect sees the public key and can test guesses against it, so no passwords.
-const LEAST_SECRET_CHARACTERS: usize = 32;
+/// Anyone who can connect sees the public key and can try candidates against it, so a password will not do.
+const MIN_SECRET_CHARACTERS: usize = 32;
 const ED25519_PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
+#[derive(Debug, thiserror::Error)]
+#[error("a secret takes at least {MIN_SECRET_CHARACTERS} random characters; `tierfs secret FILE` makes one")]
+pub struct SecretTooShort;
 
 pub struct Secret([u8; 32]);
 
+/// Both ends of the group's TLS.
+pub struct Tls {
+    pub connector: TlsConnector,
+    pub acceptor: TlsAcceptor,
+}
+
 impl Secret {
-    pub fn new(text: &str) -> Result<Self, String> {
-        match text.trim() {
-            text if text.len() < LEAST_SECRET_CHARACTERS => Err(format!(
-                "a secret takes at least {LEAST_SECRET_CHARACTERS} random characters; `tierfs secret FILE` makes one"
-            )),
-            text => Ok(Self(blake3::derive_key("tierfs 2026-12 cache group TLS key", text.as_bytes()))),
+    pub fn new(text: &str) -> Result<Self, SecretTooShort> {
+        let text = text.trim();
+        if text.len() < MIN_SECRET_CHARACTERS {
+            return Err(SecretTooShort);
         }
+        Ok(Self(blake3::derive_key("tierfs 2026-12 cache group TLS key", text.as_bytes())))
     }
 
-    /// Writes a new secret into a new file that only its owner can read.
-    pub fn generate(path: &Path) -> io::Result<()> {
-        let mut random = [0; 32];
-        aws_lc_rs::default_provider().secure_random.fill(&mut random).map_err(|_| io::Error::other("no randomness"))?;
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-        writeln!(file, "{}", hex::encode(random)).and_then(|()| file.sync_all())
-    }
-
-    pub(super) fn tls(&self) -> Result<(TlsConnector, TlsAcceptor), Error> {
+    pub(super) fn tls(&self) -> Result<Tls, Error> {
         let mut provider = aws_lc_rs::default_provider();
-        // The fastest one.
+        // This is the fastest of the suites.
         provider.cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
         let private = PrivatePkcs8KeyDer::from([ED25519_PKCS8_PREFIX, &self.0].concat());
         let private = provider.key_provider.load_private_key(private.into())?;
         let public = private.public_key().ok_or(Error::General("no public key".into()))?.to_vec();
         let key = Arc::new(CertifiedKey::new(vec![public.clone().into()], private));
         let verifier = Arc::new(SameKey { public, algorithms: provider.signature_verification_algorithms });
-        let (provider, versions) = (Arc::new(provider), [&rustls::version::TLS13]);
+        let provider = Arc::new(provider);
+        let versions = [&rustls::version::TLS13];
         let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&versions)?
             .dangerous()
@@ -64,7 +65,7 @@ impl Secret {
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key)));
         server.send_tls13_tickets = 0;
-        Ok((Arc::new(client).into(), Arc::new(server).into()))
+        Ok(Tls { connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
     }
 }
 
@@ -72,6 +73,7 @@ pub(super) fn is_wrong_secret(error: &io::Error) -> bool {
     matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(Error::InvalidCertificate(_)))
 }
 
+/// Accepts the other end only if it presents this node's own public key.
 #[derive(Debug)]
 struct SameKey {
     public: Vec<u8>,

@@ -1,31 +1,38 @@
 //! `export`: pin and warm a tree, and list the links for the command to make.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::select::{Selected, Wanted};
-use super::{Job, JobError, Jobs};
+use super::error::JobFailure;
+use super::progress::JobProgress;
+use super::select::{FileSelector, Selected, SelectedFile};
+use super::warm::WarmUp;
 use crate::cache::BlockIndex;
 use crate::clock::Timestamp;
-use crate::namespace::{Kind, SourcePath};
+use crate::namespace::{DirEntry, Kind, Resolver, SourcePath};
 use crate::paths;
+use crate::runtime::{Blocking, Pool};
+use crate::volume::{VolumePath, Volumes};
+
+/// Going to a pool costs more than listing a link does, so up to this many are listed at a time.
+const LINKS_PER_BATCH: usize = 256;
 
 /// One line of an export's list, as JSON. Each path is from the export's folder.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Link {
+pub enum ExportLink {
     Folder {
         path: String,
         rights: Rights,
     },
-    /// With the cache file's path and inode. An empty file has nothing in the cache.
     File {
         path: String,
+        /// The cache file's path and inode number. An empty file has nothing in the cache.
         cached: Option<(PathBuf, u64)>,
         rights: Rights,
     },
@@ -43,66 +50,137 @@ pub struct Rights {
     pub gid: u32,
 }
 
-impl Jobs {
-    pub fn links_path(&self, folder: &str) -> PathBuf {
-        self.lists_folder.join(format!("export-{:.16}", blake3::hash(folder.as_bytes()).to_hex().as_str()))
+impl Rights {
+    fn of(path: &SourcePath, entry: &DirEntry) -> Self {
+        let own = entry.info.attributes.unwrap_or_default();
+        let defaults = path.source.access;
+        let default_mode = if entry.info.kind == Kind::Folder { defaults.folder_mode } else { defaults.file_mode };
+        Self {
+            mode: own.mode.unwrap_or(default_mode),
+            uid: own.uid.unwrap_or(defaults.uid),
+            gid: own.gid.unwrap_or(defaults.gid),
+        }
+    }
+}
+
+/// A file or folder that is about to be listed.
+struct PendingLink {
+    path: SourcePath,
+    entry: DirEntry,
+    /// `None` for a folder.
+    file: Option<SelectedFile>,
+}
+
+/// The tree is pinned as an export once it is known to fit, and before its first fetch. It stays so whatever happens
+/// next: the command releases an export that fails.
+pub struct Exporter {
+    root: VolumePath,
+    selector: FileSelector,
+    warm_up: WarmUp,
+    volumes: Arc<Volumes>,
+    progress: Arc<JobProgress>,
+}
+
+impl Exporter {
+    /// `selector` and `warm_up` must be of the tree at `root`.
+    pub fn new(
+        root: VolumePath,
+        selector: FileSelector,
+        warm_up: WarmUp,
+        volumes: Arc<Volumes>,
+        progress: Arc<JobProgress>,
+    ) -> Self {
+        Self { root, selector, warm_up, volumes, progress }
     }
 
-    /// The command releases the export if this fails.
-    pub(super) async fn export(self: &Arc<Self>, job: &Arc<Job>) -> Result<(), String> {
-        let (root, folder) =
-            (self.only_folder(job).await?, job.spec.export_folder.as_deref().ok_or("no folder was named")?);
-        self.warm(job).await?;
-        let unwritable = |error: io::Error| format!("cannot write the list of links: {error}");
-        let mut list = BufWriter::new(File::create(self.links_path(folder)).map_err(unwritable)?);
-        let (mut selection, skip) = (self.select(job, Timestamp::now())?, paths::as_folder(&root.relative).len());
-        while let Some(selected) = selection.items.recv().await.filter(|_| job.report.lock().missing_count == 0) {
-            let link = match selected {
-                Selected::Root(_) => continue,
-                Selected::Problem(problem) => return Err(format!("{}: {}", problem.path, problem.reason)),
-                Selected::Folder(place) => {
-                    Link::Folder { path: place.relative[skip..].to_owned(), rights: self.rights_of(&place).await? }
-                }
-                Selected::File(wanted) => self
-                    .link_to(&wanted, skip, self.rights_of(&wanted.place).await?)
-                    .ok_or_else(|| format!("{} left the cache meanwhile", wanted.place.in_mount()))?,
-            };
-            serde_json::to_writer(&mut list, &link)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(list))
-                .map_err(unwritable)?;
-        }
-        list.flush().and_then(|()| list.get_ref().sync_all()).map_err(unwritable)?;
-        job.report.lock().output = Some(self.links_path(folder).display().to_string());
-        Ok(())
-    }
+    pub async fn run(self, folder: &str, links_path: &Path) -> Result<(), JobFailure> {
+        let planned = self.warm_up.prepare().await?;
+        let cache = &self.volumes.node().cache;
+        Pool::Background.run(|io| cache.set_export(io, folder, Some(self.root.path.address()))).await?;
+        self.warm_up.fetch(planned).await?;
 
-    fn link_to(&self, Wanted { place, object, .. }: &Wanted, skip: usize, rights: Rights) -> Option<Link> {
-        let (path, entry) = (place.relative[skip..].to_owned(), self.cache.entry(object));
-        if object.key != place.relative {
-            return Some(Link::Symlink { path, target: entry.read_block(BlockIndex(0))?.bytes().to_vec() });
+        let created = Pool::Background.run(|io| io.run(|| File::create(links_path))).await;
+        let mut list = BufWriter::new(created.map_err(JobFailure::LinksUnwritable)?);
+        if self.progress.problem_count() == 0 {
+            self.write_tree(&mut list).await?;
         }
-        let with_inode = |path: PathBuf| Some((path.clone(), path.metadata().ok()?.ino()));
-        let cached = if object.version.size == 0 {
-            None
-        } else {
-            Some(entry.path().filter(|_| entry.check_all()).and_then(with_inode)?)
+        let sync = || {
+            list.flush()?;
+            crate::runtime::sync_file(list.get_ref())
         };
-        Some(Link::File { path, cached, rights })
-    }
-
-    async fn rights_of(&self, place: &SourcePath) -> Result<Rights, String> {
-        let mut named = self.namespace.peek(place).ok_or_else(|| format!("{} has gone meanwhile", place.in_mount()))?;
-        self.namespace.load_attributes(place, &mut named).await.map_err(|error| error.to_string())?;
-        let (own, access) = (named.info.attributes.unwrap_or_default(), place.source.access);
-        let mode =
-            own.mode.unwrap_or(if named.info.kind == Kind::Folder { access.folder_mode } else { access.file_mode });
-        Ok(Rights { mode, uid: own.uid.unwrap_or(access.uid), gid: own.gid.unwrap_or(access.gid) })
-    }
-
-    pub fn release_export(&self, folder: &str) -> Result<(), JobError> {
-        self.cache.set_export(folder, None)?;
-        let _ = fs::remove_file(self.links_path(folder));
+        Pool::Background.run(|io| io.run(sync)).await.map_err(JobFailure::LinksUnwritable)?;
+        self.progress.update(|report| report.output = Some(links_path.display().to_string()));
         Ok(())
     }
+
+    async fn write_tree(&self, list: &mut BufWriter<File>) -> Result<(), JobFailure> {
+        let mut stream = self.selector.select(Timestamp::now()).await?;
+        while let Some(batch) = stream.next_batch(LINKS_PER_BATCH).await? {
+            let mut links = Pool::Background.run(|io| self.look_up(io, batch)).await?;
+            if self.volumes.node().namespace_settings.attributes_from_objects {
+                for link in &mut links {
+                    self.resolver().load_attributes(&link.path, &mut link.entry).await?;
+                }
+            }
+            Pool::Background.run(|io| self.write_links(io, list, links)).await?;
+        }
+        Ok(())
+    }
+
+    fn resolver(&self) -> &Resolver {
+        &self.root.volume.namespace.resolver
+    }
+
+    fn look_up(&self, io: &Blocking, batch: Vec<Selected>) -> Result<Vec<PendingLink>, JobFailure> {
+        let pending = |path: SourcePath, file| match self.resolver().peek_blocking(io, &path) {
+            Some(entry) => Ok(PendingLink { path, entry, file }),
+            None => Err(JobFailure::Gone(path.in_mount())),
+        };
+        let mut links = Vec::new();
+        for selected in batch {
+            match selected {
+                Selected::Root(_) => {}
+                Selected::Folder(path) => links.push(pending(path, None)?),
+                Selected::File(file) => links.push(pending(file.path.clone(), Some(file))?),
+                Selected::Problem(problem) => return Err(JobFailure::Unexportable(problem)),
+            }
+        }
+        Ok(links)
+    }
+
+    fn write_links(&self, io: &Blocking, list: &mut impl Write, links: Vec<PendingLink>) -> Result<(), JobFailure> {
+        for pending in links {
+            let link = self.link_of(io, &pending).ok_or_else(|| JobFailure::LeftCache(pending.path.in_mount()))?;
+            io.run(|| write_line(list, &link)).map_err(JobFailure::LinksUnwritable)?;
+        }
+        Ok(())
+    }
+
+    /// `None` if the file is no longer wholly cached.
+    fn link_of(&self, io: &Blocking, pending: &PendingLink) -> Option<ExportLink> {
+        let path = paths::below(&pending.path.relative, &self.root.path.relative).to_owned();
+        let rights = Rights::of(&pending.path, &pending.entry);
+        let Some(file) = &pending.file else { return Some(ExportLink::Folder { path, rights }) };
+        let entry = self.volumes.node().cache.entry_at(io, file.object.address(), &file.object.version);
+        if !file.may_read(&entry) {
+            return None;
+        }
+        if file.is_link() {
+            return Some(ExportLink::Symlink { path, target: entry.read_block(io, BlockIndex(0))?.bytes().to_vec() });
+        }
+        if file.size() == 0 {
+            return Some(ExportLink::File { path, cached: None, rights });
+        }
+        if !entry.check_all(io) {
+            return None;
+        }
+        let cache_file = entry.path()?;
+        let inode = io.run(|| cache_file.metadata()).ok()?.ino();
+        Some(ExportLink::File { path, cached: Some((cache_file, inode)), rights })
+    }
+}
+
+fn write_line(list: &mut impl Write, link: &ExportLink) -> io::Result<()> {
+    serde_json::to_writer(&mut *list, link)?;
+    writeln!(list)
 }

@@ -2,50 +2,72 @@
 
 use std::sync::Arc;
 
-use super::Jobs;
+use super::error::FileError;
 use crate::cache::{Admission, BlockIndex, EntryHandle, file_hash, runs_of};
-use crate::ledger::{Transfer, TransferKind};
+use crate::counter::Counter;
+use crate::ledger::{Ledger, Transfer, TransferKind};
 use crate::read::{CachedObject, FetchOptions, Priority};
+use crate::runtime::{Blocking, Pool};
 
 /// Hashes blocks again, and returns those that fail. They are never served afterwards.
-pub fn damaged_among(entry: &EntryHandle, blocks: &[BlockIndex], mut record_bytes: impl FnMut(u64)) -> Vec<BlockIndex> {
-    blocks
-        .iter()
-        .copied()
-        .filter(|&index| entry.read_block(index).inspect(|block| record_bytes(block.bytes().len() as u64)).is_none())
-        .collect()
+pub fn find_damaged(
+    io: &Blocking,
+    entry: &EntryHandle,
+    blocks: &[BlockIndex],
+    intact_bytes: &Counter,
+) -> Vec<BlockIndex> {
+    let mut damaged = Vec::new();
+    for &index in blocks {
+        match entry.read_block(io, index) {
+            Some(block) => intact_bytes.add(block.bytes().len() as u64),
+            None => damaged.push(index),
+        }
+    }
+    damaged
 }
 
-impl Jobs {
-    /// Fetches blocks that were found damaged, and writes that in the ledger.
-    pub(super) async fn repair(
+/// Fetches blocks that were found damaged, and writes each repair in the ledger.
+pub struct Repairer {
+    ledger: Arc<Ledger>,
+    training_job: Option<String>,
+}
+
+impl Repairer {
+    pub fn new(ledger: Arc<Ledger>, training_job: Option<String>) -> Self {
+        Self { ledger, training_job }
+    }
+
+    pub async fn repair(
         &self,
-        file: &Arc<CachedObject>,
-        path: String,
+        cached: &Arc<CachedObject>,
+        mount_path: String,
         blocks: &[BlockIndex],
-        job: Option<String>,
-    ) -> Result<(), String> {
+    ) -> Result<(), FileError> {
         let mut transfer = Transfer {
-            paths: vec![path],
-            source: file.object.url(),
+            paths: vec![mount_path],
+            source: cached.object.url(),
             destination: "cache".into(),
-            ..Transfer::begin(TransferKind::Repair, job)
+            ..Transfer::begin(TransferKind::Repair, self.training_job.clone())
         };
-        let mut trouble = None;
+        let options = FetchOptions::new(Priority::Warm, Admission::Share);
+        let mut outcome = Ok(());
         for run in runs_of(blocks) {
-            match self.reader.cache_range(file, run.clone(), &FetchOptions::new(Priority::Warm, Admission::Share)).await
-            {
-                Ok(true) => transfer.bytes += file.bytes_of(run.map(BlockIndex)),
-                Ok(false) => trouble = Some(super::warm::NOT_TAKEN.to_owned()),
+            match cached.cache_range(run.clone(), &options).await {
+                Ok(true) => transfer.bytes += cached.bytes_of(run.map(BlockIndex)),
+                Ok(false) => outcome = Err(FileError::NotAdmitted),
                 Err(error) => {
-                    trouble = Some(error.to_string());
+                    outcome = Err(error.into());
                     break;
                 }
             }
         }
-        (transfer.files, transfer.digest) =
-            (trouble.is_none().into(), file.entry.digests().map(|digests| file_hash(&digests).to_string()));
-        self.ledger.record(transfer.unless(trouble.clone()));
-        trouble.map_or(Ok(()), Err)
+        transfer.files = u64::from(outcome.is_ok());
+        let reason = outcome.as_ref().err().map(FileError::to_string);
+        let record = |io: &Blocking| {
+            transfer.digest = cached.entry.digests(io).map(|digests| file_hash(&digests).to_string());
+            self.ledger.record(io, transfer.unless(reason));
+        };
+        Pool::Background.run(record).await;
+        outcome
     }
 }

@@ -1,51 +1,21 @@
-//! What a job is asked to do, and how far it has got. Both are stored, and sent to the CLI.
+//! How far a background job has got. This is stored in the journal, and sent to the CLI.
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::error::FileError;
+use super::spec::{JobMode, JobSpec, Spec};
 use crate::clock::Timestamp;
 
 const MAX_NAMED_PROBLEMS: usize = 100;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    #[default]
-    Warm,
-    Check,
-    DryRun,
-    MetadataOnly,
-    Follow,
-    Verify,
-    Snapshot,
-    Export,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Spec {
-    pub mode: Mode,
-    /// From the mount point. With a list, the one path that its relative lines start from.
-    pub paths: Vec<String>,
-    pub has_list: bool,
-    /// For a list's absolute lines: each way to spell a folder of the mount, and its path in it.
-    pub spellings: Vec<(String, String)>,
-    pub include: Vec<String>,
-    pub exclude: Vec<String>,
-    pub pin: bool,
-    pub pin_expires: Option<Timestamp>,
-    pub bytes_per_second: Option<u64>,
-    pub group: bool,
-    /// The list is a snapshot of the one path.
-    pub list_is_snapshot: bool,
-    pub repair: bool,
-    pub compares_with_store: bool,
-    pub export_folder: Option<String>,
-    pub job: Option<String>,
-}
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JobId(pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum JobState {
     #[default]
     Listing,
     Running,
@@ -54,12 +24,25 @@ pub enum State {
     Cancelled,
 }
 
-impl State {
+impl JobState {
     pub fn has_ended(self) -> bool {
         !matches!(self, Self::Listing | Self::Running)
     }
 }
 
+impl fmt::Display for JobState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Listing => "listing",
+            Self::Running => "running",
+            Self::Done => "done",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        })
+    }
+}
+
+/// A file, path or line that the background job could not deal with.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Problem {
     pub path: String,
@@ -68,47 +51,69 @@ pub struct Problem {
     pub reason: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct JobId(pub u64);
+impl Problem {
+    pub fn new(path: String, line: Option<u64>, error: FileError) -> Self {
+        Self { path, line, reason: error.to_string() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: {}", self.path, self.reason)
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Report {
+pub struct JobReport {
     pub id: JobId,
-    pub mode: Mode,
+    pub mode: JobMode,
     pub paths: Vec<String>,
     pub pin: bool,
     pub group: bool,
-    pub state: State,
+    pub state: JobState,
     pub files: u64,
     pub bytes: u64,
-    /// Cached when the job began.
+    /// What was cached when the background job began.
     pub already_cached_bytes: u64,
     pub done_files: u64,
     pub done_bytes: u64,
-    /// The GETs that what is missing takes.
+    /// How many GETs it takes to fetch what is missing.
     pub requests: u64,
-    /// What the files take on disk, and what the cache can give them.
+    /// What the files take on disk.
     pub needed_bytes: u64,
+    /// What the cache can give them.
     pub available_bytes: u64,
     pub fits: bool,
     pub seconds: f64,
     pub missing_count: u64,
-    /// The first hundred.
+    /// The first hundred problems.
     pub missing: Vec<Problem>,
     pub error: Option<String>,
-    pub job: Option<String>,
+    #[serde(rename = "job")]
+    pub training_job: Option<String>,
     pub started: Timestamp,
     /// Of the whole tree, as a snapshot has it.
     pub digest: Option<String>,
     pub damaged_blocks: u64,
     pub repaired_files: u64,
-    /// The file that it has made for its caller.
+    /// The file that the background job has made for its command.
     pub output: Option<String>,
 }
 
-impl Report {
-    pub fn note(&mut self, problem: Problem) {
+impl JobReport {
+    /// The report of a background job that starts now.
+    pub fn new(id: JobId, spec: &JobSpec) -> Self {
+        let Spec { mode, paths, pin, group, job: training_job, .. } = spec.clone().into();
+        Self { id, mode, paths, pin, group, training_job, started: Timestamp::now(), ..Self::default() }
+    }
+
+    pub fn record_file(&mut self, bytes: u64) {
+        self.files += 1;
+        self.bytes = self.bytes.saturating_add(bytes);
+    }
+
+    pub fn record_problem(&mut self, problem: Problem) {
         self.missing_count += 1;
         if self.missing.len() < MAX_NAMED_PROBLEMS {
             self.missing.push(problem);

@@ -1,301 +1,479 @@
-//! Turns a job's paths, list and globs into a stream of files, in bounded memory.
+//! Turns a background job's paths, list and globs into a stream of files, in bounded memory.
 
 use std::cmp::Ordering;
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{self, BufReader};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::stream::{BoxStream, FuturesOrdered};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::list::{Lines, path_in_mount, readings};
-use super::report::{Mode, Problem};
-use super::{Job, Jobs};
+use super::error::{FileError, JobFailure};
+use super::list::{ListLine, ListReader, path_in_mount, readings};
+use super::report::Problem;
+use super::spec::{FileSet, ListKind, Spelling};
+use crate::cache::{BlockIndex, CacheKey, EntryHandle};
 use crate::clock::Timestamp;
 use crate::globs::Globs;
-use crate::namespace::{DirEntry, Kind, Namespace, SourcePath};
+use crate::namespace::{DirEntry, Kind, Source, SourcePath};
 use crate::paths;
-use crate::snapshot::{Item, SnapshotReader, walk_order};
+use crate::read::CachedObject;
+use crate::runtime::{Panicked, Pool, Task, spawn_owned};
+use crate::snapshot::{SnapshotItem, SnapshotReader, walk_order};
 use crate::store::Object;
+use crate::volume::{Volume, VolumePath, Volumes};
 
 const PARALLEL_LOOKUPS: usize = 64;
-pub const DIFFERS: &str = "its bytes differ from the snapshot's";
+const QUEUED_ITEMS: usize = 1024;
+/// Going to a pool costs more than reading a line does, so this many lines or items are read at a time.
+const ITEMS_PER_READ: usize = 512;
 
-#[derive(Clone)]
-pub struct Wanted {
-    pub place: SourcePath,
-    pub object: Object,
-    pub line: Option<u64>,
-    pub modified: Timestamp,
-    /// What the job's snapshot says.
-    pub expected: Option<blake3::Hash>,
+pub enum Selected {
+    /// A path or line that exists. Its files follow.
+    Root(SourcePath),
+    Folder(SourcePath),
+    File(SelectedFile),
+    Problem(Problem),
 }
 
-impl Wanted {
-    /// On a mount of a snapshot.
-    pub fn recorded_version_id(&self) -> Option<String> {
-        self.place
-            .source
-            .snapshot
-            .as_ref()?
-            .proof(&self.object.key, &self.object.version, crate::cache::BlockIndex(0))
-            .ok()??
-            .version_id
+/// A file or symbolic link whose bytes are in the store.
+#[derive(Clone)]
+pub struct SelectedFile {
+    pub volume: Arc<Volume>,
+    pub path: SourcePath,
+    pub object: Object,
+    /// The line of the list that named it, or a folder above it.
+    pub line: Option<u64>,
+    pub modified: Timestamp,
+    /// What the background job's snapshot says.
+    pub expected_hash: Option<blake3::Hash>,
+}
+
+impl SelectedFile {
+    pub fn size(&self) -> u64 {
+        self.object.version.size
+    }
+
+    pub fn cache_key(&self) -> CacheKey {
+        CacheKey::of(&self.object)
+    }
+
+    pub async fn cached(&self) -> Arc<CachedObject> {
+        self.volume.reader.cached_object(self.object.clone()).await
+    }
+
+    /// Whether its volume has shown the right to read this entry, which must be its own.
+    pub fn may_read(&self, entry: &EntryHandle) -> bool {
+        self.size() == 0 || entry.may_be_read_by(self.object.store.principal())
+    }
+
+    /// A link's key has a suffix that its name does not.
+    pub fn is_link(&self) -> bool {
+        self.object.key != self.path.relative
+    }
+
+    /// The version id that the snapshot has for it, if its source is the mount of one.
+    pub async fn recorded_version_id(&self) -> Option<String> {
+        let snapshot = self.path.source.snapshot.as_ref()?;
+        let block =
+            Pool::Cache.run(|io| snapshot.block(io, &self.object.key, &self.object.version, BlockIndex(0))).await;
+        block.ok().flatten()?.version_id
     }
 
     /// Its key, from a folder of the mount. A file that is that path itself keeps its name.
     pub fn key_from(&self, folder: &str) -> String {
-        let key = [paths::as_folder(&self.place.source.name).as_str(), &self.object.key].concat();
+        let key = [paths::as_folder(&self.path.source.name).as_str(), &self.object.key].concat();
         key.strip_prefix(&paths::as_folder(folder)).unwrap_or(paths::split(&key).1).to_owned()
     }
 
-    pub fn problem(&self, reason: impl ToString) -> Problem {
-        Problem { path: self.place.in_mount(), line: self.line, reason: reason.to_string() }
+    pub fn problem(&self, error: FileError) -> Problem {
+        Problem::new(self.path.in_mount(), self.line, error)
     }
 }
 
-pub enum Selected {
-    File(Wanted),
-    /// A path or line that exists. Its files follow.
-    Root(SourcePath),
-    Folder(SourcePath),
-    Problem(Problem),
+#[derive(Clone, Copy, Default)]
+pub struct SelectorOptions {
+    /// Looks up the folders above each path too. A pin keeps them in view only if they are on record.
+    pub resolves_ancestors: bool,
+    /// A file with changes that are not in the store is a problem, where it would otherwise be left out.
+    pub reports_local_changes: bool,
+    /// With a snapshot as the list, a file that the snapshot lacks is a problem.
+    pub reports_extra_files: bool,
 }
 
-impl Selected {
-    pub fn file(self) -> Option<Wanted> {
-        if let Self::File(wanted) = self { Some(wanted) } else { None }
+/// Goes through a `FileSet` as often as its background job needs.
+#[derive(Clone)]
+pub struct FileSelector {
+    volumes: Arc<Volumes>,
+    files: FileSet,
+    list_path: PathBuf,
+    options: SelectorOptions,
+}
+
+impl FileSelector {
+    pub fn new(volumes: Arc<Volumes>, files: FileSet, list_path: PathBuf, options: SelectorOptions) -> Self {
+        Self { volumes, files, list_path, options }
+    }
+
+    pub fn files(&self) -> &FileSet {
+        &self.files
+    }
+
+    /// Starts a pass. Listings that were valid at `asked` will do, so a second pass with the same time costs no
+    /// requests.
+    pub async fn select(&self, asked: Timestamp) -> Result<FileStream, JobFailure> {
+        let mut list = None;
+        if self.files.list.is_some() {
+            let opened = Pool::Background.run(|io| io.run(|| File::open(&self.list_path))).await;
+            list = Some(BufReader::new(opened.map_err(JobFailure::ListUnreadable)?));
+        }
+        let (output, items) = mpsc::channel(QUEUED_ITEMS);
+        let producer = FileProducer {
+            volumes: self.volumes.clone(),
+            spellings: [self.files.spellings.clone(), url_spellings(&self.volumes)].concat(),
+            include: Globs::new(&self.files.include)?,
+            exclude: Globs::new(&self.files.exclude)?,
+            files: self.files.clone(),
+            options: self.options,
+            asked,
+            output,
+        };
+        Ok(FileStream { items, producer: Some(spawn_owned(producer.run(list))) })
     }
 }
 
-pub struct Selection {
-    pub items: mpsc::Receiver<Selected>,
-    producer: AbortOnDropHandle<Option<()>>,
+/// The URL of each source, by which a list may name its files.
+fn url_spellings(volumes: &Volumes) -> Vec<Spelling> {
+    let spelling = |source: &Source| Spelling { text: source.store.url().to_owned(), folder: source.name.clone() };
+    volumes.all().iter().map(|volume| spelling(&volume.source)).collect()
 }
 
-impl Selection {
-    /// Call this after the last item: a panic also closes the channel.
-    pub async fn finish(self) -> Result<(), String> {
-        self.producer.await.map(drop).map_err(|error| error.to_string())
+/// One pass: the paths or lines in their order, and each tree in `walk_order`. Dropping it ends the pass.
+///
+/// It reports the end only if the pass was whole. Both ways to read it can be cancelled without losing an item.
+pub struct FileStream {
+    items: mpsc::Receiver<Selected>,
+    /// `None` once its end has been seen.
+    producer: Option<Task<()>>,
+}
+
+impl FileStream {
+    pub async fn next(&mut self) -> Result<Option<Selected>, Panicked> {
+        let item = self.items.recv().await;
+        if item.is_none() {
+            self.join_producer().await?;
+        }
+        Ok(item)
+    }
+
+    /// The items that are ready: at least one, and at most `limit`.
+    pub async fn next_batch(&mut self, limit: usize) -> Result<Option<Vec<Selected>>, Panicked> {
+        let mut batch = Vec::new();
+        if self.items.recv_many(&mut batch, limit).await > 0 {
+            return Ok(Some(batch));
+        }
+        self.join_producer().await?;
+        Ok(None)
+    }
+
+    /// A panic closes the channel just as the end of the pass does.
+    async fn join_producer(&mut self) -> Result<(), Panicked> {
+        let Some(producer) = &mut self.producer else { return Ok(()) };
+        let outcome = producer.await;
+        self.producer = None;
+        outcome
     }
 }
 
-struct Selector {
-    namespace: Arc<Namespace>,
-    job: Arc<Job>,
-    spellings: Vec<(String, String)>,
-    filter: (Globs, Globs),
-    /// Listings that were valid then will do, so a second pass costs no requests.
+/// The items of an iterator that reads a file.
+fn read_in_batches<T: Send + 'static>(items: impl Iterator<Item = T> + Send + 'static) -> BoxStream<'static, T> {
+    let batches = stream::unfold(items.fuse(), |mut items| async move {
+        let batch: Vec<T> = Pool::Background.run(|io| io.run(|| items.by_ref().take(ITEMS_PER_READ).collect())).await;
+        if batch.is_empty() { None } else { Some((stream::iter(batch), items)) }
+    });
+    batches.flatten().fuse().boxed()
+}
+
+/// Nobody reads the `FileStream` any more.
+struct StreamDropped;
+
+type Sent = Result<(), StreamDropped>;
+
+/// Something that the user has named.
+enum Root {
+    Path(String),
+    Line(ListLine),
+    UnreadableLine(io::Error),
+}
+
+/// A path that exists.
+struct Resolved {
+    volume: Arc<Volume>,
+    path: SourcePath,
+    entry: DirEntry,
+    line: Option<u64>,
+}
+
+impl Resolved {
+    fn is_folder(&self) -> bool {
+        self.entry.info.kind == Kind::Folder
+    }
+}
+
+/// The task that fills a `FileStream`.
+struct FileProducer {
+    volumes: Arc<Volumes>,
+    files: FileSet,
+    /// The command's, and those of the sources.
+    spellings: Vec<Spelling>,
+    include: Globs,
+    exclude: Globs,
+    options: SelectorOptions,
     asked: Timestamp,
     output: mpsc::Sender<Selected>,
 }
 
-impl Jobs {
-    pub(super) fn select(&self, job: &Arc<Job>, asked: Timestamp) -> Result<Selection, String> {
-        let globs = |patterns: &[String]| Globs::new(patterns).map_err(|error| error.to_string());
-        let urls = self.namespace.sources.iter().map(|source| (source.store.url().to_owned(), source.name.clone()));
-        let list = job.spec.has_list.then(|| File::open(self.list_path(job.id))).transpose();
-        let list = list.map_err(|error| format!("cannot read the job's list: {error}"))?;
-        let (output, items) = mpsc::channel(1024);
-        let selector = Selector {
-            namespace: self.namespace.clone(),
-            spellings: job.spec.spellings.iter().cloned().chain(urls).collect(),
-            filter: (globs(&job.spec.include)?, globs(&job.spec.exclude)?),
-            job: job.clone(),
-            asked,
-            output,
+impl FileProducer {
+    async fn run(self, list: Option<BufReader<File>>) {
+        // The only error is that nobody is left to tell.
+        let _ = match list {
+            Some(list) if self.files.list == Some(ListKind::Snapshot) => self.send_snapshot(list).await,
+            Some(list) => {
+                let lines = ListReader::new(list).map(|line| line.map_or_else(Root::UnreadableLine, Root::Line));
+                self.send_roots(read_in_batches(lines)).await
+            }
+            None => {
+                let paths: Vec<Root> = self.files.paths.iter().cloned().map(Root::Path).collect();
+                self.send_roots(stream::iter(paths).boxed()).await
+            }
         };
-        Ok(Selection { items, producer: AbortOnDropHandle::new(tokio::spawn(Arc::new(selector).run(list))) })
+    }
+
+    async fn send_roots(&self, mut roots: BoxStream<'static, Root>) -> Sent {
+        let mut lookups = FuturesOrdered::new();
+        loop {
+            while lookups.len() < PARALLEL_LOOKUPS
+                && let Some(root) = roots.next().await
+            {
+                lookups.push_back(self.resolve_root(root));
+            }
+            match lookups.next().await {
+                None => return Ok(()),
+                Some(Err(problem)) => self.send(Selected::Problem(problem)).await?,
+                Some(Ok(trees)) => {
+                    for tree in trees {
+                        self.send_tree(tree).await?;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn resolve_root(&self, root: Root) -> Result<Vec<Resolved>, Problem> {
+        match root {
+            Root::Path(path) => {
+                let resolved = self.resolve_path(&path, None).await;
+                resolved.map_err(|error| Problem::new(path.trim().to_owned(), None, error))
+            }
+            Root::Line(line) => {
+                let resolved = self.resolve_line(&line).await;
+                resolved.map_err(|error| Problem::new(line.text.trim().to_owned(), Some(line.number), error))
+            }
+            Root::UnreadableLine(error) => {
+                Err(Problem::new(format!("(the rest of the list: {error})"), None, FileError::NotFound))
+            }
+        }
+    }
+
+    /// Takes the first reading of the line that names something.
+    async fn resolve_line(&self, line: &ListLine) -> Result<Vec<Resolved>, FileError> {
+        let mut likeliest = None;
+        for reading in readings(&line.text) {
+            let path = match path_in_mount(reading, self.files.base(), &self.spellings) {
+                Some(path) => path,
+                None if likeliest.is_none() => return Err(FileError::OutsideMount),
+                None => continue,
+            };
+            match self.resolve_path(&path, Some(line.number)).await {
+                Err(FileError::NotFound) => likeliest = likeliest.or(Some(path)),
+                found_or_failed => return found_or_failed,
+            }
+        }
+        Err(likeliest.map_or(FileError::NotFound, FileError::NotFoundAt))
+    }
+
+    /// The root of a mount with several sources resolves to several paths.
+    async fn resolve_path(&self, mount_path: &str, line: Option<u64>) -> Result<Vec<Resolved>, FileError> {
+        let mut resolved = Vec::new();
+        for VolumePath { volume, path } in self.volumes.paths(mount_path) {
+            let resolver = &volume.namespace.resolver;
+            let entry = resolver.resolve(&path, self.asked).await?;
+            if self.options.resolves_ancestors {
+                for folder in paths::folders_above(&path.relative) {
+                    let _ = resolver.resolve(&path.source.path(folder.trim_end_matches('/')), self.asked).await;
+                }
+            }
+            if let Some(entry) = entry {
+                resolved.push(Resolved { volume, path, entry, line });
+            }
+        }
+        if resolved.is_empty() { Err(FileError::NotFound) } else { Ok(resolved) }
+    }
+
+    /// Globs see a file's path from the folder that the user named.
+    fn glob_base(&self, root: &Resolved) -> String {
+        let folder = if root.line.is_some() {
+            self.files.base().to_owned()
+        } else if !root.is_folder() {
+            root.path.parent().in_mount()
+        } else if self.files.paths.iter().any(String::is_empty) {
+            String::new()
+        } else {
+            root.path.in_mount()
+        };
+        paths::as_folder(&folder)
+    }
+
+    async fn send_tree(&self, root: Resolved) -> Sent {
+        self.send(Selected::Root(root.path.clone())).await?;
+        let base = self.glob_base(&root);
+        if !root.is_folder() {
+            return self.send_entry(root, &base, None).await;
+        }
+        let Resolved { volume, path, line, .. } = root;
+        let mut walk = volume.namespace.walk(path, self.asked);
+        while let Some((path, entry)) = walk.next().await {
+            match entry {
+                Ok(entry) => {
+                    self.send_entry(Resolved { volume: volume.clone(), path, entry, line }, &base, None).await?
+                }
+                Err(error) => self.send(Selected::Problem(Problem::new(path.in_mount(), line, error.into()))).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn send_entry(&self, resolved: Resolved, base: &str, expected_hash: Option<blake3::Hash>) -> Sent {
+        let Resolved { volume, path, entry, line } = resolved;
+        let mount_path = path.in_mount();
+        if !self.passes_globs(mount_path.strip_prefix(base).unwrap_or(&mount_path)) {
+            return Ok(());
+        }
+        if entry.info.kind == Kind::Folder {
+            return self.send(Selected::Folder(path)).await;
+        }
+        if entry.local.is_some() && (self.options.reports_local_changes || expected_hash.is_some()) {
+            return self.send_problem(mount_path, FileError::NotUploaded).await;
+        }
+        // A staged file has no object, and needs no fetching.
+        let Some(object) = entry.object(&path) else { return Ok(()) };
+        let modified = entry.info.modified;
+        self.send(Selected::File(SelectedFile { volume, path, object, line, modified, expected_hash })).await
+    }
+
+    fn passes_globs(&self, path: &str) -> bool {
+        (self.include.is_empty() || self.include.matches_at_or_above(path)) && !self.exclude.matches_at_or_above(path)
+    }
+
+    /// Walks the tree beside the snapshot. Both come in the same order, and an error in either ends the pass.
+    async fn send_snapshot(&self, snapshot: BufReader<File>) -> Sent {
+        let named = self.files.base().to_owned();
+        let Resolved { volume, path: root, .. } = match self.resolve_path(&named, None).await {
+            Ok(mut resolved) if resolved.len() == 1 && resolved[0].is_folder() => resolved.remove(0),
+            Ok(_) => return self.send_problem(named, FileError::NotOneFolder).await,
+            Err(error) => return self.send_problem(named, error).await,
+        };
+        let mut items = match Pool::Background.run(|io| io.run(|| SnapshotReader::new(snapshot))).await {
+            Ok(reader) => read_in_batches(reader),
+            Err(error) => return self.send_problem(named, error.into()).await,
+        };
+        let base = paths::as_folder(&root.in_mount());
+        let mut walk = volume.namespace.walk(root.clone(), self.asked);
+        self.send(Selected::Root(root)).await?;
+
+        let mut recorded: Option<SnapshotItem> = None;
+        let mut found: Option<Resolved> = None;
+        loop {
+            if recorded.is_none() {
+                match items.next().await.transpose() {
+                    Ok(item) => recorded = item,
+                    Err(error) => return self.send_problem(base, error.into()).await,
+                }
+            }
+            if found.is_none()
+                && let Some((path, entry)) = walk.next().await
+            {
+                match entry {
+                    Ok(entry) => found = Some(Resolved { volume: volume.clone(), path, entry, line: None }),
+                    Err(error) => return self.send_problem(path.in_mount(), error.into()).await,
+                }
+            }
+            let order = match (&recorded, &found) {
+                (None, None) => return Ok(()),
+                (Some(_), None) => Ordering::Less,
+                (None, Some(_)) => Ordering::Greater,
+                (Some(recorded), Some(found)) => walk_order(&recorded.path, &found.path.in_mount()[base.len()..]),
+            };
+            match order {
+                Ordering::Less => self.send_comparison(recorded.take(), None, &base).await?,
+                Ordering::Equal => self.send_comparison(recorded.take(), found.take(), &base).await?,
+                Ordering::Greater => self.send_comparison(None, found.take(), &base).await?,
+            }
+        }
+    }
+
+    /// Compares what the snapshot and the tree have at one path.
+    async fn send_comparison(&self, recorded: Option<SnapshotItem>, found: Option<Resolved>, base: &str) -> Sent {
+        match (recorded, found) {
+            (Some(item), _) if !self.passes_globs(&item.path) => Ok(()),
+            (Some(SnapshotItem { content: Some(content), .. }), Some(found)) => {
+                let kind = if content.is_link { Kind::Symlink } else { Kind::File };
+                if found.entry.info.kind == kind && found.entry.info.version.size == content.version.size {
+                    self.send_entry(found, base, Some(content.hash())).await
+                } else {
+                    self.send_problem(found.path.in_mount(), FileError::DiffersFromSnapshot).await
+                }
+            }
+            (Some(SnapshotItem { path, content: Some(_) }), None) => {
+                self.send_problem(format!("{base}{path}"), FileError::OnlyInSnapshot).await
+            }
+            (_, Some(found)) if !found.is_folder() && self.options.reports_extra_files => {
+                self.send_problem(found.path.in_mount(), FileError::OnlyInTree).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn send_problem(&self, path: String, error: FileError) -> Sent {
+        self.send(Selected::Problem(Problem::new(path, None, error))).await
+    }
+
+    async fn send(&self, selected: Selected) -> Sent {
+        self.output.send(selected).await.map_err(|_| StreamDropped)
     }
 }
 
-impl Selector {
-    async fn run(self: Arc<Self>, list: Option<File>) -> Option<()> {
-        let roots: Box<dyn Iterator<Item = (Option<u64>, String)> + Send> = match list {
-            Some(file) if self.job.spec.list_is_snapshot => return self.send_snapshot(file).await,
-            Some(file) => Box::new(Lines::new(BufReader::new(file)).scan(false, |failed, line| {
-                // One unreadable line is reported as missing, and ends the list.
-                let line = Some(line).filter(|_| !*failed)?.inspect_err(|_| *failed = true);
-                Some(line.map_or_else(
-                    |error| (None, format!("(the rest of the list: {error})")),
-                    |(number, text)| (Some(number), text),
-                ))
-            })),
-            None => Box::new(self.job.spec.paths.clone().into_iter().map(|path| (None, path))),
-        };
-        let resolve = |(line, text): (Option<u64>, String)| {
-            let selector = self.clone();
-            async move {
-                (
-                    line,
-                    selector.resolve(line, &text).await.map_err(|reason| Problem {
-                        path: text.trim().to_owned(),
-                        line,
-                        reason,
-                    }),
-                )
-            }
-        };
-        let mut resolved = stream::iter(roots).map(resolve).buffered(PARALLEL_LOOKUPS);
-        while let Some((line, roots)) = resolved.next().await {
-            match roots {
-                Err(problem) => self.output.send(Selected::Problem(problem)).await.ok()?,
-                Ok(roots) => {
-                    for (place, named) in roots {
-                        self.send_tree(place, named, line).await?;
-                    }
-                }
-            }
-        }
-        Some(())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_pass_that_panics_does_not_look_like_a_short_one() {
+        let (output, items) = mpsc::channel::<Selected>(1);
+        let producer = spawn_owned(async move {
+            let _output = output;
+            panic!("in the middle of a pass");
+        });
+        assert!(FileStream { items, producer: Some(producer) }.next().await.is_err());
     }
 
-    async fn resolve(&self, line: Option<u64>, text: &str) -> Result<Vec<(SourcePath, DirEntry)>, String> {
-        let base = self.job.spec.paths.first().map_or("", String::as_str);
-        let paths: Vec<String> = match line {
-            Some(_) => {
-                readings(text).into_iter().filter_map(|text| path_in_mount(text, base, &self.spellings)).collect()
-            }
-            None => vec![text.to_owned()],
-        };
-        let is_outside = line.is_some() && path_in_mount(readings(text)[0], base, &self.spellings).is_none();
-        for path in paths.iter().filter(|_| !is_outside) {
-            let mut found = Vec::new();
-            for place in self.namespace.source_paths(path) {
-                let named = self.namespace.resolve(&place, self.asked).await.map_err(|error| error.to_string())?;
-                for folder in paths::folders_above(&place.relative)
-                    .filter(|_| self.job.spec.pin || self.job.spec.mode == Mode::Export)
-                {
-                    // A pin keeps the folders above it in view only if they are on record.
-                    let _ = self.namespace.resolve(&place.source.path(folder.trim_end_matches('/')), self.asked).await;
-                }
-                found.extend(named.map(|named| (place, named)));
-            }
-            if !found.is_empty() {
-                return Ok(found);
-            }
-        }
-        Err(match paths.first() {
-            _ if is_outside => "it is outside the mount".into(),
-            Some(path) if line.is_some() => format!("no such file or folder (looked for /{path} in the mount)"),
-            _ => "no such file or folder".into(),
-        })
-    }
-
-    async fn send_tree(&self, root: SourcePath, named: DirEntry, line: Option<u64>) -> Option<()> {
-        self.output.send(Selected::Root(root.clone())).await.ok()?;
-        // Globs see a file's path from the folder that the user named.
-        let base = match (line, named.info.kind) {
-            (Some(_), _) => self.job.spec.paths.first().cloned().unwrap_or_default(),
-            (None, Kind::Folder) if self.job.spec.paths.iter().any(String::is_empty) => String::new(),
-            (None, Kind::Folder) => root.in_mount(),
-            (None, _) => root.parent().in_mount(),
-        };
-        let base = paths::as_folder(&base);
-        if named.info.kind != Kind::Folder {
-            return self.send_file(root, &named, line, &base, None).await;
-        }
-        let mut walk = self.namespace.walk(root, self.asked);
-        while let Some((place, named)) = walk.next().await {
-            match named {
-                Ok(named) => self.send_file(place, &named, line, &base, None).await?,
-                Err(error) => self
-                    .output
-                    .send(Selected::Problem(Problem { path: place.in_mount(), line, reason: error.to_string() }))
-                    .await
-                    .ok()?,
-            }
-        }
-        Some(())
-    }
-
-    async fn send_file(
-        &self,
-        place: SourcePath,
-        named: &DirEntry,
-        line: Option<u64>,
-        base: &str,
-        expected: Option<blake3::Hash>,
-    ) -> Option<()> {
-        let path = place.in_mount();
-        let is_wanted = self.is_wanted(path.strip_prefix(base).unwrap_or(&path));
-        let needs_all = matches!(self.job.spec.mode, Mode::Snapshot | Mode::Export) || expected.is_some();
-        let selected = match named.object(&place) {
-            _ if !is_wanted => return Some(()),
-            _ if named.info.kind == Kind::Folder => Selected::Folder(place),
-            _ if needs_all && named.local.is_some() => {
-                return self
-                    .send_problem(
-                        place.in_mount(),
-                        "it has changes that are not in the store yet; run `tierfs sync` first",
-                    )
-                    .await;
-            }
-            Some(object) => Selected::File(Wanted { place, object, line, modified: named.info.modified, expected }),
-            None => return Some(()),
-        };
-        self.output.send(selected).await.ok()
-    }
-
-    fn is_wanted(&self, path: &str) -> bool {
-        let (include, exclude) = &self.filter;
-        (include.is_empty() || include.matches_at_or_above(path)) && !exclude.matches_at_or_above(path)
-    }
-
-    async fn send_problem(&self, path: String, reason: impl ToString) -> Option<()> {
-        self.output.send(Selected::Problem(Problem { path, line: None, reason: reason.to_string() })).await.ok()
-    }
-
-    /// Walks the tree beside the snapshot. Both come in the same order.
-    async fn send_snapshot(&self, snapshot: File) -> Option<()> {
-        let base = self.job.spec.paths.first().cloned().unwrap_or_default();
-        let root = match self.resolve(None, &base).await.as_deref() {
-            Ok([(root, named)]) if named.info.kind == Kind::Folder => root.clone(),
-            Ok(_) => return self.send_problem(base, "a snapshot is of one folder in one source").await,
-            Err(reason) => return self.send_problem(base, reason).await,
-        };
-        let mut items = match SnapshotReader::new(BufReader::new(snapshot)) {
-            Ok(items) => items,
-            Err(error) => return self.send_problem(base, error).await,
-        };
-        let (mut walk, base) = (self.namespace.walk(root.clone(), self.asked), paths::as_folder(&root.in_mount()));
-        self.output.send(Selected::Root(root)).await.ok()?;
-        let (mut item, mut entry) = (items.next(), walk.next().await);
-        loop {
-            let order = match (&item, &entry) {
-                (None, None) => return Some(()),
-                (Some(Err(error)), _) => return self.send_problem(base, error).await,
-                (_, Some((place, Err(error)))) => return self.send_problem(place.in_mount(), error).await,
-                (Some(Ok(item)), Some((place, _))) => walk_order(&item.path, &place.in_mount()[base.len()..]),
-                (item, entry) => entry.is_some().cmp(&item.is_some()),
-            };
-            let recorded = item.take_if(|_| order != Ordering::Greater).and_then(Result::ok);
-            let found =
-                entry.take_if(|_| order != Ordering::Less).and_then(|(place, named)| Some((place, named.ok()?)));
-            match (recorded, found) {
-                (Some(item), _) if !self.is_wanted(&item.path) => {}
-                (Some(Item { content: Some(content), .. }), Some((place, named))) => {
-                    let kind = if content.is_link { Kind::Symlink } else { Kind::File };
-                    match (named.info.kind, named.info.version.size) == (kind, content.version.size) {
-                        true => self.send_file(place, &named, None, &base, Some(content.hash())).await?,
-                        false => self.send_problem(place.in_mount(), DIFFERS).await?,
-                    }
-                }
-                (Some(Item { path, content: Some(_) }), None) => {
-                    self.send_problem(format!("{base}{path}"), "it is in the snapshot, and not in the tree").await?
-                }
-                (_, Some((place, named))) if named.info.kind != Kind::Folder && self.job.spec.mode == Mode::Verify => {
-                    self.send_problem(place.in_mount(), "it is in the tree, and not in the snapshot").await?
-                }
-                _ => {}
-            }
-            if order != Ordering::Greater {
-                item = items.next();
-            }
-            if order != Ordering::Less {
-                entry = walk.next().await;
-            }
-        }
+    #[tokio::test]
+    async fn reading_in_batches_keeps_every_item_in_order() {
+        let count = 2 * ITEMS_PER_READ + 1;
+        let mut items = read_in_batches(0..count);
+        assert_eq!(items.by_ref().collect::<Vec<_>>().await, Vec::from_iter(0..count));
+        assert_eq!(items.next().await, None);
     }
 }

@@ -1,170 +1,280 @@
-//! This node's share of a warm-up that some node of the group is running.
+//! This node's shares of the group warm-ups that it or other nodes are running.
+//!
+//! No two locks are held at once. A guard may remove a file when it is dropped, so none is dropped under a lock.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use serde_json::{Value, json};
-use tokio::task::JoinSet;
+use async_trait::async_trait;
+use futures_util::future::join_all;
 
-use super::warm::NOT_TAKEN;
-use super::{Jobs, MAX_RUNNING};
-use crate::cache::{Admission, BlockIndex, CacheKey, EvictionGuard, Pin, PinScope, footprint};
+use super::error::{FileError, ShareError};
+use super::runner::MAX_RUNNING;
+use crate::cache::{Admission, BlockIndex, Cache, CacheKey, EvictionGuard, Pin, PinScope, footprint};
 use crate::clock::Instant;
 use crate::counter::Counter;
-use crate::group::Refusal;
-use crate::group::wire::{SharePlan, ShareStep, StripeRange};
+use crate::group::wire::{CheckShare, FetchShare, PinShare, PlanShare, RangeErrors, SharePlan, StripeRange};
+use crate::group::{ServiceResult, WarmupService};
 use crate::read::{FetchOptions, Priority};
-use crate::runtime::legacy_blocking;
-use crate::store::{Object, RateLimit};
+use crate::runtime::{Pool, Task, spawn_owned};
+use crate::store::RateLimit;
+use crate::sync::Mutex;
+use crate::volume::{VolumeObject, Volumes};
 
-/// What a job has fetched is let go if its node says nothing for this long.
-pub const SESSION_LASTS: Duration = Duration::from_secs(60);
-pub const MAX_PIECES_PER_CALL: usize = 64;
+/// What a share has fetched is let go if the node that runs the warm-up says nothing for this long.
+pub const SHARE_TIMEOUT: Duration = Duration::from_secs(60);
+pub const MAX_RANGES_PER_CALL: usize = 64;
+const MAX_SHARES: usize = 8 * MAX_RUNNING;
 
-type Kept = HashMap<CacheKey, (EvictionGuard, Vec<Range<u64>>)>;
-
+/// This node's part in one group warm-up.
 #[derive(Default)]
-pub struct Session {
-    kept: Mutex<Kept>,
+struct Share {
+    guarded: Mutex<HashMap<CacheKey, GuardedFile>>,
+    /// What the planned ranges that were not cached will take on disk.
     missing_bytes: Counter,
+    /// The first fetch that has a rate sets it, and all fetches share it.
     limit: OnceLock<Arc<RateLimit>>,
 }
 
-pub type Sessions = Mutex<HashMap<u64, (Arc<Session>, Instant)>>;
+struct GuardedFile {
+    guard: EvictionGuard,
+    fetched: Vec<Range<u64>>,
+}
 
-impl Jobs {
-    pub fn drop_abandoned_shares(&self) {
-        let abandoned: Vec<_> =
-            self.shares.lock().extract_if(|_, (_, heard)| heard.elapsed() > SESSION_LASTS).collect();
+impl Share {
+    fn keep(&self, key: CacheKey, guard: EvictionGuard, blocks: Range<u64>) {
+        let mut guarded = self.guarded.lock();
+        match guarded.entry(key) {
+            // The spare guard is a parameter, and so is dropped after the lock is released.
+            Entry::Occupied(mut file) => file.get_mut().fetched.push(blocks),
+            Entry::Vacant(place) => {
+                place.insert(GuardedFile { guard, fetched: vec![blocks] });
+            }
+        }
+    }
+
+    /// Drops the guards, and returns how many files have lost a block that was fetched.
+    fn release(&self) -> u64 {
+        let guarded = std::mem::take(&mut *self.guarded.lock());
+        let is_intact = |file: &GuardedFile| file.fetched.iter().all(|blocks| file.guard.still_has(blocks.clone()));
+        guarded.values().filter(|file| !is_intact(file)).count() as u64
+    }
+}
+
+/// The shares by the id of their warm-up. There are at most `MAX_SHARES`.
+#[derive(Default)]
+struct ShareTable(BTreeMap<u64, ShareLease>);
+
+struct ShareLease {
+    share: Arc<Share>,
+    renewed: Instant,
+}
+
+impl ShareTable {
+    fn begin_or_renew(&mut self, warm_up: u64, now: Instant) -> Result<Arc<Share>, ShareError> {
+        if !self.0.contains_key(&warm_up) {
+            if self.0.len() >= MAX_SHARES {
+                return Err(ShareError::TooManyShares);
+            }
+            self.0.insert(warm_up, ShareLease { share: Arc::default(), renewed: now });
+        }
+        self.renew(warm_up, now)
+    }
+
+    fn renew(&mut self, warm_up: u64, now: Instant) -> Result<Arc<Share>, ShareError> {
+        let lease = self.0.get_mut(&warm_up).ok_or(ShareError::UnknownShare)?;
+        lease.renewed = now;
+        Ok(lease.share.clone())
+    }
+
+    fn remove(&mut self, warm_up: u64) -> Result<Arc<Share>, ShareError> {
+        self.0.remove(&warm_up).map(|lease| lease.share).ok_or(ShareError::UnknownShare)
+    }
+
+    fn remove_expired(&mut self, now: Instant) -> Vec<Arc<Share>> {
+        let expired = self.0.extract_if(.., |_, lease| now - lease.renewed > SHARE_TIMEOUT);
+        expired.map(|(_, lease)| lease.share).collect()
+    }
+}
+
+/// A range that has been found to lie in a source of this node.
+struct OwnRange {
+    file: VolumeObject,
+    range: StripeRange,
+}
+
+/// Takes the steps of group warm-ups, each of which is known by a random id.
+///
+/// Only `plan` begins a share, so a node that has restarted refuses the later steps and cannot lose files unnoticed.
+/// What a share fetches is guarded from eviction until `finish`, or until `SHARE_TIMEOUT` after its last step.
+pub struct GroupShares {
+    volumes: Arc<Volumes>,
+    cache: Arc<Cache>,
+    table: Mutex<ShareTable>,
+}
+
+impl GroupShares {
+    pub fn new(volumes: Arc<Volumes>) -> Self {
+        Self { cache: volumes.node().cache.clone(), volumes, table: Mutex::default() }
+    }
+
+    /// Ends the shares whose warm-ups have gone silent. Call it every few seconds or more often.
+    pub fn drop_abandoned(&self) {
+        let abandoned = self.table.lock().remove_expired(Instant::now());
+        // Their guards go here, with the table unlocked.
         drop(abandoned);
     }
 
-    fn session(&self, id: u64, may_begin: bool) -> Result<Arc<Session>, Refusal> {
-        let mut sessions = self.shares.lock();
-        if may_begin && sessions.len() < 8 * MAX_RUNNING {
-            sessions.entry(id).or_insert_with(|| (Arc::default(), Instant::now()));
+    fn renewed(&self, warm_up: u64) -> Result<Arc<Share>, ShareError> {
+        self.table.lock().renew(warm_up, Instant::now())
+    }
+
+    fn own_ranges(&self, ranges: Vec<StripeRange>) -> Result<Vec<OwnRange>, ShareError> {
+        if ranges.len() > MAX_RANGES_PER_CALL {
+            return Err(ShareError::InvalidRanges);
         }
-        let reason = if may_begin { "it has too many jobs" } else { "it has restarted, or was cut off" };
-        let (session, heard) = sessions.get_mut(&id).ok_or(Refusal::Failed(reason.into()))?;
-        *heard = Instant::now();
-        Ok(session.clone())
+        let mut own = Vec::new();
+        for range in ranges {
+            let file = self.volumes.object_of(&range).ok_or(ShareError::InvalidRanges)?;
+            own.push(OwnRange { file, range });
+        }
+        Ok(own)
     }
 
-    fn objects_of(&self, pieces: Vec<StripeRange>) -> Result<Vec<(Object, StripeRange)>, Refusal> {
-        let is_few = pieces.len() <= MAX_PIECES_PER_CALL;
-        let objects =
-            pieces.into_iter().map(|piece| Some((self.namespace.object_of(&piece).filter(|_| is_few)?, piece)));
-        objects
-            .collect::<Option<_>>()
-            .ok_or(Refusal::Invalid("too many pieces, or one outside this node's sources".into()))
-    }
-
-    pub async fn take_share_step(self: &Arc<Self>, id: u64, step: ShareStep) -> Result<Value, Refusal> {
-        let session = self.session(id, matches!(step, ShareStep::Plan { .. }))?;
-        Ok(match step {
-            ShareStep::Plan { pieces, keeps } => json!(self.plan_share(&session, self.objects_of(pieces)?, keeps)),
-            ShareStep::Check(pieces) => json!(self.work_on(&session, self.objects_of(pieces)?, None).await),
-            ShareStep::Fetch { pieces, bytes_per_second } => {
-                let limit = bytes_per_second
-                    .map(|rate| session.limit.get_or_init(|| Arc::new(RateLimit::new(Some(rate)))).clone());
-                let options = FetchOptions { limit, ..FetchOptions::new(Priority::Warm, Admission::Share) };
-                json!(self.work_on(&session, self.objects_of(pieces)?, Some(options)).await)
+    async fn plan_ranges(&self, share: &Share, ranges: Vec<OwnRange>, will_fetch: bool) -> SharePlan {
+        let available_bytes = self.cache.totals().await.unpinned_capacity();
+        let mut plan = SharePlan { available_bytes, ..SharePlan::default() };
+        for OwnRange { file, range } in ranges {
+            let entry = self.cache.entry(&file.object).await;
+            let cached_blocks = range.blocks.clone().map(BlockIndex).filter(|&index| entry.has(index));
+            let cached_bytes: u64 = cached_blocks.map(|index| index.len_in(file.object.version.size) as u64).sum();
+            let missing_bytes = range.bytes() - cached_bytes;
+            let is_pinned = self.cache.residency(entry.key()).await.is_some_and(|residency| residency.pinned);
+            plan.cached_bytes += cached_bytes;
+            plan.needed_bytes += footprint(if is_pinned { missing_bytes } else { range.bytes() });
+            share.missing_bytes.add(footprint(missing_bytes));
+            if will_fetch {
+                // Taking a guard counts as a use, even if it is not kept.
+                let _guard = self.cache.guard(entry.key()).await;
             }
-            ShareStep::Pin { trees, expires } => {
-                let pin = Pin { expires, scope: PinScope::Share };
-                let ours: Vec<String> = trees
-                    .iter()
-                    .flat_map(|tree| self.namespace.paths_within(tree))
-                    .map(|place| place.address())
-                    .collect();
-                json!(
-                    legacy_blocking(|| self.cache.pin(&ours, pin))
-                        .map_err(|error| Refusal::Failed(error.to_string()))?
-                )
-            }
-            ShareStep::KeepAlive => Value::Null,
-            ShareStep::Finish => {
-                self.shares.lock().remove(&id);
-                let is_lost = |(claim, pieces): &&(EvictionGuard, Vec<Range<u64>>)| {
-                    !pieces.iter().all(|it| claim.still_has(it.clone()))
-                };
-                json!(session.kept.lock().values().filter(is_lost).count())
-            }
-        })
-    }
-
-    fn plan_share(&self, session: &Session, pieces: Vec<(Object, StripeRange)>, keeps: bool) -> SharePlan {
-        let mut plan = SharePlan { available_bytes: self.cache.unpinned_capacity(), ..SharePlan::default() };
-        for (object, piece) in pieces {
-            let entry = self.cache.entry(&object);
-            let cached: u64 = piece
-                .blocks
-                .clone()
-                .map(BlockIndex)
-                .filter(|&index| entry.has(index))
-                .map(|index| index.len_in(object.version.size) as u64)
-                .sum();
-            let is_pinned = self.cache.residency(entry.key()).is_some_and(|it| it.pinned);
-            plan.cached_bytes += cached;
-            plan.needed_bytes += footprint(piece.bytes() - if is_pinned { cached } else { 0 });
-            session.missing_bytes.add(footprint(piece.bytes() - cached));
-            // As just used, it is the last thing to be evicted for the rest.
-            drop(keeps.then(|| self.cache.guard(entry.key())));
         }
         plan
     }
 
-    /// With no errand it only checks.
-    async fn work_on(
-        self: &Arc<Self>,
-        session: &Arc<Session>,
-        pieces: Vec<(Object, StripeRange)>,
-        options: Option<FetchOptions>,
-    ) -> Vec<Option<String>> {
-        let (mut troubles, mut work) =
-            (vec![Some("an internal error; see the log".to_owned()); pieces.len()], JoinSet::new());
-        for (position, (object, piece)) in pieces.into_iter().enumerate() {
-            let (jobs, session, options) = (self.clone(), session.clone(), options.clone());
-            work.spawn(async move {
-                let trouble = match options {
-                    Some(options) => jobs.fetch_share(&session, object, piece.blocks, &options).await.err(),
-                    None => {
-                        let file = jobs.reader.cached_object(object);
-                        (!jobs.reader.check_range(&file, piece.blocks).await).then(|| "it is not wholly cached".into())
-                    }
-                };
-                (position, trouble)
-            });
+    async fn fetch_range(
+        self: Arc<Self>,
+        share: Arc<Share>,
+        own: OwnRange,
+        options: FetchOptions,
+    ) -> Result<(), FileError> {
+        let key = CacheKey::of(&own.file.object);
+        if share.missing_bytes.get() > self.cache.free_bytes() {
+            // A guard on a file also keeps its copies of other nodes' stripes, and their space is needed.
+            Pool::Cache.run(|io| self.cache.drop_foreign_blocks(io, key)).await;
         }
-        while let Some(outcome) = work.join_next().await {
-            outcome.into_iter().for_each(|(position, trouble)| troubles[position] = trouble);
+        let cached = own.file.cached().await;
+        let guard = self.cache.guard(key).await;
+        if !cached.cache_range(own.range.blocks.clone(), &options).await? {
+            return Err(FileError::NotAdmitted);
         }
-        troubles
+        if let Some(guard) = guard {
+            share.keep(key, guard, own.range.blocks);
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl WarmupService for Arc<GroupShares> {
+    /// If a fetch will follow, what is cached counts as just used, and so is the last thing to be evicted for the rest.
+    async fn plan(&self, warm_up: u64, step: PlanShare) -> ServiceResult<SharePlan> {
+        let share = self.table.lock().begin_or_renew(warm_up, Instant::now())?;
+        let ranges = self.own_ranges(step.ranges)?;
+        Ok(self.plan_ranges(&share, ranges, step.will_fetch).await)
     }
 
-    async fn fetch_share(
+    async fn check(&self, warm_up: u64, CheckShare(ranges): CheckShare) -> ServiceResult<RangeErrors> {
+        self.renewed(warm_up)?;
+        let tasks = self.own_ranges(ranges)?.into_iter().map(|own| spawn_owned(check_range(own))).collect();
+        Ok(failures_of(tasks).await)
+    }
+
+    async fn fetch(
         &self,
-        session: &Session,
-        object: Object,
-        blocks: Range<u64>,
-        options: &FetchOptions,
-    ) -> Result<(), String> {
-        let key = CacheKey::of(&object);
-        if session.missing_bytes.get() > self.cache.free_bytes() {
-            // Keeping a file also keeps its copies of others' stripes, whose room is needed.
-            legacy_blocking(|| self.cache.drop_copies(key));
+        warm_up: u64,
+        FetchShare { ranges, bytes_per_second }: FetchShare,
+    ) -> ServiceResult<RangeErrors> {
+        let share = self.renewed(warm_up)?;
+        let mut options = FetchOptions::new(Priority::Warm, Admission::Share);
+        if bytes_per_second.is_some() {
+            options.limit = Some(share.limit.get_or_init(|| Arc::new(RateLimit::new(bytes_per_second))).clone());
         }
-        let file = self.reader.cached_object(object);
-        let claim = self.cache.guard(key);
-        if !self.reader.cache_range(&file, blocks.clone(), options).await.map_err(|error| error.to_string())? {
-            return Err(NOT_TAKEN.into());
-        }
-        claim
-            .into_iter()
-            .for_each(|claim| session.kept.lock().entry(key).or_insert((claim, Vec::new())).1.push(blocks.clone()));
+        let start = |own| spawn_owned(self.clone().fetch_range(share.clone(), own, options.clone()));
+        let tasks = self.own_ranges(ranges)?.into_iter().map(start).collect();
+        Ok(failures_of(tasks).await)
+    }
+
+    async fn pin(&self, warm_up: u64, PinShare { trees, expires }: PinShare) -> ServiceResult<()> {
+        self.renewed(warm_up)?;
+        let addresses: Vec<String> =
+            trees.iter().flat_map(|tree| self.volumes.paths_within(tree)).map(|found| found.path.address()).collect();
+        let pin = Pin { expires, scope: PinScope::Share };
+        Ok(Pool::Background.run(|io| self.cache.pin(io, &addresses, pin)).await.map_err(ShareError::Catalog)?)
+    }
+
+    async fn renew(&self, warm_up: u64) -> ServiceResult<()> {
+        self.renewed(warm_up)?;
         Ok(())
+    }
+
+    async fn finish(&self, warm_up: u64) -> ServiceResult<u64> {
+        let share = self.table.lock().remove(warm_up)?;
+        Ok(share.release())
+    }
+}
+
+async fn check_range(own: OwnRange) -> Result<(), FileError> {
+    let cached = own.file.cached().await;
+    if cached.check_range(own.range.blocks).await { Ok(()) } else { Err(FileError::NotCached) }
+}
+
+async fn failures_of(tasks: Vec<Task<Result<(), FileError>>>) -> RangeErrors {
+    let mut failures = Vec::new();
+    for outcome in join_all(tasks).await {
+        let outcome = outcome.unwrap_or_else(|panicked| Err(panicked.into()));
+        failures.push(outcome.err().map(|error| error.to_string()));
+    }
+    failures
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_lasts_for_as_long_as_it_is_renewed() {
+        let start = Instant::now();
+        let mut table = ShareTable::default();
+        assert!(matches!(table.renew(1, start), Err(ShareError::UnknownShare)), "only a plan begins a share");
+        table.begin_or_renew(1, start).unwrap();
+        table.begin_or_renew(2, start).unwrap();
+        table.renew(1, start + SHARE_TIMEOUT).unwrap();
+        assert_eq!(table.remove_expired(start + 2 * SHARE_TIMEOUT).len(), 1);
+        assert!(table.remove(1).is_ok());
+        assert!(table.remove(2).is_err());
+    }
+
+    #[test]
+    fn a_full_table_refuses_only_new_shares() {
+        let now = Instant::now();
+        let mut table = ShareTable::default();
+        for warm_up in 0..MAX_SHARES as u64 {
+            table.begin_or_renew(warm_up, now).unwrap();
+        }
+        assert!(matches!(table.begin_or_renew(u64::MAX, now), Err(ShareError::TooManyShares)));
+        assert!(table.begin_or_renew(0, now).is_ok());
     }
 }

@@ -1,4 +1,4 @@
-//! Where readers are in a known order of files, and what to fetch next. Pure.
+//! Where readers are in a known order of files, and what to fetch next. It does no I/O and reads no clock.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::Hash;
@@ -14,17 +14,33 @@ const SKIPPED_AFTER: Duration = Duration::from_secs(5);
 const FAR_READS_FOR_JUMP: u32 = 16;
 const JUST_READ_FILES: usize = 64;
 
-struct Slot<K, T, C> {
+struct UnreadFile<K, F, G> {
     key: K,
     bytes: u64,
     /// Taken when its fetch starts.
-    item: Option<T>,
-    kept: Option<C>,
+    file: Option<F>,
+    guard: Option<G>,
 }
 
-/// The unread files among the next so many, by position. `C` keeps a fetched file in the cache.
-pub struct Window<K, T, C> {
-    slots: BTreeMap<u64, Slot<K, T, C>>,
+pub struct NextFetch<F> {
+    pub position: u64,
+    pub file: F,
+}
+
+/// How far readers had got at an earlier time.
+struct Milestone {
+    at: Instant,
+    position: u64,
+}
+
+/// The unread files among the next so many, by their position in the list. `K` is what an open tells of a file, `F` is
+/// what a fetch needs, and `G` keeps a fetched file in the cache for as long as it is in the window.
+///
+/// - `positions` has exactly the positions of `unread`, by key and in order. A list may name a file more than once.
+/// - The fetch of a file has started if and only if it lies before `next_to_fetch`.
+/// - `bytes_ahead` is the size of those files.
+pub struct FollowWindow<K, F, G> {
+    unread: BTreeMap<u64, UnreadFile<K, F, G>>,
     positions: HashMap<K, VecDeque<u64>>,
     pushed: u64,
     next_to_fetch: u64,
@@ -33,14 +49,13 @@ pub struct Window<K, T, C> {
     just_read: VecDeque<K>,
     /// Reads in a row beyond what has been fetched.
     far_reads: u32,
-    /// How far readers had got at an earlier time.
-    milestone: (Instant, u64),
+    milestone: Milestone,
 }
 
-impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
+impl<K: Copy + Eq + Hash, F, G> FollowWindow<K, F, G> {
     pub fn new(now: Instant) -> Self {
         Self {
-            slots: BTreeMap::new(),
+            unread: BTreeMap::new(),
             positions: HashMap::new(),
             pushed: 0,
             next_to_fetch: 0,
@@ -48,53 +63,61 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
             furthest_read: 0,
             just_read: VecDeque::new(),
             far_reads: 0,
-            milestone: (now, 0),
+            milestone: Milestone { at: now, position: 0 },
         }
     }
 
     pub fn unread(&self) -> usize {
-        self.slots.len()
+        self.unread.len()
     }
 
     pub fn has_unfetched(&self) -> bool {
-        self.slots.range(self.next_to_fetch..).next().is_some()
+        self.unread.range(self.next_to_fetch..).next().is_some()
     }
 
-    pub fn push(&mut self, key: K, bytes: u64, item: T) {
-        self.slots.insert(self.pushed, Slot { key, bytes, item: Some(item), kept: None });
+    pub fn push(&mut self, key: K, bytes: u64, file: F) {
+        self.unread.insert(self.pushed, UnreadFile { key, bytes, file: Some(file), guard: None });
         self.positions.entry(key).or_default().push_back(self.pushed);
         self.pushed += 1;
     }
 
-    /// The next file to fetch, if `budget` has room for it. One file always has room.
-    pub fn start_next(&mut self, budget: u64) -> Option<(u64, T)> {
-        let (&position, slot) = self.slots.range_mut(self.next_to_fetch..).next()?;
-        if self.bytes_ahead > 0 && self.bytes_ahead + slot.bytes > budget {
+    /// The next file to fetch, if it fits in `budget` with those that are ahead already. One file always fits.
+    pub fn start_next(&mut self, budget: u64) -> Option<NextFetch<F>> {
+        let (&position, next) = self.unread.range_mut(self.next_to_fetch..).next()?;
+        if self.bytes_ahead > 0 && self.bytes_ahead.saturating_add(next.bytes) > budget {
             return None;
         }
-        (self.next_to_fetch, self.bytes_ahead) = (position + 1, self.bytes_ahead + slot.bytes);
-        Some((position, slot.item.take()?))
+        self.next_to_fetch = position + 1;
+        self.bytes_ahead += next.bytes;
+        Some(NextFetch { position, file: next.file.take()? })
     }
 
-    pub fn keep(&mut self, position: u64, kept: Option<C>) {
-        self.slots.entry(position).and_modify(|slot| slot.kept = kept);
+    /// The guard is dropped at once if the file has left the window since its fetch started.
+    pub fn keep(&mut self, position: u64, guard: Option<G>) {
+        if let Some(fetched) = self.unread.get_mut(&position) {
+            fetched.guard = guard;
+        }
     }
 
-    /// Removes the earliest place at which `key` is still expected.
+    /// Removes the earliest position at which `key` is still expected.
     fn remove(&mut self, key: K) -> Option<u64> {
         let positions = self.positions.get_mut(&key)?;
         let position = positions.pop_front()?;
         if positions.is_empty() {
             self.positions.remove(&key);
         }
-        let slot = self.slots.remove(&position)?;
-        self.bytes_ahead -= if slot.item.is_none() { slot.bytes } else { 0 };
+        let removed = self.unread.remove(&position)?;
+        debug_assert_eq!(removed.file.is_none(), position < self.next_to_fetch);
+        if removed.file.is_none() {
+            self.bytes_ahead -= removed.bytes;
+        }
+        debug_assert!(!self.unread.is_empty() || (self.bytes_ahead == 0 && self.positions.is_empty()));
         Some(position)
     }
 
     /// False if the file is not in the window.
     pub fn record_read(&mut self, key: K) -> bool {
-        // A second open of a file must not count for its place in the next epoch.
+        // A second open of a file must not count for its position in the next epoch.
         let first = self.positions.get(&key).and_then(|positions| positions.front());
         if self.just_read.contains(&key) && first.is_none_or(|&position| position >= self.next_to_fetch) {
             return false;
@@ -109,16 +132,17 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
         true
     }
 
+    /// Drops the files that readers have been past for `SKIPPED_AFTER`.
     pub fn drop_skipped(&mut self, now: Instant) {
-        let (at, position) = self.milestone;
-        if now - at >= SKIPPED_AFTER {
-            while let Some(key) =
-                self.slots.first_key_value().filter(|(first, _)| **first < position).map(|(_, slot)| slot.key)
-            {
-                self.remove(key);
-            }
-            self.milestone = (now, self.furthest_read);
+        if now - self.milestone.at < SKIPPED_AFTER {
+            return;
         }
+        while let Some((&position, first)) = self.unread.first_key_value()
+            && position < self.milestone.position
+        {
+            self.remove(first.key);
+        }
+        self.milestone = Milestone { at: now, position: self.furthest_read };
     }
 }
 
@@ -126,19 +150,21 @@ impl<K: Copy + Eq + Hash, T, C> Window<K, T, C> {
 mod tests {
     use super::*;
 
-    fn started(window: &mut Window<char, char, ()>) -> String {
-        std::iter::from_fn(|| window.start_next(3)).map(|(_, item)| item).collect()
+    fn started(window: &mut FollowWindow<char, char, ()>) -> String {
+        std::iter::from_fn(|| window.start_next(3)).map(|next| next.file).collect()
     }
 
     #[test]
     fn the_window_moves_with_reads_and_past_skipped_files() {
         let start = Instant::now();
-        let mut window = Window::new(start);
-        "abcdeafg".chars().for_each(|file| window.push(file, 1, file));
+        let mut window = FollowWindow::new(start);
+        for file in "abcdeafg".chars() {
+            window.push(file, 1, file);
+        }
         assert_eq!(started(&mut window), "abc");
         assert!(window.record_read('a') && !window.record_read('a') && !window.record_read('z'));
         assert!(window.record_read('d') && window.record_read('g'));
-        assert_eq!(started(&mut window), "e", "d was read before its turn");
+        assert_eq!(started(&mut window), "e", "d was read before it was fetched");
         assert!(window.record_read('e'));
         assert_eq!(started(&mut window), "a");
         window.drop_skipped(start + SKIPPED_AFTER);

@@ -1,4 +1,4 @@
-//! Which job a process belongs to, by its environment.
+//! Which training job a process belongs to, by its environment.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,9 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 pub fn job_in(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let variable = |name| variable(name).filter(|value| !value.trim().is_empty());
     let slurm = || {
-        Some(format!(
-            "slurm:{}{}",
-            variable("SLURM_JOB_ID")?,
-            variable("SLURM_JOB_NAME").map_or(String::new(), |name| format!(":{name}"))
-        ))
+        let id = variable("SLURM_JOB_ID")?;
+        let name = variable("SLURM_JOB_NAME").map(|name| format!(":{name}")).unwrap_or_default();
+        Some(format!("slurm:{id}{name}"))
     };
     // A pod's host name is its own name, unless its spec passes a better one down.
     let pod =
@@ -42,14 +40,13 @@ impl JobNames {
 
     /// The mount's own job stands in where the kernel does not let us look.
     pub fn of_thread(&self, thread: u32) -> Option<Arc<str>> {
-        let own = self.by_thread.get_with(thread, || {
-            let environment =
-                String::from_utf8_lossy(&std::fs::read(format!("/proc/{thread}/environ")).ok()?).into_owned();
-            job_in(|name| {
-                environment.split('\0').find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
-            })
-            .map(Into::into)
-        });
-        own.or_else(|| self.of_mount.clone())
+        self.by_thread.get_with(thread, || job_of(thread).map(Into::into)).or_else(|| self.of_mount.clone())
     }
+}
+
+fn job_of(thread: u32) -> Option<String> {
+    let environment = std::fs::read(format!("/proc/{thread}/environ")).ok()?;
+    let environment = String::from_utf8_lossy(&environment);
+    let value_of = |name: &str| environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+    job_in(|name| value_of(name).map(str::to_owned))
 }

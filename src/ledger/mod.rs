@@ -1,10 +1,9 @@
-//! A lasting, bounded record of what moved where, and for which job.
+//! A lasting, bounded record of what moved where, and for which training job.
 
 mod job;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use job::{JobNames, job_in};
@@ -13,12 +12,14 @@ use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::{Timestamp, as_text};
 use crate::paths;
 use crate::runtime::Blocking;
+use crate::sync::Mutex;
 
 /// Keyed by ring and number. Each is JSON, which lets it gain fields.
 const LEDGER: Table<String> = Table::new(TableId::Ledger);
 /// The drain has a ring of its own, as do demotions, so that neither pushes out the rare records.
 pub const RINGS: u8 = 3;
 const RECORDS_PER_PAGE: usize = 2000;
+const MAX_PATHS: usize = 16;
 const MAX_TEXT_CHARACTERS: usize = 2000;
 
 fn records_per_ring() -> u64 {
@@ -69,19 +70,31 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn begin(kind: TransferKind, job: Option<String>) -> Self {
-        let (paths, source, destination, files, bytes, digest, reason) = Default::default();
-        let (start, outcome) = (Timestamp::now(), Outcome::Done);
-        Self { kind, paths, source, destination, files, bytes, digest, start, end: start, outcome, reason, job }
+        let start = Timestamp::now();
+        Self {
+            kind,
+            paths: Vec::new(),
+            source: String::new(),
+            destination: String::new(),
+            files: 0,
+            bytes: 0,
+            digest: None,
+            start,
+            end: start,
+            outcome: Outcome::Done,
+            reason: None,
+            job,
+        }
     }
 
-    /// It is partial if anything had moved.
-    pub fn unless(self, trouble: Option<String>) -> Self {
-        let outcome = match trouble {
+    /// Sets the outcome. With an error, it is partial if anything had moved.
+    pub fn unless(self, error: Option<String>) -> Self {
+        let outcome = match error {
             None => Outcome::Done,
             Some(_) if self.files + self.bytes > 0 => Outcome::Partial,
             Some(_) => Outcome::Failed,
         };
-        Self { outcome, reason: trouble, ..self }
+        Self { outcome, reason: error, ..self }
     }
 }
 
@@ -96,13 +109,13 @@ pub struct Filter {
 }
 
 impl Filter {
-    fn admits(&self, it: &Transfer) -> bool {
+    fn admits(&self, transfer: &Transfer) -> bool {
         let touches = |path: &String| paths::is_within(path, &self.path) || paths::is_within(&self.path, path);
-        (self.path.is_empty() || it.paths.iter().any(touches))
-            && (self.kinds.is_empty() || self.kinds.contains(&it.kind))
-            && self.job.as_ref().is_none_or(|job| it.job.as_ref().is_some_and(|its| its.contains(job)))
-            && self.since.is_none_or(|since| it.end >= since)
-            && (!self.only_troubled || it.outcome != Outcome::Done)
+        (self.path.is_empty() || transfer.paths.iter().any(touches))
+            && (self.kinds.is_empty() || self.kinds.contains(&transfer.kind))
+            && self.job.as_ref().is_none_or(|job| transfer.job.as_ref().is_some_and(|its| its.contains(job)))
+            && self.since.is_none_or(|since| transfer.end >= since)
+            && (!self.only_troubled || transfer.outcome != Outcome::Done)
     }
 }
 
@@ -122,52 +135,66 @@ fn number_in(key: &[u8]) -> u64 {
 }
 
 impl Ledger {
-    pub fn open(journal: Arc<Catalog>, mounts_job: Option<String>) -> catalog::Result<Self> {
+    pub fn open(io: &Blocking, journal: Arc<Catalog>, mounts_job: Option<String>) -> catalog::Result<Self> {
         let mut next = [0; RINGS as usize];
         for (ring, next) in (0..).zip(&mut next) {
-            journal.scan(Blocking::assumed(), &LEDGER, &[ring], b"", |key, _| {
-                *next = number_in(key) + 1;
-                false
-            })?;
+            if let Some((newest, _)) = journal.scan(io, &LEDGER, &[ring]).expecting(1).next().transpose()? {
+                *next = number_in(&newest) + 1;
+            }
         }
         Ok(Self { journal, next: Mutex::new(next), jobs: JobNames::new(mounts_job) })
     }
 
-    /// It ends now. A record that cannot be written must not stop the work, so it is only logged.
-    pub fn record(&self, mut transfer: Transfer) {
+    /// The transfer ends now. A record that cannot be written must not stop the work, so it is only logged.
+    pub fn record(&self, io: &Blocking, mut transfer: Transfer) {
         let ring = match transfer.kind {
             TransferKind::Drain => 0,
             TransferKind::Demotion => 1,
             _ => 2,
         };
-        (transfer.end, transfer.job) = (Timestamp::now(), transfer.job.or_else(|| self.jobs.of_mount()));
-        transfer.paths.truncate(16);
+        transfer.end = Timestamp::now();
+        transfer.job = transfer.job.or_else(|| self.jobs.of_mount());
+        transfer.paths.truncate(MAX_PATHS);
         for text in [&mut transfer.source, &mut transfer.destination].into_iter().chain(&mut transfer.reason) {
             *text = format!("{text:.MAX_TEXT_CHARACTERS$}");
         }
-        let number = {
-            let next = &mut self.next.lock()[usize::from(ring)];
-            std::mem::replace(next, *next + 1)
-        };
+        let number = self.take_number(ring);
+        let json = serde_json::json!(transfer).to_string();
         let mut batch = Batch::default();
-        batch.put(&LEDGER, &key(ring, number), &serde_json::json!(transfer).to_string());
-        number.checked_sub(records_per_ring()).map(|oldest| batch.delete(&LEDGER, &key(ring, oldest)));
-        if let Err(error) = self.journal.write(Blocking::assumed(), &batch) {
-            tracing::warn!(%error, ?transfer, "cannot write to the ledger");
+        batch.put(&LEDGER, &key(ring, number), &json);
+        if let Some(oldest) = number.checked_sub(records_per_ring()) {
+            batch.delete(&LEDGER, &key(ring, oldest));
+        }
+        if let Err(error) = self.journal.write(io, &batch) {
+            tracing::warn!(%error, transfer = %json, "cannot write to the ledger");
         }
     }
 
+    fn take_number(&self, ring: u8) -> u64 {
+        let next = &mut self.next.lock()[usize::from(ring)];
+        std::mem::replace(next, *next + 1)
+    }
+
     /// Records of one ring up to a number, newest first, and the number to go on from.
-    pub fn page(&self, filter: &Filter, ring: u8, up_to: u64) -> catalog::Result<(Vec<Transfer>, Option<u64>)> {
-        let (mut found, mut rest) = (Vec::new(), None);
-        self.journal.scan(Blocking::assumed(), &LEDGER, &[ring], &key(ring, up_to), |key, json| {
+    pub fn page(
+        &self,
+        io: &Blocking,
+        filter: &Filter,
+        ring: u8,
+        up_to: u64,
+    ) -> catalog::Result<(Vec<Transfer>, Option<u64>)> {
+        let mut found = Vec::new();
+        for row in self.journal.scan(io, &LEDGER, &[ring]).starting_at(&key(ring, up_to)) {
+            let (key, json) = row?;
             if found.len() == RECORDS_PER_PAGE {
-                rest = Some(number_in(key));
-                return false;
+                return Ok((found, Some(number_in(&key))));
             }
-            found.extend(serde_json::from_str(&json).ok().filter(|transfer| filter.admits(transfer)));
-            true
-        })?;
-        Ok((found, rest))
+            if let Ok(transfer) = serde_json::from_str(&json)
+                && filter.admits(&transfer)
+            {
+                found.push(transfer);
+            }
+        }
+        Ok((found, None))
     }
 }

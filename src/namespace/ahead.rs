@@ -1,36 +1,87 @@
-//! Listing ahead of a tree walk. Walkers go depth first in name order, which is the order of
-//! folder paths, so the folders to list next are those that follow the one being visited.
+//! Listing ahead of a tree walk. Walkers go depth first in name order, which is the order of folder paths, so the
+//! folders to list next are those that follow the one being visited. It does no I/O.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Namespace;
-use super::entry::{Kind, SourcePath};
-use super::records::{Row, tree_key};
 use crate::clock::{Instant, Timestamp};
+use crate::paths;
 
 const MAX_WINDOW: usize = 48;
 const MAX_UNVISITED: usize = 100_000;
 const WALK_ENDS_AFTER: Duration = Duration::from_secs(10);
-const PAGES_AHEAD_PER_FOLDER: usize = 4;
 
+#[derive(Clone)]
+struct Walker {
+    /// The folder that it is in, with its slash.
+    at: String,
+    /// It accepts any listing that was still valid at this time.
+    asked: Timestamp,
+}
+
+/// A folder that should be listed now, unless its listing was still valid at `asked`.
+#[derive(Debug, PartialEq)]
+pub struct DueFolder {
+    pub path: String,
+    pub asked: Timestamp,
+}
+
+/// Follows the walk in one source. Paths are relative to that source.
 #[derive(Default)]
-pub struct Frontier {
-    /// Folders that a reader has been shown and has not opened, and whether each is being listed.
-    unvisited: BTreeMap<Vec<u8>, (SourcePath, bool)>,
-    /// Where the walker is, and what age of listing it accepts.
-    walker: Option<(Vec<u8>, Timestamp)>,
+pub struct ListAhead {
+    /// Folders that a reader has been shown and has not opened, each with whether it has been due already.
+    unvisited: BTreeMap<String, bool>,
+    walker: Option<Walker>,
     /// Grows with each folder visited, so that two `ls` in a row cost little.
     window: usize,
     last_active: Option<Instant>,
 }
 
-impl Frontier {
-    fn add<'a>(&mut self, parent: &SourcePath, names: impl Iterator<Item = &'a str>) {
+impl ListAhead {
+    /// A reader has been shown these subfolders.
+    pub fn record_shown<'a>(&mut self, parent: &str, names: impl Iterator<Item = &'a str>) {
+        self.stay_active();
+        self.add(parent, names);
+    }
+
+    /// A listing has found these subfolders. This lets the window reach below folders that the walker has not got to.
+    pub fn record_listed<'a>(&mut self, parent: &str, names: impl Iterator<Item = &'a str>) {
+        if self.unvisited.contains_key(&paths::as_folder(parent)) {
+            self.add(parent, names);
+        }
+    }
+
+    pub fn record_visit(&mut self, folder: &str, asked: Timestamp) {
+        self.stay_active();
+        let at = paths::as_folder(folder);
+        if self.unvisited.remove(&at).is_some() {
+            self.window = (self.window * 4).clamp(4, MAX_WINDOW);
+            self.walker = Some(Walker { at, asked });
+        }
+    }
+
+    /// For a caller that will certainly walk a whole tree.
+    pub fn open_window(&mut self) {
+        self.stay_active();
+        self.window = MAX_WINDOW;
+    }
+
+    /// The folders that have come into the window since the last call.
+    pub fn take_due(&mut self) -> Vec<DueFolder> {
+        let Some(Walker { at, asked }) = self.walker.clone() else { return Vec::new() };
+        let mut due = Vec::new();
+        for (folder, was_due) in self.unvisited.range_mut(at..).take(self.window) {
+            if !std::mem::replace(was_due, true) {
+                due.push(DueFolder { path: folder.trim_end_matches('/').to_owned(), asked });
+            }
+        }
+        due
+    }
+
+    fn add<'a>(&mut self, parent: &str, names: impl Iterator<Item = &'a str>) {
+        let parent = paths::as_folder(parent);
         for name in names.take(MAX_UNVISITED.saturating_sub(self.unvisited.len())) {
-            let folder = parent.child(name);
-            self.unvisited.entry(tree_key(&folder)).or_insert((folder, false));
+            self.unvisited.entry(format!("{parent}{name}/")).or_insert(false);
         }
     }
 
@@ -40,63 +91,27 @@ impl Frontier {
         }
         self.last_active = Some(Instant::now());
     }
-
-    fn due(&mut self) -> Vec<(SourcePath, Timestamp)> {
-        let Some((at, asked)) = self.walker.clone() else { return Vec::new() };
-        let window = self.unvisited.range_mut(at..).take(self.window);
-        window
-            .filter_map(|(_, (folder, started))| (!std::mem::replace(started, true)).then(|| (folder.clone(), asked)))
-            .collect()
-    }
 }
 
-impl Namespace {
-    fn advance(self: &Arc<Self>, change: impl FnOnce(&mut Frontier)) {
-        let due = {
-            let mut frontier = self.frontier.lock();
-            change(&mut frontier);
-            frontier.due()
-        };
-        for (folder, asked) in due {
-            if self.listing_expiry(&folder, asked).is_none() {
-                self.list(&folder, PAGES_AHEAD_PER_FOLDER);
-            }
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn due(ahead: &mut ListAhead) -> Vec<String> {
+        ahead.take_due().into_iter().map(|folder| folder.path).collect()
     }
 
-    pub(super) fn record_subfolders<'a>(self: &Arc<Self>, parent: &SourcePath, names: impl Iterator<Item = &'a str>) {
-        self.advance(|frontier| {
-            frontier.stay_active();
-            frontier.add(parent, names);
-        });
-    }
-
-    pub(super) fn record_visit(self: &Arc<Self>, folder: &SourcePath, asked: Timestamp) {
-        self.advance(|frontier| {
-            frontier.stay_active();
-            let key = tree_key(folder);
-            if frontier.unvisited.remove(&key).is_some() {
-                frontier.window = (frontier.window * 4).clamp(4, MAX_WINDOW);
-                frontier.walker = Some((key, asked));
-            }
-        });
-    }
-
-    /// Lets the window reach below folders that the walker has not got to.
-    pub(super) fn record_listed_ahead(self: &Arc<Self>, folder: &SourcePath, rows: &BTreeMap<String, Row>) {
-        self.advance(|frontier| {
-            if frontier.unvisited.contains_key(&tree_key(folder)) {
-                let is_folder = |row: &Row| row.info.as_ref().is_some_and(|info| info.kind == Kind::Folder);
-                frontier
-                    .add(folder, rows.iter().filter(|(_, row)| is_folder(row)).map(|(at, _)| at.trim_end_matches('/')));
-            }
-        });
-    }
-
-    /// For a caller that will certainly walk a whole tree.
-    pub(super) fn open_window(&self) {
-        let mut frontier = self.frontier.lock();
-        frontier.stay_active();
-        frontier.window = MAX_WINDOW;
+    #[test]
+    fn one_listing_lists_nothing_ahead_and_a_walk_lists_each_later_folder_once() {
+        let mut ahead = ListAhead::default();
+        ahead.record_visit("", Timestamp::LONG_AGO);
+        ahead.record_shown("", ["a", "b", "c", "d", "e", "f", "g"].into_iter());
+        assert_eq!(due(&mut ahead), [""; 0]);
+        ahead.record_visit("b", Timestamp::LONG_AGO);
+        assert_eq!(due(&mut ahead), ["c", "d", "e", "f"]);
+        ahead.record_listed("d", ["inner"].into_iter());
+        ahead.record_listed("elsewhere", ["inner"].into_iter());
+        ahead.record_visit("c", Timestamp::LONG_AGO);
+        assert_eq!(due(&mut ahead), ["d/inner", "g"]);
     }
 }

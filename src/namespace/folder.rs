@@ -3,26 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::entry::{FileInfo, Kind, SourcePath};
-use super::inode::{Inode, InodeData};
-use super::listing::{Pages, Progress, Run};
+use super::error::Result;
+use super::expiry::{ExpiryPolicy, unless_store_is_slow};
+use super::info::DirEntry;
+use super::lister::{Lister, RecordedPage};
+use super::metadata::{MetadataCache, Records};
 use super::names::{self, END};
-use super::records::Row;
-use super::{Namespace, Result};
+use super::overlay::Overlay;
+use super::pages::PageCursor;
+use super::running::{ListingProgress, RunningListing};
+use super::source::SourcePath;
 use crate::clock::Timestamp;
-use crate::store::{Object, Store};
+use crate::runtime::{Blocking, Pool};
 
 const PAGES_AHEAD_OF_READER: usize = 16;
-
-/// A name, and the node that stands for it if it has local changes.
-#[derive(Clone)]
-pub struct DirEntry {
-    pub name: String,
-    pub info: FileInfo,
-    pub local: Option<Arc<Inode>>,
-    /// How long the kernel may trust it.
-    pub expires: Timestamp,
-}
+const WALK_BATCH: usize = 1000;
 
 /// How new a listing must be.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,20 +30,36 @@ pub enum Freshness {
     Ask,
 }
 
+/// What the folder readers of one source share.
+pub struct FolderServices {
+    pub metadata: Arc<MetadataCache>,
+    pub overlay: Arc<Overlay>,
+    pub expiry: Arc<ExpiryPolicy>,
+    pub lister: Arc<Lister>,
+}
+
+/// Where a reader gets its names from.
 enum Basis {
     Undecided,
     Records {
         expires: Timestamp,
     },
-    Following(Arc<Run>),
+    Following(Arc<RunningListing>),
     /// The listing under way began too early, so the reader brings the records up to date by itself.
-    Asking(Box<Pages>),
+    Asking(Box<PageCursor>),
     /// The index is out of order, so the reader lists for itself and keeps the current page.
-    Direct(Box<Pages>, BTreeMap<String, Row>),
+    Direct(Box<PageCursor>, Records),
 }
 
+/// The names up to a position are known, and may be trusted until a time.
+struct Settled {
+    to: String,
+    expires: Timestamp,
+}
+
+/// Gives each name of a folder once, in order of position. A name that is there all the while is never left out.
 pub struct FolderReader {
-    namespace: Arc<Namespace>,
+    services: Arc<FolderServices>,
     folder: SourcePath,
     /// Any listing that was still valid at this time will do.
     asked: Timestamp,
@@ -59,12 +70,13 @@ pub struct FolderReader {
 }
 
 impl FolderReader {
-    pub(super) fn new(namespace: Arc<Namespace>, folder: SourcePath, asked: Timestamp) -> Self {
-        Self { namespace, folder, asked, freshness: Freshness::Cached, basis: Basis::Undecided, after: String::new() }
-    }
-
-    pub(super) fn with_freshness(self, freshness: Freshness) -> Self {
-        Self { freshness, ..self }
+    pub(super) fn new(
+        services: Arc<FolderServices>,
+        folder: SourcePath,
+        asked: Timestamp,
+        freshness: Freshness,
+    ) -> Self {
+        Self { services, folder, asked, freshness, basis: Basis::Undecided, after: String::new() }
     }
 
     /// Goes back to just after a name of the latest batch, or the one before it.
@@ -72,134 +84,151 @@ impl FolderReader {
         self.after = names::position(name);
     }
 
-    /// About `limit` names; none only at the end.
+    /// About `limit` names, and none only at the end.
     pub async fn next(&mut self, limit: usize) -> Result<Vec<DirEntry>> {
         let mut batch = Vec::new();
         while batch.is_empty() && self.after != END {
-            let (to, expires) = self.settle().await?;
-            // The overlay is read first, because a change enters the records before it leaves there.
-            let local =
-                self.folder.source.overlay.after(&crate::paths::as_folder(&self.folder.relative), &self.after, limit);
-            let rows = match &self.basis {
-                Basis::Direct(_, page) => {
-                    let later = page.iter().filter(|(at, _)| **at > self.after);
-                    later.take(limit).map(|(at, row)| (at.clone(), row.clone())).collect()
-                }
-                _ => match self.namespace.records.rows(&self.folder, &self.after, &to, limit) {
-                    Ok(rows) => rows,
-                    Err(_) => {
-                        self.list_directly();
-                        continue;
-                    }
-                },
-            };
-            // Beyond the end of a full batch from either side, the other may be missing something.
-            let cut = [rows.keys().nth(limit - 1), local.get(limit - 1).map(|(at, _)| at)];
-            let to = cut.into_iter().flatten().fold(&to, Ord::min).clone();
-            let mut merged: BTreeMap<_, _> = rows.into_iter().map(|(at, row)| (at, (row.info, None))).collect();
-            merged.extend(local.into_iter().map(|(at, inode)| (at, (inode.as_ref().map(|inode| inode.info()), inode))));
-            let visible = merged.into_iter().take_while(|(at, _)| *at <= to).filter_map(|(at, (info, local))| {
-                Some(DirEntry { name: at.trim_end_matches('/').to_owned(), info: info?, local, expires })
-            });
-            (batch, self.after) = (visible.collect(), to);
+            let settled = self.settle().await?;
+            batch = Pool::Cache.run(|io| self.read_batch(io, settled, limit)).await;
         }
-        let subfolders = batch.iter().filter(|entry| entry.info.kind == Kind::Folder);
-        self.namespace.record_subfolders(&self.folder, subfolders.map(|entry| entry.name.as_str()));
         Ok(batch)
     }
 
-    fn list_directly(&mut self) {
-        self.basis = Basis::Direct(Box::new(Pages::new(self.folder.clone(), Timestamp::now(), None)), BTreeMap::new());
+    fn read_batch(&mut self, io: &Blocking, Settled { to, expires }: Settled, limit: usize) -> Vec<DirEntry> {
+        let FolderServices { metadata, overlay, lister, .. } = &*self.services;
+        // The overlay is read first, because a change enters the records before it leaves there.
+        let local = overlay.after(&self.folder.relative, &self.after, limit);
+        let records = if let Basis::Direct(_, page) = &self.basis {
+            let later = page.iter().filter(|(position, _)| **position > self.after);
+            later.take(limit).map(|(position, record)| (position.clone(), record.clone())).collect()
+        } else if let Ok(records) = metadata.records(io, &self.folder, &self.after, &to, limit) {
+            records
+        } else {
+            self.list_directly();
+            return Vec::new();
+        };
+        // Beyond the end of a full batch from either side, the other may be missing something.
+        let ends = [records.keys().nth(limit - 1), local.get(limit - 1).map(|(position, _)| position)];
+        let to = ends.into_iter().flatten().fold(&to, Ord::min).clone();
+
+        let name_at = |position: &str| position.trim_end_matches('/').to_owned();
+        let mut entries = BTreeMap::new();
+        for (position, record) in records {
+            if let Some(info) = record.info {
+                let name = name_at(&position);
+                entries.insert(position, DirEntry { name, info, local: None, expires });
+            }
+        }
+        for (position, local_name) in local {
+            entries.remove(&position);
+            if let Some(inode) = local_name.inode() {
+                let name = name_at(&position);
+                entries.insert(position, DirEntry { name, info: inode.info(), local: Some(inode), expires });
+            }
+        }
+        let batch: Vec<DirEntry> =
+            entries.into_iter().take_while(|(position, _)| *position <= to).map(|(_, entry)| entry).collect();
+        self.after = to;
+        let subfolders = batch.iter().filter(|entry| entry.info.is_folder()).map(|entry| entry.name.as_str());
+        lister.list_ahead(io, |ahead| ahead.record_shown(&self.folder.relative, subfolders));
+        batch
     }
 
-    /// Waits until names after `self.after` are known. Returns how far, and until when they hold.
-    async fn settle(&mut self) -> Result<(String, Timestamp)> {
-        let namespace = self.namespace.clone();
-        let ttl = namespace.settings.metadata_ttl;
+    fn own_cursor(&self) -> Box<PageCursor> {
+        Box::new(PageCursor::new(self.folder.clone(), Timestamp::now(), None))
+    }
+
+    fn list_directly(&mut self) {
+        self.basis = Basis::Direct(self.own_cursor(), Records::new());
+    }
+
+    fn first_basis(&self, io: &Blocking) -> Basis {
+        let lister = &self.services.lister;
+        lister.list_ahead(io, |ahead| ahead.record_visit(&self.folder.relative, self.asked));
+        match lister.listing_expiry(io, &self.folder, self.asked) {
+            Some(expires) => Basis::Records { expires },
+            None => Basis::Following(lister.list(&self.folder, PAGES_AHEAD_OF_READER)),
+        }
+    }
+
+    /// Waits until names after `self.after` are known.
+    async fn settle(&mut self) -> Result<Settled> {
+        let services = self.services.clone();
+        let FolderServices { metadata, expiry, lister, .. } = &*services;
+        let store = self.folder.source.store.clone();
         let must_ask = self.freshness != Freshness::Cached;
-        let may_fall_back = self.freshness != Freshness::Ask;
         // An outage may be long over, with no request since to show it.
-        let is_out = if must_ask { Store::is_failing_now } else { Store::is_down };
+        let is_store_out = || if must_ask { store.is_failing_now() } else { store.is_down() };
+        let may_fall_back = self.freshness != Freshness::Ask;
+        let has_fallback = async |folder: &SourcePath| {
+            may_fall_back && Pool::Cache.run(|io| metadata.trusted_listing(io, folder)).await.is_some()
+        };
         loop {
             match &mut self.basis {
                 Basis::Undecided if must_ask => {
-                    self.basis = Basis::Following(namespace.list_from(&self.folder, PAGES_AHEAD_OF_READER, None));
+                    self.basis = Basis::Following(lister.list_from_store(&self.folder, PAGES_AHEAD_OF_READER));
                 }
-                Basis::Following(run) if must_ask && run.started() < self.asked => {
-                    self.basis = Basis::Asking(Box::new(Pages::new(self.folder.clone(), Timestamp::now(), None)));
+                Basis::Undecided => self.basis = Pool::Cache.run(|io| self.first_basis(io)).await,
+                Basis::Records { expires } => return Ok(Settled { to: END.into(), expires: *expires }),
+                Basis::Following(listing) if must_ask && listing.started() < self.asked => {
+                    self.basis = Basis::Asking(self.own_cursor());
                 }
-                Basis::Asking(pages) if pages.settled_to() > self.after.as_str() => {
-                    return Ok((pages.settled_to().to_owned(), self.asked.plus(ttl)));
-                }
-                Basis::Asking(pages) => {
-                    let has_fallback = may_fall_back && namespace.has_listing(&self.folder);
-                    match namespace
-                        .unless_store_is_slow_or(is_out, &self.folder, has_fallback, pages.next(&namespace))
-                        .await
-                    {
-                        Some(Ok((_, true))) => {}
-                        Some(Ok((_, false))) => self.list_directly(),
-                        Some(Err(error)) if !has_fallback => return Err(error),
-                        Some(Err(_)) | None => self.basis = Basis::Records { expires: namespace.stale_expiry() },
-                    }
-                }
-                Basis::Undecided => {
-                    namespace.record_visit(&self.folder, self.asked);
-                    self.basis = match namespace.listing_expiry(&self.folder, self.asked) {
-                        Some(expires) => Basis::Records { expires },
-                        None => Basis::Following(namespace.list(&self.folder, PAGES_AHEAD_OF_READER)),
-                    };
-                }
-                Basis::Records { expires } => return Ok((END.into(), *expires)),
-                Basis::Following(run) => {
-                    let run = run.clone();
-                    let has_fallback = may_fall_back && namespace.has_listing(&self.folder);
-                    let waiting = run.past(&self.after, PAGES_AHEAD_OF_READER);
-                    match namespace.unless_store_is_slow_or(is_out, &self.folder, has_fallback, waiting).await {
+                Basis::Following(listing) => {
+                    let listing = listing.clone();
+                    let has_fallback = has_fallback(&self.folder).await;
+                    let waiting = listing.past(&self.after, PAGES_AHEAD_OF_READER);
+                    match unless_store_is_slow(has_fallback, is_store_out, waiting).await {
                         // It has turned out to follow a peer's earlier listing.
-                        Some(Progress::To(_)) if must_ask && run.started() < self.asked => {}
-                        Some(Progress::To(to)) => return Ok((to, run.started().plus(ttl))),
-                        Some(Progress::Failed(error)) if !has_fallback => return Err(error),
-                        Some(Progress::Failed(_)) | None => {
-                            self.basis = Basis::Records { expires: namespace.stale_expiry() }
+                        Some(ListingProgress::To(_)) if must_ask && listing.started() < self.asked => {}
+                        Some(ListingProgress::To(to)) => {
+                            return Ok(Settled { to, expires: listing.started().plus(expiry.metadata_ttl()) });
                         }
-                        Some(Progress::Unsaved) => self.list_directly(),
-                        Some(Progress::Abandoned) => {
-                            self.basis = Basis::Following(namespace.list(&self.folder, PAGES_AHEAD_OF_READER));
+                        Some(ListingProgress::Failed(error)) if !has_fallback => return Err(error),
+                        Some(ListingProgress::Failed(_)) | None => {
+                            self.basis = Basis::Records { expires: expiry.stale_expiry() };
+                        }
+                        Some(ListingProgress::Unsaved) => self.list_directly(),
+                        Some(ListingProgress::Abandoned) => {
+                            self.basis = Basis::Following(lister.list(&self.folder, PAGES_AHEAD_OF_READER));
                         }
                     }
                 }
-                Basis::Direct(pages, _) if pages.settled_to() > self.after.as_str() => {
-                    return Ok((pages.settled_to().to_owned(), namespace.stale_expiry()));
+                Basis::Asking(cursor) if cursor.settled_to() > self.after.as_str() => {
+                    let expires = self.asked.plus(expiry.metadata_ttl());
+                    return Ok(Settled { to: cursor.settled_to().to_owned(), expires });
                 }
-                Basis::Direct(pages, page) => *page = pages.next(&namespace).await?.0,
+                Basis::Asking(cursor) => {
+                    let has_fallback = has_fallback(&self.folder).await;
+                    match unless_store_is_slow(has_fallback, is_store_out, lister.next_page(cursor)).await {
+                        Some(Ok(RecordedPage { is_saved: true, .. })) => {}
+                        Some(Ok(RecordedPage { is_saved: false, .. })) => self.list_directly(),
+                        Some(Err(error)) if !has_fallback => return Err(error),
+                        Some(Err(_)) | None => self.basis = Basis::Records { expires: expiry.stale_expiry() },
+                    }
+                }
+                Basis::Direct(cursor, _) if cursor.settled_to() > self.after.as_str() => {
+                    return Ok(Settled { to: cursor.settled_to().to_owned(), expires: expiry.stale_expiry() });
+                }
+                Basis::Direct(cursor, page) => *page = lister.next_page(cursor).await?.records,
             }
         }
     }
+}
+
+/// One folder of a walk, and what is left of its latest batch.
+struct Level {
+    reader: FolderReader,
+    batch: std::vec::IntoIter<DirEntry>,
 }
 
 /// Every entry below a folder, depth first, each folder before its contents.
 pub struct Walk {
-    stack: Vec<(FolderReader, std::vec::IntoIter<DirEntry>)>,
-}
-
-impl DirEntry {
-    /// Where the store has its bytes. `None` for a folder, and for a file that is staged.
-    pub fn object(&self, path: &SourcePath) -> Option<Object> {
-        match self.local.as_ref().map(|inode| inode.state().content.clone()) {
-            _ if self.info.kind == Kind::Folder => None,
-            Some(InodeData::Staged(_)) => None,
-            Some(InodeData::Elsewhere(at)) => {
-                Some(Object { store: path.source.store.clone(), key: at.0, version: at.1 })
-            }
-            Some(InodeData::Clean(_)) | None => Some(path.object(self.info.kind, self.info.version.clone())),
-        }
-    }
+    levels: Vec<Level>,
 }
 
 impl Walk {
     pub(super) fn new(root: FolderReader) -> Self {
-        Self { stack: vec![(root, Vec::new().into_iter())] }
+        Self { levels: vec![Level { reader: root, batch: Vec::new().into_iter() }] }
     }
 
     /// After an error the walk goes on, without the folder that failed.
@@ -207,19 +236,22 @@ impl Walk {
         // Batches come from memory, so a long walk would otherwise never let its task be cancelled.
         tokio::task::coop::consume_budget().await;
         loop {
-            let (reader, batch) = self.stack.last_mut()?;
+            let Level { reader, batch } = self.levels.last_mut()?;
             if let Some(entry) = batch.next() {
                 let path = reader.folder.child(&entry.name);
-                if entry.info.kind == Kind::Folder {
-                    let inside = FolderReader::new(reader.namespace.clone(), path.clone(), reader.asked);
-                    self.stack.push((inside, Vec::new().into_iter()));
+                if entry.info.is_folder() {
+                    let reader =
+                        FolderReader::new(reader.services.clone(), path.clone(), reader.asked, Freshness::Cached);
+                    self.levels.push(Level { reader, batch: Vec::new().into_iter() });
                 }
                 return Some((path, Ok(entry)));
             }
-            match reader.next(1000).await {
-                Ok(next) if next.is_empty() => drop(self.stack.pop()),
-                Ok(next) => *batch = next.into_iter(),
-                Err(error) => return Some((self.stack.pop()?.0.folder, Err(error))),
+            match reader.next(WALK_BATCH).await {
+                Ok(entries) if entries.is_empty() => {
+                    self.levels.pop();
+                }
+                Ok(entries) => *batch = entries.into_iter(),
+                Err(error) => return Some((self.levels.pop()?.reader.folder, Err(error))),
             }
         }
     }

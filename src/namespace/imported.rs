@@ -8,36 +8,42 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::{InodeId, Kind};
-use super::overlay::row_key;
-use super::records::{NAMES, Row};
-use crate::cache::{BlockIndex, Digest, Stamp};
+use super::info::{FileInfo, InodeId, Kind};
+use super::metadata::{NAMES, NameRecord};
+use super::names::row_key;
+use crate::cache::{BlockIndex, Digest, ExpectedDigests, Stamp};
 use crate::catalog::{self, Batch, Catalog, CatalogError, Table, TableId};
 use crate::clock::Timestamp;
-use crate::runtime::Blocking;
+use crate::runtime::{Blocking, Panicked, on_own_thread};
 use crate::snapshot::{Item, SnapshotError, SnapshotReader};
 use crate::store::ObjectVersion;
 
 pub const SOURCE_ID: [u8; 8] = [0; 8];
 /// By key, a NUL and block.
-const PROOFS: Table<Proof> = Table::new(TableId::Proofs);
+const BLOCKS: Table<SnapshotBlock> = Table::new(TableId::SnapshotBlocks);
 /// Written last.
 const IMPORT: Table<Import> = Table::new(TableId::Import);
 const ROWS_PER_BATCH: usize = 4000;
-/// Above those of the root and of sources.
-const FIRST_INODE: u64 = 1 << 20;
 
+/// What a snapshot says of one block.
 #[derive(Serialize, Deserialize)]
-pub struct Proof {
+pub struct SnapshotBlock {
     version: ObjectVersion,
     pub version_id: Option<String>,
     pub digest: Digest,
 }
 
+#[derive(PartialEq, Serialize, Deserialize)]
+struct FileIdentity {
+    device: u64,
+    inode: u64,
+    stamp: Stamp,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Import {
-    /// The file's device, inode and stamp. While they stay the same it is not read again.
-    file: (u64, u64, Stamp),
+    /// While this stays the same, the snapshot is not read again.
+    file: FileIdentity,
     digest: String,
     first_key: Option<String>,
 }
@@ -50,6 +56,14 @@ pub enum ImportError {
     Snapshot(#[from] SnapshotError),
     #[error(transparent)]
     Catalog(#[from] CatalogError),
+    #[error(transparent)]
+    Panicked(#[from] Panicked),
+}
+
+/// What is learnt of a snapshot by reading all of it.
+struct Summary {
+    digest: String,
+    first_key: Option<String>,
 }
 
 pub struct ImportedSnapshot {
@@ -58,81 +72,112 @@ pub struct ImportedSnapshot {
     pub first_key: Option<String>,
 }
 
-fn proof_key(key: &str, index: BlockIndex) -> Vec<u8> {
+fn block_key(key: &str, index: BlockIndex) -> Vec<u8> {
     [key.as_bytes(), &[0], &index.0.to_be_bytes()].concat()
 }
 
 impl ImportedSnapshot {
-    pub fn open(snapshot: &Path, folder: &Path, memory_bytes: u64) -> Result<Self, ImportError> {
-        let (input, mut catalog) =
-            (File::open(snapshot)?, Catalog::open_index(Blocking::assumed(), folder, memory_bytes)?);
+    /// Loads the file `snapshot` into a catalog in `folder`, unless that has this very file already.
+    pub fn open(io: &Blocking, snapshot: &Path, folder: &Path, memory_bytes: u64) -> Result<Self, ImportError> {
+        let input = io.run(|| File::open(snapshot))?;
+        let mut catalog = Catalog::open_index(io, folder, memory_bytes)?;
         let metadata = input.metadata()?;
-        let file = (metadata.dev(), metadata.ino(), Stamp::from(&metadata));
-        let import =
-            match catalog.get(Blocking::assumed(), &IMPORT, b"").ok().flatten().filter(|import| import.file == file) {
-                Some(import) => import,
-                None => {
-                    drop(catalog);
-                    catalog = Catalog::rebuild_index(Blocking::assumed(), folder, memory_bytes)?;
-                    let (digest, first_key) =
-                        load(SnapshotReader::new(BufReader::with_capacity(1 << 20, input))?, &catalog)?;
-                    let import = Import { file, digest, first_key };
-                    catalog.write_durably(Blocking::assumed(), Batch::default().put(&IMPORT, b"", &import))?;
-                    import
-                }
-            };
+        let file = FileIdentity { device: metadata.dev(), inode: metadata.ino(), stamp: Stamp::from(&metadata) };
+        let import = match catalog.get(io, &IMPORT, b"").ok().flatten().filter(|import| import.file == file) {
+            Some(import) => import,
+            None => {
+                drop(catalog);
+                catalog = Catalog::rebuild_index(io, folder, memory_bytes)?;
+                let reader = SnapshotReader::new(BufReader::with_capacity(1 << 20, input))?;
+                let Summary { digest, first_key } = io.run(|| load(reader, &catalog))?;
+                let import = Import { file, digest, first_key };
+                catalog.write_durably(io, Batch::default().put(&IMPORT, b"", &import))?;
+                import
+            }
+        };
         Ok(Self { catalog: catalog.into(), digest: import.digest, first_key: import.first_key })
     }
 
     /// `None` if the snapshot does not have this version of the object.
-    pub fn proof(&self, key: &str, version: &ObjectVersion, index: BlockIndex) -> catalog::Result<Option<Proof>> {
-        Ok(self
-            .catalog
-            .get(Blocking::assumed(), &PROOFS, &proof_key(key, index))?
-            .filter(|proof| proof.version == *version))
+    pub fn block(
+        &self,
+        io: &Blocking,
+        key: &str,
+        version: &ObjectVersion,
+        index: BlockIndex,
+    ) -> catalog::Result<Option<SnapshotBlock>> {
+        Ok(self.catalog.get(io, &BLOCKS, &block_key(key, index))?.filter(|block| block.version == *version))
+    }
+
+    /// Its digests, for the cache, where the source that it is mounted as has the address `root`.
+    pub fn digests_at(self: &Arc<Self>, root: String) -> Arc<dyn ExpectedDigests> {
+        Arc::new(SnapshotDigests { snapshot: self.clone(), root })
     }
 }
 
-/// One thread parses while another writes. Returns the dataset's digest and its first key.
-fn load(
-    mut reader: SnapshotReader<BufReader<File>>,
-    catalog: &Catalog,
-) -> Result<(String, Option<String>), ImportError> {
+struct SnapshotDigests {
+    snapshot: Arc<ImportedSnapshot>,
+    root: String,
+}
+
+impl ExpectedDigests for SnapshotDigests {
+    fn digest(
+        &self,
+        io: &Blocking,
+        address: &str,
+        version: &ObjectVersion,
+        index: BlockIndex,
+    ) -> catalog::Result<Option<Digest>> {
+        let Some(key) = address.strip_prefix(&self.root) else { return Ok(None) };
+        Ok(self.snapshot.block(io, key, version, index)?.map(|block| block.digest))
+    }
+}
+
+/// One thread parses while another writes.
+fn load(mut reader: SnapshotReader<BufReader<File>>, catalog: &Catalog) -> Result<Summary, ImportError> {
     let (sender, batches) = std::sync::mpsc::sync_channel::<Batch>(4);
+    let write = move |io: &Blocking| {
+        for batch in batches {
+            catalog.write_unlogged(io, batch)?;
+        }
+        catalog.flush(io)
+    };
     std::thread::scope(move |scope| {
-        let writing = scope.spawn(move || {
-            batches
-                .into_iter()
-                .try_for_each(|batch| catalog.write_unlogged(Blocking::assumed(), batch))
-                .and_then(|()| catalog.flush(Blocking::assumed()))
-        });
-        let (mut batch, mut rows, mut first_key) = (Batch::default(), 0, None);
+        let writing = scope.spawn(move || on_own_thread(write));
+        let mut batch = Batch::default();
+        let mut rows = 0;
+        let mut first_key = None;
+        // False once the writing thread has failed.
         let mut count_row = |batch: &mut Batch| {
             rows += 1;
             rows % ROWS_PER_BATCH != 0 || sender.send(std::mem::take(batch)).is_ok()
         };
-        for (inode, item) in (FIRST_INODE..).map(InodeId).zip(&mut reader) {
+        for (inode, item) in (InodeId::FIRST_OF_A_NAME.0..).map(InodeId).zip(&mut reader) {
             let Item { path, content } = item?;
-            let mut info = super::folder_info(inode);
+            let mut info = FileInfo::new(inode, Kind::Folder);
             if let Some(content) = content {
                 let key = content.key(&path);
                 for (index, &digest) in (0..).map(BlockIndex).zip(&content.digests) {
-                    let proof =
-                        Proof { version: content.version.clone(), version_id: content.version_id.clone(), digest };
-                    count_row(batch.put(&PROOFS, &proof_key(&key, index), &proof));
+                    let block = SnapshotBlock {
+                        version: content.version.clone(),
+                        version_id: content.version_id.clone(),
+                        digest,
+                    };
+                    count_row(batch.put(&BLOCKS, &block_key(&key, index), &block));
                 }
                 first_key.get_or_insert(key);
-                (info.kind, info.version, info.modified) =
-                    (if content.is_link { Kind::Symlink } else { Kind::File }, content.version, content.modified);
+                info.kind = if content.is_link { Kind::Symlink } else { Kind::File };
+                info.version = content.version;
+                info.modified = content.modified;
             }
-            let row = Row { info: Some(info), seen: Timestamp::default() };
-            if !count_row(batch.put(&NAMES, &[&SOURCE_ID, row_key(&path).as_bytes()].concat(), &row)) {
+            let record = NameRecord { info: Some(info), seen: Timestamp::default() };
+            if !count_row(batch.put(&NAMES, &[&SOURCE_ID, row_key(&path).as_bytes()].concat(), &record)) {
                 break;
             }
         }
         let _ = sender.send(batch);
         drop(sender);
-        writing.join().map_err(|_| std::io::Error::other("an internal error; see the log"))??;
-        Ok((reader.digest.hex(), first_key))
+        writing.join().map_err(|_| Panicked)??;
+        Ok(Summary { digest: reader.digest.hex(), first_key })
     })
 }

@@ -1,37 +1,67 @@
 //! Inodes: the files and folders that the kernel, or a pending write, refers to.
+//!
+//! The table's lock is never held together with an inode's, and no two inodes are locked at once.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry as MapEntry;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
-
-use super::entry::{FileInfo, InodeId, Kind, Source, SourcePath};
-use crate::cache::StagedFile;
+use super::info::{DirEntry, FileInfo, InodeId, Kind};
+use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
+use crate::staging::StagedFile;
 use crate::store::{Attributes, Object, ObjectVersion};
+use crate::sync::{Mutex, MutexGuard, RwLock};
 
+/// Where an inode's bytes are.
 #[derive(Clone)]
-pub enum InodeData {
-    /// In the store, under the node's own path.
+pub enum InodeContent {
+    /// In the store, under the inode's own path.
     Clean(ObjectVersion),
-    /// In the store, under this key: the node has been renamed or unlinked.
-    Elsewhere(Box<(String, ObjectVersion)>),
+    /// In the store, under another key: the inode has been renamed or unlinked.
+    Elsewhere(Box<StoredAt>),
     Staged(Arc<StagedFile>),
 }
 
+impl InodeContent {
+    pub fn elsewhere(key: &str, version: ObjectVersion) -> Self {
+        Self::Elsewhere(Box::new(StoredAt { key: key.to_owned(), version }))
+    }
+}
+
+#[derive(Clone)]
+pub struct StoredAt {
+    key: String,
+    pub version: ObjectVersion,
+}
+
+impl StoredAt {
+    pub(super) fn object_in(&self, source: &Source) -> Object {
+        Object { store: source.store.clone(), key: self.key.clone(), version: self.version.clone() }
+    }
+}
+
+/// How many renames a mount has seen. It tells whether a lookup began before an inode's latest one.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RenameCount(u64);
+
 #[derive(Clone)]
 pub struct InodeState {
-    /// `None` for the root of the mount or of a source.
-    pub parent: Option<Arc<Inode>>,
-    pub name: Box<str>,
-    pub content: InodeData,
+    /// `None` for the root of the mount or of a source. Only `InodeTable` changes these three.
+    parent: Option<Arc<Inode>>,
+    name: Box<str>,
+    renamed_at: RenameCount,
+    pub content: InodeContent,
     pub modified: Timestamp,
     /// The last local change to its name or attributes.
     pub changed: Timestamp,
     pub attributes: Option<Attributes>,
     /// It no longer has a name on this mount.
     pub unlinked: bool,
+    /// The store is known to have replaced or removed its version.
+    pub is_replaced: bool,
+    /// A folder that this mount has made.
     pub made_here: bool,
     /// A folder in which this mount has made or removed a name.
     pub written_in: bool,
@@ -41,6 +71,21 @@ pub struct InodeState {
     pub(super) check_at: Timestamp,
 }
 
+impl InodeState {
+    pub fn parent(&self) -> Option<&Arc<Inode>> {
+        self.parent.as_ref()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+/// One version of a file, or a folder.
+///
+/// It has no path of its own, only a parent and a name, so renaming a folder touches one inode. A rename makes the
+/// content independent of the name before it changes the name, so whoever reads the path first and the content second
+/// always finds the bytes.
 pub struct Inode {
     pub id: InodeId,
     pub kind: Kind,
@@ -50,23 +95,41 @@ pub struct Inode {
 }
 
 impl Inode {
-    pub fn new(source: Option<Arc<Source>>, parent: Option<Arc<Inode>>, name: &str, info: FileInfo) -> Arc<Self> {
+    /// It gets its parent and name when it is looked up. Until then it must not be asked for its path, unless it is a root.
+    pub fn new(source: Option<Arc<Source>>, info: FileInfo) -> Arc<Self> {
         let FileInfo { inode, kind, version, modified, attributes } = info;
-        let (name, content, check_at) = (name.into(), InodeData::Clean(version), Timestamp::LONG_AGO);
         let state = InodeState {
-            parent,
-            name,
-            content,
+            parent: None,
+            name: "".into(),
+            renamed_at: RenameCount::default(),
+            content: InodeContent::Clean(version),
             modified,
             changed: modified,
             attributes,
             unlinked: false,
+            is_replaced: false,
             made_here: false,
             written_in: false,
             has_stale_pages: false,
-            check_at,
+            check_at: Timestamp::LONG_AGO,
         };
         Arc::new(Self { id: inode, kind, source, state: Mutex::new(state) })
+    }
+
+    /// For a name that is being made.
+    pub fn new_in(parent: &Arc<Self>, name: &str, info: FileInfo) -> Arc<Self> {
+        let inode = Self::new(parent.source.clone(), info);
+        let mut state = inode.state();
+        state.parent = Some(parent.clone());
+        state.name = name.into();
+        drop(state);
+        inode
+    }
+
+    /// The same file under another id.
+    pub fn successor(&self, id: InodeId) -> Arc<Self> {
+        let state = self.state().clone();
+        Arc::new(Self { id, kind: self.kind, source: self.source.clone(), state: Mutex::new(state) })
     }
 
     pub fn state(&self) -> MutexGuard<'_, InodeState> {
@@ -75,8 +138,8 @@ impl Inode {
 
     pub fn staged(&self) -> Option<Arc<StagedFile>> {
         match &self.state().content {
-            InodeData::Staged(file) => Some(file.clone()),
-            InodeData::Clean(_) | InodeData::Elsewhere(_) => None,
+            InodeContent::Staged(file) => Some(file.clone()),
+            InodeContent::Clean(_) | InodeContent::Elsewhere(_) => None,
         }
     }
 
@@ -92,63 +155,132 @@ impl Inode {
         path + &name
     }
 
+    /// `None` for the root of a mount with several sources.
     pub fn path(&self) -> Option<SourcePath> {
         Some(SourcePath { source: self.source.clone()?, relative: self.relative_path() })
     }
 
     /// Where the store has its bytes. `None` while it is staged.
     pub fn object(&self) -> Option<Object> {
-        // The path is read first: a rename changes the content before it changes the name.
         let path = self.path()?;
         match &self.state().content {
-            InodeData::Clean(version) => Some(path.object(self.kind, version.clone())),
-            InodeData::Elsewhere(at) => {
-                Some(Object { store: path.source.store.clone(), key: at.0.clone(), version: at.1.clone() })
-            }
-            InodeData::Staged(_) => None,
+            InodeContent::Clean(version) => Some(path.object(self.kind, version.clone())),
+            InodeContent::Elsewhere(stored) => Some(stored.object_in(&path.source)),
+            InodeContent::Staged(_) => None,
         }
     }
 
     pub fn info(&self) -> FileInfo {
         let state = self.state();
         let version = match &state.content {
-            InodeData::Clean(version) => version.clone(),
-            InodeData::Elsewhere(at) => at.1.clone(),
-            InodeData::Staged(file) => ObjectVersion::new("", file.metadata().map_or(0, |metadata| metadata.len())),
+            InodeContent::Clean(version) => version.clone(),
+            InodeContent::Elsewhere(stored) => stored.version.clone(),
+            InodeContent::Staged(file) => ObjectVersion::new("", file.metadata().map_or(0, |metadata| metadata.len())),
         };
         FileInfo { inode: self.id, kind: self.kind, version, modified: state.modified, attributes: state.attributes }
     }
 }
 
-/// The nodes that the kernel knows, each with the number of lookups that it has yet to forget.
-#[derive(Default)]
-pub struct InodeTable(RwLock<HashMap<InodeId, (Arc<Inode>, u64)>>);
+struct Known {
+    inode: Arc<Inode>,
+    /// How many lookups the kernel has yet to forget. It is never zero.
+    lookups: u64,
+}
+
+/// The inodes that the kernel knows on one mount, and the only writer of an inode's parent and name.
+///
+/// An inode has the name of its latest rename, or of a lookup that began after that. The root is always there.
+pub struct InodeTable {
+    known: RwLock<HashMap<InodeId, Known>>,
+    renames: AtomicU64,
+}
 
 impl InodeTable {
-    pub fn get(&self, id: InodeId) -> Option<Arc<Inode>> {
-        self.0.read().get(&id).map(|(inode, _)| inode.clone())
+    /// `whole_mount` is the source that has no folder of its own, if there is one.
+    pub fn new(whole_mount: Option<Arc<Source>>) -> Self {
+        let root = Known { inode: Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)), lookups: 1 };
+        Self { known: RwLock::new([(InodeId::ROOT, root)].into()), renames: AtomicU64::new(0) }
     }
 
-    /// Counts one lookup. A node that is known already wins, since it may be newer than any record.
-    pub fn remember(&self, id: InodeId, make: impl FnOnce() -> Arc<Inode>) -> Arc<Inode> {
-        let mut nodes = self.0.write();
-        let (inode, lookups) = nodes.entry(id).or_insert_with(|| (make(), 0));
-        *lookups += 1;
-        inode.clone()
+    pub fn get(&self, id: InodeId) -> Option<Arc<Inode>> {
+        self.known.read().get(&id).map(|known| known.inode.clone())
+    }
+
+    /// Read this before looking a name up, and give it to `remember`.
+    pub fn rename_count(&self) -> RenameCount {
+        RenameCount(self.renames.load(SeqCst))
+    }
+
+    /// Counts one lookup by the kernel. An inode that is known already wins, since it may be newer than any record.
+    ///
+    /// `None`, with nothing counted, if the inode would have to be made from a record that a rename may have outdated.
+    pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
+        let mut table = self.known.write();
+        let known = match (table.entry(entry.info.inode), &entry.local) {
+            (Entry::Occupied(known), _) => known.into_mut(),
+            (Entry::Vacant(place), Some(inode)) => place.insert(Known { inode: inode.clone(), lookups: 0 }),
+            (Entry::Vacant(_), None) if self.rename_count() != lookup_began => return None,
+            (Entry::Vacant(place), None) => {
+                place.insert(Known { inode: Inode::new(parent.source.clone(), entry.info.clone()), lookups: 0 })
+            }
+        };
+        known.lookups += 1;
+        let inode = known.inode.clone();
+        drop(table);
+        if parent.source.is_some() {
+            let mut state = inode.state();
+            // It may have no name yet, be older than its parent's inode, or have moved with a folder.
+            if state.renamed_at <= lookup_began {
+                state.parent = Some(parent.clone());
+                state.name = entry.name.as_str().into();
+            }
+            state.attributes = state.attributes.or(entry.info.attributes);
+        }
+        Some(inode)
+    }
+
+    /// Gives `inode` its new name. Call this once lookups find it there, and no longer under the old one. `below` are the
+    /// inodes that move with a folder.
+    pub fn rename(&self, inode: &Inode, parent: &Arc<Inode>, name: &str, below: &[Arc<Inode>]) {
+        debug_assert!(parent.kind == Kind::Folder && parent.id != inode.id);
+        let mut state = inode.state();
+        state.renamed_at = RenameCount(self.renames.fetch_add(1, SeqCst) + 1);
+        state.parent = Some(parent.clone());
+        state.name = name.into();
+        state.changed = Timestamp::now();
+        drop(state);
+        for inode in below {
+            // A lookup may have made a twin from the record since the rename began. Only this one knows where its bytes are.
+            let Some(twin) = self.get(inode.id).filter(|known| !Arc::ptr_eq(known, inode)) else { continue };
+            let InodeState { parent, name, .. } = twin.state().clone();
+            let mut state = inode.state();
+            state.parent = parent;
+            state.name = name;
+            drop(state);
+            if let Some(known) = self.known.write().get_mut(&inode.id) {
+                known.inode = inode.clone();
+            }
+        }
     }
 
     pub fn forget(&self, id: InodeId, lookups: u64) {
         if id != InodeId::ROOT
-            && let MapEntry::Occupied(mut known) = self.0.write().entry(id)
+            && let Entry::Occupied(mut known) = self.known.write().entry(id)
         {
-            known.get_mut().1 = known.get().1.saturating_sub(lookups);
-            if known.get().1 == 0 {
+            known.get_mut().lookups = known.get().lookups.saturating_sub(lookups);
+            if known.get().lookups == 0 {
                 known.remove();
             }
         }
     }
 
+    /// Forgets the inodes of a source that has stopped. The kernel then gets ESTALE for them.
+    pub fn forget_source(&self, source: &Arc<Source>) {
+        let is_of_source = |inode: &Inode| inode.source.as_ref().is_some_and(|its| Arc::ptr_eq(its, source));
+        self.known.write().retain(|id, known| *id == InodeId::ROOT || !is_of_source(&known.inode));
+    }
+
     pub fn count(&self) -> usize {
-        self.0.read().len()
+        self.known.read().len()
     }
 }

@@ -1,14 +1,19 @@
 //! Telling the kernel what it should no longer trust.
 
 use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use super::freshness::PATIENCE_WITH_FALLBACK;
-use super::{Inode, InodeId, Namespace};
+use tokio::sync::oneshot;
+
+use super::info::InodeId;
+use super::inode::Inode;
 use crate::clock::Timestamp;
+use crate::sync::Mutex;
 
 /// The kernel rounds a TTL up to its clock's ticks.
 const KERNEL_TICKS: Duration = Duration::from_millis(30);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// For the kernel, in order.
 pub enum KernelInvalidation {
@@ -16,53 +21,66 @@ pub enum KernelInvalidation {
     Name { parent: InodeId, name: String },
     /// Bytes of a file that it should not keep. An empty range means all.
     Pages(InodeId, Range<u64>),
-    /// Dropped once all that came before has been passed on.
-    Barrier(tokio::sync::oneshot::Sender<()>),
+    /// Answered once all that came before has been passed on.
+    Barrier(oneshot::Sender<()>),
 }
 
-impl Namespace {
-    pub fn expire(&self, inode: &Inode) {
+/// The kernel's own cache of one mount's names and pages. Telling it blocks, so a thread does that from a queue. The
+/// queue needs no bound of its own: only what the kernel holds enters it.
+pub struct KernelCache {
+    queue: Sender<KernelInvalidation>,
+    /// In a cache group a peer may make a name at any moment, so the kernel must always ask.
+    may_cache_absences: bool,
+    /// When the kernel will have forgotten every absence that it has been told of.
+    absences_end: Mutex<Timestamp>,
+}
+
+impl KernelCache {
+    pub fn new(may_cache_absences: bool) -> (Self, Receiver<KernelInvalidation>) {
+        let (queue, invalidations) = channel();
+        (Self { queue, may_cache_absences, absences_end: Mutex::default() }, invalidations)
+    }
+
+    /// Invalidates the inode's name.
+    pub fn invalidate(&self, inode: &Inode) {
         let state = inode.state();
-        state.parent.iter().for_each(|parent| self.expire_name(parent.id, &state.name));
-    }
-
-    /// The queue needs no bound of its own: only names that the kernel holds enter it.
-    pub fn expire_name(&self, parent: InodeId, name: &str) {
-        let _ = self.expirations.send(KernelInvalidation::Name { parent, name: name.to_owned() });
-    }
-
-    pub fn drop_pages(&self, address: &str) {
-        for entry in self.paths_at(address).iter().filter_map(|path| self.peek(path)) {
-            self.drop_range(entry.info.inode, 0..0);
+        if let Some(parent) = state.parent() {
+            self.invalidate_name(parent.id, state.name());
         }
     }
 
-    pub fn drop_range(&self, inode: InodeId, bytes: Range<u64>) {
-        let _ = self.expirations.send(KernelInvalidation::Pages(inode, bytes));
+    pub fn invalidate_name(&self, parent: InodeId, name: &str) {
+        let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned() });
     }
 
-    /// How long the kernel may trust an absence that holds until `expires`. In a group a peer may
-    /// end it at any moment, so the kernel always asks.
+    pub fn drop_pages(&self, inode: InodeId, bytes: Range<u64>) {
+        let _ = self.queue.send(KernelInvalidation::Pages(inode, bytes));
+    }
+
+    pub fn drop_all_pages(&self, inode: InodeId) {
+        self.drop_pages(inode, 0..0);
+    }
+
+    /// How long the kernel may trust an absence that holds until `expires`.
     pub fn negative_ttl(&self, expires: Timestamp) -> Duration {
-        if self.group.is_some() {
-            return Duration::ZERO;
-        }
-        let (span, mut end) = (expires.since(Timestamp::now()), self.absences_end.lock());
-        if !span.is_zero() {
+        let ttl = if self.may_cache_absences { expires.since(Timestamp::now()) } else { Duration::ZERO };
+        if !ttl.is_zero() {
+            let mut end = self.absences_end.lock();
             *end = expires.plus(KERNEL_TICKS).max(*end);
         }
-        span
+        ttl
     }
 
-    /// Returns once the kernel has been told of every name that has expired so far.
-    pub async fn kernel_caught_up(&self) {
-        let (barrier, passed) = tokio::sync::oneshot::channel();
-        let _ = self.expirations.send(KernelInvalidation::Barrier(barrier));
+    /// Returns once the kernel has been told of every name that has been invalidated so far, or after a few seconds.
+    pub async fn caught_up(&self) {
+        let (barrier, passed) = oneshot::channel();
+        let _ = self.queue.send(KernelInvalidation::Barrier(barrier));
         // Absences are not tracked by name, so they are waited out.
         let absences_last = self.absences_end.lock().since(Timestamp::now());
-        let _ = tokio::time::timeout(PATIENCE_WITH_FALLBACK, async {
-            (tokio::time::sleep(absences_last).await, passed.await)
-        })
-        .await;
+        let waiting = async {
+            tokio::time::sleep(absences_last).await;
+            passed.await
+        };
+        let _ = tokio::time::timeout(CATCH_UP_TIMEOUT, waiting).await;
     }
 }

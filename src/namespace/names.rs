@@ -6,10 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use super::entry::Kind;
+use super::error::{NamespaceError, Result};
+use super::info::{FileInfo, Kind};
 use crate::clock::Timestamp;
 pub use crate::paths::{MAX_NAME_BYTES, is_valid_name as is_valid};
-use crate::store::{LINK_SUFFIX, Listed, ObjectVersion, StoreError};
+use crate::store::{LINK_SUFFIX, Listed, ObjectVersion};
 
 const MAX_LINK_TARGET_BYTES: u64 = 4095;
 /// After every position.
@@ -21,6 +22,18 @@ pub struct ListedName {
     pub kind: Kind,
     pub version: ObjectVersion,
     pub modified: Timestamp,
+}
+
+impl ListedName {
+    pub fn is_same_as(&self, info: &FileInfo) -> bool {
+        self.kind == info.kind && self.version == info.version
+    }
+}
+
+/// A path's folder, a NUL, then its position. So a folder's names sort together, and so does a whole tree.
+pub fn row_key(path: &str) -> String {
+    let (folder, name) = crate::paths::split(path);
+    [folder, "\0", name, "/"].concat()
 }
 
 pub fn position(name: &str) -> String {
@@ -35,15 +48,16 @@ pub fn classify(rest: &str, item: &Listed) -> Option<ListedName> {
         (None, Some(name)) if is_valid(name) => (name, Kind::Symlink),
         _ => (rest, Kind::File),
     };
-    let (version, modified) =
-        if kind == Kind::Folder { Default::default() } else { (item.version.clone(), item.modified) };
+    let is_folder = kind == Kind::Folder;
+    let version = if is_folder { ObjectVersion::default() } else { item.version.clone() };
+    let modified = if is_folder { Timestamp::default() } else { item.modified };
     is_valid(name).then(|| ListedName { name: name.to_owned(), kind, version, modified })
 }
 
 /// What `name` stands for, given the keys that a probe found.
 pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<ListedName> {
-    let found = items.iter().filter_map(|item| classify(item.key.strip_prefix(folder)?, item));
-    found.filter(|found| found.name == name).max_by_key(|found| found.kind)
+    let listed = items.iter().filter_map(|item| classify(item.key.strip_prefix(folder)?, item));
+    listed.filter(|listed| listed.name == name).max_by_key(|listed| listed.kind)
 }
 
 /// Turns the pages of one folder into settled names, in order of position.
@@ -57,24 +71,24 @@ pub struct Merger {
 }
 
 impl Merger {
-    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<ListedName>, StoreError> {
+    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<ListedName>> {
         let mut passed = self.settled_to.as_str();
         for item in items {
             let Some(rest) = item.key.strip_prefix(folder).filter(|rest| !rest.is_empty()) else { continue };
-            let Some(found) = classify(rest, item) else {
+            let Some(listed) = classify(rest, item) else {
                 self.skipped += 1;
                 continue;
             };
-            let at = position(&found.name);
+            let at = position(&listed.name);
             if at <= self.settled_to {
-                return Err(StoreError::Unsupported("it lists keys out of order".into()));
+                return Err(NamespaceError::KeysOutOfOrder);
             }
             // Without the slash, this also holds for stores that sort a slash before all else.
             passed = passed.max(rest.trim_end_matches('/'));
             let rival = self.unsettled.get(&at).map(|rival| rival.kind);
-            self.skipped += u64::from(rival.is_some_and(|rival| rival != found.kind));
-            if rival <= Some(found.kind) {
-                self.unsettled.insert(at, found);
+            self.skipped += u64::from(rival.is_some_and(|rival| rival != listed.kind));
+            if rival <= Some(listed.kind) {
+                self.unsettled.insert(at, listed);
             }
         }
         self.settled_to = if is_last { END } else { passed }.to_owned();
@@ -100,7 +114,8 @@ mod tests {
         ) {
             let listed = |key| Listed { key: format!("d/{key}"), version: ObjectVersion::new("e", 1), ..Listed::default() };
             let items: Vec<Listed> = keys.iter().map(listed).collect();
-            let (mut merger, mut names) = (Merger::default(), Vec::new());
+            let mut merger = Merger::default();
+            let mut names = Vec::new();
             for page in items.chunks(page_size) {
                 names.extend(merger.feed("d/", page, false).unwrap());
             }
@@ -111,7 +126,7 @@ mod tests {
             prop_assert_eq!(names.len() + merger.skipped as usize + marker, keys.len());
             for key in &keys {
                 for name in [key.as_str(), key.trim_end_matches('/'), key.trim_end_matches(LINK_SUFFIX)] {
-                    prop_assert_eq!(pick("d/", name, &items), names.iter().find(|found| found.name == name).cloned());
+                    prop_assert_eq!(pick("d/", name, &items), names.iter().find(|listed| listed.name == name).cloned());
                 }
             }
         }

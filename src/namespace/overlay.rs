@@ -4,52 +4,62 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
-
 use super::inode::Inode;
-use super::names;
+use super::names::{self, row_key};
 use crate::paths;
+use crate::sync::RwLock;
 
-/// Keyed by folder, a NUL, then position: a folder's names are adjacent, and so is a whole tree.
-/// `None` marks a name that has been removed.
-#[derive(Default)]
-pub struct Overlay(RwLock<BTreeMap<String, Option<Arc<Inode>>>>);
-
-pub fn row_key(path: &str) -> String {
-    let (folder, name) = paths::split(path);
-    [folder, "\0", name, "/"].concat()
+/// What this mount has done to a name.
+#[derive(Clone)]
+pub enum LocalName {
+    Present(Arc<Inode>),
+    Removed,
 }
 
+impl LocalName {
+    pub fn inode(self) -> Option<Arc<Inode>> {
+        match self {
+            Self::Present(inode) => Some(inode),
+            Self::Removed => None,
+        }
+    }
+}
+
+/// The changed names of one source, by `row_key`. So a folder's names are adjacent, and so is a whole tree.
+#[derive(Default)]
+pub struct Overlay(RwLock<BTreeMap<String, LocalName>>);
+
 impl Overlay {
-    pub fn get(&self, path: &str) -> Option<Option<Arc<Inode>>> {
+    pub fn get(&self, path: &str) -> Option<LocalName> {
         let names = self.0.read();
         if names.is_empty() { None } else { names.get(&row_key(path)).cloned() }
     }
 
-    pub fn set(&self, path: &str, inode: Option<Arc<Inode>>) {
-        self.0.write().insert(row_key(path), inode);
+    pub fn covers(&self, path: &str) -> bool {
+        self.get(path).is_some()
+    }
+
+    pub fn set(&self, path: &str, name: LocalName) {
+        self.0.write().insert(row_key(path), name);
     }
 
     pub fn clear(&self, path: &str) {
         self.0.write().remove(&row_key(path));
     }
 
-    #[cfg(test)]
-    pub fn clear_all(&self) {
-        self.0.write().clear();
-    }
-
     /// Whether a file or folder below `path` is waiting to reach the store.
     pub fn has_names_below(&self, path: &str) -> bool {
-        let (names, tree) = (self.0.read(), paths::as_folder(path));
-        names.range(tree.clone()..).take_while(|(key, _)| key.starts_with(&tree)).any(|(_, inode)| inode.is_some())
+        let tree = paths::as_folder(path);
+        let names = self.0.read();
+        let mut below = names.range(tree.clone()..).take_while(|(key, _)| key.starts_with(&tree));
+        below.any(|(_, name)| matches!(name, LocalName::Present(_)))
     }
 
-    /// Up to `limit` names of a folder that come after a position.
-    pub fn after(&self, folder: &str, position: &str, limit: usize) -> Vec<(String, Option<Arc<Inode>>)> {
-        let start = format!("{folder}\0");
+    /// Up to `limit` names of a folder that come after a position, each with its own position.
+    pub fn after(&self, folder: &str, position: &str, limit: usize) -> Vec<(String, LocalName)> {
+        let start = format!("{}\0", paths::as_folder(folder));
         let range = (Bound::Excluded(format!("{start}{position}")), Bound::Included(format!("{start}{}", names::END)));
         let names = self.0.read();
-        names.range(range).take(limit).map(|(key, inode)| (key[start.len()..].to_owned(), inode.clone())).collect()
+        names.range(range).take(limit).map(|(key, name)| (key[start.len()..].to_owned(), name.clone())).collect()
     }
 }

@@ -1,13 +1,13 @@
 //! The folders that this node has lately written in.
 //!
-//! Where one node of a job writes, the others are likely to. A listing there may be the start of an
+//! Where one node of a training job writes, the others are likely to. A listing there may be the start of an
 //! `rm -r`, which has to find their files too, so it does not come from the records.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::SourcePath;
-use super::records::tree_key;
+use super::metadata::tree_key;
+use super::source::SourcePath;
 use crate::catalog::{Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::runtime::Blocking;
@@ -33,25 +33,25 @@ impl WrittenFolders {
         Self { index, recorded }
     }
 
-    pub fn record(&self, folder: &SourcePath) {
-        let (key, now) = (tree_key(folder), Timestamp::now());
+    pub fn record(&self, io: &Blocking, folder: &SourcePath) {
+        let key = tree_key(folder);
+        let now = Timestamp::now();
         if self.recorded.get(&key).is_none_or(|recorded| now.since(recorded) > RECORD_EVERY) {
-            let _ = self.index.write(Blocking::assumed(), Batch::default().put(&WRITTEN_AT, &key, &now));
+            let _ = self.index.write(io, Batch::default().put(&WRITTEN_AT, &key, &now));
             self.recorded.insert(key, now);
         }
     }
 
-    pub fn forget(&self, folder: &SourcePath) {
+    pub fn forget(&self, io: &Blocking, folder: &SourcePath) {
         let key = tree_key(folder);
-        let _ = self.index.write(Blocking::assumed(), Batch::default().delete(&WRITTEN_AT, &key));
+        let _ = self.index.write(io, Batch::default().delete(&WRITTEN_AT, &key));
         self.recorded.invalidate(&key);
     }
 
     /// Whether other nodes may have added to a folder since a listing that began at `listed`.
-    pub fn is_shared(&self, folder: &SourcePath, listed: Timestamp) -> bool {
+    pub fn is_shared(&self, io: &Blocking, folder: &SourcePath, listed: Timestamp) -> bool {
         let key = tree_key(folder);
-        let written =
-            self.recorded.get(&key).or_else(|| self.index.get(Blocking::assumed(), &WRITTEN_AT, &key).ok()?);
+        let written = self.recorded.get(&key).or_else(|| self.index.get(io, &WRITTEN_AT, &key).ok()?);
         written.is_some_and(|written| listed < written.plus(SHARED_FOR))
     }
 }

@@ -41,7 +41,8 @@ impl Streams {
         if block <= stream.at {
             return Step::Stay;
         }
-        (stream.at, stream.blocks_read) = (block, stream.blocks_read + 1);
+        stream.at = block;
+        stream.blocks_read += 1;
         let window = max_window.min(stream.blocks_read * WINDOW_PER_BLOCK_READ);
         // Short runs at first, so that several connections start at once; then long, cheap ones.
         let run = (window / 4).clamp(1, MAX_RUN_BLOCKS);
@@ -62,7 +63,8 @@ mod tests {
     use super::*;
 
     fn requested(reads: impl Iterator<Item = u64>, file_blocks: u64, max_window: u64) -> Vec<u64> {
-        let (mut streams, mut blocks) = (Streams::default(), Vec::new());
+        let mut streams = Streams::default();
+        let mut blocks = Vec::new();
         for block in reads {
             if let Step::Advance(runs) = streams.observe(block, file_blocks, max_window) {
                 assert!(runs.iter().all(|run| run.start > block && run.end <= block + 1 + max_window));
@@ -76,7 +78,8 @@ mod tests {
     fn a_stream_requests_each_block_once_within_its_window() {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..200 {
-            let (file_blocks, max_window) = (random.u64(3..700), random.u64(1..300));
+            let file_blocks = random.u64(3..700);
+            let max_window = random.u64(1..300);
             assert_eq!(requested(0..file_blocks, file_blocks, max_window), (2..file_blocks).collect::<Vec<_>>());
         }
     }

@@ -17,7 +17,7 @@ pub struct Sampler {
 
 impl Sampler {
     /// Returns the folder to prefetch: the deepest with enough samples that are spread out in it.
-    /// Where a quarter lie in one subfolder, that is the likelier dataset, and gets its own turn.
+    /// Where a quarter lie in one subfolder, that is the likelier dataset, and is prefetched by itself.
     pub fn observe(&mut self, path: &str, now: Instant) -> Option<String> {
         self.recent.retain(|(at, earlier)| now - *at < REMEMBERED_FOR && earlier != path);
         if self.recent.len() == REMEMBERED_SAMPLES {
@@ -44,7 +44,9 @@ mod tests {
     use super::*;
 
     fn triggered(paths: impl Iterator<Item = String>) -> Vec<String> {
-        let (mut sampler, now, mut trees) = (Sampler::default(), Instant::now(), Vec::<String>::new());
+        let mut sampler = Sampler::default();
+        let now = Instant::now();
+        let mut trees = Vec::<String>::new();
         for path in paths {
             if !trees.iter().any(|tree| path.starts_with(tree)) {
                 trees.extend(sampler.observe(&path, now));

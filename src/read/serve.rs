@@ -2,77 +2,110 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::flight::{CachedObject, FetchOptions};
-use super::turns::Priority;
-use super::{Reader, Result};
+use super::error::Result;
+use super::fetcher::{FetchOptions, Fetcher};
+use super::object::{CachedObject, Requester};
+use super::scheduler::Priority;
 use crate::cache::{Admission, BlockIndex, CacheKey, block_count};
 use crate::group::BlockSink;
 use crate::group::wire::Effort;
+use crate::namespace::Namespace;
+use crate::runtime::{Blocking, Pool};
 use crate::store::Object;
 
-impl Reader {
+const ONE_USE_LASTS: Duration = Duration::from_secs(5);
+const REMEMBERED_USES: u64 = 4096;
+
+/// Serves the objects of one volume to the group. It does not ask who may read them: a peer has shown the group's
+/// secret, and checks the rights of its own volumes itself.
+pub struct BlockServer {
+    fetcher: Arc<Fetcher>,
+    namespace: Arc<Namespace>,
+    /// Files that peers have just been reading, so that one pass over a file counts as one use.
+    in_use: moka::sync::Cache<CacheKey, ()>,
+}
+
+/// How this node fetches the blocks that a peer asks for. `None` if it does not.
+fn options_for(effort: Effort, blocks: &Range<u64>) -> Option<FetchOptions> {
+    Some(match effort {
+        Effort::CachedOnly => return None,
+        Effort::Prefetch => FetchOptions::new(Priority::Prefetch, Admission::Prefetch),
+        Effort::Background => FetchOptions::new(Priority::Prefetch, Admission::Demand),
+        Effort::Urgent if blocks.end - blocks.start > 1 => FetchOptions::new(Priority::ReadAhead, Admission::Demand),
+        Effort::Urgent => FetchOptions::new(Priority::Demand, Admission::Demand),
+    })
+}
+
+impl BlockServer {
+    pub(super) fn new(fetcher: Arc<Fetcher>, namespace: Arc<Namespace>) -> Self {
+        let in_use = moka::sync::Cache::builder().max_capacity(REMEMBERED_USES).time_to_idle(ONE_USE_LASTS).build();
+        Self { fetcher, namespace, in_use }
+    }
+
+    fn is_new_use(&self, object: &Object, blocks: &Range<u64>) -> bool {
+        let key = CacheKey::of(object);
+        let is_new = self.in_use.get(&key).is_none();
+        if is_new && *blocks != (0..block_count(object.version.size)) {
+            self.in_use.insert(key, ());
+        }
+        is_new
+    }
+
     /// Sends blocks of one stripe, fetched first if `effort` allows.
-    pub async fn serve(
-        self: &Arc<Self>,
-        object: Object,
-        blocks: Range<u64>,
-        effort: Effort,
-        sink: BlockSink,
-    ) -> Result<()> {
-        let (key, size) = (CacheKey::of(&object), object.version.size);
-        let is_new_use = || {
-            let is_new = self.served.get(&key).is_none();
-            if is_new && blocks != (0..block_count(size)) {
-                self.served.insert(key, ());
-            }
-            is_new
+    pub async fn serve(&self, object: Object, blocks: Range<u64>, effort: Effort, sink: BlockSink) -> Result<()> {
+        let fetcher = &self.fetcher;
+        let is_use = matches!(effort, Effort::Urgent | Effort::Background) && self.is_new_use(&object, &blocks);
+        let entry = if is_use {
+            fetcher.cache.open_for_reader(&object).await.entry
+        } else {
+            fetcher.cache.entry(&object).await
         };
-        let is_use = matches!(effort, Effort::Urgent | Effort::Background) && is_new_use();
-        let entry = if is_use { self.cache.open_for_reader(&object).0 } else { self.cache.entry(&object) };
-        let file = CachedObject::on_behalf(object, entry, true);
-        let options = match effort {
-            Effort::CachedOnly => None,
-            Effort::Guess => Some(FetchOptions::new(Priority::Prefetch, Admission::Prefetch)),
-            Effort::Background => Some(FetchOptions::new(Priority::Prefetch, Admission::Demand)),
-            Effort::Urgent if blocks.end - blocks.start > 1 => {
-                Some(FetchOptions::new(Priority::ReadAhead, Admission::Demand))
-            }
-            Effort::Urgent => Some(FetchOptions::new(Priority::Demand, Admission::Demand)),
-        };
+        let file = CachedObject::new(object, entry, fetcher.clone(), self.namespace.clone(), Requester::Peer);
+        let options = options_for(effort, &blocks);
         if let Some(options) = &options {
-            let is_hit = blocks.clone().all(|index| self.is_at_hand(&file, BlockIndex(index), Admission::Demand));
-            self.count_hit(is_hit);
+            let is_hit = blocks.clone().all(|index| fetcher.has_block(&file, BlockIndex(index), Admission::Demand));
+            fetcher.stats().record_lookup(is_hit);
             if !is_hit && file.object.store.is_failing_now() {
                 // The caller may still have its own way to the store.
                 return Ok(());
             }
             if !is_hit {
                 sink.record_miss().await;
-                self.fetch_run(&file, blocks.clone(), options).await?;
+                fetcher.fetch_run(&file, blocks.clone(), options).await?;
             }
         }
         for index in blocks.map(BlockIndex) {
-            let room = sink.room_for(index.len_in(size)).await;
-            let (bytes, digest) = match file.entry.read_with_digest(index) {
+            let memory = sink.reserve(index.len_in(file.size())).await;
+            let (bytes, digest) = match Pool::Cache.run(|io| file.entry.read_with_digest(io, index)).await {
                 Some(on_disk) => on_disk,
                 None if options.is_none() => break,
-                None => self.block(&file, index).await.map(|block| (block.bytes().clone(), block.digest(size)))?,
+                None => {
+                    let block = fetcher.block(&file, index).await?;
+                    (block.bytes().clone(), block.digest(file.size()))
+                }
             };
-            sink.send(bytes, digest, room).await;
+            sink.send(bytes, digest, memory).await;
         }
         Ok(())
     }
 
     /// Copies blocks from their first owner.
-    pub async fn replicate(self: &Arc<Self>, object: Object, blocks: Range<u64>) -> Result<()> {
-        let file = self.cached_object(object);
-        self.fetch_run(&file, blocks, &FetchOptions::new(Priority::Warm, Admission::Demand)).await
+    pub async fn replicate(&self, object: Object, blocks: Range<u64>) -> Result<()> {
+        let entry = self.fetcher.cache.entry(&object).await;
+        let file = CachedObject::new(object, entry, self.fetcher.clone(), self.namespace.clone(), Requester::ThisNode);
+        file.fetch_run(blocks, FetchOptions::new(Priority::Warm, Admission::Demand)).await
     }
 
     /// Drops whichever of the blocks are damaged here.
-    pub fn recheck(&self, object: &Object, blocks: Range<u64>) {
-        let entry = self.cache.entry(object);
-        blocks.for_each(|index| drop(entry.read_block(BlockIndex(index))));
+    pub async fn recheck(&self, object: &Object, blocks: Range<u64>) {
+        let entry = self.fetcher.cache.entry(object).await;
+        let check = |io: &Blocking| {
+            for index in blocks.map(BlockIndex) {
+                entry.read_block(io, index);
+            }
+        };
+        Pool::Cache.run(check).await;
     }
 }

@@ -4,31 +4,29 @@
 //! function gets one from `Pool::run`, and a thread that tokio does not need gets one from `on_own_thread`.
 
 use std::marker::PhantomData;
+use std::sync::LazyLock;
 
 use tokio::sync::Semaphore;
 
 /// Proof that the current thread may wait for a disk. It cannot leave that thread, or be kept across an `await`.
 pub struct Blocking {
-    is_assumed: bool,
     _not_send: PhantomData<*const ()>,
 }
 
 impl Blocking {
     const fn new() -> Self {
-        Self { is_assumed: false, _not_send: PhantomData }
+        Self { _not_send: PhantomData }
     }
 
-    /// For callers that do not pass a `Blocking` down yet.
-    pub const fn assumed() -> &'static Self {
-        &Self { is_assumed: true, _not_send: PhantomData }
+    /// A unit test's thread runs nothing else.
+    #[cfg(test)]
+    pub const fn in_test() -> &'static Self {
+        &Self { _not_send: PhantomData }
     }
 
     /// Wraps the system call or database call that does the waiting.
     #[track_caller]
     pub fn run<T>(&self, call: impl FnOnce() -> T) -> T {
-        if self.is_assumed {
-            return legacy_blocking(call);
-        }
         assert!(!crate::sync::holds_a_lock(), "a lock is held across I/O");
         call()
     }
@@ -45,17 +43,20 @@ pub enum Pool {
     Store,
     /// Long passes that no program waits for, such as those of jobs.
     Background,
+    /// Looks at other processes through /proc, which wait while the process is in an `execve`.
+    Proc,
 }
 
-const POOL_THREADS: [usize; 4] = [256, 128, 256, 64];
-/// What tokio needs for every pool to be full at once, with some left for its own use, such as name lookups.
-pub const MAX_BLOCKING_THREADS: usize = POOL_THREADS[0] + POOL_THREADS[1] + POOL_THREADS[2] + POOL_THREADS[3] + 64;
-static POOLS: [Semaphore; 4] = [
-    Semaphore::const_new(POOL_THREADS[0]),
-    Semaphore::const_new(POOL_THREADS[1]),
-    Semaphore::const_new(POOL_THREADS[2]),
-    Semaphore::const_new(POOL_THREADS[3]),
-];
+const POOL_THREADS: [usize; 5] = [256, 128, 256, 64, 128];
+/// Beyond the pools, tokio needs a few threads for its own use, such as name lookups.
+const OTHER_THREADS: usize = 64;
+
+static POOLS: LazyLock<[Semaphore; POOL_THREADS.len()]> = LazyLock::new(|| POOL_THREADS.map(Semaphore::new));
+
+/// What tokio must allow for every pool to be full at once.
+pub fn max_blocking_threads() -> usize {
+    POOL_THREADS.iter().sum::<usize>() + OTHER_THREADS
+}
 
 impl Pool {
     /// Runs `work` on the current thread, and lets other tasks go on meanwhile.
@@ -72,7 +73,7 @@ impl Pool {
             Ok(permit) => Ok(permit),
             Err(_) => pool.acquire().await,
         };
-        legacy_blocking(|| work(&Blocking::new()))
+        block_in_place(|| work(&Blocking::new()))
     }
 }
 
@@ -89,12 +90,12 @@ pub fn on_own_thread<T>(work: impl FnOnce(&Blocking) -> T) -> T {
 
 /// For destructors, which can neither take a `Blocking` nor wait for a pool.
 pub fn in_destructor<T>(work: impl FnOnce(&Blocking) -> T) -> T {
-    legacy_blocking(|| work(&Blocking::new()))
+    block_in_place(|| work(&Blocking::new()))
 }
 
-/// For callers that do not use a `Pool` yet.
+/// Hands the other tasks of this thread to another one first.
 #[expect(clippy::disallowed_methods, reason = "this is the one place that may")]
-pub fn legacy_blocking<T>(work: impl FnOnce() -> T) -> T {
+fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
     if !is_in_task() {
         return work();
     }

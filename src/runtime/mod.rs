@@ -4,6 +4,7 @@
 //! scheduler and a disk that loses power in their place.
 
 mod blocking;
+mod race;
 #[cfg(test)]
 pub mod simulated;
 mod tasks;
@@ -16,8 +17,11 @@ use std::path::Path;
 use futures_util::FutureExt;
 use futures_util::future::RemoteHandle;
 
-pub use blocking::{Blocking, MAX_BLOCKING_THREADS, Pool, in_destructor, legacy_blocking, on_own_thread};
-pub use tasks::Tasks;
+pub use blocking::{Blocking, Pool, in_destructor, max_blocking_threads, on_own_thread};
+#[cfg(test)]
+pub use race::race;
+pub use race::race_point;
+pub use tasks::{OwnedTask, TaskError, Tasks};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("an internal error; see the log")]
@@ -43,13 +47,13 @@ pub fn spawn_owned<T: Send + 'static>(work: impl Future<Output = T> + Send + 'st
     handle
 }
 
-/// Starts blocking work that nobody waits for.
-pub fn spawn_thread(work: impl FnOnce() + Send + 'static) {
+/// Starts a thread that nobody waits for. It is for work of which there is only one piece, such as a maintenance loop.
+pub fn spawn_thread(work: impl FnOnce(&Blocking) + Send + 'static) {
     #[cfg(test)]
     if simulated::is_running() {
-        return work();
+        return on_own_thread(work);
     }
-    std::thread::spawn(work);
+    std::thread::spawn(|| on_own_thread(work));
 }
 
 /// Makes a file or folder survive a power cut. It is no `fdatasync`, because after a crash the ctime

@@ -1,7 +1,23 @@
 //! Tasks that end together.
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+use super::Panicked;
+
+/// Why a task gave no result.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum TaskError {
+    #[error(transparent)]
+    Panicked(#[from] Panicked),
+    #[error("its source has been stopped")]
+    Stopped,
+}
+
+/// The result of a task of a set. Dropping it cancels the task.
+pub type OwnedTask<T> = BoxFuture<'static, Result<T, TaskError>>;
 
 /// The background tasks of one owner, such as a volume. Clones stand for the same set.
 ///
@@ -19,6 +35,12 @@ impl Tasks {
         super::spawn(self.running.track_future(async move {
             stopping.run_until_cancelled(task).await;
         }));
+    }
+
+    /// The same, for a task that also ends when its handle is dropped.
+    pub fn spawn_owned<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> OwnedTask<T> {
+        let work = self.running.track_future(self.stopping.clone().run_until_cancelled_owned(work));
+        super::spawn_owned(work).map(|outcome| outcome?.ok_or(TaskError::Stopped)).boxed()
     }
 
     /// Must not be called from one of the set's own tasks, which would wait for itself.

@@ -9,15 +9,15 @@ use bytes::Bytes;
 use tokio::time::sleep;
 
 use super::world::{World, brief};
+use crate::backing::NoPassthrough;
 use crate::clock::Timestamp;
-use crate::namespace::{InodeId, Kind, SourcePath};
+use crate::namespace::{InodeId, Kind};
 use crate::paths;
-use crate::runtime::simulated;
+use crate::runtime::{Blocking, simulated};
 use crate::store::Attributes;
-use crate::vfs::{
-    Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NewName, OpenMode, Result, Stat, Vfs, VfsError, no_passthrough,
-};
-use crate::write::{Pending, SourceWriter, WriteError, Writer};
+use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NameAt, NewName, OpenMode, Result, Stat, Vfs, VfsError};
+use crate::volume::{Volume, Volumes};
+use crate::write::{Pending, SourceWriter, WriteError};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
@@ -50,8 +50,8 @@ pub struct Client {
     node: usize,
     uid: u32,
     vfs: Arc<Vfs>,
-    pub writer: Arc<Writer>,
-    root: SourcePath,
+    pub volumes: Arc<Volumes>,
+    volume: Arc<Volume>,
 }
 
 /// An inode that the kernel holds, with the folders above it. Dropping it forgets them.
@@ -70,7 +70,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         for stat in self.path.iter().rev() {
-            self.vfs.forget(stat.inode, 1);
+            self.vfs.tree.forget(stat.inode, 1);
         }
     }
 }
@@ -97,21 +97,25 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn append(&self, bytes: &[u8]) -> Result<()> {
-        let end = self.held.vfs.stat(self.held.stat().inode)?.size;
-        self.held.vfs.write(self.handle, end, bytes).map(drop)
+        let end = self.held.vfs.tree.stat(self.held.stat().inode)?.size;
+        self.held.vfs.files.write(Blocking::in_test(), self.handle, end, bytes).map(drop)
+    }
+
+    pub async fn read(&self, range: std::ops::Range<u64>) -> Result<Bytes> {
+        Ok(self.held.vfs.files.read(self.handle, range).await?.concat().into())
     }
 
     pub async fn fsync(&self) -> Result<()> {
-        self.held.vfs.fsync(self.held.stat().inode).await
+        self.held.vfs.files.fsync(self.held.stat().inode).await
     }
 
     /// Closes a duplicate of the descriptor.
     pub async fn close_duplicate(&self) -> Result<()> {
-        self.held.vfs.flush(self.handle, THREAD, |_| ready(true)).await
+        self.held.vfs.files.flush(self.handle, THREAD, |_| ready(true)).await
     }
 
     pub async fn close(self) -> Result<()> {
-        let flushed = self.held.vfs.flush(self.handle, THREAD, |_| ready(false)).await;
+        let flushed = self.held.vfs.files.flush(self.handle, THREAD, |_| ready(false)).await;
         if self.is_released_late {
             simulated::spawn(async move {
                 sleep(Duration::from_millis(fastrand::u64(..LONGEST_RELEASE_DELAY_MILLIS))).await;
@@ -124,22 +128,17 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        self.held.vfs.release(self.handle);
+        self.held.vfs.files.release(self.handle);
     }
 }
 
 impl Client {
-    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, writer: Arc<Writer>, root: SourcePath) -> Self {
-        Self { world, node, uid: 0, vfs, writer, root }
+    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, volumes: Arc<Volumes>) -> Self {
+        Self { world, node, uid: 0, vfs, volume: volumes.all().remove(0), volumes }
     }
 
     pub fn as_user(&self, uid: u32) -> Self {
         Self { uid, ..self.clone() }
-    }
-
-    /// The daemon has died. The overlay and its nodes refer to each other, and would never be freed.
-    pub fn abandon(self) {
-        self.root.source.clear_overlay();
     }
 
     fn caller(&self) -> Caller {
@@ -147,7 +146,7 @@ impl Client {
     }
 
     pub fn write_back(&self) -> &SourceWriter {
-        self.writer.of_source(&self.root.source).unwrap()
+        self.volume.writer().unwrap()
     }
 
     fn log(&self, line: impl FnOnce() -> String) {
@@ -160,12 +159,12 @@ impl Client {
     }
 
     async fn find(&self, path: &str) -> Result<Held> {
-        let mut held = Held { vfs: self.vfs.clone(), path: vec![self.vfs.stat(InodeId::ROOT)?] };
+        let mut held = Held { vfs: self.vfs.clone(), path: vec![self.vfs.tree.stat(InodeId::ROOT)?] };
         for name in path.split_terminator('/') {
             if held.stat().kind != Kind::Folder {
                 return Err(WriteError::NotFolder.into());
             }
-            match self.vfs.lookup(held.stat().inode, name, self.caller(), || Some(false)).await? {
+            match self.vfs.tree.lookup(held.stat().inode, name, self.caller(), || Some(false)).await? {
                 Lookup::Found(found) => held.path.push(found.stat),
                 Lookup::Absent { .. } => return Err(VfsError::NotFound),
             }
@@ -180,6 +179,20 @@ impl Client {
         }
     }
 
+    /// Runs `meanwhile` after a listing has found the names at the top, and before the kernel is given their inodes.
+    pub async fn overlap_lookups(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
+        let handle = self.vfs.folders.open(InodeId::ROOT)?;
+        let batch = self.vfs.folders.read(handle, FIRST_NAME_OFFSET, 100, false, self.caller()).await?;
+        meanwhile.await;
+        for entry in &batch.entries {
+            if let Some(found) = self.vfs.folders.enter(&batch, entry).await {
+                self.vfs.tree.forget(found.stat.inode, 1);
+            }
+        }
+        self.vfs.folders.release(handle);
+        Ok(())
+    }
+
     pub async fn exists(&self, path: &str) -> Result<bool> {
         Ok(self.find_if_there(path).await?.is_some())
     }
@@ -192,7 +205,7 @@ impl Client {
         }
         let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
         let new = NewName { parent: held.stat().inode, name, kind, permissions, uid: self.uid, gid: 0, link_target };
-        held.path.push(self.vfs.create(new, self.caller()).await?.stat);
+        held.path.push(self.vfs.changes.create(new, self.caller()).await?.stat);
         Ok(held)
     }
 
@@ -203,7 +216,7 @@ impl Client {
             None if flags & libc::O_CREAT == 0 => return Err(VfsError::NotFound),
             None => self.make(path, Kind::File, b"").await?,
         };
-        let opened = self.vfs.open(held.stat().inode, OpenMode(flags), self.caller(), &no_passthrough).await?;
+        let opened = self.vfs.files.open(held.stat().inode, OpenMode(flags), self.caller(), &NoPassthrough).await?;
         Ok(OpenFile { held, handle: opened.handle, is_released_late: self.world.has_late_releases })
     }
 
@@ -275,7 +288,10 @@ impl Client {
         let _changing = self.changing(path);
         let held = self.find(path).await?;
         let parent = held.path[held.path.len() - 2].inode;
-        self.vfs.remove(parent, paths::split(path).1, held.stat().kind == Kind::Folder, self.caller()).await
+        self.vfs
+            .changes
+            .remove(NameAt { parent, name: paths::split(path).1 }, held.stat().kind == Kind::Folder, self.caller())
+            .await
     }
 
     /// As `rm -r` does it: in the order of the listing, with no regard for markers.
@@ -300,8 +316,9 @@ impl Client {
         if paths::is_within(from, to) || paths::is_within(to, from) {
             return Err(WriteError::InvalidName.into());
         }
-        let old = (source.path[source.path.len() - 2].inode, paths::split(from).1);
-        self.vfs.rename(old, (folder.stat().inode, paths::split(to).1), true, self.caller()).await
+        let old = NameAt { parent: source.path[source.path.len() - 2].inode, name: paths::split(from).1 };
+        let new = NameAt { parent: folder.stat().inode, name: paths::split(to).1 };
+        self.vfs.changes.rename(old, new, true, self.caller()).await
     }
 
     pub async fn chmod(&self, path: &str, mode: u32) -> Result<()> {
@@ -309,17 +326,17 @@ impl Client {
         let _changing = self.changing(path);
         let held = self.find(path).await?;
         let attributes = Attributes { mode: Some(mode), ..Attributes::default() };
-        self.vfs.set_attributes(held.stat().inode, None, None, attributes, self.caller()).await.map(drop)
+        self.vfs.changes.set_attributes(held.stat().inode, None, None, attributes, self.caller()).await.map(drop)
     }
 
     pub async fn fsync_folder(&self, path: &str) -> Result<()> {
         self.log(|| format!("fsync the folder {path:?}"));
         let held = self.find(path).await?;
-        self.vfs.fsync_folder(held.stat().inode).await
+        self.vfs.folders.fsync(held.stat().inode).await
     }
 
     pub async fn ping(&self) {
-        self.root.source.store.ping().await.unwrap();
+        self.volume.source.store.ping().await.unwrap();
     }
 
     /// `tierfs sync`. Returns what is left.
@@ -330,13 +347,17 @@ impl Client {
 
     pub async fn list(&self, path: &str) -> Result<Vec<String>> {
         let held = self.find(path).await?;
-        let handle = self.vfs.open_folder(held.stat().inode)?;
+        let handle = self.vfs.folders.open(held.stat().inode)?;
         let mut names = Vec::new();
         loop {
-            let batch =
-                self.vfs.read_folder(handle, FIRST_NAME_OFFSET + names.len() as u64, 100, false, self.caller()).await?;
+            let batch = self
+                .vfs
+                .folders
+                .read(handle, FIRST_NAME_OFFSET + names.len() as u64, 100, false, self.caller())
+                .await?
+                .entries;
             if batch.is_empty() {
-                self.vfs.release_folder(handle);
+                self.vfs.folders.release(handle);
                 return Ok(names);
             }
             names.extend(batch.into_iter().map(|entry| entry.name));
@@ -347,10 +368,10 @@ impl Client {
         let held = self.find(path).await?;
         match held.stat().kind {
             Kind::Folder => Ok(Entry::Folder),
-            Kind::Symlink => Ok(Entry::Link(self.vfs.read_link(held.stat().inode).await?.into())),
+            Kind::Symlink => Ok(Entry::Link(self.vfs.files.read_link(held.stat().inode).await?.into())),
             Kind::File => {
                 let file = self.open(path, libc::O_RDONLY).await?;
-                Ok(Entry::File(self.vfs.read(file.handle, 0..file.held.stat().size).await?.concat().into()))
+                Ok(Entry::File(self.vfs.files.read(file.handle, 0..file.held.stat().size).await?.concat().into()))
             }
         }
     }

@@ -13,7 +13,7 @@ use super::machine::Machine;
 use crate::group::wire::{Blocker, Invalidation, NodeId, Scope};
 use crate::write::{Peers, Report};
 
-const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 thread_local! {
     /// Those of earlier runs on this thread are gone.
@@ -42,11 +42,20 @@ impl Others {
     }
 }
 
-/// `None` if the peer's daemon is dead, or dies before it answers.
-fn ask(peer: usize, scope: Scope, moment: Option<u64>) -> impl Future<Output = Option<(u64, Option<Blocker>)>> + Send {
+struct Flushed {
+    /// Asking again with this keeps later writes out of the question.
+    moment: u64,
+    blocker: Option<Blocker>,
+}
+
+/// Returns `None` if the peer's daemon is dead, or dies before it answers.
+fn ask(peer: usize, scope: Scope, moment: Option<u64>) -> impl Future<Output = Option<Flushed>> + Send {
     let machine = members().into_iter().find(|machine| machine.node == peer);
-    let asked =
-        machine.map(|it| it.run(async move |client: Client| client.writer.flush_for_peer(&scope, moment).await));
+    let flush = async move |client: Client| {
+        let (moment, blocker) = client.volumes.flush_for_peer(&scope, moment).await;
+        Flushed { moment, blocker }
+    };
+    let asked = machine.map(|machine| machine.run(flush));
     async { asked?.await }
 }
 
@@ -55,19 +64,24 @@ impl Peers for Others {
     async fn earlier_writes(&self, scope: &Scope, report: Report<'_>) {
         let peers: Vec<usize> = members().iter().map(|machine| machine.node).filter(|node| *node != self.me).collect();
         for peer in peers {
-            let id = NodeId((peer as u64).to_be_bytes());
+            let id = NodeId::from_u64(peer as u64);
             let mut moment = None;
             loop {
                 sleep(Duration::from_millis(fastrand::u64(1..5))).await;
-                let answer = ask(peer, scope.clone(), moment).await;
-                moment = answer.as_ref().map(|(moment, _)| *moment);
-                let unreachable =
-                    || Blocker { what: format!("node {peer}"), trouble: Some("it cannot be asked".into()) };
-                let blocker = answer.map_or_else(|| Some(unreachable()), |(_, blocker)| blocker);
+                let blocker = match ask(peer, scope.clone(), moment).await {
+                    Some(flushed) => {
+                        moment = Some(flushed.moment);
+                        flushed.blocker
+                    }
+                    None => {
+                        moment = None;
+                        Some(Blocker { what: format!("node {peer}"), trouble: Some("it cannot be asked".into()) })
+                    }
+                };
                 report(id, blocker.clone());
                 match blocker {
                     None => break,
-                    Some(Blocker { trouble: Some(_), .. }) => sleep(ASK_AGAIN_AFTER).await,
+                    Some(Blocker { trouble: Some(_), .. }) => sleep(RETRY_DELAY).await,
                     Some(_) => {}
                 }
             }

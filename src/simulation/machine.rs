@@ -18,17 +18,20 @@ use super::client::Client;
 use super::group;
 use super::link::{Conditions, Link};
 use super::world::World;
-use crate::cache::{Cache, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
+use crate::cache::{Cache, CacheDisk, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
 use crate::catalog::{Catalog, MemoryDb};
 use crate::datasets::Datasets;
 use crate::globs::Globs;
 use crate::ledger::Ledger;
-use crate::namespace::{Access, Namespace, NamespaceSettings, Source};
-use crate::read::{ReadSettings, Reader};
+use crate::namespace::{Access, NamespaceSettings, Source};
+use crate::read::ReadSettings;
+use crate::runtime::Blocking;
 use crate::runtime::simulated::{self, Process};
+use crate::staging::Staging;
 use crate::store::{Limits, Store};
 use crate::vfs::Vfs;
-use crate::write::{Durability, Journal, Peers, Staging, WriteSettings, Writer};
+use crate::volume::{NodeParts, NodeServices, Volumes};
+use crate::write::{Durability, Journal, Peers, WriteSettings};
 
 pub const METADATA_TTL: Duration = Duration::from_secs(20);
 pub static MARKERS: LazyLock<Globs> = LazyLock::new(|| Globs::new(&crate::config::MARKERS).unwrap());
@@ -141,6 +144,9 @@ impl Process for Run {
     }
 
     fn reach(&self, step: &str) {
+        if step.starts_with("cache-") {
+            return;
+        }
         if self.dies_after.get() == Some(0) {
             self.world.log(|| format!("node {} dies at {step:?}", self.node));
             self.kill();
@@ -196,23 +202,27 @@ impl Machine {
 
     /// As `daemon::assemble` does, with no sockets, no jobs and no kernel.
     fn assemble(&self) -> Client {
+        let io = Blocking::in_test();
         let disk = self.disk.borrow();
         let [cache_folder, staging] =
             ["cache", "staging"].map(|name| OwnedFolder::claim(&disk.folder.path().join(name), None).unwrap());
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
-        let (journal, index) = (Journal::new(Staging::open(staging).unwrap(), journal, false), Arc::new(index));
-        let ledger = Arc::new(Ledger::open(journal.catalog.clone(), None).unwrap());
+        let journal = Journal::new(Staging::open(io, staging).unwrap(), journal, false);
+        let index = Arc::new(index);
+        let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
         let cache_settings = CacheSettings {
-            disks: vec![(cache_folder, Tier::Hot, DiskSize::Bytes(64 << 20))],
+            disks: vec![CacheDisk { folder: cache_folder, tier: Tier::Hot, size: DiskSize::Bytes(64 << 20) }],
             rules: Vec::new(),
             eviction: Eviction::Epoch,
             verify: Verify::First,
             max_files: 1000,
+            expected_digests: None,
+            principals: Vec::new(),
         };
-        let pins = Arc::new(Pins::load(journal.catalog.clone()).unwrap());
-        let cache = Cache::open(cache_settings, index.clone(), pins, ledger.clone());
+        let pins = Pins::load(io, journal.catalog.clone()).unwrap();
+        let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone());
         let link = Box::new(Link::new(self.world.clone(), self.node, self.conditions.clone()));
         let limits = Limits::new(None, None, self.flags.upload_memory_bytes);
         let store = Store::new(link, "sim://bucket".into(), "sim", String::new(), Duration::from_secs(60), limits);
@@ -223,8 +233,6 @@ impl Machine {
             attributes_from_objects: false,
             memory_bytes: 1 << 20,
         };
-        let kernel = std::sync::mpsc::channel().0;
-        let namespace = Namespace::new(namespace_settings, vec![source.clone()], index, cache.clone(), None, kernel);
         let read_settings = ReadSettings {
             prefetch: false,
             checks_store_checksums: false,
@@ -232,7 +240,6 @@ impl Machine {
             block_memory_bytes: 16 << 20,
             peer_memory_bytes: 0,
         };
-        let reader = Reader::new(read_settings, cache.clone(), namespace.clone(), None);
         let write_settings = WriteSettings {
             fsync: self.flags.fsync,
             close: self.flags.close,
@@ -242,13 +249,24 @@ impl Machine {
             log_interval: Duration::from_secs(3),
             max_changes: self.flags.max_changes,
         };
-        let datasets = Arc::new(Datasets::load(Vec::new(), journal.catalog.clone()));
+        let datasets = Arc::new(Datasets::load(io, Vec::new(), journal.catalog.clone()));
         let peers = self.flags.is_in_group.then(|| Arc::new(group::Others::of(self.node)) as Arc<dyn Peers>);
-        let writer =
-            Writer::start(write_settings, journal, namespace.clone(), cache, reader.clone(), peers, ledger.clone());
-        let writer = writer.unwrap();
-        let vfs = Vfs::new(ACCESS, namespace, reader, writer.clone(), ledger, datasets);
-        Client::new(self.world.clone(), self.node, vfs, writer, source.path(""))
+        let parts = NodeParts {
+            cache,
+            group: None,
+            peers,
+            ledger,
+            journal,
+            names: index.clone(),
+            index,
+            namespace: namespace_settings,
+            read: read_settings,
+            write: write_settings,
+        };
+        let (volumes, _) = Volumes::new(NodeServices::open(io, parts).unwrap(), Some(source.clone()));
+        volumes.start(io, source).unwrap();
+        let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
+        Client::new(self.world.clone(), self.node, vfs, volumes)
     }
 
     /// Runs a program on the mount. `None` if the daemon dies before it ends.
@@ -289,7 +307,7 @@ impl Machine {
 
     fn free_daemon(&self) {
         self.kill();
-        self.as_dead_daemon(|| self.daemon.take().into_iter().for_each(|(_, client)| client.abandon()));
+        self.as_dead_daemon(|| drop(self.daemon.take()));
         simulated::reap();
     }
 

@@ -160,6 +160,35 @@ fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
 }
 
 #[test]
+fn a_lookup_that_overlaps_a_rename_does_not_bring_the_old_name_back() {
+    let world = World::new(0, BTreeSet::new(), false);
+    let outcome = simulated::run(0, async move {
+        let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+        let rename_and_read = async |client: Client| {
+            client.write("old", &"<saved>".into(), true).await.unwrap();
+            // As the kernel does, this keeps the inode through the rename.
+            let file = client.open("old", libc::O_RDONLY).await.unwrap();
+            let rename = async { client.rename("old", "new").await.unwrap() };
+            client.overlap_lookups(rename).await.unwrap();
+            client.sync("").await;
+            assert_eq!(file.read(0..100).await.unwrap(), "<saved>");
+        };
+        machine.run(rename_and_read).await.unwrap();
+    });
+    assert_eq!(outcome, Ok(()));
+}
+
+#[test]
+#[ignore]
+fn temporary_traces() {
+    let out = std::env::var("TRACES").unwrap();
+    std::fs::create_dir_all(&out).unwrap();
+    for seed in (0..500).chain([95026, 88224, 13444, 1172, 40929, 35745, 48470, 69624, 91895, 65970]) {
+        std::fs::write(format!("{out}/{seed}"), run(seed, &BTreeSet::new(), true).trace.join("\n")).unwrap();
+    }
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;
     for seed in 0..25 {

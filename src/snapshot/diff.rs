@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Item, walk_order};
+use super::{SnapshotItem, walk_order};
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,24 +14,26 @@ pub enum Difference {
 
 /// Reports files and links. An object that was uploaded again with the same bytes is no difference.
 pub fn diff<E>(
-    old: impl Iterator<Item = Result<Item, E>>,
-    new: impl Iterator<Item = Result<Item, E>>,
+    old: impl Iterator<Item = Result<SnapshotItem, E>>,
+    new: impl Iterator<Item = Result<SnapshotItem, E>>,
     mut report: impl FnMut(Difference, &str),
 ) -> Result<(), E> {
-    let is_file = |item: &Result<Item, E>| !matches!(item, Ok(Item { content: None, .. }));
-    let (mut old, mut new) = (old.filter(is_file), new.filter(is_file));
-    let (mut before, mut after) = (old.next().transpose()?, new.next().transpose()?);
+    let is_file = |item: &Result<SnapshotItem, E>| !matches!(item, Ok(SnapshotItem { content: None, .. }));
+    let mut old = old.filter(is_file);
+    let mut new = new.filter(is_file);
+    let mut before = old.next().transpose()?;
+    let mut after = new.next().transpose()?;
     loop {
-        let identity = |item: &Item| item.content.as_ref().map(|content| (content.is_link, content.hash()));
         let order = match (&before, &after) {
             (None, None) => return Ok(()),
+            (Some(_), None) => Ordering::Less,
+            (None, Some(_)) => Ordering::Greater,
             (Some(before), Some(after)) => walk_order(&before.path, &after.path),
-            (before, after) => after.is_some().cmp(&before.is_some()),
         };
         match (order, &before, &after) {
             (Ordering::Less, Some(item), _) => report(Difference::Removed, &item.path),
             (Ordering::Greater, _, Some(item)) => report(Difference::Added, &item.path),
-            (_, Some(before), Some(after)) if identity(before) != identity(after) => {
+            (Ordering::Equal, Some(before), Some(after)) if !have_same_content(before, after) => {
                 report(Difference::Changed, &after.path)
             }
             _ => {}
@@ -42,5 +44,31 @@ pub fn diff<E>(
         if order.is_ge() {
             after = new.next().transpose()?;
         }
+    }
+}
+
+fn have_same_content(item: &SnapshotItem, other: &SnapshotItem) -> bool {
+    match (&item.content, &other.content) {
+        (Some(content), Some(other)) => content.is_link == other.is_link && content.hash() == other.hash(),
+        (None, None) => true,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Difference::{Added, Changed, Removed};
+    use super::*;
+    use crate::snapshot::tests::file;
+
+    #[test]
+    fn only_names_and_bytes_make_a_difference() {
+        let folder = SnapshotItem { path: "e".into(), content: None };
+        let old = [file("a", 1, "x"), file("b", 1, "x"), file("c", 1, "x"), folder];
+        let new = [file("b", 1, "uploaded again"), file("c", 0, "x"), file("d", 1, "x")];
+        let mut found = Vec::new();
+        let record = |difference, path: &str| found.push((difference, path.to_owned()));
+        diff::<()>(old.into_iter().map(Ok), new.into_iter().map(Ok), record).unwrap();
+        assert_eq!(found, [(Removed, "a".into()), (Changed, "c".into()), (Added, "d".into())]);
     }
 }

@@ -7,8 +7,83 @@ use sha2::Digest;
 
 use super::http::header;
 
+/// The cheapest comes first.
+const BY_COST: [Algorithm; 5] =
+    [Algorithm::Crc64Nvme, Algorithm::Crc32c, Algorithm::Crc32, Algorithm::Sha256, Algorithm::Md5];
+
+#[derive(Clone, Copy)]
+enum Algorithm {
+    Crc64Nvme,
+    Crc32c,
+    Crc32,
+    Sha256,
+    Md5,
+}
+
+impl Algorithm {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Crc64Nvme => "CRC64NVME",
+            Self::Crc32c => "CRC32C",
+            Self::Crc32 => "CRC32",
+            Self::Sha256 => "SHA-256",
+            Self::Md5 => "MD5",
+        }
+    }
+
+    fn digest_bytes(self) -> usize {
+        match self {
+            Self::Crc64Nvme => 8,
+            Self::Crc32c | Self::Crc32 => 4,
+            Self::Sha256 => 32,
+            Self::Md5 => 16,
+        }
+    }
+
+    fn hasher(self) -> Hasher {
+        let crc = |algorithm| Hasher::Crc(Box::new(crc_fast::Digest::new(algorithm)));
+        match self {
+            Self::Crc64Nvme => crc(CrcAlgorithm::Crc64Nvme),
+            Self::Crc32c => crc(CrcAlgorithm::Crc32Iscsi),
+            Self::Crc32 => crc(CrcAlgorithm::Crc32IsoHdlc),
+            Self::Sha256 => Hasher::Sha256(sha2::Sha256::new()),
+            Self::Md5 => Hasher::Md5(md5::Md5::new()),
+        }
+    }
+
+    /// The whole object's checksum in base64, from whichever store's header has it.
+    fn value_in(self, headers: &HeaderMap) -> Option<&str> {
+        match self {
+            Self::Crc64Nvme => s3_checksum(headers, "x-amz-checksum-crc64nvme"),
+            Self::Crc32c => s3_checksum(headers, "x-amz-checksum-crc32c").or_else(|| google_crc32c(headers)),
+            Self::Crc32 => s3_checksum(headers, "x-amz-checksum-crc32"),
+            Self::Sha256 => s3_checksum(headers, "x-amz-checksum-sha256"),
+            Self::Md5 => azure_md5(headers),
+        }
+    }
+}
+
+fn s3_checksum<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    let is_of_parts = header(headers, "x-amz-checksum-type") == Some("COMPOSITE");
+    if is_of_parts { None } else { header(headers, name) }
+}
+
+fn google_crc32c(headers: &HeaderMap) -> Option<&str> {
+    let values = headers.get_all("x-goog-hash").iter();
+    let mut hashes = values.flat_map(|value| value.to_str().unwrap_or_default().split(','));
+    hashes.find_map(|hash| hash.trim().strip_prefix("crc32c="))
+}
+
+fn azure_md5(headers: &HeaderMap) -> Option<&str> {
+    if let Some(of_blob) = header(headers, "x-ms-blob-content-md5") {
+        return Some(of_blob);
+    }
+    let is_whole_blob = headers.contains_key("x-ms-blob-type") && !headers.contains_key("content-range");
+    if is_whole_blob { header(headers, "content-md5") } else { None }
+}
+
 #[derive(Clone)]
-enum State {
+enum Hasher {
     Crc(Box<crc_fast::Digest>),
     Md5(md5::Md5),
     Sha256(sha2::Sha256),
@@ -19,51 +94,37 @@ enum State {
 pub struct Checksum {
     pub name: &'static str,
     expected: Vec<u8>,
-    state: State,
+    hasher: Hasher,
 }
 
 impl Checksum {
     /// The cheapest one on offer. An ETag is never used: it only sometimes is an MD5.
     pub(super) fn offered(headers: &HeaderMap) -> Option<Self> {
-        let crc = |algorithm| State::Crc(Box::new(crc_fast::Digest::new(algorithm)));
-        let amazon = |name: &str| {
-            header(headers, &format!("x-amz-checksum-{name}"))
-                .filter(|_| header(headers, "x-amz-checksum-type") != Some("COMPOSITE"))
-        };
-        let google = headers
-            .get_all("x-goog-hash")
-            .iter()
-            .flat_map(|value| value.to_str().unwrap_or_default().split(','))
-            .find_map(|hash| hash.trim().strip_prefix("crc32c="));
-        let is_whole_blob = headers.contains_key("x-ms-blob-type") && !headers.contains_key("content-range");
-        let azure =
-            header(headers, "x-ms-blob-content-md5").or(header(headers, "content-md5").filter(|_| is_whole_blob));
-        let offers = [
-            ("CRC64NVME", 8, amazon("crc64nvme"), crc(CrcAlgorithm::Crc64Nvme)),
-            ("CRC32C", 4, amazon("crc32c").or(google), crc(CrcAlgorithm::Crc32Iscsi)),
-            ("CRC32", 4, amazon("crc32"), crc(CrcAlgorithm::Crc32IsoHdlc)),
-            ("SHA-256", 32, amazon("sha256"), State::Sha256(Default::default())),
-            ("MD5", 16, azure, State::Md5(Default::default())),
-        ];
-        // A checksum of the parts' checksums ends in `-N`, and so is not base64.
-        offers.into_iter().find_map(|(name, length, text, state)| {
-            Some(Self { name, expected: BASE64_STANDARD.decode(text?).ok().filter(|it| it.len() == length)?, state })
-        })
+        for algorithm in BY_COST {
+            // A checksum of the parts' checksums ends in `-N`, and so is not base64.
+            if let Some(text) = algorithm.value_in(headers)
+                && let Ok(expected) = BASE64_STANDARD.decode(text)
+                && expected.len() == algorithm.digest_bytes()
+            {
+                return Some(Self { name: algorithm.name(), expected, hasher: algorithm.hasher() });
+            }
+        }
+        None
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
-        match &mut self.state {
-            State::Crc(crc) => crc.update(bytes),
-            State::Md5(md5) => md5.update(bytes),
-            State::Sha256(sha) => sha.update(bytes),
+        match &mut self.hasher {
+            Hasher::Crc(crc) => crc.update(bytes),
+            Hasher::Md5(md5) => md5.update(bytes),
+            Hasher::Sha256(sha) => sha.update(bytes),
         }
     }
 
     pub fn matches(self) -> bool {
-        match self.state {
-            State::Crc(crc) => crc_fast::Digest::finalize(&crc).to_be_bytes().ends_with(&self.expected),
-            State::Md5(md5) => md5.finalize()[..] == self.expected,
-            State::Sha256(sha) => sha.finalize()[..] == self.expected,
+        match self.hasher {
+            Hasher::Crc(crc) => crc_fast::Digest::finalize(&crc).to_be_bytes().ends_with(&self.expected),
+            Hasher::Md5(md5) => md5.finalize()[..] == self.expected,
+            Hasher::Sha256(sha) => sha.finalize()[..] == self.expected,
         }
     }
 }

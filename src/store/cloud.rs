@@ -6,84 +6,60 @@ use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{
-    Attribute, GetOptions, GetResult, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutResult, UpdateVersion,
+    Attribute, GetOptions, GetResult, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutResult, RetryConfig,
+    UpdateVersion,
 };
 
 use super::backend::{ByteStream, Get, Part};
 use super::checksum::Checksum;
-use super::error::{Result, StoreError};
-use super::http::{Capture, ChecksumSeen};
-use super::listing;
-use super::location::Dialect;
-use super::object::{Head, Metadata, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
+use super::error::{Cause, ProtocolError, Result, StoreError};
+use super::http::Capture;
+use super::object::{Head, Metadata, ObjectVersion, PageToken, PartTag, Precondition, PutTarget, UploadId};
 
-pub struct Cloud<S> {
-    pub client: S,
-    pub dialect: Dialect,
-    pub storage_class: Option<String>,
+/// `Store` does the retrying, so object_store's own is off.
+pub fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// `Path::from` would percent-encode, and so name another key.
-fn path(key: &str) -> Result<Path> {
-    match Path::parse(key) {
-        Ok(path) if path.as_ref() == key => Ok(path),
-        _ => Err(StoreError::Unsupported(format!("the key {key:?}"))),
-    }
+/// One of object_store's clients, in the terms of `Backend`. It must have been built with a `Connector`.
+pub struct CloudClient<S> {
+    client: S,
+    storage_class: Option<String>,
 }
 
-fn version_of(result: &GetResult) -> ObjectVersion {
-    ObjectVersion::new(result.meta.e_tag.as_deref().unwrap_or_default(), result.meta.size)
+/// A response that is known to be of the version that was asked for.
+struct CheckedResponse {
+    result: GetResult,
+    checksum: Option<Checksum>,
 }
 
-fn written(result: PutResult, size: u64) -> ObjectVersion {
-    ObjectVersion::new(&result.e_tag.unwrap_or_default(), size)
-}
-
-impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
-    fn attributes(&self, metadata: &Metadata) -> object_store::Attributes {
-        let class = self.storage_class.clone().map(|class| (Attribute::StorageClass, class));
-        metadata
-            .to_pairs()
-            .into_iter()
-            .map(|(key, value)| (Attribute::Metadata(key.into()), value))
-            .chain(class)
-            .collect()
+impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
+    pub fn new(client: S, storage_class: Option<String>) -> Self {
+        Self { client, storage_class }
     }
 
-    async fn get_exactly(
-        &self,
-        key: &str,
-        version: &ObjectVersion,
-        mut options: GetOptions,
-    ) -> Result<(GetResult, Option<Checksum>)> {
-        if version.etag().is_empty() {
-            return Err(StoreError::Unsupported("reading an object that has no ETag".into()));
-        }
-        let seen = ChecksumSeen::default();
-        options.if_match = Some(version.quoted_etag());
-        options.extensions.insert(seen.clone());
-        let result = self.client.get_opts(&path(key)?, options).await?;
-        // Some stores ignore If-Match.
-        if version_of(&result) == *version { Ok((result, seen.0.lock().take())) } else { Err(StoreError::Changed) }
+    /// The storage class of new objects.
+    pub fn storage_class(&self) -> Option<&str> {
+        self.storage_class.as_deref()
     }
 
-    pub async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        let capture = Capture::default();
+    /// One page of a listing as the store sent it, for `listing` to parse.
+    pub async fn list_unparsed(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Bytes> {
+        let body = Capture::<Bytes>::new();
         let mut options = PaginatedListOptions {
             delimiter: Some("/".into()),
             max_keys: limit,
             page_token: token.map(|token| token.0.clone()),
             ..PaginatedListOptions::default()
         };
-        options.extensions.insert(capture.clone());
-        let outcome = self.client.list_paginated(Some(prefix).filter(|it| !it.is_empty()), options).await;
-        let Some(body) = capture.0.lock().take() else {
-            return Err(outcome.err().map_or(StoreError::Unavailable("no listing came back".into()), Into::into));
-        };
-        match self.dialect {
-            Dialect::S3 | Dialect::Gcs => listing::parse_s3(&body),
-            Dialect::Azure => listing::parse_azure(&body),
+        options.extensions.insert(body.clone());
+        let prefix = if prefix.is_empty() { None } else { Some(prefix) };
+        let outcome = self.client.list_paginated(prefix, options).await;
+        if let Some(body) = body.take() {
+            return Ok(body);
         }
+        outcome?;
+        Err(StoreError::Unavailable(ProtocolError::NoListing.into()))
     }
 
     pub async fn head(&self, key: &str) -> Result<Head> {
@@ -102,16 +78,18 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
             version: get.version_id.map(str::to_owned),
             ..GetOptions::default()
         };
-        let (result, checksum) = self.get_exactly(get.key, get.version, options).await?;
-        Ok((result.into_stream().map_err(StoreError::from).boxed(), checksum.filter(|_| get.wants_checksum)))
+        let response = self.get_version(get.key, get.version, options).await?;
+        let checksum = if get.wants_checksum { response.checksum } else { None };
+        Ok((response.result.into_stream().map_err(StoreError::from).boxed(), checksum))
     }
 
     pub async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
-        Ok(self.get_exactly(key, version, GetOptions { head: true, ..GetOptions::default() }).await?.1)
+        let options = GetOptions { head: true, ..GetOptions::default() };
+        Ok(self.get_version(key, version, options).await?.checksum)
     }
 
     pub async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
-        let (path, size) = (path(&target.key)?, body.len() as u64);
+        let size = body.len() as u64;
         let mode = match &target.expect {
             Precondition::Anything => PutMode::Overwrite,
             Precondition::Nothing => PutMode::Create,
@@ -120,7 +98,8 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
             }
         };
         let options = PutOptions { mode, attributes: self.attributes(&target.metadata), ..PutOptions::default() };
-        Ok(written(self.client.put_opts(&path, body.into(), options).await?, size))
+        let result = self.client.put_opts(&path(&target.key)?, body.into(), options).await?;
+        Ok(written_version(result, size))
     }
 
     pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
@@ -129,23 +108,65 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Cloud<S> {
     }
 
     pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
-        Ok(PartTag(
-            self.client.put_part(&path(key)?, &upload.0, part.index, part.body.clone().into()).await?.content_id,
-        ))
+        let id = self.client.put_part(&path(key)?, &upload.0, part.index, part.body.clone().into()).await?;
+        Ok(PartTag(id.content_id))
     }
 
-    pub async fn complete(
-        &self,
-        to: &PutTarget,
-        upload: &UploadId,
-        parts: &[PartTag],
-        size: u64,
-    ) -> Result<ObjectVersion> {
+    /// It carries no precondition.
+    pub async fn complete(&self, key: &str, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
         let parts = parts.iter().map(|tag| PartId { content_id: tag.0.clone() }).collect();
-        Ok(written(self.client.complete_multipart(&path(&to.key)?, &upload.0, parts).await?, size))
+        let result = self.client.complete_multipart(&path(key)?, &upload.0, parts).await?;
+        Ok(written_version(result, size))
     }
 
     pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
         Ok(self.client.abort_multipart(&path(key)?, &upload.0).await?)
     }
+
+    async fn get_version(
+        &self,
+        key: &str,
+        version: &ObjectVersion,
+        mut options: GetOptions,
+    ) -> Result<CheckedResponse> {
+        if version.etag().is_empty() {
+            return Err(StoreError::Unsupported(ProtocolError::NoEtag.into()));
+        }
+        let checksum = Capture::<Checksum>::new();
+        options.if_match = Some(version.quoted_etag());
+        options.extensions.insert(checksum.clone());
+        let result = self.client.get_opts(&path(key)?, options).await?;
+        // Some stores ignore If-Match.
+        if version_of(&result) != *version {
+            return Err(StoreError::Changed);
+        }
+        Ok(CheckedResponse { result, checksum: checksum.take() })
+    }
+
+    fn attributes(&self, metadata: &Metadata) -> object_store::Attributes {
+        let mut attributes = object_store::Attributes::new();
+        for (key, value) in metadata.to_pairs() {
+            attributes.insert(Attribute::Metadata(key.into()), value.into());
+        }
+        if let Some(class) = &self.storage_class {
+            attributes.insert(Attribute::StorageClass, class.clone().into());
+        }
+        attributes
+    }
+}
+
+/// `Path::from` would percent-encode, and so name another key.
+fn path(key: &str) -> Result<Path> {
+    match Path::parse(key) {
+        Ok(path) if path.as_ref() == key => Ok(path),
+        _ => Err(StoreError::Unsupported(Cause::UnusableKey(key.to_owned()))),
+    }
+}
+
+fn version_of(result: &GetResult) -> ObjectVersion {
+    ObjectVersion::new(result.meta.e_tag.as_deref().unwrap_or_default(), result.meta.size)
+}
+
+fn written_version(result: PutResult, size: u64) -> ObjectVersion {
+    ObjectVersion::new(&result.e_tag.unwrap_or_default(), size)
 }

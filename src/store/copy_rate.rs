@@ -4,10 +4,11 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// In bytes per second. The clouds are several times faster.
+/// The rates are in bytes per second. The clouds are several times faster.
 const HIGHEST: u64 = 8 << 20;
 const LOWEST: u64 = 64 << 10;
 
+/// The rate to expect of one store. It stays between `LOWEST` and `HIGHEST`.
 pub struct CopyRate(AtomicU64);
 
 impl CopyRate {

@@ -1,51 +1,195 @@
-//! Why a request failed, sorted by what the caller can do about it.
+//! Why a request failed. `StoreError` says what the caller can do about it, and `Cause` says what happened.
 
 use std::error::Error;
-use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, io};
 
+use http::StatusCode;
 use object_store::client::HttpError;
+
+use crate::paths::printable;
+use crate::runtime::Panicked;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
+    /// The store itself says that the object does not exist. A failed request never gives this.
     #[error("no such object")]
     NotFound,
+    /// The object is not the version that the request named, or a precondition does not hold.
     #[error("the object was changed by someone else")]
     Changed,
     #[error("the object is archived; restore it in the store before reading it")]
     Archived,
     #[error("no such bucket")]
     NoBucket,
+    /// It holds the right region, if the store named it.
     #[error("the bucket is in {}", .0.as_ref().map_or("another region".into(), |region| format!("region {region}")))]
     WrongRegion(Option<String>),
+    /// The same request may succeed with other credentials.
     #[error("access denied ({0})")]
-    Denied(String),
+    Denied(Cause),
     #[error("no usable credentials: {0}")]
-    Credentials(String),
+    Credentials(CredentialsError),
     #[error("the store does not support this request ({0})")]
-    Unsupported(String),
+    Unsupported(Cause),
     /// The same request would fail again.
     #[error("{0}")]
-    Rejected(String),
+    Rejected(Cause),
     /// The same request may succeed later.
     #[error("{0}")]
-    Unavailable(String),
+    Unavailable(Cause),
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
-/// Joins an error with its causes, leaving out those that the text already holds.
-pub fn describe(error: &(dyn Error + 'static)) -> String {
-    let mut text = String::new();
-    for cause in std::iter::successors(Some(error), |&error| error.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = if text.is_empty() { cause } else { format!("{text}: {cause}") };
-        }
-    }
-    text
+/// What made a request fail. Text in it is only ever shown: decisions use the variants and their other fields.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    /// The store answered with an error.
+    #[error("{0}")]
+    Response(ErrorResponse),
+    #[error("{0} from the token service")]
+    TokenService(StatusCode),
+    /// The connection could not be made, or broke.
+    #[error("{0}")]
+    Transport(String),
+    /// A system call on a local folder failed.
+    #[error("{}", io::Error::from_raw_os_error(*.errno))]
+    Os { errno: i32 },
+    #[error("no answer within {:.1} s", .0.as_secs_f64())]
+    TimedOut(Duration),
+    #[error("no progress and no answer within {:.1} s", .0.as_secs_f64())]
+    Stalled(Duration),
+    #[error("{0}")]
+    Protocol(ProtocolError),
+    /// object_store cannot name this key.
+    #[error("the key {0:?}")]
+    UnusableKey(String),
+    #[error("the endpoint must look like https://host:port, with no user, password or query")]
+    UnusableEndpoint,
+    #[error("cannot read AWS_CA_BUNDLE {path:?}: {reason}")]
+    UnreadableCaBundle { path: PathBuf, reason: String },
+    /// An error of a library or of a caller, of which only the text is known.
+    #[error("{0}")]
+    Other(String),
 }
 
-fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
-    std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+impl From<&str> for Cause {
+    fn from(text: &str) -> Self {
+        Self::Other(text.to_owned())
+    }
+}
+
+impl From<String> for Cause {
+    fn from(text: String) -> Self {
+        Self::Other(text)
+    }
+}
+
+impl From<ProtocolError> for Cause {
+    fn from(error: ProtocolError) -> Self {
+        Self::Protocol(error)
+    }
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(errno) => Self::Os { errno },
+            None => Self::Other(error.to_string()),
+        }
+    }
+}
+
+/// An HTTP error as the store sent it. `http::classify` makes these.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ErrorResponse {
+    pub status: StatusCode,
+    /// The store's own code, such as `SlowDown`. It is empty if the store gave none.
+    pub code: String,
+    pub message: String,
+    /// Whether the store seems to say that it takes no precondition on this kind of request.
+    pub refuses_condition: bool,
+}
+
+impl fmt::Display for ErrorResponse {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = format!("HTTP {} {}: {}", self.status.as_u16(), self.code, self.message);
+        formatter.write_str(&printable(text.trim_end_matches([':', ' '])))
+    }
+}
+
+/// The store reported no error, but its answer cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("the answer is not an object store's: {0}")]
+    Unparsable(String),
+    #[error("no listing came back")]
+    NoListing,
+    #[error("the store keeps sending the same page of a listing")]
+    RepeatedPage,
+    #[error("ListObjectsV2: a cut listing came with no continuation token")]
+    NoContinuationToken,
+    #[error("reading an object that has no ETag")]
+    NoEtag,
+    #[error("the store gave no length, as some do when they unpack an object that has a Content-Encoding")]
+    NoLength,
+    #[error("the response was cut short")]
+    CutShort,
+    #[error("a copy ended as {}", .status.as_deref().unwrap_or("something else"))]
+    CopyFailed { status: Option<String> },
+    #[error("the store keeps answering that the object changed before its delete")]
+    DeleteKeepsFailing,
+}
+
+/// Why there is nothing to sign requests with. It never holds a secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CredentialsError {
+    #[error("none were found")]
+    NotFound,
+    #[error("looking for them took too long")]
+    TimedOut,
+    #[error("the key id or token holds spaces or control characters")]
+    Unprintable,
+    #[error("no account is named")]
+    NoAccount,
+    /// The value of one of the given variables cannot be used.
+    #[error("{variable} is not valid")]
+    Invalid { variable: &'static str },
+    /// The library that looks for credentials failed, and this is its account of why.
+    #[error("{0}")]
+    Provider(String),
+}
+
+impl StoreError {
+    fn response(&self) -> Option<&ErrorResponse> {
+        match self {
+            Self::Rejected(Cause::Response(response)) | Self::Unavailable(Cause::Response(response)) => Some(response),
+            _ => None,
+        }
+    }
+
+    /// Whether the store gave this code, for the few that mean something else to one kind of request.
+    pub(super) fn has_code(&self, code: &str) -> bool {
+        self.response().is_some_and(|response| response.code == code)
+    }
+
+    /// Whether the store may be saying that it takes no condition on this kind of request.
+    pub(super) fn refuses_condition(&self) -> bool {
+        match self {
+            Self::Unsupported(_) => true,
+            Self::Rejected(Cause::Response(response)) => response.refuses_condition,
+            _ => false,
+        }
+    }
+
+    fn from_transport(error: &HttpError) -> Self {
+        match find_cause::<Self>(error) {
+            Some(classified) => classified.clone(),
+            None => Self::Unavailable(Cause::Transport(describe(error.source().unwrap_or(error)))),
+        }
+    }
 }
 
 impl From<HttpError> for StoreError {
@@ -54,40 +198,15 @@ impl From<HttpError> for StoreError {
     }
 }
 
-impl StoreError {
-    /// Whether the store gave this code, for the few that mean something else to one kind of request.
-    pub(super) fn has_code(&self, code: &str) -> bool {
-        matches!(self, Self::Rejected(text) | Self::Unavailable(text) if text.split([' ', ':']).nth(2) == Some(code))
-    }
-
-    /// Whether the store may be saying that it takes no condition on this kind of request.
-    pub(super) fn refuses_condition(&self) -> bool {
-        const SIGNS: [&str; 5] = ["notimplemented", "unsupportedheader", "condition", "if-match", "generation-match"];
-        match self {
-            Self::Unsupported(_) => true,
-            Self::Rejected(text) if text.starts_with("HTTP 400") => {
-                let text = text.to_ascii_lowercase();
-                // "Precondition" is the word for a condition that was understood and does not hold.
-                !text.contains("preconditionfailed") && SIGNS.iter().any(|sign| text.contains(sign))
-            }
-            _ => false,
-        }
-    }
-
-    fn from_transport(error: &HttpError) -> Self {
-        find::<Self>(error).cloned().unwrap_or_else(|| Self::Unavailable(describe(error.source().unwrap_or(error))))
-    }
-}
-
 impl From<object_store::Error> for StoreError {
     fn from(error: object_store::Error) -> Self {
         // The inner errors are preferred because the outer text holds the URL, which may carry a token.
-        if let Some(known) = find::<Self>(&error) {
-            known.clone()
-        } else if let Some(transport) = find::<HttpError>(&error) {
+        if let Some(classified) = find_cause::<Self>(&error) {
+            classified.clone()
+        } else if let Some(transport) = find_cause::<HttpError>(&error) {
             Self::from_transport(transport)
         } else {
-            Self::Rejected(describe(&error))
+            Self::Rejected(Cause::Other(describe(&error)))
         }
     }
 }
@@ -96,22 +215,10 @@ impl From<io::Error> for StoreError {
     fn from(error: io::Error) -> Self {
         match error.raw_os_error() {
             Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => Self::NotFound,
-            Some(libc::EACCES | libc::EPERM | libc::EROFS) => Self::Denied(error.to_string()),
-            Some(libc::ENOSPC | libc::EIO | libc::EMFILE | libc::ESTALE) => Self::Unavailable(error.to_string()),
-            _ => Self::Rejected(error.to_string()),
+            Some(libc::EACCES | libc::EPERM | libc::EROFS) => Self::Denied(error.into()),
+            Some(libc::ENOSPC | libc::EIO | libc::EMFILE | libc::ESTALE) => Self::Unavailable(error.into()),
+            _ => Self::Rejected(error.into()),
         }
-    }
-}
-
-impl From<tokio::task::JoinError> for StoreError {
-    fn from(error: tokio::task::JoinError) -> Self {
-        Self::Rejected(error.to_string())
-    }
-}
-
-impl From<crate::runtime::Panicked> for StoreError {
-    fn from(error: crate::runtime::Panicked) -> Self {
-        Self::Rejected(error.to_string())
     }
 }
 
@@ -121,10 +228,74 @@ impl From<rustix::io::Errno> for StoreError {
     }
 }
 
+impl From<CredentialsError> for StoreError {
+    fn from(error: CredentialsError) -> Self {
+        Self::Credentials(error)
+    }
+}
+
+impl From<tokio::task::JoinError> for StoreError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Rejected(Cause::Other(error.to_string()))
+    }
+}
+
+impl From<Panicked> for StoreError {
+    fn from(error: Panicked) -> Self {
+        Self::Rejected(Cause::Other(error.to_string()))
+    }
+}
+
 /// Turns "not found" into `None`.
 pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
+        Ok(value) => Ok(Some(value)),
         Err(StoreError::NotFound) => Ok(None),
-        other => other.map(Some),
+        Err(error) => Err(error),
+    }
+}
+
+/// The error itself, and then each of its causes.
+fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
+fn find_cause<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    chain(error).find_map(|cause| cause.downcast_ref())
+}
+
+/// Joins an error with its causes, leaving out those that the text already holds.
+pub fn describe(error: &(dyn Error + 'static)) -> String {
+    let mut text = String::new();
+    for cause in chain(error) {
+        let cause = cause.to_string();
+        if text.contains(&cause) {
+            continue;
+        }
+        if !text.is_empty() {
+            text.push_str(": ");
+        }
+        text.push_str(&cause);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_that_looks_like_a_response_decides_nothing() {
+        let error = StoreError::Rejected("HTTP 400 InvalidUri: the If-Match condition is not implemented".into());
+        assert!(!error.has_code("InvalidUri"));
+        assert!(!error.refuses_condition());
+    }
+
+    #[test]
+    fn a_failed_system_call_keeps_its_number_and_its_text() {
+        let denied = || io::Error::from_raw_os_error(libc::EACCES);
+        let error = StoreError::from(denied());
+        assert_eq!(error, StoreError::Denied(Cause::Os { errno: libc::EACCES }));
+        assert_eq!(error.to_string(), format!("access denied ({})", denied()));
     }
 }

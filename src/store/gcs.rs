@@ -1,62 +1,89 @@
-//! Google Cloud Storage's XML API. Most writes are our own, for checksums, folder markers, and
+//! Google Cloud Storage's XML API. Most writes are our own, for checksums, directory markers, and
 //! copies that are conditional and can change metadata.
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::Method;
-use object_store::gcp::GoogleCloudStorage;
-use percent_encoding::utf8_percent_encode;
+use object_store::gcp::{GoogleCloudStorage, GoogleConfigKey};
 
 use super::backend::{Backend, ByteStream, Get, Part};
 use super::checksum::Checksum;
-use super::cloud::Cloud;
+use super::cloud::{CloudClient, no_retries};
 use super::error::{Result, StoreError};
-use super::http::header;
+use super::http::{Connector, header};
+use super::listing::parse_s3;
+use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
-use super::rest::{Headers, PATH_ESCAPES, Rest, content_md5, version_in};
-use super::s3::CONTENT_HEADERS;
+use super::rest::{CONTENT_HEADERS, Headers, RestClient, Signer, encode_key, version_in};
+use super::settings::{StoreSettings, checked_endpoint};
+use super::transport::token_client_options;
+use crate::runtime::Blocking;
 
+const DEFAULT_ENDPOINT: &str = "https://storage.googleapis.com";
 const IF_GENERATION: &str = "x-goog-if-generation-match";
 const STORAGE_CLASS: &str = "x-goog-storage-class";
 
-pub struct Gcs {
-    pub cloud: Cloud<GoogleCloudStorage>,
-    pub rest: Rest,
-    pub bucket: String,
+pub struct GcsBackend {
+    cloud: CloudClient<GoogleCloudStorage>,
+    rest: RestClient,
+    bucket: String,
 }
 
-impl Gcs {
-    /// Its writes are conditional on a generation, not on an ETag.
-    async fn headers_for(&self, target: &PutTarget) -> Result<Headers> {
-        let generation = match &target.expect {
-            Precondition::Anything => None,
-            Precondition::Nothing => Some("0".into()),
+impl GcsBackend {
+    /// Sends no request.
+    pub fn new(io: &Blocking, bucket: &str, settings: &StoreSettings) -> Result<Self> {
+        let credentials = &settings.credentials;
+        let builder = credentials.google_builder()?;
+        let endpoint = settings.endpoint.clone().or(builder.get_config_value(&GoogleConfigKey::BaseUrl));
+        let endpoint = checked_endpoint(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT))?;
+        let connector = Connector::new(io, &endpoint, Provider::Gcs, credentials)?;
+        let http = connector.store_client();
+        let builder = builder
+            .with_bucket_name(bucket)
+            .with_base_url(&endpoint)
+            .with_client_options(token_client_options(io, credentials)?)
+            .with_retry(no_retries())
+            .with_http_connector(connector);
+        let client = io.run(|| builder.build()).map_err(|error| credentials.google_build_error(error))?;
+        let signer =
+            if credentials.is_anonymous() { Signer::Anonymous } else { Signer::Google(client.credentials().clone()) };
+        Ok(Self {
+            cloud: CloudClient::new(client, settings.put_options.storage_class.clone()),
+            rest: RestClient::new(http, format!("{endpoint}/{bucket}"), signer, "x-goog-meta-"),
+            bucket: bucket.to_owned(),
+        })
+    }
+
+    /// Google's writes are conditional on a generation, not on an ETag. The generation 0 stands for no object.
+    async fn expected_generation(&self, target: &PutTarget) -> Result<Option<String>> {
+        match &target.expect {
+            Precondition::Anything => Ok(None),
+            Precondition::Nothing => Ok(Some("0".into())),
             Precondition::Version(version) => {
-                Some(self.head(&target.key).await?)
-                    .filter(|head| head.version == *version)
-                    .ok_or(StoreError::Changed)?
-                    .version_id
+                let head = self.head(&target.key).await?;
+                if head.version == *version { Ok(head.version_id) } else { Err(StoreError::Changed) }
             }
-        };
-        let others = [(IF_GENERATION, generation), (STORAGE_CLASS, self.cloud.storage_class.clone())];
-        Ok(self
-            .rest
-            .metadata_headers(&target.metadata)
-            .into_iter()
-            .chain(others.into_iter().filter_map(|(name, value)| Some((name.into(), value?))))
-            .collect())
+        }
+    }
+
+    async fn headers_for(&self, target: &PutTarget) -> Result<Headers> {
+        let generation = self.expected_generation(target).await?;
+        let mut headers = self.rest.metadata_headers(&target.metadata);
+        headers.add_if_set(IF_GENERATION, generation.as_deref());
+        headers.add_if_set(STORAGE_CLASS, self.cloud.storage_class());
+        Ok(headers)
     }
 }
 
 #[async_trait]
-impl Backend for Gcs {
+impl Backend for GcsBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        self.cloud.list(prefix, token, limit).await
+        parse_s3(&self.cloud.list_unparsed(prefix, token, limit).await?)
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        if key.ends_with('/') { self.rest.head_of_marker(key).await } else { self.cloud.head(key).await }
+        if key.ends_with('/') { self.rest.head_of_directory_marker(key).await } else { self.cloud.head(key).await }
     }
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
@@ -67,19 +94,13 @@ impl Backend for Gcs {
         self.cloud.checksum(key, version).await
     }
 
-    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
-        let generation = seen.and_then(|head| head.version_id.clone());
-        let condition = generation.map(|generation| (IF_GENERATION.to_owned(), generation));
-        self.rest.delete(key, condition.as_slice()).await
-    }
-
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
-        let (mut headers, size) = (self.headers_for(target).await?, body.len() as u64);
-        headers.push((
-            "x-goog-hash".into(),
-            format!("crc32c={}", BASE64_STANDARD.encode(crc_fast::crc32_iscsi(&body).to_be_bytes())),
-        ));
-        Ok(version_in(&self.rest.send(Method::PUT, &target.key, &[], &headers, body).await?.0, size))
+        let size = body.len() as u64;
+        let mut headers = self.headers_for(target).await?;
+        let crc = BASE64_STANDARD.encode(crc_fast::crc32_iscsi(&body).to_be_bytes());
+        headers.add("x-goog-hash", format!("crc32c={crc}"));
+        let response = self.rest.request(Method::PUT, &target.key).headers(headers).body(body).send().await?;
+        Ok(version_in(&response.headers, size))
     }
 
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
@@ -88,15 +109,15 @@ impl Backend for Gcs {
 
     async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
         let number = (part.index + 1).to_string();
-        let (query, checksum) = ([("partNumber", number.as_str()), ("uploadId", &upload.0)], [content_md5(&part.body)]);
-        let (headers, _) = self.rest.send(Method::PUT, key, &query, &checksum, part.body.clone()).await?;
-        Ok(PartTag(header(&headers, "etag").unwrap_or_default().into()))
+        let request = self.rest.request(Method::PUT, key).query("partNumber", &number).query("uploadId", &upload.0);
+        let response = request.body_with_md5(part.body.clone()).await.send().await?;
+        Ok(PartTag(header(&response.headers, "etag").unwrap_or_default().into()))
     }
 
-    /// A multipart upload takes no conditions there.
+    /// Google takes no precondition on a multipart upload, so it is checked apart.
     async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        self.check_expectation(to).await?;
-        self.cloud.complete(to, upload, parts, size).await
+        self.check_precondition(to).await?;
+        self.cloud.complete(&to.key, upload, parts, size).await
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
@@ -105,13 +126,19 @@ impl Backend for Gcs {
 
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let (mut headers, source) = tokio::try_join!(self.headers_for(target), self.rest.headers_of(from))?;
-        self.rest.inherit(&mut headers, &source, &[&CONTENT_HEADERS[..], &[STORAGE_CLASS]].concat());
-        headers.extend([
-            ("x-goog-copy-source".into(), format!("{}/{}", self.bucket, utf8_percent_encode(from, PATH_ESCAPES))),
-            ("x-goog-copy-source-if-match".into(), version.quoted_etag()),
-            ("x-goog-metadata-directive".into(), "REPLACE".into()),
-        ]);
-        self.rest.send(Method::PUT, &target.key, &[], &headers, Bytes::new()).await?;
+        headers.inherit(&source, |name| {
+            self.rest.is_metadata(name) || CONTENT_HEADERS.contains(&name) || name == STORAGE_CLASS
+        });
+        headers.add("x-goog-copy-source", format!("{}/{}", self.bucket, encode_key(from)));
+        headers.add("x-goog-copy-source-if-match", version.quoted_etag());
+        headers.add("x-goog-metadata-directive", "REPLACE");
+        self.rest.request(Method::PUT, &target.key).headers(headers).send().await?;
         Ok(self.head(&target.key).await?.version)
+    }
+
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
+        let mut headers = Headers::default();
+        headers.add_if_set(IF_GENERATION, seen.and_then(|head| head.version_id.as_deref()));
+        self.rest.delete(key, headers).await
     }
 }

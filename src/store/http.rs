@@ -1,54 +1,75 @@
 //! The HTTP layer under object_store. It sees each response before object_store does, to keep the
 //! store's own error code, to repair an ignored `Range`, and to hand listings over unparsed.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, RANGE};
+use http::header::ACCEPT_ENCODING;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use http_body::{Body, Frame};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
     ReqwestConnector,
 };
-use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::checksum::Checksum;
-use super::error::{Result, StoreError, describe};
-use super::location::Dialect;
+use super::credentials::Credentials;
+use super::error::{Cause, ErrorResponse, Result, StoreError, describe};
+use super::location::Provider;
+use super::range::RequestedRange;
 use super::transport::Transport;
-use crate::paths::printable;
+use crate::runtime::Blocking;
+use crate::sync::Mutex;
 
 /// Well above a page of 5,000 keys of the greatest length.
 const MAX_DOCUMENT_BYTES: usize = 32 << 20;
+const MAX_MESSAGE_CHARACTERS: usize = 200;
 
-/// A request extension that receives the response's body. The request itself then fails.
-#[derive(Clone, Default)]
-pub struct Capture(pub Arc<Mutex<Option<Bytes>>>);
+/// A request extension through which this layer hands a value to the request's sender, past object_store.
+///
+/// A request with a `Capture<Bytes>` receives the response's body, and then fails so that object_store does not parse
+/// it. One with a `Capture<Checksum>` receives the checksum in the response's headers.
+#[derive(Clone)]
+pub struct Capture<T>(Arc<Mutex<Option<T>>>);
 
-/// A request extension that receives the checksum in the response's headers.
-#[derive(Clone, Default)]
-pub struct ChecksumSeen(pub Arc<Mutex<Option<Checksum>>>);
+impl<T> Capture<T> {
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(None)))
+    }
 
+    fn set(&self, value: Option<T>) {
+        *self.0.lock() = value;
+    }
+
+    pub fn take(&self) -> Option<T> {
+        self.0.lock().take()
+    }
+}
+
+/// Makes the HTTP clients of one store. They share one pool of connections to it.
 #[derive(Clone, Debug)]
 pub struct Connector {
-    /// object_store sends its requests for tokens this way too.
+    /// It tells requests to the store from object_store's requests for tokens, which come this way too.
     store: Option<Authority>,
-    dialect: Dialect,
+    provider: Provider,
     transport: Transport,
+    /// Whether requests for tokens go through object_store's own client, which reads the process's environment.
+    has_token_client: bool,
 }
 
 impl Connector {
-    pub fn new(store_url: &str, dialect: Dialect) -> Result<Self> {
-        let store = store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority);
-        Ok(Self { store, dialect, transport: Transport::new()? })
+    pub fn new(io: &Blocking, store_url: &str, provider: Provider, credentials: &Credentials) -> Result<Self> {
+        Ok(Self {
+            store: store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority),
+            provider,
+            transport: Transport::new(io, credentials)?,
+            // For S3, object_store fetches no tokens.
+            has_token_client: provider != Provider::S3 && credentials.uses_environment(),
+        })
     }
 
     /// A client for requests to the store only.
@@ -59,8 +80,11 @@ impl Connector {
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let token_client = Some(ReqwestConnector::default().connect(options)?);
-        Ok(HttpClient::new(Inspector { connector: self.clone(), token_client }))
+        if !self.has_token_client {
+            return Ok(self.store_client());
+        }
+        let token_client = ReqwestConnector::default().connect(options)?;
+        Ok(HttpClient::new(Inspector { connector: self.clone(), token_client: Some(token_client) }))
     }
 }
 
@@ -74,48 +98,61 @@ struct Inspector {
 #[async_trait]
 impl HttpService for Inspector {
     async fn call(&self, mut request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
-        let Connector { store, dialect, transport } = &self.connector;
-        let fail = |error: StoreError| HttpError::new(HttpErrorKind::Unknown, error);
-        let capture = request.extensions().get::<Capture>().cloned();
-        let range = header(request.headers(), RANGE.as_str()).and_then(parse_range);
-        let checksum = request.extensions().get::<ChecksumSeen>().cloned();
-        let (is_for_store, is_head) = (request.uri().authority() == store.as_ref(), request.method() == Method::HEAD);
-        if *dialect == Dialect::Gcs && is_for_store && request.method().is_safe() && capture.is_none() {
-            // Or Google would unpack an object that is stored compressed.
+        let Connector { store, provider, transport, .. } = &self.connector;
+        let body_capture = request.extensions().get::<Capture<Bytes>>().cloned();
+        let checksum_capture = request.extensions().get::<Capture<Checksum>>().cloned();
+        let range = RequestedRange::of(request.headers());
+        let is_for_store = request.uri().authority() == store.as_ref();
+        let is_s3_head = *provider == Provider::S3 && request.method() == Method::HEAD;
+        if *provider == Provider::Gcs && is_for_store && request.method().is_safe() && body_capture.is_none() {
+            // Without this, Google would unpack an object that is stored compressed.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
+
         let mut response = match &self.token_client {
             Some(client) if !is_for_store => client.execute(request).await?,
             _ => transport.execute(request).await?,
         };
-        drop_unreadable(response.headers_mut());
-        checksum.iter().for_each(|seen| *seen.0.lock() = Checksum::offered(response.headers()));
-        if !response.status().is_success() {
-            let (head, body) = response.into_parts();
-            return Err(fail(match head.status.as_u16() {
+        remove_unreadable(response.headers_mut());
+
+        let status = response.status();
+        if !status.is_success() {
+            return Err(wrap(match status.as_u16() {
                 // Azure's token service answers so while it is being updated. It says nothing of any object.
-                404 | 410 if !is_for_store => {
-                    StoreError::Unavailable(format!("{} from the token service", head.status))
-                }
+                404 | 410 if !is_for_store => StoreError::Unavailable(Cause::TokenService(status)),
                 // An answer to HEAD has no body to say ExpiredToken in.
-                400 if is_head && *dialect == Dialect::S3 => StoreError::Denied("HTTP 400".into()),
-                _ => classify(head.status, &head.headers, &document(body).await.unwrap_or_default()),
+                400 if is_s3_head => StoreError::Denied(Cause::Response(error_response(status, "", ""))),
+                _ => {
+                    let (head, body) = response.into_parts();
+                    classify(status, &head.headers, &read_document(body).await.unwrap_or_default())
+                }
             }));
         }
-        if let Some(capture) = capture {
-            *capture.0.lock() = Some(document(response.into_body()).await.map_err(fail)?);
-            return Err(fail(StoreError::Rejected("captured".into())));
+        if let Some(capture) = checksum_capture {
+            capture.set(Checksum::offered(response.headers()));
+        }
+        if let Some(capture) = body_capture {
+            let body = read_document(response.into_body()).await.map_err(wrap)?;
+            capture.set(Some(body));
+            return Err(wrap(StoreError::Rejected("captured".into())));
         }
         match range {
-            Some(range) if response.status() == StatusCode::OK => cut_to_range(response, range).map_err(fail),
+            Some(range) if status == StatusCode::OK => range.cut(response).map_err(wrap),
             _ => Ok(response),
         }
     }
 }
 
+/// Carries an error through object_store. `StoreError::from` finds it again among the causes.
+fn wrap(error: StoreError) -> HttpError {
+    HttpError::new(HttpErrorKind::Unknown, error)
+}
+
 /// object_store fails a whole read for one value that is not ASCII, such as a name to download under.
-fn drop_unreadable(headers: &mut HeaderMap) {
-    while let Some(name) = headers.iter().find(|(_, value)| value.to_str().is_err()).map(|(name, _)| name.clone()) {
+fn remove_unreadable(headers: &mut HeaderMap) {
+    let unreadable = headers.iter().filter(|(_, value)| value.to_str().is_err());
+    let names: Vec<HeaderName> = unreadable.map(|(name, _)| name.clone()).collect();
+    for name in names {
         headers.remove(name);
     }
 }
@@ -125,9 +162,11 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// Reads a whole response that is not an object's data.
-pub async fn document(body: HttpResponseBody) -> Result<Bytes> {
-    let collected = Limited::new(body, MAX_DOCUMENT_BYTES).collect().await;
-    collected.map(|body| body.to_bytes()).map_err(|error| StoreError::Unavailable(describe(&*error)))
+pub async fn read_document(body: HttpResponseBody) -> Result<Bytes> {
+    match Limited::new(body, MAX_DOCUMENT_BYTES).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) => Err(StoreError::Unavailable(Cause::Transport(describe(&*error)))),
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -138,86 +177,86 @@ struct ErrorDocument {
     region: Option<String>,
 }
 
+/// Decides what an error response means, for every kind of bucket.
 pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> StoreError {
-    let error: ErrorDocument = quick_xml::de::from_reader(body).unwrap_or_default();
-    let code = header(headers, "x-ms-error-code").unwrap_or(&error.code);
-    let region = header(headers, "x-amz-bucket-region").map(str::to_owned).or(error.region);
-    let message: String = error.message.chars().take(200).collect();
-    let text = printable(format!("HTTP {} {code}: {message}", status.as_u16()).trim_end_matches([':', ' ']));
+    let document: ErrorDocument = quick_xml::de::from_reader(body).unwrap_or_default();
+    let code = header(headers, "x-ms-error-code").unwrap_or(&document.code);
+    let region = header(headers, "x-amz-bucket-region").map(str::to_owned).or(document.region);
+    let cause = Cause::Response(error_response(status, code, &document.message));
     match (status.as_u16(), code) {
         (_, "NoSuchBucket" | "ContainerNotFound") => StoreError::NoBucket,
         (_, "InvalidObjectState" | "BlobArchived") => StoreError::Archived,
         (301, _) | (_, "AuthorizationHeaderMalformed" | "IllegalLocationConstraintException" | "InvalidRegion") => {
             StoreError::WrongRegion(region)
         }
-        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => StoreError::Denied(text),
+        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => StoreError::Denied(cause),
         (404, _) => StoreError::NotFound,
-        (412, _) if code.starts_with("Lease") => StoreError::Rejected(text),
+        // Azure has a family of codes for a blob that somebody has leased. The blob itself has not changed.
+        (412, _) if code.starts_with("Lease") => StoreError::Rejected(cause),
         (412 | 416, _) | (_, "BlobAlreadyExists") => StoreError::Changed,
-        (501, _) => StoreError::Unsupported(text),
+        (501, _) => StoreError::Unsupported(cause),
         (408 | 429 | 500.., _)
         | (_, "RequestTimeout" | "ConditionalRequestConflict" | "OperationAborted" | "IncompleteBody")
         | (_, "BadDigest" | "Md5Mismatch" | "PendingCopyOperation" | "XAmzContentSHA256Mismatch") => {
-            StoreError::Unavailable(text)
+            StoreError::Unavailable(cause)
         }
-        _ => StoreError::Rejected(text),
+        _ => StoreError::Rejected(cause),
     }
 }
 
-/// The first and last byte.
-fn parse_range(value: &str) -> Option<(u64, u64)> {
-    let (first, last) = value.strip_prefix("bytes=")?.split_once('-')?;
-    Some((first.parse().ok()?, last.parse().ok()?))
+fn error_response(status: StatusCode, code: &str, message: &str) -> ErrorResponse {
+    let message: String = message.chars().take(MAX_MESSAGE_CHARACTERS).collect();
+    let refuses_condition = status == StatusCode::BAD_REQUEST && complains_of_condition(code, &message);
+    ErrorResponse { status, code: code.to_owned(), message, refuses_condition }
 }
 
-/// HTTP lets a server answer a ranged GET with the whole object.
-fn cut_to_range(response: HttpResponse, (first, last): (u64, u64)) -> Result<HttpResponse> {
-    let (mut head, body) = response.into_parts();
-    if head.headers.contains_key(CONTENT_RANGE) {
-        head.status = StatusCode::PARTIAL_CONTENT;
-        return Ok(HttpResponse::from_parts(head, body));
+/// Stores have no common code for a precondition that they do not take, and some say it only in prose.
+/// This is the one place that reads a store's message.
+fn complains_of_condition(code: &str, message: &str) -> bool {
+    const SIGNS: [&str; 5] = ["notimplemented", "unsupportedheader", "condition", "if-match", "generation-match"];
+    let text = format!("{code}: {message}").to_ascii_lowercase();
+    // `PreconditionFailed` means a condition that was understood and does not hold.
+    !text.contains("preconditionfailed") && SIGNS.iter().any(|sign| text.contains(sign))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error_for(status: u16, code: &str, message: &str) -> StoreError {
+        let body = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
+        classify(StatusCode::from_u16(status).unwrap(), &HeaderMap::new(), body.as_bytes())
     }
-    let size: u64 =
-        header(&head.headers, CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok()).ok_or_else(|| {
-            StoreError::Rejected(
-                "the store gave no length, as some do when they unpack an object that has a Content-Encoding".into(),
-            )
-        })?;
-    if last >= size {
-        return Err(StoreError::Changed);
+
+    #[test]
+    fn an_error_keeps_the_status_the_code_and_the_message() {
+        let error = error_for(503, "SlowDown", "Reduce your request rate.");
+        assert_eq!(error.to_string(), "HTTP 503 SlowDown: Reduce your request rate.");
+        assert!(error.has_code("SlowDown"));
+        let StoreError::Unavailable(Cause::Response(response)) = error else { panic!("{error}") };
+        assert_eq!(response.status, StatusCode::SERVICE_UNAVAILABLE);
+        assert_eq!(response.message, "Reduce your request rate.");
     }
-    let range = format!("bytes {first}-{last}/{size}").try_into().expect("digits make a valid header");
-    head.status = StatusCode::PARTIAL_CONTENT;
-    head.headers.insert(CONTENT_RANGE, range);
-    Ok(HttpResponse::from_parts(head, HttpResponseBody::new(Slice { body, skip: first, take: last + 1 - first })))
-}
 
-struct Slice {
-    body: HttpResponseBody,
-    skip: u64,
-    take: u64,
-}
+    #[test]
+    fn the_text_leaves_out_what_is_missing_and_cannot_forge_a_log_line() {
+        assert_eq!(error_for(403, "", "").to_string(), "access denied (HTTP 403)");
+        assert_eq!(error_for(409, "Busy", "").to_string(), "HTTP 409 Busy");
+        assert_eq!(error_for(409, "Busy", "one\ntwo").to_string(), "HTTP 409 Busy: one\\ntwo");
+    }
 
-impl Body for Slice {
-    type Data = Bytes;
-    type Error = HttpError;
+    #[test]
+    fn a_code_matches_only_as_a_whole() {
+        assert!(!error_for(400, "InvalidUri: or not", "InvalidUri").has_code("InvalidUri"));
+    }
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<std::result::Result<Frame<Bytes>, HttpError>>> {
-        if self.take == 0 {
-            return Poll::Ready(None);
-        }
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        // Skipped bytes still yield an empty frame, so that progress is not taken for a stall.
-        Poll::Ready(frame.map(|frame| {
-            Ok(frame?.map_data(|data| {
-                let skipped = self.skip.min(data.len() as u64);
-                let taken = self.take.min(data.len() as u64 - skipped);
-                (self.skip, self.take) = (self.skip - skipped, self.take - taken);
-                data.slice(skipped as usize..(skipped + taken) as usize)
-            }))
-        }))
+    #[test]
+    fn a_refused_condition_is_told_from_a_failed_one() {
+        assert!(error_for(501, "", "").refuses_condition());
+        assert!(error_for(400, "UnsupportedHeader", "").refuses_condition());
+        assert!(error_for(400, "InvalidArgument", "If-Match is not supported here.").refuses_condition());
+        assert!(!error_for(400, "PreconditionFailed", "The condition does not hold.").refuses_condition());
+        assert!(!error_for(400, "InvalidArgument", "The key is too long.").refuses_condition());
+        assert!(!error_for(409, "Conflict", "Another conditional request is running.").refuses_condition());
     }
 }

@@ -1,19 +1,21 @@
 //! Parses listing pages. object_store's own parser fails a whole page for one odd key, and cannot
-//! tell the marker `name/` from the file `name`.
+//! tell the directory marker `name/` from the file `name`.
 
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::error::{Result, StoreError};
+use super::error::{ProtocolError, Result, StoreError};
 use super::object::{Listed, ObjectVersion, Page, PageToken, key_from_bytes};
 use crate::clock::Timestamp;
 
 pub fn parse_xml<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
-    quick_xml::de::from_reader(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
-        .map_err(|error| StoreError::Rejected(format!("the answer is not an object store's: {error}")))
+    let without_bom = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    quick_xml::de::from_reader(without_bom)
+        .map_err(|error| StoreError::Rejected(ProtocolError::Unparsable(error.to_string()).into()))
 }
 
+/// A time that cannot be parsed is no reason to fail a listing.
 fn timestamp(time: chrono::ParseResult<chrono::DateTime<chrono::FixedOffset>>) -> Timestamp {
     Timestamp::from_parts(time.map_or(0, |time| time.timestamp()), 0)
 }
@@ -59,18 +61,20 @@ struct S3Prefix {
 /// S3's ListObjectsV2, which Google Cloud Storage also speaks.
 pub fn parse_s3(body: &[u8]) -> Result<Page> {
     let page: S3Page = parse_xml(body)?;
-    let encoded = page.encoding_type.as_deref() == Some("url");
-    let decode = |key: String| if encoded { percent_decode(&key.replace('+', " ")) } else { key };
-    let next = token(page.next_continuation_token).filter(|_| page.is_truncated);
-    if page.is_truncated && next.is_none() {
-        return Err(StoreError::Unsupported("ListObjectsV2: a cut listing came with no continuation token".into()));
-    }
+    let is_encoded = page.encoding_type.as_deref() == Some("url");
+    let decode = |key: String| if is_encoded { percent_decode(&key.replace('+', " ")) } else { key };
+    let next = match token(page.next_continuation_token) {
+        _ if !page.is_truncated => None,
+        Some(token) => Some(token),
+        None => return Err(StoreError::Unsupported(ProtocolError::NoContinuationToken.into())),
+    };
     let objects = page.contents.into_iter().map(|object| Listed {
         version: ObjectVersion::new(&object.e_tag, object.size),
         modified: timestamp(chrono::DateTime::parse_from_rfc3339(&object.last_modified)),
         key: decode(object.key),
     });
-    let folders = page.common_prefixes.into_iter().map(|it| Listed { key: decode(it.prefix), ..Listed::default() });
+    let folders =
+        page.common_prefixes.into_iter().map(|folder| Listed { key: decode(folder.prefix), ..Listed::default() });
     Ok(Page { items: objects.chain(folders).collect(), next })
 }
 
@@ -118,12 +122,12 @@ struct AzureProperties {
 /// Azure's List Blobs.
 pub fn parse_azure(body: &[u8]) -> Result<Page> {
     let page: AzurePage = parse_xml(body)?;
-    let items =
-        page.blobs.blob.into_iter().chain(page.blobs.blob_prefix).map(|AzureBlob { name, properties }| Listed {
-            key: if name.encoded { percent_decode(&name.text) } else { name.text },
-            version: ObjectVersion::new(&properties.etag, properties.size),
-            modified: timestamp(chrono::DateTime::parse_from_rfc2822(&properties.modified)),
-        });
+    let blobs = page.blobs.blob.into_iter().chain(page.blobs.blob_prefix);
+    let items = blobs.map(|AzureBlob { name, properties }| Listed {
+        key: if name.encoded { percent_decode(&name.text) } else { name.text },
+        version: ObjectVersion::new(&properties.etag, properties.size),
+        modified: timestamp(chrono::DateTime::parse_from_rfc2822(&properties.modified)),
+    });
     Ok(Page { items: items.collect(), next: token(page.next_marker) })
 }
 

@@ -1,10 +1,12 @@
 //! A local folder as a store. object_store's `LocalFileSystem` hides names such as `x#1` and follows
 //! symlinks out of its root, so this walks down from the root one name at a time instead.
+//!
+//! A file's key is its path. A folder's key ends with a slash, and a symlink's with `LINK_SUFFIX`.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Write};
-
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -24,215 +26,212 @@ use super::object::{
 use super::{LINK_SUFFIX, Progress};
 use crate::clock::Timestamp;
 use crate::paths;
-use crate::runtime::legacy_blocking;
+use crate::runtime::{Blocking, Pool};
 
 /// Every page reads the whole directory, so pages are large.
 const PAGE_KEYS: usize = 50_000;
 const CHUNK_BYTES: u64 = 1 << 20;
+/// An upload is a file with such a name beside its target, until it is renamed into place. Listings hide it.
 const UPLOAD_PREFIX: &str = ".tierfs-upload-";
+/// An open follows no symlink, and does not wait for a FIFO.
 const SAFE_OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
-pub struct Local {
-    root: OwnedFd,
+/// No key reaches anything outside `root`.
+pub struct LocalBackend {
+    root: OpenFolder,
 }
 
-fn modified(stat: &Stat) -> Timestamp {
-    Timestamp::from_parts(stat.st_mtime, stat.st_mtime_nsec as i64)
+/// What to do when a folder on the way to a key does not exist.
+#[derive(Clone, Copy, PartialEq)]
+enum IfMissing {
+    Fail,
+    Create,
 }
 
-/// The ctime is in it because an mtime can be set back.
-fn version_of(stat: &Stat) -> ObjectVersion {
-    let etag = format!("{:x}-{:x}-{:x}.{:x}", stat.st_ino, modified(stat).0, stat.st_ctime, stat.st_ctime_nsec);
-    ObjectVersion::new(&etag, stat.st_size as u64)
+enum OpenObject {
+    File(File),
+    /// A symlink's target.
+    Link(Bytes),
 }
 
-fn suffix_of(kind: FileType) -> Option<&'static str> {
-    match kind {
-        FileType::RegularFile => Some(""),
-        FileType::Directory => Some("/"),
-        FileType::Symlink => Some(LINK_SUFFIX),
-        _ => None,
-    }
-}
-
-fn stat(folder: &OwnedFd, name: &str) -> Result<Stat> {
-    match fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
-        Err(Errno::NAMETOOLONG) => Err(StoreError::NotFound),
-        other => Ok(other?),
-    }
-}
-
-/// The directory entry behind the last part of a key.
-fn find<'a>(folder: &OwnedFd, key_name: &'a str) -> Result<(&'a str, Stat)> {
-    for suffix in ["/", LINK_SUFFIX, ""] {
-        if let Some(name) = key_name.strip_suffix(suffix)
-            && let Some(stat) = found(stat(folder, name))?
-            && suffix_of(FileType::from_raw_mode(stat.st_mode)) == Some(suffix)
-        {
-            return Ok((name, stat));
-        }
-    }
-    Err(StoreError::NotFound)
-}
-
-/// The mode and time only: a folder's files belong to whoever runs the mount.
-fn apply(file: &File, attributes: &Attributes) -> Result<()> {
-    if let Some(mode) = attributes.mode {
-        let kept_for_us = if file.metadata()?.is_dir() { 0o700 } else { 0o400 };
-        fs::fchmod(file, Mode::from_raw_mode(mode & 0o777 | kept_for_us))?;
-    }
-    attributes.mtime.map_or(Ok(()), |time| Ok(file.set_modified(time.into())?))
-}
-
-impl Local {
-    pub fn open(root: &Path) -> std::io::Result<Self> {
-        Ok(Self { root: fs::open(root, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())? })
+impl LocalBackend {
+    pub fn open(io: &Blocking, root: &Path) -> std::io::Result<Self> {
+        let root = io.run(|| fs::open(root, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))?;
+        Ok(Self { root: OpenFolder(root) })
     }
 
-    fn folder(&self, path: &str, create: bool) -> Result<OwnedFd> {
-        let open = |at: &OwnedFd, name| fs::openat(at, name, OFlags::DIRECTORY | SAFE_OPEN, Mode::empty());
-        let mut folder = open(&self.root, ".")?;
+    fn open_folder(&self, io: &Blocking, path: &str, if_missing: IfMissing) -> Result<OpenFolder> {
+        let mut folder = self.root.open_child(io, ".")?;
         for name in path.split_terminator('/') {
             if name == ".." {
                 return Err(StoreError::NotFound);
             }
-            if create && fs::mkdirat(&folder, name, Mode::from_raw_mode(0o777)).is_ok() {
-                fs::fsync(&folder)?;
+            if if_missing == IfMissing::Create {
+                folder.create_child(io, name)?;
             }
-            folder = open(&folder, name)?;
+            folder = folder.open_child(io, name)?;
         }
         Ok(folder)
     }
 
-    fn parent<'a>(&self, key: &'a str, create: bool) -> Result<(OwnedFd, &'a str)> {
-        let (folder, name) = paths::split(key);
-        Ok((self.folder(folder, create)?, name))
+    fn open_parent(&self, io: &Blocking, key: &str, if_missing: IfMissing) -> Result<OpenFolder> {
+        let (parent, _) = paths::split(key);
+        self.open_folder(io, parent, if_missing)
     }
 
-    fn list_now(&self, prefix: &str, after: &str, limit: usize) -> Result<Page> {
-        let (path, start) = prefix.split_at(prefix.rfind('/').map_or(0, |slash| slash + 1));
-        let Some(folder) = found(self.folder(path, false))? else { return Ok(Page::default()) };
-        let (mut names, mut more) = (BTreeSet::new(), false);
-        for entry in fs::Dir::read_from(&folder)? {
-            let entry = entry?;
-            let name = key_from_bytes(entry.file_name().to_bytes());
-            let kind = match entry.file_type() {
-                FileType::Unknown => {
-                    stat(&folder, &name).map_or(FileType::Unknown, |it| FileType::from_raw_mode(it.st_mode))
-                }
-                known => known,
-            };
-            let hidden = name == "." || name == ".." || name.starts_with(UPLOAD_PREFIX);
-            let Some(key_name) = suffix_of(kind).filter(|_| !hidden).map(|suffix| name + suffix) else { continue };
-            if key_name.starts_with(start) && key_name.as_str() > after && names.insert(key_name) && names.len() > limit
-            {
-                more = names.pop_last().is_some();
+    /// The first `limit` keys that start with `prefix` and whose last part sorts after `after`.
+    fn list_page(&self, io: &Blocking, prefix: &str, after: &str, limit: usize) -> Result<Page> {
+        let (path, name_prefix) = prefix.split_at(prefix.rfind('/').map_or(0, |slash| slash + 1));
+        let Some(folder) = found(self.open_folder(io, path, IfMissing::Fail))? else { return Ok(Page::default()) };
+        let mut key_names = BTreeSet::new();
+        let mut has_more = false;
+        let mut entries = io.run(|| fs::Dir::read_from(&folder.0))?;
+        while let Some(entry) = io.run(|| entries.next()) {
+            let Some(key_name) = folder.key_name_of(io, &entry?) else { continue };
+            if !key_name.starts_with(name_prefix) || key_name.as_str() <= after {
+                continue;
+            }
+            key_names.insert(key_name);
+            if key_names.len() > limit {
+                key_names.pop_last();
+                has_more = true;
             }
         }
-        let next = names.last().filter(|_| more).cloned().map(PageToken);
+        let next = if has_more { key_names.last().cloned().map(PageToken) } else { None };
         let mut items = Vec::new();
-        for name in names {
-            let key = format!("{path}{name}");
-            if name.contains('\0') {
+        for key_name in key_names {
+            let key = format!("{path}{key_name}");
+            if key_name.contains('\0') {
+                // The name is not UTF-8. It is listed only so that it can be counted as skipped.
                 items.push(Listed { key, ..Listed::default() });
-            } else if let Some((_, stat)) = found(find(&folder, &name))? {
-                items.push(Listed { key, version: version_of(&stat), modified: modified(&stat) });
+            } else if let Some(entry) = found(folder.find(io, &key_name))? {
+                items.push(listed(key, &entry.stat));
             }
         }
         Ok(Page { items, next })
     }
 
-    fn open_version(&self, key: &str, version: &ObjectVersion) -> Result<Content> {
-        let (folder, key_name) = self.parent(key, false)?;
-        let (name, stat) = find(&folder, key_name)?;
-        if version_of(&stat) != *version {
+    fn open_version(&self, io: &Blocking, key: &str, version: &ObjectVersion) -> Result<OpenObject> {
+        let folder = self.open_parent(io, key, IfMissing::Fail)?;
+        let entry = folder.find(io, key_name(key))?;
+        if version_of(&entry.stat) != *version {
             return Err(StoreError::Changed);
         }
-        Ok(match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Symlink => Content::Link(fs::readlinkat(&folder, name, Vec::new())?.into_bytes().into()),
-            _ => Content::File(fs::openat(&folder, name, SAFE_OPEN, Mode::empty())?.into()),
-        })
-    }
-
-    fn open_upload(&self, key: &str, upload: &UploadId, flags: OFlags) -> Result<File> {
-        let (folder, _) = self.parent(key, flags.contains(OFlags::CREATE))?;
-        Ok(fs::openat(folder, &upload.0, flags | OFlags::WRONLY | SAFE_OPEN, Mode::from_raw_mode(0o666))?.into())
-    }
-
-    /// Renames a finished upload into place, or removes it.
-    fn publish(&self, target: &PutTarget, upload: &UploadId, suffix: &str) -> Result<ObjectVersion> {
-        let (folder, key_name) = self.parent(&target.key, false)?;
-        let name = key_name.strip_suffix(suffix).unwrap_or(key_name);
-        let current = found(find(&folder, key_name))?.map(|(_, stat)| version_of(&stat));
-        let renamed = match target.expect.allows(current.as_ref()) {
-            true => fs::renameat(&folder, &upload.0, &folder, name).map_err(StoreError::from),
-            false => Err(StoreError::Changed),
-        };
-        if renamed.is_err() {
-            let _ = fs::unlinkat(&folder, &upload.0, AtFlags::empty());
+        if file_type(&entry.stat) == FileType::Symlink {
+            let target = io.run(|| fs::readlinkat(&folder.0, entry.name, Vec::new()))?;
+            return Ok(OpenObject::Link(target.into_bytes().into()));
         }
-        renamed?;
-        fs::fsync(&folder)?;
-        Ok(version_of(&stat(&folder, name)?))
+        let file = io.run(|| fs::openat(&folder.0, entry.name, SAFE_OPEN, Mode::empty()))?;
+        Ok(OpenObject::File(file.into()))
     }
 
-    fn publish_file(&self, target: &PutTarget, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
-        apply(file, &target.metadata.attributes)?;
-        file.sync_all()?;
-        self.publish(target, upload, "")
+    fn open_upload(&self, io: &Blocking, key: &str, upload: &UploadId, if_missing: IfMissing) -> Result<File> {
+        let folder = self.open_parent(io, key, if_missing)?;
+        let mut flags = OFlags::WRONLY | SAFE_OPEN;
+        flags.set(OFlags::CREATE, if_missing == IfMissing::Create);
+        let file = io.run(|| fs::openat(&folder.0, &upload.0, flags, Mode::from_raw_mode(0o666)))?;
+        Ok(file.into())
     }
 
-    fn put_now(&self, target: &PutTarget, body: &[u8]) -> Result<ObjectVersion> {
-        let upload = new_upload();
+    /// Renames a finished upload into place, or removes it. `suffix` is what the key has and the name has not.
+    fn publish(&self, io: &Blocking, target: &PutTarget, upload: &UploadId, suffix: &str) -> Result<ObjectVersion> {
+        let folder = self.open_parent(io, &target.key, IfMissing::Fail)?;
+        let key_name = key_name(&target.key);
+        let name = key_name.strip_suffix(suffix).unwrap_or(key_name);
+        let current = found(folder.find(io, key_name))?.map(|entry| version_of(&entry.stat));
+        let renamed = if target.expect.allows(current.as_ref()) {
+            io.run(|| fs::renameat(&folder.0, &upload.0, &folder.0, name)).map_err(StoreError::from)
+        } else {
+            Err(StoreError::Changed)
+        };
+        if let Err(error) = renamed {
+            let _ = io.run(|| fs::unlinkat(&folder.0, &upload.0, AtFlags::empty()));
+            return Err(error);
+        }
+        folder.sync(io)?;
+        Ok(version_of(&folder.stat(io, name)?))
+    }
+
+    fn publish_file(&self, io: &Blocking, target: &PutTarget, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
+        set_attributes(io, file, &target.metadata.attributes)?;
+        io.run(|| file.sync_all())?;
+        self.publish(io, target, upload, "")
+    }
+
+    fn write_object(&self, io: &Blocking, target: &PutTarget, body: &[u8]) -> Result<ObjectVersion> {
         if target.key.ends_with('/') {
-            apply(&self.folder(&target.key, true)?.into(), &target.metadata.attributes)?;
+            let folder = self.open_folder(io, &target.key, IfMissing::Create)?;
+            set_attributes(io, &folder.0.into(), &target.metadata.attributes)?;
             return Ok(ObjectVersion::default());
         }
+        let upload = new_upload_id();
         if target.key.ends_with(LINK_SUFFIX) {
-            fs::symlinkat(body, self.parent(&target.key, true)?.0, &upload.0)?;
-            return self.publish(target, &upload, LINK_SUFFIX);
+            let folder = self.open_parent(io, &target.key, IfMissing::Create)?;
+            io.run(|| fs::symlinkat(body, &folder.0, &upload.0))?;
+            return self.publish(io, target, &upload, LINK_SUFFIX);
         }
-        let mut file = self.open_upload(&target.key, &upload, OFlags::CREATE)?;
-        file.write_all(body)?;
-        self.publish_file(target, &upload, &file)
+        let mut file = self.open_upload(io, &target.key, &upload, IfMissing::Create)?;
+        io.run(|| file.write_all(body))?;
+        self.publish_file(io, target, &upload, &file)
     }
-}
 
-enum Content {
-    File(File),
-    Link(Bytes),
-}
+    fn copy_object(
+        &self,
+        io: &Blocking,
+        from: &str,
+        version: &ObjectVersion,
+        target: &PutTarget,
+    ) -> Result<ObjectVersion> {
+        let source = match self.open_version(io, from, version)? {
+            OpenObject::Link(link) => return self.write_object(io, target, &link),
+            OpenObject::File(file) => file,
+        };
+        if from == target.key {
+            set_attributes(io, &source, &target.metadata.attributes)?;
+            return Ok(version_of(&io.run(|| fs::fstat(&source))?));
+        }
+        let upload = new_upload_id();
+        let mut copy = self.open_upload(io, &target.key, &upload, IfMissing::Create)?;
+        io.run(|| std::io::copy(&mut (&source).take(version.size), &mut copy))?;
+        let stat = check_unchanged(io, &source, version)?;
+        let inherited = Attributes { mode: Some(stat.st_mode), mtime: Some(modified(&stat)), ..Attributes::default() };
+        set_attributes(io, &copy, &inherited)?;
+        self.publish_file(io, target, &upload, &copy)
+    }
 
-fn new_upload() -> UploadId {
-    UploadId(format!("{UPLOAD_PREFIX}{:016x}", fastrand::u64(..)))
-}
-
-/// A file can change in place, so its version is checked after its bytes are read.
-fn still(file: &File, version: &ObjectVersion) -> Result<()> {
-    if version_of(&fs::fstat(file)?) == *version { Ok(()) } else { Err(StoreError::Changed) }
+    fn delete_object(&self, io: &Blocking, key: &str, seen: Option<&Head>) -> Result<()> {
+        let folder = self.open_parent(io, key, IfMissing::Fail)?;
+        let entry = folder.find(io, key_name(key))?;
+        if seen.is_some_and(|head| head.version != version_of(&entry.stat)) {
+            return Err(StoreError::Changed);
+        }
+        let flags = if key.ends_with('/') { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        match io.run(|| fs::unlinkat(&folder.0, entry.name, flags)) {
+            Ok(()) => folder.sync(io),
+            // As in a bucket, a folder outlives its directory marker while something is in it.
+            Err(Errno::NOTEMPTY) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
 }
 
 #[async_trait]
-impl Backend for Local {
+impl Backend for LocalBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        legacy_blocking(|| self.list_now(prefix, token.map_or("", |token| &token.0), limit.unwrap_or(PAGE_KEYS)))
+        let after = token.map_or("", |token| &token.0);
+        Pool::Store.run(|io| self.list_page(io, prefix, after, limit.unwrap_or(PAGE_KEYS))).await
     }
 
     async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
-        let stat = found(legacy_blocking(|| self.parent(key, false).and_then(|(folder, name)| stat(&folder, name))))?;
-        let listed = stat.and_then(|stat| {
-            let key = format!("{key}{}", suffix_of(FileType::from_raw_mode(stat.st_mode))?);
-            Some(Listed { key, version: version_of(&stat), modified: modified(&stat) })
-        });
-        Ok(listed.into_iter().collect())
-    }
-
-    fn has_real_folders(&self) -> bool {
-        true
+        let stat = Pool::Store.run(|io| self.open_parent(io, key, IfMissing::Fail)?.stat(io, key_name(key))).await;
+        let Some(stat) = found(stat)? else { return Ok(Vec::new()) };
+        let Some(suffix) = suffix_of(file_type(&stat)) else { return Ok(Vec::new()) };
+        Ok(vec![listed(format!("{key}{suffix}"), &stat)])
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        let (_, stat) = legacy_blocking(|| self.parent(key, false).and_then(|(folder, name)| find(&folder, name)))?;
+        let find = |io: &Blocking| self.open_parent(io, key, IfMissing::Fail)?.find(io, key_name(key));
+        let stat = Pool::Store.run(find).await?.stat;
         let attributes = Attributes {
             mode: Some(stat.st_mode),
             uid: Some(stat.st_uid),
@@ -245,91 +244,212 @@ impl Backend for Local {
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let Get { key, version, range, .. } = get;
-        let file = match legacy_blocking(|| self.open_version(key, version))? {
-            Content::File(file) => file,
-            Content::Link(target) => {
+        let body = match Pool::Store.run(|io| self.open_version(io, key, version)).await? {
+            OpenObject::File(file) => ChunkReader { file, version: version.clone(), unread: range }.into_stream(),
+            OpenObject::Link(target) => {
                 let part = target.get(range.start as usize..range.end as usize).ok_or(StoreError::Changed)?;
-                return Ok((stream::iter([Ok(Bytes::copy_from_slice(part))]).boxed(), None));
+                stream::iter([Ok(Bytes::copy_from_slice(part))]).boxed()
             }
         };
-        let version = version.clone();
-        let chunks = range.clone().step_by(CHUNK_BYTES as usize).map(move |offset| {
-            let mut chunk = vec![0; CHUNK_BYTES.min(range.end - offset) as usize];
-            let read = legacy_blocking(|| file.read_exact_at(&mut chunk, offset));
-            still(&file, &version)?;
-            Ok(read.map(|()| chunk.into())?)
-        });
-        Ok((stream::iter(chunks).boxed(), None))
+        Ok((body, None))
     }
 
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         Progress::current().advance(body.len()).await;
-        legacy_blocking(|| self.put_now(target, &body))
+        Pool::Store.run(|io| self.write_object(io, target, &body)).await
     }
 
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
-        let upload = new_upload();
-        legacy_blocking(|| self.open_upload(&target.key, &upload, OFlags::CREATE)).map(|_| upload)
+        let upload = new_upload_id();
+        Pool::Store.run(|io| self.open_upload(io, &target.key, &upload, IfMissing::Create)).await?;
+        Ok(upload)
     }
 
     async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
         Progress::current().advance(part.body.len()).await;
-        legacy_blocking(|| {
-            let file = self.open_upload(key, upload, OFlags::empty())?;
-            file.write_all_at(&part.body, part.offset)?;
+        let write = |io: &Blocking| {
+            let file = self.open_upload(io, key, upload, IfMissing::Fail)?;
+            io.run(|| file.write_all_at(&part.body, part.offset))?;
             // A part that was acknowledged is not sent again after a crash.
-            file.sync_data()?;
+            io.run(|| file.sync_data())?;
             Ok(PartTag(String::new()))
-        })
+        };
+        Pool::Store.run(write).await
     }
 
     async fn complete(&self, to: &PutTarget, upload: &UploadId, _: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        legacy_blocking(|| {
-            let file = self.open_upload(&to.key, upload, OFlags::empty())?;
-            file.set_len(size)?;
-            self.publish_file(to, upload, &file)
-        })
+        let complete = |io: &Blocking| {
+            let file = self.open_upload(io, &to.key, upload, IfMissing::Fail)?;
+            io.run(|| file.set_len(size))?;
+            self.publish_file(io, to, upload, &file)
+        };
+        Pool::Store.run(complete).await
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
-        legacy_blocking(|| Ok(fs::unlinkat(self.parent(key, false)?.0, &upload.0, AtFlags::empty())?))
+        let remove = |io: &Blocking| {
+            let folder = self.open_parent(io, key, IfMissing::Fail)?;
+            Ok(io.run(|| fs::unlinkat(&folder.0, &upload.0, AtFlags::empty()))?)
+        };
+        Pool::Store.run(remove).await
     }
 
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
-        legacy_blocking(|| match self.open_version(from, version)? {
-            Content::Link(link) => self.put_now(target, &link),
-            Content::File(file) if from == target.key => {
-                apply(&file, &target.metadata.attributes)?;
-                Ok(version_of(&fs::fstat(&file)?))
-            }
-            Content::File(file) => {
-                let upload = new_upload();
-                let mut copy = self.open_upload(&target.key, &upload, OFlags::CREATE)?;
-                std::io::copy(&mut (&file).take(version.size), &mut copy)?;
-                still(&file, version)?;
-                let stat = fs::fstat(&file)?;
-                apply(
-                    &copy,
-                    &Attributes { mode: Some(stat.st_mode), mtime: Some(modified(&stat)), ..Attributes::default() },
-                )?;
-                self.publish_file(target, &upload, &copy)
-            }
-        })
+        Pool::Store.run(|io| self.copy_object(io, from, version, target)).await
     }
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
-        legacy_blocking(|| {
-            let (folder, key_name) = self.parent(key, false)?;
-            let flags = if key.ends_with('/') { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            let (name, stat) = find(&folder, key_name)?;
-            if seen.is_some_and(|head| head.version != version_of(&stat)) {
-                return Err(StoreError::Changed);
-            }
-            match fs::unlinkat(&folder, name, flags) {
-                // As in a bucket, a folder outlives its marker while something is in it.
-                Err(Errno::NOTEMPTY) => Ok(()),
-                other => Ok(other.and_then(|()| fs::fsync(&folder))?),
-            }
-        })
+        Pool::Store.run(|io| self.delete_object(io, key, seen)).await
     }
+
+    fn has_real_folders(&self) -> bool {
+        true
+    }
+}
+
+/// The root, or a folder below it. Nothing that is done through it follows a symlink.
+struct OpenFolder(OwnedFd);
+
+/// What a folder holds for the last part of a key.
+struct FoundEntry<'a> {
+    /// The name in the folder, which lacks the key's suffix.
+    name: &'a str,
+    stat: Stat,
+}
+
+impl OpenFolder {
+    fn open_child(&self, io: &Blocking, name: &str) -> Result<Self> {
+        Ok(Self(io.run(|| fs::openat(&self.0, name, OFlags::DIRECTORY | SAFE_OPEN, Mode::empty()))?))
+    }
+
+    /// If the folder cannot be made, then either it exists, or opening it will fail.
+    fn create_child(&self, io: &Blocking, name: &str) -> Result<()> {
+        if io.run(|| fs::mkdirat(&self.0, name, Mode::from_raw_mode(0o777))).is_ok() {
+            self.sync(io)?;
+        }
+        Ok(())
+    }
+
+    fn sync(&self, io: &Blocking) -> Result<()> {
+        Ok(io.run(|| fs::fsync(&self.0))?)
+    }
+
+    fn stat(&self, io: &Blocking, name: &str) -> Result<Stat> {
+        match io.run(|| fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW)) {
+            Err(Errno::NAMETOOLONG) => Err(StoreError::NotFound),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn find<'a>(&self, io: &Blocking, key_name: &'a str) -> Result<FoundEntry<'a>> {
+        for suffix in ["/", LINK_SUFFIX, ""] {
+            if let Some(name) = key_name.strip_suffix(suffix)
+                && let Some(stat) = found(self.stat(io, name))?
+                && suffix_of(file_type(&stat)) == Some(suffix)
+            {
+                return Ok(FoundEntry { name, stat });
+            }
+        }
+        Err(StoreError::NotFound)
+    }
+
+    /// The last part of the entry's key, or `None` if the entry is no object.
+    fn key_name_of(&self, io: &Blocking, entry: &fs::DirEntry) -> Option<String> {
+        let name = key_from_bytes(entry.file_name().to_bytes());
+        if name == "." || name == ".." || name.starts_with(UPLOAD_PREFIX) {
+            return None;
+        }
+        let kind = match entry.file_type() {
+            FileType::Unknown => file_type(&self.stat(io, &name).ok()?),
+            known => known,
+        };
+        Some(name + suffix_of(kind)?)
+    }
+}
+
+/// Reads a range of one version of a file.
+struct ChunkReader {
+    file: File,
+    version: ObjectVersion,
+    unread: Range<u64>,
+}
+
+impl ChunkReader {
+    fn into_stream(self) -> ByteStream {
+        let next = |mut reader: Self| async move {
+            if reader.unread.is_empty() {
+                return Ok(None);
+            }
+            let chunk = Pool::Store.run(|io| reader.read_chunk(io)).await?;
+            Ok(Some((chunk, reader)))
+        };
+        stream::try_unfold(self, next).boxed()
+    }
+
+    fn read_chunk(&mut self, io: &Blocking) -> Result<Bytes> {
+        let length = CHUNK_BYTES.min(self.unread.end - self.unread.start);
+        let mut chunk = vec![0; length as usize];
+        let outcome = io.run(|| self.file.read_exact_at(&mut chunk, self.unread.start));
+        // This comes first, because a change also explains a read that came up short.
+        check_unchanged(io, &self.file, &self.version)?;
+        outcome?;
+        self.unread.start += length;
+        Ok(chunk.into())
+    }
+}
+
+/// The last part of a key, with its suffix.
+fn key_name(key: &str) -> &str {
+    let (_, name) = paths::split(key);
+    name
+}
+
+fn file_type(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// What the key of such a file ends with. Devices, sockets and FIFOs have no key.
+fn suffix_of(kind: FileType) -> Option<&'static str> {
+    match kind {
+        FileType::RegularFile => Some(""),
+        FileType::Directory => Some("/"),
+        FileType::Symlink => Some(LINK_SUFFIX),
+        _ => None,
+    }
+}
+
+fn modified(stat: &Stat) -> Timestamp {
+    Timestamp::from_parts(stat.st_mtime, stat.st_mtime_nsec as i64)
+}
+
+/// The ctime is in it because an mtime can be set back.
+fn version_of(stat: &Stat) -> ObjectVersion {
+    let etag = format!("{:x}-{:x}-{:x}.{:x}", stat.st_ino, modified(stat).0, stat.st_ctime, stat.st_ctime_nsec);
+    ObjectVersion::new(&etag, stat.st_size as u64)
+}
+
+fn listed(key: String, stat: &Stat) -> Listed {
+    Listed { key, version: version_of(stat), modified: modified(stat) }
+}
+
+/// A file can change in place, so its version is checked after its bytes are read.
+fn check_unchanged(io: &Blocking, file: &File, version: &ObjectVersion) -> Result<Stat> {
+    let stat = io.run(|| fs::fstat(file))?;
+    if version_of(&stat) == *version { Ok(stat) } else { Err(StoreError::Changed) }
+}
+
+/// Sets the mode and the time only: a folder's files belong to whoever runs the mount.
+fn set_attributes(io: &Blocking, file: &File, attributes: &Attributes) -> Result<()> {
+    if let Some(mode) = attributes.mode {
+        let needed_by_daemon = if io.run(|| file.metadata())?.is_dir() { 0o700 } else { 0o400 };
+        io.run(|| fs::fchmod(file, Mode::from_raw_mode(mode & 0o777 | needed_by_daemon)))?;
+    }
+    if let Some(time) = attributes.mtime {
+        io.run(|| file.set_modified(time.into()))?;
+    }
+    Ok(())
+}
+
+fn new_upload_id() -> UploadId {
+    UploadId(format!("{UPLOAD_PREFIX}{:016x}", fastrand::u64(..)))
 }

@@ -1,9 +1,15 @@
-//! The cold tier: one source's keys, credentials, deadlines and retries.
+//! The client of one source's store: its keys, credentials, deadlines and retries.
+//!
+//! A request goes from `Store`, which adds the prefix and retries, to a `Backend`, which makes one attempt. The
+//! backends for buckets send it through object_store (`cloud`) or sign it themselves (`rest`). Either way it passes
+//! `http`, which turns error responses into `StoreError`s, and leaves through `transport`. An upload first waits for
+//! an `UploadPermit` (`uplink`), which `scheduler` grants as memory and the link's `window` allow.
 
 mod azure;
 mod backend;
 mod checksum;
 mod cloud;
+mod conditions;
 mod connect;
 mod copy_rate;
 mod credentials;
@@ -14,12 +20,16 @@ mod http;
 mod listing;
 mod local;
 mod location;
+#[cfg(test)]
+mod loopback_tests;
 mod object;
+mod range;
 mod rate;
 mod rest;
 mod retry;
 mod s3;
 mod scheduler;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -28,7 +38,6 @@ mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -38,18 +47,22 @@ pub use backend::{Backend, Part};
 #[cfg(test)]
 pub use backend::{ByteStream, Get};
 pub use checksum::Checksum;
-pub use connect::StoreSettings;
+use conditions::Conditions;
+pub use conditions::Deletion;
+use connect::ConnectError;
+pub use credentials::{Credentials, Principal};
 use download::Download;
-use error::Result;
+use error::{ProtocolError, Result};
 pub use error::{StoreError, describe, found};
-pub use location::Location;
+pub use location::{Location, LocationError, Provider};
 pub use object::{
     Attributes, Encryption, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Precondition, PutOptions,
     PutTarget, UploadId,
 };
 pub use rate::RateLimit;
-use retry::{Retrier, Work};
+use retry::{Retrier, WriteKind};
 pub use scheduler::Urgency;
+pub use settings::StoreSettings;
 use uplink::Uplink;
 pub use uplink::{Progress, UploadMemory, UploadPermit};
 
@@ -65,10 +78,8 @@ pub const MAX_OBJECT_BYTES: u64 = 5 << 40;
 const PARALLEL_METADATA_REQUESTS: usize = 96;
 /// A failing upload keeps its memory for this long, even while others wait for it.
 const KEEP_MEMORY_FOR: Duration = Duration::from_secs(10);
-/// How often one attempt at a delete looks at the object, before it backs off.
-const LOOKS_PER_DELETE_ATTEMPT: u32 = 3;
 
-/// Shared by every source of a mount.
+/// The limits that all the stores of a daemon share.
 #[derive(Clone)]
 pub struct Limits {
     pub download: Arc<RateLimit>,
@@ -87,15 +98,7 @@ impl Limits {
     }
 }
 
-/// How a delete ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Deletion {
-    /// The key has no object, whoever removed it.
-    Gone,
-    /// The key has an object that the caller did not mean.
-    Spared,
-}
-
+/// The requests and bytes that one store has handled.
 #[derive(Default)]
 pub struct Traffic {
     pub lists: Counter,
@@ -104,21 +107,6 @@ pub struct Traffic {
     pub writes: Counter,
     pub downloaded_bytes: Counter,
     pub uploaded_bytes: Counter,
-}
-
-/// Keys given to and taken from a `Store` are relative to the source's prefix.
-pub struct Store {
-    backend: Box<dyn Backend>,
-    url: String,
-    root_address: String,
-    prefix: String,
-    retrier: Retrier,
-    metadata_turns: Semaphore,
-    uplink: Uplink,
-    lacks_conditional_writes: AtomicBool,
-    lacks_conditional_deletes: AtomicBool,
-    pub limits: Limits,
-    pub traffic: Traffic,
 }
 
 /// One version of one object.
@@ -130,13 +118,13 @@ pub struct Object {
 }
 
 impl Object {
+    /// Sends no request until the first read.
     pub fn download(&self, range: Range<u64>) -> Download<'_> {
-        Download::new(self, range)
+        self.store.download(&self.key, &self.version, range)
     }
 
     pub async fn checksum(&self) -> Result<Option<Checksum>> {
-        let (store, key) = (&self.store, self.store.whole_key(&self.key));
-        store.ask(&store.traffic.heads, || store.backend.checksum(&key, &self.version)).await
+        self.store.checksum(&self.key, &self.version).await
     }
 
     pub fn address(&self) -> String {
@@ -144,12 +132,33 @@ impl Object {
     }
 
     pub fn url(&self) -> String {
-        format!("{}/{}", self.store.url, self.key)
+        format!("{}/{}", self.store.url(), self.key)
     }
+}
+
+/// The client for one source.
+///
+/// - Keys given to it and taken from it are relative to `prefix`, which is empty or ends with a slash.
+/// - Every request has the rights of one `Principal`.
+/// - A request is retried until the store's timeout, so a caller that gets an error need not try again at once.
+/// - It shares only `limits` with other stores. Dropping it ends its tasks and closes its connections.
+pub struct Store {
+    backend: Box<dyn Backend>,
+    url: String,
+    root_address: String,
+    prefix: String,
+    principal: Principal,
+    retrier: Retrier,
+    metadata_permits: Semaphore,
+    uplink: Arc<Uplink>,
+    conditions: Conditions,
+    pub limits: Limits,
+    pub traffic: Traffic,
 }
 
 impl Store {
     /// Sends no request. `identity` names the bucket among all stores, and `timeout` limits retries.
+    /// Its principal is `Principal::NODE`.
     pub fn new(
         backend: Box<dyn Backend>,
         url: String,
@@ -158,23 +167,39 @@ impl Store {
         timeout: Duration,
         limits: Limits,
     ) -> Self {
+        debug_assert!(prefix.is_empty() || prefix.ends_with('/'), "a prefix names a folder");
         Self {
             backend,
             url,
             root_address: format!("{identity}/{prefix}"),
             prefix,
+            principal: Principal::NODE,
             retrier: Retrier::new(timeout),
-            metadata_turns: Semaphore::new(PARALLEL_METADATA_REQUESTS),
+            metadata_permits: Semaphore::new(PARALLEL_METADATA_REQUESTS),
             uplink: Uplink::new(limits.upload_memory.clone(), limits.upload.clone()),
-            lacks_conditional_writes: false.into(),
-            lacks_conditional_deletes: false.into(),
+            conditions: Conditions::default(),
             limits,
             traffic: Traffic::default(),
         }
     }
 
+    /// For a backend whose requests have other rights than the node's.
+    pub fn with_principal(self, principal: Principal) -> Self {
+        Self { principal, ..self }
+    }
+
+    /// Succeeds only once the store has answered a request for the source.
+    pub async fn connect(settings: StoreSettings, limits: Limits) -> std::result::Result<Self, ConnectError> {
+        connect::connect(settings, limits).await
+    }
+
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// Whose rights its requests have.
+    pub fn principal(&self) -> Principal {
+        self.principal
     }
 
     /// Names a key among all stores, whichever prefix is mounted.
@@ -204,124 +229,46 @@ impl Store {
         self.retrier.is_down() && self.retrier.has_just_failed()
     }
 
-    /// How long the cheapest request takes.
+    pub fn retries(&self) -> u64 {
+        self.retrier.retries()
+    }
+
+    /// How long one attempt at the cheapest request takes.
     pub async fn ping(&self) -> Result<Duration> {
         let started = Instant::now();
-        self.retrier
-            .attempts()
-            .request(Duration::ZERO, self.backend.list(&self.prefix, None, Some(1)))
-            .await
-            .map(|_| started.elapsed())
-    }
-
-    pub fn retries(&self) -> u64 {
-        self.retrier.retries.get()
-    }
-
-    fn whole_key(&self, key: &str) -> String {
-        [&self.prefix, key].concat()
-    }
-
-    fn relative(&self, items: Vec<Listed>) -> Vec<Listed> {
-        let strip = |item: Listed| Some(Listed { key: item.key.strip_prefix(&self.prefix)?.to_owned(), ..item });
-        items.into_iter().filter_map(strip).collect()
-    }
-
-    async fn ask<T, F: Future<Output = Result<T>>>(&self, counter: &Counter, request: impl Fn() -> F) -> Result<T> {
-        // A turn is held for an attempt only, so that an outage's backoff queues nobody.
-        let mut attempts = self.retrier.attempts();
-        loop {
-            let turn = self.metadata_turns.acquire().await;
-            counter.add(1);
-            let answer = attempts.request(Duration::ZERO, request()).await;
-            drop(turn);
-            match answer {
-                Ok(answer) => return Ok(answer),
-                Err(error) => attempts.recover_from(error, &*self.backend).await?,
-            }
-        }
+        self.retrier.attempts().read(self.backend.list(&self.prefix, None, Some(1))).await?;
+        Ok(started.elapsed())
     }
 
     /// One page of the keys that start with `prefix`, rolled up at the next slash.
     pub async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         let prefix = self.whole_key(prefix);
-        let page = self.ask(&self.traffic.lists, || self.backend.list(&prefix, token, limit)).await?;
+        let page = self.read_metadata(&self.traffic.lists, || self.backend.list(&prefix, token, limit)).await?;
         if page.next.is_some() && page.next.as_ref() == token {
-            return Err(StoreError::Rejected("the store keeps sending the same page of a listing".into()));
+            return Err(StoreError::Rejected(ProtocolError::RepeatedPage.into()));
         }
-        Ok(Page { items: self.relative(page.items), next: page.next })
+        Ok(Page { items: self.without_prefix(page.items), next: page.next })
     }
 
     /// At least whichever of `key`, its link and its folder exist.
     pub async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
         let key = self.whole_key(key);
-        Ok(self.relative(self.ask(&self.traffic.lists, || self.backend.probe(&key)).await?))
+        let items = self.read_metadata(&self.traffic.lists, || self.backend.probe(&key)).await?;
+        Ok(self.without_prefix(items))
     }
 
     pub async fn head(&self, key: &str) -> Result<Head> {
         let key = self.whole_key(key);
-        self.ask(&self.traffic.heads, || self.backend.head(&key)).await
+        self.read_metadata(&self.traffic.heads, || self.backend.head(&key)).await
     }
 
-    async fn change<T, F: Future<Output = Result<T>>>(&self, work: Work<'_>, request: impl Fn() -> F) -> Result<T> {
-        self.traffic.writes.add(1);
-        let started = Instant::now();
-        let mut attempts = self.retrier.attempts();
-        let mut has_failed_before = false;
-        loop {
-            let error = match attempts.write(work, request()).await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => error,
-            };
-            if has_failed_before && started.elapsed() >= KEEP_MEMORY_FOR && self.is_starving_others(work).await {
-                return Err(error);
-            }
-            has_failed_before = true;
-            attempts.recover_from(error, &*self.backend).await?;
-        }
+    async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+        let key = self.whole_key(key);
+        self.read_metadata(&self.traffic.heads, || self.backend.checksum(&key, version)).await
     }
 
-    /// Whether a failing upload holds memory that others could use. In an outage they could not.
-    async fn is_starving_others(&self, work: Work<'_>) -> bool {
-        let Work::Upload { permit, .. } = work else { return false };
-        permit.should_yield_memory() && self.ping().await.is_ok()
-    }
-
-    /// Writes an object, if the key holds what the target expects.
-    async fn publish<F>(
-        &self,
-        target: &PutTarget,
-        work: Work<'_>,
-        write: impl Fn(PutTarget) -> F,
-    ) -> Result<ObjectVersion>
-    where
-        F: Future<Output = Result<ObjectVersion>>,
-    {
-        let target = PutTarget { key: self.whole_key(&target.key), ..target.clone() };
-        self.change(work, || self.try_publish(&target, &write)).await
-    }
-
-    /// Where the store refuses conditional writes, a HEAD stands in. It belongs to the attempt, because
-    /// another writer may come during the retries.
-    async fn try_publish<F>(&self, target: &PutTarget, write: &impl Fn(PutTarget) -> F) -> Result<ObjectVersion>
-    where
-        F: Future<Output = Result<ObjectVersion>>,
-    {
-        if target.expect == Precondition::Anything {
-            return write(target.clone()).await;
-        }
-        if !self.lacks_conditional_writes.load(Relaxed) {
-            match write(target.clone()).await {
-                Err(StoreError::Unsupported(_)) => {}
-                other => return other,
-            }
-        }
-        self.traffic.heads.add(1);
-        self.backend.check_expectation(target).await?;
-        let version = write(PutTarget { expect: Precondition::Anything, ..target.clone() }).await?;
-        // Only now is it certain that the condition was what the store refused.
-        self.lacks_conditional_writes.store(true, Relaxed);
-        Ok(version)
+    fn download<'a>(&'a self, key: &str, version: &'a ObjectVersion, range: Range<u64>) -> Download<'a> {
+        Download::new(&*self.backend, &self.retrier, &self.traffic, self.whole_key(key), version, range)
     }
 
     /// Waits until a body of this size may be read into memory and sent. Waiters are served by urgency,
@@ -336,44 +283,46 @@ impl Store {
         let bytes = body.len() as u64;
         let body = &body;
         let put = |target| async move { self.backend.put(&target, body.clone()).await };
-        let version = self.publish(target, Work::Upload { bytes, permit }, put).await?;
+        let version = self.write_object(target, WriteKind::Upload { bytes, permit }, put).await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(version)
     }
 
     pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
-        let target = PutTarget { key: self.whole_key(&target.key), ..target.clone() };
-        self.change(Work::Small, || self.backend.begin_upload(&target)).await
+        let target = self.whole_target(target);
+        self.write(WriteKind::Small, || self.backend.begin_upload(&target)).await
     }
 
     pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part, permit: &UploadPermit) -> Result<PartTag> {
         let key = self.whole_key(key);
         let bytes = part.body.len() as u64;
-        let tag = self.change(Work::Upload { bytes, permit }, || self.backend.put_part(&key, upload, part)).await?;
+        let tag = self.write(WriteKind::Upload { bytes, permit }, || self.backend.put_part(&key, upload, part)).await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(tag)
     }
 
     pub async fn complete(
         &self,
-        to: &PutTarget,
+        target: &PutTarget,
         upload: &UploadId,
         parts: &[PartTag],
         size: u64,
     ) -> Result<ObjectVersion> {
         let complete = |target| async move { self.backend.complete(&target, upload, parts, size).await };
-        self.publish(to, Work::Copy { bytes: size }, complete).await
+        self.write_object(target, WriteKind::Copy { bytes: size }, complete).await
     }
 
+    /// An upload that is gone already counts as aborted.
     pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
         let key = self.whole_key(key);
-        found(self.change(Work::Small, || self.backend.abort(&key, upload)).await).map(drop)
+        found(self.write(WriteKind::Small, || self.backend.abort(&key, upload)).await)?;
+        Ok(())
     }
 
     pub async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
         let from = &self.whole_key(from);
         let copy = |target| async move { self.backend.copy(from, version, &target).await };
-        self.publish(target, Work::Copy { bytes: version.size }, copy).await
+        self.write_object(target, WriteKind::Copy { bytes: version.size }, copy).await
     }
 
     /// Deletes the object at `key` if `is_meant` accepts it. Each attempt looks at the object anew, and
@@ -381,36 +330,91 @@ impl Store {
     pub async fn delete(&self, key: &str, is_meant: impl Fn(&Head) -> bool) -> Result<Deletion> {
         let key = self.whole_key(key);
         if key.ends_with('/') {
-            found(self.change(Work::Small, || self.backend.delete(&key, None)).await)?;
+            found(self.write(WriteKind::Small, || self.backend.delete(&key, None)).await)?;
             return Ok(Deletion::Gone);
         }
-        self.change(Work::Small, || self.try_delete(&key, &is_meant)).await
+        let attempt = || self.conditions.delete(&*self.backend, &self.traffic.heads, &key, &is_meant);
+        self.write(WriteKind::Small, attempt).await
     }
 
-    async fn try_delete(&self, key: &str, is_meant: &impl Fn(&Head) -> bool) -> Result<Deletion> {
-        let mut is_conditional = !self.lacks_conditional_deletes.load(Relaxed);
-        for _ in 0..LOOKS_PER_DELETE_ATTEMPT {
-            self.traffic.heads.add(1);
-            let Some(head) = found(self.backend.head(key).await)? else { return Ok(Deletion::Gone) };
-            if !is_meant(&head) {
-                return Ok(Deletion::Spared);
-            }
-            match found(self.backend.delete(key, is_conditional.then_some(&head)).await) {
-                Ok(_) => {
-                    // Only now is it certain that the condition was what the store refused.
-                    self.lacks_conditional_deletes.fetch_or(!is_conditional, Relaxed);
-                    return Ok(Deletion::Gone);
-                }
-                Err(StoreError::Changed) => {}
-                Err(error) if is_conditional && error.refuses_condition() => is_conditional = false,
-                Err(error) => return Err(error),
+    fn whole_key(&self, key: &str) -> String {
+        [&self.prefix, key].concat()
+    }
+
+    fn whole_target(&self, target: &PutTarget) -> PutTarget {
+        PutTarget { key: self.whole_key(&target.key), ..target.clone() }
+    }
+
+    /// Leaves out any item that lies outside the source.
+    fn without_prefix(&self, items: Vec<Listed>) -> Vec<Listed> {
+        let strip = |item: Listed| Some(Listed { key: item.key.strip_prefix(&self.prefix)?.to_owned(), ..item });
+        items.into_iter().filter_map(strip).collect()
+    }
+
+    /// Retries a listing or a HEAD, and adds each attempt to `counter`.
+    async fn read_metadata<T, F>(&self, counter: &Counter, request: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut attempts = self.retrier.attempts();
+        loop {
+            // A permit is held for an attempt only, so that an outage's backoff queues nobody.
+            let permit = self.metadata_permits.acquire().await;
+            counter.add(1);
+            let answer = attempts.read(request()).await;
+            drop(permit);
+            match answer {
+                Ok(answer) => return Ok(answer),
+                Err(error) => attempts.recover_from(error, &*self.backend).await?,
             }
         }
-        Err(StoreError::Unavailable("the store keeps answering that the object changed before its delete".into()))
+    }
+
+    /// Retries a request that changes the store.
+    async fn write<T, F>(&self, kind: WriteKind<'_>, request: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.traffic.writes.add(1);
+        let started = Instant::now();
+        let mut attempts = self.retrier.attempts();
+        let mut has_failed_before = false;
+        loop {
+            let error = match attempts.write(kind, request()).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            if has_failed_before && started.elapsed() >= KEEP_MEMORY_FOR && self.is_starving_others(kind).await {
+                return Err(error);
+            }
+            has_failed_before = true;
+            attempts.recover_from(error, &*self.backend).await?;
+        }
+    }
+
+    /// Whether a failing upload holds memory that others could use. In an outage they could not.
+    async fn is_starving_others(&self, kind: WriteKind<'_>) -> bool {
+        let WriteKind::Upload { permit, .. } = kind else { return false };
+        permit.should_yield_memory() && self.ping().await.is_ok()
+    }
+
+    /// Retries a request that makes an object, if the target's precondition holds.
+    async fn write_object<F>(
+        &self,
+        target: &PutTarget,
+        kind: WriteKind<'_>,
+        request: impl Fn(PutTarget) -> F,
+    ) -> Result<ObjectVersion>
+    where
+        F: Future<Output = Result<ObjectVersion>>,
+    {
+        let target = self.whole_target(target);
+        self.write(kind, || self.conditions.write(&*self.backend, &self.traffic.heads, &target, &request)).await
     }
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_page(bytes: &[u8]) -> Option<Vec<Listed>> {
-    Some(listing::parse_s3(bytes).or_else(|_| listing::parse_azure(bytes)).ok()?.items)
+    let page = listing::parse_s3(bytes).or_else(|_| listing::parse_azure(bytes)).ok()?;
+    Some(page.items)
 }

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
 
-/// Names one state of an object, spelled alike from LIST, HEAD, GET and PUT.
+/// Names one state of an object. The ETag is kept without quotes or a weakness mark, so that it is spelled alike from
+/// LIST, HEAD, GET and PUT.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ObjectVersion {
     etag: Box<str>,
@@ -49,17 +50,21 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    /// The keys and values to store.
     pub(super) fn to_pairs(&self) -> Vec<(&'static str, String)> {
         let Attributes { mode, uid, gid, mtime } = self.attributes;
-        let numbers = [("mode", mode), ("uid", uid), ("gid", gid)].map(|(key, n)| (key, n.map(|n| n.to_string())));
-        let others = [
+        let values = [
+            ("mode", mode.map(|mode| mode.to_string())),
+            ("uid", uid.map(|uid| uid.to_string())),
+            ("gid", gid.map(|gid| gid.to_string())),
             ("mtime", mtime.map(|time| time.seconds().to_string())),
             (WRITER_KEY, self.writer.clone()),
             (WRITTEN_KEY, self.written.map(|time| time.0.to_string())),
         ];
-        numbers.into_iter().chain(others).filter_map(|(key, value)| Some((key, value?))).collect()
+        values.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
 
+    /// A value that cannot be parsed counts as missing, since any tool may have written it.
     pub(super) fn from_pairs<'a>(value_of: impl Fn(&'static str) -> Option<&'a str>) -> Self {
         let number = |key| value_of(key)?.parse().ok();
         // Other tools append a fraction.
@@ -82,6 +87,7 @@ pub struct Head {
     pub version_id: Option<String>,
 }
 
+/// The kinds of server-side encryption that S3 has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Deserialize)]
 pub enum Encryption {
     #[value(name = "AES256", alias = "aes256")]
@@ -95,18 +101,23 @@ pub enum Encryption {
     KmsTwice,
 }
 
+impl Encryption {
+    /// As S3 spells it.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::StoreKey => "AES256",
+            Self::Kms => "aws:kms",
+            Self::KmsTwice => "aws:kms:dsse",
+        }
+    }
+}
+
 /// How new objects are kept. `None` leaves it to the bucket.
 #[derive(Clone, Default)]
 pub struct PutOptions {
     pub encryption: Option<Encryption>,
     pub kms_key_id: Option<String>,
     pub storage_class: Option<String>,
-}
-
-impl PutOptions {
-    pub(super) fn encryption_name(&self) -> Option<String> {
-        Some(clap::ValueEnum::to_possible_value(&self.encryption?)?.get_name().to_owned())
-    }
 }
 
 /// One line of a listing: an object, or a common prefix, whose key ends with a slash.
@@ -117,12 +128,14 @@ pub struct Listed {
     pub modified: Timestamp,
 }
 
+/// One page of a listing. The last page has no `next`.
 #[derive(Debug, Default)]
 pub struct Page {
     pub items: Vec<Listed>,
     pub next: Option<PageToken>,
 }
 
+/// Where a listing goes on. Only the backend that made it knows what it means.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageToken(pub String);
 
@@ -152,6 +165,7 @@ pub struct PutTarget {
     pub expect: Precondition,
 }
 
+/// Names a multipart upload.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UploadId(pub String);
 
@@ -163,6 +177,6 @@ pub struct PartTag(pub String);
 pub(super) fn key_from_bytes(bytes: &[u8]) -> String {
     match std::str::from_utf8(bytes) {
         Ok(key) => key.to_owned(),
-        Err(_) => bytes.utf8_chunks().take(1).map(|chunk| format!("{}\u{10ffff}\0", chunk.valid())).collect(),
+        Err(error) => format!("{}\u{10ffff}\0", String::from_utf8_lossy(&bytes[..error.valid_up_to()])),
     }
 }

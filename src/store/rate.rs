@@ -2,16 +2,20 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use crate::clock::Instant;
+use crate::sync::Mutex;
 
 /// Unused time that may be made up for later.
 const BURST: Duration = Duration::from_millis(50);
 
+/// Callers are served in order of arrival. A caller waits for the bytes before its own, not for its own, so a lone
+/// request is never delayed.
 pub struct RateLimit {
     bytes_per_second: Option<u64>,
+    /// It counts the urgent bytes too.
     all: Schedule,
     urgent: Schedule,
+    /// Held by the one background caller that may wait in `all`.
     background: tokio::sync::Mutex<()>,
 }
 
@@ -26,15 +30,15 @@ impl Schedule {
     /// Returns when the bytes may go.
     fn reserve(&self, bytes: u64, rate: u64) -> Instant {
         let mut paid_until = self.0.lock();
-        let turn = (*paid_until).max(Instant::now() - BURST);
-        *paid_until = turn + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
-        turn
+        let start = (*paid_until).max(Instant::now() - BURST);
+        *paid_until = start + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
+        start
     }
 }
 
-async fn wait_until(turn: Instant) {
-    if turn > Instant::now() {
-        tokio::time::sleep_until(turn).await;
+async fn wait_until(start: Instant) {
+    if start > Instant::now() {
+        tokio::time::sleep_until(start).await;
     }
 }
 

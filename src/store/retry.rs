@@ -3,16 +3,15 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::backend::Backend;
 use super::copy_rate::CopyRate;
-use super::error::{Result, StoreError};
+use super::error::{Cause, Result, StoreError};
 use super::uplink::UploadPermit;
 use crate::clock::Instant;
 use crate::counter::Counter;
+use crate::sync::Mutex;
 
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(2);
 const TIMES_USUAL_LATENCY: u32 = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -27,7 +26,7 @@ const MOST_UNCHARGED_ATTEMPTS: u32 = 3;
 
 /// What a write has to do, which decides how long an attempt at it may take.
 #[derive(Clone, Copy)]
-pub enum Work<'a> {
+pub enum WriteKind<'a> {
     /// Neither side has bytes to move.
     Small,
     /// The store moves the bytes by itself.
@@ -40,13 +39,17 @@ pub enum Work<'a> {
     },
 }
 
+/// What the requests to one store have shown about it, from which each attempt gets its deadline.
 pub struct Retrier {
+    /// How long a failing request is retried.
     timeout: Duration,
+    /// A moving average over successful reads.
     usual_latency_micros: AtomicU64,
     copy_rate: CopyRate,
-    down: AtomicBool,
+    /// It is set when one request keeps failing, and cleared when any succeeds.
+    is_down: AtomicBool,
     last_failure: Mutex<Option<Instant>>,
-    pub retries: Counter,
+    retries: Counter,
 }
 
 /// The attempts at one request.
@@ -56,7 +59,9 @@ pub struct Attempts<'a> {
     charged_since: Instant,
     latest_started: Instant,
     failures: u32,
+    /// The attempts that were dropped for their silence. Each doubles the timeout of the next.
     stalls: u32,
+    /// The attempts whose time did not count against the time for retries.
     uncharged: u32,
 }
 
@@ -66,18 +71,43 @@ impl Retrier {
             timeout,
             usual_latency_micros: 0.into(),
             copy_rate: CopyRate::new(),
-            down: false.into(),
+            is_down: false.into(),
             last_failure: Mutex::default(),
             retries: Counter::default(),
         }
     }
 
     pub fn is_down(&self) -> bool {
-        self.down.load(Relaxed)
+        self.is_down.load(Relaxed)
     }
 
     pub fn has_just_failed(&self) -> bool {
         self.last_failure.lock().is_some_and(|at| at.elapsed() < LONGEST_BACKOFF)
+    }
+
+    pub fn retries(&self) -> u64 {
+        self.retries.get()
+    }
+
+    fn usual_latency(&self) -> Duration {
+        Duration::from_micros(self.usual_latency_micros.load(Relaxed))
+    }
+
+    fn record_latency(&self, latency: Duration) {
+        let usual = self.usual_latency_micros.load(Relaxed);
+        self.usual_latency_micros.store((usual * 15 + latency.as_micros() as u64) / 16, Relaxed);
+        crate::latency::STORE.observe(latency.as_secs_f64());
+    }
+
+    fn record_success(&self) {
+        self.is_down.store(false, Relaxed);
+    }
+
+    fn record_failure(&self, is_outage: bool) {
+        *self.last_failure.lock() = Some(Instant::now());
+        if is_outage {
+            self.is_down.store(true, Relaxed);
+        }
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
@@ -85,13 +115,14 @@ impl Retrier {
         Attempts { retrier: self, charged_since: now, latest_started: now, failures: 0, stalls: 0, uncharged: 0 }
     }
 
-    pub async fn run<T, F>(&self, backend: &dyn Backend, request: impl Fn() -> F) -> Result<T>
+    /// Retries a read until it succeeds, fails for good, or runs out of time.
+    pub async fn read<T, F>(&self, backend: &dyn Backend, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let mut attempts = self.attempts();
         loop {
-            match attempts.request(Duration::ZERO, request()).await {
+            match attempts.read(request()).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => attempts.recover_from(error, backend).await?,
             }
@@ -102,42 +133,43 @@ impl Retrier {
 impl Attempts<'_> {
     /// The silence that any request is allowed.
     fn timeout(&self) -> Duration {
-        let usual = Duration::from_micros(self.retrier.usual_latency_micros.load(Relaxed));
-        let timeout = LEAST_PATIENCE.max(usual * TIMES_USUAL_LATENCY) * (1 << self.stalls.min(10));
-        timeout.min(self.retrier.timeout)
+        let at_first = SHORTEST_TIMEOUT.max(self.retrier.usual_latency() * TIMES_USUAL_LATENCY);
+        let after_stalls = at_first * (1 << self.stalls.min(10));
+        after_stalls.min(self.retrier.timeout)
     }
 
-    /// Waits for `step` as long as is reasonable, and longer after each stall.
-    pub async fn within_patience<T>(
-        &mut self,
-        allowance: Duration,
-        step: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let patience = self.timeout() + allowance;
-        tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
-            self.stalls += 1;
-            Err(StoreError::Unavailable(format!("no answer within {:.1} s", patience.as_secs_f64())))
-        })
-    }
-
-    pub async fn request<T>(&mut self, allowance: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
-        self.latest_started = Instant::now();
-        let answer = self.within_patience(allowance, request).await?;
-        self.retrier.down.store(false, Relaxed);
-        if allowance.is_zero() {
-            let (usual, taken) = (&self.retrier.usual_latency_micros, self.latest_started.elapsed().as_micros() as u64);
-            usual.store((usual.load(Relaxed) * 15 + taken) / 16, Relaxed);
-            crate::latency::STORE.observe(taken as f64 / 1e6);
+    /// Waits for `step` as long as any request may be silent, and `allowance` more.
+    pub async fn with_timeout<T>(&mut self, allowance: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let timeout = self.timeout() + allowance;
+        match tokio::time::timeout(timeout, step).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                self.stalls += 1;
+                Err(StoreError::Unavailable(Cause::TimedOut(timeout)))
+            }
         }
+    }
+
+    async fn request<T>(&mut self, allowance: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
+        self.latest_started = Instant::now();
+        let answer = self.with_timeout(allowance, request).await?;
+        self.retrier.record_success();
+        Ok(answer)
+    }
+
+    /// One attempt at a read, up to its first byte.
+    pub async fn read<T>(&mut self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = self.request(Duration::ZERO, request).await?;
+        self.retrier.record_latency(self.latest_started.elapsed());
         Ok(answer)
     }
 
     /// One attempt at a write.
-    pub async fn write<T>(&mut self, work: Work<'_>, request: impl Future<Output = Result<T>>) -> Result<T> {
-        match work {
-            Work::Small => self.request(WRITE_ALLOWANCE, request).await,
-            Work::Copy { bytes } => self.copy(bytes, request).await,
-            Work::Upload { bytes, permit } => self.upload(bytes, permit, request).await,
+    pub async fn write<T>(&mut self, kind: WriteKind<'_>, request: impl Future<Output = Result<T>>) -> Result<T> {
+        match kind {
+            WriteKind::Small => self.request(WRITE_ALLOWANCE, request).await,
+            WriteKind::Copy { bytes } => self.copy(bytes, request).await,
+            WriteKind::Upload { bytes, permit } => self.upload(bytes, permit, request).await,
         }
     }
 
@@ -163,9 +195,11 @@ impl Attempts<'_> {
         let queued = Instant::now();
         let sent = permit.send(bytes, self.timeout() + WRITE_ALLOWANCE, request).await;
         self.latest_started = Instant::now() - sent.elapsed;
-        self.stalls += u32::from(sent.has_stalled);
+        if sent.has_stalled {
+            self.stalls += 1;
+        }
         if sent.answer.is_ok() {
-            self.retrier.down.store(false, Relaxed);
+            self.retrier.record_success();
         }
         // On a slow link one attempt can outlast the whole time for retries, with nothing wrong.
         if sent.time_spent_moving >= SUSTAINED_PROGRESS && self.uncharged < MOST_UNCHARGED_ATTEMPTS {
@@ -181,10 +215,7 @@ impl Attempts<'_> {
         let in_time = self.charged_since.elapsed() < self.retrier.timeout;
         match &error {
             StoreError::Unavailable(_) => {
-                *self.retrier.last_failure.lock() = Some(Instant::now());
-                if self.failures >= FAILURES_FOR_OUTAGE || !in_time {
-                    self.retrier.down.store(true, Relaxed);
-                }
+                self.retrier.record_failure(self.failures >= FAILURES_FOR_OUTAGE || !in_time);
                 if !in_time {
                     return Err(error);
                 }

@@ -1,14 +1,14 @@
 //! Which upload goes next.
 //!
-//! A request needs two things: memory for its body, which all stores of a mount share, and room in
-//! the window of its own store. It keeps the memory until it is removed. It has room only while it is
-//! about to use the link or is using it, so a request that fails or hangs does not keep the link idle.
+//! A request needs two things: memory for its body, which all stores of a daemon share, and space in
+//! the window of its own store. It keeps the memory until it is removed. It is in the window only while it
+//! is about to use the link or is using it, so a request that fails or hangs does not keep the link idle.
 //!
 //! This module is pure: it has no clock and wakes nobody.
 
 use std::collections::BTreeMap;
 
-use super::window::Window;
+use super::window::SendWindow;
 
 /// An awaited request up to this size is an express request: it passes the queue, the window and the
 /// shared memory.
@@ -30,52 +30,52 @@ pub enum Urgency {
 }
 
 /// The link to one store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId(usize);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(u64);
 
 /// The least is served first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Position {
+struct QueuePosition {
     urgency: Urgency,
-    /// False for a waiter that was given the turn of a failed request.
-    waits_its_turn: bool,
+    /// False for a waiter that was promoted to the place of a failed request.
+    is_in_arrival_order: bool,
     arrival: u64,
 }
 
-impl Position {
+impl QueuePosition {
     fn last(urgency: Urgency, arrival: u64) -> Self {
-        Self { urgency, waits_its_turn: true, arrival }
+        Self { urgency, is_in_arrival_order: true, arrival }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum RequestStage {
     /// It has no memory yet.
-    Queued(Position),
-    /// It has memory, and waits for room in order to send again.
-    Requeued(Position),
-    /// It has memory and room.
+    Queued(QueuePosition),
+    /// It has memory, and waits for the window in order to send again.
+    Requeued(QueuePosition),
+    /// It has memory, and counts against the window.
     InWindow,
     /// It has memory only: it is overdue, backing off, or done.
     OutOfWindow,
-    /// It has express memory, and needs no room.
+    /// It has express memory, and does not count against the window.
     Express,
 }
 
-struct Request {
+struct UploadRequest {
     link: LinkId,
     bytes: u64,
     urgency: Urgency,
-    stage: Stage,
+    stage: RequestStage,
     /// One of its attempts has failed or been overdue.
     has_failed: bool,
 }
 
-struct Link {
-    window: Window,
+struct LinkState {
+    window: SendWindow,
     bytes_in_window: u64,
 }
 
@@ -85,25 +85,26 @@ fn fits(bytes: u64, used: u64, limit: u64) -> bool {
 }
 
 /// The queue and the three sums of bytes follow from the requests' stages. Only `set_stage` changes them.
-pub struct Scheduler {
+/// A link is removed only after all of its requests.
+pub struct UploadScheduler {
     memory_limit: u64,
     memory_used: u64,
     express_memory_used: u64,
-    links: Vec<Link>,
-    requests: BTreeMap<RequestId, Request>,
-    queue: BTreeMap<Position, RequestId>,
-    /// The size of the first request that `admit` found room for, but no memory.
+    links: BTreeMap<LinkId, LinkState>,
+    requests: BTreeMap<RequestId, UploadRequest>,
+    queue: BTreeMap<QueuePosition, RequestId>,
+    /// The size of the first request that `admit` could fit into its window, but not into memory.
     waiting_for_memory: Option<u64>,
     next_number: u64,
 }
 
-impl Scheduler {
+impl UploadScheduler {
     pub fn new(memory_limit: u64) -> Self {
         Self {
             memory_limit,
             memory_used: 0,
             express_memory_used: 0,
-            links: Vec::new(),
+            links: BTreeMap::new(),
             requests: BTreeMap::new(),
             queue: BTreeMap::new(),
             waiting_for_memory: None,
@@ -112,12 +113,24 @@ impl Scheduler {
     }
 
     pub fn add_link(&mut self, rate_limit: Option<u64>) -> LinkId {
-        self.links.push(Link { window: Window::new(self.memory_limit, rate_limit), bytes_in_window: 0 });
-        LinkId(self.links.len() - 1)
+        let id = LinkId(self.take_number());
+        let window = SendWindow::new(self.memory_limit, rate_limit);
+        self.links.insert(id, LinkState { window, bytes_in_window: 0 });
+        id
     }
 
-    pub fn window(&mut self, link: LinkId) -> &mut Window {
-        &mut self.links[link.0].window
+    pub fn remove_link(&mut self, link: LinkId) {
+        debug_assert!(self.requests.values().all(|request| request.link != link), "a request outlives its link");
+        self.links.remove(&link);
+    }
+
+    #[cfg(test)]
+    pub fn link_count(&self) -> usize {
+        self.links.len()
+    }
+
+    pub fn window(&mut self, link: LinkId) -> &mut SendWindow {
+        &mut self.links.get_mut(&link).expect("a link outlives its users").window
     }
 
     fn take_number(&mut self) -> u64 {
@@ -128,8 +141,11 @@ impl Scheduler {
     pub fn add(&mut self, link: LinkId, bytes: u64, urgency: Urgency) -> RequestId {
         let arrival = self.take_number();
         let id = RequestId(arrival);
-        let position = Position::last(urgency, arrival);
-        self.requests.insert(id, Request { link, bytes, urgency, stage: Stage::Queued(position), has_failed: false });
+        let position = QueuePosition::last(urgency, arrival);
+        self.requests.insert(
+            id,
+            UploadRequest { link, bytes, urgency, stage: RequestStage::Queued(position), has_failed: false },
+        );
         self.queue.insert(position, id);
         id
     }
@@ -138,30 +154,30 @@ impl Scheduler {
         self.set_stage(id, None);
     }
 
-    fn stage(&self, id: RequestId) -> Option<Stage> {
+    fn stage(&self, id: RequestId) -> Option<RequestStage> {
         self.requests.get(&id).map(|request| request.stage)
     }
 
     pub fn may_send(&self, id: RequestId) -> bool {
-        matches!(self.stage(id), Some(Stage::InWindow | Stage::Express))
+        matches!(self.stage(id), Some(RequestStage::InWindow | RequestStage::Express))
     }
 
     pub fn is_express(&self, id: RequestId) -> bool {
-        self.stage(id) == Some(Stage::Express)
+        self.stage(id) == Some(RequestStage::Express)
     }
 
     /// `None` removes the request.
-    fn set_stage(&mut self, id: RequestId, stage: Option<Stage>) {
+    fn set_stage(&mut self, id: RequestId, stage: Option<RequestStage>) {
         let Some(request) = self.requests.get_mut(&id) else { return };
-        let link = &mut self.links[request.link.0];
-        if let Stage::Queued(position) | Stage::Requeued(position) = request.stage {
+        let link = self.links.get_mut(&request.link).expect("a link outlives its requests");
+        if let RequestStage::Queued(position) | RequestStage::Requeued(position) = request.stage {
             self.queue.remove(&position);
         }
         match request.stage {
-            Stage::Queued(_) => {}
-            Stage::Express => self.express_memory_used -= request.bytes,
-            Stage::Requeued(_) | Stage::OutOfWindow => self.memory_used -= request.bytes,
-            Stage::InWindow => {
+            RequestStage::Queued(_) => {}
+            RequestStage::Express => self.express_memory_used -= request.bytes,
+            RequestStage::Requeued(_) | RequestStage::OutOfWindow => self.memory_used -= request.bytes,
+            RequestStage::InWindow => {
                 self.memory_used -= request.bytes;
                 link.bytes_in_window -= request.bytes;
             }
@@ -171,48 +187,51 @@ impl Scheduler {
             return;
         };
         request.stage = stage;
-        if let Stage::Queued(position) | Stage::Requeued(position) = stage {
+        if let RequestStage::Queued(position) | RequestStage::Requeued(position) = stage {
             self.queue.insert(position, id);
         }
         match stage {
-            Stage::Queued(_) => {}
-            Stage::Express => self.express_memory_used += request.bytes,
-            Stage::Requeued(_) | Stage::OutOfWindow => self.memory_used += request.bytes,
-            Stage::InWindow => {
+            RequestStage::Queued(_) => {}
+            RequestStage::Express => self.express_memory_used += request.bytes,
+            RequestStage::Requeued(_) | RequestStage::OutOfWindow => self.memory_used += request.bytes,
+            RequestStage::InWindow => {
                 self.memory_used += request.bytes;
                 link.bytes_in_window += request.bytes;
             }
         }
     }
 
-    /// Asks for room for another attempt, behind the waiters of the same urgency.
+    /// Queues for the window for another attempt, behind the waiters of the same urgency.
     pub fn requeue(&mut self, id: RequestId) {
         let arrival = self.take_number();
-        if let Some(request) = self.requests.get(&id).filter(|request| request.stage == Stage::OutOfWindow) {
-            self.set_stage(id, Some(Stage::Requeued(Position::last(request.urgency, arrival))));
+        if let Some(request) = self.requests.get(&id)
+            && request.stage == RequestStage::OutOfWindow
+        {
+            self.set_stage(id, Some(RequestStage::Requeued(QueuePosition::last(request.urgency, arrival))));
         }
     }
 
-    /// Gives up the request's room, or its wait for room. It keeps its memory.
+    /// Gives up the request's place in the window, or its wait for one. It keeps its memory.
     pub fn leave_window(&mut self, id: RequestId) {
-        if matches!(self.stage(id), Some(Stage::InWindow | Stage::Requeued(_))) {
-            self.set_stage(id, Some(Stage::OutOfWindow));
+        if matches!(self.stage(id), Some(RequestStage::InWindow | RequestStage::Requeued(_))) {
+            self.set_stage(id, Some(RequestStage::OutOfWindow));
         }
     }
 
     /// Its attempt is moving. If it was overdue it counts against the window again, whether or not it fits.
     pub fn record_moving(&mut self, id: RequestId) {
-        if self.stage(id) == Some(Stage::OutOfWindow) {
-            self.set_stage(id, Some(Stage::InWindow));
+        if self.stage(id) == Some(RequestStage::OutOfWindow) {
+            self.set_stage(id, Some(RequestStage::InWindow));
         }
     }
 
-    /// Its attempt has failed or is overdue. Its turn goes to the oldest of the less urgent waiters:
-    /// otherwise the parts of one urgent file that can never arrive would take every turn from them.
+    /// Its attempt has failed or is overdue. Its place goes to the oldest of the less urgent waiters:
+    /// otherwise the parts of one urgent file that can never arrive would starve them.
     pub fn record_failure(&mut self, id: RequestId) {
-        let Some(request) = self.requests.get_mut(&id).filter(|request| request.stage == Stage::InWindow) else {
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        if request.stage != RequestStage::InWindow {
             return;
-        };
+        }
         request.has_failed = true;
         let link = request.link;
         let urgency = request.urgency;
@@ -222,11 +241,15 @@ impl Scheduler {
 
     /// The same waiter is chosen until it has been served, so an outage does not reorder the whole queue.
     fn promote_oldest_waiter(&mut self, link: LinkId, urgency: Urgency) {
-        let is_candidate = |request: &Request| request.link == link && request.urgency > urgency;
+        let is_candidate = |request: &UploadRequest| request.link == link && request.urgency > urgency;
         let waiters = self.queue.iter().filter(|(_, id)| is_candidate(&self.requests[id]));
         let Some((old, &id)) = waiters.min_by_key(|(position, _)| position.arrival) else { return };
-        let new = Position { urgency: old.urgency.min(urgency), waits_its_turn: false, arrival: old.arrival };
-        let stage = if self.stage(id) == Some(Stage::Queued(*old)) { Stage::Queued(new) } else { Stage::Requeued(new) };
+        let new = QueuePosition { urgency: old.urgency.min(urgency), is_in_arrival_order: false, arrival: old.arrival };
+        let stage = if self.stage(id) == Some(RequestStage::Queued(*old)) {
+            RequestStage::Queued(new)
+        } else {
+            RequestStage::Requeued(new)
+        };
         self.set_stage(id, Some(stage));
     }
 
@@ -237,7 +260,7 @@ impl Scheduler {
         held > self.memory_limit / 2 || !fits(wanted, held, self.memory_limit)
     }
 
-    /// Lets in the waiters whose turn it is, and returns them. Call it after every other change.
+    /// Admits the waiters that can go now, and returns them. Call it after every other change.
     ///
     /// Nobody passes a waiter that lacks the same resource, so a large request is not starved by small
     /// ones. A retry does pass one that lacks memory, since it may hold the very memory that is wanted.
@@ -247,28 +270,28 @@ impl Scheduler {
         self.waiting_for_memory = None;
         for id in self.queue.values().copied().collect::<Vec<_>>() {
             let request = &self.requests[&id];
-            let link = &self.links[request.link.0];
-            let needs_memory = matches!(request.stage, Stage::Queued(_));
+            let link = &self.links[&request.link];
+            let needs_memory = matches!(request.stage, RequestStage::Queued(_));
             let lacks_memory =
                 self.waiting_for_memory.is_some() || !fits(request.bytes, self.memory_used, self.memory_limit);
             if needs_memory && self.qualifies_as_express(request) {
-                self.set_stage(id, Some(Stage::Express));
+                self.set_stage(id, Some(RequestStage::Express));
                 admitted.push(id);
             } else if full_links.contains(&request.link) {
                 continue;
             } else if !fits(request.bytes, link.bytes_in_window, link.window.bytes()) {
                 full_links.push(request.link);
             } else if needs_memory && lacks_memory {
-                self.waiting_for_memory.get_or_insert(request.bytes);
+                self.waiting_for_memory = self.waiting_for_memory.or(Some(request.bytes));
             } else {
-                self.set_stage(id, Some(Stage::InWindow));
+                self.set_stage(id, Some(RequestStage::InWindow));
                 admitted.push(id);
             }
         }
         admitted
     }
 
-    fn qualifies_as_express(&self, request: &Request) -> bool {
+    fn qualifies_as_express(&self, request: &UploadRequest) -> bool {
         request.urgency == Urgency::Awaited
             && request.bytes <= LARGEST_EXPRESS_BYTES
             && fits(request.bytes, self.express_memory_used, EXPRESS_MEMORY_BYTES)
@@ -281,11 +304,11 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    /// The initial window has room for one.
+    /// The initial window holds one.
     const PART: u64 = 8 * MIB;
 
-    fn with_one_link(memory: u64) -> (Scheduler, LinkId) {
-        let mut scheduler = Scheduler::new(memory);
+    fn with_one_link(memory: u64) -> (UploadScheduler, LinkId) {
+        let mut scheduler = UploadScheduler::new(memory);
         let link = scheduler.add_link(None);
         (scheduler, link)
     }
@@ -312,7 +335,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failing_request_leaves_its_turn_to_a_less_urgent_one() {
+    fn a_failing_request_leaves_its_place_to_a_less_urgent_one() {
         let (mut scheduler, link) = with_one_link(100 * MIB);
         let [failing, next_part, background] =
             [First, First, Background].map(|urgency| scheduler.add(link, PART, urgency));
@@ -328,7 +351,8 @@ mod tests {
     fn a_full_window_does_not_hold_back_another_store() {
         let (mut scheduler, slow) = with_one_link(100 * MIB);
         let other = scheduler.add_link(None);
-        let ids = [(slow, First), (slow, First), (other, Background)].map(|(link, it)| scheduler.add(link, PART, it));
+        let ids = [(slow, First), (slow, First), (other, Background)]
+            .map(|(link, urgency)| scheduler.add(link, PART, urgency));
         assert_eq!(scheduler.admit(), [ids[0], ids[2]]);
     }
 
@@ -337,7 +361,7 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let limit = random.u64(1..40 * MIB);
-            let mut scheduler = Scheduler::new(limit);
+            let mut scheduler = UploadScheduler::new(limit);
             let links = [scheduler.add_link(None), scheduler.add_link(Some(MIB))];
             for _ in 0..300 {
                 let bytes = random.u64(0..=2 * PART) >> random.u32(0..8);
@@ -354,12 +378,14 @@ mod tests {
                 }
                 scheduler.admit();
                 let stages = || scheduler.requests.values().map(|request| (request.stage, request.bytes));
-                let holders = stages().filter(|it| !matches!(it, (Stage::Queued(_) | Stage::Express, _) | (_, 0)));
+                let holders = stages()
+                    .filter(|held| !matches!(held, (RequestStage::Queued(_) | RequestStage::Express, _) | (_, 0)));
                 let held: Vec<u64> = holders.map(|(_, bytes)| bytes).collect();
                 assert_eq!(held.iter().sum::<u64>(), scheduler.memory_used, "seed {seed}");
                 assert!(scheduler.memory_used <= limit || held.len() == 1, "seed {seed}");
                 assert!(scheduler.express_memory_used <= EXPRESS_MEMORY_BYTES, "seed {seed}");
-                let somebody_runs = stages().any(|(stage, _)| matches!(stage, Stage::InWindow | Stage::OutOfWindow));
+                let somebody_runs =
+                    stages().any(|(stage, _)| matches!(stage, RequestStage::InWindow | RequestStage::OutOfWindow));
                 assert!(scheduler.queue.is_empty() || somebody_runs, "seed {seed}: deadlock");
             }
         }

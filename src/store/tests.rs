@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::*;
 use crate::clock::Timestamp;
+use crate::sync::Mutex;
 
 const MIB: u64 = 1 << 20;
 const PART: u64 = 8 * MIB;
@@ -297,6 +297,30 @@ async fn without_conditional_writes_each_attempt_checks_first() {
         Err(StoreError::Changed)
     );
     assert_eq!(bucket.objects.lock()["file"], version("theirs"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_refuses_conditions_is_asked_only_once() {
+    let refuse = || Reply::Fail(StoreError::Unsupported("HTTP 501".into()));
+    let (store, bucket) = FAST.start(move |write, _| if write.is_conditional { refuse() } else { Reply::Accept });
+    let permit = store.upload_permit(0, Urgency::Batch).await;
+    for key in ["first", "second"] {
+        store.put(&target(key, Precondition::Nothing), Bytes::new(), &permit).await.unwrap();
+        assert_eq!(store.delete(key, |_| true).await, Ok(Deletion::Gone));
+    }
+    // One put and one delete were refused.
+    assert_eq!(bucket.writes.get(), 2 + 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_shared_scheduler_forgets_a_store_once_its_last_permit_is_gone() {
+    let (store, _) = FAST.start(|_, _| Reply::Accept);
+    let memory = store.limits.upload_memory.clone();
+    let permit = store.upload_permit(PART, Urgency::Batch).await;
+    drop(store);
+    assert_eq!(memory.link_count(), 1);
+    drop(permit);
+    assert_eq!(memory.link_count(), 0);
 }
 
 #[test]

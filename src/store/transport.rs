@@ -15,7 +15,9 @@ use object_store::client::{HttpError, HttpErrorKind, HttpRequest, HttpResponse, 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 use super::Progress;
-use super::error::{Result, StoreError, describe};
+use super::credentials::Credentials;
+use super::error::{Cause, Result, StoreError, describe};
+use crate::runtime::Blocking;
 
 const USER_AGENT: &str = concat!("tierfs/", env!("CARGO_PKG_VERSION"));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,32 +25,37 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The extra certificates to trust, in PEM.
-fn ca_bundle() -> Result<Vec<u8>> {
-    let Some(path) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) else { return Ok(Vec::new()) };
-    std::fs::read(&path).map_err(|error| StoreError::Rejected(format!("cannot read AWS_CA_BUNDLE {path:?}: {error}")))
+fn ca_bundle(io: &Blocking, credentials: &Credentials) -> Result<Vec<u8>> {
+    let Some(path) = credentials.ca_bundle_path() else { return Ok(Vec::new()) };
+    io.run(|| std::fs::read(&path))
+        .map_err(|error| StoreError::Rejected(Cause::UnreadableCaBundle { path, reason: error.to_string() }))
 }
 
 /// For the clients with which object_store fetches tokens.
-pub fn token_client_options() -> Result<ClientOptions> {
-    let options = ClientOptions::new()
+pub fn token_client_options(io: &Blocking, credentials: &Credentials) -> Result<ClientOptions> {
+    let mut options = ClientOptions::new()
         .with_allow_http(true)
         .with_timeout_disabled()
         .with_pool_idle_timeout(IDLE_TIMEOUT)
         .with_user_agent(http::HeaderValue::from_static(USER_AGENT));
-    let certificates = object_store::Certificate::from_pem_bundle(&ca_bundle()?)?;
-    Ok(certificates.into_iter().fold(options, ClientOptions::with_root_certificate))
+    for certificate in object_store::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?)? {
+        options = options.with_root_certificate(certificate);
+    }
+    Ok(options)
 }
 
-/// Clones share one pool of connections. There is no time limit on a request: `Store` keeps time.
+/// Clones share one pool of connections, which close when the last clone is dropped. There is no time limit on a
+/// request, because `Store` keeps time.
 #[derive(Clone, Debug)]
 pub struct Transport(reqwest::Client);
 
 impl Transport {
-    pub fn new() -> Result<Self> {
-        let unusable = |error: reqwest::Error| StoreError::Rejected(describe(&error));
-        let client = reqwest::Client::builder()
+    pub fn new(io: &Blocking, credentials: &Credentials) -> Result<Self> {
+        let unusable = |error: reqwest::Error| StoreError::Rejected(Cause::Other(describe(&error)));
+        let certificates = reqwest::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?).map_err(unusable)?;
+        let mut builder = reqwest::Client::builder()
             .user_agent(USER_AGENT)
-            .tls_certs_merge(reqwest::Certificate::from_pem_bundle(&ca_bundle()?).map_err(unusable)?)
+            .tls_certs_merge(certificates)
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .dns_resolver(ShufflingResolver)
@@ -59,7 +66,11 @@ impl Transport {
             .no_brotli()
             .no_zstd()
             .no_deflate();
-        client.build().map(Self).map_err(unusable)
+        if !credentials.uses_environment() {
+            builder = builder.no_proxy();
+        }
+        // This reads the system's certificates.
+        io.run(|| builder.build()).map(Self).map_err(unusable)
     }
 
     pub async fn execute(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
@@ -70,7 +81,7 @@ impl Transport {
         let mut request = reqwest::Request::new(head.method, url);
         *request.headers_mut() = head.headers;
         *request.body_mut() = Some(if is_upload {
-            // Or a stream would be sent in chunked encoding, which the stores refuse.
+            // Without this, a stream would be sent in chunked encoding, which the stores refuse.
             request.headers_mut().insert(http::header::CONTENT_LENGTH, body.len().into());
             reqwest::Body::wrap_stream(pieces(body, Progress::current()))
         } else {
@@ -88,7 +99,7 @@ fn http_error(error: impl Error + Send + Sync + 'static) -> HttpError {
     HttpError::new(HttpErrorKind::Unknown, error)
 }
 
-/// The connection asks for the next piece when it has room for it, which is the sign of progress.
+/// The connection asks for the next piece when it can take it, which is the sign of progress.
 fn pieces(body: Bytes, progress: Progress) -> impl Stream<Item = std::result::Result<Bytes, Infallible>> {
     stream::unfold((body, progress), |(mut rest, progress)| async move {
         if rest.is_empty() {

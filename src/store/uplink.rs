@@ -1,5 +1,7 @@
 //! Permits to upload, and the watch over each attempt. This is the part of `scheduler` and `window`
 //! that reads the clock and wakes tasks. It spawns nothing, so a paused clock makes it deterministic.
+//!
+//! Lock order: `UploadPermit::in_use`, then the `UploadMemory`.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -7,13 +9,12 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
-
-use super::error::{Result, StoreError};
+use super::error::{Cause, Result, StoreError};
 use super::rate::RateLimit;
-use super::scheduler::{LinkId, RequestId, Scheduler, Urgency};
-use super::window::{Health, TransferId, Window};
+use super::scheduler::{LinkId, RequestId, UploadScheduler, Urgency};
+use super::window::{Health, SendWindow, TransferId};
+use crate::clock::Instant;
+use crate::sync::Mutex;
 
 const CHECK_HEALTH_EVERY: Duration = Duration::from_millis(500);
 const LARGEST_PIECE_BYTES: u64 = 128 << 10;
@@ -25,21 +26,22 @@ tokio::task_local! {
     static PROGRESS: Progress;
 }
 
-/// The memory for the bodies of uploads, and the queue for it. All sources of a mount share one.
-pub struct UploadMemory(Mutex<State>);
+/// The memory for the bodies of uploads, and the queue for it. All stores of a daemon share one.
+pub struct UploadMemory(Mutex<UploadQueue>);
 
-struct State {
-    scheduler: Scheduler,
+struct UploadQueue {
+    scheduler: UploadScheduler,
+    /// Of the requests that wait to be admitted.
     wakers: BTreeMap<RequestId, Waker>,
 }
 
 impl UploadMemory {
     pub fn new(bytes: u64) -> Self {
-        Self(Mutex::new(State { scheduler: Scheduler::new(bytes), wakers: BTreeMap::new() }))
+        Self(Mutex::new(UploadQueue { scheduler: UploadScheduler::new(bytes), wakers: BTreeMap::new() }))
     }
 
     /// Makes a change, and wakes the requests that it lets in.
-    fn update<T>(&self, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+    fn update<T>(&self, change: impl FnOnce(&mut UploadScheduler) -> T) -> T {
         let mut state = self.0.lock();
         let outcome = change(&mut state.scheduler);
         let admitted = state.scheduler.admit();
@@ -51,7 +53,22 @@ impl UploadMemory {
         outcome
     }
 
-    async fn wait_for_turn(&self, id: RequestId) {
+    /// For what cannot admit a waiter.
+    fn with_scheduler<T>(&self, action: impl FnOnce(&mut UploadScheduler) -> T) -> T {
+        action(&mut self.0.lock().scheduler)
+    }
+
+    fn remove(&self, id: RequestId) {
+        self.update(|scheduler| scheduler.remove(id));
+        self.0.lock().wakers.remove(&id);
+    }
+
+    #[cfg(test)]
+    pub(super) fn link_count(&self) -> usize {
+        self.with_scheduler(|scheduler| scheduler.link_count())
+    }
+
+    async fn wait_until_admitted(&self, id: RequestId) {
         poll_fn(|context| {
             let mut state = self.0.lock();
             if state.scheduler.may_send(id) {
@@ -64,8 +81,7 @@ impl UploadMemory {
     }
 }
 
-/// The link to one store.
-#[derive(Clone)]
+/// The link to one store. The store and its permits share it, and the scheduler forgets it when they are all gone.
 pub struct Uplink {
     memory: Arc<UploadMemory>,
     limit: Arc<RateLimit>,
@@ -73,28 +89,39 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    pub fn new(memory: Arc<UploadMemory>, limit: Arc<RateLimit>) -> Self {
+    pub fn new(memory: Arc<UploadMemory>, limit: Arc<RateLimit>) -> Arc<Self> {
         let link = memory.update(|scheduler| scheduler.add_link(limit.bytes_per_second()));
-        Self { memory, limit, link }
+        Arc::new(Self { memory, limit, link })
     }
 
-    pub async fn permit(&self, bytes: u64, urgency: Urgency) -> UploadPermit {
+    pub async fn permit(self: &Arc<Self>, bytes: u64, urgency: Urgency) -> UploadPermit {
         let id = self.memory.update(|scheduler| scheduler.add(self.link, bytes, urgency));
         // It exists before the wait, so that a caller who gives up leaves the queue.
         let permit = UploadPermit { uplink: self.clone(), id, urgency, in_use: tokio::sync::Mutex::new(()) };
-        self.memory.wait_for_turn(id).await;
+        self.memory.wait_until_admitted(id).await;
         permit
     }
 
-    /// For what changes nobody's turn.
-    fn with_window<T>(&self, action: impl FnOnce(&mut Window) -> T) -> T {
-        action(self.memory.0.lock().scheduler.window(self.link))
+    /// For what cannot admit a waiter.
+    fn with_window<T>(&self, action: impl FnOnce(&mut SendWindow) -> T) -> T {
+        self.memory.with_scheduler(|scheduler| action(scheduler.window(self.link)))
+    }
+
+    fn piece_bytes(&self) -> usize {
+        let bytes = self.limit.bytes_per_second().map_or(LARGEST_PIECE_BYTES, |rate| rate / PIECES_PER_SECOND);
+        bytes.clamp(SMALLEST_PIECE_BYTES, LARGEST_PIECE_BYTES) as usize
+    }
+}
+
+impl Drop for Uplink {
+    fn drop(&mut self) {
+        self.memory.with_scheduler(|scheduler| scheduler.remove_link(self.link));
     }
 }
 
 /// The right to hold one body in memory and to send it. Drop it together with the body.
 pub struct UploadPermit {
-    uplink: Uplink,
+    uplink: Arc<Uplink>,
     id: RequestId,
     urgency: Urgency,
     /// A permit has one place in the window, so it carries one attempt at a time.
@@ -102,7 +129,7 @@ pub struct UploadPermit {
 }
 
 /// How one attempt ended.
-pub struct Sent<T> {
+pub struct SendOutcome<T> {
     pub answer: Result<T>,
     pub has_stalled: bool,
     pub elapsed: Duration,
@@ -110,25 +137,25 @@ pub struct Sent<T> {
 }
 
 impl UploadPermit {
-    /// Runs `request` once there is room for it, and until it is answered or has stalled.
+    /// Runs `request` once the window admits it, and until it is answered or has stalled.
     /// `timeout` is the silence that it is allowed on top of what the link explains.
     pub(super) async fn send<T>(
         &self,
         bytes: u64,
         timeout: Duration,
         request: impl Future<Output = Result<T>>,
-    ) -> Sent<T> {
+    ) -> SendOutcome<T> {
         let _only_attempt = self.in_use.lock().await;
-        let mut attempt = Attempt { permit: self, transfer: None };
-        let Uplink { memory, link, .. } = &self.uplink;
+        let mut guard = WindowGuard { permit: self, transfer: None };
+        let Uplink { memory, link, .. } = &*self.uplink;
         memory.update(|scheduler| scheduler.requeue(self.id));
-        memory.wait_for_turn(self.id).await;
+        memory.wait_until_admitted(self.id).await;
 
         let started = Instant::now();
         let transfer = self.uplink.with_window(|window| window.start(bytes, started));
-        attempt.transfer = Some(transfer);
-        let is_express = memory.0.lock().scheduler.is_express(self.id);
-        let progress = Progress(Some(Tracked { uplink: self.uplink.clone(), transfer, is_express }));
+        guard.transfer = Some(transfer);
+        let is_express = memory.with_scheduler(|scheduler| scheduler.is_express(self.id));
+        let progress = Progress(Some(TrackedTransfer { uplink: self.uplink.clone(), transfer, is_express }));
         let outcome = tokio::select! {
             biased;
             answer = PROGRESS.scope(progress, request) => Ok(answer),
@@ -145,7 +172,7 @@ impl UploadPermit {
                 scheduler.record_failure(self.id);
             }
         });
-        Sent {
+        SendOutcome {
             has_stalled: outcome.is_err(),
             answer: outcome.flatten(),
             elapsed: now - started,
@@ -159,10 +186,7 @@ impl UploadPermit {
             tokio::time::sleep(CHECK_HEALTH_EVERY).await;
             let health = self.uplink.with_window(|window| window.health(transfer, timeout, Instant::now()));
             match health {
-                Health::Stalled { silence } => {
-                    let seconds = silence.as_secs_f64();
-                    return StoreError::Unavailable(format!("no progress and no answer within {seconds:.1} s"));
-                }
+                Health::Stalled { silence } => return StoreError::Unavailable(Cause::Stalled(silence)),
                 _ if health == previous => {}
                 Health::Overdue => self.uplink.memory.update(|scheduler| scheduler.record_failure(self.id)),
                 Health::Moving => self.uplink.memory.update(|scheduler| scheduler.record_moving(self.id)),
@@ -174,24 +198,24 @@ impl UploadPermit {
     /// Whether other uploads cannot start unless failing ones such as this give their memory back.
     /// An awaited one is never asked to, since its caller would get an error for a short failure.
     pub(super) fn should_yield_memory(&self) -> bool {
-        self.urgency != Urgency::Awaited && self.uplink.memory.0.lock().scheduler.is_memory_held_by_failures()
+        self.urgency != Urgency::Awaited
+            && self.uplink.memory.with_scheduler(|scheduler| scheduler.is_memory_held_by_failures())
     }
 }
 
 impl Drop for UploadPermit {
     fn drop(&mut self) {
-        self.uplink.memory.update(|scheduler| scheduler.remove(self.id));
-        self.uplink.memory.0.lock().wakers.remove(&self.id);
+        self.uplink.memory.remove(self.id);
     }
 }
 
 /// Frees the window however an attempt ends, cancellation included.
-struct Attempt<'a> {
+struct WindowGuard<'a> {
     permit: &'a UploadPermit,
     transfer: Option<TransferId>,
 }
 
-impl Drop for Attempt<'_> {
+impl Drop for WindowGuard<'_> {
     fn drop(&mut self) {
         let UploadPermit { uplink, id, .. } = self.permit;
         uplink.memory.update(|scheduler| {
@@ -213,11 +237,11 @@ impl Drop for Attempt<'_> {
 /// }
 /// ```
 #[derive(Clone)]
-pub struct Progress(Option<Tracked>);
+pub struct Progress(Option<TrackedTransfer>);
 
 #[derive(Clone)]
-struct Tracked {
-    uplink: Uplink,
+struct TrackedTransfer {
+    uplink: Arc<Uplink>,
     transfer: TransferId,
     is_express: bool,
 }
@@ -231,14 +255,12 @@ impl Progress {
 
     /// How much to send at a time.
     pub fn piece_bytes(&self) -> usize {
-        let limit = self.0.as_ref().and_then(|tracked| tracked.uplink.limit.bytes_per_second());
-        let bytes = limit.map_or(LARGEST_PIECE_BYTES, |rate| rate / PIECES_PER_SECOND);
-        bytes.clamp(SMALLEST_PIECE_BYTES, LARGEST_PIECE_BYTES) as usize
+        self.0.as_ref().map_or(LARGEST_PIECE_BYTES as usize, |tracked| tracked.uplink.piece_bytes())
     }
 
     /// Reports that the connection can take `bytes` more, and returns when the rate limit allows them.
     pub async fn advance(&self, bytes: usize) {
-        let Some(Tracked { uplink, transfer, is_express }) = &self.0 else { return };
+        let Some(TrackedTransfer { uplink, transfer, is_express }) = &self.0 else { return };
         if uplink.limit.is_limited() {
             uplink.with_window(|window| window.record_pause(*transfer));
             // The limit serves in order, so a whole body at once would make all others wait for it.

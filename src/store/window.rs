@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use crate::clock::Instant;
 
 /// The window holds about as much as the link carries in this time.
 const TARGET_DURATION: Duration = Duration::from_secs(4);
@@ -81,7 +81,9 @@ impl Transfer {
     }
 }
 
-pub struct Window {
+/// `bytes` is never above `largest_bytes`. A transfer is in `transfers` from `start` until the first of
+/// `record_success`, `record_stall` and `forget`, and later reports about it are ignored.
+pub struct SendWindow {
     bytes: u64,
     largest_bytes: u64,
     /// Of the whole link, in bytes per second. It errs on the low side.
@@ -103,7 +105,7 @@ fn time_to_send(bytes: u64, rate: f64, longest: Duration) -> Duration {
     Duration::try_from_secs_f64(bytes as f64 / rate).map_or(longest, |time| time.min(longest))
 }
 
-impl Window {
+impl SendWindow {
     pub fn new(memory_bytes: u64, rate_limit: Option<u64>) -> Self {
         let within_limit = rate_limit.map_or(u64::MAX, |rate| bytes_in_target_duration(rate as f64));
         let largest_bytes = memory_bytes.min(within_limit);
@@ -120,9 +122,11 @@ impl Window {
 
     /// It may be less than one request.
     pub fn bytes(&self) -> u64 {
+        debug_assert!(self.bytes <= self.largest_bytes);
         self.bytes
     }
 
+    /// The bytes in flight.
     fn load(&self) -> u64 {
         self.transfers.values().map(|transfer| transfer.bytes).sum()
     }
@@ -173,9 +177,10 @@ impl Window {
     /// `timeout` is the silence that any request is allowed. To it comes the time that buffers need to
     /// drain: they may hold all that is in flight, and this transfer's bytes may be the last to leave.
     pub fn health(&self, id: TransferId, timeout: Duration, now: Instant) -> Health {
-        let Some(transfer) = self.transfers.get(&id).filter(|transfer| !transfer.is_paused) else {
+        let Some(transfer) = self.transfers.get(&id) else { return Health::Moving };
+        if transfer.is_paused {
             return Health::Moving;
-        };
+        }
         let own_silence = now - transfer.last_progress;
         let silence = own_silence.min(now - self.last_movement_ahead_of(transfer));
         let drain = time_to_send(2 * transfer.peak_load, transfer.cautious_rate, LONGEST_DRAIN);
@@ -217,7 +222,7 @@ impl Window {
         }
 
         // Far from the store each connection is slow, yet more of them carry more. So a request that
-        // was not slowed by the others makes room for one more, however long it took.
+        // was not slowed by the others widens the window by one more, however long it took.
         let wanted = if request_rate >= self.best_request_rate * UNCONTENDED_SHARE {
             // A window that was not in use has proved nothing, and does not grow.
             self.bytes.max((self.bytes + transfer.bytes).min(2 * transfer.peak_load))
@@ -294,7 +299,7 @@ mod tests {
     }
 
     /// Sends `count` bodies of `size`, up to 96 at once, as the window allows.
-    fn drain(window: &mut Window, link: Link, count: usize, size: u64) -> Outcome {
+    fn drain(window: &mut SendWindow, link: Link, count: usize, size: u64) -> Outcome {
         let started = Instant::now();
         let mut outcome = Outcome::default();
         let mut connections: Vec<Connection> = Vec::new();
@@ -308,7 +313,7 @@ mod tests {
             outcome.elapsed += TICK;
             let now = now + TICK;
             let in_flight = connections.len();
-            let sending = connections.iter().filter(|it| it.unsent > 0).count().max(1) as u64;
+            let sending = connections.iter().filter(|connection| connection.unsent > 0).count().max(1) as u64;
             let share = link.connection_rate.min(link.rate / sending) * TICK.as_millis() as u64 / 1000;
             connections.retain_mut(|connection| {
                 if connection.unsent > link.buffer_bytes {
@@ -335,14 +340,14 @@ mod tests {
 
     #[test]
     fn on_a_fast_link_one_answer_opens_the_window_fully() {
-        let mut window = Window::new(MEMORY, None);
+        let mut window = SendWindow::new(MEMORY, None);
         drain(&mut window, Link { connection_rate: 60 * MIB, ..Link::shared(1000 * MIB) }, 1, PART);
         assert_eq!(window.bytes(), MEMORY);
     }
 
     #[test]
     fn small_files_on_a_fast_link_are_never_held_back() {
-        let outcome = drain(&mut Window::new(MEMORY, None), Link::shared(1000 * MIB), 96 * 40, 110 << 10);
+        let outcome = drain(&mut SendWindow::new(MEMORY, None), Link::shared(1000 * MIB), 96 * 40, 110 << 10);
         assert!(outcome.in_flight.iter().all(|&requests| requests == 96), "{outcome:?}");
     }
 
@@ -351,7 +356,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20 {
             let link = Link { buffer_bytes: random.u64(0..=PART), ..Link::shared(random.u64(400_000..4_000_000)) };
-            let outcome = drain(&mut Window::new(MEMORY, None), link, 25, PART);
+            let outcome = drain(&mut SendWindow::new(MEMORY, None), link, 25, PART);
             assert_eq!(outcome.stalls, 0, "{link:?}");
             assert!(outcome.in_flight.iter().all(|&parts| parts <= 2), "{link:?}: {outcome:?}");
             assert!(outcome.elapsed.as_secs_f64() < 1.05 * (25 * PART) as f64 / link.rate as f64, "{link:?}");
@@ -360,14 +365,14 @@ mod tests {
 
     #[test]
     fn slow_connections_on_a_wide_link_fill_the_window() {
-        let mut window = Window::new(MEMORY, None);
+        let mut window = SendWindow::new(MEMORY, None);
         drain(&mut window, Link { connection_rate: MIB, ..Link::shared(100 * MIB) }, 40, PART);
         assert_eq!(window.bytes(), MEMORY);
     }
 
     #[test]
     fn the_window_follows_a_link_that_slows_down_and_recovers() {
-        let mut window = Window::new(MEMORY, None);
+        let mut window = SendWindow::new(MEMORY, None);
         drain(&mut window, Link::shared(500 * MIB), 40, PART);
         let outcome = drain(&mut window, Link::shared(2_000_000), 40, PART);
         assert!(outcome.in_flight[25..].iter().all(|&parts| parts <= 2), "{outcome:?}");
@@ -381,7 +386,7 @@ mod tests {
         for _ in 0..12 {
             let link = Link { buffer_bytes: u64::MAX, ..Link::shared(50_000 << random.u32(0..8)) };
             let size = PART >> random.u32(0..5);
-            let outcome = drain(&mut Window::new(MEMORY, None), link, 30, size);
+            let outcome = drain(&mut SendWindow::new(MEMORY, None), link, 30, size);
             assert!(outcome.stalls as u64 * size <= 4 * INITIAL_BYTES, "{link:?}, {size}: {outcome:?}");
         }
     }
@@ -390,7 +395,7 @@ mod tests {
     fn silence_is_first_overdue_and_then_a_stall_but_a_pause_is_neither() {
         let start = Instant::now();
         let after = |seconds| start + Duration::from_secs(seconds);
-        let mut window = Window::new(MEMORY, None);
+        let mut window = SendWindow::new(MEMORY, None);
         let id = window.start(MIB, start);
         window.record_pause(id);
         assert_eq!(window.health(id, TIMEOUT, after(1000)), Health::Moving);
@@ -402,7 +407,7 @@ mod tests {
 
     #[test]
     fn quick_small_answers_do_not_open_the_window_of_a_slow_link() {
-        let mut window = Window::new(MEMORY, None);
+        let mut window = SendWindow::new(MEMORY, None);
         drain(&mut window, Link::shared(1_000_000), 3, PART);
         let before = window.bytes();
         for _ in 0..1000 {

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use prometheus::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::recording::{Extent, Recorder, Recording};
 use crate::clock::Instant;
+use crate::sync::Mutex;
 
 /// A recording ends if its command stops asking for it.
 const WATCHER_GONE_AFTER: Duration = Duration::from_secs(15);
@@ -35,9 +35,14 @@ static LATENCIES: LazyLock<[Histogram; 9]> = LazyLock::new(|| {
         .map(|name| crate::latency::OPERATIONS.with_label_values(&[name]))
 });
 
+struct Watcher {
+    recorder: Recorder,
+    last_asked: Instant,
+}
+
 #[derive(Default)]
 pub struct Activity {
-    watchers: Mutex<HashMap<u64, (Recorder, Instant)>>,
+    watchers: Mutex<HashMap<u64, Watcher>>,
     is_watched: AtomicBool,
     sees_every_read: AtomicBool,
     in_flight: AtomicU64,
@@ -58,7 +63,7 @@ impl Drop for Span {
         LATENCIES[self.operation as usize].observe(taken.as_secs_f64());
         if self.is_watched {
             let in_flight = self.activity.in_flight.fetch_sub(1, Relaxed);
-            self.activity.note(|recorder| recorder.record_request(self.operation, self.thread, taken, in_flight));
+            self.activity.record(|recorder| recorder.record_request(self.operation, self.thread, taken, in_flight));
         }
     }
 }
@@ -72,9 +77,11 @@ impl Activity {
         Span { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
     }
 
-    pub(super) fn note(&self, note: impl Fn(&mut Recorder)) {
+    pub(super) fn record(&self, record: impl Fn(&mut Recorder)) {
         if self.is_watched.load(Relaxed) {
-            self.watchers.lock().values_mut().for_each(|(recorder, _)| note(recorder));
+            for watcher in self.watchers.lock().values_mut() {
+                record(&mut watcher.recorder);
+            }
         }
     }
 
@@ -85,21 +92,28 @@ impl Activity {
 
     pub fn drop_absent_watchers(&self) {
         let mut watchers = self.watchers.lock();
-        watchers.retain(|_, (_, asked)| asked.elapsed() < WATCHER_GONE_AFTER);
+        watchers.retain(|_, watcher| watcher.last_asked.elapsed() < WATCHER_GONE_AFTER);
         self.is_watched.store(!watchers.is_empty(), Relaxed);
-        self.sees_every_read.store(watchers.values().any(|(recorder, _)| recorder.sees_every_read), Relaxed);
+        self.sees_every_read.store(watchers.values().any(|watcher| watcher.recorder.sees_every_read()), Relaxed);
     }
 
     /// Starts a recording or keeps it going, and gives what `extent` asks for. `None` if there are too many.
     pub fn watch(&self, id: u64, sees_every_read: bool, extent: Extent) -> Option<Recording> {
         let mut watchers = self.watchers.lock();
-        let known = watchers.remove(&id).map(|(recorder, _)| recorder);
-        let mut recorder = known.or_else(|| (watchers.len() < MAX_WATCHERS).then(|| Recorder::new(sees_every_read)))?;
-        let taken =
-            (extent != Extent::Nothing).then(|| std::mem::replace(&mut recorder, Recorder::new(sees_every_read)));
-        watchers.extend((extent != Extent::AllAndStop).then(|| (id, (recorder, Instant::now()))));
+        if !watchers.contains_key(&id) && watchers.len() >= MAX_WATCHERS {
+            return None;
+        }
+        let new = || Watcher { recorder: Recorder::new(sees_every_read), last_asked: Instant::now() };
+        let taken = match extent {
+            Extent::Nothing => {
+                watchers.entry(id).or_insert_with(new).last_asked = Instant::now();
+                None
+            }
+            Extent::Busiest => watchers.insert(id, new()),
+            Extent::AllAndStop => watchers.remove(&id),
+        };
         drop(watchers);
         self.drop_absent_watchers();
-        Some(taken.map(|recorder| recorder.finish(extent)).unwrap_or_default())
+        Some(taken.map(|watcher| watcher.recorder.finish(extent)).unwrap_or_default())
     }
 }

@@ -1,5 +1,7 @@
 //! Why a file operation failed.
 
+use crate::namespace::NamespaceError;
+use crate::read::ReadError;
 use crate::store::StoreError;
 use crate::write::WriteError;
 
@@ -17,9 +19,31 @@ pub enum VfsError {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
+    Read(ReadError),
+    #[error(transparent)]
+    Namespace(NamespaceError),
+    #[error(transparent)]
     Write(#[from] WriteError),
     #[error(transparent)]
     Disk(#[from] std::io::Error),
+}
+
+impl From<ReadError> for VfsError {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Store(error) => Self::Store(error),
+            other => Self::Read(other),
+        }
+    }
+}
+
+impl From<NamespaceError> for VfsError {
+    fn from(error: NamespaceError) -> Self {
+        match error {
+            NamespaceError::Store(error) => Self::Store(error),
+            other => Self::Namespace(other),
+        }
+    }
 }
 
 impl VfsError {

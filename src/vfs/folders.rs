@@ -4,106 +4,169 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::handles::HandleId;
-use super::{Caller, Found, Result, Vfs};
-use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, SourcePath};
+use super::handles::{HandleId, HandleTable};
+use super::tree::MountTree;
+use super::{Caller, Found, Result, Stat};
+use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, RenameCount, SourcePath};
+use crate::runtime::Pool;
+use crate::volume::Volume;
 
 /// Offsets 1 and 2 follow `.` and `..`.
 pub const FIRST_NAME_OFFSET: u64 = 2;
 const PARALLEL_HEADS: usize = 32;
+const NAMES_SKIPPED_AT_ONCE: u64 = 1000;
 
-pub struct FolderHandle {
+struct FolderHandle {
     inode: Arc<Inode>,
-    cursor: tokio::sync::Mutex<Cursor>,
+    /// `None` for the root of a mount with several sources.
+    volume: Option<Arc<Volume>>,
+    cursor: tokio::sync::Mutex<Option<Cursor>>,
 }
 
-/// Entries are never kept between calls, since a stale one would bring a removed name back.
-#[derive(Default)]
+/// Where a handle has got to. Entries are never kept between calls, since a stale one would bring a removed name back.
 struct Cursor {
-    reader: Option<FolderReader>,
+    reader: FolderReader,
     /// The name before the latest batch, if any, then the batch: the kernel may go back that far.
     names: Vec<Option<String>>,
-    /// The offset that follows `names[0]`.
+    /// How many names there are up to and including `names[0]`.
     offset: u64,
 }
 
-impl Vfs {
-    pub fn open_folder(&self, id: InodeId) -> Result<HandleId> {
-        Ok(self.folders.insert(FolderHandle { inode: self.inode(id)?, cursor: Default::default() }))
+impl Cursor {
+    /// Makes the reader go on after `offset` names. False if that is not within the latest batch.
+    fn seek_nearby(&mut self, offset: u64) -> bool {
+        let index = offset.checked_sub(self.offset);
+        let Some(Some(name)) = index.and_then(|index| self.names.get(index as usize)).cloned() else { return false };
+        self.go_on_after(name, offset);
+        true
     }
 
-    pub fn release_folder(&self, handle: HandleId) {
-        self.folders.remove(handle);
+    fn go_on_after(&mut self, name: String, offset: u64) {
+        self.reader.rewind(&name);
+        self.names = vec![Some(name)];
+        self.offset = offset;
+    }
+
+    async fn skip_to(&mut self, offset: u64) -> Result<()> {
+        while self.offset < offset {
+            let missing = offset - self.offset;
+            let mut skipped = self.reader.next(missing.min(NAMES_SKIPPED_AT_ONCE) as usize).await?;
+            skipped.truncate(missing as usize);
+            let reached = self.offset + skipped.len() as u64;
+            let Some(last) = skipped.pop() else { break };
+            self.go_on_after(last.name, reached);
+        }
+        Ok(())
+    }
+
+    async fn next(&mut self, limit: usize) -> Result<Vec<DirEntry>> {
+        let batch = self.reader.next(limit).await?;
+        self.names.extend(batch.iter().map(|entry| Some(entry.name.clone())));
+        Ok(batch)
+    }
+}
+
+/// Some names of a folder.
+pub struct FolderBatch {
+    pub entries: Vec<DirEntry>,
+    folder: Arc<Inode>,
+    began: RenameCount,
+}
+
+/// The open folders of a mount.
+pub struct OpenFolders {
+    tree: Arc<MountTree>,
+    handles: HandleTable<FolderHandle>,
+}
+
+impl OpenFolders {
+    pub(super) fn new(tree: Arc<MountTree>) -> Self {
+        Self { tree, handles: HandleTable::default() }
+    }
+
+    pub fn open(&self, id: InodeId) -> Result<HandleId> {
+        let inode = self.tree.inode(id)?;
+        let volume = if inode.source.is_some() { Some(self.tree.volume_of(&inode)?) } else { None };
+        Ok(self.handles.insert(FolderHandle { inode, volume, cursor: Default::default() }))
+    }
+
+    pub fn release(&self, handle: HandleId) {
+        self.handles.remove(handle);
     }
 
     /// What `.` and `..` stand for.
-    pub fn dots(&self, handle: HandleId) -> Result<[super::Stat; 2]> {
-        let inode = self.folders.get(handle)?.inode.clone();
-        let parent = inode.state().parent.clone().or_else(|| self.namespace.inodes.get(InodeId::ROOT));
-        Ok([self.stat_of(&inode), self.stat_of(parent.as_ref().unwrap_or(&inode))])
+    pub fn dots(&self, batch: &FolderBatch) -> [Stat; 2] {
+        let parent = batch.folder.state().parent().cloned();
+        let parent = parent.or_else(|| self.tree.inode(InodeId::ROOT).ok());
+        [self.tree.stat_of(&batch.folder), self.tree.stat_of(parent.as_ref().unwrap_or(&batch.folder))]
     }
 
-    /// Up to `limit` names that follow `offset`; none only at the end.
-    pub async fn read_folder(
+    /// Up to `limit` names that follow `offset`, and none only at the end.
+    pub async fn read(
         &self,
         handle: HandleId,
         offset: u64,
         limit: usize,
         with_attributes: bool,
         caller: Caller,
-    ) -> Result<Vec<DirEntry>> {
-        let (handle, offset) = (self.folders.get(handle)?, offset.saturating_sub(FIRST_NAME_OFFSET));
-        let Some(path) = handle.inode.path() else {
-            return Ok(self.namespace.source_folders().into_iter().skip(offset as usize).collect());
+    ) -> Result<FolderBatch> {
+        let handle = self.handles.get(handle)?;
+        let offset = offset.saturating_sub(FIRST_NAME_OFFSET);
+        let began = self.tree.volumes().inodes().rename_count();
+        let folder = handle.inode.clone();
+        let (Some(path), Some(volume)) = (folder.path(), &handle.volume) else {
+            let entries = self.tree.volumes().folders().into_iter().skip(offset as usize).collect();
+            return Ok(FolderBatch { entries, folder, began });
         };
-        let _removal = self.continue_removal(&path, caller);
-        let mut cursor = handle.cursor.lock().await;
-        let resume =
-            offset.checked_sub(cursor.offset).and_then(|index| cursor.names.get(index as usize).cloned()).flatten();
-        let (mut reader, mut at, mut previous) = match (cursor.reader.take(), resume) {
-            (Some(mut reader), Some(name)) => {
-                reader.rewind(&name);
-                (reader, offset, Some(name))
+        let _removal = self.tree.continue_removal(volume, caller).await;
+        let mut kept = handle.cursor.lock().await;
+        // After an error or an interruption the handle has none, and starts over.
+        let mut cursor = match kept.take_if(|cursor| cursor.seek_nearby(offset)) {
+            Some(cursor) => cursor,
+            None => {
+                *kept = None;
+                Cursor { reader: start_listing(volume, &path).await, names: vec![None], offset: 0 }
             }
-            _ => (self.start_listing(&path).await, 0, None),
         };
-        while at < offset {
-            let Some(skipped) = Some(reader.next((offset - at).min(1000) as usize).await?).filter(|it| !it.is_empty())
-            else {
-                break;
-            };
-            let count = skipped.len().min((offset - at) as usize);
-            reader.rewind(&skipped[count - 1].name);
-            (at, previous) = (at + count as u64, Some(skipped[count - 1].name.clone()));
+        cursor.skip_to(offset).await?;
+        let mut entries = cursor.next(limit).await?;
+        *kept = Some(cursor);
+        if with_attributes && self.tree.node().namespace_settings.attributes_from_objects {
+            let complete = |entry| with_its_attributes(volume, &path, entry);
+            entries = stream::iter(entries).map(complete).buffered(PARALLEL_HEADS).try_collect().await?;
         }
-        let batch = reader.next(limit).await?;
-        let names = std::iter::once(previous).chain(batch.iter().map(|entry| Some(entry.name.clone()))).collect();
-        *cursor = Cursor { reader: Some(reader), names, offset: at };
-        if !(with_attributes && self.namespace.settings.attributes_from_objects) {
-            return Ok(batch);
-        }
-        let complete = |mut entry: DirEntry| {
-            let (namespace, path) = (self.namespace.clone(), path.child(&entry.name));
-            async move { namespace.load_attributes(&path, &mut entry).await.map(|()| entry) }
+        Ok(FolderBatch { entries, folder, began })
+    }
+
+    /// Counts as a lookup of an entry of the batch. `None` if a rename has taken the name away since.
+    pub async fn enter(&self, batch: &FolderBatch, entry: &DirEntry) -> Option<Found> {
+        self.tree.hand_out(&batch.folder, entry, batch.began).await
+    }
+
+    pub async fn fsync(&self, id: InodeId) -> Result<()> {
+        let inode = self.tree.inode(id)?;
+        let Some(volume) = inode.source.as_ref().and_then(|source| self.tree.volumes().of(source)) else {
+            return Ok(());
         };
-        Ok(stream::iter(batch).map(complete).buffered(PARALLEL_HEADS).try_collect().await?)
-    }
-
-    async fn start_listing(&self, folder: &SourcePath) -> FolderReader {
-        let writer = self.writer.of_source(&folder.source).ok().filter(|_| self.namespace.is_written_in(folder));
-        let Some(writer) = writer else { return self.namespace.read_folder_with(folder.clone(), Freshness::Cached) };
-        writer.names.give_peers_a_moment(folder).await;
-        self.namespace.read_folder_with(folder.clone(), Freshness::AskIfPossible)
-    }
-
-    /// Counts as a lookup of a name that `read_folder` returned.
-    pub fn enter(&self, handle: HandleId, entry: &DirEntry) -> Result<Found> {
-        Ok(self.found(&self.folders.get(handle)?.inode, entry))
-    }
-
-    pub async fn fsync_folder(&self, id: InodeId) -> Result<()> {
-        let inode = self.inode(id)?;
-        let Ok(writer) = self.writer.of(&inode) else { return Ok(()) };
+        let Ok(writer) = volume.writer() else { return Ok(()) };
         Ok(writer.names.fsync_folder(&inode).await?)
     }
+}
+
+async fn with_its_attributes(volume: &Volume, folder: &SourcePath, mut entry: DirEntry) -> Result<DirEntry> {
+    volume.namespace.resolver.load_attributes(&folder.child(&entry.name), &mut entry).await?;
+    Ok(entry)
+}
+
+/// Where this node writes, other nodes are likely to, and a listing may be the start of an `rm -r` that has to find
+/// their files too.
+async fn start_listing(volume: &Volume, folder: &SourcePath) -> FolderReader {
+    let namespace = &volume.namespace;
+    if let Ok(writer) = volume.writer()
+        && Pool::Cache.run(|io| namespace.local.is_written_in(io, folder)).await
+    {
+        writer.names.give_peers_a_moment(folder).await;
+        return namespace.read_folder(folder.clone(), Freshness::AskIfPossible);
+    }
+    namespace.read_folder(folder.clone(), Freshness::Cached)
 }

@@ -67,8 +67,8 @@ pub struct Recording {
 }
 
 pub struct Recorder {
-    pub sees_every_read: bool,
-    pub totals: Recording,
+    sees_every_read: bool,
+    totals: Recording,
     started: Instant,
     files: LinkedHashMap<InodeId, FileSeen>,
     threads: HashMap<u32, ProcessSeen>,
@@ -98,42 +98,69 @@ impl Recorder {
         }
     }
 
+    pub fn sees_every_read(&self) -> bool {
+        self.sees_every_read
+    }
+
     pub fn record_request(&mut self, operation: Operation, thread: u32, taken: Duration, in_flight: u64) {
         *self.totals.requests.entry(operation).or_default() += 1;
         self.totals.peak_concurrency = self.totals.peak_concurrency.max(in_flight);
         if self.threads.len() < MAX_THREADS || self.threads.contains_key(&thread) {
             let process = self.threads.entry(thread).or_insert_with(|| process_of(thread));
-            (process.requests, process.waited_seconds) =
-                (process.requests + 1, process.waited_seconds + taken.as_secs_f64());
+            process.requests += 1;
+            process.waited_seconds += taken.as_secs_f64();
         }
     }
 
-    pub fn record_file(&mut self, inode: &Inode, note: impl FnOnce(&mut FileSeen)) {
+    pub fn record_open(&mut self, inode: &Inode, writes: bool, is_passthrough: bool) {
+        self.totals.passthrough_opens += u64::from(is_passthrough);
+        let Some(file) = self.file(inode) else { return };
+        file.opens += 1;
+        file.was_opened_for_writing |= writes;
+        if is_passthrough {
+            file.unseen_bytes += file.size;
+        }
+    }
+
+    pub fn record_read(&mut self, inode: &Inode, bytes: u64, is_sequential: bool) {
+        if is_sequential {
+            self.totals.sequential_read_bytes += bytes;
+        } else {
+            self.totals.random_read_bytes += bytes;
+        }
+        if let Some(file) = self.file(inode) {
+            file.read_bytes += bytes;
+        }
+    }
+
+    pub fn record_write(&mut self, inode: &Inode, offset: u64, bytes: u64) {
+        self.totals.written_bytes += bytes;
+        if let Some(file) = self.file(inode) {
+            file.written_bytes += bytes;
+            file.size = file.size.max(offset.saturating_add(bytes));
+        }
+    }
+
+    /// `None` for a new file once there are too many.
+    fn file(&mut self, inode: &Inode) -> Option<&mut FileSeen> {
         if !self.files.contains_key(&inode.id) {
             self.totals.is_cut |= self.files.len() == MAX_FILES;
-            let Some(path) = inode.path().filter(|_| !self.totals.is_cut) else { return };
-            self.files.insert(
-                inode.id,
-                FileSeen { path: path.in_mount(), size: inode.info().version.size, ..FileSeen::default() },
-            );
+            let path = inode.path().filter(|_| !self.totals.is_cut)?.in_mount();
+            self.files.insert(inode.id, FileSeen { path, size: inode.info().version.size, ..FileSeen::default() });
         }
-        self.files.get_mut(&inode.id).map(note);
+        self.files.get_mut(&inode.id)
     }
 
     pub fn finish(self, extent: Extent) -> Recording {
-        let (mut processes, mut files) =
-            (BTreeMap::new(), self.files.into_iter().map(|(_, file)| file).collect::<Vec<_>>());
-        for thread in self.threads.into_values() {
-            let process = processes.entry(thread.pid).or_insert(ProcessSeen {
-                requests: 0,
-                waited_seconds: 0.0,
-                ..thread.clone()
-            });
-            (process.requests, process.waited_seconds) =
-                (process.requests + thread.requests, process.waited_seconds + thread.waited_seconds);
+        let mut processes = BTreeMap::new();
+        for ProcessSeen { pid, name, requests, waited_seconds } in self.threads.into_values() {
+            let process = processes.entry(pid).or_insert(ProcessSeen { pid, name, ..ProcessSeen::default() });
+            process.requests += requests;
+            process.waited_seconds += waited_seconds;
         }
         let mut processes: Vec<_> = processes.into_values().collect();
         processes.sort_by(|a, b| b.waited_seconds.total_cmp(&a.waited_seconds));
+        let mut files: Vec<_> = self.files.into_iter().map(|(_, file)| file).collect();
         if extent == Extent::Busiest {
             files.sort_by_key(|file| std::cmp::Reverse(file.bytes()));
             files.truncate(BUSIEST_FILES);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Vfs;
+use crate::cache::Stamp;
 use crate::clock::Timestamp;
-use crate::namespace::{Inode, InodeData, InodeId, Kind};
+use crate::namespace::{Access, Inode, InodeContent, InodeId, Kind};
 
 /// A mapping can change a staged file without the kernel's copy of its attributes noticing.
 const STAGED_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
@@ -23,11 +23,12 @@ pub struct Stat {
     pub valid_for: Duration,
 }
 
-impl Vfs {
-    pub(super) fn stat_of(&self, inode: &Inode) -> Stat {
+impl Stat {
+    /// `defaults` stand in for the attributes that the inode lacks.
+    pub(super) fn of(inode: &Inode, defaults: Access, ttl: Duration) -> Self {
         let state = inode.state();
-        let (attributes, defaults) = (state.attributes.unwrap_or_default(), self.access(inode));
-        let mut stat = Stat {
+        let attributes = state.attributes.unwrap_or_default();
+        let mut stat = Self {
             inode: inode.id,
             kind: inode.kind,
             size: 0,
@@ -41,19 +42,19 @@ impl Vfs {
             mtime: attributes.mtime.unwrap_or(state.modified),
             ctime: state.modified.max(state.changed),
             is_linked: !state.unlinked,
-            valid_for: self.namespace.settings.metadata_ttl,
+            valid_for: ttl,
         };
         match &state.content {
-            InodeData::Clean(version) => stat.size = version.size,
-            InodeData::Elsewhere(at) => stat.size = at.1.size,
+            InodeContent::Clean(version) => stat.size = version.size,
+            InodeContent::Elsewhere(stored) => stat.size = stored.version.size,
             // Passthrough writes are never seen, so the file itself is asked.
-            InodeData::Staged(file) => {
+            InodeContent::Staged(file) => {
                 if let Ok(metadata) = file.metadata() {
                     stat.size = metadata.len();
                     stat.mtime = metadata.modified().map_or(stat.mtime, Timestamp::from);
-                    stat.ctime = stat.ctime.max(crate::cache::Stamp::from(&metadata).changed);
+                    stat.ctime = stat.ctime.max(Stamp::from(&metadata).changed);
                 }
-                stat.valid_for = stat.valid_for.min(STAGED_ATTRIBUTES_TTL);
+                stat.valid_for = ttl.min(STAGED_ATTRIBUTES_TTL);
             }
         }
         stat

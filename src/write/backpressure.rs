@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::queue::Owner;
 use super::shared_queue::SharedQueue;
 use super::{Result, WriteError};
 use crate::clock::Instant;
+use crate::sync::Mutex;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// A full backlog is waited for only while it has moved within this.
@@ -43,7 +43,7 @@ fn progress(queue: &SharedQueue, owner: &Owner) -> Progress {
         let account = table.find_account(owner)?;
         (account.stuck > 0 && account.active == 0).then_some(account.changes)
     });
-    let uploaded = services.namespace.sources.iter().map(|it| it.store.traffic.uploaded_bytes.get()).sum();
+    let uploaded = services.uploaded_bytes();
     stuck.map_or((services.pending_changes.load(Relaxed), uploaded), |own| (own, 0))
 }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use tokio::time::timeout_at;
 
 use super::queue::{Change, ChangeId, Seq, State, Table, waits_for_later_marker};
@@ -16,7 +15,8 @@ use crate::clock::{Instant, Timestamp};
 use crate::group::Group;
 use crate::group::wire::{Blocker, Invalidation, NodeId, Scope};
 use crate::paths;
-use crate::runtime::spawn;
+use crate::sync::Mutex;
+
 use crate::store::Urgency;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub trait Peers: Send + Sync {
     async fn earlier_writes(&self, scope: &Scope, report: Report<'_>);
 
     /// Returns once every peer that can be reached knows of a change in the store.
-    async fn announce(&self, address: String, news: Invalidation);
+    async fn announce(&self, address: String, invalidation: Invalidation);
 }
 
 #[async_trait]
@@ -40,8 +40,8 @@ impl Peers for Group {
         Group::earlier_writes(self, scope, report).await;
     }
 
-    async fn announce(&self, address: String, news: Invalidation) {
-        Group::announce(self, address, news).await;
+    async fn announce(&self, address: String, invalidation: Invalidation) {
+        Group::announce(self, address, invalidation).await;
     }
 }
 
@@ -51,7 +51,7 @@ struct Question {
     /// Each change is named with the order of its plan.
     asked_for: BTreeSet<(ChangeId, Seq)>,
     for_next_time: BTreeSet<(ChangeId, Seq)>,
-    holdups: BTreeMap<NodeId, Blocker>,
+    blockers: BTreeMap<NodeId, Blocker>,
 }
 
 /// The questions that are out. Its lock may be taken under the queue's.
@@ -72,15 +72,17 @@ fn scope_of(queue: &SharedQueue, change: &Change) -> Scope {
     }
 }
 
-fn record_holdup(holdups: &mut BTreeMap<NodeId, Blocker>, inode: NodeId, blocker: Option<Blocker>) {
-    holdups.remove(&inode);
-    holdups.extend(blocker.map(|blocker| (inode, blocker)));
+fn record_blocker(blockers: &mut BTreeMap<NodeId, Blocker>, node: NodeId, blocker: Option<Blocker>) {
+    match blocker {
+        Some(blocker) => blockers.insert(node, blocker),
+        None => blockers.remove(&node),
+    };
 }
 
 /// The worst of what a change is waiting for on other nodes.
 pub fn blocker(queue: &SharedQueue, change: &Change) -> Option<Blocker> {
     let scope = (change.state == State::AwaitingPeers).then(|| scope_of(queue, change))?;
-    queue.barrier.0.lock().get(&scope)?.holdups.values().max_by_key(|blocker| blocker.trouble.is_some()).cloned()
+    queue.barrier.0.lock().get(&scope)?.blockers.values().max_by_key(|blocker| blocker.trouble.is_some()).cloned()
 }
 
 /// Lets a change go once the peers have answered.
@@ -96,14 +98,14 @@ pub fn ask(queue: &Arc<SharedQueue>, id: ChangeId) {
         return;
     }
     questions.insert(scope.clone(), Question { asked_for: [(id, order)].into(), ..Question::default() });
-    spawn(keep_asking(queue.clone(), scope));
+    queue.source.tasks.spawn(keep_asking(queue.clone(), scope));
 }
 
 async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
     let Some(peers) = &queue.services.peers else { return };
-    let report = |inode, blocker| {
+    let report = |node, blocker| {
         if let Some(question) = queue.barrier.0.lock().get_mut(&scope) {
-            record_holdup(&mut question.holdups, inode, blocker);
+            record_blocker(&mut question.blockers, node, blocker);
         }
     };
     let mut has_askers = true;
@@ -118,11 +120,13 @@ async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
             }
             asked_for
         };
-        queue.edit(|locked| {
-            for (id, order) in answered {
-                locked.queue.peers_answered(id, order);
-            }
-        });
+        queue
+            .edit(|locked| {
+                for (id, order) in answered {
+                    locked.queue.peers_answered(id, order);
+                }
+            })
+            .await;
     }
 }
 
@@ -132,13 +136,13 @@ pub async fn flush_folder(queue: &SharedQueue, folder: &str, stuck_timeout: Dura
     let Some(peers) = &queue.services.peers else { return Ok(()) };
     let tree = queue.source.store.address(&paths::as_folder(folder));
     let scope = Scope { tree, marker_closed_at: Some(Timestamp(i64::MAX)), owner: None };
-    let holdups = Mutex::new(BTreeMap::new());
-    let report = |inode, blocker| record_holdup(&mut holdups.lock(), inode, blocker);
+    let blockers = Mutex::new(BTreeMap::new());
+    let report = |node, blocker| record_blocker(&mut blockers.lock(), node, blocker);
     let stuck = async {
         let mut moving_at = Instant::now();
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            match holdups.lock().values().find_map(|blocker| blocker.trouble.clone()) {
+            match blockers.lock().values().find_map(|blocker| blocker.trouble.clone()) {
                 Some(reason) if moving_at.elapsed() >= stuck_timeout => return reason,
                 Some(_) => {}
                 None => moving_at = Instant::now(),
@@ -186,18 +190,20 @@ pub async fn answer(
     let mut changed = queue.watch();
     // A rename or a rewrite can put one change in the place of another, so it ends with a look at all of them.
     loop {
-        let (mut files, blocker) = queue.edit(|locked| {
-            let table = locked.queue.table();
-            let files: Vec<ChangeId> = table.below(folder).filter(|id| is_awaited(table, *id)).collect();
-            let blocker = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
-                Some(obstacle) => Blocker { what: obstacle.path, trouble: Some(obstacle.reason) },
-                None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), trouble: None },
-            };
-            for id in &files {
-                locked.queue.hurry(*id, Urgency::First);
-            }
-            Some((files, blocker))
-        })?;
+        let (mut files, blocker) = queue
+            .edit(|locked| {
+                let table = locked.queue.table();
+                let files: Vec<ChangeId> = table.below(folder).filter(|id| is_awaited(table, *id)).collect();
+                let blocker = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
+                    Some(obstacle) => Blocker { what: obstacle.path, trouble: Some(obstacle.reason) },
+                    None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), trouble: None },
+                };
+                for id in &files {
+                    locked.queue.hurry(*id, Urgency::First);
+                }
+                Some((files, blocker))
+            })
+            .await?;
         if Instant::now() >= deadline {
             return Some(blocker);
         }

@@ -2,6 +2,8 @@
 
 use super::queue::Status;
 use crate::catalog::CatalogError;
+use crate::namespace::NamespaceError;
+use crate::read::ReadError;
 use crate::store::StoreError;
 
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +41,30 @@ pub enum WriteError {
     ChangeNeeded { path: String, needed_by: String },
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Read(ReadError),
+    #[error(transparent)]
+    Namespace(NamespaceError),
     #[error("the staging folder: {0}")]
     Disk(#[from] std::io::Error),
     #[error(transparent)]
     Journal(#[from] CatalogError),
+}
+
+impl From<ReadError> for WriteError {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Store(error) => Self::Store(error),
+            other => Self::Read(other),
+        }
+    }
+}
+
+impl From<NamespaceError> for WriteError {
+    fn from(error: NamespaceError) -> Self {
+        match error {
+            NamespaceError::Store(error) => Self::Store(error),
+            other => Self::Namespace(other),
+        }
+    }
 }

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 
 use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status, Table};
@@ -16,9 +15,10 @@ use crate::cache::{CacheKey, file_hash};
 use crate::clock::Timestamp;
 use crate::group::wire::Invalidation;
 use crate::ledger::{Transfer, TransferKind};
-use crate::namespace::InodeData;
-use crate::runtime::{crash_point, legacy_blocking, spawn, spawn_owned};
+use crate::namespace::InodeContent;
+use crate::runtime::{Blocking, Pool, TaskError, crash_point};
 use crate::store::{Object, ObjectVersion, Precondition, StoreError};
+use crate::sync::Mutex;
 
 pub struct Executor {
     queue: Arc<SharedQueue>,
@@ -38,7 +38,7 @@ fn is_file_needed_elsewhere(table: &Table, attempt: &Attempt) -> bool {
 impl Executor {
     pub fn start(queue: Arc<SharedQueue>, uploader: Uploader) -> Arc<Self> {
         let executor = Arc::new(Self { queue, uploader, running: Mutex::default(), concluding: RwLock::new(()) });
-        spawn(executor.clone().run());
+        executor.queue.source.tasks.spawn(executor.clone().run());
         executor
     }
 
@@ -49,10 +49,13 @@ impl Executor {
 
     async fn run(self: Arc<Self>) {
         loop {
-            let (attempts, effects) = self.queue.edit(|locked| {
-                let attempts: Vec<Attempt> = std::iter::from_fn(|| locked.queue.start()).collect();
-                (attempts, std::mem::take(&mut locked.for_executor))
-            });
+            let (attempts, effects) = self
+                .queue
+                .edit(|locked| {
+                    let attempts: Vec<Attempt> = std::iter::from_fn(|| locked.queue.start()).collect();
+                    (attempts, std::mem::take(&mut locked.for_executor))
+                })
+                .await;
             // The effects are older than the attempts, and may be about an earlier one at the same change.
             for effect in effects {
                 self.pass_on(effect);
@@ -60,21 +63,27 @@ impl Executor {
             for attempt in attempts {
                 let (control, controlled) = watch::channel(Control::of(&attempt));
                 self.running.lock().insert(attempt.id, control);
-                spawn(self.clone().attempt(attempt, controlled));
+                self.queue.source.tasks.spawn(self.clone().attempt(attempt, controlled));
             }
             let woken = self.queue.wake_executor.notified();
             match self.queue.read(|table| table.next_wake_up()) {
-                Some((at, _)) => drop(tokio::time::timeout_at(at, woken).await),
+                Some((at, _)) => {
+                    let _ = tokio::time::timeout_at(at, woken).await;
+                }
                 None => woken.await,
             }
         }
     }
 
     fn pass_on(&self, effect: Effect) {
-        let steer = |id, change: &dyn Fn(&mut Control)| self.running.lock().get(&id).map(|it| it.send_modify(change));
+        let steer = |id, change: &dyn Fn(&mut Control)| {
+            if let Some(control) = self.running.lock().get(&id) {
+                control.send_modify(change);
+            }
+        };
         match effect {
-            Effect::Cancel(id) => drop(steer(id, &|control| control.is_cancelled = true)),
-            Effect::Expedite(id, urgency) => drop(steer(id, &|control| control.urgency = urgency)),
+            Effect::Cancel(id) => steer(id, &|control| control.is_cancelled = true),
+            Effect::Expedite(id, urgency) => steer(id, &|control| control.urgency = urgency),
             Effect::AskPeers(id) => barrier::ask(&self.queue, id),
             _ => {}
         }
@@ -84,28 +93,33 @@ impl Executor {
         let attempt = Arc::new(attempt);
         let author = attempt.file.writer.as_ref().unwrap_or(&attempt.change.owner);
         let transfer = Transfer::begin(TransferKind::Drain, author.job.as_deref().map(str::to_owned));
-        let (executor, own_attempt) = (self.clone(), attempt.clone());
+        let executor = self.clone();
+        let own_attempt = attempt.clone();
+        let send = async move { Sender::new(&executor.queue, &executor.uploader, &own_attempt, control).send().await };
         // A task of its own, so that a panic fails the change instead of leaving it running for ever.
-        let sending =
-            spawn_owned(
-                async move { Sender::new(&executor.queue, &executor.uploader, &own_attempt, control).send().await },
-            );
-        let sent = sending.await.unwrap_or_else(|panicked| Err(StoreError::from(panicked).into()));
+        let sent = match self.queue.source.tasks.spawn_owned(send).await {
+            Ok(sent) => sent,
+            Err(TaskError::Panicked(panicked)) => Err(StoreError::from(panicked).into()),
+            // As after a crash, the journal has what the next writer needs.
+            Err(TaskError::Stopped) => return,
+        };
         // Before the change counts as sent, so that peers see it by the time an fsync returns.
         self.report(&attempt, &sent, transfer).await;
         if attempt.change.is_marker() && matches!(sent, Ok(Sent::Deleted)) {
             // While the store is down, names come from the index. If a power cut lost this and kept the end of
             // the delete's record, a job would find the marker again and take its folder for whole (W3, W5).
             let path = self.queue.path(&attempt.change.key);
-            legacy_blocking(|| self.queue.services.namespace.record_absent_durably(&path));
+            Pool::Cache.run(|io| self.queue.namespace.local.record_absent_durably(io, &path)).await;
         }
         self.running.lock().remove(&attempt.id);
         let _concluding = self.concluding.read().await;
-        self.conclude(&attempt, sent);
+        Pool::Staging.run(|io| self.conclude(io, &attempt, sent)).await;
     }
 
     async fn report(&self, attempt: &Attempt, sent: &Result<Sent, AttemptError>, mut transfer: Transfer) {
-        let (services, store) = (&self.queue.services, &self.queue.source.store);
+        let services = &self.queue.services;
+        let store = &self.queue.source.store;
+        let record = |transfer| Pool::Staging.run(move |io| services.ledger.record(io, transfer));
         let change = &attempt.change;
         let url = |key: &str| format!("{}/{key}", store.url());
         transfer.paths = vec![self.queue.path(&change.key).in_mount()];
@@ -114,7 +128,7 @@ impl Executor {
             (Some(_), _) => "staging".into(),
             (None, origin) => url(origin.map_or(&change.key, |(key, _)| key)),
         };
-        let news = match sent {
+        let invalidation = match sent {
             Err(AttemptError::Store(error)) => {
                 // One record stands for all the retries of an outage.
                 let is_repeated = change.last_error.as_ref().is_some_and(|earlier| {
@@ -122,12 +136,12 @@ impl Executor {
                     is_outage || earlier.reason == error.to_string()
                 });
                 if !is_repeated {
-                    services.ledger.record(transfer.unless(Some(error.to_string())));
+                    record(transfer.unless(Some(error.to_string()))).await;
                 }
                 return;
             }
             Err(AttemptError::OriginChanged(_)) => {
-                return services.ledger.record(transfer.unless(Some(StoreError::Changed.to_string())));
+                return record(transfer.unless(Some(StoreError::Changed.to_string()))).await;
             }
             Ok(Sent::Spared) => {
                 tracing::info!(key = &*change.key, "not deleting an object that somebody else has written since");
@@ -146,29 +160,29 @@ impl Executor {
         };
         if !change.key.ends_with('/') {
             transfer.files = 1;
-            transfer.bytes = if let Invalidation::Put(version) = &news { version.size } else { 0 };
-            services.ledger.record(transfer);
+            transfer.bytes = if let Invalidation::Put(version) = &invalidation { version.size } else { 0 };
+            record(transfer).await;
         }
         if let Some(peers) = &services.peers {
-            peers.announce(store.address(&change.key), news).await;
+            peers.announce(store.address(&change.key), invalidation).await;
         }
     }
 
-    /// Points the node that the mount shows at what has been stored, if nothing has come after it.
+    /// Points the inode that the mount shows at what has been stored, if nothing has come after it.
     fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> Outcome {
         let table = queue.table();
         let inode = view::inode_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
         match sent {
             Sent::Uploaded(uploaded) => {
                 let mut finality = uploaded.finality;
-                // Whoever takes the file for passthrough does so under the node's lock.
+                // Whoever takes the file for passthrough does so under the inode's lock.
                 let mut state = inode.as_ref().map(|inode| inode.state());
                 let is_open = table.file(uploaded.file.id).is_some_and(|file| file.is_open);
                 if finality == Finality::Final && (is_open || uploaded.file.backs_inode()) {
                     finality = Finality::InUse;
                 }
                 if let Some(state) = state.as_mut().filter(|_| finality == Finality::Final) {
-                    state.content = InodeData::Clean(uploaded.version.clone());
+                    state.content = InodeContent::Clean(uploaded.version.clone());
                     state.attributes = Some(uploaded.published.attributes);
                     state.modified = Timestamp::now();
                 }
@@ -176,7 +190,7 @@ impl Executor {
             }
             Sent::Copied(version) => {
                 if let Some(inode) = inode {
-                    inode.state().content = InodeData::Clean(version.clone());
+                    inode.state().content = InodeContent::Clean(version.clone());
                 }
                 Outcome::Copied(version.clone())
             }
@@ -186,12 +200,14 @@ impl Executor {
         }
     }
 
-    fn conclude(&self, attempt: &Attempt, sent: Result<Sent, AttemptError>) {
+    fn conclude(&self, io: &Blocking, attempt: &Attempt, sent: Result<Sent, AttemptError>) {
         let sent = match sent {
             Ok(sent) => sent,
-            Err(error) => return self.queue.edit(|locked| locked.queue.finish(attempt, Outcome::Failed(error))),
+            Err(error) => {
+                return self.queue.edit_blocking(io, |locked| locked.queue.finish(attempt, Outcome::Failed(error)));
+            }
         };
-        let (is_worth_caching, released) = self.queue.edit_and_keep_files(|locked| {
+        let (is_worth_caching, released) = self.queue.begin_step(io).edit_and_keep_files(|locked| {
             let table = locked.queue.table();
             let is_current = table.is_current(attempt.id);
             let is_copied_on = table[attempt.id].state == State::Running && !table.readers_of(attempt.id).is_empty();
@@ -208,17 +224,18 @@ impl Executor {
         crash_point("recorded");
         if self.queue.read(|table| table.delete_of_namesake(&attempt.change.key).is_some()) {
             // The delete of the link or file that it replaces would hide the name, had a power cut lost this.
-            let _ = self.queue.save_durably();
+            let _ = self.queue.save_durably_blocking(io);
         }
         if is_worth_caching {
-            self.cache(attempt, &sent);
+            self.cache(io, attempt, &sent);
         }
-        self.queue.release(released, attempt.change.file());
+        self.queue.release(io, released, attempt.change.file());
     }
 
     /// What has just been written is cached with no download.
-    fn cache(&self, attempt: &Attempt, sent: &Sent) {
-        let (services, store) = (&self.queue.services, &self.queue.source.store);
+    fn cache(&self, io: &Blocking, attempt: &Attempt, sent: &Sent) {
+        let cache = &self.queue.services.cache;
+        let store = &self.queue.source.store;
         let key = &*attempt.change.key;
         let object = |key: &str, version: &ObjectVersion| Object {
             store: store.clone(),
@@ -227,20 +244,16 @@ impl Executor {
         };
         match (sent, attempt.origin()) {
             (Sent::Uploaded(uploaded), _) => {
-                services.journal.staging.watch_for_full_disk();
+                self.queue.staging().watch_for_full_disk(io);
                 if let Precondition::Version(old) = &attempt.base
                     && *old != uploaded.version
                 {
-                    services.cache.forget(CacheKey::new(&store.address(key), old));
+                    cache.invalidate(io, CacheKey::new(&store.address(key), old));
                 }
                 let file = &uploaded.file;
-                services
-                    .cache
-                    .adopt(&object(key, &uploaded.version), &file.path(), &uploaded.digests, || file.detach());
+                cache.adopt(io, &object(key, &uploaded.version), &file.path(), &uploaded.digests, || file.detach(io));
             }
-            (Sent::Copied(version), Some((from, old))) => {
-                services.cache.rekey(&object(from, old), &object(key, version))
-            }
+            (Sent::Copied(version), Some((from, old))) => cache.rekey(io, &object(from, old), &object(key, version)),
             _ => {}
         }
     }

@@ -6,7 +6,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
 use super::queue::{FileState, Fingerprint, Opening, Operation, Owner, Published, Queue};
@@ -14,12 +13,14 @@ use super::shared_queue::SharedQueue;
 use super::uploader::CUT_BY_FULL_DISK;
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError};
-use crate::cache::{Admission, Digest, StagedFile, Stamp, blocks_of};
+use crate::cache::{Admission, Digest, Stamp, blocks_of};
 use crate::clock::Instant;
-use crate::namespace::{Inode, InodeData, InodeId};
-use crate::read::{FetchOptions, OpenFile, Pattern, Priority};
-use crate::runtime::{crash_point, legacy_blocking};
+use crate::namespace::{Inode, InodeContent, InodeId};
+use crate::read::{FetchOptions, OpenObject, Priority, ReadPattern};
+use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
+use crate::staging::StagedFile;
 use crate::store::{Attributes, Object, Precondition, Urgency};
+use crate::sync::{IoLock, Mutex};
 
 const REMEMBERED_FSYNCS: u64 = 100_000;
 
@@ -44,9 +45,9 @@ pub struct WriteHandle {
 }
 
 impl WriteHandle {
-    pub fn set_passthrough(&mut self) {
+    pub fn set_passthrough(&mut self, io: &Blocking) {
         self.is_passthrough = true;
-        self.files.queue.services.journal.staging.add_unseen_writer(&self.staged);
+        self.files.queue.staging().add_unseen_writer(io, &self.staged);
     }
 
     pub fn is_only_writer(&self) -> bool {
@@ -63,50 +64,57 @@ impl WriteHandle {
             && self.files.queue.read(|table| table.file(self.staged.id).is_some_and(may_be_last))
     }
 
-    /// Changes the file, again if clean data had to make room first.
-    pub fn change(&self, change: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
+    /// Changes the file, again if cached files had to be evicted for it first.
+    pub fn change(&self, io: &Blocking, change: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
         let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        self.files.with_room(|| change(file))
+        self.files.with_space(io, || change(file))
     }
 
     /// Keeps a file that lacks something its writer sent from replacing a good object.
-    pub fn record_failed_write(&self, error: &io::Error) {
+    pub fn record_failed_write(&self, io: &Blocking, error: &io::Error) {
         let reason = format!("a write to it failed: {error}");
-        self.files.queue.edit(|locked| locked.queue.damaged(self.staged.id, reason));
+        self.files.queue.edit_blocking(io, |locked| locked.queue.damaged(self.staged.id, reason));
     }
 
     /// Comes with every `close`, while the last one is reported only later. `is_last` says that no other
     /// descriptor of the file is left.
     pub async fn flush(&self, inode: &Inode, is_last: bool) -> Result<()> {
-        let (queue, id) = (&self.files.queue, self.staged.id);
-        self.files.check_for_cut(&self.staged);
-        let stamp = self.staged.stamp()?;
-        let is_whole = queue.edit(|locked| {
-            let table = locked.queue.table();
-            let key = table.key(&table[locked.queue.current_of(id)?].key)?;
-            // A shell closes a duplicate before anything is written. That must not empty the object.
-            let is_premature = key.base != Precondition::Nothing && stamp.size == 0 && !is_last;
-            locked.queue.flush(id, stamp, is_last);
-            Some(!is_premature)
-        });
-        *self.stamp_at_close.lock() = is_whole.filter(|is_whole| *is_whole).map(|_| stamp);
-        if is_whole == Some(true) && queue.services.settings.close == Durability::Store {
+        let is_whole = Pool::Staging.run(|io| self.record_flush(io, is_last)).await?;
+        if is_whole && self.files.queue.services.settings.close == Durability::Store {
             self.files.make_durable(inode, Durability::Store).await?;
         }
         Ok(())
     }
-}
 
-impl Drop for WriteHandle {
-    fn drop(&mut self) {
+    /// Returns whether the file could be published as it is.
+    fn record_flush(&self, io: &Blocking, is_last: bool) -> Result<bool> {
+        let id = self.staged.id;
+        self.files.check_for_cut(io, &self.staged);
+        let stamp = self.staged.stamp()?;
+        let is_whole = self.files.queue.edit_blocking(io, |locked| {
+            let table = locked.queue.table();
+            let Some(key) = locked.queue.current_of(id).and_then(|change| table.key(&table[change].key)) else {
+                return false;
+            };
+            // A shell closes a duplicate before anything is written. That must not empty the object.
+            let is_premature = key.base != Precondition::Nothing && stamp.size == 0 && !is_last;
+            locked.queue.flush(id, stamp, is_last);
+            !is_premature
+        });
+        *self.stamp_at_close.lock() = is_whole.then_some(stamp);
+        Ok(is_whole)
+    }
+
+    fn close(&mut self, io: &Blocking) {
         // The descriptor goes first, or it would look like a mapping to whoever asks for a lease.
-        self.file.take();
-        let (queue, staged) = (&self.files.queue, &self.staged);
-        self.files.check_for_cut(staged);
+        self.file = None;
+        let queue = &self.files.queue;
+        let staged = &self.staged;
+        self.files.check_for_cut(io, staged);
         if self.is_passthrough {
-            queue.services.journal.staging.remove_unseen_writer(staged);
+            queue.staging().remove_unseen_writer(io, staged);
         }
-        queue.edit(|locked| {
+        queue.edit_blocking(io, |locked| {
             let was_last = staged.writers.fetch_sub(1, SeqCst) == 1;
             let rewriters = u32::from(!self.is_log);
             let only_logs = staged.rewriters.fetch_sub(rewriters, SeqCst) == rewriters;
@@ -116,6 +124,12 @@ impl Drop for WriteHandle {
                 locked.queue.set_log(staged.id, true);
             }
         });
+    }
+}
+
+impl Drop for WriteHandle {
+    fn drop(&mut self) {
+        in_destructor(|io| self.close(io));
         if !std::thread::panicking() {
             crash_point("closed");
         }
@@ -130,12 +144,12 @@ fn could_not_open(error: &io::Error) -> bool {
 /// The files of one source that are being written, or wait to be uploaded.
 pub struct Files {
     queue: Arc<SharedQueue>,
-    /// Held exclusively while a folder moves, and shared by whatever turns a node into a key.
+    /// Held exclusively while a folder moves, and shared by whatever turns an inode into a key.
     pub paths: RwLock<()>,
     /// Renaming one of these is as durable as an fsync.
     fsynced: moka::sync::Cache<InodeId, ()>,
     /// Held through a round of sealing, so that the last one at unmount outlasts one that is under way.
-    sealing: Mutex<()>,
+    sealing: IoLock,
 }
 
 impl Files {
@@ -143,64 +157,66 @@ impl Files {
         let recent_first = moka::policy::EvictionPolicy::lru();
         let fsynced =
             moka::sync::Cache::builder().max_capacity(REMEMBERED_FSYNCS).eviction_policy(recent_first).build();
-        Arc::new(Self { queue, paths: RwLock::new(()), fsynced, sealing: Mutex::new(()) })
+        Arc::new(Self { queue, paths: RwLock::new(()), fsynced, sealing: IoLock::default() })
     }
 
-    /// Runs a write to the staging disk, again if clean data had to make room first.
-    fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let services = &self.queue.services;
-        legacy_blocking(|| {
-            // A truncation frees space, and so does making room.
-            services.journal.staging.watch_for_full_disk();
-            write().or_else(|error| {
-                if error.kind() != io::ErrorKind::StorageFull {
-                    return Err(error);
-                }
-                services.journal.staging.watch_for_full_disk();
-                services.cache.keep_floor();
+    /// Runs a write to the staging disk, again if cached files had to be evicted for it first.
+    fn with_space<T>(&self, io: &Blocking, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        // A truncation frees space, and so does an eviction.
+        self.queue.staging().watch_for_full_disk(io);
+        match io.run(&write) {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                self.queue.staging().watch_for_full_disk(io);
+                self.queue.services.cache.enforce_limits(io);
                 write()
-            })
-        })
+            }
+            outcome => outcome,
+        }
     }
 
     /// A new, empty file that no change names yet.
-    pub fn create(&self) -> io::Result<(Arc<StagedFile>, File)> {
-        let staging = &self.queue.services.journal.staging;
-        let staged = staging.new_file();
-        self.with_room(|| staging.create(&staged)).map(|file| (staged, file))
+    pub fn create(&self, io: &Blocking) -> io::Result<(Arc<StagedFile>, File)> {
+        let staged = self.queue.staging().new_file();
+        let file = self.with_space(io, || self.queue.staging().create(io, &staged))?;
+        Ok((staged, file))
     }
 
-    fn check_for_cut(&self, staged: &StagedFile) {
-        self.queue.services.journal.staging.watch_for_full_disk();
+    fn check_for_cut(&self, io: &Blocking, staged: &StagedFile) {
+        self.queue.staging().watch_for_full_disk(io);
         if staged.may_be_cut.load(SeqCst) {
-            self.queue.edit(|locked| locked.queue.damaged(staged.id, CUT_BY_FULL_DISK.into()));
+            self.queue.edit_blocking(io, |locked| locked.queue.damaged(staged.id, CUT_BY_FULL_DISK.into()));
             staged.may_be_cut.store(false, SeqCst);
         }
     }
 
-    /// Gives a node that is in the store a staged file: with its bytes if `from` is given, and
+    /// Gives an inode that is in the store a staged file: with its bytes if `from` is given, and
     /// empty otherwise. The cached file itself is taken if it can be.
     pub async fn stage(
         &self,
         inode: &Arc<Inode>,
         object: Object,
-        from: Option<&OpenFile>,
+        from: Option<&OpenObject>,
         owner: &Owner,
     ) -> Result<()> {
         let services = &self.queue.services;
-        if services.cache.pins.is_exported(&object.address()) {
+        if services.cache.pins().is_exported(&object.address()) {
             return Err(WriteError::Exported);
         }
         services.backpressure.admit(&self.queue, owner, 1).await?;
-        let entry = inode.info();
-        let attributes = entry.attributes.unwrap_or_default();
-        let modified = attributes.mtime.unwrap_or(entry.modified);
+        let info = inode.info();
+        let attributes = info.attributes.unwrap_or_default();
+        let modified = attributes.mtime.unwrap_or(info.modified);
         let (staged, copy_of) = match from {
-            None => (self.create()?.0, None),
+            None => (Pool::Staging.run(|io| self.create(io)).await?.0, None),
             Some(from) => {
-                let staged = services.journal.staging.new_file();
-                let digests = self.fill(&staged, from).await.inspect_err(|_| staged.detach())?;
-                staged.open(false)?.set_modified(modified.into())?;
+                let staged = self.queue.staging().new_file();
+                let filled = self.fill(&staged, from).await;
+                let finish = |io: &Blocking| {
+                    let digests = filled.inspect_err(|_| staged.detach(io))?;
+                    staged.open(io, false)?.set_modified(modified.into())?;
+                    Result::Ok(digests)
+                };
+                let digests = Pool::Staging.run(finish).await?;
                 let stamp = staged.stamp()?;
                 let attributes = Attributes { mtime: Some(modified), ..attributes };
                 let published =
@@ -209,39 +225,48 @@ impl Files {
             }
         };
         let _paths_are_stable = self.paths.read().await;
-        self.queue.edit(|locked| {
-            // A copy that has finished meanwhile may have changed the version.
-            let base = Precondition::Version(inode.object().unwrap_or(object).version);
-            inode.state().content = InodeData::Staged(staged.clone());
-            let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return staged.detach() };
-            let change = self.queue.draft(&path.key(inode.kind), Operation::Upload(staged.id), owner, inode);
-            locked.files.insert(staged.id, staged);
-            locked.queue.stage(change, base, copy_of);
-            services.namespace.set_local(&path, Some(inode.clone()));
-        });
+        let has_name = self
+            .queue
+            .edit(|locked| {
+                // A copy that has finished meanwhile may have changed the version.
+                let base = Precondition::Version(inode.object().unwrap_or(object).version);
+                inode.state().content = InodeContent::Staged(staged.clone());
+                let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return false };
+                let change = self.queue.draft(&path.key(inode.kind), Operation::Upload(staged.id), owner, inode);
+                locked.files.insert(staged.id, staged.clone());
+                locked.queue.stage(change, base, copy_of);
+                self.queue.namespace.local.show(&path, inode.clone());
+                true
+            })
+            .await;
+        if !has_name {
+            Pool::Staging.run(|io| staged.detach(io)).await;
+        }
         Ok(())
     }
 
-    async fn fill(&self, staged: &StagedFile, from: &OpenFile) -> Result<Vec<Digest>> {
-        let services = &self.queue.services;
-        let staging = &services.journal.staging;
-        let source = &from.file;
-        let size = source.object.version.size;
+    async fn fill(&self, staged: &StagedFile, from: &OpenObject) -> Result<Vec<Digest>> {
+        let cache = &self.queue.services.cache;
+        let staging = self.queue.staging();
+        let size = from.file.size();
+        let take_cached_file = |io: &Blocking| {
+            let digests = from.file.entry.digests(io)?;
+            cache.take_for_write(io, &from.file.entry, 1, &staged.path(), staging.folder.device).then_some(digests)
+        };
         // A reader's passthrough would let a writer map the file, which only a lease can show.
         if staging.has_leases
-            && size <= services.cache.unpinned_capacity()
-            && services.reader.cache_whole(source, &FetchOptions::new(Priority::ReadAhead, Admission::Required)).await?
-            && let Some(digests) = source.entry.digests()
-            && services.cache.take_for_write(&source.entry, 1, &staged.path(), staging.folder.device)
+            && size <= cache.totals().await.unpinned_capacity()
+            && from.file.cache_whole(&FetchOptions::new(Priority::ReadAhead, Admission::Required)).await?
+            && let Some(digests) = Pool::Cache.run(take_cached_file).await
         {
             return Ok(digests);
         }
-        let file = self.with_room(|| staging.create(staged))?;
-        let pattern = Pattern::default();
+        let file = Pool::Staging.run(|io| self.with_space(io, || staging.create(io, staged))).await?;
+        let pattern = ReadPattern::default();
         let mut digests = Vec::new();
         for index in blocks_of(&(0..size)) {
             let bytes = from.read(index.bytes_in(size), &pattern).await?.concat();
-            self.with_room(|| file.write_all_at(&bytes, index.start()))?;
+            Pool::Staging.run(|io| self.with_space(io, || file.write_all_at(&bytes, index.start()))).await?;
             digests.push(Digest::of(&bytes, index, size));
         }
         Ok(digests)
@@ -249,31 +274,34 @@ impl Files {
 
     /// A file that is saved over before it has been sent gets a new staged file, so that its upload
     /// can be finished, and so that a crash in the middle of the save does not lose both.
-    fn replace_for_truncation(&self, inode: &Inode, owner: &Owner) -> io::Result<()> {
-        let staging = &self.queue.services.journal.staging;
+    fn replace_for_truncation(&self, io: &Blocking, inode: &Inode, owner: &Owner) -> io::Result<()> {
         let Some(old) = inode.staged() else { return Ok(()) };
-        let has_room = || old.stamp().is_ok_and(|stamp| staging.free_bytes() / 2 > stamp.size);
-        if !self.queue.edit(|locked| locked.queue.is_worth_keeping(old.id)) || old.may_change() || !has_room() {
+        let has_space = || old.stamp().is_ok_and(|stamp| self.queue.staging().free_bytes(io) / 2 > stamp.size);
+        let is_worth_keeping = self.queue.edit_blocking(io, |locked| locked.queue.is_worth_keeping(old.id));
+        if !is_worth_keeping || old.may_change(io) || !has_space() {
             return Ok(());
         }
-        let (new, _) = self.create()?;
-        let is_replaced = self.queue.edit(|locked| {
-            let key = &locked.queue.table()[locked.queue.current_of(old.id)?].key;
-            let change = self.queue.draft(key, Operation::Upload(new.id), owner, inode);
-            // Readers on passthrough are tied to the old file, and take it under the node's lock.
-            let mut state = Some(inode.state()).filter(|_| !old.backs_inode())?;
-            state.content = InodeData::Staged(new.clone());
+        let (new, _) = self.create(io)?;
+        let is_replaced = self.queue.edit_blocking(io, |locked| {
+            let Some(current) = locked.queue.current_of(old.id) else { return false };
+            let change = self.queue.draft(&locked.queue.table()[current].key, Operation::Upload(new.id), owner, inode);
+            // Readers on passthrough are tied to the old file, and take it under the inode's lock.
+            let mut state = inode.state();
+            if old.backs_inode() {
+                return false;
+            }
+            state.content = InodeContent::Staged(new.clone());
             locked.files.insert(new.id, new.clone());
             locked.queue.stage(change, Precondition::Anything, None);
-            Some(())
+            true
         });
-        if is_replaced.is_none() {
-            new.detach();
+        if !is_replaced {
+            new.detach(io);
         }
         Ok(())
     }
 
-    /// Waits until the kernel has confirmed a close of the node that is known to be the last. Call it before
+    /// Waits until the kernel has confirmed a close of the inode that is known to be the last. Call it before
     /// `open`: beside a handle that seems to be open, the new one's close could not be known as the last.
     /// Call it also before setting the file's time, which after a crash would look like a write since the close.
     pub async fn wait_for_closed_handle(&self, inode: &Inode) {
@@ -281,14 +309,20 @@ impl Files {
         wait_for_closes(&self.queue, Closes::KnownLast, |table| table.changes_of_file(staged.id).collect()).await;
     }
 
-    /// `None` if the node is not staged, or no longer. Opens of one node must not overlap.
-    pub fn open(self: &Arc<Self>, inode: &Inode, mode: WriteMode, owner: &Owner) -> Result<Option<WriteHandle>> {
+    /// `None` if the inode is not staged, or no longer. Opens of one inode must not overlap.
+    pub fn open(
+        self: &Arc<Self>,
+        io: &Blocking,
+        inode: &Inode,
+        mode: WriteMode,
+        owner: &Owner,
+    ) -> Result<Option<WriteHandle>> {
         let logs = &self.queue.services.settings.logs;
         let is_log = mode.appends || inode.path().is_some_and(|path| logs.matches(&path.in_mount()));
         if mode.truncates {
-            self.replace_for_truncation(inode, owner)?;
+            self.replace_for_truncation(io, inode, owner)?;
         }
-        let opened = self.queue.edit(|locked| {
+        let opened = self.queue.edit_blocking(io, |locked| {
             let staged = inode.staged()?;
             staged.writers.fetch_add(1, SeqCst);
             let only_logs = staged.rewriters.fetch_add((!is_log).into(), SeqCst) == 0 && is_log;
@@ -307,21 +341,21 @@ impl Files {
         };
         if was_sealed && !mode.appends {
             // Or a power cut could leave a record that calls a half-rewritten file whole.
-            self.queue.save_durably()?;
+            self.queue.save_durably_blocking(io)?;
         }
-        let file = handle.staged.open(true)?;
+        let file = handle.staged.open(io, true)?;
         // After a truncation to zero, even of an empty file, ext4 starts writing it out at close.
         if mode.truncates && file.metadata()?.len() > 0 {
-            self.with_room(|| file.set_len(0))?;
+            self.with_space(io, || file.set_len(0))?;
         }
         handle.file = Some(file);
         Ok(Some(handle))
     }
 
     /// The kernel has stopped using a staged file for passthrough, so it may now become clean.
-    pub fn record_unused(&self, staged: &StagedFile) {
+    pub fn record_unused(&self, io: &Blocking, staged: &StagedFile) {
         staged.passthrough_users.fetch_sub(1, SeqCst);
-        self.queue.edit(|locked| locked.queue.unused(staged.id));
+        self.queue.edit_blocking(io, |locked| locked.queue.unused(staged.id));
     }
 
     pub fn was_fsynced(&self, inode: &Inode) -> bool {
@@ -337,14 +371,14 @@ impl Files {
         self.make_durable(inode, self.queue.services.settings.fsync).await
     }
 
-    /// Puts a node's staged file, if it has one, on the disk, and makes it due as it is now.
-    pub fn seal_for_fsync(&self, inode: &Inode, durability: Durability) -> Result<()> {
+    /// Puts an inode's staged file, if it has one, on the disk, and makes it due as it is now.
+    pub fn seal_for_fsync(&self, io: &Blocking, inode: &Inode, durability: Durability) -> Result<()> {
         let Some(staged) = inode.staged() else { return Ok(()) };
-        self.check_for_cut(&staged);
+        self.check_for_cut(io, &staged);
         let stamp = staged.stamp()?;
-        let synced = legacy_blocking(|| self.queue.services.journal.staging.sync(&staged));
+        let synced = self.queue.staging().sync(io, &staged);
         crash_point("file-synced");
-        self.queue.edit(|locked| match &synced {
+        self.queue.edit_blocking(io, |locked| match &synced {
             Ok(()) => locked.queue.fsynced(staged.id, stamp, durability == Durability::Store),
             Err(error) if could_not_open(error) => {}
             Err(error) => locked.queue.damaged(staged.id, format!("syncing it failed: {error}")),
@@ -354,8 +388,11 @@ impl Files {
 
     /// The local copy is sealed in either mode: after a crash, it is what the mount would show.
     async fn make_durable(&self, inode: &Inode, durability: Durability) -> Result<()> {
-        self.seal_for_fsync(inode, durability)?;
-        self.queue.save_durably()?;
+        let seal = |io: &Blocking| {
+            self.seal_for_fsync(io, inode, durability)?;
+            self.queue.save_durably_blocking(io)
+        };
+        Pool::Staging.run(seal).await?;
         crash_point("sealed");
         if durability == Durability::Store {
             self.wait_until_stored(inode).await?;
@@ -363,7 +400,7 @@ impl Files {
         Ok(())
     }
 
-    /// The key that the queue has a node's changes under.
+    /// The key that the queue has an inode's changes under.
     fn key_of(queue: &Queue, inode: &Inode) -> Option<String> {
         match inode.staged() {
             Some(staged) => queue.current_of(staged.id).map(|id| queue.table()[id].key.to_string()),
@@ -382,11 +419,11 @@ impl Files {
         let _ =
             tokio::time::timeout(STUCK_TIMEOUT, waiter.until_stored(|queue| link(queue).into_iter().collect())).await;
         // Or a power cut could bring back a record that calls the file unfinished.
-        let _ = self.queue.save_durably();
+        let _ = self.queue.save_durably().await;
         Ok(())
     }
 
-    /// Waits until a node's pending copy, if it has one, is done.
+    /// Waits until an inode's pending copy, if it has one, is done.
     pub async fn wait_for_copy(&self, inode: &Inode) -> Result<()> {
         let copy = |queue: &Queue| {
             let id = queue.table().current(&Self::key_of(queue, inode)?)?;
@@ -395,21 +432,21 @@ impl Files {
         Waiter::new(&self.queue, Urgency::Awaited).until_stored(|queue| copy(queue).into_iter().collect()).await
     }
 
-    /// Puts closed files on the disk, so that they survive a power cut while they wait their turn.
-    pub fn seal_closed(&self) {
+    /// Puts closed files on the disk, so that they survive a power cut while they wait to be sent.
+    pub fn seal_closed(&self, io: &Blocking) {
         fail::fail_point!("seal", |_| ());
-        let _sealing = self.sealing.lock();
-        for (id, opens) in self.queue.edit(|locked| locked.queue.take_unsealed()) {
+        let _sealing = self.sealing.exclusive(io);
+        for (id, opens) in self.queue.edit_blocking(io, |locked| locked.queue.take_unsealed()) {
             fail::fail_point!("seal-file");
             let Some(staged) = self.queue.staged_file(id) else { continue };
-            let sealed = match staged.may_change() {
+            let sealed = match staged.may_change(io) {
                 true => Ok(None),
                 false => staged.stamp().and_then(|stamp| {
-                    self.queue.services.journal.staging.sync(&staged)?;
+                    self.queue.staging().sync(io, &staged)?;
                     Ok(Some(stamp))
                 }),
             };
-            self.queue.edit(|locked| match sealed {
+            self.queue.edit_blocking(io, |locked| match sealed {
                 Ok(stamp) => locked.queue.sealed(id, opens, stamp),
                 Err(error) if could_not_open(&error) => locked.queue.sealed(id, opens, None),
                 // Its upload says so, unless that is what has just taken the file away.
@@ -418,6 +455,6 @@ impl Files {
                 Err(error) => locked.queue.damaged(id, format!("syncing it failed: {error}")),
             });
         }
-        let _ = self.queue.save_durably();
+        let _ = self.queue.save_durably_blocking(io);
     }
 }

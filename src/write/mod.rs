@@ -21,14 +21,13 @@ mod sender;
 mod settings;
 mod shared_queue;
 mod source_writer;
-mod staging;
+
 mod uploader;
 mod view;
 mod waiter;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
 use backpressure::Backpressure;
 pub use barrier::Peers;
@@ -40,139 +39,99 @@ pub use journal::Journal;
 #[cfg(any(test, fuzzing))]
 pub use journal::fuzz_record;
 pub use names::{NewInode, Removal};
+use queue::Sequence;
 pub use queue::{Owner, Status as UploadStatus};
-use queue::{Seq, Sequence, Table};
 use recovery::Recovery;
-pub use rename::Rename;
+pub use rename::{NameIn, Rename};
 pub use report::{Action, Pending};
 pub use settings::{Durability, WriteSettings};
-use shared_queue::SharedQueue;
 pub use source_writer::SourceWriter;
-pub use staging::Staging;
-use waiter::Closes;
 
 use crate::cache::Cache;
-use crate::clock::Instant;
 use crate::counter::Counter;
-use crate::group::wire::{Blocker, Scope};
 use crate::ledger::Ledger;
-use crate::namespace::{Inode, Namespace, Source};
-use crate::read::Reader;
+use crate::runtime::Blocking;
+use crate::staging::Staging;
+use crate::store::Store;
+use crate::sync::Mutex;
 
 type Result<T> = std::result::Result<T, WriteError>;
 
-const ANSWER_PEERS_WITHIN: Duration = Duration::from_millis(500);
-
-/// What the writers of all sources use.
-pub struct Services {
+/// What the writers of all volumes of a node share.
+///
+/// Each record in the journal belongs to the queue of exactly one running `SourceWriter`, or else is in `unclaimed`.
+pub struct WriteBack {
     settings: WriteSettings,
     journal: Journal,
-    namespace: Arc<Namespace>,
     cache: Arc<Cache>,
-    reader: Arc<Reader>,
     peers: Option<Arc<dyn Peers>>,
     ledger: Arc<Ledger>,
+    sequence: Sequence,
     backpressure: Backpressure,
+    unclaimed: Mutex<Recovery>,
+    /// Those that are written to.
+    stores: Mutex<Vec<Weak<Store>>>,
     /// In all queues together.
     pending_changes: AtomicUsize,
     skipped_checkpoints: Counter,
 }
 
-pub struct Writer {
-    services: Arc<Services>,
-    sequence: Sequence,
-    sources: Vec<SourceWriter>,
-    /// Pending changes for sources that this mount does not have, or has read-only.
-    pub foreign_changes: u64,
-}
-
-impl Writer {
-    /// Recovers what the last mount left, and starts draining.
-    pub fn start(
+impl WriteBack {
+    /// Reads what the last mount left. Each change waits until a `SourceWriter` is started for its source.
+    pub fn open(
+        io: &Blocking,
         settings: WriteSettings,
         journal: Journal,
-        namespace: Arc<Namespace>,
         cache: Arc<Cache>,
-        reader: Arc<Reader>,
         peers: Option<Arc<dyn Peers>>,
         ledger: Arc<Ledger>,
     ) -> Result<Arc<Self>> {
         let sequence = Sequence::default();
-        let mut recovery = Recovery::load(&journal, &sequence)?;
-        let services = Arc::new(Services {
+        let recovery = Recovery::after_last_mount(io, &journal, &sequence)?;
+        Ok(Arc::new(Self {
             settings,
             journal,
-            namespace,
             cache,
-            reader,
             peers,
             ledger,
+            sequence,
             backpressure: Backpressure::default(),
+            unclaimed: Mutex::new(recovery),
+            stores: Mutex::default(),
             pending_changes: AtomicUsize::new(0),
             skipped_checkpoints: Counter::default(),
-        });
-        let mut sources = Vec::new();
-        for source in services.namespace.sources.iter().filter(|source| !source.read_only) {
-            let queue = SharedQueue::new(source.clone(), services.clone(), sequence.clone());
-            sources.push(SourceWriter::start(queue, &mut recovery)?);
-        }
-        let foreign_changes = recovery.left_over() as u64;
-        if foreign_changes > 0 {
-            tracing::warn!(
-                "{foreign_changes} pending changes are for a source that this mount cannot write; they are kept for one that can"
-            );
-        }
-        Ok(Arc::new(Self { services, sequence, sources, foreign_changes }))
-    }
-
-    pub fn of_source(&self, source: &Arc<Source>) -> Result<&SourceWriter> {
-        self.sources.iter().find(|writer| Arc::ptr_eq(&writer.queue.source, source)).ok_or(WriteError::ReadOnly)
-    }
-
-    pub fn of(&self, inode: &Inode) -> Result<&SourceWriter> {
-        self.of_source(inode.source.as_ref().ok_or(WriteError::ReadOnly)?)
+        }))
     }
 
     pub fn staging(&self) -> &Staging {
-        &self.services.journal.staging
-    }
-
-    /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
-    pub async fn wait_for_closes(&self) {
-        for source in &self.sources {
-            waiter::wait_for_closes(&source.queue, Closes::All, Table::ids).await;
-        }
-    }
-
-    /// Puts on the disk whatever the next mount will have to send.
-    pub fn stop(&self) {
-        for source in &self.sources {
-            source.files.seal_closed();
-        }
+        &self.journal.staging
     }
 
     pub fn is_idle(&self) -> bool {
-        self.services.pending_changes.load(Relaxed) == 0
+        self.pending_changes.load(Relaxed) == 0
+    }
+
+    /// Pending changes for sources that this node does not have at present, or has read-only.
+    pub fn unclaimed_changes(&self) -> u64 {
+        self.unclaimed.lock().len() as u64
     }
 
     pub fn skipped_checkpoints(&self) -> u64 {
-        self.services.skipped_checkpoints.get()
+        self.skipped_checkpoints.get()
     }
 
-    /// A peer's question. Hurries what it waits for, and names one file that is still to go, if any.
-    /// `moment` is from an earlier answer to the same question, and is returned.
-    pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Blocker>) {
-        let moment = moment.map_or_else(|| self.sequence.tick(), Seq);
-        let deadline = Instant::now() + ANSWER_PEERS_WITHIN;
-        for source in &self.sources {
-            let root = source.queue.source.store.address("");
-            let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""));
-            if let Some(folder) = folder
-                && let Some(blocker) = source.flush_for_peer(folder, scope, moment, deadline).await
-            {
-                return (moment.0, Some(blocker));
-            }
-        }
-        (moment.0, None)
+    /// A number that comes after every close so far, in any source, and before every later one.
+    pub fn new_moment(&self) -> u64 {
+        self.sequence.tick().0
+    }
+
+    fn add_store(&self, store: &Arc<Store>) {
+        let mut stores = self.stores.lock();
+        stores.retain(|other| other.strong_count() > 0);
+        stores.push(Arc::downgrade(store));
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        self.stores.lock().iter().filter_map(Weak::upgrade).map(|store| store.traffic.uploaded_bytes.get()).sum()
     }
 }

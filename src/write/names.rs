@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::files::Files;
-use super::queue::{ChangeId, Operation, Origin, OriginVersion, Owner, Queue, Role, Table, is_anybody_removing};
-use super::shared_queue::SharedQueue;
+use super::queue::{ChangeId, Operation, Origin, OriginVersion, Owner, Role, Table, is_anybody_removing};
+use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
 use crate::cache::CacheKey;
 use crate::clock::{Instant, Timestamp};
 use crate::namespace::{
-    DirEntry, FileInfo, Freshness, Inode, InodeData, Kind, MAX_NAME_BYTES, SourcePath, is_valid_name,
+    DirEntry, FileInfo, Freshness, Inode, InodeContent, Kind, MAX_NAME_BYTES, SourcePath, is_valid_name,
 };
 use crate::paths;
-use crate::runtime::{crash_point, legacy_blocking};
+use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
 use crate::store::{Attributes, LINK_SUFFIX, Precondition, Store, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
@@ -29,7 +29,7 @@ pub struct KeyInUse {
 
 impl Drop for KeyInUse {
     fn drop(&mut self) {
-        self.queue.edit(|locked| locked.queue.release_key(&self.key));
+        in_destructor(|io| self.queue.edit_blocking(io, |locked| locked.queue.release_key(&self.key)));
     }
 }
 
@@ -41,7 +41,7 @@ pub struct Removal<'a> {
 
 impl Drop for Removal<'_> {
     fn drop(&mut self) {
-        self.queue.edit(|locked| locked.queue.set_removing(&self.owner, false));
+        in_destructor(|io| self.queue.edit_blocking(io, |locked| locked.queue.set_removing(&self.owner, false)));
     }
 }
 
@@ -80,10 +80,10 @@ pub fn child_of(parent: &Inode, name: &str) -> Result<SourcePath> {
     if parent.state().unlinked { Err(WriteError::NotFound) } else { Ok(path.child(name)) }
 }
 
-/// What the mount has seen at a node's key. It counts only if nothing is pending there.
+/// What the mount has seen at an inode's key. It counts only if nothing is pending there.
 pub fn base_of(inode: &Inode) -> Precondition {
     match &inode.state().content {
-        InodeData::Clean(version) if inode.kind != Kind::Folder => Precondition::Version(version.clone()),
+        InodeContent::Clean(version) if inode.kind != Kind::Folder => Precondition::Version(version.clone()),
         _ => Precondition::Anything,
     }
 }
@@ -94,11 +94,11 @@ pub fn base_of_new(store: &Store, kind: Kind) -> Precondition {
     if kind == Kind::Folder && store.has_real_folders() { Precondition::Anything } else { Precondition::Nothing }
 }
 
-/// Makes a node's content independent of its name, which is about to change or go.
+/// Makes an inode's content independent of its name, which is about to change or go.
 pub fn pin_content(inode: &Inode, key: &str) {
     let mut state = inode.state();
-    if let (InodeData::Clean(version), Kind::File | Kind::Symlink) = (&state.content, inode.kind) {
-        state.content = InodeData::Elsewhere(Box::new((key.to_owned(), version.clone())));
+    if let (InodeContent::Clean(version), Kind::File | Kind::Symlink) = (&state.content, inode.kind) {
+        state.content = InodeContent::elsewhere(key, version.clone());
     }
 }
 
@@ -113,79 +113,81 @@ impl Names {
         Self { queue, files }
     }
 
-    /// The node that stands for a name: the one that the kernel has, if it has one.
-    pub fn node_of(&self, entry: &DirEntry) -> Arc<Inode> {
-        let known = entry.local.clone().or_else(|| self.queue.services.namespace.inodes.get(entry.info.inode));
-        known.unwrap_or_else(|| Inode::new(Some(self.queue.source.clone()), None, "", entry.info.clone()))
+    /// The inode that stands for a name: the one that the kernel has, if it has one.
+    pub fn inode_of(&self, entry: &DirEntry) -> Arc<Inode> {
+        let known = entry.local.clone().or_else(|| self.queue.namespace.inodes.get(entry.info.inode));
+        known.unwrap_or_else(|| Inode::new(Some(self.queue.source.clone()), entry.info.clone()))
     }
 
     /// Records a change in a folder. One that may have become empty gets a marker, if it then is.
-    pub fn touch_folder(&self, queue: &mut Queue, folder: &Arc<Inode>, may_be_empty: bool, owner: &Owner) {
+    pub fn touch_folder(&self, locked: &mut Locked, folder: &Arc<Inode>, may_be_empty: bool, owner: &Owner) {
         let mut state = folder.state();
         state.modified = Timestamp::now();
         state.written_in = true;
         let had_own_time = state.attributes.as_mut().and_then(|attributes| attributes.mtime.take()).is_some();
         drop(state);
         let Some(path) = folder.path() else { return };
-        let namespace = &self.queue.services.namespace;
-        namespace.record_written_in(&path);
         let key = path.key(Kind::Folder);
-        if !path.relative.is_empty() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
+        let queue = &mut locked.queue;
+        if !path.is_root() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
             queue.make_folder(self.queue.draft(&key, Operation::MakeFolder, owner, folder), Precondition::Anything);
-            namespace.set_local(&path, Some(folder.clone()));
+            self.queue.namespace.local.show(&path, folder.clone());
         }
+        locked.name_updates.push(NameUpdate::WrittenIn(path));
     }
 
     /// Drops the cached copy of a file that has lost its name.
-    pub fn forget_cached(&self, inode: &Inode) {
-        let services = &self.queue.services;
+    pub fn invalidate_cached(&self, io: &Blocking, inode: &Inode) {
         if let Some(object) = inode.object().filter(|_| inode.kind != Kind::Folder) {
-            legacy_blocking(|| {
-                services.journal.staging.watch_for_full_disk();
-                services.cache.forget(CacheKey::of(&object));
-            });
+            self.queue.staging().watch_for_full_disk(io);
+            self.queue.services.cache.invalidate(io, CacheKey::of(&object));
         }
     }
 
     /// Makes a file (to be opened next), a folder, or a symlink.
     pub async fn create(&self, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
-        let NewInode { parent, name, kind, attributes, link_target } = new;
-        let services = &self.queue.services;
-        let namespace = &services.namespace;
-        services.backpressure.admit(&self.queue, owner, 1).await?;
+        self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         let _paths_are_stable = self.files.paths.read().await;
+        Pool::Staging.run(|io| self.create_now(io, new, owner)).await
+    }
+
+    fn create_now(&self, io: &Blocking, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
+        let NewInode { parent, name, kind, attributes, link_target } = new;
+        let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
         check_key(&path, kind)?;
-        if namespace.peek(&path).is_some() {
+        if namespace.resolver.peek_blocking(io, &path).is_some() {
             return Err(WriteError::Exists);
         }
-        let info = FileInfo { attributes: Some(attributes), ..namespace.new_info(kind) };
-        let inode = Inode::new(parent.source.clone(), Some(parent.clone()), name, info);
+        let info = FileInfo { attributes: Some(attributes), ..namespace.local.new_info(kind) };
+        let inode = Inode::new_in(parent, name, info);
         if kind == Kind::Folder {
             inode.state().made_here = true;
-            namespace.record_new_folder(&path);
+            namespace.local.record_new_folder(io, &path);
         } else {
-            let (staged, mut file) = self.files.create()?;
-            file.write_all(link_target).inspect_err(|_| staged.detach())?;
-            inode.state().content = InodeData::Staged(staged);
+            let (staged, mut file) = self.files.create(io)?;
+            file.write_all(link_target).inspect_err(|_| staged.detach(io))?;
+            inode.state().content = InodeContent::Staged(staged);
         }
-        self.queue.edit(|locked| {
+        self.queue.edit_blocking(io, |locked| {
             let staged = inode.staged();
             let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
             let change = self.queue.draft(&path.key(kind), operation, owner, &inode);
             let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp().ok());
-            locked.files.extend(staged.map(|staged| (staged.id, staged)));
+            if let Some(staged) = staged {
+                locked.files.insert(staged.id, staged);
+            }
             let base = base_of_new(&self.queue.source.store, kind);
             match kind {
                 Kind::File => locked.queue.stage(change, base, None),
                 Kind::Symlink => locked.queue.put_whole(change, base, stamp),
                 Kind::Folder => locked.queue.make_folder(change, base),
             }
-            namespace.set_local(&path, Some(inode.clone()));
-            self.touch_folder(&mut locked.queue, parent, false, owner);
+            namespace.local.show(&path, inode.clone());
+            self.touch_folder(locked, parent, false, owner);
         });
         crash_point("created");
-        let expires = Timestamp::now().plus(namespace.settings.metadata_ttl);
+        let expires = Timestamp::now().plus(namespace.metadata_ttl());
         Ok(DirEntry { name: name.to_owned(), info: inode.info(), local: Some(inode), expires })
     }
 
@@ -199,61 +201,71 @@ impl Names {
     /// known has to do: removing the folder then destroys nothing, and it comes back.
     pub async fn check_empty(&self, folder: &SourcePath) -> Result<()> {
         let _ = barrier::flush_folder(&self.queue, &folder.relative, STUCK_TIMEOUT).await;
-        let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), Freshness::AskIfPossible);
+        let mut reader = self.queue.namespace.read_folder(folder.clone(), Freshness::AskIfPossible);
         if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
     }
 
     /// For a call that may be a step of an `rm -r`. `None` unless its owner has just removed something.
-    pub fn continue_removal(&self, owner: impl FnOnce() -> Owner) -> Option<Removal<'_>> {
+    pub async fn continue_removal(&self, owner: impl FnOnce() -> Owner) -> Option<Removal<'_>> {
         // Every listing and every slow lookup comes here, and telling whose it is takes a look at /proc.
-        let owner = self.queue.read(|table| is_anybody_removing(table, Instant::now())).then(owner)?;
-        let is_removing = self.queue.edit(|locked| {
-            let is_removing = locked.queue.is_removing(&owner);
-            if is_removing {
-                locked.queue.set_removing(&owner, true);
-            }
-            is_removing
-        });
+        if !self.queue.read(|table| is_anybody_removing(table, Instant::now())) {
+            return None;
+        }
+        let owner = owner();
+        let is_removing = self
+            .queue
+            .edit(|locked| {
+                let is_removing = locked.queue.is_removing(&owner);
+                if is_removing {
+                    locked.queue.set_removing(&owner, true);
+                }
+                is_removing
+            })
+            .await;
         is_removing.then(|| Removal { queue: &self.queue, owner })
     }
 
     /// Unlinks a file or link, or removes an empty folder.
     pub async fn remove(&self, parent: &Arc<Inode>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
-        let services = &self.queue.services;
         let path = child_of(parent, name)?;
-        let _earlier_removal = is_folder.then(|| self.continue_removal(|| owner.clone()));
+        let _earlier_removal = if is_folder { self.continue_removal(|| owner.clone()).await } else { None };
         if is_folder {
             self.check_empty(&path).await?;
         }
-        // Removing what is pending must always be possible, since it is one way to make room.
-        if services.namespace.local(&path).is_none() {
-            services.backpressure.admit(&self.queue, owner, 1).await?;
+        // Removing what is pending must always be possible, since it is one way to shorten the backlog.
+        if self.queue.namespace.local.inode_at(&path).is_none() {
+            self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         }
         let _paths_are_stable = self.files.paths.read().await;
+        Pool::Staging.run(|io| self.remove_now(io, parent, name, is_folder, owner)).await
+    }
+
+    fn remove_now(&self, io: &Blocking, parent: &Arc<Inode>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
+        let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
-        let (inode, role) = self.queue.edit(|locked| {
-            let inode = self.node_of(&services.namespace.peek(&path).ok_or(WriteError::NotFound)?);
-            check_kind(inode.kind, is_folder)?;
-            let key = path.key(inode.kind);
-            let role = self.queue.role_of(&key);
+        let step = self.queue.begin_step(io);
+        let inode = self.inode_of(&namespace.resolver.peek_blocking(io, &path).ok_or(WriteError::NotFound)?);
+        check_kind(inode.kind, is_folder)?;
+        let key = path.key(inode.kind);
+        let role = self.queue.role_of(&key);
+        step.edit(|locked| {
             locked.queue.delete(&key, owner, role, base_of(&inode));
             locked.queue.set_removing(owner, true);
             pin_content(&inode, &key);
             inode.state().unlinked = true;
-            services.namespace.set_local(&path, None);
+            namespace.local.hide(&path);
             if is_folder {
-                services.namespace.record_folder_removed(&path);
+                locked.name_updates.push(NameUpdate::FolderRemoved(path));
             }
-            self.touch_folder(&mut locked.queue, parent, true, owner);
-            Result::Ok((inode, role))
-        })?;
+            self.touch_folder(locked, parent, true, owner);
+        });
         let removal = Removal { queue: &self.queue, owner: owner.clone() };
         if role.is_marker() {
             // A power cut must not keep the earlier unlinks of an `rm -r` and lose this one (W2). If the
             // journal cannot be written the disk is full, and removing files must still work.
-            let _ = self.queue.save_durably();
+            let _ = self.queue.save_durably_blocking(io);
         }
-        self.forget_cached(&inode);
+        self.invalidate_cached(io, &inode);
         drop(removal);
         crash_point("unlinked");
         Ok(())
@@ -261,23 +273,27 @@ impl Names {
 
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
     pub async fn set_attributes(&self, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
-        let services = &self.queue.services;
         if inode.staged().is_none() {
-            services.backpressure.admit(&self.queue, owner, 1).await?;
+            self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         }
         if new.mtime.is_some() {
             self.files.wait_for_closed_handle(inode).await;
         }
         let _paths_are_stable = self.files.paths.read().await;
+        Pool::Staging.run(|io| self.set_attributes_now(io, inode, new, owner)).await
+    }
+
+    fn set_attributes_now(&self, io: &Blocking, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
         let path = inode.path().ok_or(WriteError::ReadOnly)?;
         let key = path.key(inode.kind);
-        self.queue.edit(|locked| {
-            let staged = inode.staged();
-            let mut stamp = None;
-            if let (Some(staged), Some(mtime)) = (&staged, new.mtime) {
-                staged.open(false)?.set_modified(mtime.into())?;
-                stamp = Some(staged.stamp()?);
-            }
+        let step = self.queue.begin_step(io);
+        let staged = inode.staged();
+        let mut stamp = None;
+        if let (Some(staged), Some(mtime)) = (&staged, new.mtime) {
+            staged.open(io, false)?.set_modified(mtime.into())?;
+            stamp = Some(staged.stamp()?);
+        }
+        step.edit(|locked| {
             let mut state = inode.state();
             let old = state.attributes.unwrap_or_default();
             let merged = Attributes {
@@ -289,7 +305,7 @@ impl Names {
             state.attributes = Some(merged);
             state.changed = Timestamp::now();
             let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == Role::Scratch);
-            if state.unlinked || path.relative.is_empty() || stays_local {
+            if state.unlinked || path.is_root() || stays_local {
                 return Ok(());
             }
             drop(state);
@@ -301,39 +317,39 @@ impl Names {
                     Some(Origin { key: change.key.clone(), version: OriginVersion::Stored(version.clone()) });
             }
             locked.queue.set_attributes(change, base, stamp);
-            services.namespace.set_local(&path, Some(inode.clone()));
+            self.queue.namespace.local.show(&path, inode.clone());
             Ok(())
         })
     }
 
-    pub fn keep_object(&self, inode: &Inode) -> Option<KeyInUse> {
+    pub async fn keep_object(&self, inode: &Inode) -> Option<KeyInUse> {
         let key = inode.object()?.key;
-        self.queue.edit(|locked| locked.queue.hold_key(&key));
+        self.queue.edit(|locked| locked.queue.hold_key(&key)).await;
         Some(KeyInUse { queue: self.queue.clone(), key })
     }
 
     /// Hands a staged file to a new inode, and leaves `inode` as it was before it was staged. This is
     /// for when the kernel has tied the old inode to another backing file.
-    pub async fn move_to_new_inode(&self, inode: &Arc<Inode>, before: InodeData) -> Result<()> {
-        let namespace = &self.queue.services.namespace;
+    pub async fn move_to_new_inode(&self, inode: &Arc<Inode>, before: InodeContent) -> Result<()> {
+        let local = &self.queue.namespace.local;
         let _paths_are_stable = self.files.paths.read().await;
         let path = inode.path().ok_or(WriteError::ReadOnly)?;
-        self.queue.edit(|locked| {
-            inode.staged().and_then(|staged| locked.queue.current_of(staged.id)).ok_or(WriteError::Busy)?;
-            let successor = Inode::new(inode.source.clone(), None, "", namespace.new_info(inode.kind));
-            *successor.state() = inode.state().clone();
-            namespace.set_local(&path, Some(successor));
-            let mut state = inode.state();
-            state.content = before;
-            state.unlinked = true;
-            Ok(())
-        })
+        self.queue
+            .edit(|locked| {
+                inode.staged().and_then(|staged| locked.queue.current_of(staged.id)).ok_or(WriteError::Busy)?;
+                local.show(&path, inode.successor(local.new_info(inode.kind).inode));
+                let mut state = inode.state();
+                state.content = before;
+                state.unlinked = true;
+                Ok(())
+            })
+            .await
     }
 
     /// Makes the renames and unlinks in a folder as durable as `--fsync` says.
     pub async fn fsync_folder(&self, folder: &Inode) -> Result<()> {
         let Some(path) = folder.path() else { return Ok(()) };
-        self.queue.save_durably()?;
+        self.queue.save_durably().await?;
         if self.queue.services.settings.fsync == Durability::Local {
             return Ok(());
         }
@@ -344,6 +360,6 @@ impl Names {
             table.inside(&prefix).filter(is_closed).collect()
         };
         Waiter::new(&self.queue, Urgency::Awaited).until_all_stored(entries).await?;
-        self.queue.save_durably()
+        self.queue.save_durably().await
     }
 }

@@ -3,16 +3,17 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::journal::records::{QuarantineRecord, row_key};
 use super::queue::{Change, Operation, markers_last, path_of};
-use super::shared_queue::{Locked, SharedQueue};
+use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::view;
-use crate::cache::{StagedFile, Stamp};
-use crate::namespace::FileInfo;
+use crate::cache::Stamp;
+use crate::namespace::{DirEntry, FileInfo};
 use crate::paths;
+use crate::runtime::Blocking;
+use crate::staging::StagedFile;
 use crate::store::Precondition;
+use crate::sync::Mutex;
 
 #[derive(Clone)]
 pub struct Quarantined {
@@ -51,7 +52,7 @@ impl Quarantine {
 
     pub fn add(&self, locked: &mut Locked, it: Quarantined) {
         tracing::warn!(key = it.key, "setting an unfinished write aside: {}", it.record.reason);
-        locked.unsaved_quarantine.insert(self.row_of(&it), Some(it.record.clone()));
+        locked.unsaved.quarantine.insert(self.row_of(&it), Some(it.record.clone()));
         self.files.lock().push(it);
     }
 
@@ -60,34 +61,40 @@ impl Quarantine {
     }
 
     fn remove(&self, locked: &mut Locked, it: &Quarantined) {
-        locked.unsaved_quarantine.insert(self.row_of(it), None);
+        locked.unsaved.quarantine.insert(self.row_of(it), None);
         self.files.lock().retain(|other| other.file.id != it.file.id);
     }
 
-    /// Queues the files at or below `tree` as they are. Returns how many.
-    pub fn release(&self, locked: &mut Locked, tree: &str) -> usize {
-        let namespace = &self.queue.services.namespace;
+    /// The files at or below `tree`, in the order to release them in, each with what the mount shows in its place.
+    pub fn look_up(&self, io: &Blocking, tree: &str) -> Vec<(Quarantined, Option<DirEntry>)> {
         let mut files = self.within(tree);
         files.sort_by_key(|it| markers_last(&it.key, self.queue.role_of(&it.key)));
+        let shown = |key: &str| self.queue.namespace.resolver.peek_blocking(io, &self.queue.path(key));
+        files.into_iter().map(|it| (it.clone(), shown(&it.key))).collect()
+    }
+
+    /// Queues files as they are. They must have been looked up in the same step. Returns how many.
+    pub fn release(&self, locked: &mut Locked, files: Vec<(Quarantined, Option<DirEntry>)>) -> usize {
+        let namespace = &self.queue.namespace;
         let mut released = 0;
-        for it in files {
+        for (it, shown) in files {
             let Ok(stamp) = it.file.stamp() else { continue };
             // A newer write to the same path wins, whether it is pending or stored.
-            let shown = namespace.peek(&self.queue.path(&it.key));
+
             let is_pending = !view::changes_of_name(locked.queue.table(), path_of(&it.key)).is_empty();
             if is_pending || shown.as_ref().is_some_and(|entry| it.is_outdated_by(&entry.info, stamp)) {
                 continue;
             }
             self.remove(locked, &it);
             if let Some(inode) = shown.and_then(|entry| namespace.inodes.get(entry.info.inode)) {
-                namespace.expire(&inode);
+                namespace.kernel.invalidate(&inode);
             }
             let owner = (&it.record.owner).into();
             let mut change = Change::new(&it.key, Operation::Upload(it.file.id), owner, self.queue.role_of(&it.key));
             change.attributes = it.record.attributes.map(Into::into);
             locked.files.insert(it.file.id, it.file);
             locked.queue.put_whole(change, (&it.record.base).into(), Some(stamp));
-            view::show(&self.queue, locked.queue.table(), &locked.files, &it.key);
+            locked.name_updates.push(NameUpdate::Show(it.key));
             released += 1;
         }
         released

@@ -11,19 +11,20 @@ use super::journal::records::{
 use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
 use super::queue::{ChangeId, Recovered, Replacement, Role, Sequence, markers_that_need, path_of};
-use super::shared_queue::{Locked, SharedQueue};
+use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::view;
-use crate::cache::{StagedId, Stamp};
+use crate::cache::Stamp;
 use crate::clock::boot_id;
-use crate::namespace::Kind;
+use crate::namespace::{FileInfo, Kind};
 use crate::runtime::Blocking;
+use crate::staging::StagedId;
 use crate::store::Precondition;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Disposition {
     Resume,
     /// It holds bytes that an fsync acknowledged, so it stays in view, but is not published.
-    EntryHandle,
+    Hold,
     Quarantine,
     /// It has been uploaded, and only the end of its record was lost.
     Forget,
@@ -43,7 +44,7 @@ fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: Role) -> Dispos
     };
     match is_whole {
         true => Disposition::Resume,
-        false if file.was_fsynced => Disposition::EntryHandle,
+        false if file.was_fsynced => Disposition::Hold,
         false => Disposition::Quarantine,
     }
 }
@@ -77,37 +78,70 @@ impl Row {
     }
 }
 
-/// The journal's records, until each source has taken its own.
+struct QuarantineRow {
+    address: String,
+    file: StagedId,
+    record: QuarantineRecord,
+}
+
+/// Records of the journal that no running queue has.
+#[derive(Default)]
 pub struct Recovery {
     changes: Vec<Row>,
-    quarantined: Vec<(String, StagedId, QuarantineRecord)>,
+    quarantined: Vec<QuarantineRow>,
 }
 
 impl Recovery {
-    /// Also clears the staging folder of files that no record names.
-    pub fn load(journal: &Journal, sequence: &Sequence) -> Result<Self> {
-        let mut recovery = Self { changes: Vec::new(), quarantined: Vec::new() };
-        let mut known = BTreeSet::new();
-        for (key, record) in journal.catalog.rows(Blocking::assumed(), &CHANGES, b"")? {
+    fn read(io: &Blocking, journal: &Journal) -> Result<Self> {
+        let mut recovery = Self::default();
+        for (key, record) in journal.catalog.rows(io, &CHANGES, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
-            sequence.advance_to(id.max(record.closed).max(record.plan.as_ref().map_or(0, |plan| plan.order)));
-            if let OperationRecord::Upload(file) = &record.operation {
-                known.insert(file.id);
-            }
             recovery.changes.push(Row { address, id, record });
         }
-        for (key, record) in journal.catalog.rows(Blocking::assumed(), &QUARANTINE, b"")? {
+        for (key, record) in journal.catalog.rows(io, &QUARANTINE, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
-            known.insert(id);
-            recovery.quarantined.push((address, StagedId(id), record));
+            recovery.quarantined.push(QuarantineRow { address, file: StagedId(id), record });
         }
-        sweep_staging(journal, &known)?;
         Ok(recovery)
     }
 
-    /// How many changes no source has taken.
-    pub fn left_over(&self) -> usize {
+    /// Also clears the staging folder of files that no record names.
+    pub fn after_last_mount(io: &Blocking, journal: &Journal, sequence: &Sequence) -> Result<Self> {
+        let recovery = Self::read(io, journal)?;
+        let mut known: BTreeSet<u64> = recovery.quarantined.iter().map(|row| row.file.0).collect();
+        for Row { id, record, .. } in &recovery.changes {
+            sequence.advance_to(record.closed.max(*id).max(record.plan.as_ref().map_or(0, |plan| plan.order)));
+            if let OperationRecord::Upload(file) = &record.operation {
+                known.insert(file.id);
+            }
+        }
+        io.run(|| sweep_staging(journal, &known))?;
+        Ok(recovery)
+    }
+
+    /// What a queue that has stopped leaves in the journal.
+    pub fn left_by(io: &Blocking, queue: &SharedQueue, quarantine: &Quarantine) -> Result<Self> {
+        let mut recovery = Self::read(io, &queue.services.journal)?;
+        let ids: BTreeSet<u64> = queue.read(|table| table.ids().into_iter().map(|id| id.0).collect());
+        let files: BTreeSet<StagedId> = quarantine.within("").iter().map(|quarantined| quarantined.file.id).collect();
+        recovery.changes.retain(|row| ids.contains(&row.id));
+        recovery.quarantined.retain(|row| files.contains(&row.file));
+        Ok(recovery)
+    }
+
+    pub fn len(&self) -> usize {
         self.changes.len() + self.quarantined.len()
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.changes.extend(other.changes);
+        self.quarantined.extend(other.quarantined);
+    }
+
+    /// Takes out the records of the source whose addresses start with `root`.
+    pub fn take_source(&mut self, root: &str) -> Self {
+        let quarantined = self.quarantined.extract_if(.., |row| row.address.starts_with(root)).collect();
+        Self { changes: self.take_rows(root), quarantined }
     }
 
     /// The changes of one earlier source depend on each other, so they are taken all or none.
@@ -122,31 +156,41 @@ impl Recovery {
         rows
     }
 
-    /// Gives a source's queue its changes back, and returns its quarantined files.
-    pub fn restore(&mut self, queue: &Arc<SharedQueue>) -> Result<Quarantine> {
+    /// Gives a source's queue its changes back, and returns its quarantined files. They must be from `take_source`.
+    pub fn restore(self, io: &Blocking, queue: &Arc<SharedQueue>) -> Quarantine {
         let root = queue.source.store.address("");
-        let staging = &queue.services.journal.staging;
-        let earlier = self.quarantined.extract_if(.., |(address, ..)| address.starts_with(&root));
-        let earlier = earlier.map(|(address, id, record)| Quarantined {
+        let earlier = self.quarantined.into_iter().map(|QuarantineRow { address, file, record }| Quarantined {
             key: address[root.len()..].into(),
-            file: staging.file(id),
+            file: queue.staging().file(file),
             record,
         });
         let quarantine = Quarantine::new(queue.clone(), earlier.collect());
-        let rows = self.take_rows(&root);
-        queue.edit(|locked| {
+        let step = queue.begin_step(io);
+        let namesakes: Vec<_> = self.changes.iter().map(|row| unrecorded_namesake(io, queue, &root, row)).collect();
+        step.edit(|locked| {
             let mut restorer = Restorer { queue, locked, quarantine: &quarantine, dispositions: BTreeMap::new() };
-            restorer.load(&root, &rows);
+            restorer.load(&root, &self.changes, namesakes);
             restorer.handle_losses();
             locked.queue.resume();
-            for row in &rows {
-                view::show(queue, locked.queue.table(), &locked.files, &row.address[root.len()..]);
+            for row in &self.changes {
+                locked.name_updates.push(NameUpdate::Show(row.address[root.len()..].to_owned()));
             }
-            view::show_folders_above_changes(queue, locked.queue.table());
+            locked.name_updates.push(NameUpdate::ShowFoldersAboveChanges);
         });
-        queue.save_durably()?;
-        Ok(quarantine)
+        quarantine
     }
+}
+
+/// The file that has replaced a link which is being deleted, or the link that has replaced a file. Version 1 of the
+/// journal did not record this, but the index may know.
+fn unrecorded_namesake(io: &Blocking, queue: &SharedQueue, root: &str, row: &Row) -> Option<FileInfo> {
+    let key = &row.address[root.len()..];
+    let is_delete = matches!(row.record.operation, OperationRecord::Delete { .. });
+    if row.record.root_bytes.is_some() || !is_delete || key.ends_with('/') {
+        return None;
+    }
+    let shown = queue.namespace.resolver.peek_blocking(io, &queue.path(key))?.info;
+    (![Kind::Folder, view::kind_of(key)].contains(&shown.kind)).then_some(shown)
 }
 
 /// The recovery of one source.
@@ -159,9 +203,9 @@ struct Restorer<'a> {
 }
 
 impl Restorer<'_> {
-    fn load(&mut self, root: &str, rows: &[Row]) {
+    fn load(&mut self, root: &str, rows: &[Row], namesakes: Vec<Option<FileInfo>>) {
         let mut changes = Vec::new();
-        for row in rows {
+        for (row, namesake) in rows.iter().zip(namesakes) {
             let key = &row.address[root.len()..];
             let role = match (self.queue.role_of(key), &row.record.operation) {
                 // Only a staged file can stay on this node.
@@ -172,11 +216,8 @@ impl Restorer<'_> {
             if let OperationRecord::Upload(file) = &row.record.operation {
                 self.inspect_file(file, &mut recovered);
             }
-            if row.record.root_bytes.is_none() && recovered.change.is_delete() && !key.ends_with('/') {
-                // Version 1 did not record this, but the index may know.
-                let shown = self.queue.services.namespace.peek(&self.queue.path(key)).map(|referenced| referenced.info);
-                let namesake = shown.filter(|entry| ![Kind::Folder, view::kind_of(key)].contains(&entry.kind));
-                recovered.change.superseded_by = namesake.map(|entry| Box::new(entry.version));
+            if let Some(namesake) = namesake {
+                recovered.change.superseded_by = Some(Box::new(namesake.version));
             }
             changes.push(recovered);
         }
@@ -185,7 +226,7 @@ impl Restorer<'_> {
 
     fn inspect_file(&mut self, record: &FileRecord, recovered: &mut Recovered) {
         let id = StagedId(record.id);
-        let staging = &self.queue.services.journal.staging;
+        let staging = self.queue.staging();
         let stamp = self.locked.files.entry(id).or_insert_with(|| staging.file(id)).stamp().ok();
         let role = recovered.change.role;
         let (disposition, _) =
@@ -196,7 +237,7 @@ impl Restorer<'_> {
         state.is_sealed &= state.whole_at == stamp;
         state.whole_at = stamp;
         state.ordered_at = stamp;
-        if disposition == Disposition::EntryHandle {
+        if disposition == Disposition::Hold {
             state.damage = Some("a crash came after its last fsync, while it was being written".into());
         }
     }

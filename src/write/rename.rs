@@ -9,24 +9,31 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::backpressure::has_room;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
-use super::queue::{ChangeId, Move, Owner, Queue, Role, Status, replaces_checkpoint};
+use super::queue::{ChangeId, Move, Owner, Role, Status, replaces_checkpoint};
 use super::sender::is_meant_by_delete;
-use super::shared_queue::SharedQueue;
+use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
-use crate::clock::Timestamp;
+
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
 use crate::paths;
-use crate::runtime::crash_point;
+use crate::runtime::{Blocking, Pool, crash_point};
 use crate::store::{StoreError, Urgency, found};
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
 const MAX_RENAMED_ENTRIES: usize = 100_000;
 const PARALLEL_REQUESTS: usize = 32;
 
+/// A name in a folder.
+#[derive(Clone, Copy)]
+pub struct NameIn<'a> {
+    pub folder: &'a Arc<Inode>,
+    pub name: &'a str,
+}
+
 pub struct Rename<'a> {
-    pub from: (&'a Arc<Inode>, &'a str),
-    pub to: (&'a Arc<Inode>, &'a str),
+    pub from: NameIn<'a>,
+    pub to: NameIn<'a>,
     pub may_replace: bool,
     pub owner: &'a Owner,
 }
@@ -39,7 +46,8 @@ struct MovingName {
 }
 
 struct Renamed {
-    nodes: Vec<Arc<Inode>>,
+    /// The renamed name itself comes first.
+    inodes: Vec<Arc<Inode>>,
     replaced: Option<Arc<Inode>>,
     /// An object's only copy depends on the journal's record of this.
     must_be_durable: bool,
@@ -58,26 +66,31 @@ impl Renamer<'_> {
         let renamed = self.rename_here().await?;
         crash_point("renamed");
         let durability = self.queue.services.settings.fsync;
-        let fsynced: Vec<_> = renamed.nodes.iter().filter(|inode| self.files.was_fsynced(inode)).collect();
-        let mut durable = fsynced.iter().try_for_each(|inode| self.files.seal_for_fsync(inode, durability));
-        if renamed.must_be_durable || !fsynced.is_empty() {
-            durable = durable.and(self.queue.save_durably());
-        }
-        if let Some(replaced) = &renamed.replaced {
-            self.names.forget_cached(replaced);
-        }
-        durable?;
+        let fsynced: Vec<_> = renamed.inodes.iter().filter(|inode| self.files.was_fsynced(inode)).collect();
+        let save = |io: &Blocking| {
+            let mut durable = fsynced.iter().try_for_each(|inode| self.files.seal_for_fsync(io, inode, durability));
+            if renamed.must_be_durable || !fsynced.is_empty() {
+                durable = durable.and(self.queue.save_durably_blocking(io));
+            }
+            if let Some(replaced) = &renamed.replaced {
+                self.names.invalidate_cached(io, replaced);
+            }
+            durable
+        };
+        Pool::Staging.run(save).await?;
         if durability == Durability::Local || fsynced.is_empty() {
             return Ok(());
         }
         // All at once, since the waits below come one by one.
-        self.queue.edit(|locked| {
-            for key in renamed.nodes.iter().filter_map(|inode| Some(inode.path()?.key(inode.kind))) {
-                if let Some(id) = locked.queue.table().current(&key).filter(|_| !key.ends_with('/')) {
-                    locked.queue.hurry(id, Urgency::First);
+        self.queue
+            .edit(|locked| {
+                for key in renamed.inodes.iter().filter_map(|inode| Some(inode.path()?.key(inode.kind))) {
+                    if let Some(id) = locked.queue.table().current(&key).filter(|_| !key.ends_with('/')) {
+                        locked.queue.hurry(id, Urgency::First);
+                    }
                 }
-            }
-        });
+            })
+            .await;
         for inode in fsynced {
             self.files.wait_until_stored(inode).await?;
         }
@@ -86,20 +99,20 @@ impl Renamer<'_> {
 
     fn source_paths(&self) -> Result<(SourcePath, SourcePath)> {
         let Rename { from, to, .. } = self.rename;
-        Ok((child_of(from.0, from.1)?, child_of(to.0, to.1)?))
+        Ok((child_of(from.folder, from.name)?, child_of(to.folder, to.name)?))
     }
 
     async fn rename_here(&self) -> Result<Renamed> {
         let services = &self.queue.services;
-        let namespace = &services.namespace;
+        let resolver = &self.queue.namespace.resolver;
         let (from, to) = self.source_paths()?;
-        let is_folder = namespace.peek(&from).ok_or(WriteError::NotFound)?.info.kind == Kind::Folder;
-        if let Some(target) = namespace.peek(&to) {
+        let is_folder = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info.is_folder();
+        if let Some(target) = resolver.peek(&to).await {
             if !self.rename.may_replace {
                 return Err(WriteError::Exists);
             }
             check_kind(target.info.kind, is_folder)?;
-            if is_folder { self.names.check_empty(&to).await? } else { namespace.revalidate(&to).await }
+            if is_folder { self.names.check_empty(&to).await? } else { resolver.revalidate(&to).await }
         }
         if is_folder {
             self.gather(&from).await?;
@@ -114,16 +127,21 @@ impl Renamer<'_> {
             listed = self.hold_paths_and_list(is_folder).await?;
         }
         let (entries, _paths_are_stable) = listed;
-        let (renamed, released) = self.queue.edit_and_keep_files(|locked| self.apply(&mut locked.queue, entries));
+        Pool::Staging.run(|io| self.move_names(io, &entries)).await
+    }
+
+    fn move_names(&self, io: &Blocking, entries: &[MovingName]) -> Result<Renamed> {
+        let step = self.queue.begin_step(io);
+        let (renamed, moves) = self.prepare(io, entries)?;
+        let ((), released) = step.edit_and_keep_files(|locked| self.apply(locked, entries, &renamed, moves));
         // Acknowledged bytes are about to go, so what replaces them must be on the disk first.
-        let root =
-            renamed.as_ref().ok().and_then(|renamed| renamed.nodes.first().filter(|_| renamed.replaced.is_some()));
-        if let Some(root) = root.filter(|root| self.files.was_fsynced(root)) {
+        let root = &renamed.inodes[0];
+        if renamed.replaced.is_some() && self.files.was_fsynced(root) {
             // A failure is met again, and reported, in `run`.
-            let _ = self.files.seal_for_fsync(root, services.settings.fsync);
+            let _ = self.files.seal_for_fsync(io, root, self.queue.services.settings.fsync);
         }
-        self.queue.release(released, None);
-        renamed
+        self.queue.release(io, released, None);
+        Ok(renamed)
     }
 
     /// Only closed files can stand in for a checkpoint that the rename of a folder replaces (W3).
@@ -176,14 +194,16 @@ impl Renamer<'_> {
 
     async fn spare_if_rewritten(&self, id: ChangeId, key: String) -> std::result::Result<(), StoreError> {
         let Some(head) = found(self.queue.source.store.head(&key).await)? else { return Ok(()) };
-        self.queue.edit(|locked| {
-            let table = locked.queue.table();
-            if let (Some(delete), Some(state)) = (table.get(id), table.key(&key))
-                && !is_meant_by_delete(self.queue, &key, &state.base, delete.closed_at, &head)
-            {
-                locked.queue.spare(id);
-            }
-        });
+        self.queue
+            .edit(|locked| {
+                let table = locked.queue.table();
+                if let (Some(delete), Some(state)) = (table.get(id), table.key(&key))
+                    && !is_meant_by_delete(self.queue, &key, &state.base, delete.closed_at, &head)
+                {
+                    locked.queue.spare(id);
+                }
+            })
+            .await;
         Ok(())
     }
 
@@ -194,19 +214,11 @@ impl Renamer<'_> {
             let page = self.queue.source.store.list(folder, token.as_ref(), None).await?;
             for item in page.items.iter().filter(|item| item.key != folder && !doomed(&item.key)) {
                 // Its delete may have ended since the listing.
-                if !self
-                    .queue
-                    .source
-                    .store
-                    .probe(item.key.trim_end_matches('/'))
-                    .await?
-                    .iter()
-                    .any(|it| it.key == item.key)
-                {
-                    continue;
+                let keys = self.queue.source.store.probe(item.key.trim_end_matches('/')).await?;
+                if keys.iter().any(|listed| listed.key == item.key) {
+                    self.queue.edit(|locked| locked.queue.spare(id)).await;
+                    return Ok(());
                 }
-                self.queue.edit(|locked| locked.queue.spare(id));
-                return Ok(());
             }
             token = page.next;
             if token.is_none() {
@@ -216,7 +228,7 @@ impl Renamer<'_> {
     }
 
     async fn read_folder(&self, folder: SourcePath, limit: usize) -> Result<Vec<(SourcePath, DirEntry)>> {
-        let mut reader = self.queue.services.namespace.read_folder_with(folder.clone(), self.freshness());
+        let mut reader = self.queue.namespace.read_folder(folder.clone(), self.freshness());
         let mut names = Vec::new();
         while names.len() <= limit {
             let batch = reader.next(1000).await?;
@@ -232,10 +244,9 @@ impl Renamer<'_> {
     async fn list(&self, from: SourcePath, to: SourcePath) -> Result<Vec<MovingName>> {
         let services = &self.queue.services;
         let limit = MAX_RENAMED_ENTRIES.min(services.settings.max_changes);
-        let entry = services.namespace.peek(&from).ok_or(WriteError::NotFound)?;
+        let entry = self.queue.namespace.resolver.peek(&from).await.ok_or(WriteError::NotFound)?;
         check_key(&to, entry.info.kind)?;
-        let mut folders: Vec<SourcePath> =
-            (entry.info.kind == Kind::Folder).then(|| from.clone()).into_iter().collect();
+        let mut folders = if entry.info.is_folder() { vec![from.clone()] } else { Vec::new() };
         let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), entry }];
         while !folders.is_empty() {
             let listings = stream::iter(std::mem::take(&mut folders)).map(|folder| self.read_folder(folder, limit));
@@ -249,7 +260,9 @@ impl Renamer<'_> {
                     if entries.len() == limit {
                         return Err(WriteError::NeedsCopy);
                     }
-                    folders.extend((entry.info.kind == Kind::Folder).then(|| path.clone()));
+                    if entry.info.is_folder() {
+                        folders.push(path.clone());
+                    }
                     entries.push(MovingName { from: path, to, entry });
                 }
             }
@@ -257,69 +270,76 @@ impl Renamer<'_> {
         Ok(entries)
     }
 
-    fn apply(&self, queue: &mut Queue, entries: Vec<MovingName>) -> Result<Renamed> {
-        let namespace = &self.queue.services.namespace;
-        let owner = self.rename.owner;
-        // An upload may have finished since the listing.
-        let current =
-            |it: &MovingName| self.names.node_of(&namespace.peek(&it.from).unwrap_or_else(|| it.entry.clone()));
-        let nodes: Vec<Arc<Inode>> = entries.iter().map(current).collect();
+    /// Looks up what the names stand for now, and checks that they can move. The step must have begun.
+    fn prepare(&self, io: &Blocking, entries: &[MovingName]) -> Result<(Renamed, Vec<Move>)> {
+        let namespace = &self.queue.namespace;
+        let mut inodes = Vec::new();
         let mut moves = Vec::new();
         let mut must_be_durable = false;
-        for (inode, entry) in nodes.iter().zip(&entries) {
-            let (from, to) = (entry.from.key(inode.kind), entry.to.key(inode.kind));
+        for moving in entries {
+            // An upload may have finished since the listing.
+            let current = namespace.resolver.peek_blocking(io, &moving.from);
+            let inode = self.names.inode_of(current.as_ref().unwrap_or(&moving.entry));
+            let from = moving.from.key(inode.kind);
+            let to = moving.to.key(inode.kind);
             let new_role = self.queue.role_of(&to);
             let is_stored = inode.kind != Kind::Folder && inode.staged().is_none();
             if is_stored && new_role == Role::Scratch {
                 return Err(WriteError::NeedsCopy);
             }
             must_be_durable |= inode.staged().is_none();
-            let (old_role, old_base) = (self.queue.role_of(&from), base_of(inode));
-            let attributes = inode.state().attributes;
+            let old_role = self.queue.role_of(&from);
+            let old_base = base_of(&inode);
             let new_base = base_of_new(&self.queue.source.store, inode.kind);
+            let attributes = inode.state().attributes;
             moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
+            inodes.push(inode);
         }
-        let (root, target) = (&nodes[0], &entries[0].to);
-        let replaced = namespace.peek(target).map(|entry| self.names.node_of(&entry));
+        let is_folder = inodes[0].kind == Kind::Folder;
+        let target = &entries[0].to;
+        let replaced = namespace.resolver.peek_blocking(io, target).map(|entry| self.names.inode_of(&entry));
         if let Some(replaced) = &replaced {
-            check_kind(replaced.kind, root.kind == Kind::Folder)?;
-            let key = target.key(replaced.kind);
-            let state = replaced.staged().and_then(|staged| queue.table().file(staged.id));
+            check_kind(replaced.kind, is_folder)?;
+        }
+        if is_folder {
+            namespace.local.record_new_folder(io, target);
+        }
+        Ok((Renamed { inodes, replaced, must_be_durable }, moves))
+    }
+
+    fn apply(&self, locked: &mut Locked, entries: &[MovingName], renamed: &Renamed, mut moves: Vec<Move>) {
+        let namespace = &self.queue.namespace;
+        let Rename { from, to, owner, .. } = self.rename;
+        let root = &renamed.inodes[0];
+        if let Some(replaced) = &renamed.replaced {
+            let key = entries[0].to.key(replaced.kind);
+            let state = replaced.staged().and_then(|staged| locked.queue.table().file(staged.id));
             if state.is_some_and(|state| state.was_fsynced) {
                 self.files.record_fsync(root);
             }
             if replaced.kind == root.kind {
                 moves[0].new_base = base_of(replaced);
             } else {
-                queue.delete(&key, owner, self.queue.role_of(&key), base_of(replaced));
+                locked.queue.delete(&key, owner, self.queue.role_of(&key), base_of(replaced));
             }
             pin_content(replaced, &key);
             replaced.state().unlinked = true;
         }
-        if root.kind == Kind::Folder {
-            namespace.record_new_folder(target);
-        }
-        for ((inode, entry), it) in nodes.iter().zip(&entries).zip(&moves) {
+        for ((inode, moving), keys) in renamed.inodes.iter().zip(entries).zip(&moves) {
             // The content changes before the name, since readers look at the name first.
-            pin_content(inode, &it.from);
-            namespace.set_local(&entry.to, Some(inode.clone()));
+            pin_content(inode, &keys.from);
+            namespace.local.show(&moving.to, inode.clone());
             if inode.kind == Kind::Folder {
-                namespace.record_folder_removed(&entry.from);
-                namespace.record_written_in(&entry.to);
+                locked.name_updates.push(NameUpdate::FolderRemoved(moving.from.clone()));
+                locked.name_updates.push(NameUpdate::WrittenIn(moving.to.clone()));
             }
         }
-        for entry in &entries {
-            namespace.set_local(&entry.from, None);
+        for moving in entries {
+            namespace.local.hide(&moving.from);
         }
-        queue.rename(moves, owner);
-        let Rename { from: (old_parent, _), to: (new_parent, new_name), .. } = self.rename;
-        let mut state = root.state();
-        state.parent = Some(new_parent.clone());
-        state.name = new_name.into();
-        state.changed = Timestamp::now();
-        drop(state);
-        self.names.touch_folder(queue, old_parent, !Arc::ptr_eq(old_parent, new_parent), owner);
-        self.names.touch_folder(queue, new_parent, false, owner);
-        Ok(Renamed { nodes, replaced, must_be_durable })
+        locked.queue.rename(moves, owner);
+        namespace.inodes.rename(root, to.folder, to.name, &renamed.inodes[1..]);
+        self.names.touch_folder(locked, from.folder, !Arc::ptr_eq(from.folder, to.folder), owner);
+        self.names.touch_folder(locked, to.folder, false, owner);
     }
 }

@@ -6,8 +6,9 @@ use super::barrier;
 use super::quarantine::Quarantine;
 use super::queue::{ChangeId, Operation, Role, Seq, State, Status};
 use super::shared_queue::SharedQueue;
-use crate::cache::{StagedFile, Stamp};
+use crate::cache::Stamp;
 use crate::clock::Timestamp;
+use crate::staging::StagedFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

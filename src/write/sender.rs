@@ -11,7 +11,7 @@ use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Snapshot, Uploaded, Uploader};
 use crate::cache::{Digest, blocks_of};
 use crate::clock::Timestamp;
-use crate::runtime::{crash_point, legacy_blocking};
+use crate::runtime::{Pool, crash_point};
 use crate::store::{
     Deletion, Head, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, found,
 };
@@ -31,7 +31,7 @@ pub enum Sent {
 
 /// Marks an object as written at this key from this staging folder.
 fn signature(queue: &SharedQueue, key: &str) -> String {
-    let text = format!("{} {}", queue.services.journal.staging.folder.id, queue.source.store.address(key));
+    let text = format!("{} {}", queue.staging().folder.id, queue.source.store.address(key));
     blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
 }
 
@@ -98,7 +98,7 @@ impl<'a> Sender<'a> {
         }
         // A power cut must not bring back an older record, which would undo what is sent now. If the
         // journal cannot be written the disk is full, and only draining frees it.
-        let _ = self.queue.save_durably();
+        let _ = self.queue.save_durably().await;
         crash_point("sending");
         let sent = match self.attempt.change.operation {
             Operation::Upload(_) => self.upload().await.map(Sent::Uploaded),
@@ -161,7 +161,7 @@ impl<'a> Sender<'a> {
         for (position, index) in blocks_of(&(0..size)).enumerate() {
             self.store.limits.download.take(index.len_in(size) as u64).await;
             let bytes = download.read(index.len_in(size)).await?;
-            digests.push(legacy_blocking(|| Digest::of(&bytes, index, size)));
+            digests.push(Pool::Background.run(|_| Digest::of(&bytes, index, size)).await);
             if expected.is_some_and(|expected| expected.get(position) != digests.last()) {
                 break;
             }
@@ -178,12 +178,13 @@ impl<'a> Sender<'a> {
     }
 
     async fn upload(&mut self) -> Result<Uploaded> {
-        let snapshot = Snapshot::take(self.queue, self.attempt, self.control.clone())?;
+        let snapshot =
+            Pool::Staging.run(|io| Snapshot::take(io, self.queue, self.attempt, self.control.clone())).await?;
         self.target.metadata.attributes = snapshot.attributes;
         if let (Some(earlier), Precondition::Version(version)) = (self.attempt.published, &self.attempt.base)
             && (Some(earlier.file), earlier.size, earlier.attributes)
                 == (self.attempt.change.file(), snapshot.size(), snapshot.attributes)
-            && let unchanged = snapshot.stored_as(version.clone(), snapshot.digests()?)
+            && let unchanged = snapshot.stored_as(version.clone(), snapshot.digests().await?)
             && unchanged.published == earlier
         {
             return Ok(unchanged);
@@ -199,7 +200,7 @@ impl<'a> Sender<'a> {
             }
             let current = found(self.store.head(&self.target.key).await)?;
             if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head) && snapshot.is_untouched()) {
-                return Ok(snapshot.stored_as(head.version.clone(), snapshot.digests()?));
+                return Ok(snapshot.stored_as(head.version.clone(), snapshot.digests().await?));
             }
             let Some(head) = current.as_ref().filter(|head| !self.may_replace(Some(head))) else {
                 self.expect(current.as_ref());
@@ -208,7 +209,7 @@ impl<'a> Sender<'a> {
             if head.version.size != snapshot.size() {
                 return outcome;
             }
-            let digests = snapshot.digests()?;
+            let digests = snapshot.digests().await?;
             match self.has_bytes(&self.target.key, head, &digests).await? {
                 Some(true) => return Ok(snapshot.stored_as(head.version.clone(), digests)),
                 Some(false) => return outcome,
@@ -220,8 +221,8 @@ impl<'a> Sender<'a> {
 
     /// The same file has been uploaded under an earlier name.
     async fn copy_uploaded(&self, snapshot: &Snapshot, key: &str, version: &ObjectVersion) -> Result<Uploaded> {
-        let digests = snapshot.digests()?;
-        snapshot.check_unchanged(&digests)?;
+        let digests = snapshot.digests().await?;
+        snapshot.check_unchanged(&digests).await?;
         Ok(snapshot.stored_as(self.store.copy(key, version, &self.target).await?, digests))
     }
 
@@ -239,7 +240,8 @@ impl<'a> Sender<'a> {
             if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head)) {
                 return Ok(head.version.clone());
             }
-            let cached = self.queue.services.cache.entry(&self.object(from, seen)).digests();
+            let entry = self.queue.services.cache.entry(&self.object(from, seen)).await;
+            let cached = Pool::Cache.run(move |io| entry.digests(io)).await;
             let is_usable = match (&origin, &cached) {
                 (Some(head), _) if head.version.size != version.size => false,
                 // Nothing of ours replaces an origin but a copy onto itself, whose answer may have been lost.

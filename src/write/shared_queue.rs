@@ -1,31 +1,44 @@
-//! One source's queue as its users share it: behind a lock, in step with the journal and with what
-//! the mount shows.
+//! One source's queue as its users share it: behind a lock, in step with the journal and with what the mount shows.
+//!
+//! Locks are taken in this order: the order of steps, the queue's state, then an inode's, the barrier's, the
+//! quarantine's or the uploader's.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::barrier::Barrier;
-use super::journal::QuarantineRows;
-use super::queue::{Change, ChangeId, Effect, Operation, Owner, Queue, Role, Sequence, Table, path_of};
-use super::{Result, Services, view};
-use crate::cache::{StagedFile, StagedId};
+use super::journal::{Outbox, Rows};
+use super::queue::{Change, ChangeId, Effect, Operation, Owner, Queue, Role, Table, path_of};
+use super::{Result, WriteBack, view};
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::{Inode, Source, SourcePath};
-use crate::runtime::legacy_blocking;
+use crate::namespace::{Inode, Namespace, Source, SourcePath};
+use crate::runtime::{Blocking, Pool};
+use crate::staging::{StagedFile, StagedId, Staging};
+use crate::sync::{ExclusiveIoGuard, IoLock, Mutex};
 
 /// The staged files that the queue's changes name.
 pub type StagedFiles = BTreeMap<StagedId, Arc<StagedFile>>;
 
-/// What the lock guards. Locks are taken in this order: this one, then a node's, then the records'.
+/// What a step leaves for the namespace, which has to use the index for it.
+pub enum NameUpdate {
+    WrittenIn(SourcePath),
+    FolderRemoved(SourcePath),
+    /// The mount is to show what the queue now has for this key.
+    Show(String),
+    /// Every folder that has a pending change below it is to be shown.
+    ShowFoldersAboveChanges,
+}
+
+/// What a step can change. It is all in memory.
 pub struct Locked {
     pub queue: Queue,
     pub files: StagedFiles,
     /// Written to the journal together with the queue's own changes.
-    pub unsaved_quarantine: QuarantineRows,
+    pub unsaved: Rows,
+    pub name_updates: Vec<NameUpdate>,
     /// The effects that concern running attempts and peers.
     pub for_executor: Vec<Effect>,
 }
@@ -39,32 +52,62 @@ pub struct Released {
     durable: Vec<StagedId>,
 }
 
+/// The queue changes in *steps*, one at a time. A step has three parts.
+///
+/// 1. Its events are applied to the state, in memory. Only this part holds the state's lock, so `read` never waits
+///    for a disk.
+/// 2. The namespace is brought up to date, which may use the index. The next step waits for this, because it must see
+///    the names that this one has left.
+/// 3. Its rows are written to the journal. The next step does not wait for this, unless it has rows of its own.
+///
+/// The namespace comes before the journal, or a crash could leave a name in neither. A journal that cannot be written
+/// does not undo a step: its rows go with the next one, and `save_durably` fails until then.
 pub struct SharedQueue {
     pub source: Arc<Source>,
-    pub services: Arc<Services>,
+    pub namespace: Arc<Namespace>,
+    pub services: Arc<WriteBack>,
     pub barrier: Barrier,
-    locked: Mutex<Locked>,
     pub wake_executor: Notify,
+    step_order: IoLock,
+    locked: Mutex<Locked>,
+    outbox: Outbox,
     changed: watch::Sender<()>,
 }
 
+/// A step that has begun. Until it ends, no other changes the queue, the local names, or the content of an inode. So
+/// what is looked up now still holds when the events are applied.
+pub struct Step<'a> {
+    queue: &'a SharedQueue,
+    io: &'a Blocking,
+    order: ExclusiveIoGuard<'a>,
+}
+
 impl SharedQueue {
-    pub fn new(source: Arc<Source>, services: Arc<Services>, sequence: Sequence) -> Arc<Self> {
+    pub fn new(namespace: Arc<Namespace>, services: Arc<WriteBack>) -> Arc<Self> {
+        let sequence = services.sequence.clone();
         let queue = Queue::new(sequence, Instant::now(), services.settings.log_interval, services.peers.is_some());
         let locked = Locked {
             queue,
             files: StagedFiles::new(),
-            unsaved_quarantine: QuarantineRows::new(),
+            unsaved: Rows::default(),
+            name_updates: Vec::new(),
             for_executor: Vec::new(),
         };
         Arc::new(Self {
-            source,
+            source: namespace.source.clone(),
+            namespace,
             services,
             barrier: Barrier::default(),
-            locked: Mutex::new(locked),
             wake_executor: Notify::new(),
+            step_order: IoLock::default(),
+            locked: Mutex::new(locked),
+            outbox: Outbox::default(),
             changed: watch::Sender::new(()),
         })
+    }
+
+    pub fn staging(&self) -> &Staging {
+        &self.services.journal.staging
     }
 
     pub fn path(&self, key: &str) -> SourcePath {
@@ -95,89 +138,80 @@ impl SharedQueue {
         self.changed.subscribe()
     }
 
-    /// Applies events, and journals the result, as one step. A journal that cannot be written does
-    /// not undo the step: it is written with the next one, and `save_durably` fails until then.
-    pub fn edit<T>(&self, events: impl FnOnce(&mut Locked) -> T) -> T {
-        let (outcome, released) = self.edit_and_keep_files(events);
-        self.release(released, None);
-        outcome
+    /// For a step that has to look something up first.
+    pub fn begin_step<'a>(&'a self, io: &'a Blocking) -> Step<'a> {
+        Step { queue: self, io, order: self.step_order.exclusive(io) }
     }
 
-    pub fn edit_and_keep_files<T>(&self, events: impl FnOnce(&mut Locked) -> T) -> (T, Released) {
-        legacy_blocking(|| {
-            let mut locked = self.locked.lock();
-            let table = locked.queue.table();
-            let (revision, changes) = (table.revision, table.len());
-            let wake_up = table.next_wake_up().map(|(at, _)| at);
-            locked.queue.begin(Instant::now(), Timestamp::now());
-            let outcome = events(&mut locked);
-            let mut released = Released::default();
-            // The namespace hears first, or a crash could leave a name in neither it nor the journal.
-            for effect in locked.queue.end() {
-                self.apply(&mut locked, effect, &mut released);
-            }
-            let _ = self.save(&mut locked);
-            let table = locked.queue.table();
-            self.services.pending_changes.fetch_add(table.len().wrapping_sub(changes), Relaxed);
-            let wakes_earlier = table.next_wake_up().is_some_and(|(at, _)| wake_up.is_none_or(|before| at < before));
-            if wakes_earlier || locked.queue.can_start() || !locked.for_executor.is_empty() {
-                self.wake_executor.notify_one();
-            }
-            if table.revision != revision {
-                self.changed.send_replace(());
-            }
-            (outcome, released)
-        })
+    /// One whole step.
+    pub fn edit_blocking<T>(&self, io: &Blocking, events: impl FnOnce(&mut Locked) -> T) -> T {
+        self.begin_step(io).edit(events)
     }
 
-    fn apply(&self, locked: &mut Locked, effect: Effect, released: &mut Released) {
-        let table = locked.queue.table();
+    pub async fn edit<T>(&self, events: impl FnOnce(&mut Locked) -> T) -> T {
+        Pool::Staging.run(|io| self.edit_blocking(io, events)).await
+    }
+
+    fn update_name(&self, io: &Blocking, update: NameUpdate) {
+        match update {
+            NameUpdate::WrittenIn(folder) => self.namespace.local.record_written_in(io, &folder),
+            NameUpdate::FolderRemoved(folder) => self.namespace.local.record_folder_removed(io, &folder),
+            NameUpdate::Show(key) => view::show(io, self, &key),
+            NameUpdate::ShowFoldersAboveChanges => view::show_folders_above_changes(io, self),
+        }
+    }
+
+    fn apply(&self, io: &Blocking, effect: Effect, released: &mut Released) {
         match effect {
-            Effect::Stored(key) => view::settle(self, table, &key),
-            Effect::Reverted(key) => view::show(self, table, &locked.files, &key),
-            Effect::OriginMoved(id) => view::follow_origin(self, table, id),
-            Effect::Release { file, was_durable } if table.file(file).is_none() => {
-                released.files.extend(locked.files.remove(&file));
-                released.durable.extend(was_durable.then_some(file));
+            Effect::Stored(key) => view::settle(io, self, &key),
+            Effect::Reverted(key) => view::show(io, self, &key),
+            Effect::OriginMoved(id) => view::follow_origin(self, id),
+            Effect::Release { file, was_durable } => {
+                let mut locked = self.locked.lock();
+                if locked.queue.table().file(file).is_none() {
+                    released.files.extend(locked.files.remove(&file));
+                    if was_durable {
+                        released.durable.push(file);
+                    }
+                }
             }
-            Effect::Release { .. } => {}
             Effect::Skipped(key) => {
                 self.services.skipped_checkpoints.add(1);
                 let path = self.path(&key).in_mount();
                 tracing::warn!(path, "skipped a checkpoint that was replaced before the uplink had time for it");
             }
             Effect::Stalled(key, error) => {
-                tracing::warn!(key = &*key, status = ?error.status, reason = error.reason, "a change has not reached the store");
+                tracing::warn!(key = &*key, status = %error.status, reason = error.reason, "a change has not reached the store");
             }
-            Effect::Cancel(_) | Effect::Expedite(..) | Effect::AskPeers(_) => locked.for_executor.push(effect),
+            Effect::Cancel(_) | Effect::Expedite(..) | Effect::AskPeers(_) => {
+                self.locked.lock().for_executor.push(effect)
+            }
         }
     }
 
     /// Removes staged files. `uploaded` is one that is in the store, so that its record may come back.
-    pub fn release(&self, released: Released, uploaded: Option<StagedId>) {
+    pub fn release(&self, io: &Blocking, released: Released, uploaded: Option<StagedId>) {
         if released.files.is_empty() {
             return;
         }
         if released.durable.iter().any(|file| Some(*file) != uploaded) {
             // A power cut must not keep the record and lose the file.
-            let _ = self.save_durably();
+            let _ = self.save_durably_blocking(io);
         }
-        legacy_blocking(|| {
-            self.services.journal.staging.watch_for_full_disk();
-            for file in released.files {
-                file.detach();
-            }
-        });
+        self.staging().watch_for_full_disk(io);
+        for file in released.files {
+            file.detach(io);
+        }
     }
 
-    fn save(&self, locked: &mut Locked) -> Result<()> {
-        Ok(self.services.journal.save(&self.source.store, &mut locked.queue, &mut locked.unsaved_quarantine)?)
+    /// Makes every step that has ended survive a power cut.
+    pub fn save_durably_blocking(&self, io: &Blocking) -> Result<()> {
+        self.outbox.flush(io, &self.services.journal)?;
+        Ok(self.services.journal.sync(io)?)
     }
 
-    /// Makes all that has happened so far survive a power cut.
-    pub fn save_durably(&self) -> Result<()> {
-        legacy_blocking(|| self.save(&mut self.locked.lock()))?;
-        Ok(self.services.journal.sync()?)
+    pub async fn save_durably(&self) -> Result<()> {
+        Pool::Staging.run(|io| self.save_durably_blocking(io)).await
     }
 
     /// The changes at or below a path, by key.
@@ -185,5 +219,59 @@ impl SharedQueue {
         let mut ids = view::changes_of_name(table, path);
         ids.extend(table.below(&crate::paths::as_folder(path)));
         ids
+    }
+}
+
+impl Step<'_> {
+    /// Applies events, and ends the step.
+    pub fn edit<T>(self, events: impl FnOnce(&mut Locked) -> T) -> T {
+        let Self { queue, io, .. } = self;
+        let (outcome, released) = self.edit_and_keep_files(events);
+        queue.release(io, released, None);
+        outcome
+    }
+
+    /// The same, for a caller that still needs the staged files which the step lets go of.
+    pub fn edit_and_keep_files<T>(self, events: impl FnOnce(&mut Locked) -> T) -> (T, Released) {
+        let Self { queue, io, order } = self;
+        let mut locked = queue.locked.lock();
+        let table = locked.queue.table();
+        let old_revision = table.revision;
+        let old_changes = table.len();
+        let old_wake_up = table.next_wake_up().map(|(at, _)| at);
+        locked.queue.begin(Instant::now(), Timestamp::now());
+        let outcome = events(&mut locked);
+        let effects = locked.queue.end();
+        let name_updates = std::mem::take(&mut locked.name_updates);
+        let mut rows = std::mem::take(&mut locked.unsaved);
+        rows.take_changes(&queue.source.store, &mut locked.queue);
+        let table = locked.queue.table();
+        queue.services.pending_changes.fetch_add(table.len().wrapping_sub(old_changes), Relaxed);
+        let has_changed = table.revision != old_revision;
+        let wakes_earlier = table.next_wake_up().is_some_and(|(at, _)| old_wake_up.is_none_or(|old| at < old));
+        let can_start = locked.queue.can_start();
+        drop(locked);
+
+        let mut released = Released::default();
+        for update in name_updates {
+            queue.update_name(io, update);
+        }
+        for effect in effects {
+            queue.apply(io, effect, &mut released);
+        }
+        let has_waiting_rows = queue.outbox.add(rows);
+        let has_effects_for_executor = !queue.locked.lock().for_executor.is_empty();
+        drop(order);
+
+        if has_waiting_rows {
+            let _ = queue.outbox.flush(io, &queue.services.journal);
+        }
+        if wakes_earlier || can_start || has_effects_for_executor {
+            queue.wake_executor.notify_one();
+        }
+        if has_changed {
+            queue.changed.send_replace(());
+        }
+        (outcome, released)
     }
 }

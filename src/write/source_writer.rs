@@ -1,6 +1,7 @@
 //! Write-back for one writable source: its parts, and the commands that act on all of them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::executor::Executor;
@@ -14,14 +15,16 @@ use super::report::{self, Pending};
 use super::shared_queue::SharedQueue;
 use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
-use super::{Result, WriteError, barrier};
+use super::{Result, WriteBack, WriteError, barrier};
 use crate::clock::Instant;
 use crate::group::wire::{Blocker, Scope};
-use crate::runtime::{legacy_blocking, spawn};
+use crate::namespace::Namespace;
+use crate::runtime::{Blocking, Pool};
 use crate::store::Urgency;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 
+/// Its tasks are those of its source. When they have been stopped, it sends nothing more.
 pub struct SourceWriter {
     pub files: Arc<Files>,
     pub names: Names,
@@ -30,13 +33,24 @@ pub struct SourceWriter {
     quarantine: Quarantine,
 }
 
-fn every_second<F: Future<Output = ()> + Send>(work: impl Fn() -> F + Send + 'static) {
-    spawn(async move {
-        loop {
-            tokio::time::sleep(MAINTAIN_EVERY).await;
-            work().await;
-        }
-    });
+async fn abort_abandoned_uploads(executor: Arc<Executor>) {
+    loop {
+        tokio::time::sleep(MAINTAIN_EVERY).await;
+        executor.uploader.abort_abandoned().await;
+    }
+}
+
+async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
+    loop {
+        tokio::time::sleep(MAINTAIN_EVERY).await;
+        let seal = |io: &Blocking| {
+            files.seal_closed(io);
+            if queue.read(Table::len) > 0 {
+                queue.staging().keep_ballast(io);
+            }
+        };
+        Pool::Staging.run(seal).await;
+    }
 }
 
 /// The troubled changes at or below `tree`. Unless `only_troubled`, also any change of a file at exactly that path.
@@ -53,28 +67,43 @@ fn chosen(table: &Table, tree: &str, only_troubled: bool) -> Vec<ChangeId> {
     ids
 }
 
+fn give_back_changes(io: &Blocking, queue: &SharedQueue, quarantine: &Quarantine) -> Result<()> {
+    queue.services.pending_changes.fetch_sub(queue.read(Table::len), Relaxed);
+    let left = Recovery::left_by(io, queue, quarantine)?;
+    queue.services.unclaimed.lock().add(left);
+    Ok(())
+}
+
 impl SourceWriter {
-    /// Takes the source's changes from the last mount, and starts draining.
-    pub(super) fn start(queue: Arc<SharedQueue>, recovery: &mut Recovery) -> Result<Self> {
-        let quarantine = recovery.restore(&queue)?;
+    /// Takes the source's changes from the journal, and starts draining. After an error they are still there to take.
+    pub fn start(io: &Blocking, services: &Arc<WriteBack>, namespace: Arc<Namespace>) -> Result<Self> {
+        let queue = SharedQueue::new(namespace, services.clone());
+        let uploader = Uploader::load(io, queue.clone())?;
+        let recovery = services.unclaimed.lock().take_source(&queue.source.store.address(""));
+        let quarantine = recovery.restore(io, &queue);
+        if let Err(error) = queue.save_durably_blocking(io) {
+            let _ = give_back_changes(io, &queue, &quarantine);
+            return Err(error);
+        }
+        services.add_store(&queue.source.store);
         let files = Files::new(queue.clone());
-        let executor = Executor::start(queue.clone(), Uploader::load(queue.clone())?);
-        let own_executor = executor.clone();
-        every_second(move || {
-            let executor = own_executor.clone();
-            async move { executor.uploader.abort_abandoned().await }
-        });
-        let (own_files, own_queue) = (files.clone(), queue.clone());
-        every_second(move || {
-            legacy_blocking(|| {
-                own_files.seal_closed();
-                if own_queue.read(Table::len) > 0 {
-                    own_queue.services.journal.staging.keep_ballast();
-                }
-            });
-            std::future::ready(())
-        });
+        let executor = Executor::start(queue.clone(), uploader);
+        queue.source.tasks.spawn(abort_abandoned_uploads(executor.clone()));
+        queue.source.tasks.spawn(seal_closed_files(queue.clone(), files.clone()));
         Ok(Self { names: Names::new(queue.clone(), files.clone()), files, queue, executor, quarantine })
+    }
+
+    /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
+    pub async fn wait_for_closes(&self) {
+        wait_for_closes(&self.queue, Closes::All, Table::ids).await;
+    }
+
+    /// Leaves what is pending to the next writer that is started for this source. Its tasks must have been stopped,
+    /// and no file of it may be open.
+    pub fn close(self, io: &Blocking) -> Result<()> {
+        self.files.seal_closed(io);
+        let saved = self.queue.save_durably_blocking(io);
+        saved.and(give_back_changes(io, &self.queue, &self.quarantine))
     }
 
     pub async fn rename(&self, rename: Rename<'_>) -> Result<()> {
@@ -82,67 +111,82 @@ impl SourceWriter {
     }
 
     /// What the store lacks at or below `tree`.
-    pub fn pending(&self, tree: &str) -> Vec<Pending> {
-        report::pending(&self.queue, &self.quarantine, tree, None)
+    pub async fn pending(&self, tree: &str) -> Vec<Pending> {
+        Pool::Staging.run(|_| report::pending(&self.queue, &self.quarantine, tree, None)).await
     }
 
     /// Sends every earlier write at or below `tree` that can be sent. Returns the rest.
     pub async fn sync(&self, tree: &str) -> Vec<Pending> {
         // A file that is sent while it counts as open stays staged, and becomes pending again.
         wait_for_closes(&self.queue, Closes::KnownLast, |table| SharedQueue::changes_within(table, tree)).await;
-        self.queue.edit(|locked| {
-            for id in SharedQueue::changes_within(locked.queue.table(), tree) {
-                let table = locked.queue.table();
-                let Some(file) = table[id].file().and_then(|file| locked.files.get(&file)) else { continue };
-                // Logs and mapped files change with no close to say so.
-                let is_half_written = |stamp| table.file(file.id).is_some_and(|state| state.is_half_written_at(stamp));
-                if table[id].dirty_since.is_none() && !file.stamp().is_ok_and(is_half_written) {
-                    locked.queue.may_have_changed(id);
+        self.queue
+            .edit(|locked| {
+                for id in SharedQueue::changes_within(locked.queue.table(), tree) {
+                    let table = locked.queue.table();
+                    let Some(file) = table[id].file().and_then(|file| locked.files.get(&file)) else { continue };
+                    // Logs and mapped files change with no close to say so.
+                    let is_half_written =
+                        |stamp| table.file(file.id).is_some_and(|state| state.is_half_written_at(stamp));
+                    if table[id].dirty_since.is_none() && !file.stamp().is_ok_and(is_half_written) {
+                        locked.queue.may_have_changed(id);
+                    }
                 }
-            }
-        });
+            })
+            .await;
         let mut waiter = Waiter::new(&self.queue, Urgency::First);
         // Whatever has failed is among what is returned.
         let _ = waiter.until_all_stored(|table| SharedQueue::changes_within(table, tree)).await;
         self.executor.caught_up().await;
-        let _ = self.queue.save_durably();
+        let _ = self.queue.save_durably().await;
         if !self.queue.source.store.is_down() {
             self.executor.uploader.abort_abandoned().await;
         }
-        legacy_blocking(|| report::pending(&self.queue, &self.quarantine, tree, Some(waiter.through)))
+        Pool::Staging.run(|_| report::pending(&self.queue, &self.quarantine, tree, Some(waiter.through))).await
     }
 
     /// Sends stuck changes again as they are, over whatever the store has. Returns how many.
     pub async fn retry(&self, tree: &str) -> Result<usize> {
         for it in self.quarantine.within(tree) {
-            self.queue.services.namespace.revalidate(&self.queue.path(&it.key)).await;
+            self.queue.namespace.resolver.revalidate(&self.queue.path(&it.key)).await;
         }
-        let count = self.queue.edit(|locked| {
-            let stuck = chosen(locked.queue.table(), tree, false);
-            for id in &stuck {
-                locked.queue.retry(*id);
-            }
-            stuck.len() + self.quarantine.release(locked, tree)
-        });
-        self.queue.save_durably().map(|()| count)
+        let retry = |io: &Blocking| {
+            let step = self.queue.begin_step(io);
+            let quarantined = self.quarantine.look_up(io, tree);
+            let count = step.edit(|locked| {
+                let stuck = chosen(locked.queue.table(), tree, false);
+                for id in &stuck {
+                    locked.queue.retry(*id);
+                }
+                stuck.len() + self.quarantine.release(locked, quarantined)
+            });
+            self.queue.save_durably_blocking(io).map(|()| count)
+        };
+        Pool::Staging.run(retry).await
     }
 
     /// Drops stuck changes, so that the mount shows what the store has. Returns how many.
     /// If one has to stay, the error names it, and the others are dropped all the same.
     pub async fn discard(&self, tree: &str) -> Result<usize> {
-        let (quarantined, Discarded { keys, refusal }) = self.queue.edit(|locked| {
-            let quarantined = self.quarantine.discard(locked, tree);
-            // A healthy newer write to the path of a quarantined file is not what was meant.
-            let ids = chosen(locked.queue.table(), tree, !quarantined.is_empty());
-            (quarantined, locked.queue.discard(&ids))
-        });
-        let saved = self.queue.save_durably();
-        // While the journal names a file, it stays. A later mount sweeps it up once no record does.
-        for it in quarantined.iter().filter(|_| saved.is_ok()) {
-            it.file.detach();
-        }
+        let (quarantined, Discarded { keys, refusal }) = self
+            .queue
+            .edit(|locked| {
+                let quarantined = self.quarantine.discard(locked, tree);
+                // A healthy newer write to the path of a quarantined file is not what was meant.
+                let ids = chosen(locked.queue.table(), tree, !quarantined.is_empty());
+                (quarantined, locked.queue.discard(&ids))
+            })
+            .await;
+        let save = |io: &Blocking| {
+            self.queue.save_durably_blocking(io)?;
+            // While the journal names a file, it stays. A later mount sweeps it up once no record does.
+            for it in &quarantined {
+                it.file.detach(io);
+            }
+            Result::Ok(())
+        };
+        let saved = Pool::Staging.run(save).await;
         for key in &keys {
-            self.queue.services.namespace.revalidate(&self.queue.path(key)).await;
+            self.queue.namespace.resolver.revalidate(&self.queue.path(key)).await;
         }
         saved?;
         let path = |key: &str| self.queue.path(key).in_mount();
@@ -154,14 +198,11 @@ impl SourceWriter {
         }
     }
 
-    /// A peer's question about `folder`. Returns when its files are sent, or at `deadline` with one that is not.
-    pub(super) async fn flush_for_peer(
-        &self,
-        folder: &str,
-        scope: &Scope,
-        moment: Seq,
-        deadline: Instant,
-    ) -> Option<Blocker> {
+    /// A peer's question. Hurries the files in its scope that were closed before `moment`, which is from
+    /// `WriteBack::new_moment`. Returns when they are sent, or at `deadline` with one that is not.
+    pub async fn flush_for_peer(&self, scope: &Scope, moment: u64, deadline: Instant) -> Option<Blocker> {
+        let root = self.queue.source.store.address("");
+        let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""))?;
         let is_askers =
             |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| *asker == (uid, job.clone()));
         let mut lost = self.quarantine.within(folder).into_iter();
@@ -170,6 +211,6 @@ impl SourceWriter {
             let trouble = Some("it was set aside after a crash; retry or discard it there".into());
             return Some(Blocker { what: self.queue.path(&lost.key).in_mount(), trouble });
         }
-        barrier::answer(&self.queue, folder, scope, moment, deadline).await
+        barrier::answer(&self.queue, folder, scope, Seq(moment), deadline).await
     }
 }

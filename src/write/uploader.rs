@@ -9,17 +9,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::journal::records::{PARTS, PartRecord, UPLOADS, UploadRecord};
 use super::queue::{Attempt, AttemptError, Finality, Fingerprint, Published, State};
 use super::shared_queue::SharedQueue;
-use crate::cache::{BLOCK_BYTES, Digest, StagedFile, StagedId, Stamp, blocks_of, read_range};
+use crate::cache::{BLOCK_BYTES, Digest, Stamp, blocks_of, read_range};
 use crate::catalog::{self, Batch};
 use crate::clock::Timestamp;
-use crate::runtime::Blocking;
-use crate::runtime::{Panicked, crash_point, legacy_blocking, spawn_owned};
+use crate::staging::{StagedFile, StagedId};
+use crate::sync::Mutex;
+
+use crate::runtime::{Blocking, Pool, TaskError, crash_point};
 use crate::store::{
     Attributes, MAX_OBJECT_BYTES, MAX_PARTS, ObjectVersion, Part, PartTag, PutTarget, Store, StoreError, UploadId,
     UploadPermit, Urgency,
@@ -84,16 +85,14 @@ fn max_parts() -> u64 {
     MAX_PARTS
 }
 
-fn read_and_hash(file: &File, range: Range<u64>, size: u64) -> Result<(Bytes, Vec<Digest>)> {
-    legacy_blocking(|| {
-        let bytes = read_range(file, range.clone())?;
-        if bytes.len() as u64 != range.end - range.start {
-            return Err(AttemptError::Outdated);
-        }
-        let blocks = blocks_of(&range).zip(bytes.chunks(BLOCK_BYTES as usize));
-        let digests = blocks.map(|(index, block)| Digest::of(block, index, size)).collect();
-        Ok((bytes, digests))
-    })
+fn read_and_hash(io: &Blocking, file: &File, range: Range<u64>, size: u64) -> Result<(Bytes, Vec<Digest>)> {
+    let bytes = read_range(io, file, range.clone())?;
+    if bytes.len() as u64 != range.end - range.start {
+        return Err(AttemptError::Outdated);
+    }
+    let blocks = blocks_of(&range).zip(bytes.chunks(BLOCK_BYTES as usize));
+    let digests = blocks.map(|(index, block)| Digest::of(block, index, size)).collect();
+    Ok((bytes, digests))
 }
 
 /// A staged file as it was when an attempt began.
@@ -109,15 +108,20 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn take(queue: &SharedQueue, attempt: &Attempt, control: watch::Receiver<Control>) -> Result<Self> {
+    pub fn take(
+        io: &Blocking,
+        queue: &SharedQueue,
+        attempt: &Attempt,
+        control: watch::Receiver<Control>,
+    ) -> Result<Self> {
         let staged = attempt.change.file().and_then(|file| queue.staged_file(file));
         let staged = staged.ok_or(std::io::Error::from(std::io::ErrorKind::NotFound))?;
         let finality = match staged.has_writers() {
             true => Finality::InUse,
-            false if staged.is_mapped() => Finality::Mapped,
+            false if staged.is_mapped(io) => Finality::Mapped,
             false => Finality::Final,
         };
-        let file = Arc::new(staged.open(false)?);
+        let file = Arc::new(staged.open(io, false)?);
         let metadata = file.metadata()?;
         let stamp = Stamp::from(&metadata);
         // Asked after the stamp is taken, since a writer may have come since the attempt's start.
@@ -144,10 +148,17 @@ impl Snapshot {
         self.staged.stamp().is_ok_and(|stamp| stamp == self.stamp)
     }
 
-    pub fn digests(&self) -> Result<Vec<Digest>> {
+    pub async fn digests(&self) -> Result<Vec<Digest>> {
+        Pool::Staging.run(|io| self.digests_blocking(io)).await
+    }
+
+    fn digests_blocking(&self, io: &Blocking) -> Result<Vec<Digest>> {
         let size = self.size();
-        let blocks = blocks_of(&(0..size)).map(|index| Ok(read_and_hash(&self.file, index.bytes_in(size), size)?.1));
-        blocks.collect::<Result<Vec<_>>>().map(|digests| digests.concat())
+        let mut digests = Vec::new();
+        for index in blocks_of(&(0..size)) {
+            digests.extend(read_and_hash(io, &self.file, index.bytes_in(size), size)?.1);
+        }
+        Ok(digests)
     }
 
     pub fn stored_as(&self, version: ObjectVersion, digests: Vec<Digest>) -> Uploaded {
@@ -169,10 +180,14 @@ impl Snapshot {
     }
 
     /// Only bytes that did not change while they were read may be published.
-    pub fn check_unchanged(&self, digests: &[Digest]) -> Result<()> {
+    pub async fn check_unchanged(&self, digests: &[Digest]) -> Result<()> {
+        Pool::Staging.run(|io| self.check_unchanged_blocking(io, digests)).await
+    }
+
+    fn check_unchanged_blocking(&self, io: &Blocking, digests: &[Digest]) -> Result<()> {
         self.check_still_wanted()?;
-        let surely = self.finality == Finality::Final && self.is_untouched() && !self.staged.may_change();
-        if surely || self.digests()? == digests { Ok(()) } else { Err(AttemptError::Changing) }
+        let surely = self.finality == Finality::Final && self.is_untouched() && !self.staged.may_change(io);
+        if surely || self.digests_blocking(io)? == digests { Ok(()) } else { Err(AttemptError::Changing) }
     }
 }
 
@@ -186,9 +201,9 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    pub fn load(queue: Arc<SharedQueue>) -> catalog::Result<Self> {
+    pub fn load(io: &Blocking, queue: Arc<SharedQueue>) -> catalog::Result<Self> {
         let root = queue.source.store.address("");
-        let mut uploads = queue.services.journal.catalog.rows(Blocking::assumed(), &UPLOADS, b"")?;
+        let mut uploads = queue.services.journal.catalog.rows(io, &UPLOADS, b"")?;
         uploads.retain(|(_, upload)| upload.address.starts_with(&root));
         Ok(Self { queue, unfinished: Mutex::new(uploads.into_iter().collect()) })
     }
@@ -200,13 +215,18 @@ impl Uploader {
             return self.upload_in_parts(snapshot, target).await;
         }
         let permit = Control::permit(&mut snapshot.control.clone(), store, size).await?;
-        let (bytes, digests) = read_and_hash(&snapshot.file, 0..size, size)?;
-        snapshot.check_unchanged(&digests)?;
+        let read = |io: &Blocking| {
+            let (bytes, digests) = read_and_hash(io, &snapshot.file, 0..size, size)?;
+            snapshot.check_unchanged_blocking(io, &digests)?;
+            Result::Ok((bytes, digests))
+        };
+        let (bytes, digests) = Pool::Staging.run(read).await?;
         Ok(snapshot.stored_as(store.put(target, bytes, &permit).await?, digests))
     }
 
     async fn upload_in_parts(&self, snapshot: &Snapshot, target: &PutTarget) -> Result<Uploaded> {
-        let (store, journal) = (&self.queue.source.store, &self.queue.services.journal);
+        let store = &self.queue.source.store;
+        let journal = &self.queue.services.journal;
         let wanted = UploadRecord {
             address: store.address(&target.key),
             upload_id: String::new(),
@@ -223,7 +243,11 @@ impl Uploader {
                 let upload = UploadRecord { upload_id: store.begin_upload(target).await?.0, ..wanted };
                 let number = fastrand::u64(..).to_be_bytes().to_vec();
                 // Without the record, only the bucket's lifecycle rule can clear up after a crash.
-                let _ = journal.write(Batch::default().put(&UPLOADS, &number, &upload)).and_then(|()| journal.sync());
+                let record = |io: &Blocking| {
+                    journal.write(io, Batch::default().put(&UPLOADS, &number, &upload))?;
+                    journal.sync(io)
+                };
+                let _ = Pool::Staging.run(record).await;
                 (number, upload)
             }
         };
@@ -231,14 +255,16 @@ impl Uploader {
         let id = UploadId(upload.upload_id.clone());
         let outcome = async {
             let (tags, digests) = self.send_parts(snapshot, &target.key, &number, &id).await?;
-            snapshot.check_unchanged(&digests)?;
+            snapshot.check_unchanged(&digests).await?;
             crash_point("parts-sent");
             Ok(snapshot.stored_as(store.complete(target, &id, &tags, snapshot.size()).await?, digests))
         };
         let outcome = outcome.await;
         match &outcome {
-            Ok(_) => self.forget(&number),
-            Err(AttemptError::Store(StoreError::Unavailable(_))) => drop(self.unfinished.lock().insert(number, upload)),
+            Ok(_) => Pool::Staging.run(|io| self.forget(io, &number)).await,
+            Err(AttemptError::Store(StoreError::Unavailable(_))) => {
+                self.unfinished.lock().insert(number, upload);
+            }
             Err(_) => self.abort(number, upload).await,
         }
         match outcome {
@@ -259,8 +285,15 @@ impl Uploader {
         let mut control = snapshot.control.clone();
         let mut sending = FuturesUnordered::new();
         let mut sent = BTreeMap::new();
-        let mut collect = |outcome: std::result::Result<Result<SentPart>, Panicked>| {
-            let part = outcome.map_err(StoreError::from)??;
+        let mut collect = |outcome: std::result::Result<Result<SentPart>, TaskError>| {
+            let part = match outcome {
+                Ok(part) => part?,
+                Err(TaskError::Panicked(panicked)) => return Err(StoreError::from(panicked).into()),
+                // The parts that the store has are kept for the next writer.
+                Err(stopped @ TaskError::Stopped) => {
+                    return Err(StoreError::Unavailable(stopped.to_string().into()).into());
+                }
+            };
             sent.insert(part.index, part);
             Result::Ok(())
         };
@@ -281,7 +314,7 @@ impl Uploader {
                 range,
                 size,
             };
-            sending.push(spawn_owned(part.send(permit)));
+            sending.push(self.queue.source.tasks.spawn_owned(part.send(permit)));
         }
         while let Some(outcome) = sending.next().await {
             collect(outcome)?;
@@ -290,13 +323,13 @@ impl Uploader {
         Ok((tags, digests.concat()))
     }
 
-    fn forget(&self, number: &[u8]) {
+    fn forget(&self, io: &Blocking, number: &[u8]) {
         let journal = &self.queue.services.journal;
         let mut batch = Batch::default();
-        for (key, _) in journal.catalog.rows(Blocking::assumed(), &PARTS, number).unwrap_or_default() {
+        for (key, _) in journal.catalog.rows(io, &PARTS, number).unwrap_or_default() {
             batch.delete(&PARTS, &key);
         }
-        let _ = journal.write(batch.delete(&UPLOADS, number));
+        let _ = journal.write(io, batch.delete(&UPLOADS, number));
     }
 
     fn key_of<'a>(&self, upload: &'a UploadRecord) -> &'a str {
@@ -305,8 +338,10 @@ impl Uploader {
 
     async fn abort(&self, number: UploadNumber, upload: UploadRecord) {
         match self.queue.source.store.abort(self.key_of(&upload), &UploadId(upload.upload_id.clone())).await {
-            Err(StoreError::Unavailable(_)) => drop(self.unfinished.lock().insert(number, upload)),
-            _ => self.forget(&number),
+            Err(StoreError::Unavailable(_)) => {
+                self.unfinished.lock().insert(number, upload);
+            }
+            _ => Pool::Staging.run(|io| self.forget(io, &number)).await,
         }
     }
 
@@ -344,22 +379,34 @@ struct SentPart {
 }
 
 impl PartToSend {
+    /// The store's receipt for this part, if it has been sent with these bytes. A record of other bytes is removed.
+    fn earlier_tag(&self, io: &Blocking, fingerprint: Fingerprint) -> Option<PartTag> {
+        let journal = &self.queue.services.journal;
+        let record = journal.catalog.get(io, &PARTS, &self.record_key).ok()??;
+        if record.fingerprint == fingerprint.0 {
+            return Some(PartTag(record.tag));
+        }
+        let _ = journal.write(io, Batch::default().delete(&PARTS, &self.record_key));
+        None
+    }
+
     /// A part that the store already has, with the same bytes, is not sent again.
     async fn send(self, permit: UploadPermit) -> Result<SentPart> {
         let journal = &self.queue.services.journal;
-        let (body, digests) = read_and_hash(&self.file, self.range.clone(), self.size)?;
-        let Fingerprint(fingerprint) = Fingerprint::of(&digests);
-        match journal.catalog.get(Blocking::assumed(), &PARTS, &self.record_key).ok().flatten() {
-            Some(record) if record.fingerprint == fingerprint => {
-                return Ok(SentPart { index: self.index, tag: PartTag(record.tag), digests });
-            }
-            Some(_) => drop(journal.write(Batch::default().delete(&PARTS, &self.record_key))),
-            None => {}
+        let read = |io: &Blocking| {
+            let (body, digests) = read_and_hash(io, &self.file, self.range.clone(), self.size)?;
+            let tag = self.earlier_tag(io, Fingerprint::of(&digests));
+            Result::Ok((body, digests, tag))
+        };
+        let (body, digests, earlier_tag) = Pool::Staging.run(read).await?;
+        if let Some(tag) = earlier_tag {
+            return Ok(SentPart { index: self.index, tag, digests });
         }
         let part = Part { index: self.index, offset: self.range.start, body };
         let tag = self.queue.source.store.put_part(&self.key, &self.upload, &part, &permit).await?;
-        let record = PartRecord { fingerprint, tag: tag.0.clone() };
-        let _ = journal.write(Batch::default().put(&PARTS, &self.record_key, &record));
+        let record = PartRecord { fingerprint: Fingerprint::of(&digests).0, tag: tag.0.clone() };
+        let _ =
+            Pool::Staging.run(|io| journal.write(io, Batch::default().put(&PARTS, &self.record_key, &record))).await;
         crash_point("part-sent");
         Ok(SentPart { index: self.index, tag, digests })
     }

@@ -1,12 +1,14 @@
-//! Keeps what the mount shows in step with the queue, as changes end or are given up.
+//! Keeps what the mount shows in step with the queue, as changes end or are given up. All of it runs inside a step, so
+//! the queue stays as it is between two looks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::queue::{Change, ChangeId, Operation, Table, path_of};
-use super::shared_queue::{SharedQueue, StagedFiles};
-use crate::namespace::{FileInfo, Inode, InodeData, Kind};
+use super::shared_queue::SharedQueue;
+use crate::namespace::{FileInfo, Inode, InodeContent, Kind};
 use crate::paths;
+use crate::runtime::Blocking;
 use crate::store::ObjectVersion;
 
 pub fn kind_of(key: &str) -> Kind {
@@ -18,96 +20,103 @@ pub fn changes_of_name(table: &Table, path: &str) -> Vec<ChangeId> {
     Kind::ALL.iter().flat_map(|kind| table.changes_at(&[path, kind.suffix()].concat()).to_vec()).collect()
 }
 
-/// The node that the mount shows for a key.
+/// The inode that the mount shows for a key.
 pub fn inode_at(queue: &SharedQueue, key: &str) -> Option<Arc<Inode>> {
-    queue.services.namespace.local(&queue.path(key)).filter(|inode| inode.kind == kind_of(key))
+    queue.namespace.local.inode_at(&queue.path(key)).filter(|inode| inode.kind == kind_of(key))
 }
 
-/// The content of a node at `key` whose bytes are in the store.
-fn stored_content(key: &str, origin: &str, version: ObjectVersion) -> InodeData {
-    if origin == key { InodeData::Clean(version) } else { InodeData::Elsewhere(Box::new((origin.to_owned(), version))) }
+/// The content of a change's inode, if its bytes are in the store.
+fn stored_content(table: &Table, id: ChangeId) -> Option<InodeContent> {
+    let (origin, version) = table.stored_origin(id)?;
+    Some(if *origin == *table[id].key {
+        InodeContent::Clean(version)
+    } else {
+        InodeContent::elsewhere(&origin, version)
+    })
 }
 
 /// The store now has what the mount shows at a key.
-pub fn settle(queue: &SharedQueue, table: &Table, key: &str) {
-    let namespace = &queue.services.namespace;
+pub fn settle(io: &Blocking, queue: &SharedQueue, key: &str) {
+    let local = &queue.namespace.local;
     let path = queue.path(key);
-    if !changes_of_name(table, &path.relative).is_empty() {
-        if let Some(inode) = inode_at(queue, key).filter(|_| table.key(key).is_none()) {
-            namespace.record(&path, &inode);
+    if queue.read(|table| changes_of_name(table, &path.relative).is_empty()) {
+        if !local.settle(io, &path) {
+            local.revert(io, &path);
         }
-    } else if !namespace.settle(&path) {
-        namespace.revert(&path);
-    }
-}
-
-pub fn follow_origin(queue: &SharedQueue, table: &Table, id: ChangeId) {
-    if table.is_current(id)
-        && let Some((origin, version)) = table.stored_origin(id)
-        && let Some(inode) = inode_at(queue, &table[id].key)
+    } else if queue.read(|table| table.key(key).is_none())
+        && let Some(inode) = inode_at(queue, key)
     {
-        inode.state().content = stored_content(&table[id].key, &origin, version);
+        local.record_stored(io, &path, &inode);
     }
 }
 
-fn new_inode_for(queue: &SharedQueue, table: &Table, files: &StagedFiles, id: ChangeId) -> Option<Arc<Inode>> {
-    let change = &table[id];
-    let content = match change.operation {
-        Operation::Upload(file) => InodeData::Staged(files.get(&file)?.clone()),
-        Operation::Copy => {
-            let (origin, version) = table.stored_origin(id)?;
-            stored_content(&change.key, &origin, version)
+pub fn follow_origin(queue: &SharedQueue, id: ChangeId) {
+    queue.read(|table| {
+        if table.is_current(id)
+            && let Some(content) = stored_content(table, id)
+            && let Some(inode) = inode_at(queue, &table[id].key)
+        {
+            inode.state().content = content;
         }
-        Operation::MakeFolder | Operation::Delete => InodeData::Clean(ObjectVersion::default()),
+    });
+}
+
+fn new_inode_for(queue: &SharedQueue, id: ChangeId, change: &Change) -> Option<Arc<Inode>> {
+    let content = match change.operation {
+        Operation::Upload(file) => InodeContent::Staged(queue.staged_file(file)?),
+        Operation::Copy => queue.read(|table| stored_content(table, id))?,
+        Operation::MakeFolder | Operation::Delete => InodeContent::Clean(ObjectVersion::default()),
     };
-    let info = queue.services.namespace.new_info(kind_of(&change.key));
-    let inode = Inode::new(Some(queue.source.clone()), None, "", info);
-    let mut state = inode.state();
-    state.content = content;
-    state.attributes = change.attributes;
-    drop(state);
+    let info = FileInfo { attributes: change.attributes, ..queue.namespace.local.new_info(kind_of(&change.key)) };
+    let inode = Inode::new(Some(queue.source.clone()), info);
+    inode.state().content = content;
     Some(inode)
 }
 
 /// Makes the mount show, under a key's name, what the queue has for it, or else what the store has.
-pub fn show(queue: &SharedQueue, table: &Table, files: &StagedFiles, key: &str) {
-    let namespace = &queue.services.namespace;
+pub fn show(io: &Blocking, queue: &SharedQueue, key: &str) {
+    let local = &queue.namespace.local;
     let path = queue.path(key);
-    let mut current = changes_of_name(table, path_of(key));
-    current.retain(|id| table.is_current(*id));
-    if let [delete] = *current
-        && let Some(version) = table[delete].superseded_by.as_deref()
+    let current: Vec<(ChangeId, Change)> = queue.read(|table| {
+        let ids = changes_of_name(table, path_of(key)).into_iter().filter(|id| table.is_current(*id));
+        ids.map(|id| (id, table[id].clone())).collect()
+    });
+    if let [(_, delete)] = &current[..]
+        && let Some(version) = delete.superseded_by.as_deref()
     {
         // The store has both a file and a link, and the mount shows the one that stays.
-        let kind = if kind_of(&table[delete].key) == Kind::File { Kind::Symlink } else { Kind::File };
-        let info = FileInfo { version: version.clone(), ..namespace.new_info(kind) };
-        return namespace.set_local(&path, Some(Inode::new(Some(queue.source.clone()), None, "", info)));
+        let kind = if kind_of(&delete.key) == Kind::File { Kind::Symlink } else { Kind::File };
+        let info = FileInfo { version: version.clone(), ..local.new_info(kind) };
+        return local.show(&path, Inode::new(Some(queue.source.clone()), info));
     }
-    let put = current.iter().copied().rfind(|id| !table[*id].is_delete());
-    let shown = namespace.local(&path);
-    let is_of = |inode: &Inode, change: &Change| {
-        inode.kind == kind_of(&change.key) && inode.staged().map(|file| file.id) == change.file()
-    };
-    if shown.as_ref().zip(put).is_some_and(|(inode, put)| is_of(inode, &table[put]) && *table[put].key != *key) {
-        return;
-    }
-    if let Some(inode) = shown.filter(|inode| inode.kind != Kind::Folder) {
-        inode.state().unlinked = true;
-        namespace.expire(&inode);
+    let put = current.iter().rfind(|(_, change)| !change.is_delete());
+    if let Some(shown) = local.inode_at(&path) {
+        let stands_for =
+            |change: &Change| shown.kind == kind_of(&change.key) && shown.staged().map(|file| file.id) == change.file();
+        if put.is_some_and(|(_, put)| stands_for(put) && *put.key != *key) {
+            return;
+        }
+        if shown.kind != Kind::Folder {
+            shown.state().unlinked = true;
+            queue.namespace.kernel.invalidate(&shown);
+        }
     }
     if current.is_empty() {
-        namespace.revert(&path);
+        local.revert(io, &path);
+    } else if let Some(inode) = put.and_then(|(id, put)| new_inode_for(queue, *id, put)) {
+        local.show(&path, inode);
     } else {
-        namespace.set_local(&path, put.and_then(|put| new_inode_for(queue, table, files, put)));
+        local.hide(&path);
     }
 }
 
 /// The store may have nothing in a folder until its pending changes arrive, and the index may have lost it.
-pub fn show_folders_above_changes(queue: &SharedQueue, table: &Table) {
-    let namespace = &queue.services.namespace;
-    let shown = table.ids().into_iter().filter(|id| table.is_current(*id) && !table[*id].is_delete());
-    let folders: BTreeSet<&str> = shown.flat_map(|id| paths::folders_above(&table[id].key)).collect();
+pub fn show_folders_above_changes(io: &Blocking, queue: &SharedQueue) {
+    let folders: BTreeSet<String> = queue.read(|table| {
+        let shown = table.ids().into_iter().filter(|id| table.is_current(*id) && !table[*id].is_delete());
+        shown.flat_map(|id| paths::folders_above(&table[id].key)).map(str::to_owned).collect()
+    });
     for folder in folders {
-        namespace.record_if_implied(&queue.path(folder));
+        queue.namespace.local.record_if_implied(io, &queue.path(&folder));
     }
 }

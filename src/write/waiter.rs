@@ -8,8 +8,8 @@ use tokio::time::{timeout, timeout_at};
 use super::queue::{ChangeId, Queue, Seq, Status, Table, blockers};
 use super::shared_queue::SharedQueue;
 use super::{Result, WriteError, barrier};
-use crate::cache::StagedId;
 use crate::clock::Instant;
+use crate::staging::StagedId;
 use crate::store::Urgency;
 
 /// How long a file that holds things up may stay open, or a node that does stay away.
@@ -124,10 +124,13 @@ impl<'a> Waiter<'a> {
     pub async fn until_stored(&mut self, find: impl Fn(&Queue) -> Vec<ChangeId>) -> Result<()> {
         let mut changed = self.queue.watch();
         loop {
-            let pushed = self.queue.edit(|locked| {
-                let due = find(&locked.queue).into_iter().find(|id| self.is_due(locked.queue.table(), *id))?;
-                Some(self.push(&mut locked.queue, due))
-            });
+            let pushed = self
+                .queue
+                .edit(|locked| {
+                    let due = find(&locked.queue).into_iter().find(|id| self.is_due(locked.queue.table(), *id))?;
+                    Some(self.push(&mut locked.queue, due))
+                })
+                .await;
             match pushed {
                 Some(outcome) => outcome?,
                 None => return Ok(()),
@@ -141,24 +144,27 @@ impl<'a> Waiter<'a> {
         let mut failures: BTreeMap<ChangeId, u8> = BTreeMap::new();
         let mut outcome = Ok(());
         loop {
-            let due = self.queue.edit(|locked| {
-                let mut due = find(locked.queue.table());
-                let table = locked.queue.table();
-                // What held one up may have gone meanwhile, and then it gets a second chance.
-                let is_given_up = |id: &ChangeId| match failures.get(id) {
-                    None => false,
-                    Some(1) => obstacle(self.queue, table, *id).is_some(),
-                    Some(_) => true,
-                };
-                due.retain(|id| self.is_due(table, *id) && !is_given_up(id));
-                for id in &due {
-                    locked.queue.hurry(*id, self.urgency);
-                    if locked.queue.table()[*id].last_error.as_ref().is_some_and(|error| error.at <= self.started) {
-                        locked.queue.try_again(*id);
+            let due = self
+                .queue
+                .edit(|locked| {
+                    let mut due = find(locked.queue.table());
+                    let table = locked.queue.table();
+                    // What held one up may have gone meanwhile, and then it gets a second chance.
+                    let is_given_up = |id: &ChangeId| match failures.get(id) {
+                        None => false,
+                        Some(1) => obstacle(self.queue, table, *id).is_some(),
+                        Some(_) => true,
+                    };
+                    due.retain(|id| self.is_due(table, *id) && !is_given_up(id));
+                    for id in &due {
+                        locked.queue.hurry(*id, self.urgency);
+                        if locked.queue.table()[*id].last_error.as_ref().is_some_and(|error| error.at <= self.started) {
+                            locked.queue.try_again(*id);
+                        }
                     }
-                }
-                due
-            });
+                    due
+                })
+                .await;
             if due.is_empty() {
                 return outcome;
             }

@@ -117,6 +117,28 @@ fn a_public_bucket_needs_no_keys() {
     assert!(s3.take().iter().all(|seen| !seen.headers.contains_key("authorization")));
 }
 
+#[test]
+fn each_source_of_a_mount_signs_with_its_own_credentials() {
+    let s3 = S3::embedded();
+    s3.contents().secrets.insert("lab-key".into(), "lab-secret".into());
+    s3.put("ours/file", "ours");
+    s3.put("theirs/file", "theirs");
+    let mount = Mount::with_arguments(&format!("--config tierfs.toml mnt --endpoint-url {}", s3.url));
+    let ours = "[[sources]]\nname = 'ours'\nurl = 's3://data/ours'\n";
+    let theirs = "[[sources]]\nname = 'theirs'\nurl = 's3://data/theirs'\nprofile = 'lab'\n";
+    fs::write(mount.file("tierfs.toml"), format!("{ours}{theirs}")).unwrap();
+    fs::create_dir(mount.file(".aws")).unwrap();
+    save_keys(&mount, "lab", "lab-key", "lab-secret");
+    let mount = mount.started();
+
+    for (source, key) in [("ours", ACCESS_KEY), ("theirs", "lab-key")] {
+        assert_eq!(mount.read(&format!("{source}/file")), source.as_bytes());
+        let requests = s3.take();
+        let get = requests.iter().find(|seen| seen.verb == Verb::Get && seen.key.starts_with(source)).unwrap();
+        assert!(get.headers["authorization"].to_str().unwrap().contains(&format!("Credential={key}/")));
+    }
+}
+
 on_both_paths!(keys_can_be_rotated_during_a_read_and_an_upload);
 
 fn keys_can_be_rotated_during_a_read_and_an_upload(path: DataPath) {

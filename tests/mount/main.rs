@@ -29,6 +29,7 @@ mod eviction;
 mod fixtures;
 mod governance;
 mod group;
+mod interface;
 mod kernel;
 mod libraries;
 mod lifecycle;

@@ -1,4 +1,4 @@
-//! `warm`, its jobs, pins, and prefetch.
+//! `warm`, its background jobs, pins, and prefetch.
 
 use std::fs::{self, File};
 
@@ -65,7 +65,9 @@ fn warming_fails_if_files_leave_the_cache_before_it_ends() {
 #[test]
 fn listing_the_folder_around_a_pin_leaves_it_as_it_was() {
     let s3 = S3::new();
-    ["model", "sets/a/file"].iter().for_each(|key| s3.put(key, "old"));
+    for key in ["model", "sets/a/file"] {
+        s3.put(key, "old");
+    }
     let mount = Mount::new(&s3, "--metadata-ttl 0s");
     mount.run("pin mnt/model mnt/sets/a").succeeds();
     s3.put("model", "newer");
@@ -114,7 +116,8 @@ fn list_files_work_as_people_save_them() {
     let (s3, dataset) = small_set();
     s3.put("set/ spaced ", "x");
     let mount = Mount::new(&s3, "");
-    let (absolute, url) = (mount.path(&dataset.key(2)), format!("s3://{}/{}", s3.bucket, dataset.key(3)));
+    let absolute = mount.path(&dataset.key(2));
+    let url = format!("s3://{}/{}", s3.bucket, dataset.key(3));
     let list = format!(
         "\u{feff}class0/00000.bin\r\n\r\n./class1/00001.bin  \r\n{}\r\n{url}\r\nclass0/00000.bin\r\n\"class4/\"\r\n spaced ",
         absolute.display()
@@ -130,13 +133,13 @@ fn list_files_work_as_people_save_them() {
         "class5/00005.bin\n\nclass5/typo\n/etc/passwd\n../../x\nbell\u{1b}[2J\nclass6/00006.bin\n",
     )
     .unwrap();
-    let words = [
+    let messages = [
         "line 3: class5/typo: no such file",
         "line 4: /etc/passwd: it is outside the mount",
         "line 5",
         "line 6: bell\\u{1b}",
     ];
-    mount.run("warm mnt/set --from-file list").exits(1, &words);
+    mount.run("warm mnt/set --from-file list").exits(1, &messages);
     assert_eq!(s3.count(Verb::Get), 11);
     mount.run("warm mnt/set --from-file absent").exits(1, &["cannot read the list absent"]);
 }
@@ -154,7 +157,7 @@ fn globs_select_and_metadata_only_makes_a_walk_free() {
 }
 
 #[test]
-fn a_job_survives_a_remount_and_can_be_awaited() {
+fn a_background_job_survives_a_remount_and_can_be_awaited() {
     let (s3, dataset) = small_set();
     s3.fail(|seen| seen.key.contains("class9").then_some(Fault::Hold));
     let mut mount = Mount::new(&s3, "");
@@ -175,7 +178,7 @@ fn a_job_survives_a_remount_and_can_be_awaited() {
 }
 
 #[test]
-fn ctrl_c_cancels_the_job_and_keeps_what_was_fetched() {
+fn ctrl_c_cancels_the_warm_up_and_keeps_what_was_fetched() {
     let (s3, dataset) = small_set();
     s3.fail(|seen| seen.key.contains("class9").then_some(Fault::Hold));
     let mount = Mount::new(&s3, "");
@@ -201,7 +204,7 @@ fn a_mount_can_start_warming_by_itself() {
 }
 
 #[test]
-fn a_bandwidth_limit_holds_a_job_back() {
+fn a_bandwidth_limit_holds_a_warm_up_back() {
     let (s3, _) = small_set();
     for (mount_flags, warm_flags) in [("--download-limit 10kB/s", ""), ("", "--bandwidth 10kB/s")] {
         s3.take();
@@ -242,7 +245,9 @@ fn refresh_reaches_names_that_the_kernel_holds() {
     let mount = Mount::new(&s3, "");
     assert_eq!(mount.read("d/file"), b"old");
     assert!(!mount.path("d/late").exists());
-    ["d/file", "d/late"].iter().for_each(|key| s3.put(key, "newer"));
+    for key in ["d/file", "d/late"] {
+        s3.put(key, "newer");
+    }
     mount.run("refresh mnt").succeeds();
     assert_eq!([mount.read("d/file"), mount.read("d/late")], [b"newer"; 2]);
 }
@@ -259,9 +264,12 @@ fn a_pin_can_expire() {
 #[test]
 fn sampling_a_dataset_fetches_the_rest_of_it_and_nothing_else() {
     let s3 = S3::new();
-    let (dataset, other) = (Dataset::put(&s3, "sets/a", 300, KIB), Dataset::put(&s3, "sets/b", 300, KIB));
+    let dataset = Dataset::put(&s3, "sets/a", 300, KIB);
+    let other = Dataset::put(&s3, "sets/b", 300, KIB);
     let mount = Mount::new(&s3, "--prefetch on");
-    (0..3).for_each(|index| other.read(&mount, index));
+    for index in 0..3 {
+        other.read(&mount, index);
+    }
     // While one of its files is open, the loader counts as still there, however slow the machine is.
     let mut open_files = Vec::new();
     for index in 0..40 {
@@ -276,12 +284,15 @@ fn sampling_a_dataset_fetches_the_rest_of_it_and_nothing_else() {
 #[test]
 fn prefetch_uses_free_space_only_and_stops_with_the_reader() {
     let s3 = S3::embedded();
-    let (kept, huge) = (Dataset::put(&s3, "kept", 10, 64 * KIB), Dataset::put(&s3, "huge", 3000, KIB));
+    let kept = Dataset::put(&s3, "kept", 10, 64 * KIB);
+    let huge = Dataset::put(&s3, "huge", 3000, KIB);
     for (cache_size, most_files) in [("1MiB", 200), ("1GiB", 400)] {
         let mount = Mount::new(&s3, &format!("--prefetch on --cache-size {cache_size} --log-level debug"));
         mount.run("warm mnt/kept").succeeds();
         s3.take();
-        (0..20).for_each(|index| huge.read(&mount, index * 101));
+        for index in 0..20 {
+            huge.read(&mount, index * 101);
+        }
         eventually("prefetch ends", || mount.log().contains("prefetch has ended"));
         assert!((21..most_files).contains(&s3.count(Verb::Get)), "{} GETs", s3.count(Verb::Get));
         assert!(mount.status("kept")["cached_files"].as_u64().unwrap() >= kept.files as u64 - 2);
@@ -290,7 +301,8 @@ fn prefetch_uses_free_space_only_and_stops_with_the_reader() {
 
 #[test]
 fn scattered_faults_from_eight_processes_fetch_each_byte_once() {
-    let (s3, data) = (S3::new(), bytes(2, 96 * MIB));
+    let s3 = S3::new();
+    let data = bytes(2, 96 * MIB);
     s3.put("model", data.clone());
     let mount = Mount::new(&s3, "--prefetch on");
     let file = File::open(mount.path("model")).unwrap();
@@ -330,7 +342,9 @@ fn follow_keeps_ahead_of_a_reader_through_a_small_cache() {
     for (batch, indexes) in order.chunks(20).enumerate() {
         let fetched = || mount.run("jobs mnt --json").json()[0]["done_files"].as_u64().unwrap() as usize;
         eventually("the window has moved on", || fetched() >= 300.min(20 * batch + 31));
-        indexes.iter().for_each(|&index| dataset.read(&mount, index));
+        for &index in indexes {
+            dataset.read(&mount, index);
+        }
     }
     mount.run("jobs mnt wait 1").succeeds();
     assert_eq!(mount.counter("store_waits"), 0);

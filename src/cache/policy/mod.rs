@@ -37,6 +37,8 @@ pub enum Eviction {
     Fifo,
 }
 
+/// Says in which order files are evicted, and whether a file that is being read gets in. There is one for each queue,
+/// and it is called under the lock of the space accounts, so it must be quick.
 trait Policy: Send {
     /// The lowest rank goes first. It must depend on `usage` alone.
     fn rank(&self, usage: &Usage) -> Rank;
@@ -51,12 +53,12 @@ trait Policy: Send {
 }
 
 /// The files that may be evicted, in order. Open and pinned files are left out of it.
-pub struct Queue {
+pub struct EvictionQueue {
     policy: Box<dyn Policy>,
     order: BTreeSet<(Rank, Key)>,
 }
 
-impl Queue {
+impl EvictionQueue {
     pub fn new(eviction: Eviction) -> Self {
         let policy: Box<dyn Policy> = match eviction {
             Eviction::Epoch => Box::new(epoch::Epoch::default()),
@@ -80,6 +82,11 @@ impl Queue {
     pub fn record_hit(&mut self, key: Key, usage: &Usage, now: Nanos) {
         let near_front = self.order.iter().take(FRONT_FILES).any(|(_, queued)| *queued == key);
         self.policy.record_hit(usage, near_front, now);
+    }
+
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.order.len()
     }
 
     pub fn victim(&self) -> Option<Key> {

@@ -1,4 +1,4 @@
-//! `top`: asks the daemon once a second, and shows rates.
+//! `top`: asks the daemon once an interval, and shows rates.
 
 mod screen;
 
@@ -7,21 +7,26 @@ use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
 
+use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use serde::Serialize;
+use serde_json::json;
 
-use super::Outcome;
-use super::interrupt;
+use super::mount_path::MountPath;
 use super::output::Output;
-use super::target::Target;
+use super::recording::RemoteRecording;
+use super::{CommandResult, interrupt};
 use crate::clock::Instant;
-use crate::control::protocol::{Request, Status};
-use crate::vfs::{Extent, FileSeen, Recording};
+use crate::control::protocol::{Counters, Status};
+use crate::vfs::{Extent, FileSeen};
 
-const SAMPLES_KEPT: usize = 500;
+const INTERVALS_KEPT: usize = 500;
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+/// The daemon ends a recording that is not asked for during 15 seconds.
+const MAX_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One interval. Every figure is per second, but for the ratio.
-#[derive(Default, Serialize)]
+/// One interval. Every figure is per second, except for the ratio.
+#[derive(Serialize)]
 struct Rates {
     passthrough_bytes: f64,
     hot_bytes: f64,
@@ -37,94 +42,125 @@ struct Rates {
     waiting_readers: f64,
 }
 
-#[derive(Serialize)]
+impl Rates {
+    fn between(before: &Counters, after: &Counters, seconds: f64) -> Self {
+        let rate =
+            |counter: fn(&Counters) -> u64| counter(after).saturating_sub(counter(before)) as f64 / seconds.max(0.001);
+        let hits = rate(|counters| counters.cache_hits);
+        let lookups = hits + rate(|counters| counters.cache_misses);
+        Self {
+            passthrough_bytes: rate(|counters| counters.hot_passthrough_bytes + counters.warm_passthrough_bytes),
+            hot_bytes: rate(|counters| counters.hot_read_bytes),
+            warm_bytes: rate(|counters| counters.warm_read_bytes),
+            peer_bytes: rate(|counters| counters.peer_received_bytes.unwrap_or(0)),
+            store_bytes: rate(|counters| counters.downloaded_bytes),
+            uploaded_bytes: rate(|counters| counters.uploaded_bytes),
+            sent_to_peers_bytes: rate(|counters| counters.peer_sent_bytes.unwrap_or(0)),
+            opens: rate(|counters| counters.passthrough_opens + counters.daemon_opens),
+            hit_ratio: if lookups > 0.0 { Some(hits / lookups) } else { None },
+            waits: rate(|counters| counters.store_waits),
+            waiting_readers: rate(|counters| counters.store_wait_micros) / 1e6,
+        }
+    }
+}
+
+/// What the daemon said at the end of an interval.
 struct Sample {
+    /// The length of the interval.
     seconds: f64,
     busiest: Vec<FileSeen>,
     status: Status,
 }
 
-struct Watcher {
-    target: Target,
-    id: u64,
+impl Sample {
+    fn take(mount: &MountPath, recording: &RemoteRecording) -> anyhow::Result<Self> {
+        let recorded = recording.take(Extent::Busiest)?;
+        Ok(Self { seconds: recorded.seconds, busiest: recorded.files, status: mount.status()? })
+    }
+}
+
+/// Samples one mount, and keeps the rates of the latest intervals, newest first.
+struct Sampler<'a> {
+    mount: &'a MountPath,
+    recording: RemoteRecording<'a>,
     latest: Sample,
     history: VecDeque<Rates>,
 }
 
-impl Watcher {
-    fn sample(target: &Target, id: u64) -> anyhow::Result<Sample> {
-        let Recording { seconds, files, .. } =
-            target.ask(&Request::Watch { id, sees_every_read: false, extent: Extent::Busiest })?;
-        Ok(Sample { seconds, busiest: files, status: target.status()? })
+impl<'a> Sampler<'a> {
+    fn start(mount: &'a MountPath) -> anyhow::Result<Self> {
+        let recording = RemoteRecording::new(mount, false);
+        let latest = Sample::take(mount, &recording)?;
+        Ok(Self { mount, recording, latest, history: VecDeque::new() })
     }
 
-    fn advance(&mut self) -> anyhow::Result<()> {
-        let before = std::mem::replace(&mut self.latest, Self::sample(&self.target, self.id)?).status.counters;
-        let Sample { seconds, status, .. } = &self.latest;
-        let rate = |name: &str| {
-            status.counters.get(name).zip(before.get(name)).map_or(0, |(now, before)| now.saturating_sub(*before))
-                as f64
-                / seconds.max(0.001)
-        };
-        let lookups = rate("cache_hits") + rate("cache_misses");
-        self.history.truncate(SAMPLES_KEPT - 1);
-        self.history.push_front(Rates {
-            passthrough_bytes: rate("hot_passthrough_bytes") + rate("warm_passthrough_bytes"),
-            hot_bytes: rate("hot_read_bytes"),
-            warm_bytes: rate("warm_read_bytes"),
-            peer_bytes: rate("peer_received_bytes"),
-            store_bytes: rate("downloaded_bytes"),
-            uploaded_bytes: rate("uploaded_bytes"),
-            sent_to_peers_bytes: rate("peer_sent_bytes"),
-            opens: rate("passthrough_opens") + rate("daemon_opens"),
-            hit_ratio: (lookups > 0.0).then(|| rate("cache_hits") / lookups),
-            waits: rate("store_waits"),
-            waiting_readers: rate("store_wait_micros") / 1e6,
-        });
+    fn end_interval(&mut self) -> anyhow::Result<()> {
+        let sample = Sample::take(self.mount, &self.recording)?;
+        self.history.push_front(Rates::between(&self.latest.status.counters, &sample.status.counters, sample.seconds));
+        self.history.truncate(INTERVALS_KEPT);
+        self.latest = sample;
         Ok(())
     }
 
-    fn run(&mut self, terminal: &mut ratatui::DefaultTerminal, interval: Duration) -> anyhow::Result<()> {
+    fn show_until_quit(&mut self, terminal: &mut DefaultTerminal, interval: Duration) -> anyhow::Result<()> {
         let mut due = Instant::now() + interval;
         while !interrupt::is_interrupted() {
             terminal.draw(|frame| screen::draw(frame, &self.latest, &self.history))?;
             if !event::poll(due.saturating_duration_since(Instant::now()))? {
-                self.advance()?;
+                self.end_interval()?;
                 due = Instant::now() + interval;
-            } else if let Event::Key(key) = event::read()?
-                && (matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
-                    || (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL))
-            {
+            } else if is_quit(&event::read()?) {
                 break;
             }
         }
         Ok(())
     }
+
+    fn report_one_interval(&mut self, interval: Duration, output: Output) -> anyhow::Result<()> {
+        std::thread::sleep(interval);
+        self.end_interval()?;
+        let Sample { seconds, busiest, .. } = &self.latest;
+        let report = json!({ "per_second": self.history.front(), "seconds": seconds, "busiest": busiest });
+        output.report(&report, || screen::as_text(&self.latest, &self.history));
+        Ok(())
+    }
 }
 
-pub fn top(path: Option<&Path>, interval: Duration, output: Output) -> Outcome {
-    let (target, id, interval) = (
-        Target::or_only_mount(path)?,
-        fastrand::u64(..),
-        interval.clamp(Duration::from_millis(100), Duration::from_secs(10)),
-    );
-    let mut watcher = Watcher { latest: Watcher::sample(&target, id)?, target, id, history: VecDeque::new() };
-    let shown = if std::io::stdout().is_terminal() && !output.json {
-        interrupt::catch_interrupt();
-        let shown =
-            ratatui::try_init().map_err(Into::into).and_then(|mut terminal| watcher.run(&mut terminal, interval));
-        ratatui::restore();
-        shown
-    } else {
-        std::thread::sleep(interval);
-        watcher.advance().map(|()| {
-            let Watcher { latest, history, .. } = &watcher;
-            output.report(
-                &serde_json::json!({ "per_second": history[0], "seconds": latest.seconds, "busiest": latest.busiest }),
-                || screen::as_text(latest, history),
-            );
-        })
+fn is_quit(event: &Event) -> bool {
+    let Event::Key(key) = event else { return false };
+    let is_ctrl_c = key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL;
+    is_ctrl_c || matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
+}
+
+pub fn top(path: Option<&Path>, interval: Duration, output: Output) -> CommandResult {
+    let mount = MountPath::or_only_mount(path)?;
+    let interval = interval.clamp(MIN_INTERVAL, MAX_INTERVAL);
+    let mut sampler = Sampler::start(&mount)?;
+    if output.is_json() || !std::io::stdout().is_terminal() {
+        sampler.report_one_interval(interval, output)?;
+        return Ok(true);
+    }
+    interrupt::catch_interrupt();
+    let outcome = match ratatui::try_init() {
+        Ok(mut terminal) => sampler.show_until_quit(&mut terminal, interval),
+        Err(error) => Err(error.into()),
     };
-    let _ = watcher.target.ask::<Recording>(&Request::Watch { id, sees_every_read: false, extent: Extent::AllAndStop });
-    shown.map(|()| true)
+    ratatui::restore();
+    outcome?;
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rates_count_only_the_interval_and_never_go_below_zero() {
+        let before = Counters { cache_hits: 10, downloaded_bytes: 100, uploaded_bytes: 9, ..Counters::default() };
+        let after = Counters { cache_hits: 11, cache_misses: 3, downloaded_bytes: 500, ..Counters::default() };
+        let rates = Rates::between(&before, &after, 2.0);
+        assert_eq!([rates.store_bytes, rates.uploaded_bytes], [200.0, 0.0]);
+        assert_eq!(rates.hit_ratio, Some(0.25));
+        assert_eq!(Rates::between(&after, &after, 2.0).hit_ratio, None);
+    }
 }

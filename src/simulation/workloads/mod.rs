@@ -50,7 +50,7 @@ async fn pause(random: &mut Rng) {
 }
 
 async fn pending(machine: &Machine) -> Vec<Pending> {
-    machine.run(async |client: Client| client.write_back().pending("")).await.unwrap_or_default()
+    machine.run(async |client: Client| client.write_back().pending("").await).await.unwrap_or_default()
 }
 
 /// Does what an operator would about conflicts and interrupted files. Returns their paths.

@@ -4,8 +4,9 @@ use super::records::{
     AttributesRecord, ChangeRecord, FileRecord, OperationRecord, OriginRecord, OwnerRecord, PlanRecord,
     PreconditionRecord, PublishedRecord, StampRecord, VersionRecord,
 };
-use crate::cache::{StagedId, Stamp};
+use crate::cache::Stamp;
 use crate::clock::{Instant, Timestamp, boot_id};
+use crate::staging::StagedId;
 use crate::store::{Attributes, ObjectVersion, Precondition};
 use crate::write::queue::{
     Change, ChangeId, FileState, Fingerprint, LastError, Operation, Origin, OriginVersion, Owner, Plan, Published,

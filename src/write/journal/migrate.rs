@@ -76,8 +76,8 @@ impl RecordV1 {
 }
 
 /// The writes that turn every record of version 1 into version 2.
-pub fn from_version_1(catalog: &Catalog) -> catalog::Result<Batch> {
-    let rows = catalog.rows(Blocking::assumed(), &CHANGES_V1, b"")?;
+pub fn from_version_1(io: &Blocking, catalog: &Catalog) -> catalog::Result<Batch> {
+    let rows = catalog.rows(io, &CHANGES_V1, b"")?;
     let last_moment = rows.iter().map(|(_, record)| record.item.closed).max().unwrap_or_default();
     let mut batch = Batch::default();
     for ((key, record), id) in rows.into_iter().zip(last_moment.saturating_add(1)..) {

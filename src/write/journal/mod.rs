@@ -2,33 +2,29 @@
 
 pub mod convert;
 mod migrate;
+mod outbox;
 pub mod records;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use parking_lot::Mutex;
+pub use outbox::{Outbox, Rows};
 
 use super::Result;
-use super::queue::Queue;
-use super::staging::Staging;
+
 use crate::cache::OwnedFolder;
 use crate::catalog::{self, Batch, Catalog, CatalogError};
-use crate::runtime::{Blocking, legacy_blocking};
-use crate::store::Store;
-use records::{CHANGES, QUARANTINE, QuarantineRecord, row_key};
+use crate::runtime::Blocking;
+use crate::staging::Staging;
+use crate::sync::IoLock;
 
 const VERSION: u32 = 2;
 /// Says the version too, since even opening RocksDB rewrites some of its files.
 const FORMAT_FILE: &str = "FORMAT";
 const FORMAT_PREFIX: &str = "tierfs journal ";
-
-/// By row key. `None` removes the row.
-pub type QuarantineRows = BTreeMap<Vec<u8>, Option<QuarantineRecord>>;
 
 pub struct Journal {
     pub staging: Staging,
@@ -37,7 +33,7 @@ pub struct Journal {
     pub may_lack_records: bool,
     writes: AtomicU64,
     /// How many of `writes` are durable. Held while syncing, so that one sync serves many.
-    synced: Mutex<u64>,
+    synced: IoLock<u64>,
 }
 
 fn version_in(format_file: &Path) -> Option<u32> {
@@ -46,7 +42,7 @@ fn version_in(format_file: &Path) -> Option<u32> {
 
 impl Journal {
     /// Migrates an older journal, and refuses a newer one without touching it.
-    pub fn open(folder: OwnedFolder, memory_bytes: u64) -> Result<Self> {
+    pub fn open(io: &Blocking, folder: OwnedFolder, memory_bytes: u64) -> Result<Self> {
         let path = folder.path.join("journal");
         let format_file = folder.path.join(FORMAT_FILE);
         let stated = version_in(&format_file);
@@ -54,12 +50,12 @@ impl Journal {
             return Err(CatalogError::Newer { path, found, known: VERSION }.into());
         }
         let is_new = !path.exists();
-        let staging = Staging::open(folder)?;
-        let open = || Catalog::open_version(Blocking::assumed(), &path, memory_bytes, VERSION);
-        let catalog = open().or_else(|error| if staging.give_up_ballast() { open() } else { Err(error) })?;
-        if catalog.version(Blocking::assumed())? < VERSION {
+        let staging = Staging::open(io, folder)?;
+        let open = || Catalog::open_version(io, &path, memory_bytes, VERSION);
+        let catalog = open().or_else(|error| if staging.give_up_ballast(io) { open() } else { Err(error) })?;
+        if catalog.version(io)? < VERSION {
             // One write, so that a crash leaves one version or the other. An older tierfs then refuses it.
-            catalog.upgrade(Blocking::assumed(), migrate::from_version_1(&catalog)?, VERSION)?;
+            catalog.upgrade(io, migrate::from_version_1(io, &catalog)?, VERSION)?;
         }
         if stated != Some(VERSION) {
             // The catalog has the version as well, so a disk too full for this can still be drained.
@@ -74,16 +70,16 @@ impl Journal {
             staging,
             catalog: catalog.into(),
             writes: AtomicU64::new(0),
-            synced: Mutex::new(0),
+            synced: IoLock::new(0),
         }
     }
 
     /// Survives a crash of the daemon, but maybe not a power cut.
-    pub fn write(&self, batch: &Batch) -> catalog::Result<()> {
-        let outcome = match self.catalog.write(Blocking::assumed(), batch) {
-            Err(CatalogError::Full(_)) if self.staging.give_up_ballast() => {
-                self.catalog.reopen(Blocking::assumed());
-                self.catalog.write(Blocking::assumed(), batch)
+    pub fn write(&self, io: &Blocking, batch: &Batch) -> catalog::Result<()> {
+        let outcome = match self.catalog.write(io, batch) {
+            Err(CatalogError::Full(_)) if self.staging.give_up_ballast(io) => {
+                self.catalog.reopen(io);
+                self.catalog.write(io, batch)
             }
             other => other,
         };
@@ -92,43 +88,14 @@ impl Journal {
     }
 
     /// Makes every earlier write survive a power cut.
-    pub fn sync(&self) -> catalog::Result<()> {
+    pub fn sync(&self, io: &Blocking) -> catalog::Result<()> {
         let needed = self.writes.load(SeqCst);
-        legacy_blocking(|| {
-            let mut synced = self.synced.lock();
-            if *synced < needed {
-                let covered = self.writes.load(SeqCst);
-                self.catalog.sync(Blocking::assumed())?;
-                *synced = covered;
-            }
-            Ok(())
-        })
-    }
-
-    /// Writes the records that are out of date, all or none. After a failure they stay marked.
-    pub fn save(&self, store: &Store, queue: &mut Queue, quarantine: &mut QuarantineRows) -> catalog::Result<()> {
-        if quarantine.is_empty() && queue.table().unsaved.is_empty() {
-            return Ok(());
+        let mut synced = self.synced.exclusive(io);
+        if *synced < needed {
+            let covered = self.writes.load(SeqCst);
+            self.catalog.sync(io)?;
+            *synced = covered;
         }
-        fail::fail_point!("journal-save", |_| Err(CatalogError::Full("a test says so".into())));
-        let mut batch = Batch::default();
-        for (row, record) in quarantine.iter() {
-            match record {
-                Some(record) => batch.put(&QUARANTINE, row, record),
-                None => batch.delete(&QUARANTINE, row),
-            };
-        }
-        let root = store.address("");
-        for (id, key) in &queue.table().unsaved {
-            let row = row_key(&store.address(key), id.0);
-            match convert::record_of(queue.table(), *id, &root) {
-                Some(record) => batch.put(&CHANGES, &row, &record),
-                None => batch.delete(&CHANGES, &row),
-            };
-        }
-        self.write(&batch)?;
-        queue.mark_saved();
-        quarantine.clear();
         Ok(())
     }
 }

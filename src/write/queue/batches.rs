@@ -10,9 +10,9 @@ use std::time::Duration;
 use super::change::{Change, ChangeId, Operation, Owner, Role, State};
 use super::table::Table;
 use super::{Effect, REMOVAL_SETTLE, SETTLE, planner, scheduler};
-use crate::cache::StagedId;
 use crate::clock::Instant;
 use crate::paths;
+use crate::staging::StagedId;
 use crate::store::Urgency;
 
 /// Files that are overwritten within this of each other count as one skipped checkpoint.

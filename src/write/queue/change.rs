@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Digest, StagedId, Stamp};
+use crate::cache::{Digest, Stamp};
 use crate::clock::{Instant, Timestamp};
+use crate::staging::StagedId;
 use crate::store::{Attributes, ObjectVersion, Urgency};
 
 /// A moment in the order of closes, renames, unlinks and plans.
@@ -128,6 +129,12 @@ pub enum Status {
     Conflict,
     /// A crash, a full disk or a failing one may have left it incomplete.
     Interrupted,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 impl Status {

@@ -13,8 +13,8 @@ use super::change::{Change, ChangeId, Operation, State};
 use super::restore::{changes_reusing_path, clashing_changes, is_renamed, supersede_namesake, take_back, undo_delete};
 use super::table::Table;
 use super::{Effect, batches, is_stored_by_fsync, path_of, planner};
-use crate::cache::StagedId;
 use crate::paths;
+use crate::staging::StagedId;
 
 /// A change that has to stay, by its key, and the key of one that counts on it.
 pub struct Refusal {

@@ -36,9 +36,10 @@ use scheduler::Scheduler;
 pub use scheduler::{blockers, is_anybody_removing, waits_for_later_marker};
 pub use table::Table;
 
-use crate::cache::{StagedId, Stamp};
+use crate::cache::Stamp;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
+use crate::staging::StagedId;
 use crate::store::{LINK_SUFFIX, Precondition, Urgency};
 
 /// A closed file waits this long, because a rename, chmod or unlink so often follows.
@@ -177,7 +178,7 @@ impl Queue {
         std::mem::take(&mut self.table.effects)
     }
 
-    /// The journal now has every change as it is.
+    /// Every change is now on its way to the journal as it is.
     pub fn mark_saved(&mut self) {
         self.table.unsaved.clear();
     }

@@ -79,7 +79,7 @@ impl From<std::io::Error> for AttemptError {
     fn from(error: std::io::Error) -> Self {
         match error.kind() {
             std::io::ErrorKind::NotFound => Self::Damaged("its bytes are gone from the staging folder".into()),
-            _ => Self::Store(StoreError::Rejected(format!("cannot read the staged file: {error}"))),
+            _ => Self::Store(StoreError::Rejected(format!("cannot read the staged file: {error}").into())),
         }
     }
 }

@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use super::Effect;
 use super::change::{Change, ChangeId, FileState, OriginVersion, Owner, Plan, Published, Role, Seq, Sequence, State};
-use crate::cache::{StagedId, Stamp};
+use crate::cache::Stamp;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
+use crate::staging::StagedId;
 use crate::store::{LINK_SUFFIX, ObjectVersion, Precondition, Urgency};
 
 /// One key's pending changes, and what the store has there.

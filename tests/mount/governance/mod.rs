@@ -3,6 +3,8 @@
 mod corruption;
 mod exports;
 mod ledger;
+mod local_users;
+mod mock_daemon;
 mod protection;
 mod snapshots;
 mod verifying;

@@ -15,9 +15,10 @@ mod secret;
 fn send(address: &str, request: &str) -> String {
     RUNTIME.block_on(async {
         let socket = tokio::net::TcpStream::connect(address).await.unwrap();
-        let (tls, name) =
-            (secret::Secret::new(SECRET).unwrap().tls().unwrap().0, socket.peer_addr().unwrap().ip().into());
-        let (mut stream, mut answer) = (tls.connect(name, socket).await.unwrap(), Vec::new());
+        let tls = secret::Secret::new(SECRET).unwrap().tls().unwrap();
+        let name = socket.peer_addr().unwrap().ip().into();
+        let mut stream = tls.connector.connect(name, socket).await.unwrap();
+        let mut answer = Vec::new();
         stream.write_all(request.as_bytes()).await.unwrap();
         let _ = stream.read_to_end(&mut answer).await;
         String::from_utf8_lossy(&answer).into_owned()

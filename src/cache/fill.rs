@@ -1,0 +1,280 @@
+//! Putting data into the cache: one block at a time, or a whole file at once.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::accounts::{Admission, SpaceRequest};
+use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
+use super::disk::{DiskIndex, FileLocation, Installed};
+use super::entries::Entries;
+use super::entry::EntryHandle;
+use super::evictor::Evictor;
+use super::file::{BlockState, Stamp};
+use super::index::FileUpdate;
+use super::ownership::Ownership;
+use super::pins::Pins;
+use super::{FILE_OVERHEAD_BYTES, allocated, footprint};
+use crate::clock::Timestamp;
+use crate::runtime::{Blocking, crash_point, race_point};
+use crate::sync::SharedIoGuard;
+
+const BULK_FILE_BYTES: u64 = 64 << 20;
+
+/// Space that an entry has just been given. The file stays on that disk for as long as this lives.
+struct Allotment<'a> {
+    disk: DiskIndex,
+    _layout: SharedIoGuard<'a>,
+}
+
+/// Writes to the cache. The order is always the space, the bytes, the rows, and last the state that readers see. So a
+/// crash leaves at worst a file that the next mount sweeps away, or a block that fails its check.
+pub struct Filler {
+    entries: Arc<Entries>,
+    evictor: Arc<Evictor>,
+    ownership: Arc<Ownership>,
+    pins: Arc<Pins>,
+}
+
+impl Filler {
+    pub fn new(entries: Arc<Entries>, evictor: Arc<Evictor>, ownership: Arc<Ownership>, pins: Arc<Pins>) -> Self {
+        Self { entries, evictor, ownership, pins }
+    }
+
+    /// False if the block was not admitted or could not be written. One caller at a time for each block.
+    pub fn insert_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+        let is_stored = entry.is_cacheable()
+            && self.prepare_block(io, entry, block, admission)
+            && self.write_block(io, entry, block, admission);
+        if is_stored && admission == Admission::Prefetch {
+            self.record_prefetch(entry, block.bytes().len() as u64);
+        }
+        is_stored
+    }
+
+    /// Gets space for a block, and makes the file if this is its first.
+    fn prepare_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+        let index = block.index();
+        let mut creation = Some(entry.guard().file().creation.exclusive(io));
+        let state = entry.state();
+        let is_counted = state.block(index) > BlockState::Absent;
+        let exists = state.location().is_some();
+        drop(state);
+        if exists {
+            creation = None;
+        }
+        let bytes = if is_counted { 0 } else { allocated(block.bytes().len() as u64) };
+        let is_foreign = self.ownership.is_foreign(entry.address(), entry.key(), index);
+        let Some(allotment) = self.allot(io, entry, bytes, admission, is_foreign) else { return false };
+        let mut state = entry.state();
+        if is_counted && state.block(index) == BlockState::Absent {
+            // The file has been removed since, and the block's space with it.
+            return false;
+        }
+        state.set_block(index, BlockState::Reserved);
+        if state.location().is_some() {
+            return true;
+        }
+        drop(state);
+        if creation.is_none() {
+            // The file was removed a moment ago. The entry keeps its new space, and the next block makes another.
+            return false;
+        }
+        let location = self.entries.disks.new_location(allotment.disk);
+        let Some(file) = self.record_write(location.disk, self.entries.disks.create(io, location)) else {
+            return false;
+        };
+        let mut state = entry.state();
+        state.set_location(location);
+        state.descriptor = Some(Arc::new(file));
+        true
+    }
+
+    fn write_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+        let Entries { disks, index, .. } = &*self.entries;
+        let size = entry.size();
+        let Some(descriptor) = entry.descriptor(io, &block.index().bytes_in(size), BlockState::Reserved) else {
+            return false;
+        };
+        let location = descriptor.location;
+        let _layout = entry.guard().file().layout.shared(io);
+        if entry.state().location() != Some(location) {
+            return false;
+        }
+        // A warm-up is usually far larger than memory, and would only push out pages that are in use.
+        let is_bulk = matches!(admission, Admission::Required | Admission::Share) && size >= BULK_FILE_BYTES;
+        let written = disks.write_block(io, location, &descriptor.file, block, is_bulk);
+        if self.record_write(location.disk, written).is_none() {
+            return false;
+        }
+        race_point("block-written");
+        crash_point("cache-block-written");
+
+        let is_first = entry.state().present_blocks() == 0;
+        let is_only = block_count(size) == 1;
+        let mut update =
+            if is_first { self.first_rows(entry, location, is_only) } else { FileUpdate::new(location.id) };
+        if index.apply(io, update.add_digest(block.index(), &block.digest(size))).is_err() {
+            return false;
+        }
+        if is_first {
+            self.catch_up(entry, self.ownership.is_foreign(entry.address(), entry.key(), block.index()));
+        }
+
+        let mut state = entry.state();
+        state.set_block(block.index(), BlockState::Checked);
+        if !state.is_complete(size) {
+            state.stamp = None;
+            return true;
+        }
+        // An `fstat` waits for no disk. It is under the lock so that no reader finds the file complete without a stamp.
+        state.stamp = descriptor.file.metadata().ok().as_ref().map(Stamp::from);
+        drop(state);
+        if !is_only {
+            let _ = index.apply(io, FileUpdate::new(location.id).set_row(&entry.row(location, true)));
+        }
+        true
+    }
+
+    /// Gives an empty entry the whole file at `path`, as a hard link if it can. A linked file has the state `if_linked`,
+    /// and a copy is unchecked. `detach` must take away the name `path`. It is called only if the file is taken.
+    pub fn insert_file(
+        &self,
+        io: &Blocking,
+        entry: &EntryHandle,
+        path: &Path,
+        digests: &[Digest],
+        if_linked: BlockState,
+        detach: impl FnOnce(),
+    ) {
+        let Entries { disks, index, .. } = &*self.entries;
+        let size = entry.size();
+        let file = entry.guard().file();
+        let _creation = file.creation.exclusive(io);
+        if size == 0 || !entry.is_cacheable() || entry.state().location().is_some() {
+            return;
+        }
+        let has_foreign_blocks =
+            || blocks_of(&(0..size)).any(|at| self.ownership.is_foreign(entry.address(), entry.key(), at));
+        // A block whose file could not be made has space already.
+        let counted_blocks = entry.state().counted_blocks();
+        let counted_bytes: u64 = counted_blocks.iter().map(|block| allocated(block.len_in(size) as u64)).sum();
+        let bytes = allocated(size) - counted_bytes;
+        let Some(allotment) = self.allot(io, entry, bytes, Admission::Demand, has_foreign_blocks()) else { return };
+        let location = disks.new_location(allotment.disk);
+        let mut update = self.first_rows(entry, location, true);
+        for (block, digest) in (0..).map(BlockIndex).zip(digests) {
+            update.add_digest(block, digest);
+        }
+        let installed = index.apply(io, &update).ok().and_then(|()| disks.link_or_copy(io, path, location).ok());
+        let Some(installed) = installed else {
+            drop(allotment);
+            disks.remove(io, location);
+            index.remove(io, entry.key(), location.id);
+            entry.guard().remove_file_if(io, |_| true);
+            return;
+        };
+        // Taking the other name away changes the file's stamp.
+        detach();
+        let stamp = disks.metadata_within(io, location, size).ok().as_ref().map(Stamp::from);
+        self.catch_up(entry, has_foreign_blocks());
+        let block_state = if installed == Installed::Linked { if_linked } else { BlockState::Unchecked };
+        let mut state = entry.state();
+        state.set_location(location);
+        for block in blocks_of(&(0..size)) {
+            state.set_block(block, block_state);
+        }
+        state.stamp = stamp;
+    }
+
+    fn first_rows(&self, entry: &EntryHandle, location: FileLocation, is_complete: bool) -> FileUpdate {
+        let readers = entry.state().readers.clone();
+        let usage = self.entries.accounts().get(entry.key()).map(|account| account.usage).unwrap_or_default();
+        let mut update = FileUpdate::new(location.id);
+        update.add_file(entry.key(), &entry.row(location, is_complete), &usage, &readers);
+        update
+    }
+
+    /// A new pin, or a new placement, reaches the files that are in the index. A file that has only now got its rows
+    /// may have been missed, so it asks again.
+    fn catch_up(&self, entry: &EntryHandle, has_foreign_blocks: bool) {
+        self.entries.accounts().update(entry.key(), |account| {
+            account.pin = self.pins.scope_of(entry.address());
+            account.has_foreign_blocks |= has_foreign_blocks;
+        });
+    }
+
+    /// Counts `bytes` more against an entry, on the disk that has it, or else on the best one.
+    fn allot<'a>(
+        &self,
+        io: &Blocking,
+        entry: &'a EntryHandle,
+        bytes: u64,
+        admission: Admission,
+        is_foreign: bool,
+    ) -> Option<Allotment<'a>> {
+        let key = entry.key();
+        let (current_disk, drawn) = self.entries.accounts().update(key, |account| {
+            account.pin = self.pins.scope_of(entry.address());
+            (account.disk, bytes.min(account.reserved_ahead))
+        })?;
+        let missing_bytes = bytes - drawn;
+        // A file that must be whole takes all of its space now, while it can still choose a disk.
+        let takes_all = current_disk.is_none() && admission == Admission::Required;
+        let ahead = if takes_all { allocated(entry.size()) - bytes } else { 0 };
+        let request = |disk, bytes| {
+            let is_foreign = is_foreign && admission != Admission::Required;
+            SpaceRequest { key, disk, bytes, admission, is_foreign }
+        };
+        let mut space = match current_disk {
+            Some(disk) if self.entries.disks.get(disk).has_failed() => return None,
+            Some(disk) if missing_bytes == 0 => self.entries.own_reservation(disk, 0),
+            Some(disk) => self.evictor.reserve(io, request(disk, missing_bytes))?,
+            None => {
+                let first_bytes = FILE_OVERHEAD_BYTES + bytes + ahead;
+                self.evictor.reserve_anywhere(io, key, footprint(entry.size()), |disk| request(disk, first_bytes))?
+            }
+        };
+        let layout = entry.guard().file().layout.shared(io);
+        let is_handed_over = self.entries.accounts().update(key, |account| {
+            if account.disk != current_disk || account.reserved_ahead < drawn {
+                return false;
+            }
+            account.reserved_ahead -= drawn;
+            if current_disk.is_none() {
+                account.disk = Some(space.disk);
+                account.usage.admitted = Timestamp::now().0;
+                account.reserved_ahead = ahead;
+            }
+            account.bytes += std::mem::take(&mut space.bytes);
+            account.has_foreign_blocks |= is_foreign;
+            true
+        })?;
+        is_handed_over.then_some(Allotment { disk: space.disk, _layout: layout })
+    }
+
+    fn record_write<T>(&self, disk: DiskIndex, outcome: io::Result<T>) -> Option<T> {
+        let disk = self.entries.disks.get(disk);
+        match &outcome {
+            Ok(_) => disk.record_success(),
+            Err(error) => {
+                tracing::debug!(%error, "a cache write failed; serving from memory");
+                self.entries.stats.disk_errors.add(1);
+                disk.record_error(error);
+            }
+        }
+        outcome.ok()
+    }
+
+    fn record_prefetch(&self, entry: &EntryHandle, bytes: u64) {
+        let stats = &self.entries.stats;
+        stats.prefetched_bytes.add(bytes);
+        let is_unopened = self.entries.accounts().update(entry.key(), |account| {
+            account.is_prefetched = account.readers == 0;
+            account.is_prefetched
+        });
+        if is_unopened != Some(true) {
+            stats.prefetched_and_opened_bytes.add(bytes);
+        }
+    }
+}

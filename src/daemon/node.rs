@@ -1,0 +1,233 @@
+//! Builds the parts of a daemon from its settings, from the bottom up.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use anyhow::{Context, ensure};
+use futures_util::future::try_join_all;
+
+use super::logs;
+use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule};
+use crate::catalog::Catalog;
+use crate::config::{Settings, SourceSettings};
+use crate::datasets::{Dataset, Datasets};
+use crate::group::Group;
+use crate::jobs::{JobError, JobId, JobSpec, Jobs};
+use crate::ledger::Ledger;
+use crate::namespace::{ImportedSnapshot, KernelInvalidation, Source};
+use crate::runtime::{Blocking, Pool, Tasks};
+use crate::store::{Limits, Store};
+use crate::vfs::Vfs;
+use crate::volume::{NodeParts, NodeServices, Volumes};
+use crate::write::{Journal, Peers};
+
+/// Everything that a daemon has, ready to be mounted. Its volumes are running, and it has not yet joined its group.
+pub struct Node {
+    pub volumes: Arc<Volumes>,
+    pub vfs: Arc<Vfs>,
+    pub jobs: Arc<Jobs>,
+    pub datasets: Arc<Datasets>,
+    /// The job of `--warm`.
+    pub first_warm_up: Option<JobId>,
+    /// The tasks that belong to no volume. They run until the process ends.
+    pub tasks: Tasks,
+    index: Arc<Catalog>,
+    journal: Arc<Catalog>,
+}
+
+/// The folders that this daemon has locked for itself.
+struct Folders {
+    disks: Vec<CacheDisk>,
+    staging: OwnedFolder,
+}
+
+impl Folders {
+    fn claim(io: &Blocking, settings: &Settings) -> anyhow::Result<Self> {
+        let claim = |dir: &Path| io.run(|| OwnedFolder::claim(dir, settings.cache_key.as_ref()));
+        let mut disks = Vec::new();
+        for disk in &settings.disks {
+            let folder = claim(&disk.dir).context("the cache folder")?;
+            disks.push(CacheDisk { folder, tier: disk.tier, size: disk.size });
+        }
+        Ok(Self { disks, staging: claim(&settings.staging_dir).context("the staging folder")? })
+    }
+}
+
+/// What the node keeps on its disks.
+struct Storage {
+    cache: Arc<Cache>,
+    index: Arc<Catalog>,
+    journal: Journal,
+    ledger: Arc<Ledger>,
+}
+
+impl Storage {
+    fn open(io: &Blocking, settings: &Settings, folders: Folders, sources: &[Arc<Source>]) -> anyhow::Result<Self> {
+        let journal = Journal::open(io, folders.staging, settings.memory.journal)
+            .context("cannot open the journal; the files that it has not uploaded are untouched")?;
+        let index = Arc::new(Catalog::open_index(io, &settings.cache_dir().join("index"), settings.memory.index)?);
+        let cache_settings = CacheSettings {
+            disks: folders.disks,
+            rules: rules_by_address(&settings.rules, sources)?,
+            eviction: settings.eviction,
+            verify: settings.verify,
+            max_files: settings.memory.max_cached_files,
+            expected_digests: snapshot_digests(sources),
+            principals: sources.iter().map(|source| source.store.principal()).collect(),
+        };
+        let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), settings.job.clone())?);
+        let pins = Pins::load(io, journal.catalog.clone())?;
+        let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone());
+        Ok(Self { cache, index, journal, ledger })
+    }
+}
+
+impl Node {
+    /// What the kernel must be told comes out of the receiver.
+    pub async fn open(
+        mut settings: Settings,
+        logs_to_file: bool,
+    ) -> anyhow::Result<(Self, Receiver<KernelInvalidation>)> {
+        let cache_dir = settings.cache_dir().to_owned();
+        let folders = Pool::Background.run(|io| Folders::claim(io, &settings)).await?;
+        let folder_id = folders.disks[0].folder.id;
+        let lists_folder = folders.staging.path.join("lists");
+        logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
+
+        let limits = Limits::new(settings.download_limit, settings.upload_limit, settings.memory.uploads);
+        let connect = |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot);
+        let sources = try_join_all(std::mem::take(&mut settings.sources).into_iter().map(connect)).await?;
+        check_datasets(&settings.datasets, &sources)?;
+
+        let storage = Pool::Background.run(|io| Storage::open(io, &settings, folders, &sources)).await?;
+        let index = storage.index.clone();
+        let journal = storage.journal.catalog.clone();
+        let mut group = None;
+        if let Some(group_settings) = settings.group {
+            let capacity = storage.cache.totals().await.limit_bytes();
+            // Each volume adds its root when it starts.
+            group = Some(Group::new(group_settings, folder_id, capacity, Vec::new(), journal.clone()).await?);
+        }
+        let snapshot = sources.iter().find_map(|source| source.snapshot.as_ref());
+        let parts = NodeParts {
+            cache: storage.cache,
+            peers: group.clone().map(|group| group as Arc<dyn Peers>),
+            group,
+            ledger: storage.ledger,
+            journal: storage.journal,
+            index: storage.index,
+            names: snapshot.map_or(&index, |snapshot| &snapshot.catalog).clone(),
+            namespace: settings.namespace,
+            read: settings.read,
+            write: settings.write,
+        };
+
+        let start = |io: &Blocking| {
+            let (volumes, invalidations) = start_volumes(io, parts, sources)?;
+            let tasks = Tasks::default();
+            let jobs = Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, tasks.clone())?;
+            let scrubbing = jobs.clone();
+            tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
+            let first_warm_up = start_warm_up(io, &jobs, settings.warm)?;
+            let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
+            let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
+            Ok((Self { volumes, vfs, jobs, datasets, first_warm_up, tasks, index, journal }, invalidations))
+        };
+        Pool::Background.run(start).await
+    }
+
+    /// Puts on the disks whatever the next mount needs. `is_drained` says whether the stores have every change.
+    pub async fn close(&self, is_drained: bool) {
+        let services = self.volumes.node();
+        self.volumes.shut_down().await;
+        if let Some(group) = &services.group {
+            group.leave(is_drained).await;
+        }
+        let close = |io: &Blocking| {
+            services.cache.close(io);
+            self.datasets.save(io);
+            self.index.close(io);
+            self.journal.close(io);
+        };
+        Pool::Background.run(close).await;
+    }
+}
+
+async fn connect(
+    settings: SourceSettings,
+    limits: Limits,
+    cache_dir: &Path,
+    snapshot_memory_bytes: u64,
+) -> anyhow::Result<Arc<Source>> {
+    let SourceSettings { name, mut store, read_only, access, snapshot: snapshot_path } = settings;
+    let mut snapshot = None;
+    if let Some(path) = snapshot_path {
+        let import =
+            |io: &Blocking| ImportedSnapshot::open(io, &path, &cache_dir.join("snapshot"), snapshot_memory_bytes);
+        let imported = Pool::Background.run(import).await;
+        let imported = imported.with_context(|| format!("cannot use the snapshot {}", path.display()))?;
+        store.known_key = Some(imported.first_key.clone().unwrap_or("any".into()));
+        snapshot = Some(Arc::new(imported));
+    }
+    Ok(Source::new(name, Store::connect(store, limits).await?, read_only, access, snapshot))
+}
+
+/// A mount has at most one snapshot, and then no other source.
+fn snapshot_digests(sources: &[Arc<Source>]) -> Option<Arc<dyn ExpectedDigests>> {
+    sources.iter().find_map(|source| Some(source.snapshot.as_ref()?.digests_at(source.store.address(""))))
+}
+
+/// Rules name paths in the mount, and the cache knows files by address.
+fn rules_by_address(rules: &[Rule], sources: &[Arc<Source>]) -> anyhow::Result<Vec<Rule>> {
+    let mut by_address = Vec::new();
+    for rule in rules {
+        let paths: Vec<_> = sources.iter().filter_map(|source| source.path_in_mount(&rule.tree)).collect();
+        ensure!(!paths.is_empty(), "the rule for {:?} does not start with the name of a source", rule.tree);
+        by_address.extend(paths.iter().map(|path| Rule { tree: path.address(), ..rule.clone() }));
+    }
+    Ok(by_address)
+}
+
+fn check_datasets(datasets: &[Dataset], sources: &[Arc<Source>]) -> anyhow::Result<()> {
+    for dataset in datasets {
+        ensure!(
+            sources.iter().any(|source| source.path_in_mount(&dataset.path).is_some()),
+            "the path of the dataset {:?} does not start with the name of a source",
+            dataset.name
+        );
+    }
+    Ok(())
+}
+
+fn start_volumes(
+    io: &Blocking,
+    parts: NodeParts,
+    sources: Vec<Arc<Source>>,
+) -> anyhow::Result<(Arc<Volumes>, Receiver<KernelInvalidation>)> {
+    let whole_mount = sources.iter().find(|source| source.name.is_empty()).cloned();
+    let (volumes, invalidations) = Volumes::new(NodeServices::open(io, parts)?, whole_mount);
+    for source in sources {
+        volumes.start(io, source)?;
+    }
+    let unclaimed = volumes.node().write_back.unclaimed_changes();
+    if unclaimed > 0 {
+        tracing::warn!(
+            "{unclaimed} pending changes are for a source that this mount cannot write; they are kept for one that can"
+        );
+    }
+    Ok((volumes, invalidations))
+}
+
+/// Starts the job of `--warm`, unless that of the last mount has been resumed.
+fn start_warm_up(io: &Blocking, jobs: &Jobs, paths: Vec<String>) -> Result<Option<JobId>, JobError> {
+    if paths.is_empty() {
+        return Ok(None);
+    }
+    let resumed = jobs.runner().reports().into_iter().find(|job| !job.state.has_ended() && job.paths == paths);
+    let report = match resumed {
+        Some(report) => report,
+        None => jobs.runner().submit(io, JobSpec::warm(paths), None)?,
+    };
+    Ok(Some(report.id))
+}

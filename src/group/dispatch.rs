@@ -1,0 +1,150 @@
+//! Hands each incoming call to whoever answers it, and encodes the reply.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use super::heartbeat::Heartbeats;
+use super::membership::{Membership, Peer};
+use super::service::{PeerService, ServiceResult, WarmupService};
+use super::transport::BlockSink;
+use super::wire::{
+    self, CallEnvelope, CheckShare, EvictTree, FetchShare, FinishShare, GetReport, NodeId, PeerCall, PinShare,
+    PlanShare, RefreshTree, ReleaseMember, RenewShare, StepEnvelope, TreeAction, TreeTarget, UnpinTree, WarmupCall,
+    WarmupStep,
+};
+
+pub enum Dispatched {
+    /// The encoded reply, which has yet to be sent.
+    Json(ServiceResult<Bytes>),
+    /// The reply has gone into the `BlockSink`.
+    Blocks(ServiceResult<()>),
+}
+
+/// The group itself answers the calls about membership, and the `PeerService` all others.
+pub struct Dispatcher {
+    membership: Arc<Membership>,
+    heartbeats: Arc<Heartbeats>,
+    service: Arc<dyn PeerService>,
+}
+
+impl Dispatcher {
+    pub fn new(membership: Arc<Membership>, heartbeats: Arc<Heartbeats>, service: Arc<dyn PeerService>) -> Self {
+        Self { membership, heartbeats, service }
+    }
+
+    pub fn peer(&self, id: NodeId) -> Option<Arc<Peer>> {
+        self.membership.peer(id)
+    }
+
+    pub async fn dispatch(&self, call: CallEnvelope, from: IpAddr, sink: BlockSink) -> Dispatched {
+        let service = &*self.service;
+        let json = match call {
+            CallEnvelope::Blocks(call) => return Dispatched::Blocks(service.send_blocks(call, sink).await),
+            CallEnvelope::Heartbeat(call) => answer(call, |call| self.heartbeats.answer(call, from)).await,
+            CallEnvelope::Release(call) => answer(call, |call| self.release(call)).await,
+            CallEnvelope::Recheck(call) => answer(call, |call| service.recheck(call)).await,
+            CallEnvelope::Replicate(call) => answer(call, |call| service.replicate(call)).await,
+            CallEnvelope::Invalidate(call) => answer(call, |call| service.invalidate(call)).await,
+            CallEnvelope::List(call) => answer(call, |call| service.list_folder(call)).await,
+            CallEnvelope::Flush(call) => answer(call, |call| service.flush_writes(call)).await,
+            CallEnvelope::Report => answer(GetReport, |_| service.report()).await,
+            CallEnvelope::Tree { action, address, job } => {
+                answer_tree(service, action, TreeTarget { address, job }).await
+            }
+            CallEnvelope::Warmup { id, step } => answer_warmup(service.warmups(), id, step).await,
+        };
+        Dispatched::Json(json)
+    }
+
+    async fn release(&self, ReleaseMember(id): ReleaseMember) -> ServiceResult<()> {
+        self.membership.forget(id);
+        self.membership.update_view();
+        self.membership.save().await;
+        Ok(())
+    }
+}
+
+/// Every JSON reply passes through here, so a handler that returns another type than its call's does not compile.
+async fn answer<C, F>(call: C, handler: impl FnOnce(C) -> F) -> ServiceResult<Bytes>
+where
+    C: PeerCall,
+    F: Future<Output = ServiceResult<C::Reply>>,
+{
+    let reply = handler(call).await?;
+    Ok(wire::encode_reply::<C>(&reply))
+}
+
+async fn answer_tree(service: &dyn PeerService, action: TreeAction, target: TreeTarget) -> ServiceResult<Bytes> {
+    match action {
+        TreeAction::Unpin => answer(UnpinTree(target), |call| service.unpin_tree(call)).await,
+        TreeAction::Evict => answer(EvictTree(target), |call| service.evict_tree(call)).await,
+        TreeAction::Refresh => answer(RefreshTree(target), |call| service.refresh_tree(call)).await,
+    }
+}
+
+async fn answer_warmup(service: &dyn WarmupService, id: u64, step: StepEnvelope) -> ServiceResult<Bytes> {
+    match step {
+        StepEnvelope::Plan(step) => answer_step(service, id, step).await,
+        StepEnvelope::Fetch(step) => answer_step(service, id, step).await,
+        StepEnvelope::Check(step) => answer_step(service, id, step).await,
+        StepEnvelope::Pin(step) => answer_step(service, id, step).await,
+        StepEnvelope::Renew => answer_step(service, id, RenewShare).await,
+        StepEnvelope::Finish => answer_step(service, id, FinishShare).await,
+    }
+}
+
+async fn answer_step<S: RunStep>(service: &dyn WarmupService, id: u64, step: S) -> ServiceResult<Bytes> {
+    answer(WarmupCall { id, step }, |call| call.step.run(service, call.id)).await
+}
+
+/// Ties a step to its method of `WarmupService`. The node that runs a warm-up owns stripes too, and uses this to take
+/// its own steps without the network.
+#[async_trait]
+pub trait RunStep: WarmupStep + Send {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply>;
+}
+
+#[async_trait]
+impl RunStep for PlanShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.plan(id, self).await
+    }
+}
+
+#[async_trait]
+impl RunStep for FetchShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.fetch(id, self).await
+    }
+}
+
+#[async_trait]
+impl RunStep for CheckShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.check(id, self).await
+    }
+}
+
+#[async_trait]
+impl RunStep for PinShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.pin(id, self).await
+    }
+}
+
+#[async_trait]
+impl RunStep for RenewShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.renew(id).await
+    }
+}
+
+#[async_trait]
+impl RunStep for FinishShare {
+    async fn run(self, service: &dyn WarmupService, id: u64) -> ServiceResult<Self::Reply> {
+        service.finish(id).await
+    }
+}

@@ -1,0 +1,262 @@
+//! The answering side: it admits connections, checks each call, and hands it to the `Dispatcher`.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::{Request, Response, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, SetOnce, mpsc};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::client::IDLE_CONNECTION_TIMEOUT;
+use super::reply::{BlockSink, ReplyFrames, ReplyPart, SendBudget};
+use crate::group::dispatch::{Dispatched, Dispatcher};
+use crate::group::membership::Peer;
+use crate::group::service::ServiceError;
+use crate::group::stats::GroupStats;
+use crate::group::wire::{self, CallEnvelope, MAX_MESSAGE_BYTES, NodeId};
+use crate::runtime::Tasks;
+
+const MAX_CONNECTIONS: usize = 8192;
+const MAX_HANDSHAKES: usize = 256;
+/// This bounds a handshake, the arrival of a call, and how long a caller may leave its reply unread.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(10);
+const CALLS_IN_MEMORY_BYTES: usize = 4 * MAX_MESSAGE_BYTES;
+const HTTP_BUFFER_BYTES: usize = 64 << 10;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+type HttpResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+/// Why a request is not a call of this group. The caller shows the text, so "it" is this node.
+#[derive(Debug, thiserror::Error)]
+enum BadRequest {
+    #[error("it speaks peer protocol {} only: run the same tierfs on every node", wire::VERSION)]
+    WrongVersion,
+    #[error("it is in the group {0:?}: give every node the same --group")]
+    WrongGroup(String),
+    #[error("a call states its length, 4 MiB at most")]
+    TooLarge,
+    #[error("a malformed call: {0:.200}")]
+    Malformed(String),
+}
+
+impl BadRequest {
+    fn malformed(error: impl ToString) -> Self {
+        Self::Malformed(error.to_string())
+    }
+
+    fn to_response(&self) -> HttpResponse {
+        let mut response = Response::new(Full::new(Bytes::from(self.to_string())).boxed_unsync());
+        *response.status_mut() = match self {
+            Self::WrongVersion | Self::WrongGroup(_) => StatusCode::CONFLICT,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+        };
+        response
+    }
+}
+
+/// Who has made a call.
+struct CallOrigin {
+    address: SocketAddr,
+    /// This is `None` until the caller's first heartbeat has made it a member.
+    peer: Option<Arc<Peer>>,
+}
+
+/// Everything that a caller can make this node hold is bounded: connections, handshakes, calls that are being read,
+/// and blocks that are being sent.
+pub struct PeerServer {
+    group_name: String,
+    acceptor: TlsAcceptor,
+    dispatcher: Dispatcher,
+    stats: Arc<GroupStats>,
+    tasks: Tasks,
+    connections: Arc<Semaphore>,
+    handshakes: Semaphore,
+    call_bytes: Semaphore,
+    send_budget: SendBudget,
+}
+
+impl PeerServer {
+    pub fn new(
+        group_name: String,
+        acceptor: TlsAcceptor,
+        send_budget: SendBudget,
+        dispatcher: Dispatcher,
+        stats: Arc<GroupStats>,
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            group_name,
+            acceptor,
+            dispatcher,
+            stats,
+            tasks,
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            handshakes: Semaphore::new(MAX_HANDSHAKES),
+            call_bytes: Semaphore::new(CALLS_IN_MEMORY_BYTES),
+            send_budget,
+        })
+    }
+
+    pub async fn run(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            let Ok((socket, from)) = listener.accept().await else {
+                // The process is most likely out of descriptors.
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            };
+            let Ok(permit) = self.connections.clone().try_acquire_owned() else {
+                self.record_refusal(from, "too many connections");
+                continue;
+            };
+            let server = self.clone();
+            self.tasks.spawn(async move {
+                server.serve_connection(socket, from).await;
+                drop(permit);
+            });
+        }
+    }
+
+    fn record_refusal(&self, from: SocketAddr, reason: impl Display) {
+        self.stats.refusals.add(1);
+        let so_far = self.stats.refusals.get();
+        // Refusals are logged ever more rarely, so that a stranger cannot flood the log.
+        if so_far.is_power_of_two() {
+            tracing::warn!(%from, reason = reason.to_string(), so_far, "refused a peer");
+        }
+    }
+
+    /// Returns `None` if the caller hangs up without sending anything, as a port check does.
+    async fn handshake(&self, socket: TcpStream) -> io::Result<Option<TlsStream<TcpStream>>> {
+        // The first byte is awaited without a permit, so that silent strangers cannot use them all up.
+        if socket.peek(&mut [0]).await.unwrap_or(0) == 0 {
+            return Ok(None);
+        }
+        let _permit = self.handshakes.acquire().await;
+        self.acceptor.accept(socket).await.map(Some)
+    }
+
+    async fn serve_connection(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
+        let _ = socket.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&socket, CALLER_TIMEOUT.as_millis() as u32);
+        let handshake = timeout(CALLER_TIMEOUT, self.handshake(socket)).await;
+        let stream = match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(Some(stream)) => stream,
+            Ok(None) => return,
+            Err(error) => {
+                self.record_refusal(from, format!("no TLS handshake, as with another secret: {error}"));
+                return;
+            }
+        };
+
+        let calling_peer = SetOnce::new();
+        let respond = |request: Request<Incoming>| {
+            let peer = self.peer_named_in(&request);
+            if let Some(peer) = &peer {
+                // All calls on one connection come from one node, so only the first needs to be kept.
+                let _ = calling_peer.set(peer.clone());
+            }
+            let response = self.clone().respond(request, CallOrigin { address: from, peer });
+            async move { Ok::<_, Infallible>(response.await) }
+        };
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(2 * IDLE_CONNECTION_TIMEOUT).max_buf_size(HTTP_BUFFER_BYTES);
+        let serving = http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(respond));
+        // Blocks on their way to a peer that has gone would hold memory that others need.
+        let caller_is_lost = async { calling_peer.wait().await.next_loss().await };
+        let outcome = tokio::select! {
+            outcome = serving => outcome,
+            () = caller_is_lost => Ok(()),
+        };
+        if let Err(error) = outcome
+            && error.is_parse()
+        {
+            self.record_refusal(from, error);
+        }
+    }
+
+    fn peer_named_in(&self, request: &Request<Incoming>) -> Option<Arc<Peer>> {
+        let id = hex::FromHex::from_hex(request.headers().get(wire::NODE_HEADER)?).ok()?;
+        self.dispatcher.peer(NodeId(id))
+    }
+
+    async fn read_call(&self, request: Request<Incoming>) -> Result<CallEnvelope, BadRequest> {
+        if request.uri().path() != wire::path() {
+            return Err(BadRequest::WrongVersion);
+        }
+        if request.headers().get(wire::GROUP_HEADER).is_none_or(|name| name != &self.group_name) {
+            return Err(BadRequest::WrongGroup(self.group_name.clone()));
+        }
+        let length = match request.body().size_hint().exact() {
+            Some(length) if length <= MAX_MESSAGE_BYTES as u64 => length as u32,
+            _ => return Err(BadRequest::TooLarge),
+        };
+        let _permit = self.call_bytes.acquire_many(length).await;
+        let body = timeout(CALLER_TIMEOUT, request.into_body().collect()).await.map_err(BadRequest::malformed)?;
+        let body = body.map_err(BadRequest::malformed)?.to_bytes();
+        serde_json::from_slice(&body).map_err(BadRequest::malformed)
+    }
+
+    async fn respond(self: Arc<Self>, request: Request<Incoming>, caller: CallOrigin) -> HttpResponse {
+        let call = match self.read_call(request).await {
+            Ok(call) => call,
+            Err(error) => {
+                self.record_refusal(caller.address, &error);
+                return error.to_response();
+            }
+        };
+        let (parts, receiver) = mpsc::channel(1);
+        let server = self.clone();
+        // The call gets a task of its own, so that keep-alives go out even while it waits for a disk.
+        self.tasks.spawn(async move {
+            tokio::select! {
+                () = server.answer(call, caller, &parts) => {}
+                () = parts.closed() => {}
+            }
+        });
+        let body = stream::unfold(ReplyFrames::new(receiver), async |mut frames| {
+            let frame = Frame::data(frames.next().await?);
+            Some((Ok(frame), frames))
+        });
+        Response::new(StreamBody::new(body).boxed_unsync())
+    }
+
+    async fn answer(&self, call: CallEnvelope, caller: CallOrigin, parts: &mpsc::Sender<ReplyPart>) {
+        let mut budgets = Vec::new();
+        if let Some(peer) = &caller.peer {
+            budgets.push(peer.send_budget().clone());
+        }
+        budgets.push(self.send_budget.clone());
+        let sink = BlockSink::new(parts.clone(), budgets, self.stats.clone());
+        let json = match self.dispatcher.dispatch(call, caller.address.ip(), sink).await {
+            Dispatched::Json(Ok(json)) => json,
+            Dispatched::Json(Err(error)) => {
+                self.record_service_error(&caller, &error);
+                wire::encode_error_reply(&error.to_string())
+            }
+            Dispatched::Blocks(Ok(())) => return,
+            // A stream of blocks has no way to carry an error. It just ends early.
+            Dispatched::Blocks(Err(error)) => return self.record_service_error(&caller, &error),
+        };
+        let _ = parts.send(ReplyPart::Json(json)).await;
+    }
+
+    fn record_service_error(&self, caller: &CallOrigin, error: &ServiceError) {
+        if let ServiceError::Invalid(reason) = error {
+            self.record_refusal(caller.address, reason);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Builds the type that does each kind of background job, and gives it only what it needs.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::check::CacheCheck;
+use super::error::JobFailure;
+use super::export::Exporter;
+use super::fetch::FileFetcher;
+use super::follow::Follower;
+use super::group_warm::GroupWarmUp;
+use super::ledger::transfer_of;
+use super::lists_folder::ListsFolder;
+use super::passes::Passes;
+use super::progress::JobProgress;
+use super::repair::Repairer;
+use super::report::{JobId, JobReport};
+use super::runner::JobExecutor;
+use super::select::{FileSelector, SelectorOptions};
+use super::share::GroupShares;
+use super::snapshot::Snapshotter;
+use super::spec::{FileSet, JobSpec, WarmSpec};
+use super::verify::Verifier;
+use super::warm::WarmUp;
+use crate::clock::Timestamp;
+use crate::namespace::Kind;
+use crate::read::Priority;
+use crate::runtime::Blocking;
+use crate::volume::{NodeServices, VolumePath, Volumes};
+
+pub struct JobDispatcher {
+    volumes: Arc<Volumes>,
+    shares: Arc<GroupShares>,
+    lists: ListsFolder,
+}
+
+impl JobDispatcher {
+    pub fn new(volumes: Arc<Volumes>, shares: Arc<GroupShares>, lists: ListsFolder) -> Self {
+        Self { volumes, shares, lists }
+    }
+
+    fn selector(&self, id: JobId, files: &FileSet, options: SelectorOptions) -> FileSelector {
+        FileSelector::new(self.volumes.clone(), files.clone(), self.lists.list_path(id), options)
+    }
+
+    fn fetcher(&self, priority: Priority, bytes_per_second: Option<u64>, progress: Arc<JobProgress>) -> FileFetcher {
+        let node = self.volumes.node();
+        FileFetcher::new(node.cache.clone(), node.fetcher.parallelism(), progress, priority, bytes_per_second)
+    }
+
+    fn warm_up(&self, spec: WarmSpec, selector: FileSelector, progress: Arc<JobProgress>) -> WarmUp {
+        let NodeServices { cache, group, .. } = &**self.volumes.node();
+        let passes = Passes::new(selector, cache.clone(), progress.clone());
+        let fetcher = self.fetcher(Priority::Warm, spec.bytes_per_second, progress.clone());
+        WarmUp::new(spec, passes, fetcher, cache.clone(), progress, group.is_some())
+    }
+
+    /// For snapshots and exports, whose paths must come to one folder in one source.
+    async fn only_folder(&self, mount_paths: &[String]) -> Result<VolumePath, JobFailure> {
+        let paths: Vec<VolumePath> = mount_paths.iter().flat_map(|path| self.volumes.paths(path)).collect();
+        let [only] = <[VolumePath; 1]>::try_from(paths).map_err(|_| JobFailure::NotOneFolder)?;
+        match only.volume.namespace.resolver.resolve(&only.path, Timestamp::now()).await? {
+            Some(entry) if entry.info.kind == Kind::Folder => Ok(only),
+            _ => Err(JobFailure::NoSuchFolder(mount_paths.concat())),
+        }
+    }
+}
+
+#[async_trait]
+impl JobExecutor for JobDispatcher {
+    async fn execute(&self, id: JobId, spec: &JobSpec, progress: Arc<JobProgress>) -> Result<(), JobFailure> {
+        let node = self.volumes.node();
+        let cache = node.cache.clone();
+        let parallelism = node.fetcher.parallelism();
+        if let Some(group) = &node.group {
+            group.joined().await;
+        }
+        let plain = SelectorOptions::default();
+        match spec {
+            JobSpec::Warm(spec) => {
+                let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
+                self.warm_up(spec.clone(), self.selector(id, &spec.files, options), progress).run().await
+            }
+            JobSpec::Check(spec) => {
+                let passes = Passes::new(self.selector(id, &spec.files, plain), cache, progress.clone());
+                CacheCheck::new(passes, parallelism, progress).run().await
+            }
+            JobSpec::Follow(spec) => {
+                let fetcher = self.fetcher(Priority::Prefetch, spec.bytes_per_second, progress.clone());
+                Follower::new(
+                    self.selector(id, &spec.files, plain),
+                    fetcher,
+                    cache,
+                    node.fetcher.watch_opens(),
+                    progress,
+                )
+                .run()
+                .await
+            }
+            JobSpec::GroupWarm(spec) => {
+                let group = node.group.as_ref().ok_or(JobFailure::NoGroup)?;
+                let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
+                let selector = self.selector(id, &spec.files, options);
+                GroupWarmUp::new(spec.clone(), selector, group, &self.shares, cache.max_files(), progress).run().await
+            }
+            JobSpec::Verify(spec) => {
+                let selector = self.selector(id, &spec.files, SelectorOptions { reports_extra_files: true, ..plain });
+                let repairer = Repairer::new(node.ledger.clone(), spec.training_job.clone());
+                Verifier::new(spec.clone(), selector, repairer, self.volumes.clone(), progress).run().await
+            }
+            JobSpec::Snapshot(spec) => {
+                let root = self.only_folder(&spec.paths).await?;
+                let options = SelectorOptions { reports_local_changes: true, ..plain };
+                let selector = self.selector(id, &FileSet::trees(spec.paths.clone()), options);
+                Snapshotter::new(root.path, selector, parallelism, self.lists.snapshot_path(id), progress).run().await
+            }
+            JobSpec::Export(spec) => {
+                let root = self.only_folder(&spec.paths).await?;
+                let folder = spec.folder.as_deref().ok_or(JobFailure::NoExportFolder)?;
+                let files = FileSet::trees(spec.paths.clone());
+                let options = SelectorOptions { resolves_ancestors: true, reports_local_changes: true, ..plain };
+                let selector = self.selector(id, &files, options);
+                let warm_up =
+                    self.warm_up(WarmSpec { files, ..WarmSpec::default() }, selector.clone(), progress.clone());
+                let exporter = Exporter::new(root, selector, warm_up, self.volumes.clone(), progress);
+                exporter.run(folder, &self.lists.links_path(folder)).await
+            }
+        }
+    }
+
+    fn record_end(&self, io: &Blocking, spec: &JobSpec, report: &JobReport) {
+        let source_paths = report.paths.iter().flat_map(|path| self.volumes.paths(path));
+        let urls: Vec<String> = source_paths.map(|found| found.path.url()).collect();
+        if let Some(transfer) = transfer_of(spec, report, urls.join(" ")) {
+            self.volumes.node().ledger.record(io, transfer);
+        }
+    }
+}

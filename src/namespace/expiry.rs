@@ -1,0 +1,129 @@
+//! How long what is on record may be served: TTLs, pins, and outages.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::NamespaceSettings;
+use super::info::FileInfo;
+use super::metadata::{ListingRecord, Protected};
+use super::overlay::Overlay;
+use super::source::SourcePath;
+use crate::cache::Pins;
+use crate::clock::{Instant, Timestamp};
+use crate::paths;
+use crate::sync::Mutex;
+
+/// How long to wait for the store when an expired answer could be served instead.
+const TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(3);
+const LOOK_FOR_OUTAGE_EVERY: Duration = Duration::from_millis(50);
+const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
+
+/// While this lives, listings may change the pinned names of one tree.
+pub struct Unfrozen {
+    _tree: Arc<String>,
+}
+
+/// Decides when a record expires. A *frozen* one never does: it is pinned, or from a snapshot, and changes only by
+/// `refresh`.
+pub struct ExpiryPolicy {
+    settings: NamespaceSettings,
+    pins: Arc<Pins>,
+    overlay: Arc<Overlay>,
+    /// The addresses of the trees that `refresh` is working on.
+    unfrozen: Mutex<Vec<Weak<String>>>,
+}
+
+impl ExpiryPolicy {
+    pub fn new(settings: NamespaceSettings, pins: Arc<Pins>, overlay: Arc<Overlay>) -> Self {
+        Self { settings, pins, overlay, unfrozen: Mutex::default() }
+    }
+
+    pub fn metadata_ttl(&self) -> Duration {
+        self.settings.metadata_ttl
+    }
+
+    pub fn negative_ttl(&self) -> Duration {
+        self.settings.negative_ttl
+    }
+
+    pub fn ttl_of(&self, info: Option<&FileInfo>) -> Duration {
+        if info.is_some() { self.metadata_ttl() } else { self.negative_ttl() }
+    }
+
+    pub fn is_frozen(&self, path: &SourcePath) -> bool {
+        path.source.snapshot.is_some() || (!self.pins.is_empty() && self.pins.freezes(&path.address()))
+    }
+
+    pub fn leads_to_pin(&self, folder: &SourcePath) -> bool {
+        !self.pins.is_empty() && self.pins.any_below(&folder.address())
+    }
+
+    /// The same for a record, which also stays if a pinned tree could not be reached without it.
+    pub fn is_record_frozen(&self, path: &SourcePath, info: Option<&FileInfo>) -> bool {
+        self.is_frozen(path) || (info.is_some_and(FileInfo::is_folder) && self.leads_to_pin(path))
+    }
+
+    pub fn unfreeze(&self, tree: &SourcePath) -> Unfrozen {
+        let tree = Arc::new(tree.address());
+        let mut unfrozen = self.unfrozen.lock();
+        unfrozen.retain(|other| other.strong_count() > 0);
+        unfrozen.push(Arc::downgrade(&tree));
+        Unfrozen { _tree: tree }
+    }
+
+    fn is_unfrozen(&self, path: &SourcePath) -> bool {
+        let address = path.address();
+        self.unfrozen.lock().iter().filter_map(Weak::upgrade).any(|tree| paths::is_within(&address, &tree))
+    }
+
+    /// When a folder's listing expires, if it was still valid at `asked`.
+    pub fn listing_expiry(&self, folder: &SourcePath, listing: ListingRecord, asked: Timestamp) -> Option<Timestamp> {
+        let now = Timestamp::now();
+        if listing.finished > now {
+            return None;
+        }
+        let counts_from = if self.is_frozen(folder) { now } else { listing.finished };
+        let expires = counts_from.plus(self.metadata_ttl());
+        (expires >= asked).then_some(expires)
+    }
+
+    /// For an expired answer that is served because the store cannot be asked.
+    pub fn stale_expiry(&self) -> Timestamp {
+        Timestamp::now().plus(STALE_ANSWER_TTL.min(self.metadata_ttl()))
+    }
+}
+
+impl Protected for ExpiryPolicy {
+    fn has_local_change(&self, path: &SourcePath) -> bool {
+        self.overlay.covers(&path.relative)
+    }
+
+    fn must_keep(&self, path: &SourcePath, info: &FileInfo) -> bool {
+        // A folder exists while files in it are on their way to the store.
+        let is_implied = info.is_folder() && self.overlay.has_names_below(&path.relative);
+        is_implied || (self.is_record_frozen(path, Some(info)) && !self.is_unfrozen(path))
+    }
+}
+
+/// Waits for the store's answer. With `has_fallback`, it gives up after a few seconds, or as soon as `is_store_out`:
+/// the caller then serves what is on record.
+pub async fn unless_store_is_slow<T>(
+    has_fallback: bool,
+    is_store_out: impl Fn() -> bool,
+    asking: impl Future<Output = T>,
+) -> Option<T> {
+    if !has_fallback {
+        return Some(asking.await);
+    }
+    let gave_up = async move {
+        let started = Instant::now();
+        while !is_store_out() && started.elapsed() < TIMEOUT_WITH_FALLBACK {
+            tokio::time::sleep(LOOK_FOR_OUTAGE_EVERY).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        answer = asking => Some(answer),
+        () = gave_up => None,
+    }
+}

@@ -1,0 +1,87 @@
+//! What a name stands for, apart from any inode that the kernel holds.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::inode::{Inode, InodeContent};
+use super::source::SourcePath;
+use crate::clock::Timestamp;
+use crate::store::{Attributes, LINK_SUFFIX, Object, ObjectVersion};
+
+/// Each version of an object gets its own, and none is ever used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct InodeId(pub u64);
+
+impl InodeId {
+    pub const ROOT: Self = Self(1);
+    /// The ids below this are those of the mount's root and of its sources.
+    pub const FIRST_OF_A_NAME: Self = Self(1 << 20);
+}
+
+/// Where one name has several keys, the later kind hides the earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Symlink,
+    Folder,
+}
+
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::File, Self::Symlink, Self::Folder];
+
+    /// What the key adds to the name.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::File => "",
+            Self::Symlink => LINK_SUFFIX,
+            Self::Folder => "/",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileInfo {
+    pub inode: InodeId,
+    pub kind: Kind,
+    pub version: ObjectVersion,
+    pub modified: Timestamp,
+    /// `None` until a HEAD or a local write has told them.
+    pub attributes: Option<Attributes>,
+}
+
+impl FileInfo {
+    /// Of something that is new, and has no object yet.
+    pub fn new(inode: InodeId, kind: Kind) -> Self {
+        Self { inode, kind, version: ObjectVersion::default(), modified: Timestamp::now(), attributes: None }
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.kind == Kind::Folder
+    }
+}
+
+/// A name in a folder.
+#[derive(Clone)]
+pub struct DirEntry {
+    pub name: String,
+    pub info: FileInfo,
+    /// The inode that stands for it, if it has changes that the store lacks.
+    pub local: Option<Arc<Inode>>,
+    /// How long the kernel may trust it.
+    pub expires: Timestamp,
+}
+
+impl DirEntry {
+    /// Where the store has its bytes. `None` for a folder, and for a file that is staged.
+    pub fn object(&self, path: &SourcePath) -> Option<Object> {
+        if self.info.is_folder() {
+            return None;
+        }
+        match self.local.as_ref().map(|inode| inode.state().content.clone()) {
+            Some(InodeContent::Staged(_)) => None,
+            Some(InodeContent::Elsewhere(stored)) => Some(stored.object_in(&path.source)),
+            Some(InodeContent::Clean(_)) | None => Some(path.object(self.info.kind, self.info.version.clone())),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What must follow when the store turns out to have replaced or removed something.
+
+use std::sync::Arc;
+
+use super::inode::InodeTable;
+use super::kernel::KernelCache;
+use super::metadata::{MetadataCache, Replaced};
+use super::running::RunningListings;
+use super::source::SourcePath;
+use crate::cache::{Cache, CacheKey};
+use crate::runtime::Blocking;
+
+/// Takes an old version out of the kernel's cache of names, the metadata cache and the cache of data. Handles that have
+/// it open are left alone: they read that version for as long as it can be had.
+pub struct Invalidator {
+    metadata: Arc<MetadataCache>,
+    running: Arc<RunningListings>,
+    inodes: Arc<InodeTable>,
+    kernel: Arc<KernelCache>,
+    cache: Arc<Cache>,
+}
+
+impl Invalidator {
+    pub fn new(
+        metadata: Arc<MetadataCache>,
+        running: Arc<RunningListings>,
+        inodes: Arc<InodeTable>,
+        kernel: Arc<KernelCache>,
+        cache: Arc<Cache>,
+    ) -> Self {
+        Self { metadata, running, inodes, kernel, cache }
+    }
+
+    pub fn invalidate(&self, io: &Blocking, Replaced { path, info }: Replaced) {
+        if let Some(inode) = self.inodes.get(info.inode) {
+            inode.state().is_replaced = true;
+            self.kernel.invalidate(&inode);
+        }
+        if info.is_folder() {
+            self.drop_tree(io, &path, |file| self.invalidate(io, file));
+        } else {
+            self.cache.invalidate(io, CacheKey::of(&path.object(info.kind, info.version)));
+        }
+    }
+
+    /// Forgets everything below a folder. No listing may confirm the absence of the names that this removes, not even
+    /// one that is still running.
+    pub fn drop_tree(&self, io: &Blocking, folder: &SourcePath, each_file: impl FnMut(Replaced)) {
+        self.metadata.drop_listings(io, folder);
+        self.metadata.drop_names(io, folder, each_file);
+        for listing in self.running.within(folder) {
+            self.metadata.invalidate_running_listing(io, &listing.folder, &listing.is_invalidated);
+        }
+        // Those that ended while the names were being dropped.
+        self.metadata.drop_listings(io, folder);
+    }
+}

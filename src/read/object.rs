@@ -1,0 +1,309 @@
+//! One object version as one volume uses it: getting it onto the disk, checked, and showing the right to read it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::ReadStats;
+use super::error::{ReadError, Result};
+use super::fetcher::{FetchOptions, Fetcher};
+use super::pattern::MAX_RUN_BLOCKS;
+use super::sources::PendingCommits;
+use crate::cache::{Admission, Block, BlockIndex, Condition, Digest, EntryHandle, block_count};
+use crate::group::wire::by_stripe;
+use crate::namespace::{Namespace, Source};
+use crate::runtime::{Blocking, OwnedTask, Pool};
+use crate::store::{Object, Principal};
+
+const PARALLEL_RUNS_PER_FILE: usize = 32;
+const PARALLEL_HASHED_RUNS: usize = 16;
+/// A second round picks up damage, and blocks that somebody else fetched but did not store.
+const CACHING_ROUNDS: usize = 3;
+
+/// Who an object is fetched for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Requester {
+    ThisNode,
+    Peer,
+}
+
+/// An object version, with its entry in the cache.
+///
+/// The entry may hold bytes that another volume has fetched. So nothing that comes from it may reach a user before
+/// `authorize` has succeeded. The methods here that return bytes or digests, or say that it is cached, call that.
+pub struct CachedObject {
+    pub object: Object,
+    pub entry: EntryHandle,
+    fetcher: Arc<Fetcher>,
+    namespace: Arc<Namespace>,
+    requester: Requester,
+    is_authorized: AtomicBool,
+    /// The disk did not take its latest block.
+    is_bypassed: AtomicBool,
+    /// Nobody wants its background fetches any more.
+    is_abandoned: AtomicBool,
+    /// Why nothing more may be fetched for it.
+    corruption: OnceLock<ReadError>,
+    pending_commits: PendingCommits,
+}
+
+impl CachedObject {
+    pub(super) fn new(
+        object: Object,
+        entry: EntryHandle,
+        fetcher: Arc<Fetcher>,
+        namespace: Arc<Namespace>,
+        requester: Requester,
+    ) -> Arc<Self> {
+        debug_assert!(Arc::ptr_eq(&object.store, &namespace.source.store));
+        Arc::new(Self {
+            // An empty object has no bytes to keep from anybody.
+            is_authorized: (object.version.size == 0).into(),
+            object,
+            entry,
+            fetcher,
+            namespace,
+            requester,
+            is_bypassed: false.into(),
+            is_abandoned: false.into(),
+            corruption: OnceLock::new(),
+            pending_commits: PendingCommits::default(),
+        })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.object.version.size
+    }
+
+    pub fn blocks(&self) -> u64 {
+        block_count(self.size())
+    }
+
+    pub fn bytes_of(&self, blocks: impl Iterator<Item = BlockIndex>) -> u64 {
+        blocks.map(|index| index.len_in(self.size()) as u64).sum()
+    }
+
+    pub(super) fn principal(&self) -> Principal {
+        self.object.store.principal()
+    }
+
+    pub(super) fn source(&self) -> &Source {
+        &self.namespace.source
+    }
+
+    pub(super) fn fetcher(&self) -> &Arc<Fetcher> {
+        &self.fetcher
+    }
+
+    pub(super) fn stats(&self) -> &ReadStats {
+        self.fetcher.stats()
+    }
+
+    pub(super) fn pending_commits(&self) -> &PendingCommits {
+        &self.pending_commits
+    }
+
+    pub(super) fn is_for_peer(&self) -> bool {
+        self.requester == Requester::Peer
+    }
+
+    pub(super) fn is_bypassed(&self) -> bool {
+        self.is_bypassed.load(Relaxed)
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
+    }
+
+    pub(super) fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+
+    /// Makes sure that the store lets this volume read this version. That costs nothing if the volume's credentials
+    /// have ever fetched a block of the entry, and one request for one byte otherwise. A HEAD would not do: it can
+    /// succeed for credentials that lack the object's encryption key.
+    pub async fn authorize(&self) -> Result<()> {
+        if self.is_authorized.load(Relaxed) {
+            return Ok(());
+        }
+        let principal = self.principal();
+        let is_known = self.entry.may_be_read_by(principal)
+            || self.fetcher.uncached_readers.contains_key(&(self.entry.key(), principal));
+        if !is_known {
+            self.object.download(0..1).read(1).await?;
+        }
+        self.record_right_to_read().await;
+        Ok(())
+    }
+
+    /// The store has just given this volume bytes of this version.
+    pub(super) async fn record_right_to_read(&self) {
+        if self.is_authorized.load(Relaxed) {
+            return;
+        }
+        let principal = self.principal();
+        if !self.entry.try_add_reader(principal) {
+            Pool::Cache.run(|io| self.entry.add_reader(io, principal)).await;
+        }
+        self.is_authorized.store(true, Relaxed);
+    }
+
+    /// Puts a block on the disk, or in memory if the disk does not take it.
+    pub(super) async fn store_block(&self, block: Block, admission: Admission) {
+        let Fetcher { cache, memory, uncached_readers, .. } = &*self.fetcher;
+        let is_on_disk = self.entry.is_cacheable()
+            && Pool::Cache.run(|io| cache.insert_block(io, &self.entry, &block, admission)).await;
+        self.is_bypassed.store(!is_on_disk, Relaxed);
+        if !is_on_disk {
+            if self.is_authorized.load(Relaxed) {
+                uncached_readers.insert((self.entry.key(), self.principal()), ());
+            }
+            memory.insert(self.entry.key(), block);
+        }
+    }
+
+    /// The object does not match the store's own checksum. Neither the cache nor the kernel keeps any of it.
+    pub(super) fn declare_corrupt(&self, io: &Blocking, error: ReadError) {
+        let _ = self.corruption.set(error);
+        self.entry.discard(io);
+        if let Some(entry) = self.namespace.resolver.peek_blocking(io, &self.namespace.source.path(&self.object.key)) {
+            self.namespace.kernel.drop_all_pages(entry.info.inode);
+        }
+    }
+
+    pub(super) fn check_not_corrupt(&self) -> Result<()> {
+        self.corruption.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Fetches a range of blocks with several requests at once. It stops early, without an error, if the disk does not
+    /// take them, or if `may_go_on` says so when it is given the next block. Dropping it cancels the requests.
+    pub async fn fill(
+        self: &Arc<Self>,
+        blocks: Range<u64>,
+        options: &FetchOptions,
+        mut may_go_on: impl FnMut(u64) -> bool,
+    ) -> Result<()> {
+        // Under a bandwidth limit, long runs would come as bursts.
+        let is_limited = options.limit.is_some() || self.object.store.limits.download.is_limited();
+        let run_blocks = if is_limited { 1 } else { MAX_RUN_BLOCKS };
+        self.is_bypassed.store(false, Relaxed);
+        if blocks.end - blocks.start <= run_blocks {
+            return self.fetcher.fetch_run(self, blocks, options).await;
+        }
+        let mut runs = FuturesUnordered::<OwnedTask<Result<()>>>::new();
+        for start in blocks.clone().step_by(run_blocks as usize) {
+            if runs.len() >= PARALLEL_RUNS_PER_FILE
+                && let Some(outcome) = runs.try_next().await?
+            {
+                outcome?;
+            }
+            if self.is_bypassed() || self.is_abandoned() || !may_go_on(start) {
+                break;
+            }
+            let run = start..blocks.end.min(start + run_blocks);
+            runs.push(self.source().tasks.spawn_owned(self.clone().fetch_run(run, options.clone())));
+        }
+        while let Some(outcome) = runs.try_next().await? {
+            outcome?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn fetch_run(self: Arc<Self>, blocks: Range<u64>, options: FetchOptions) -> Result<()> {
+        self.fetcher.fetch_run(&self, blocks, &options).await
+    }
+
+    /// Gets the whole file onto the disk, checked. False if the cache does not take it.
+    pub async fn cache_whole(self: &Arc<Self>, options: &FetchOptions) -> Result<bool> {
+        let mut options = options.clone();
+        for _ in 0..CACHING_ROUNDS {
+            if !self.entry.is_cacheable() {
+                break;
+            }
+            self.fill(0..self.blocks(), &options, |_| true).await?;
+            options.progress = None;
+            if self.check_whole().await {
+                self.authorize().await?;
+                return Ok(true);
+            }
+        }
+        Ok(self.blocks() == 0)
+    }
+
+    /// Like `cache_whole`, for blocks of one stripe that this node keeps for its group.
+    pub async fn cache_range(self: &Arc<Self>, blocks: Range<u64>, options: &FetchOptions) -> Result<bool> {
+        for _ in 0..CACHING_ROUNDS {
+            self.fill(blocks.clone(), options, |_| true).await?;
+            if self.check_range(blocks.clone()).await {
+                self.authorize().await?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether the blocks are on the disk and match their digests.
+    pub async fn check_range(&self, blocks: Range<u64>) -> bool {
+        let check = |io: &Blocking| {
+            // This notices a complete file that has been changed or removed.
+            self.entry.condition(io);
+            self.entry.check(io, blocks)
+        };
+        self.run_check(check).await
+    }
+
+    /// Whether the whole file is on the disk and matches its digests.
+    pub async fn check_whole(&self) -> bool {
+        match self.condition().await {
+            Condition::Incomplete => self.blocks() == 0,
+            Condition::Checked => true,
+            Condition::Unchecked => self.run_check(|io| self.entry.check_all(io)).await,
+        }
+    }
+
+    pub(super) async fn condition(&self) -> Condition {
+        if self.entry.missing_blocks() > 0 || self.blocks() == 0 {
+            return Condition::Incomplete;
+        }
+        Pool::Cache.run(|io| self.entry.condition(io)).await
+    }
+
+    /// Runs a pass over the cached file, once there is a core for it.
+    pub(super) async fn run_check(&self, check: impl FnOnce(&Blocking) -> bool) -> bool {
+        let _permit = self.fetcher.budgets.checks.acquire().await;
+        Pool::Cache.run(check).await
+    }
+
+    /// The digests of all blocks: those on record, and for the rest, those of a fresh download.
+    pub async fn digests(self: &Arc<Self>, options: &FetchOptions) -> Result<Vec<Digest>> {
+        let spawn = |run| self.source().tasks.spawn_owned(self.clone().digests_of_run(run, options.clone()));
+        let runs = stream::iter(by_stripe(0..self.blocks())).map(spawn).buffered(PARALLEL_HASHED_RUNS);
+        let digests = runs.map(|joined| joined?).try_concat().await?;
+        self.authorize().await?;
+        Ok(digests)
+    }
+
+    async fn digests_of_run(self: Arc<Self>, run: Range<u64>, options: FetchOptions) -> Result<Vec<Digest>> {
+        let indexes = || run.clone().map(BlockIndex);
+        let recorded = |io: &Blocking| indexes().map(|index| self.entry.digest(io, index)).collect::<Vec<_>>();
+        if indexes().all(|index| self.entry.has(index))
+            && let Some(digests) = Pool::Cache.run(recorded).await.into_iter().collect()
+        {
+            options.record_progress(self.bytes_of(indexes()));
+            return Ok(digests);
+        }
+        let _memory = self.fetcher.budgets.hashing.acquire_many((run.end - run.start) as u32).await;
+        self.fetcher.fetch_run(&self, run.clone(), &options).await?;
+        let mut digests = Vec::new();
+        for (index, recorded) in indexes().zip(Pool::Cache.run(recorded).await) {
+            digests.push(match recorded {
+                Some(digest) => digest,
+                None => self.fetcher.block(&self, index).await?.digest(self.size()),
+            });
+        }
+        Ok(digests)
+    }
+}

@@ -1,0 +1,157 @@
+//! The staging folder: the files that are being written or wait to be uploaded, and the disk under them.
+
+mod file;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use rustix::fs::FallocateFlags;
+
+use file::has_leases;
+pub use file::{StagedFile, StagedId};
+
+use crate::cache::OwnedFolder;
+use crate::clock::Timestamp;
+use crate::runtime::{Blocking, sync_file};
+use crate::sync::IoLock;
+
+const BALLAST_FILE: &str = "ballast";
+const LARGEST_BALLAST_BYTES: u64 = 32 << 20;
+const FULL_PROBE_BYTES: u64 = 2 << 20;
+/// Below this, writes go through the daemon, which then knows exactly which of them failed.
+const PASSTHROUGH_NEEDS_FREE_BYTES: u64 = 256 << 20;
+/// File times come from a clock that may be a tick behind.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// The files whose writes the daemon does not see, and so does not see fail.
+#[derive(Default)]
+struct UnseenWriters {
+    /// One for each handle.
+    files: Vec<Arc<StagedFile>>,
+    had_space_at: Timestamp,
+    was_full: bool,
+}
+
+pub struct Staging {
+    pub folder: OwnedFolder,
+    /// Whether a read lease tells if a file is mapped for writing. Without that, writes must go
+    /// through the daemon, where the kernel reports the end of a mapping as a close.
+    pub has_leases: bool,
+    /// Held through each look at the disk, so that the looks are judged in the order that they were made in.
+    unseen_writers: IoLock<UnseenWriters>,
+}
+
+impl Staging {
+    pub fn open(io: &Blocking, folder: OwnedFolder) -> io::Result<Self> {
+        io.run(|| fs::create_dir_all(folder.path.join("files")))?;
+        let has_leases = has_leases(io, &folder.path.join(crate::cache::FORMAT_FILE));
+        if !has_leases {
+            tracing::warn!(folder = ?folder.path, "the staging folder has no file leases, so writes go through the daemon");
+        }
+        Ok(Self { folder, has_leases, unseen_writers: IoLock::default() })
+    }
+
+    pub fn files_folder(&self) -> PathBuf {
+        self.folder.path.join("files")
+    }
+
+    pub fn file(&self, id: StagedId) -> Arc<StagedFile> {
+        Arc::new(StagedFile::new(id, self.files_folder().join(format!("{:016x}", id.0)), self.has_leases))
+    }
+
+    /// A name for a new file, which does not exist yet.
+    pub fn new_file(&self) -> Arc<StagedFile> {
+        self.file(StagedId(fastrand::u64(..)))
+    }
+
+    pub fn create(&self, io: &Blocking, file: &StagedFile) -> io::Result<File> {
+        io.run(|| File::options().read(true).write(true).create_new(true).mode(0o600).open(file.path()))
+    }
+
+    /// Puts a file, and its name, on the disk.
+    pub fn sync(&self, io: &Blocking, file: &StagedFile) -> io::Result<()> {
+        sync_file(&file.open(io, false)?)?;
+        sync_file(&File::open(self.files_folder())?)
+    }
+
+    pub fn free_bytes(&self, io: &Blocking) -> u64 {
+        io.run(|| self.folder.space()).map_or(0, |space| space.free_bytes)
+    }
+
+    pub fn allows_passthrough(&self, io: &Blocking) -> bool {
+        self.has_leases && self.free_bytes(io) >= PASSTHROUGH_NEEDS_FREE_BYTES
+    }
+
+    /// Tries it, because root can write on after `statvfs` has reached zero.
+    fn is_full(&self, io: &Blocking) -> bool {
+        let probe = || {
+            let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(&self.folder.path)?;
+            io::Result::Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, FULL_PROBE_BYTES)?)
+        };
+        io.run(|| self.folder.space()).is_ok_and(|space| space.free_bytes < 2 * FULL_PROBE_BYTES) && probe().is_err()
+    }
+
+    pub fn add_unseen_writer(&self, io: &Blocking, file: &Arc<StagedFile>) {
+        let mut writers = self.unseen_writers.exclusive(io);
+        if writers.files.is_empty() {
+            writers.had_space_at = Timestamp::now();
+            writers.was_full = false;
+        }
+        writers.files.push(file.clone());
+    }
+
+    pub fn remove_unseen_writer(&self, io: &Blocking, file: &Arc<StagedFile>) {
+        let files = &mut self.unseen_writers.exclusive(io).files;
+        if let Some(at) = files.iter().position(|other| Arc::ptr_eq(other, file)) {
+            files.swap_remove(at);
+        }
+    }
+
+    /// Marks each file that was written to on passthrough while the disk was full, since such a write
+    /// may have failed. Call it often, and always before freeing space, which hides the evidence.
+    pub fn watch_for_full_disk(&self, io: &Blocking) {
+        let mut writers = self.unseen_writers.exclusive(io);
+        if writers.files.is_empty() {
+            return;
+        }
+        let now = Timestamp::now();
+        let is_full = self.is_full(io);
+        if is_full || writers.was_full {
+            let since = writers.had_space_at.minus(CLOCK_TICK);
+            // A write that fails still sets the ctime.
+            for file in writers.files.iter().filter(|file| file.stamp().is_ok_and(|stamp| stamp.changed >= since)) {
+                file.may_be_cut.store(true, SeqCst);
+            }
+        }
+        writers.was_full = is_full;
+        if !is_full {
+            writers.had_space_at = now;
+        }
+    }
+
+    /// Space that is given up when writers have filled the disk, so that the drain can be recorded.
+    pub fn keep_ballast(&self, io: &Blocking) {
+        let path = self.folder.path.join(BALLAST_FILE);
+        let space = io.run(|| self.folder.space()).unwrap_or_default();
+        let bytes = LARGEST_BALLAST_BYTES.min(space.total_bytes / 16);
+        #[cfg(test)]
+        let bytes = bytes.min(4096);
+        if !path.exists()
+            && space.free_bytes > 4 * bytes
+            && let Ok(file) = File::create(path)
+        {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes);
+        }
+    }
+
+    /// False if there was none.
+    pub fn give_up_ballast(&self, io: &Blocking) -> bool {
+        self.watch_for_full_disk(io);
+        fs::remove_file(self.folder.path.join(BALLAST_FILE)).is_ok()
+    }
+}

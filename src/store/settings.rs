@@ -1,0 +1,41 @@
+//! What it takes to connect to a source.
+
+use std::time::Duration;
+
+use url::Url;
+
+use super::credentials::Credentials;
+use super::error::{Cause, Result, StoreError};
+use super::location::Location;
+use super::object::PutOptions;
+
+#[derive(Clone)]
+pub struct StoreSettings {
+    pub location: Location,
+    /// `None` leaves it to the variables that `credentials` stands for, and then to the provider's default.
+    pub endpoint: Option<String>,
+    /// `None` leaves it to those variables too, and lets the bucket correct them.
+    pub region: Option<String>,
+    pub credentials: Credentials,
+    /// Stands for the endpoint in cache keys, where one store has several addresses.
+    pub identity: Option<String>,
+    /// How long a failing request is retried.
+    pub timeout: Duration,
+    pub put_options: PutOptions,
+    /// Where nothing may be listed, a HEAD of this key proves the connection instead.
+    pub known_key: Option<String>,
+}
+
+/// The endpoint in its normal form, with no slash at the end. It is checked here because object_store panics on a URL
+/// that it cannot parse.
+pub fn checked_endpoint(endpoint: &str) -> Result<String> {
+    match Url::parse(endpoint.trim()) {
+        Ok(url) if is_usable(&url) => Ok(url.as_str().trim_end_matches('/').to_owned()),
+        _ => Err(StoreError::Rejected(Cause::UnusableEndpoint)),
+    }
+}
+
+fn is_usable(url: &Url) -> bool {
+    let is_plain = url.username().is_empty() && url.password().is_none() && url.query().is_none();
+    is_plain && matches!(url.scheme(), "http" | "https") && url.as_str().parse::<http::Uri>().is_ok()
+}

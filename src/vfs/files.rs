@@ -1,0 +1,358 @@
+//! Opening files, and the calls on their handles.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use super::activity::Activity;
+use super::file_handle::{FileHandle, ReadOutcome};
+use super::handles::{HandleId, HandleTable};
+use super::open_inode::{OpenInode, OpenInodes, PassthroughRules, WrongBacking};
+use super::tree::MountTree;
+use super::{Caller, Result, VfsError};
+use crate::backing::{BackingFile, NoPassthrough, PassthroughOff, Registrar};
+use crate::cache::{Admission, BlockIndex, file_hash};
+use crate::counter::Counter;
+use crate::datasets::Datasets;
+use crate::namespace::{InodeContent, InodeId, Kind};
+use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
+use crate::runtime::{Blocking, Pool};
+use crate::write::{Owner, WriteError, WriteMode};
+
+const MAX_LINK_BYTES: u64 = 4096;
+
+/// `open(2)`'s flags.
+#[derive(Clone, Copy)]
+pub struct OpenMode(pub i32);
+
+impl OpenMode {
+    fn has(self, flag: i32) -> bool {
+        self.0 & flag != 0
+    }
+
+    pub fn writes(self) -> bool {
+        self.0 & libc::O_ACCMODE != libc::O_RDONLY || self.has(libc::O_TRUNC)
+    }
+}
+
+pub struct Opened {
+    pub handle: HandleId,
+    /// With one, the kernel reads and writes that file by itself.
+    pub backing: Option<Arc<BackingFile>>,
+    /// Reads and writes must come to the daemon, although the inode has a backing file.
+    pub is_direct: bool,
+    pub keeps_pages: bool,
+}
+
+/// How the data of one open travels.
+#[derive(Default)]
+struct DataRoute {
+    backing: Option<Arc<BackingFile>>,
+    is_direct: bool,
+}
+
+#[derive(Default)]
+pub struct OpenStats {
+    pub passthrough_opens: Counter,
+    pub daemon_opens: Counter,
+}
+
+/// The open files of a mount.
+pub struct OpenFiles {
+    tree: Arc<MountTree>,
+    activity: Arc<Activity>,
+    datasets: Arc<Datasets>,
+    handles: HandleTable<FileHandle>,
+    inodes: Arc<OpenInodes>,
+    /// Known once the kernel has been asked. An error says why there is none.
+    passthrough: OnceLock<std::result::Result<(), PassthroughOff>>,
+    stats: OpenStats,
+}
+
+impl OpenFiles {
+    pub(super) fn new(tree: Arc<MountTree>, activity: Arc<Activity>, datasets: Arc<Datasets>) -> Self {
+        Self {
+            tree,
+            activity,
+            datasets,
+            handles: HandleTable::default(),
+            inodes: Arc::default(),
+            passthrough: OnceLock::new(),
+            stats: OpenStats::default(),
+        }
+    }
+
+    /// Only the first call counts.
+    pub fn set_passthrough(&self, support: std::result::Result<(), PassthroughOff>) {
+        let _ = self.passthrough.set(support);
+    }
+
+    pub fn passthrough_off(&self) -> Option<&PassthroughOff> {
+        self.passthrough.get()?.as_ref().err()
+    }
+
+    fn has_passthrough(&self) -> bool {
+        matches!(self.passthrough.get(), Some(Ok(())))
+    }
+
+    pub fn count(&self) -> usize {
+        self.handles.count()
+    }
+
+    pub fn stats(&self) -> &OpenStats {
+        &self.stats
+    }
+
+    pub(super) fn open_inode(&self, id: InodeId) -> Option<Arc<OpenInode>> {
+        self.inodes.get(id)
+    }
+
+    fn new_handle(&self, id: InodeId, opener: u32) -> Result<FileHandle> {
+        let inode = self.tree.inode(id)?;
+        let volume = self.tree.volume_of(&inode)?;
+        Ok(FileHandle::new(self.inodes.join(inode, volume), opener))
+    }
+
+    pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
+        let mut handle = self.new_handle(id, caller.thread)?;
+        let route = if mode.writes() {
+            self.open_for_writing(&mut handle, mode, caller, registrar).await?
+        } else {
+            self.prepare_reading(&handle.open).await?;
+            refuse_if_replaced(&handle.open)?;
+            self.route_for_reading(&handle.open, registrar).await?
+        };
+        let DataRoute { backing, is_direct } = route;
+        let keeps_pages = self.record_open(&handle, mode, caller, backing.is_some());
+        Ok(Opened { handle: self.handles.insert(handle), backing, is_direct, keeps_pages })
+    }
+
+    /// A handle for reading that the kernel has not asked for, and knows nothing of.
+    pub(super) async fn open_unasked(&self, id: InodeId, caller: Caller) -> Result<FileHandle> {
+        let handle = self.new_handle(id, caller.thread)?;
+        self.prepare_reading(&handle.open).await?;
+        self.route_for_reading(&handle.open, &NoPassthrough).await?;
+        self.record_open(&handle, OpenMode(libc::O_RDONLY), caller, false);
+        Ok(handle)
+    }
+
+    /// Returns whether the kernel may keep the pages that it has of the file.
+    fn record_open(&self, handle: &FileHandle, mode: OpenMode, caller: Caller, is_passthrough: bool) -> bool {
+        let inode = &handle.open.inode;
+        let opens = if is_passthrough { &self.stats.passthrough_opens } else { &self.stats.daemon_opens };
+        opens.add(1);
+        self.activity.record(|recorder| recorder.record_open(inode, mode.writes(), is_passthrough));
+        self.datasets.record_use(inode, || self.tree.owner(caller).job);
+        let mut state = inode.state();
+        state.has_stale_pages |= is_passthrough && mode.writes();
+        let drops_pages = !is_passthrough && std::mem::take(&mut state.has_stale_pages);
+        !drops_pages && !self.activity.sees_every_read()
+    }
+
+    async fn prepare_reading(&self, open: &OpenInode) -> Result<()> {
+        open.volume.namespace.resolver.keep_fresh(&open.inode).await;
+        while let Some(object) = open.inode.object() {
+            let opened = open.open_object(object, OpenPurpose::Sample).await;
+            match opened.prepare(self.has_passthrough()).await {
+                Ok(()) => break,
+                Err(error) => open.recover(&opened.file.object, error).await?,
+            }
+        }
+        Ok(())
+    }
+
+    fn passthrough_rules<'a>(&self, registrar: &'a dyn Registrar, needs_daemon: bool) -> PassthroughRules<'a> {
+        let is_allowed = self.has_passthrough() && !needs_daemon && !self.activity.sees_every_read();
+        // Without leases, a writer who came later could map a staged file unseen.
+        let allows_staged = is_allowed && self.tree.node().write_back.staging().has_leases;
+        PassthroughRules { registrar, allows_cached: is_allowed, allows_staged }
+    }
+
+    async fn route_for_reading(&self, open: &OpenInode, registrar: &dyn Registrar) -> Result<DataRoute> {
+        match open.choose_data_path(self.passthrough_rules(registrar, false)).await {
+            Ok(backing) => Ok(DataRoute { backing, is_direct: false }),
+            // A writer is about to move to a new inode, which the lookup that follows finds.
+            Err(WrongBacking) => Err(VfsError::Stale),
+        }
+    }
+
+    async fn open_for_writing(
+        &self,
+        handle: &mut FileHandle,
+        mode: OpenMode,
+        caller: Caller,
+        registrar: &dyn Registrar,
+    ) -> Result<DataRoute> {
+        let open = Arc::clone(&handle.open);
+        let _only_opener = open.opening_for_write.lock().await;
+        let writer = open.volume.writer()?;
+        let owner = self.tree.owner(caller);
+        let write_mode = WriteMode { appends: mode.has(libc::O_APPEND), truncates: mode.has(libc::O_TRUNC) };
+        let staging = self.tree.node().write_back.staging();
+        writer.files.wait_for_closed_handle(&open.inode).await;
+        let mut content_before = None;
+        let allows_passthrough = loop {
+            let try_open = |io: &Blocking| {
+                handle.writing = writer.files.open(io, &open.inode, write_mode, &owner)?;
+                Result::Ok(handle.writing.as_ref().map(|_| staging.allows_passthrough(io)))
+            };
+            match Pool::Staging.run(try_open).await? {
+                Some(allows_passthrough) => break allows_passthrough,
+                None => content_before = stage(&open, write_mode.truncates, &owner).await?,
+            }
+        };
+        // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
+        let syncs = mode.has(libc::O_SYNC | libc::O_DSYNC);
+        let needs_daemon = syncs || !allows_passthrough;
+        let Ok(backing) = open.choose_data_path(self.passthrough_rules(registrar, needs_daemon)).await else {
+            writer.names.move_to_new_inode(&open.inode, content_before.ok_or(WriteError::Busy)?).await?;
+            return Err(VfsError::Stale);
+        };
+        if let Some(writing) = handle.writing.as_mut().filter(|_| backing.is_some() && !needs_daemon) {
+            Pool::Staging.run(|io| writing.set_passthrough(io)).await;
+        }
+        handle.syncs_each_write = syncs && (backing.is_some() || mode.has(libc::O_DIRECT));
+        Ok(DataRoute { is_direct: backing.is_some() && needs_daemon, backing })
+    }
+
+    /// Less than `range` comes back only at the end of the file.
+    pub async fn read(&self, handle: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
+        fail::fail_point!("read");
+        self.read_through(&*self.handles.get(handle)?, range).await
+    }
+
+    pub(super) async fn read_through(&self, handle: &FileHandle, range: Range<u64>) -> Result<Vec<Bytes>> {
+        let ReadOutcome { pieces, is_sequential } = handle.read(range, self.has_passthrough()).await?;
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        self.activity.record(|recorder| recorder.record_read(&handle.open.inode, bytes, is_sequential));
+        Ok(pieces)
+    }
+
+    pub async fn read_link(&self, id: InodeId) -> Result<Vec<u8>> {
+        let handle = self.new_handle(id, 0)?;
+        Ok(handle.open.read(0..MAX_LINK_BYTES, &ReadPattern::default()).await?.concat())
+    }
+
+    /// What `b3sum` would print. Whatever is not cached has to be downloaded for it.
+    pub async fn hash(&self, id: InodeId) -> Result<blake3::Hash> {
+        if self.tree.inode(id)?.kind != Kind::File {
+            return Err(VfsError::NoAttribute);
+        }
+        let handle = self.new_handle(id, 0)?;
+        let open = &handle.open;
+        loop {
+            if let Some(staged) = open.inode.staged() {
+                let hash = |io: &Blocking| Ok(blake3::Hasher::new().update_reader(staged.open(io, false)?)?.finalize());
+                return Pool::Staging.run(hash).await;
+            }
+            let Some(object) = open.inode.object() else { continue };
+            let file = open.volume.reader.cached_object(object).await;
+            let from_snapshot = |io: &Blocking| -> Option<Vec<_>> {
+                (0..file.blocks()).map(|index| file.entry.expected_digest(io, BlockIndex(index)).ok()?).collect()
+            };
+            if let Some(digests) = Pool::Cache.run(from_snapshot).await {
+                return Ok(file_hash(&digests));
+            }
+            match file.digests(&FetchOptions::new(Priority::ReadAhead, Admission::Demand)).await {
+                Ok(digests) => return Ok(file_hash(&digests)),
+                Err(error) => open.recover(&file.object, error).await?,
+            }
+        }
+    }
+
+    /// True if the handle is `O_SYNC`, and `fsync` must follow before the write is answered.
+    pub fn write(&self, io: &Blocking, handle: HandleId, offset: u64, bytes: &[u8]) -> Result<bool> {
+        let handle = self.handles.get(handle)?;
+        let written = handle.write(io, offset, bytes);
+        self.activity.record(|recorder| recorder.record_write(&handle.open.inode, offset, bytes.len() as u64));
+        written.map(|()| handle.syncs_each_write)
+    }
+
+    pub async fn allocate(&self, handle: HandleId, range: Range<u64>, mode: u32) -> Result<()> {
+        let handle = self.handles.get(handle)?;
+        let flags = rustix::fs::FallocateFlags::from_bits_retain(mode);
+        let allocate = |file: &File| Ok(rustix::fs::fallocate(file, flags, range.start, range.end - range.start)?);
+        Pool::Staging.run(|io| handle.change(io, range.end, allocate)).await
+    }
+
+    /// Sets a file's size, through `handle` if that can write, and else through one of its own.
+    pub(super) async fn truncate(
+        &self,
+        id: InodeId,
+        handle: Option<HandleId>,
+        size: u64,
+        caller: Caller,
+    ) -> Result<()> {
+        let given = handle.and_then(|handle| self.handles.get(handle).ok());
+        let handle = match given.filter(|handle| handle.writing.is_some()) {
+            Some(handle) => handle,
+            None => {
+                let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
+                let mut handle = self.new_handle(id, 0)?;
+                self.open_for_writing(&mut handle, mode, caller, &NoPassthrough).await?;
+                Arc::new(handle)
+            }
+        };
+        Pool::Staging.run(move |io| handle.change(io, size, |file| file.set_len(size))).await
+    }
+
+    /// For each `close`. `has_another` tells whether the thread may still have a descriptor of a file with the given name.
+    pub async fn flush<F: Future<Output = bool>>(
+        &self,
+        handle: HandleId,
+        thread: u32,
+        has_another: impl FnOnce(String) -> F,
+    ) -> Result<()> {
+        self.handles.get(handle)?.flush(thread, has_another).await
+    }
+
+    pub async fn fsync(&self, id: InodeId) -> Result<()> {
+        let inode = self.tree.inode(id)?;
+        let volume = self.tree.volume_of(&inode)?;
+        let Ok(writer) = volume.writer() else { return Ok(()) };
+        Ok(writer.files.fsync(&inode).await?)
+    }
+
+    pub fn release(&self, handle: HandleId) {
+        fail::fail_point!("release", |_| ());
+        self.handles.remove(handle);
+    }
+
+    /// After an unmount, for which the kernel drops the releases that it has not delivered yet. Files may still be open
+    /// then: `umount --lazy --force` looks the same from here.
+    pub fn release_closed(&self) {
+        self.handles.remove_where(|handle| handle.writing.as_ref().is_some_and(|writing| writing.seems_closed()));
+    }
+}
+
+/// The kernel is told in the background that a name has a new inode, so an open can still come for the old one. Unless
+/// all of that version is cached, its reads would fail. ESTALE makes the kernel look the name up again instead.
+fn refuse_if_replaced(open: &OpenInode) -> Result<()> {
+    let is_replaced = open.inode.state().is_replaced;
+    let lacks_blocks =
+        || open.inode.staged().is_none() && open.last_object().is_some_and(|open| open.file.entry.missing_blocks() > 0);
+    if is_replaced && lacks_blocks() { Err(VfsError::Stale) } else { Ok(()) }
+}
+
+/// Gives an inode that is in the store a staged file. Returns what its content was.
+async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Option<InodeContent>> {
+    let inode = &open.inode;
+    let resolver = &open.volume.namespace.resolver;
+    let path = inode.path().ok_or(WriteError::ReadOnly)?;
+    resolver.revalidate(&path).await;
+    let is_unlinked = inode.state().unlinked;
+    if is_unlinked || resolver.peek(&path).await.is_none_or(|entry| entry.info.inode != inode.id) {
+        return Err(VfsError::Stale);
+    }
+    let Some(object) = inode.object() else { return Ok(None) };
+    // Readers on passthrough see the new bytes only if their very file is taken over.
+    let keeps_file = !truncates || open.has_passthrough();
+    let from = if keeps_file { Some(open.open_object(object.clone(), OpenPurpose::Other).await) } else { None };
+    match open.volume.writer()?.files.stage(inode, object.clone(), from.as_deref(), owner).await {
+        Err(WriteError::Store(error)) => open.recover(&object, error.into()).await?,
+        outcome => outcome?,
+    }
+    Ok(Some(InodeContent::elsewhere(&object.key, object.version)))
+}

@@ -1,0 +1,275 @@
+//! What all handles of one inode share.
+//!
+//! An open inode's state is locked before the inode's own.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use bytes::Bytes;
+
+use super::{Result, VfsError};
+use crate::backing::{BackingFile, Registrar};
+use crate::cache::read_range;
+use crate::namespace::{Inode, InodeContent, InodeId};
+use crate::read::{OpenObject, OpenPurpose, ReadError, ReadPattern};
+use crate::runtime::{Blocking, Pool, in_destructor};
+use crate::staging::{StagedFile, StagedId};
+use crate::store::Object;
+use crate::sync::Mutex;
+use crate::volume::Volume;
+
+/// How an open inode's data travels. The kernel fails an open that mixes passthrough with the daemon's path on one
+/// inode, or that names a second backing file. So the first open decides for all, until the last is closed.
+#[derive(Clone, Default)]
+enum DataPath {
+    #[default]
+    Undecided,
+    Daemon,
+    Passthrough(Arc<BackingFile>),
+}
+
+/// The inode is tied to a backing file other than its staged one.
+pub struct WrongBacking;
+
+/// Which files an open may give to the kernel, if it is the inode's first.
+#[derive(Clone, Copy)]
+pub struct PassthroughRules<'a> {
+    pub registrar: &'a dyn Registrar,
+    pub allows_cached: bool,
+    pub allows_staged: bool,
+}
+
+#[derive(Default)]
+struct OpenState {
+    data_path: DataPath,
+    /// The object that was last read through this inode.
+    object: Option<Arc<OpenObject>>,
+    /// The staged file that was last read through this inode.
+    staged_reader: Option<(StagedId, Arc<File>)>,
+    /// The staged file that counts this inode among its `passthrough_users`.
+    backing_staged: Option<Arc<StagedFile>>,
+}
+
+pub struct OpenInode {
+    pub inode: Arc<Inode>,
+    pub volume: Arc<Volume>,
+    /// Held from the start of an open for writing until its data path is decided.
+    pub opening_for_write: tokio::sync::Mutex<()>,
+    state: Mutex<OpenState>,
+}
+
+fn is_same_object(one: &Object, other: &Object) -> bool {
+    one.key == other.key && one.version == other.version
+}
+
+impl OpenInode {
+    /// The object that was last read through this inode.
+    pub fn last_object(&self) -> Option<Arc<OpenObject>> {
+        self.state.lock().object.clone()
+    }
+
+    /// Opens the object that has the inode's bytes. That is another one after a rename or an upload.
+    pub async fn open_object(&self, object: Object, purpose: OpenPurpose) -> Arc<OpenObject> {
+        if let Some(open) = self.last_object().filter(|open| is_same_object(&open.file.object, &object)) {
+            return open;
+        }
+        let opened = Arc::new(self.volume.reader.open(object, purpose).await);
+        let mut state = self.state.lock();
+        let current = match &state.object {
+            // Another handle has been quicker.
+            Some(other) if is_same_object(&other.file.object, &opened.file.object) => other.clone(),
+            _ => opened.clone(),
+        };
+        let earlier = state.object.replace(current.clone());
+        drop(state);
+        drop(earlier);
+        current
+    }
+
+    /// Less than `range` comes back only at the end of the file.
+    pub async fn read(&self, range: Range<u64>, pattern: &ReadPattern) -> Result<Vec<Bytes>> {
+        loop {
+            if let Some(staged) = self.inode.staged() {
+                return Ok(vec![Pool::Staging.run(|io| self.read_staged(io, &staged, range)).await?]);
+            }
+            let Some(object) = self.inode.object() else { continue };
+            let open = self.open_object(object, OpenPurpose::Other).await;
+            match open.read(range.clone(), pattern).await {
+                Ok(pieces) => return Ok(pieces),
+                Err(error) => self.recover(&open.file.object, error).await?,
+            }
+        }
+    }
+
+    fn read_staged(&self, io: &Blocking, staged: &StagedFile, range: Range<u64>) -> std::io::Result<Bytes> {
+        let known = self.state.lock().staged_reader.clone();
+        let file = match known {
+            Some((id, file)) if id == staged.id => file,
+            _ => {
+                let file = Arc::new(staged.open(io, false)?);
+                self.state.lock().staged_reader = Some((staged.id, file.clone()));
+                file
+            }
+        };
+        read_range(io, &file, range)
+    }
+
+    /// After a failed read of `object`. It returns `Ok` if the inode's bytes have only moved, by a local rename or
+    /// upload, so that the read can be tried again. If somebody else has replaced the object, the name is looked up
+    /// afresh, and this inode is stale for good.
+    pub async fn recover(&self, object: &Object, error: ReadError) -> Result<()> {
+        if !error.is_replaced() {
+            return Err(error.into());
+        }
+        let has_moved = || self.inode.object().is_none_or(|current| !is_same_object(&current, object));
+        if let Ok(writer) = self.volume.writer()
+            && !has_moved()
+        {
+            let _ = writer.files.wait_for_copy(&self.inode).await;
+        }
+        if has_moved() {
+            return Ok(());
+        }
+        let resolver = &self.volume.namespace.resolver;
+        if let Some(path) = self.inode.path()
+            && resolver.peek(&path).await.is_some_and(|entry| entry.info.inode == self.inode.id)
+        {
+            let _ = resolver.recheck(&path).await;
+        }
+        Err(VfsError::Stale)
+    }
+
+    pub fn has_passthrough(&self) -> bool {
+        matches!(self.state.lock().data_path, DataPath::Passthrough(_))
+    }
+
+    /// The backing file for one more open, or `None` for the daemon's path. The first open decides.
+    pub async fn choose_data_path(
+        &self,
+        rules: PassthroughRules<'_>,
+    ) -> std::result::Result<Option<Arc<BackingFile>>, WrongBacking> {
+        loop {
+            let staged = self.inode.staged();
+            let is_undecided = matches!(self.state.lock().data_path, DataPath::Undecided);
+            let offered = if is_undecided { self.register(staged.as_deref(), rules).await } else { None };
+            if let Some(outcome) = self.decide(staged.map(|staged| staged.id), offered.as_ref()) {
+                return outcome;
+            }
+        }
+    }
+
+    async fn register(&self, staged: Option<&StagedFile>, rules: PassthroughRules<'_>) -> Option<Arc<BackingFile>> {
+        match staged {
+            Some(staged) if rules.allows_staged => {
+                Pool::Staging.run(|io| BackingFile::register(staged.open(io, false), rules.registrar)).await
+            }
+            None if rules.allows_cached => {
+                let open = self.last_object().filter(|open| open.file.entry.missing_blocks() == 0)?;
+                open.file.authorize().await.ok()?;
+                Pool::Cache.run(|io| open.file.entry.backing_file(io, rules.registrar)).await
+            }
+            _ => None,
+        }
+    }
+
+    /// `offered` was registered when the inode had the staged file `offered_for`, or none. `None` if that has changed.
+    fn decide(
+        &self,
+        offered_for: Option<StagedId>,
+        offered: Option<&Arc<BackingFile>>,
+    ) -> Option<std::result::Result<Option<Arc<BackingFile>>, WrongBacking>> {
+        let mut state = self.state.lock();
+        // Write-back replaces a staged file under this lock, and only if nobody has taken it for passthrough.
+        let inode_state = self.inode.state();
+        let staged = match &inode_state.content {
+            InodeContent::Staged(file) => Some(file),
+            InodeContent::Clean(_) | InodeContent::Elsewhere(_) => None,
+        };
+        let backing = match &state.data_path {
+            DataPath::Undecided if staged.map(|staged| staged.id) != offered_for => return None,
+            DataPath::Undecided => offered.cloned(),
+            DataPath::Daemon => None,
+            DataPath::Passthrough(backing) => {
+                let is_backing =
+                    |staged: &Arc<StagedFile>| staged.metadata().is_ok_and(|file| backing.is_same_file(&file));
+                if !staged.is_none_or(is_backing) {
+                    return Some(Err(WrongBacking));
+                }
+                Some(backing.clone())
+            }
+        };
+        if let Some(staged) = staged.filter(|_| backing.is_some() && state.backing_staged.is_none()) {
+            staged.passthrough_users.fetch_add(1, SeqCst);
+            state.backing_staged = Some(staged.clone());
+        }
+        state.data_path = backing.clone().map_or(DataPath::Daemon, DataPath::Passthrough);
+        Some(Ok(backing))
+    }
+
+    /// Its last handle has gone.
+    fn close(&self) {
+        let mut state = std::mem::take(&mut *self.state.lock());
+        let backing_staged = state.backing_staged.take();
+        drop(state);
+        if let (Some(staged), Ok(writer)) = (backing_staged, self.volume.writer()) {
+            in_destructor(|io| writer.files.record_unused(io, &staged));
+        }
+    }
+}
+
+struct Shared {
+    open: Arc<OpenInode>,
+    /// It is never zero.
+    users: usize,
+}
+
+/// The inodes that have handles.
+#[derive(Default)]
+pub struct OpenInodes(Mutex<HashMap<InodeId, Shared>>);
+
+impl OpenInodes {
+    pub fn join(self: &Arc<Self>, inode: Arc<Inode>, volume: Arc<Volume>) -> InodeUse {
+        let id = inode.id;
+        let new =
+            || Arc::new(OpenInode { inode, volume, opening_for_write: Default::default(), state: Mutex::default() });
+        let mut inodes = self.0.lock();
+        let shared = inodes.entry(id).or_insert_with(|| Shared { open: new(), users: 0 });
+        shared.users += 1;
+        InodeUse { table: self.clone(), open: shared.open.clone() }
+    }
+
+    pub fn get(&self, id: InodeId) -> Option<Arc<OpenInode>> {
+        self.0.lock().get(&id).map(|shared| shared.open.clone())
+    }
+}
+
+/// One handle's share in an open inode.
+pub struct InodeUse {
+    table: Arc<OpenInodes>,
+    open: Arc<OpenInode>,
+}
+
+impl Deref for InodeUse {
+    type Target = Arc<OpenInode>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.open
+    }
+}
+
+impl Drop for InodeUse {
+    fn drop(&mut self) {
+        let mut inodes = self.table.0.lock();
+        let Entry::Occupied(mut shared) = inodes.entry(self.open.inode.id) else { return };
+        shared.get_mut().users -= 1;
+        if shared.get().users == 0 {
+            shared.remove();
+            drop(inodes);
+            self.open.close();
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Finding inodes, and the volumes that they belong to.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::poll_immediate;
+
+use super::{Caller, Result, Stat, VfsError};
+use crate::clock::Timestamp;
+use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, RenameCount, Resolution};
+use crate::volume::{NodeServices, Volume, Volumes};
+use crate::write::{Owner, Removal, WriteError};
+
+/// A name's attributes. Handing it out counts as one lookup, which the kernel will `forget`.
+pub struct Found {
+    pub stat: Stat,
+    pub name_valid_for: Duration,
+}
+
+pub enum Lookup {
+    Found(Found),
+    Absent { valid_for: Duration },
+}
+
+/// The names of a mount, across all of its volumes.
+pub struct MountTree {
+    root_access: Access,
+    volumes: Arc<Volumes>,
+}
+
+impl MountTree {
+    pub(super) fn new(root_access: Access, volumes: Arc<Volumes>) -> Self {
+        Self { root_access, volumes }
+    }
+
+    pub(super) fn volumes(&self) -> &Volumes {
+        &self.volumes
+    }
+
+    pub(super) fn node(&self) -> &NodeServices {
+        self.volumes.node()
+    }
+
+    pub(super) fn inode(&self, id: InodeId) -> Result<Arc<Inode>> {
+        self.volumes.inodes().get(id).ok_or(VfsError::Stale)
+    }
+
+    /// The root of a mount with several sources belongs to none, and so cannot be changed.
+    pub(super) fn volume_of(&self, inode: &Inode) -> Result<Arc<Volume>> {
+        self.volumes.of(inode.source.as_ref().ok_or(WriteError::ReadOnly)?).ok_or(VfsError::Stale)
+    }
+
+    pub(super) fn access(&self, inode: &Inode) -> Access {
+        inode.source.as_ref().map_or(self.root_access, |source| source.access)
+    }
+
+    pub(super) fn owner(&self, caller: Caller) -> Owner {
+        Owner { uid: caller.uid, job: self.node().ledger.jobs.of_thread(caller.thread) }
+    }
+
+    pub(super) fn stat_of(&self, inode: &Inode) -> Stat {
+        Stat::of(inode, self.access(inode), self.node().namespace_settings.metadata_ttl)
+    }
+
+    pub fn stat(&self, id: InodeId) -> Result<Stat> {
+        Ok(self.stat_of(&*self.inode(id)?))
+    }
+
+    /// For a call that may wait for the store in the middle of an `rm -r`.
+    pub(super) async fn continue_removal<'a>(&self, volume: &'a Volume, caller: Caller) -> Option<Removal<'a>> {
+        let writer = volume.writer().ok().filter(|_| !self.node().write_back.is_idle())?;
+        writer.names.continue_removal(|| self.owner(caller)).await
+    }
+
+    /// Gives the kernel an entry of `parent`, from a lookup that began at `began`. If a rename has overlapped that, the
+    /// name is looked at again. `None` if it has gone then.
+    pub(super) async fn hand_out(&self, parent: &Arc<Inode>, entry: &DirEntry, began: RenameCount) -> Option<Found> {
+        let inodes = self.volumes.inodes();
+        let mut inode = inodes.remember(parent, entry, began);
+        while inode.is_none() {
+            let began = inodes.rename_count();
+            let path = parent.path()?.child(&entry.name);
+            let current = self.volume_of(parent).ok()?.namespace.resolver.peek(&path).await?;
+            inode = inodes.remember(parent, &current, began);
+        }
+        Some(Found { stat: self.stat_of(&*inode?), name_valid_for: entry.expires.since(Timestamp::now()) })
+    }
+
+    /// `is_creating` tells whether the caller is about to make the name, if that can be known. It is asked only while
+    /// the store is down.
+    pub async fn lookup(
+        &self,
+        parent: InodeId,
+        name: &str,
+        caller: Caller,
+        is_creating: impl Fn() -> Option<bool>,
+    ) -> Result<Lookup> {
+        if name.len() > MAX_NAME_BYTES {
+            return Err(WriteError::NameTooLong.into());
+        }
+        let parent = self.inode(parent)?;
+        let began = self.volumes.inodes().rename_count();
+        let Some(folder) = parent.path() else {
+            let entry =
+                self.volumes.folders().into_iter().find(|entry| entry.name == name).ok_or(VfsError::NotFound)?;
+            return self.hand_out(&parent, &entry, began).await.map(Lookup::Found).ok_or(VfsError::NotFound);
+        };
+        let path = folder.child(name);
+        let volume = self.volume_of(&parent)?;
+        let resolver = &volume.namespace.resolver;
+        let may_assume_absent = || {
+            let folder = parent.state().clone();
+            !path.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
+        };
+        let mut finding = pin!(resolver.find_or_assume_absent(&path, may_assume_absent));
+        let mut _removal = None;
+        let resolution = match poll_immediate(&mut finding).await {
+            Some(resolution) => resolution?,
+            None => {
+                _removal = self.continue_removal(&volume, caller).await;
+                finding.await?
+            }
+        };
+        let mut entry = match resolution {
+            Resolution::Present(entry) => entry,
+            Resolution::Absent { expires } => {
+                return Ok(Lookup::Absent { valid_for: self.volumes.kernel().negative_ttl(expires) });
+            }
+        };
+        if self.node().namespace_settings.attributes_from_objects {
+            resolver.load_attributes(&path, &mut entry).await?;
+        }
+        let found = self.hand_out(&parent, &entry, began).await;
+        Ok(found.map_or(Lookup::Absent { valid_for: Duration::ZERO }, Lookup::Found))
+    }
+
+    pub fn forget(&self, id: InodeId, lookups: u64) {
+        self.volumes.inodes().forget(id, lookups);
+    }
+}

@@ -1,0 +1,76 @@
+//! Volumes, and the services of the node that they share.
+//!
+//! A *volume* is one source at work: its store with its credentials, its namespace, its reader and its writer. It starts
+//! and stops, with all of its tasks, while the others go on serving.
+
+mod services;
+mod set;
+
+use std::sync::Arc;
+
+pub use services::{NodeParts, NodeServices};
+pub use set::{VolumeObject, VolumePath, Volumes};
+
+use crate::namespace::{InodeId, Namespace, NamespaceServices, Source};
+use crate::read::Reader;
+use crate::runtime::{Blocking, Pool};
+use crate::write::{SourceWriter, WriteError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum VolumeError {
+    #[error("the mount has a source named {0:?} already")]
+    NameTaken(String),
+    #[error("a source with no name is the whole mount, and cannot be mounted beside another")]
+    Unnamed,
+    #[error("the mount has no source named {0:?}")]
+    Unknown(String),
+    #[error("the source {0:?} is in use: a file in it is open, or a call or a job is under way")]
+    InUse(String),
+    #[error(transparent)]
+    Write(#[from] WriteError),
+}
+
+/// Whoever uses a volume holds an `Arc` of it meanwhile: a call, an open file, a job. Its own tasks do not, so that
+/// `Volumes::stop` can tell when it is idle.
+pub struct Volume {
+    pub source: Arc<Source>,
+    pub namespace: Arc<Namespace>,
+    pub reader: Arc<Reader>,
+    /// `None` if the source is read-only.
+    writer: Option<SourceWriter>,
+    /// That of its folder, in a mount with several sources.
+    root_inode: InodeId,
+}
+
+impl Volume {
+    fn start(
+        io: &Blocking,
+        node: &NodeServices,
+        names: &NamespaceServices,
+        source: Arc<Source>,
+        root_inode: InodeId,
+    ) -> Result<Self, VolumeError> {
+        let namespace = Namespace::new(source.clone(), names);
+        let reader = Reader::new(node.fetcher.clone(), namespace.clone());
+        let writer = match source.read_only {
+            true => None,
+            false => Some(SourceWriter::start(io, &node.write_back, namespace.clone())?),
+        };
+        Ok(Self { source, namespace, reader, writer, root_inode })
+    }
+
+    pub fn writer(&self) -> Result<&SourceWriter, WriteError> {
+        self.writer.as_ref().ok_or(WriteError::ReadOnly)
+    }
+
+    /// Ends its tasks. What it has not sent stays in the journal, for the next volume of the same source.
+    async fn stop(self) -> Result<(), VolumeError> {
+        self.source.tasks.stop().await;
+        self.namespace.inodes.forget_source(&self.source);
+        self.namespace.kernel.invalidate_name(InodeId::ROOT, &self.source.name);
+        if let Some(writer) = self.writer {
+            Pool::Staging.run(|io| writer.close(io)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! What a node has once, however many volumes it serves.
+
+use std::sync::Arc;
+
+use crate::cache::Cache;
+use crate::catalog::Catalog;
+use crate::group::Group;
+use crate::ledger::Ledger;
+use crate::namespace::{MetadataCache, NamespaceSettings};
+use crate::read::{Fetcher, ReadSettings};
+use crate::runtime::Blocking;
+use crate::write::{Journal, Peers, WriteBack, WriteError, WriteSettings};
+
+/// What the services are made from.
+pub struct NodeParts {
+    pub cache: Arc<Cache>,
+    pub group: Option<Arc<Group>>,
+    /// The group, as write-back sees it.
+    pub peers: Option<Arc<dyn Peers>>,
+    pub ledger: Arc<Ledger>,
+    pub journal: Journal,
+    pub index: Arc<Catalog>,
+    /// Where the metadata cache keeps its records: in the index, or in the catalog of a mounted snapshot.
+    pub names: Arc<Catalog>,
+    pub namespace: NamespaceSettings,
+    pub read: ReadSettings,
+    pub write: WriteSettings,
+}
+
+/// None of these refers to a volume, or has any credentials.
+pub struct NodeServices {
+    pub cache: Arc<Cache>,
+    pub fetcher: Arc<Fetcher>,
+    pub group: Option<Arc<Group>>,
+    pub write_back: Arc<WriteBack>,
+    pub ledger: Arc<Ledger>,
+    pub(super) index: Arc<Catalog>,
+    pub(super) metadata: Arc<MetadataCache>,
+    pub namespace_settings: NamespaceSettings,
+}
+
+impl NodeServices {
+    pub fn open(io: &Blocking, parts: NodeParts) -> Result<Arc<Self>, WriteError> {
+        let NodeParts { cache, group, peers, ledger, journal, index, names, namespace, read, write } = parts;
+        Ok(Arc::new(Self {
+            metadata: MetadataCache::open(io, names, namespace.memory_bytes),
+            fetcher: Fetcher::new(read, cache.clone(), group.clone()),
+            write_back: WriteBack::open(io, write, journal, cache.clone(), peers, ledger.clone())?,
+            cache,
+            group,
+            ledger,
+            index,
+            namespace_settings: namespace,
+        }))
+    }
+}

@@ -1,0 +1,235 @@
+//! The volumes of one mount.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use super::{NodeServices, Volume, VolumeError};
+use crate::clock::{Instant, Timestamp};
+use crate::group::wire::{Blocker, Root, Scope, StripeRange};
+use crate::namespace::{
+    DirEntry, FileInfo, Inode, InodeId, InodeTable, KernelCache, KernelInvalidation, Kind, NamespaceServices, Source,
+    SourcePath,
+};
+use crate::read::CachedObject;
+use crate::runtime::{Blocking, Pool};
+use crate::store::Object;
+use crate::sync::{IoLock, RwLock};
+use crate::write::SourceWriter;
+
+/// How long `stop` waits for a volume to be idle. The kernel reports a close a moment after it has returned.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+const ANSWER_PEERS_WITHIN: Duration = Duration::from_millis(500);
+/// Past this, the process ends without waiting for a task that is stuck on a disk.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A path in a running volume. The volume does not stop while this lives.
+#[derive(Clone)]
+pub struct VolumePath {
+    pub volume: Arc<Volume>,
+    pub path: SourcePath,
+}
+
+/// An object in a running volume. The volume does not stop while this lives.
+#[derive(Clone)]
+pub struct VolumeObject {
+    pub volume: Arc<Volume>,
+    pub object: Object,
+}
+
+impl VolumeObject {
+    pub async fn cached(&self) -> Arc<CachedObject> {
+        self.volume.reader.cached_object(self.object.clone()).await
+    }
+}
+
+/// No two volumes have one name, and a volume with no name is the only one. A volume is in the list exactly while it
+/// serves, and nobody gets hold of one but through the list.
+pub struct Volumes {
+    node: Arc<NodeServices>,
+    names: NamespaceServices,
+    /// Held through a start, and has the inode id of the next volume's folder. It is taken before `list`.
+    starting: IoLock<InodeId>,
+    list: RwLock<Vec<Arc<Volume>>>,
+}
+
+impl Volumes {
+    /// It has no volume yet. `whole_mount` is the source with no name, if the mount is to have one. What the kernel must
+    /// be told comes out of the receiver.
+    pub fn new(node: Arc<NodeServices>, whole_mount: Option<Arc<Source>>) -> (Arc<Self>, Receiver<KernelInvalidation>) {
+        let (kernel, invalidations) = KernelCache::new(node.group.is_none());
+        let names = NamespaceServices {
+            settings: node.namespace_settings,
+            index: node.index.clone(),
+            metadata: node.metadata.clone(),
+            inodes: Arc::new(InodeTable::new(whole_mount)),
+            kernel: Arc::new(kernel),
+            cache: node.cache.clone(),
+            group: node.group.clone(),
+        };
+        let starting = IoLock::new(InodeId(InodeId::ROOT.0 + 1));
+        (Arc::new(Self { node, names, starting, list: RwLock::default() }), invalidations)
+    }
+
+    pub fn node(&self) -> &Arc<NodeServices> {
+        &self.node
+    }
+
+    pub fn inodes(&self) -> &InodeTable {
+        &self.names.inodes
+    }
+
+    pub fn kernel(&self) -> &KernelCache {
+        &self.names.kernel
+    }
+
+    /// Takes up what the journal has for the source, and starts serving it.
+    pub fn start(&self, io: &Blocking, source: Arc<Source>) -> Result<(), VolumeError> {
+        let mut next_root_inode = self.starting.exclusive(io);
+        let whole_mount = self.inodes().get(InodeId::ROOT).and_then(|root| root.source.clone());
+        if !whole_mount.map_or(!source.name.is_empty(), |whole_mount| Arc::ptr_eq(&whole_mount, &source)) {
+            return Err(VolumeError::Unnamed);
+        }
+        if self.list.read().iter().any(|volume| volume.source.name == source.name) {
+            return Err(VolumeError::NameTaken(source.name.clone()));
+        }
+        let has_small_id = next_root_inode.0 < InodeId::FIRST_OF_A_NAME.0;
+        let root_inode = if has_small_id { *next_root_inode } else { self.node.metadata.new_inode() };
+        next_root_inode.0 += 1;
+        let volume = Volume::start(io, &self.node, &self.names, source, root_inode)?;
+        self.list.write().push(Arc::new(volume));
+        self.tell_group();
+        Ok(())
+    }
+
+    /// Stops one volume, once nothing is using it. If that takes more than a moment, it is refused, and the volume
+    /// serves on undisturbed. When this returns, every task of the volume has ended.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a source from a running mount yet"))]
+    pub async fn stop(&self, name: &str) -> Result<(), VolumeError> {
+        let asked = Instant::now();
+        loop {
+            match self.take_if_idle(name) {
+                Ok(volume) => {
+                    self.tell_group();
+                    return volume.stop().await;
+                }
+                Err(VolumeError::InUse(_)) if asked.elapsed() < STOP_TIMEOUT => tokio::time::sleep(LOOK_EVERY).await,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn take_if_idle(&self, name: &str) -> Result<Volume, VolumeError> {
+        let mut list = self.list.write();
+        let position = list.iter().position(|volume| volume.source.name == name);
+        let position = position.ok_or_else(|| VolumeError::Unknown(name.to_owned()))?;
+        Arc::try_unwrap(list.remove(position)).map_err(|volume| {
+            list.insert(position, volume);
+            VolumeError::InUse(name.to_owned())
+        })
+    }
+
+    /// For the end of the process, when files may still be open. It ends the tasks of all volumes, and puts on the disk
+    /// whatever the next mount will have to send.
+    pub async fn shut_down(&self) {
+        let volumes = self.all();
+        let stopping = futures_util::future::join_all(volumes.iter().map(|volume| volume.source.tasks.stop()));
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, stopping).await;
+        for writer in writers(&volumes) {
+            Pool::Staging.run(|io| writer.files.seal_closed(io)).await;
+        }
+    }
+
+    fn tell_group(&self) {
+        if let Some(group) = &self.node.group {
+            let root = |volume: &Arc<Volume>| Root {
+                address: volume.source.store.address(""),
+                writable: !volume.source.read_only,
+            };
+            group.set_roots(self.list.read().iter().map(root).collect());
+        }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Volume>> {
+        self.list.read().clone()
+    }
+
+    /// `None` if the source's volume has stopped.
+    pub fn of(&self, source: &Arc<Source>) -> Option<Arc<Volume>> {
+        self.list.read().iter().find(|volume| Arc::ptr_eq(&volume.source, source)).cloned()
+    }
+
+    /// The root of a mount with several sources holds these.
+    pub fn folders(&self) -> Vec<DirEntry> {
+        let folder = |volume: &Arc<Volume>| {
+            let info = FileInfo::new(volume.root_inode, Kind::Folder);
+            let local = Some(Inode::new(Some(volume.source.clone()), info.clone()));
+            DirEntry { name: volume.source.name.clone(), info, local, expires: Timestamp(i64::MAX) }
+        };
+        self.list.read().iter().map(folder).collect()
+    }
+
+    fn find(&self, path_in: impl Fn(&Arc<Source>) -> Option<SourcePath>) -> Vec<VolumePath> {
+        let find = |volume: &Arc<Volume>| Some(VolumePath { path: path_in(&volume.source)?, volume: volume.clone() });
+        self.list.read().iter().filter_map(find).collect()
+    }
+
+    /// What a normalized path from the mount point stands for: the root of each volume for the mount's own, and nothing
+    /// for an unknown source.
+    pub fn paths(&self, in_mount: &str) -> Vec<VolumePath> {
+        self.find(|source| source.path_in_mount(in_mount))
+    }
+
+    /// The paths of an address: several if one bucket is mounted twice. A folder's slash is kept.
+    pub fn paths_at(&self, address: &str) -> Vec<VolumePath> {
+        self.find(|source| source.path_at(address))
+    }
+
+    /// This mount's parts of the tree at an address, which may be wider than its sources.
+    pub fn paths_within(&self, tree: &str) -> Vec<VolumePath> {
+        self.find(|source| source.path_within(tree))
+    }
+
+    /// The object that a peer means, if the range is valid and lies in a volume of this node.
+    pub fn object_of(&self, range: &StripeRange) -> Option<VolumeObject> {
+        if !range.is_valid() || range.address.ends_with('/') {
+            return None;
+        }
+        let VolumePath { volume, path } = self.paths_at(&range.address).pop()?;
+        Some(VolumeObject { volume, object: path.object(Kind::File, range.version.clone()) })
+    }
+
+    /// Has the kernel forget the bytes of an object, under every path at which it is mounted.
+    pub async fn drop_pages(&self, address: &str) {
+        for VolumePath { volume, path } in self.paths_at(address) {
+            if let Some(entry) = volume.namespace.resolver.peek(&path).await {
+                self.kernel().drop_all_pages(entry.info.inode);
+            }
+        }
+    }
+
+    /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
+    pub async fn wait_for_closes(&self) {
+        for writer in writers(&self.all()) {
+            writer.wait_for_closes().await;
+        }
+    }
+
+    /// A peer's question. Hurries what it waits for, and names one file that is still to go, if any. `moment` is from
+    /// an earlier answer to the same question, and is returned.
+    pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Blocker>) {
+        let moment = moment.unwrap_or_else(|| self.node.write_back.new_moment());
+        let deadline = Instant::now() + ANSWER_PEERS_WITHIN;
+        for writer in writers(&self.all()) {
+            if let Some(blocker) = writer.flush_for_peer(scope, moment, deadline).await {
+                return (moment, Some(blocker));
+            }
+        }
+        (moment, None)
+    }
+}
+
+fn writers(volumes: &[Arc<Volume>]) -> Vec<&SourceWriter> {
+    volumes.iter().filter_map(|volume| volume.writer().ok()).collect()
+}

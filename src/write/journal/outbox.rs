@@ -1,0 +1,101 @@
+//! The rows that one source's queue has yet to write to the journal.
+
+use std::collections::BTreeMap;
+
+use super::records::{CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, row_key};
+use super::{Journal, convert};
+use crate::catalog::{self, Batch};
+use crate::runtime::Blocking;
+use crate::store::Store;
+use crate::sync::{IoLock, Mutex};
+use crate::write::queue::Queue;
+
+/// By row key. `None` removes the row.
+#[derive(Default)]
+pub struct Rows {
+    changes: BTreeMap<Vec<u8>, Option<ChangeRecord>>,
+    pub quarantine: BTreeMap<Vec<u8>, Option<QuarantineRecord>>,
+}
+
+impl Rows {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.quarantine.is_empty()
+    }
+
+    /// Takes the records that are out of date from the queue of `store`.
+    pub fn take_changes(&mut self, store: &Store, queue: &mut Queue) {
+        if queue.table().unsaved.is_empty() {
+            return;
+        }
+        let root = store.address("");
+        for (id, key) in &queue.table().unsaved {
+            self.changes.insert(row_key(&store.address(key), id.0), convert::record_of(queue.table(), *id, &root));
+        }
+        queue.mark_saved();
+    }
+
+    fn add(&mut self, newer: Self) {
+        self.changes.extend(newer.changes);
+        self.quarantine.extend(newer.quarantine);
+    }
+
+    fn batch(&self) -> Batch {
+        let mut batch = Batch::default();
+        for (key, record) in &self.quarantine {
+            match record {
+                Some(record) => batch.put(&QUARANTINE, key, record),
+                None => batch.delete(&QUARANTINE, key),
+            };
+        }
+        for (key, record) in &self.changes {
+            match record {
+                Some(record) => batch.put(&CHANGES, key, record),
+                None => batch.delete(&CHANGES, key),
+            };
+        }
+        batch
+    }
+}
+
+/// Lets the queue go on while the staging disk is busy: a step leaves its rows here, and writes them after it has
+/// released the queue.
+///
+/// Each write takes the rows of all steps so far, all or none. So the journal always shows the queue as it was after
+/// some step. Rows that could not be written stay, under those of later steps.
+#[derive(Default)]
+pub struct Outbox {
+    /// Held through a write, so that an older row never overwrites a newer one. It is taken before `waiting`.
+    writing: IoLock,
+    waiting: Mutex<Rows>,
+}
+
+impl Outbox {
+    /// Steps must call this in their order. False if no row is then waiting.
+    pub fn add(&self, rows: Rows) -> bool {
+        let mut waiting = self.waiting.lock();
+        waiting.add(rows);
+        !waiting.is_empty()
+    }
+
+    /// Returns once every row that has been added is in the journal, whoever has written it.
+    pub fn flush(&self, io: &Blocking, journal: &Journal) -> catalog::Result<()> {
+        let _writing = self.writing.exclusive(io);
+        let mut rows = std::mem::take(&mut *self.waiting.lock());
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let outcome = write(io, journal, &rows);
+        if outcome.is_err() {
+            let mut waiting = self.waiting.lock();
+            rows.add(std::mem::take(&mut waiting));
+            *waiting = rows;
+        }
+        outcome
+    }
+}
+
+fn write(io: &Blocking, journal: &Journal, rows: &Rows) -> catalog::Result<()> {
+    fail::fail_point!("journal-save", |_| Err(catalog::CatalogError::Full("a test says so".into())));
+    crate::runtime::race_point("journal-write");
+    journal.write(io, &rows.batch())
+}
