@@ -138,7 +138,8 @@ mod tests {
 
     #[test]
     fn the_right_bytes_in_the_wrong_place_fail_the_check() {
-        let (bytes, size) = (Bytes::from(vec![7; BLOCK_BYTES as usize]), 3 * BLOCK_BYTES);
+        let bytes = Bytes::from(vec![7; BLOCK_BYTES as usize]);
+        let size = 3 * BLOCK_BYTES;
         let digest = Digest::of(&bytes, BlockIndex(1), size);
         assert!(Block::check(BlockIndex(1), bytes.clone(), size, digest).is_some());
         assert!(Block::check(BlockIndex(2), bytes, size, digest).is_none());

@@ -72,7 +72,7 @@ impl Disk {
         }
         let errors = self.errors_in_a_row.fetch_add(1, Relaxed) + 1;
         if errors >= ERRORS_IN_A_ROW_FOR_FAILURE && !self.has_failed.swap(true, Relaxed) {
-            tracing::error!(folder = ?self.folder.path, %error, "dropping a failed cache disk until the next mount");
+            tracing::error!(folder = self.folder.path.to_str(), %error, "dropping a failed cache disk until the next mount");
         }
     }
 

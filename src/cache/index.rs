@@ -195,6 +195,12 @@ impl CacheIndex {
         rows.map(|row| row.map(|(id, principals)| (id, principals.into_iter().collect()))).collect()
     }
 
+    /// Leaves the index as a tierfs that recorded no readers would have.
+    #[cfg(test)]
+    pub fn forget_earlier_readers(&self, io: &Blocking) {
+        self.catalog.write(io, Batch::default().delete(&EARLIER_READERS, b"")).unwrap();
+    }
+
     pub fn unrecorded_readers(&self, id: FileId) -> Readers {
         let EarlierReaders { first_recorded_file, principals } = &self.earlier_readers;
         let earlier = if id.0 < *first_recorded_file { &principals[..] } else { &[] };

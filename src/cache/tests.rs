@@ -154,6 +154,25 @@ fn a_reader_that_comes_during_a_demotion_keeps_its_file() {
     audit(IO(), &cache);
 }
 
+#[test]
+fn what_the_first_release_cached_stays_open_only_to_the_sources_of_the_first_mount_since() {
+    let fixture = Fixture::new();
+    let [known, later] = ["known", "later"].map(Principal::in_test);
+    let cache = fixture.open(&[]);
+    fill(&cache, small_entry(&cache));
+    cache.entries.index.forget_earlier_readers(IO());
+    drop(cache);
+
+    let cache = fixture.open(&[known]);
+    fill(&cache, entry(&cache, "new", 4));
+    drop(cache);
+
+    let cache = fixture.open(&[known, later]);
+    assert!(small_entry(&cache).may_be_read_by(known));
+    assert!(!small_entry(&cache).may_be_read_by(later));
+    assert!(!entry(&cache, "new", 4).may_be_read_by(known));
+}
+
 struct OwnsOnly(u64);
 
 impl Placement for OwnsOnly {

@@ -301,8 +301,8 @@ impl Catalog {
         *reopened = Some(Instant::now());
         drop(reopened);
         // Closing a catalog that cannot be opened again would end its reads too.
-        let has_room = rustix::fs::statvfs(&self.path).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 4 << 20);
-        has_room && self.reopen(io)
+        let has_space = rustix::fs::statvfs(&self.path).is_ok_and(|disk| disk.f_bavail * disk.f_frsize >= 4 << 20);
+        has_space && self.reopen(io)
     }
 
     /// After one failed write RocksDB refuses all others, until it is opened again.

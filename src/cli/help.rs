@@ -91,7 +91,6 @@ fn with_full_stop(text: &StyledStr) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Options;
 
     /// Every command below `parent`, each with the words that call it.
     fn commands_below(parent: &Command, called_as: &str) -> Vec<(String, Command)> {
@@ -133,14 +132,10 @@ mod tests {
 
     #[test]
     fn every_command_and_argument_is_explained() {
-        let settings = <Options as clap::Args>::augment_args(Command::new("settings"));
         for (called_as, command) in every_command() {
             assert!(is_sentence(command.get_about()), "{called_as}");
-            let takes_settings = command.get_arguments().any(|arg| arg.get_id() == "config");
             for arg in command.get_arguments() {
-                let is_setting = takes_settings && settings.get_arguments().any(|other| other.get_id() == arg.get_id());
-                let is_explained = if is_setting { arg.get_help().is_some() } else { is_sentence(arg.get_help()) };
-                assert!(is_explained, "{called_as}: {}", arg.get_id());
+                assert!(is_sentence(arg.get_help()), "{called_as}: {}", arg.get_id());
             }
         }
     }

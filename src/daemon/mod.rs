@@ -20,6 +20,8 @@ mod readiness;
 mod requests;
 mod shutdown;
 mod status;
+#[cfg(test)]
+mod tests;
 mod trees;
 mod warnings;
 
@@ -36,6 +38,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub use logs::LOG_FILE;
 pub use process::exit;
 pub use requests::ping;
+pub use trees::TreeActions;
 pub use warnings::folder_warnings;
 
 use crate::backing::PassthroughOff;
@@ -50,7 +53,6 @@ use readiness::Readiness;
 use requests::ControlService;
 use shutdown::Shutdown;
 use status::StatusReporter;
-use trees::TreeActions;
 
 const UPLOADS_NAMED_AT_EXIT: usize = 100;
 

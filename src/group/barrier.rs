@@ -30,7 +30,7 @@ async fn wait_for_peer(peer: &Peer, scope: &Scope, report: &impl Fn(NodeId, Opti
             }
             Err(error) => node_as_blocker(peer.address(), &error),
         };
-        let delay = if blocker.trouble.is_some() { RETRY_DELAY } else { Duration::ZERO };
+        let delay = if blocker.stuck_reason.is_some() { RETRY_DELAY } else { Duration::ZERO };
         report(peer.id(), Some(blocker));
         tokio::time::sleep(delay).await;
     }
@@ -39,12 +39,12 @@ async fn wait_for_peer(peer: &Peer, scope: &Scope, report: &impl Fn(NodeId, Opti
 
 fn blocker_on_node(blocker: &Blocker, node: &str) -> Blocker {
     let what = format!("{} on {node}", blocker.what);
-    let reason = blocker.trouble.as_ref().map(|reason| format!("it waits for {what}: {reason}"));
-    Blocker { what, trouble: reason }
+    let reason = blocker.stuck_reason.as_ref().map(|reason| format!("it waits for {what}: {reason}"));
+    Blocker { what, stuck_reason: reason }
 }
 
 fn node_as_blocker(node: String, error: &PeerError) -> Blocker {
     let advice = format!("if it is gone for good, run `tierfs release MOUNTPOINT {node}`");
     let reason = format!("{node} may have earlier writes and cannot be asked ({error}); {advice}");
-    Blocker { what: node, trouble: Some(reason) }
+    Blocker { what: node, stuck_reason: Some(reason) }
 }

@@ -105,7 +105,8 @@ pub struct Filter {
     pub kinds: Vec<TransferKind>,
     pub job: Option<String>,
     pub since: Option<Timestamp>,
-    pub only_troubled: bool,
+    #[serde(rename = "only_troubled")]
+    pub only_failed: bool,
 }
 
 impl Filter {
@@ -115,7 +116,7 @@ impl Filter {
             && (self.kinds.is_empty() || self.kinds.contains(&transfer.kind))
             && self.job.as_ref().is_none_or(|job| transfer.job.as_ref().is_some_and(|its| its.contains(job)))
             && self.since.is_none_or(|since| transfer.end >= since)
-            && (!self.only_troubled || transfer.outcome != Outcome::Done)
+            && (!self.only_failed || transfer.outcome != Outcome::Done)
     }
 }
 

@@ -36,6 +36,7 @@ pub fn spawn(task: impl Future<Output = ()> + Send + 'static) {
     if simulated::is_running() {
         return simulated::spawn(task);
     }
+    #[expect(clippy::disallowed_methods, reason = "this is the one place that may")]
     tokio::spawn(task);
 }
 

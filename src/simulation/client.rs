@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::world::{World, brief};
 use crate::backing::NoPassthrough;
 use crate::clock::Timestamp;
+use crate::jobs::{JobReport, JobSpec, Jobs};
 use crate::namespace::{InodeId, Kind};
 use crate::paths;
 use crate::runtime::{Blocking, simulated};
@@ -51,7 +52,9 @@ pub struct Client {
     uid: u32,
     vfs: Arc<Vfs>,
     pub volumes: Arc<Volumes>,
-    volume: Arc<Volume>,
+    jobs: Arc<Jobs>,
+    /// The volume that is the whole mount, if one is.
+    volume: Option<Arc<Volume>>,
 }
 
 /// An inode that the kernel holds, with the folders above it. Dropping it forgets them.
@@ -133,8 +136,8 @@ impl Drop for OpenFile {
 }
 
 impl Client {
-    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, volumes: Arc<Volumes>) -> Self {
-        Self { world, node, uid: 0, vfs, volume: volumes.all().remove(0), volumes }
+    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, volumes: Arc<Volumes>, jobs: Arc<Jobs>) -> Self {
+        Self { world, node, uid: 0, vfs, volume: volumes.all().pop(), volumes, jobs }
     }
 
     pub fn as_user(&self, uid: u32) -> Self {
@@ -146,7 +149,7 @@ impl Client {
     }
 
     pub fn write_back(&self) -> &SourceWriter {
-        self.volume.writer().unwrap()
+        self.volume.as_ref().unwrap().writer().unwrap()
     }
 
     fn log(&self, line: impl FnOnce() -> String) {
@@ -336,7 +339,13 @@ impl Client {
     }
 
     pub async fn ping(&self) {
-        self.volume.source.store.ping().await.unwrap();
+        self.volume.as_ref().unwrap().source.store.ping().await.unwrap();
+    }
+
+    pub async fn run_job(&self, spec: JobSpec) -> JobReport {
+        let runner = self.jobs.runner();
+        let id = runner.submit(Blocking::in_test(), spec, None).unwrap().id;
+        runner.wait(id, Duration::from_secs(3600)).await.unwrap()
     }
 
     /// `tierfs sync`. Returns what is left.

@@ -75,13 +75,13 @@ impl Peers for Others {
                     }
                     None => {
                         moment = None;
-                        Some(Blocker { what: format!("node {peer}"), trouble: Some("it cannot be asked".into()) })
+                        Some(Blocker { what: format!("node {peer}"), stuck_reason: Some("it cannot be asked".into()) })
                     }
                 };
                 report(id, blocker.clone());
                 match blocker {
                     None => break,
-                    Some(Blocker { trouble: Some(_), .. }) => sleep(RETRY_DELAY).await,
+                    Some(Blocker { stuck_reason: Some(_), .. }) => sleep(RETRY_DELAY).await,
                     Some(_) => {}
                 }
             }

@@ -34,6 +34,8 @@ pub struct Conditions {
     pub down_until: Timestamp,
     /// Writes to keys that start with this are denied.
     pub denied: Option<String>,
+    /// Every GET is denied. Listings and HEADs are not.
+    pub denies_reads: bool,
 }
 
 impl Conditions {
@@ -156,6 +158,9 @@ impl Backend for Link {
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let bytes = self.request(|bucket| {
+            if self.conditions.lock().denies_reads {
+                return Err(StoreError::Denied("by policy".into()));
+            }
             let object = bucket.objects.get(get.key).ok_or(StoreError::NotFound)?;
             if object.version != *get.version {
                 return Err(StoreError::Changed);

@@ -22,13 +22,14 @@ use crate::cache::{Cache, CacheDisk, CacheSettings, DiskSize, Eviction, OwnedFol
 use crate::catalog::{Catalog, MemoryDb};
 use crate::datasets::Datasets;
 use crate::globs::Globs;
+use crate::jobs::Jobs;
 use crate::ledger::Ledger;
 use crate::namespace::{Access, NamespaceSettings, Source};
 use crate::read::ReadSettings;
-use crate::runtime::Blocking;
 use crate::runtime::simulated::{self, Process};
+use crate::runtime::{Blocking, Tasks};
 use crate::staging::Staging;
-use crate::store::{Limits, Store};
+use crate::store::{Limits, Principal, Store};
 use crate::vfs::Vfs;
 use crate::volume::{NodeParts, NodeServices, Volumes};
 use crate::write::{Durability, Journal, Peers, WriteSettings};
@@ -45,6 +46,20 @@ pub struct Flags {
     pub upload_memory_bytes: u64,
     pub max_changes: usize,
     pub is_in_group: bool,
+    pub cache: CacheFlags,
+    /// Otherwise the bucket is the whole mount.
+    pub starts_with_no_volume: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CacheFlags {
+    pub hot_bytes: u64,
+    pub warm_bytes: Option<u64>,
+    pub eviction: Eviction,
+    pub verify: Verify,
+    pub prefetches: bool,
+    /// Whether `die_after` counts the cache's crash points, beside those of write-back.
+    pub has_crash_points: bool,
 }
 
 impl Default for Flags {
@@ -56,6 +71,15 @@ impl Default for Flags {
             upload_memory_bytes: 32 << 20,
             max_changes: 1000,
             is_in_group: false,
+            cache: CacheFlags {
+                hot_bytes: 64 << 20,
+                warm_bytes: None,
+                eviction: Eviction::Epoch,
+                verify: Verify::First,
+                prefetches: false,
+                has_crash_points: false,
+            },
+            starts_with_no_volume: false,
         }
     }
 }
@@ -120,6 +144,7 @@ struct Run {
     node: usize,
     disk: Rc<RefCell<Disk>>,
     is_dead: Cell<bool>,
+    has_cache_crash_points: bool,
     /// It dies at a crash point, once it has passed this many.
     dies_after: Cell<Option<u32>>,
 }
@@ -144,7 +169,7 @@ impl Process for Run {
     }
 
     fn reach(&self, step: &str) {
-        if step.starts_with("cache-") {
+        if step.starts_with("cache-") && !self.has_cache_crash_points {
             return;
         }
         if self.dies_after.get() == Some(0) {
@@ -194,18 +219,26 @@ impl Machine {
             node: self.node,
             disk: self.disk.clone(),
             is_dead: Cell::new(false),
+            has_cache_crash_points: self.flags.cache.has_crash_points,
             dies_after: Cell::new(None),
         });
         let client = simulated::enter(Some(run.clone()), || self.assemble());
         self.daemon.replace(Some((run, client)));
     }
 
-    /// As `daemon::assemble` does, with no sockets, no jobs and no kernel.
+    /// As `daemon::Node::open` does, with no sockets and no kernel.
     fn assemble(&self) -> Client {
         let io = Blocking::in_test();
         let disk = self.disk.borrow();
-        let [cache_folder, staging] =
-            ["cache", "staging"].map(|name| OwnedFolder::claim(&disk.folder.path().join(name), None).unwrap());
+        let cache_flags = self.flags.cache;
+        let claim = |name| OwnedFolder::claim(&disk.folder.path().join(name), None).unwrap();
+        let mut disks =
+            vec![CacheDisk { folder: claim("cache"), tier: Tier::Hot, size: DiskSize::Bytes(cache_flags.hot_bytes) }];
+        if let Some(bytes) = cache_flags.warm_bytes {
+            disks.push(CacheDisk { folder: claim("warm"), tier: Tier::Warm, size: DiskSize::Bytes(bytes) });
+        }
+        let staging = claim("staging");
+        let lists_folder = staging.path.join("lists");
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
@@ -213,20 +246,16 @@ impl Machine {
         let index = Arc::new(index);
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
         let cache_settings = CacheSettings {
-            disks: vec![CacheDisk { folder: cache_folder, tier: Tier::Hot, size: DiskSize::Bytes(64 << 20) }],
+            disks,
             rules: Vec::new(),
-            eviction: Eviction::Epoch,
-            verify: Verify::First,
+            eviction: cache_flags.eviction,
+            verify: cache_flags.verify,
             max_files: 1000,
             expected_digests: None,
             principals: Vec::new(),
         };
         let pins = Pins::load(io, journal.catalog.clone()).unwrap();
         let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone());
-        let link = Box::new(Link::new(self.world.clone(), self.node, self.conditions.clone()));
-        let limits = Limits::new(None, None, self.flags.upload_memory_bytes);
-        let store = Store::new(link, "sim://bucket".into(), "sim", String::new(), Duration::from_secs(60), limits);
-        let source = Source::new(String::new(), store, false, ACCESS, None);
         let namespace_settings = NamespaceSettings {
             metadata_ttl: METADATA_TTL,
             negative_ttl: self.flags.negative_ttl,
@@ -234,7 +263,7 @@ impl Machine {
             memory_bytes: 1 << 20,
         };
         let read_settings = ReadSettings {
-            prefetch: false,
+            prefetch: cache_flags.prefetches,
             checks_store_checksums: false,
             request_memory_bytes: 16 << 20,
             block_memory_bytes: 16 << 20,
@@ -251,6 +280,7 @@ impl Machine {
         };
         let datasets = Arc::new(Datasets::load(io, Vec::new(), journal.catalog.clone()));
         let peers = self.flags.is_in_group.then(|| Arc::new(group::Others::of(self.node)) as Arc<dyn Peers>);
+        let journal_catalog = journal.catalog.clone();
         let parts = NodeParts {
             cache,
             group: None,
@@ -263,10 +293,23 @@ impl Machine {
             read: read_settings,
             write: write_settings,
         };
-        let (volumes, _) = Volumes::new(NodeServices::open(io, parts).unwrap(), Some(source.clone()));
-        volumes.start(io, source).unwrap();
+        let has_volume = !self.flags.starts_with_no_volume;
+        let source = has_volume.then(|| self.new_source("", Principal::NODE, self.conditions.clone()));
+        let (volumes, _) = Volumes::new(NodeServices::open(io, parts).unwrap(), source.clone());
+        if let Some(source) = source {
+            volumes.start(io, source).unwrap();
+        }
+        let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, Tasks::default()).unwrap();
         let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
-        Client::new(self.world.clone(), self.node, vfs, volumes)
+        Client::new(self.world.clone(), self.node, vfs, volumes, jobs)
+    }
+
+    /// The whole bucket, over a link of its own.
+    pub fn new_source(&self, name: &str, principal: Principal, conditions: Arc<Mutex<Conditions>>) -> Arc<Source> {
+        let link = Box::new(Link::new(self.world.clone(), self.node, conditions));
+        let limits = Limits::new(None, None, self.flags.upload_memory_bytes);
+        let store = Store::new(link, "sim://bucket".into(), "sim", String::new(), Duration::from_secs(60), limits);
+        Source::new(name.to_owned(), store.with_principal(principal), false, ACCESS, None)
     }
 
     /// Runs a program on the mount. `None` if the daemon dies before it ends.
@@ -326,6 +369,15 @@ impl Machine {
     pub fn heal(&self) {
         self.die_after(None);
         *self.conditions.lock() = Conditions::default();
+    }
+
+    /// The files in both tiers, in a fixed order.
+    pub fn cached_files(&self) -> Vec<PathBuf> {
+        let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let data_folders = ["cache/data", "warm/data"].map(|name| self.disk.borrow().folder.path().join(name));
+        let mut files: Vec<PathBuf> = data_folders.into_iter().flat_map(list).flat_map(list).collect();
+        files.sort();
+        files
     }
 
     pub fn staged_files(&self) -> usize {

@@ -1,8 +1,9 @@
-//! A deterministic simulation of write-back: several nodes' `Vfs` on one store in memory, with no kernel.
+//! A deterministic simulation: several nodes' `Vfs` on one store in memory, with no kernel.
 //!
 //! One seed decides the workload, the settings, the order of tasks, the store's faults, crashes and
 //! power cuts. `oracle` checks the bucket after every request, and the workloads check what the
-//! mounts show. `docs/checkpoints.md` states the invariants, W1 to W7.
+//! mounts show. `docs/checkpoints.md` states the invariants, W1 to W7, and
+//! `workloads/reading.rs` those of reads and the cache, R1 to R5.
 
 mod bucket;
 mod client;
@@ -11,6 +12,7 @@ mod link;
 mod machine;
 mod model;
 mod oracle;
+mod volumes;
 mod workloads;
 mod world;
 
@@ -23,6 +25,7 @@ use crate::runtime::simulated;
 use client::Client;
 use link::Conditions;
 use machine::{Failure, Flags, Machine};
+use workloads::Workload;
 use world::World;
 
 const TRACE_LINES_SHOWN: usize = 150;
@@ -34,9 +37,9 @@ struct Run {
     trace: Vec<String>,
 }
 
-fn run(seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
+fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
     let world = World::new(seed, left_out.clone(), is_traced);
-    let failure = simulated::run(seed, workloads::run(world.clone())).err();
+    let failure = simulated::run(seed, workload.run(world.clone())).err();
     Run { failure, steps: world.steps_offered(), trace: world.take_trace() }
 }
 
@@ -46,28 +49,32 @@ fn kind_of(failure: &str) -> &str {
 }
 
 /// Leaves out every step that the failure does not need, and returns the trace of the rest.
-fn shortened(seed: u64, failure: &str) -> String {
+fn shortened(workload: Workload, seed: u64, failure: &str) -> String {
     let mut left_out = BTreeSet::new();
-    for step in (0..run(seed, &left_out, false).steps).rev() {
+    for step in (0..run(workload, seed, &left_out, false).steps).rev() {
         left_out.insert(step);
-        if run(seed, &left_out, false).failure.is_none_or(|other| kind_of(&other) != kind_of(failure)) {
+        if run(workload, seed, &left_out, false).failure.is_none_or(|other| kind_of(&other) != kind_of(failure)) {
             left_out.remove(&step);
         }
     }
-    let Run { failure, trace, .. } = run(seed, &left_out, true);
+    let Run { failure, trace, .. } = run(workload, seed, &left_out, true);
     let shown = &trace[trace.len().saturating_sub(TRACE_LINES_SHOWN)..];
     format!("{}\nseed {seed}: {}", shown.join("\n"), failure.unwrap_or_default())
 }
 
 fn check(seeds: Range<u64>) {
+    check_workload(Workload::Writes, seeds);
+}
+
+fn check_workload(workload: Workload, seeds: Range<u64>) {
     let mut failures: BTreeMap<String, Vec<(u64, String)>> = BTreeMap::new();
     for seed in seeds.clone() {
-        if let Some(failure) = run(seed, &BTreeSet::new(), false).failure {
+        if let Some(failure) = run(workload, seed, &BTreeSet::new(), false).failure {
             failures.entry(kind_of(&failure).to_owned()).or_default().push((seed, failure));
         }
     }
     let Some((seed, failure)) = failures.values().flatten().min() else { return };
-    println!("{}", shortened(*seed, failure));
+    println!("{}", shortened(workload, *seed, failure));
     for (kind, failed) in &failures {
         println!("{kind} fails for {} of the seeds {seeds:?}:", failed.len());
         for (seed, failure) in failed.iter().take(5) {
@@ -78,11 +85,20 @@ fn check(seeds: Range<u64>) {
 }
 
 /// `scripts/simulate` sets `TIERFS_SEEDS`, as in `0..1000`.
+fn chosen_seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(chosen) = std::env::var("TIERFS_SEEDS") else { return default };
+    let (first, end) = chosen.split_once("..").expect("TIERFS_SEEDS looks like 0..1000");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 #[test]
 fn every_invariant_holds() {
-    let chosen = std::env::var("TIERFS_SEEDS").unwrap_or_else(|_| "0..400".into());
-    let (first, end) = chosen.split_once("..").expect("TIERFS_SEEDS looks like 0..1000");
-    check(first.parse().unwrap()..end.parse().unwrap());
+    check(chosen_seeds(0..400));
+}
+
+#[test]
+fn every_invariant_holds_for_reads() {
+    check_workload(Workload::Reads, chosen_seeds(0..60));
 }
 
 /// In this seed a power cut takes back a folder's second rename before the store has seen the first.
@@ -108,7 +124,7 @@ fn discarding_a_marker_does_not_bring_back_the_one_that_was_removed_before_it() 
 fn removing_the_file_that_a_refused_discard_names_leads_out() {
     for seed in [1172, 40929, 35745] {
         check(seed..seed + 1);
-        let trace = run(seed, &BTreeSet::new(), true).trace;
+        let trace = run(Workload::Writes, seed, &BTreeSet::new(), true).trace;
         assert!(trace.iter().any(|line| line.contains("ChangeNeeded")), "seed {seed} has no refused discard");
     }
 }
@@ -179,20 +195,45 @@ fn a_lookup_that_overlaps_a_rename_does_not_bring_the_old_name_back() {
 }
 
 #[test]
+fn other_names_can_be_changed_while_the_rename_of_a_folder_waits_for_the_store() {
+    let world = World::new(0, BTreeSet::new(), false);
+    let outcome = simulated::run(0, async move {
+        let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+        let save = async |client: Client| {
+            client.mkdir("old").await.unwrap();
+            client.write("old/file", &"<saved>".into(), true).await.unwrap();
+            client.list("").await.unwrap();
+        };
+        machine.run(save).await.unwrap();
+        machine.conditions.lock().down_until = Timestamp::now().plus(Duration::from_secs(10));
+        let renaming = machine.run(async |client: Client| client.rename("old", "new").await.unwrap());
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let making = machine.run(async |client: Client| client.mkdir("other").await.unwrap());
+        tokio::time::timeout(Duration::from_secs(5), making).await.expect("mkdir waits for the rename").unwrap();
+        renaming.await.unwrap();
+        let names = machine.run(async |client: Client| client.list("new").await.unwrap()).await.unwrap();
+        assert_eq!(names, ["file"]);
+    });
+    assert_eq!(outcome, Ok(()));
+}
+
+#[test]
 #[ignore]
 fn temporary_traces() {
     let out = std::env::var("TRACES").unwrap();
     std::fs::create_dir_all(&out).unwrap();
-    for seed in (0..500).chain([95026, 88224, 13444, 1172, 40929, 35745, 48470, 69624, 91895, 65970]) {
-        std::fs::write(format!("{out}/{seed}"), run(seed, &BTreeSet::new(), true).trace.join("\n")).unwrap();
+    for seed in (0..40).chain([95026, 88224, 13444, 1172, 40929, 35745, 48470, 69624, 91895, 65970]) {
+        std::fs::write(format!("{out}/{seed}"), run(Workload::Writes, seed, &BTreeSet::new(), true).trace.join("\n"))
+            .unwrap();
     }
 }
 
 #[test]
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;
-    for seed in 0..25 {
-        let [first, second] = [(); 2].map(|()| run(seed, &BTreeSet::new(), true).trace);
+    let writes = (0..25).map(|seed| (Workload::Writes, seed));
+    for (workload, seed) in writes.chain((0..5).map(|seed| (Workload::Reads, seed))) {
+        let [first, second] = [(); 2].map(|()| run(workload, seed, &BTreeSet::new(), true).trace);
         lines += first.len();
         let difference = first.iter().zip(&second).find(|(first, second)| first != second);
         assert_eq!((difference, first.len()), (None, second.len()), "seed {seed}");

@@ -51,7 +51,10 @@ impl Staging {
         io.run(|| fs::create_dir_all(folder.path.join("files")))?;
         let has_leases = has_leases(io, &folder.path.join(crate::cache::FORMAT_FILE));
         if !has_leases {
-            tracing::warn!(folder = ?folder.path, "the staging folder has no file leases, so writes go through the daemon");
+            tracing::warn!(
+                folder = folder.path.to_str(),
+                "the staging folder has no file leases, so writes go through the daemon"
+            );
         }
         Ok(Self { folder, has_leases, unseen_writers: IoLock::default() })
     }

@@ -27,9 +27,9 @@ pub struct Backpressure {
     waiting: Mutex<BTreeMap<Owner, (Progress, Instant)>>,
 }
 
-/// Whether an owner may add so many changes. One step that needs more than half of all room goes when
+/// Whether an owner may add so many changes. One step that needs more than half of the limit goes when
 /// the other half is free.
-pub fn has_room(queue: &SharedQueue, owner: &Owner, changes: usize) -> bool {
+pub fn has_space(queue: &SharedQueue, owner: &Owner, changes: usize) -> bool {
     let limit = queue.services.settings.max_changes;
     let pending = queue.services.pending_changes.load(Relaxed);
     let own = || queue.read(|table| table.find_account(owner).map_or(0, |account| account.changes));
@@ -38,7 +38,7 @@ pub fn has_room(queue: &SharedQueue, owner: &Owner, changes: usize) -> bool {
 
 fn progress(queue: &SharedQueue, owner: &Owner) -> Progress {
     let services = &queue.services;
-    // What other owners send makes no room for one whose own changes are stuck.
+    // What other owners send frees no space for one whose own changes are stuck.
     let stuck = queue.read(|table| {
         let account = table.find_account(owner)?;
         (account.stuck > 0 && account.active == 0).then_some(account.changes)
@@ -48,9 +48,9 @@ fn progress(queue: &SharedQueue, owner: &Owner) -> Progress {
 }
 
 impl Backpressure {
-    /// Returns once there is room for so many more changes.
+    /// Returns once there is space for so many more changes.
     pub async fn admit(&self, queue: &SharedQueue, owner: &Owner, changes: usize) -> Result<()> {
-        while !has_room(queue, owner, changes) {
+        while !has_space(queue, owner, changes) {
             if self.stalled_for(owner, progress(queue, owner)) >= FULL_BACKLOG_TIMEOUT {
                 return Err(WriteError::BacklogFull(queue.services.pending_changes.load(Relaxed)));
             }

@@ -82,7 +82,7 @@ fn record_blocker(blockers: &mut BTreeMap<NodeId, Blocker>, node: NodeId, blocke
 /// The worst of what a change is waiting for on other nodes.
 pub fn blocker(queue: &SharedQueue, change: &Change) -> Option<Blocker> {
     let scope = (change.state == State::AwaitingPeers).then(|| scope_of(queue, change))?;
-    queue.barrier.0.lock().get(&scope)?.blockers.values().max_by_key(|blocker| blocker.trouble.is_some()).cloned()
+    queue.barrier.0.lock().get(&scope)?.blockers.values().max_by_key(|blocker| blocker.stuck_reason.is_some()).cloned()
 }
 
 /// Lets a change go once the peers have answered.
@@ -142,7 +142,7 @@ pub async fn flush_folder(queue: &SharedQueue, folder: &str, stuck_timeout: Dura
         let mut moving_at = Instant::now();
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            match blockers.lock().values().find_map(|blocker| blocker.trouble.clone()) {
+            match blockers.lock().values().find_map(|blocker| blocker.stuck_reason.clone()) {
                 Some(reason) if moving_at.elapsed() >= stuck_timeout => return reason,
                 Some(_) => {}
                 None => moving_at = Instant::now(),
@@ -195,8 +195,8 @@ pub async fn answer(
                 let table = locked.queue.table();
                 let files: Vec<ChangeId> = table.below(folder).filter(|id| is_awaited(table, *id)).collect();
                 let blocker = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
-                    Some(obstacle) => Blocker { what: obstacle.path, trouble: Some(obstacle.reason) },
-                    None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), trouble: None },
+                    Some(obstacle) => Blocker { what: obstacle.path, stuck_reason: Some(obstacle.reason) },
+                    None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), stuck_reason: None },
                 };
                 for id in &files {
                     locked.queue.hurry(*id, Urgency::First);

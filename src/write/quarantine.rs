@@ -57,7 +57,7 @@ impl Quarantine {
     }
 
     pub fn within(&self, tree: &str) -> Vec<Quarantined> {
-        self.files.lock().iter().filter(|it| paths::is_within(path_of(&it.key), tree)).cloned().collect()
+        self.files.lock().iter().filter(|file| paths::is_within(path_of(&file.key), tree)).cloned().collect()
     }
 
     fn remove(&self, locked: &mut Locked, it: &Quarantined) {
@@ -68,9 +68,9 @@ impl Quarantine {
     /// The files at or below `tree`, in the order to release them in, each with what the mount shows in its place.
     pub fn look_up(&self, io: &Blocking, tree: &str) -> Vec<(Quarantined, Option<DirEntry>)> {
         let mut files = self.within(tree);
-        files.sort_by_key(|it| markers_last(&it.key, self.queue.role_of(&it.key)));
+        files.sort_by_key(|file| markers_last(&file.key, self.queue.role_of(&file.key)));
         let shown = |key: &str| self.queue.namespace.resolver.peek_blocking(io, &self.queue.path(key));
-        files.into_iter().map(|it| (it.clone(), shown(&it.key))).collect()
+        files.into_iter().map(|file| (file.clone(), shown(&file.key))).collect()
     }
 
     /// Queues files as they are. They must have been looked up in the same step. Returns how many.

@@ -345,7 +345,7 @@ fn sweep_staging(journal: &Journal, known: &BTreeSet<u64>) -> Result<()> {
         }
         if journal.may_lack_records && entry.metadata()?.len() > 0 {
             let found = journal.staging.folder.path.join("lost+found");
-            tracing::warn!(folder = ?found, "keeping a staged file whose name was lost");
+            tracing::warn!(folder = found.to_str(), "keeping a staged file whose name was lost");
             fs::create_dir_all(&found)?;
             fs::rename(entry.path(), found.join(entry.file_name()))?;
         } else {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use futures_util::future::Either;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
-use super::backpressure::has_room;
+use super::backpressure::has_space;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
 use super::queue::{ChangeId, Move, Owner, Role, Status, replaces_checkpoint};
@@ -14,7 +15,7 @@ use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
-
+use crate::clock::Timestamp;
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point};
@@ -43,6 +44,12 @@ struct MovingName {
     from: SourcePath,
     to: SourcePath,
     entry: DirEntry,
+}
+
+/// What is to move. No folder moves while this lives, and if it is a folder, nothing else changes.
+struct MovingNames<'a> {
+    names: Vec<MovingName>,
+    _paths: Either<RwLockWriteGuard<'a, ()>, RwLockReadGuard<'a, ()>>,
 }
 
 struct Renamed {
@@ -118,16 +125,15 @@ impl Renamer<'_> {
             self.gather(&from).await?;
             self.wait_for_closes_in(&from, &to).await;
         }
-        let mut listed = self.hold_paths_and_list(is_folder).await?;
-        let changes = 2 * listed.0.len();
-        if !has_room(self.queue, self.rename.owner, changes) {
-            // Other calls must go on meanwhile, not least the unlinks that make room.
-            drop(listed);
+        let mut moving = self.list_and_hold_paths(is_folder).await?;
+        let changes = 2 * moving.names.len();
+        if !has_space(self.queue, self.rename.owner, changes) {
+            // Other calls must go on meanwhile, not least the unlinks that free space.
+            drop(moving);
             services.backpressure.admit(self.queue, self.rename.owner, changes).await?;
-            listed = self.hold_paths_and_list(is_folder).await?;
+            moving = self.list_and_hold_paths(is_folder).await?;
         }
-        let (entries, _paths_are_stable) = listed;
-        Pool::Staging.run(|io| self.move_names(io, &entries)).await
+        Pool::Staging.run(|io| self.move_names(io, &moving.names)).await
     }
 
     fn move_names(&self, io: &Blocking, entries: &[MovingName]) -> Result<Renamed> {
@@ -151,14 +157,17 @@ impl Renamer<'_> {
         wait_for_closes(self.queue, closes, |table| SharedQueue::changes_within(table, &from.relative)).await;
     }
 
-    /// What is to move. No folder moves while the guard lives, and if this is one, nothing else changes.
-    async fn hold_paths_and_list(&self, is_folder: bool) -> Result<(Vec<MovingName>, impl Send)> {
-        let guard = match is_folder {
-            true => Either::Left(self.files.paths.write().await),
-            false => Either::Right(self.files.paths.read().await),
+    async fn list_and_hold_paths(&self, is_folder: bool) -> Result<MovingNames<'_>> {
+        let asked = Timestamp::now();
+        let paths = if is_folder {
+            // The store is asked before the paths are held, so that no other call waits for it. What it says is then
+            // on record for the second pass.
+            self.list(asked, self.freshness()).await?;
+            Either::Left(self.files.paths.write().await)
+        } else {
+            Either::Right(self.files.paths.read().await)
         };
-        let (from, to) = self.source_paths()?;
-        Ok((self.list(from, to).await?, guard))
+        Ok(MovingNames { names: self.list(asked, Freshness::Cached).await?, _paths: paths })
     }
 
     /// With `--fsync local` no other node can count on the store, and writing must go on without it.
@@ -227,8 +236,14 @@ impl Renamer<'_> {
         }
     }
 
-    async fn read_folder(&self, folder: SourcePath, limit: usize) -> Result<Vec<(SourcePath, DirEntry)>> {
-        let mut reader = self.queue.namespace.read_folder(folder.clone(), self.freshness());
+    async fn read_folder(
+        &self,
+        folder: SourcePath,
+        limit: usize,
+        asked: Timestamp,
+        freshness: Freshness,
+    ) -> Result<Vec<(SourcePath, DirEntry)>> {
+        let mut reader = self.queue.namespace.read_folder_as_of(folder.clone(), asked, freshness);
         let mut names = Vec::new();
         while names.len() <= limit {
             let batch = reader.next(1000).await?;
@@ -241,7 +256,8 @@ impl Renamer<'_> {
     }
 
     /// The renamed name itself comes first.
-    async fn list(&self, from: SourcePath, to: SourcePath) -> Result<Vec<MovingName>> {
+    async fn list(&self, asked: Timestamp, freshness: Freshness) -> Result<Vec<MovingName>> {
+        let (from, to) = self.source_paths()?;
         let services = &self.queue.services;
         let limit = MAX_RENAMED_ENTRIES.min(services.settings.max_changes);
         let entry = self.queue.namespace.resolver.peek(&from).await.ok_or(WriteError::NotFound)?;
@@ -249,7 +265,8 @@ impl Renamer<'_> {
         let mut folders = if entry.info.is_folder() { vec![from.clone()] } else { Vec::new() };
         let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), entry }];
         while !folders.is_empty() {
-            let listings = stream::iter(std::mem::take(&mut folders)).map(|folder| self.read_folder(folder, limit));
+            let listings = stream::iter(std::mem::take(&mut folders))
+                .map(|folder| self.read_folder(folder, limit, asked, freshness));
             let mut listings = listings.buffered(PARALLEL_REQUESTS);
             while let Some(names) = listings.try_next().await? {
                 for (path, entry) in names {

@@ -63,7 +63,7 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
         let stored_size = table.key(&change.key)?.published.as_ref().map(|published| published.size);
         let has_grown = file.is_some_and(|file| file.is_log) && found.map(|(_, stamp)| stamp.size) != stored_size;
         let blocker = barrier::blocker(queue, change);
-        let held = blocker.as_ref().and_then(|blocker| blocker.trouble.clone());
+        let held = blocker.as_ref().and_then(|blocker| blocker.stuck_reason.clone());
         let (state, reason) = match (file.and_then(|file| file.damage.clone()), &change.last_error) {
             _ if change.role == Role::Scratch => (Status::Scratch, None),
             (Some(damage), _) => (Status::Interrupted, Some(damage)),
@@ -100,10 +100,10 @@ pub fn pending(queue: &SharedQueue, quarantine: &Quarantine, tree: &str, as_of: 
     pending.dedup_by(|later, first| {
         first.staged_file.is_some() && (&first.path, &first.staged_file) == (&later.path, &later.staged_file)
     });
-    for it in quarantine.within(tree).into_iter().filter(|it| as_of.is_none() || it.was_promised()) {
-        let found = it.file.stamp().ok().map(|stamp| (&*it.file, stamp));
-        let described = Pending::new(queue.path(&it.key).in_mount(), Action::Upload, Status::Interrupted, found);
-        pending.push(Pending { reason: Some(it.record.reason), ..described });
+    for file in quarantine.within(tree).into_iter().filter(|file| as_of.is_none() || file.was_promised()) {
+        let found = file.file.stamp().ok().map(|stamp| (&*file.file, stamp));
+        let described = Pending::new(queue.path(&file.key).in_mount(), Action::Upload, Status::Interrupted, found);
+        pending.push(Pending { reason: Some(file.record.reason), ..described });
     }
     pending
 }

@@ -53,16 +53,16 @@ async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
     }
 }
 
-/// The troubled changes at or below `tree`. Unless `only_troubled`, also any change of a file at exactly that path.
-fn chosen(table: &Table, tree: &str, only_troubled: bool) -> Vec<ChangeId> {
+/// The failed changes at or below `tree`. Unless `only_failed`, also any change of a file at exactly that path.
+fn chosen(table: &Table, tree: &str, only_failed: bool) -> Vec<ChangeId> {
     let mut ids = SharedQueue::changes_within(table, tree);
     ids.retain(|id| {
         let change = &table[*id];
         // The files of the marker that this removes may be changing already, so it must not come back (W2).
         let clears_old_marker = change.is_delete() && change.is_marker() && !table.is_current(*id);
         let is_at_path = path_of(&change.key) == tree && !change.key.ends_with('/');
-        let is_named = !only_troubled && is_at_path && !clears_old_marker;
-        change.state != State::Cancelled && (table.is_troubled(*id) || is_named)
+        let is_named = !only_failed && is_at_path && !clears_old_marker;
+        change.state != State::Cancelled && (table.has_failed(*id) || is_named)
     });
     ids
 }
@@ -206,10 +206,11 @@ impl SourceWriter {
         let is_askers =
             |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| *asker == (uid, job.clone()));
         let mut lost = self.quarantine.within(folder).into_iter();
-        if let Some(lost) = lost.find(|it| it.record.was_dirty && is_askers(it.record.owner.uid, &it.record.owner.job))
+        if let Some(lost) =
+            lost.find(|file| file.record.was_dirty && is_askers(file.record.owner.uid, &file.record.owner.job))
         {
-            let trouble = Some("it was set aside after a crash; retry or discard it there".into());
-            return Some(Blocker { what: self.queue.path(&lost.key).in_mount(), trouble });
+            let stuck_reason = Some("it was set aside after a crash; retry or discard it there".into());
+            return Some(Blocker { what: self.queue.path(&lost.key).in_mount(), stuck_reason });
         }
         barrier::answer(&self.queue, folder, scope, Seq(moment), deadline).await
     }

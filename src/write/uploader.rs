@@ -234,8 +234,8 @@ impl Uploader {
             size: snapshot.size(),
             attributes: snapshot.attributes.into(),
         };
-        let matches = |it: &UploadRecord| UploadRecord { upload_id: String::new(), ..it.clone() } == wanted;
-        let resumed = self.unfinished.lock().extract_if(.., |_, it| matches(it)).next();
+        let matches = |record: &UploadRecord| UploadRecord { upload_id: String::new(), ..record.clone() } == wanted;
+        let resumed = self.unfinished.lock().extract_if(.., |_, record| matches(record)).next();
         let is_resumed = resumed.is_some();
         let (number, upload) = match resumed {
             Some(resumed) => resumed,

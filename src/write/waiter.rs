@@ -44,7 +44,7 @@ pub fn obstacle(queue: &SharedQueue, table: &Table, id: ChangeId) -> Option<Obst
     } else if let Some(error) = &change.last_error {
         (error.status, error.reason.clone(), Some(error.at))
     } else {
-        (Status::Held, barrier::blocker(queue, change)?.trouble?, None)
+        (Status::Held, barrier::blocker(queue, change)?.stuck_reason?, None)
     };
     Some(Obstacle { id, path: queue.path(&change.key).in_mount(), status, reason, failed_at })
 }

@@ -41,9 +41,6 @@ fn a_replaced_object_never_mixes_versions(path: DataPath) {
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
         s3.put("file", new.clone());
         assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
-        // The kernel is told by another thread, a moment later.
-        let old_inode = file.metadata().unwrap().ino();
-        eventually("the name has a new inode", || fs::metadata(mount.path("file")).unwrap().ino() != old_inode);
         assert_same(&mount.read("file"), &new);
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
     }
@@ -292,4 +289,31 @@ fn with_no_open_the_daemon_hears_only_of_pages_that_the_kernel_lacks() {
     mount.run("refresh mnt").succeeds();
     assert_eq!(mount.read("large"), b"replaced");
     eventually("the old version is let go", || mount.counter("files_in_cache") == dataset.files + 1);
+}
+
+#[test]
+fn an_open_after_a_stale_read_gives_the_new_object_while_the_folder_is_busy() {
+    let s3 = S3::embedded();
+    let new = bytes(2, 40 * MIB);
+    s3.put("file", bytes(1, 40 * MIB));
+    let mount = Mount::new(&s3, "");
+    let file = File::open(mount.path("file")).unwrap();
+    read_at(&file, 0, 64 * KIB).unwrap();
+    s3.put("file", new.clone());
+    // The kernel keeps the folder locked during this lookup, and cannot be told of the replacement until it ends.
+    let mut held_since = None;
+    let (is_held, lookup_is_held) = std::sync::mpsc::channel();
+    s3.fail(move |seen| {
+        if !seen.query.contains("other") {
+            return None;
+        }
+        let _ = is_held.send(());
+        (held_since.get_or_insert_with(std::time::Instant::now).elapsed().as_secs() < 2).then_some(Fault::Hold)
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| mount.path("other").exists());
+        lookup_is_held.recv().unwrap();
+        assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
+        assert_same(&mount.read("file"), &new);
+    });
 }

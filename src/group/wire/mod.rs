@@ -214,7 +214,8 @@ pub struct FlushTicket {
 pub struct Blocker {
     pub what: String,
     /// Why waiting alone may not end it.
-    pub trouble: Option<String>,
+    #[serde(rename = "trouble")]
+    pub stuck_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -96,7 +96,7 @@ fn the_call_of_the_barrier_never_changes() {
     assert_exchange(
         FlushWrites { scope: of_marker, ticket: None },
         r#"{"flush":{"scope":{"tree":"s3:b/","marker_closed_at":5,"owner":null},"ticket":null}}"#,
-        FlushReply { ticket, blocker: Some(Blocker { what: "shard".into(), trouble: Some("denied".into()) }) },
+        FlushReply { ticket, blocker: Some(Blocker { what: "shard".into(), stuck_reason: Some("denied".into()) }) },
         r#"{"Ok":[{"moment":7,"started":100},{"trouble":"denied","what":"shard"}]}"#,
     );
     let of_delete = Scope { tree: "s3:b/".into(), marker_closed_at: None, owner: Some((1000, Some("job".into()))) };

@@ -257,7 +257,7 @@ impl Session {
             self.machine.as_dead_daemon(|| drop(file));
         }
         self.machine.fail(failure, random);
-        for path in super::pending(&self.machine).await.iter().filter(|it| it.state.needs_a_person()) {
+        for path in super::pending(&self.machine).await.iter().filter(|change| change.state.needs_a_person()) {
             // Once it is discarded, what waited for it goes ahead.
             self.world.oracle.lock().waive(&path.path, |_| true);
         }

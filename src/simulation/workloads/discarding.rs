@@ -84,9 +84,9 @@ impl Node {
     }
 
     async fn discard(&self, tree: &'static str) {
-        let is_plain_file = |it: &Pending| it.action == Action::Upload && NAMES.contains(&it.path.as_str());
+        let is_plain_file = |change: &Pending| change.action == Action::Upload && NAMES.contains(&change.path.as_str());
         let drops_plain_file =
-            pending(&self.machine).await.iter().any(|it| is_plain_file(it) && is_within(&it.path, tree));
+            pending(&self.machine).await.iter().any(|change| is_plain_file(change) && is_within(&change.path, tree));
         let outcome = self.run(async move |client| client.write_back().discard(tree).await).await;
         self.world.log(|| format!("discard {tree:?}: {outcome:?}"));
         // No store can take back a request, so a discarded file may still arrive and clash with a folder.
@@ -175,7 +175,8 @@ pub async fn stuck_renames(world: &Arc<World>) {
     assert_stored(world, &shown);
     let stored = stored_objects(world);
     for checkpoint in node.kept {
-        let is_whole_at = |name: &&str| checkpoint.files_at(name).iter().all(|(key, it)| stored.get(key) == Some(it));
+        let is_whole_at =
+            |name: &&str| checkpoint.files_at(name).iter().all(|(key, bytes)| stored.get(key) == Some(bytes));
         assert!(NAMES.iter().any(is_whole_at), "lost: the checkpoint of {:?} is nowhere whole", checkpoint.marker());
     }
 }

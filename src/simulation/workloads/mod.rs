@@ -3,6 +3,7 @@
 mod alone;
 mod discarding;
 mod marking;
+mod reading;
 mod renaming;
 mod sharing;
 mod training;
@@ -23,10 +24,30 @@ use super::world::World;
 use crate::write::Pending;
 
 const LONGEST_RUN: Duration = Duration::from_secs(3600);
+const LONGEST_RUN_OF_READS: Duration = Duration::from_secs(24 * 3600);
 /// Longer than the wait after a refusal.
 const DRAINS_WITHIN_SECONDS: u32 = 90;
 
-pub async fn run(world: Arc<World>) {
+/// A seed gives one run of each.
+#[derive(Clone, Copy)]
+pub enum Workload {
+    Writes,
+    Reads,
+}
+
+impl Workload {
+    pub async fn run(self, world: Arc<World>) {
+        match self {
+            Self::Writes => run_writes(world).await,
+            Self::Reads => {
+                let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
+                assert!(reading.await.is_ok(), "R3: something never returned");
+            }
+        }
+    }
+}
+
+async fn run_writes(world: Arc<World>) {
     world.log(|| format!("{:?}, late releases: {}", world.bucket.lock().dialect, world.has_late_releases));
     let workload = async {
         match world.random("workload", 0).u8(..20) {
@@ -56,7 +77,7 @@ async fn pending(machine: &Machine) -> Vec<Pending> {
 /// Does what an operator would about conflicts and interrupted files. Returns their paths.
 async fn discard_stuck(world: &World, machine: &Machine) -> Vec<String> {
     let mut paths = Vec::new();
-    for stuck in pending(machine).await.into_iter().filter(|it| it.state.needs_a_person()) {
+    for stuck in pending(machine).await.into_iter().filter(|change| change.state.needs_a_person()) {
         world.log(|| format!("node {}: discard {} ({:?})", machine.node, stuck.path, stuck.reason));
         paths.push(stuck.path);
     }
@@ -71,7 +92,7 @@ async fn wait_until_drained(machine: &Machine, tree: &str, invariant: &str) {
     let mut left = Vec::new();
     for _ in 0..DRAINS_WITHIN_SECONDS {
         left = pending(machine).await;
-        left.retain(|it| crate::paths::is_within(&it.path, tree));
+        left.retain(|change| crate::paths::is_within(&change.path, tree));
         if left.is_empty() {
             return;
         }
@@ -97,7 +118,9 @@ fn stored_objects(world: &World) -> Files {
 
 /// W4 and W5: everything drains, and then every mount agrees with a fresh one. Returns what they show.
 async fn drain_and_compare(world: &Arc<World>, machines: &[Rc<Machine>]) -> Tree {
-    machines.iter().for_each(|machine| machine.heal());
+    for machine in machines {
+        machine.heal();
+    }
     let goes_by_itself = world.random("ending", 0).bool();
     for machine in machines {
         if goes_by_itself {

@@ -45,7 +45,8 @@ pub async fn renames_below_a_marker(world: &Arc<World>) {
         let shard = shards[random.usize(..shards.len())];
         let from = if random.bool() { shard } else { paths::split(shard).0.trim_end_matches('/') }.to_owned();
         let to = format!("{}name{step}", paths::split(&from).0);
-        let (old, new) = (from.clone(), to.clone());
+        let old = from.clone();
+        let new = to.clone();
         let renamed = machine.run(async move |client: Client| client.rename(&old, &new).await);
         match renamed.await.expect("the daemon is alive") {
             Ok(()) => files = files.into_iter().map(|(key, bytes)| (key_after(key, &from, &to), bytes)).collect(),

@@ -24,7 +24,7 @@ fn machines(world: &Arc<World>) -> Vec<Rc<Machine>> {
 
 /// W4: a refused discard names a file to remove first, and that must lead out.
 async fn discard_conflicts(world: &World, machine: &Machine) {
-    for stuck in pending(machine).await.into_iter().filter(|it| it.state.needs_a_person()) {
+    for stuck in pending(machine).await.into_iter().filter(|change| change.state.needs_a_person()) {
         let path = stuck.path.clone();
         let outcome = machine.run(async move |client: Client| client.write_back().discard(&path).await).await;
         world.log(|| format!("node {}: discard {} ({:?}): {outcome:?}", machine.node, stuck.path, stuck.reason));
@@ -77,7 +77,8 @@ async fn download(client: &Client, name: &str, blob: &Bytes) -> Result<()> {
         client.mkdir_all(folder).await?;
     }
     client.write(&format!(".locks/{name}.lock"), &Bytes::new(), false).await?;
-    let (partial, whole) = (format!("blobs/{name}.incomplete"), format!("blobs/{name}"));
+    let partial = format!("blobs/{name}.incomplete");
+    let whole = format!("blobs/{name}");
     if !client.exists(&whole).await? {
         client.write(&partial, blob, false).await?;
         pause(&mut fastrand::Rng::new()).await;
@@ -100,7 +101,11 @@ pub async fn equal_writers(world: &Arc<World>) {
         }
         machine.heal();
         let left = sync(machine).await;
-        assert!(left.iter().all(|it| it.state != UploadStatus::Conflict), "W6: node {} has {left:?}", machine.node);
+        assert!(
+            left.iter().all(|change| change.state != UploadStatus::Conflict),
+            "W6: node {} has {left:?}",
+            machine.node
+        );
     };
     join_all(machines.iter().map(work)).await;
     let shown = drain_and_compare(world, &machines).await;
@@ -133,7 +138,7 @@ pub async fn one_stuck_user(world: &Arc<World>) {
     }
     wait_until_drained(&machine, "free", "W7").await;
     world.log(|| "the denial ends".into());
-    assert!(pending(&machine).await.iter().all(|it| !it.state.needs_a_person()), "W4: a denial needs a person");
+    assert!(pending(&machine).await.iter().all(|change| !change.state.needs_a_person()), "W4: a denial needs a person");
     let shown = drain_and_compare(world, &[machine]).await;
     let of_free_user = shown.into_iter().filter_map(|(path, entry)| Some((path.strip_prefix("free/")?.into(), entry)));
     assert_eq!(of_free_user.collect::<Tree>(), trees[1], "W7: the other user's files differ from a local disk");

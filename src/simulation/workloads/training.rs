@@ -251,7 +251,8 @@ impl Job {
         let files = save.files_at(&save.last_name);
         self.newest.take();
         let rank = |machine: &Rc<Machine>| {
-            let (save, rank) = (save.clone(), machine.node);
+            let save = save.clone();
+            let rank = machine.node;
             machine.run(async move |client| save.write_shard(&client, rank).await)
         };
         let barrier = join_all(self.machines.iter().map(rank)).await;
@@ -371,7 +372,9 @@ pub async fn save_and_rotate(world: &Arc<World>) {
         let arrived = world.oracle.lock().checkpoints_arrived();
         assert!(arrived >= ARRIVALS, "W3: only {arrived} of {saves} checkpoints arrived while the job ran");
     }
-    job.machines.iter().for_each(|machine| machine.die_after(None));
+    for machine in &job.machines {
+        machine.die_after(None);
+    }
     job.restart_dead(&mut random).await;
     let shown = drain_and_compare(world, &job.machines).await;
     assert_stored(world, &shown);

@@ -19,6 +19,11 @@ impl Principal {
     /// The mount's own credentials, and the daemon's own access to local folders.
     pub const NODE: Self = Self([0; 16]);
 
+    #[cfg(test)]
+    pub fn in_test(name: &str) -> Self {
+        Self::of_profile(Some(name), false)
+    }
+
     pub(super) fn of_profile(profile: Option<&str>, is_anonymous: bool) -> Self {
         Self::derive(PROFILE_CONTEXT, is_anonymous, profile)
     }

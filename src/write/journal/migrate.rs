@@ -65,13 +65,13 @@ pub struct RecordV1 {
     base: PreconditionRecord,
     attributes: Option<AttributesRecord>,
     writing: Writing,
-    trouble: Option<(Standing, String)>,
+    failure: Option<(Standing, String)>,
     boot: String,
 }
 
 impl RecordV1 {
     fn reason_if(&self, wanted: Standing) -> Option<String> {
-        self.trouble.as_ref().filter(|(standing, _)| *standing == wanted).map(|(_, reason)| reason.clone())
+        self.failure.as_ref().filter(|(standing, _)| *standing == wanted).map(|(_, reason)| reason.clone())
     }
 }
 

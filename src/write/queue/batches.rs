@@ -46,7 +46,7 @@ pub fn is_batch_to_be_finished(table: &Table, id: ChangeId) -> bool {
 /// The puts of markers, at other keys, that wait for `id`.
 pub fn waiting_markers(table: &Table, id: ChangeId) -> impl Iterator<Item = &Change> {
     let dependents = table.dependents(id).map(|other| &table[other]);
-    dependents.filter(move |it| it.is_put() && it.is_marker() && it.key != table[id].key)
+    dependents.filter(move |dependent| dependent.is_put() && dependent.is_marker() && dependent.key != table[id].key)
 }
 
 pub fn is_awaited_by_marker(table: &Table, id: ChangeId) -> bool {
@@ -56,7 +56,9 @@ pub fn is_awaited_by_marker(table: &Table, id: ChangeId) -> bool {
 /// Whether a marker that is being copied waits for a put. If that marker is renamed again it has to
 /// pass through this name, and so have its files.
 pub fn is_awaited_by_copied_marker(table: &Table, id: ChangeId, is_renamed: impl Fn(ChangeId) -> bool) -> bool {
-    table.dependents(id).any(|it| table[it].operation == Operation::Copy && table[it].is_marker() && is_renamed(it))
+    table.dependents(id).any(|dependent| {
+        table[dependent].operation == Operation::Copy && table[dependent].is_marker() && is_renamed(dependent)
+    })
 }
 
 /// Whether a put has to be finished although it is stuck. The copied marker that waits for it is the only
@@ -353,7 +355,7 @@ pub fn insist_on(table: &mut Table, changes: Vec<ChangeId>) {
 pub fn insist_on_copies(table: &mut Table, marker: ChangeId) {
     let mut copies: Vec<ChangeId> = match table[marker].is_delete() {
         true => table.dependents(marker).collect(),
-        false => table.readers_of(marker).into_iter().flat_map(|it| table.dependencies(it).chain([it])).collect(),
+        false => table.readers_of(marker).into_iter().flat_map(|copy| table.dependencies(copy).chain([copy])).collect(),
     };
     copies.retain(|id| table[*id].origin.is_some());
     insist_on(table, copies);

@@ -249,7 +249,7 @@ impl Change {
     /// Any put but a copy onto itself, which only sets attributes.
     pub fn has_new_bytes(&self) -> bool {
         let is_onto_itself =
-            self.operation == Operation::Copy && self.origin.as_ref().is_some_and(|it| it.key == self.key);
+            self.operation == Operation::Copy && self.origin.as_ref().is_some_and(|origin| origin.key == self.key);
         self.is_put() && !is_onto_itself
     }
 

@@ -72,11 +72,11 @@ pub fn discard(table: &mut Table, chosen: &[ChangeId]) -> Discarded {
     discarded
 }
 
-/// Of a file and a link of one name only one can come back: the one in more trouble, or else the one removed
+/// Of a file and a link of one name only one can come back: the one that is stuck or has failed, or else the one removed
 /// first. `discard` starts with the last. The sort is stable and by key, so each key's changes keep their order.
 fn worst_keys_last(table: &Table, chosen: &[ChangeId]) -> Vec<ChangeId> {
     let was_removed_first = |id: ChangeId| table.delete_of_namesake(&table[id].key).is_some_and(|other| id < other);
-    let rank = |id: &ChangeId| (table[*id].is_stuck(), table.is_troubled(*id), was_removed_first(*id));
+    let rank = |id: &ChangeId| (table[*id].is_stuck(), table.has_failed(*id), was_removed_first(*id));
     let mut chosen = chosen.to_vec();
     chosen.sort_by_cached_key(|id| table.changes_at(&table[*id].key).iter().map(rank).max());
     chosen
@@ -225,7 +225,9 @@ impl Selection {
         let stays = |change: &ChangeId| !self.chosen.contains(change) && !changes.contains(change);
         let is_lost = !self.chosen.contains(&id) && !self.has_bytes_elsewhere(table, changes, id);
         // A marker that was written under the new name would arrive without its files.
-        let marker = || planner::markers_that_need(table, id).into_iter().find(|it| table.is_current(*it) && stays(it));
+        let marker = || {
+            planner::markers_that_need(table, id).into_iter().find(|marker| table.is_current(*marker) && stays(marker))
+        };
         is_lost.then_some(id).or_else(marker).map(|blocker| table[blocker].key.clone())
     }
 
@@ -254,7 +256,9 @@ fn dependents_of_delete(table: &Table, id: ChangeId) -> Vec<ChangeId> {
     // Only a file and a link of one name do not wait for each other.
     let key = &table[id].key;
     let is_namesake = |other: &str| path_of(other) == path_of(key) && !other.ends_with('/') && !key.ends_with('/');
-    found.extend(clashing_changes(table, key).into_iter().filter(|it| *it > id && !is_namesake(&table[*it].key)));
+    found.extend(
+        clashing_changes(table, key).into_iter().filter(|other| *other > id && !is_namesake(&table[*other].key)),
+    );
     if is_marker_removal(table, id) {
         found.extend(successors(table, id));
         found.extend(planner::waiting_for_removal(table, id));
@@ -306,13 +310,14 @@ fn roll_back(table: &mut Table, changes: &BTreeSet<ChangeId>) {
 /// A checkpoint's folders came with its rename, so they go with it unless something else is to be put in them.
 fn take_back_emptied_folders(table: &mut Table, given_up: &[Change]) {
     let puts = given_up.iter().filter(|change| change.is_put());
-    let marked: BTreeSet<&str> = puts.clone().filter(|it| it.is_marker()).map(|it| paths::split(&it.key).0).collect();
+    let marked: BTreeSet<&str> =
+        puts.clone().filter(|put| put.is_marker()).map(|put| paths::split(&put.key).0).collect();
     let folders: BTreeSet<&str> = puts.flat_map(|put| paths::folders_above(&put.key)).collect();
     // Inner folders first.
     for folder in folders.into_iter().rev() {
         let is_marked = marked.contains(folder) || paths::folders_above(folder).any(|above| marked.contains(above));
         let made = table.current(folder).filter(|id| table[*id].operation == Operation::MakeFolder);
-        let is_empty = || table.below(folder).all(|it| table[it].is_delete() || !is_pending(table, it));
+        let is_empty = || table.below(folder).all(|below| table[below].is_delete() || !is_pending(table, below));
         if let Some(id) = made.filter(|_| is_marked && is_empty()) {
             take_back(table, id);
         }

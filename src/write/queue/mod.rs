@@ -191,7 +191,8 @@ impl Queue {
     /// A name gets a new staged file, which counts as open so that a crash right here publishes
     /// nothing. `copy_of` describes it if it starts as a copy of the stored object.
     pub fn stage(&mut self, change: Change, base: Precondition, copy_of: Option<(Stamp, Published)>) {
-        let (key, file) = (change.key.clone(), change.file());
+        let key = change.key.clone();
+        let file = change.file();
         if self.table.key(&key).is_none() {
             add(&mut self.table, change, base);
             self.table.edit_key(&key, |key| {
@@ -234,7 +235,8 @@ impl Queue {
         // An empty new file, as `touch` and `mkstemp` leave it, is nothing to wait for.
         let is_new =
             table.key(&table[id].key).is_some_and(|key| key.base == Precondition::Nothing && key.changes.len() == 1);
-        let is_empty = table.file(file).is_some_and(|it| !it.is_open && it.whole_at.is_some_and(|at| at.size == 0));
+        let is_empty =
+            table.file(file).is_some_and(|state| !state.is_open && state.whole_at.is_some_and(|at| at.size == 0));
         if is_new && is_empty && !table[id].has_started() {
             scheduler::mark_clean(table, id);
         }
@@ -419,7 +421,8 @@ impl Queue {
     /// The closed files that are not on the disk yet, each with its count of opens.
     pub fn take_unsealed(&mut self) -> Vec<(StagedId, u64)> {
         let files = std::mem::take(&mut self.table.unsealed).into_iter();
-        let closed = |file| self.table.file(file).filter(|it| !it.is_open && !it.is_sealed && it.damage.is_none());
+        let closed =
+            |file| self.table.file(file).filter(|state| !state.is_open && !state.is_sealed && state.damage.is_none());
         files.filter_map(|file| Some((file, closed(file)?.opens))).collect()
     }
 

@@ -30,10 +30,13 @@ pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
     let Some(root) = moves.first() else { return };
     let replaces_checkpoint = replaces_checkpoint(table, &root.to);
     let old_root = root.from.clone();
-    let closed = |it: &Move| table.current(&it.from).map(|id| table[id].closed);
-    moves.sort_by_key(|it| planner::markers_last(&it.to, it.new_role).map(|turn| (turn, closed(it))));
-    let markers: BTreeSet<ChangeId> =
-        moves.iter().filter(|it| it.old_role.is_marker()).filter_map(|it| table.current(&it.from)).collect();
+    let closed = |moved: &Move| table.current(&moved.from).map(|id| table[id].closed);
+    moves.sort_by_key(|moved| planner::markers_last(&moved.to, moved.new_role).map(|turn| (turn, closed(moved))));
+    let markers: BTreeSet<ChangeId> = moves
+        .iter()
+        .filter(|moved| moved.old_role.is_marker())
+        .filter_map(|moved| table.current(&moved.from))
+        .collect();
     let is_renamed = |marker| markers.contains(&marker) || !table.readers_of(marker).is_empty();
     let must_pass = |it: &Move| {
         table.current(&it.from).is_some_and(|id| batches::is_needed_by_renamed_marker(table, id, is_renamed))
@@ -49,7 +52,7 @@ pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
             || batches::waiting_markers(table, id).any(|marker| !paths::is_within(&marker.key, &old_root));
         is_counted_on && batches::can_be_finished(table, id)
     };
-    let is_kept = |it: &Move| it.new_role != Role::Scratch && (must_pass(it) || goes_by_old_name(it));
+    let is_kept = |moved: &Move| moved.new_role != Role::Scratch && (must_pass(moved) || goes_by_old_name(moved));
     let by_old_name: Vec<bool> = moves.iter().map(is_kept).collect();
     for (it, _) in moves.iter().zip(&by_old_name).filter(|(_, by_old_name)| **by_old_name) {
         if let Some(id) = table.current(&it.from) {
@@ -72,12 +75,12 @@ pub fn rename(table: &mut Table, mut moves: Vec<Move>, owner: &Owner) {
 
 /// The store may have its only whole checkpoint under the old name, where the next save is about to go (W3).
 fn finish_if_checkpoint_is_stored(table: &mut Table, moves: &[Move]) {
-    let may_be_stored = |it: &Move| match table.key(&it.from) {
+    let may_be_stored = |moved: &Move| match table.key(&moved.from) {
         Some(key) => key.is_uncertain || matches!(key.base, Precondition::Version(_)),
         None => true,
     };
-    if moves.len() > 1 && moves.iter().any(|it| it.old_role == Role::Marker && may_be_stored(it)) {
-        batches::insist_on(table, moves.iter().filter_map(|it| table.current(&it.to)).collect());
+    if moves.len() > 1 && moves.iter().any(|moved| moved.old_role == Role::Marker && may_be_stored(moved)) {
+        batches::insist_on(table, moves.iter().filter_map(|moved| table.current(&moved.to)).collect());
     }
 }
 
@@ -129,7 +132,8 @@ fn move_upload(table: &mut Table, old: ChangeId, new: ChangeId) {
     // An open file is not waited for yet, unless its old object is about to be deleted.
     if table.file(file).is_some_and(|file| file.is_open) && !has_object {
         if table[new].role != Role::Scratch {
-            let due = before.due.or(Some(table.now + SETTLE).filter(|_| table.file(file).is_some_and(|it| it.is_log)));
+            let due =
+                before.due.or(Some(table.now + SETTLE).filter(|_| table.file(file).is_some_and(|file| file.is_log)));
             table.edit(new, |change| {
                 change.dirty_since = before.dirty_since;
                 change.dirty_until = before.dirty_until;

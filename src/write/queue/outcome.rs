@@ -139,7 +139,8 @@ pub fn withdraw(table: &mut Table, id: ChangeId) {
 }
 
 pub fn finish(table: &mut Table, attempt: &Attempt, outcome: Outcome, log_interval: Duration) {
-    let (id, key) = (attempt.id, &attempt.change.key);
+    let id = attempt.id;
+    let key = &attempt.change.key;
     let (base, published) = match &outcome {
         Outcome::Uploaded { version, published, .. } => (Precondition::Version(version.clone()), Some(*published)),
         Outcome::Copied(version) => (Precondition::Version(version.clone()), None),

@@ -77,8 +77,9 @@ fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 /// Whether `candidate`, a change to a marker above `id`, is a removal that `id` has to wait for.
 fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool {
     let change = &table[id];
-    let is_new_key =
-        || table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|it| it.base == Precondition::Nothing);
+    let is_new_key = || {
+        table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|key| key.base == Precondition::Nothing)
+    };
     let turn = |removal: &Change| (!completes_folder(&removal.key, removal.role), removal.closed);
     let applies = |removal: &Change| {
         let is_beside = paths::split(&removal.key).0 == paths::split(&change.key).0;

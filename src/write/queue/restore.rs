@@ -24,7 +24,9 @@ pub fn load(table: &mut Table, recovered: Vec<Recovered>) {
     let mut edges = Vec::new();
     for Recovered { id, mut change, base, published, file, dependencies } in recovered {
         change.due = Some(table.now);
-        let (key, owner, staged) = (change.key.clone(), change.owner.clone(), change.file());
+        let key = change.key.clone();
+        let owner = change.owner.clone();
+        let staged = change.file();
         table.insert(id, change, base);
         table.edit_key(&key, |key| {
             key.is_uncertain = true;
@@ -131,8 +133,9 @@ pub fn is_needless_delete(table: &Table, id: ChangeId) -> bool {
 
 fn can_be_undone(table: &Table, id: ChangeId) -> bool {
     // A staged file can be shown under one name only.
-    let ends_a_rename =
-        || table.predecessor(id).is_some_and(|it| is_renamed(table, it) && !table.readers_of(it).is_empty());
+    let ends_a_rename = || {
+        table.predecessor(id).is_some_and(|earlier| is_renamed(table, earlier) && !table.readers_of(earlier).is_empty())
+    };
     is_needless_delete(table, id) && !ends_a_rename()
 }
 

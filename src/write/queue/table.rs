@@ -357,7 +357,7 @@ impl Table {
     }
 
     /// Whether a change's last attempt has failed, or its file may be cut short.
-    pub fn is_troubled(&self, id: ChangeId) -> bool {
+    pub fn has_failed(&self, id: ChangeId) -> bool {
         self[id].last_error.is_some() || self.file_of(&self[id]).is_some_and(|file| file.damage.is_some())
     }
 
@@ -497,7 +497,8 @@ impl Table {
 
     /// Forgets an owner who has nothing pending. False if there is no account left.
     pub fn keep_account(&mut self, owner: &Owner) -> bool {
-        let is_in_use = self.accounts.get(owner).is_some_and(|it| it.changes > 0 || it.removals_under_way > 0);
+        let is_in_use =
+            self.accounts.get(owner).is_some_and(|account| account.changes > 0 || account.removals_under_way > 0);
         if !is_in_use {
             self.accounts.remove(owner);
         }

@@ -1,0 +1,96 @@
+//! A node's volumes, on a kernel mount. No command starts or stops one yet, so the daemon's parts run in this process.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use super::node::Node;
+use crate::config::{self, Role, Settings, SourceSettings};
+use crate::fuse::{self, table};
+use crate::namespace::Source;
+use crate::runtime::on_own_thread;
+use crate::store::{Limits, Store};
+use crate::volume::VolumeError;
+
+const CONFIG: &str = "mountpoint = 'mnt'\ncache-dir = 'cache'\ncache-size = '64MiB'\n\
+    [[sources]]\nname = 'staying'\nurl = 'file://ROOT/staying'\n\
+    [[sources]]\nname = 'leaving'\nurl = 'file://ROOT/leaving'\n";
+
+/// Unmounts even if the test fails.
+struct Mounted(PathBuf);
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = table::unmount(&self.0, true);
+    }
+}
+
+impl Mounted {
+    /// Programs run in other processes, because one that waits for its own mount cannot be killed.
+    fn shell(&self, script: &str) -> Command {
+        let mut command = Command::new("timeout");
+        command.args(["-s", "KILL", "60", "sh", "-c", &format!("cd \"$0\" && {script}")]).arg(&self.0);
+        command
+    }
+
+    fn output_of(&self, script: &str) -> String {
+        String::from_utf8(self.shell(script).output().unwrap().stdout).unwrap()
+    }
+}
+
+fn settings(root: &Path) -> Settings {
+    let file = root.join("tierfs.toml");
+    fs::write(&file, CONFIG.replace("ROOT", root.to_str().unwrap())).unwrap();
+    config::read_file(&file).unwrap().settings(Role::Mount).unwrap()
+}
+
+async fn connect(SourceSettings { name, store, read_only, access, .. }: SourceSettings) -> Arc<Source> {
+    let store = Store::connect(store, Limits::new(None, None, 32 << 20)).await.unwrap();
+    Source::new(name, store, read_only, access, None)
+}
+
+#[test]
+fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
+    let root = tempfile::tempdir().unwrap();
+    let root = root.path();
+    fs::create_dir(root.join("mnt")).unwrap();
+    for name in ["staying", "leaving"] {
+        fs::create_dir(root.join(name)).unwrap();
+        fs::write(root.join(name).join("file"), name).unwrap();
+    }
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let mut first_settings = settings(root);
+    let mount = first_settings.mount.take().unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(first_settings, false)).unwrap();
+    let mounted = Mounted(mount.mountpoint.clone());
+    let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();
+    let stop = || runtime.block_on(node.volumes.stop("leaving"));
+
+    let mut holder = mounted.shell("exec 3<leaving/file && echo && read _");
+    let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    std::io::Read::read_exact(holder.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    assert!(matches!(stop(), Err(VolumeError::InUse(_))));
+    assert_eq!(mounted.output_of("cat leaving/file"), "leaving");
+    // This closes its input, and so ends it.
+    holder.wait().unwrap();
+
+    assert_eq!(mounted.output_of("printf saved > leaving/new && ls"), "leaving\nstaying\n");
+    let source = Arc::downgrade(&node.volumes.paths("leaving")[0].volume.source);
+    stop().unwrap();
+    runtime.block_on(node.volumes.kernel().caught_up());
+    assert_eq!(source.strong_count(), 0, "something of the volume is left");
+    assert_eq!(mounted.output_of("ls; cat leaving/file staying/file"), "staying\nstaying");
+
+    let source = runtime.block_on(connect(settings(root).sources.pop().unwrap()));
+    runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
+    runtime.block_on(node.volumes.kernel().caught_up());
+    assert_eq!(mounted.output_of("cat leaving/file leaving/new"), "leavingsaved");
+    let left = runtime.block_on(super::TreeActions::sync(&node.volumes.paths("")));
+    assert_eq!(left.pending_uploads, 0);
+    assert_eq!(fs::read(root.join("leaving/new")).unwrap(), b"saved");
+
+    drop(mounted);
+    runtime.block_on(unmounted).unwrap().unwrap();
+    runtime.block_on(node.close(true));
+}
