@@ -171,6 +171,11 @@ impl Disks {
         io.run(|| fs::metadata(self.path_of(at))).is_ok_and(|metadata| metadata.nlink() > 1)
     }
 
+    /// Zero for a file that is gone.
+    pub fn bytes_taken(&self, io: &Blocking, at: FileLocation) -> u64 {
+        io.run(|| fs::metadata(self.path_of(at))).map_or(0, |metadata| metadata.blocks() * 512)
+    }
+
     /// `file` is the file at `at`. With `is_bulk`, its pages are not kept in memory.
     pub fn write_block(
         &self,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::accounts::Account;
-use super::block::blocks_of;
+use super::block::{BlockIndex, blocks_of};
 use super::disk::{DiskIndex, FileId, FileLocation};
 use super::entries::Entries;
 use super::file::{BlockState, CacheKey, CachedFile, FileState};
@@ -85,7 +85,11 @@ impl Loader {
             self.entries.disks.record_used_id(id);
             let usage = find(usage.as_deref().unwrap_or_default(), id).copied().unwrap_or_default();
             let readers = find(&readers, id).cloned().unwrap_or_else(|| index.unrecorded_readers(id));
-            if let Some((account, disk)) = self.account_of(io, id, &row, usage, readers)
+            let loaded = self.account_of(io, id, &row, usage, readers);
+            if let Some((account, disk)) = loaded.as_ref().filter(|_| !row.is_complete) {
+                self.free_unrecorded_blocks(io, FileLocation { id, disk: *disk }, account);
+            }
+            if let Some((account, disk)) = loaded
                 && (self.entries.accounts().restore(key, account, disk) || self.loaded_early.lock().contains(&id))
             {
                 known.push(FileLocation { id, disk });
@@ -94,6 +98,23 @@ impl Loader {
             }
         }
         usage.map(drop)
+    }
+
+    /// A crash between a block's write and its row leaves bytes that the account does not count.
+    ///
+    /// Nobody is writing them meanwhile: a block with no row needs new space, which waits for the end of the load. Only
+    /// an entry that was loaded early can have space for one already.
+    fn free_unrecorded_blocks(&self, io: &Blocking, location: FileLocation, account: &Account) {
+        let disks = &self.entries.disks;
+        if self.loaded_early.lock().contains(&location.id) || disks.bytes_taken(io, location) <= account.bytes {
+            return;
+        }
+        let state = account.file.state();
+        let is_unrecorded = |block: &BlockIndex| state.block(*block) == BlockState::Absent;
+        let unrecorded: Vec<_> = blocks_of(&(0..account.file.size)).filter(is_unrecorded).collect();
+        drop(state);
+        // If this fails, they take space until they are fetched again or the file is evicted.
+        let _ = disks.punch_holes(io, location, &unrecorded);
     }
 
     /// `None` for a file that a rule no longer allows, or whose disk is not among this mount's.

@@ -157,14 +157,19 @@ fn a_reader_that_comes_during_a_demotion_keeps_its_file() {
 #[test]
 fn what_the_first_release_cached_stays_open_only_to_the_sources_of_the_first_mount_since() {
     let fixture = Fixture::new();
+    // Such a file has no row of readers, as in the first release.
+    let fill_as_node = |cache: &Cache, entry: EntryHandle| {
+        entry.add_reader(IO(), Principal::NODE);
+        fill(cache, entry);
+    };
     let [known, later] = ["known", "later"].map(Principal::in_test);
     let cache = fixture.open(&[]);
-    fill(&cache, small_entry(&cache));
+    fill_as_node(&cache, small_entry(&cache));
     cache.entries.index.forget_earlier_readers(IO());
     drop(cache);
 
     let cache = fixture.open(&[known]);
-    fill(&cache, entry(&cache, "new", 4));
+    fill_as_node(&cache, entry(&cache, "new", 4));
     drop(cache);
 
     let cache = fixture.open(&[known, later]);

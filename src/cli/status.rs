@@ -13,7 +13,8 @@ use crate::fuse::table;
 
 fn ask(path: &Path, scan_millis: Option<u64>) -> anyhow::Result<Status> {
     let tree = MountPath::find(path)?;
-    tree.ask(GetStatus { path: tree.in_mount(), scan_millis })
+    let status = tree.ask(GetStatus { path: tree.in_mount(), scan_millis })?;
+    Ok(Status { passthrough_off_cause: None, ..status })
 }
 
 pub fn of_path(path: &Path, scan_time: Duration, output: Output) -> CommandResult {

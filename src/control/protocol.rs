@@ -69,8 +69,8 @@ pub struct Status {
     pub backlog: Backlog,
     pub passthrough: bool,
     pub passthrough_off_reason: Option<String>,
-    /// A daemon of the first release does not send it.
-    #[serde(default)]
+    /// It is for `doctor`, and is left out of reports. A daemon of the first release does not send it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub passthrough_off_cause: Option<PassthroughCause>,
     pub sources: Vec<SourceStatus>,
     pub disks: Vec<DiskReport>,

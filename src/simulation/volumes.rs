@@ -144,7 +144,7 @@ fn a_volume_with_an_open_file_refuses_to_stop_and_goes_on_serving() {
 #[test]
 fn stopping_a_volume_ends_its_download_and_the_other_reader_of_the_object_goes_on() {
     simulate(async |world, machine| {
-        let data = put(&world, "data", 3 * BLOCK_BYTES);
+        let data = put(&world, "data", 6 * BLOCK_BYTES);
         let leaving = Tenant::new("leaving");
         leaving.start(&machine).await.unwrap();
         Tenant::new("staying").start(&machine).await.unwrap();
@@ -152,7 +152,7 @@ fn stopping_a_volume_ends_its_download_and_the_other_reader_of_the_object_goes_o
         let give_up_reading = async move |client: Client| {
             let file = client.open("leaving/data", libc::O_RDONLY).await.unwrap();
             conditions.lock().down_until = Timestamp::now().plus(Duration::from_secs(3600));
-            assert!(tokio::time::timeout(Duration::from_secs(1), file.read(0..3 * BLOCK_BYTES)).await.is_err());
+            assert!(tokio::time::timeout(Duration::from_secs(1), file.read(0..6 * BLOCK_BYTES)).await.is_err());
         };
         machine.run(give_up_reading).await.unwrap();
         let (was_read, stopped) = tokio::join!(read(&machine, "staying/data"), stop(&machine, "leaving"));
