@@ -2,6 +2,7 @@
 //! It exits with 1 if `epoch` misses one of its targets.
 
 #[path = "../src/cache/policy/mod.rs"]
+#[allow(dead_code, reason = "the crate's own tests use more of it")]
 mod policy;
 
 use std::collections::HashMap;

@@ -40,8 +40,8 @@ pub struct Account {
     pub usage: Usage,
     /// How many `EvictionGuard`s it has.
     pub guards: u32,
-    /// How many of those belong to readers.
-    pub readers: u32,
+    /// How many of those belong to files that programs have open.
+    pub opens: u32,
     pub pin: PinScope,
     /// It holds blocks that other nodes own. Those are evicted before any that this node owns.
     pub has_foreign_blocks: bool,
@@ -61,7 +61,7 @@ impl Account {
             reserved_ahead: 0,
             usage,
             guards: 0,
-            readers: 0,
+            opens: 0,
             pin: PinScope::Nothing,
             has_foreign_blocks: false,
             is_prefetched: false,
@@ -250,7 +250,7 @@ impl SpaceAccounts {
             }
         }
         let outcome = change(account);
-        debug_assert!(account.readers <= account.guards);
+        debug_assert!(account.opens <= account.guards);
         debug_assert!(account.reserved_ahead <= account.bytes);
         if let Some(disk) = account.disk {
             let disk = &mut self.disks[disk.position()];
@@ -307,7 +307,7 @@ impl SpaceAccounts {
         let unused = if is_last { account.reserved_ahead } else { 0 };
         self.update(key, |account| {
             account.guards -= 1;
-            account.readers -= u32::from(is_reader);
+            account.opens -= u32::from(is_reader);
             account.reserved_ahead -= unused;
             account.bytes -= unused;
         });

@@ -74,7 +74,8 @@ impl Evictor {
     }
 
     /// Space for a file that is on no disk yet, and that will take `whole_bytes` once it is complete. Free space in a
-    /// tier is used before anything in it is evicted, and a disk that could hold the whole file before one that could not.
+    /// tier is used before anything in it is evicted, and a disk that could hold the whole file before one that could
+    /// not.
     pub fn reserve_anywhere(
         &self,
         io: &Blocking,

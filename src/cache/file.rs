@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -71,6 +72,8 @@ pub struct CachedFile {
     pub size: u64,
     /// Held while the file is given a disk and made, so that its first blocks do not each do that.
     pub creation: IoLock,
+    /// Set while `creation` is held for a whole file, which may have to be copied from another filesystem.
+    pub is_arriving_whole: AtomicBool,
     /// Shared while a block is written or the file is opened. Exclusive while it is moved, trimmed or removed.
     pub layout: IoLock,
     state: Mutex<FileState>,
@@ -78,7 +81,13 @@ pub struct CachedFile {
 
 impl CachedFile {
     pub fn new(size: u64, state: FileState) -> Arc<Self> {
-        Arc::new(Self { size, creation: IoLock::default(), layout: IoLock::default(), state: Mutex::new(state) })
+        Arc::new(Self {
+            size,
+            creation: IoLock::default(),
+            is_arriving_whole: false.into(),
+            layout: IoLock::default(),
+            state: Mutex::new(state),
+        })
     }
 
     pub fn state(&self) -> MutexGuard<'_, FileState> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::accounts::{Admission, SpaceRequest};
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
@@ -43,6 +44,11 @@ impl Filler {
 
     /// False if the block was not admitted or could not be written. One caller at a time for each block.
     pub fn insert_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+        // A reader takes its block from memory rather than wait for that copy. A job needs it on the disk.
+        let is_for_job = matches!(admission, Admission::Required | Admission::Share);
+        if !is_for_job && entry.guard().file().is_arriving_whole.load(Relaxed) {
+            return false;
+        }
         let is_stored = entry.is_cacheable()
             && self.prepare_block(io, entry, block, admission)
             && self.write_block(io, entry, block, admission);
@@ -136,8 +142,9 @@ impl Filler {
         true
     }
 
-    /// Gives an empty entry the whole file at `path`, as a hard link if it can. A linked file has the state `if_linked`,
-    /// and a copy is unchecked. `detach` must take away the name `path`. It is called only if the file is taken.
+    /// Gives an empty entry the whole file at `path`, as a hard link if it can. A linked file has the state
+    /// `if_linked`, and a copy is unchecked. `detach` must take away the name `path`. It is called only if the file is
+    /// taken.
     pub fn insert_file(
         &self,
         io: &Blocking,
@@ -166,7 +173,10 @@ impl Filler {
         for (block, digest) in (0..).map(BlockIndex).zip(digests) {
             update.add_digest(block, digest);
         }
+        file.is_arriving_whole.store(true, Relaxed);
+        race_point("arriving-whole");
         let installed = index.apply(io, &update).ok().and_then(|()| disks.link_or_copy(io, path, location).ok());
+        file.is_arriving_whole.store(false, Relaxed);
         let Some(installed) = installed else {
             drop(allotment);
             disks.remove(io, location);
@@ -270,7 +280,7 @@ impl Filler {
         let stats = &self.entries.stats;
         stats.prefetched_bytes.add(bytes);
         let is_unopened = self.entries.accounts().update(entry.key(), |account| {
-            account.is_prefetched = account.readers == 0;
+            account.is_prefetched = account.opens == 0;
             account.is_prefetched
         });
         if is_unopened != Some(true) {

@@ -245,7 +245,7 @@ impl Cache {
         let before = accounts.update(key, |account| {
             account.usage.last_used = now;
             account.usage.uses = account.usage.uses.saturating_add(1);
-            account.readers += 1;
+            account.opens += 1;
             (std::mem::take(&mut account.is_prefetched), account.disk)
         });
         drop(accounts);
@@ -322,8 +322,10 @@ impl Cache {
         if let Some(location) = location.filter(|_| from.missing_blocks() == 0)
             && let Some(digests) = from.digests(io)
         {
-            // The store copies an object only for those who may read it.
-            to.add_reader(io, new.store.principal());
+            // A copy proves no right: it also counts as done if somebody else has made it.
+            if from.may_be_read_by(new.store.principal()) {
+                to.add_reader(io, new.store.principal());
+            }
             // The old entry goes first, so that the two never need space together.
             let spare = disks.new_location(location.disk);
             let set_aside = |at| {
@@ -341,21 +343,14 @@ impl Cache {
     }
 
     /// Takes a complete, checked file out of the cache and renames it to `path`, on the filesystem `device`, so that
-    /// readers who have it open see what is then written. `own_readers` is how many of those are expected.
-    pub fn take_for_write(
-        &self,
-        io: &Blocking,
-        entry: &EntryHandle,
-        own_readers: u32,
-        path: &Path,
-        device: u64,
-    ) -> bool {
+    /// readers who have it open see what is then written. `own_opens` is how many of those are expected.
+    pub fn take_for_write(&self, io: &Blocking, entry: &EntryHandle, own_opens: u32, path: &Path, device: u64) -> bool {
         let disks = &self.entries.disks;
         if !entry.state().is_checked(entry.size()) {
             return false;
         }
         let is_allowed = |account: &Account| {
-            account.readers <= own_readers && account.disk.is_some_and(|disk| disks.get(disk).folder.device == device)
+            account.opens <= own_opens && account.disk.is_some_and(|disk| disks.get(disk).folder.device == device)
         };
         let mut is_taken = false;
         entry.guard().take_file_if(io, is_allowed, |location| {

@@ -178,6 +178,24 @@ fn what_the_first_release_cached_stays_open_only_to_the_sources_of_the_first_mou
     assert!(!entry(&cache, "new", 4).may_be_read_by(known));
 }
 
+#[test]
+fn a_reader_does_not_wait_while_an_uploaded_file_is_copied_into_the_cache() {
+    let fixture = Fixture::new();
+    let cache = fixture.open(&[]);
+    let uploaded = small_entry(&cache);
+    let only_block = block(&uploaded, BlockIndex(0));
+    let staged = fixture.folder.path().join("staged");
+    std::fs::write(&staged, only_block.bytes()).unwrap();
+    let digests = [only_block.digest(uploaded.size())];
+    let other = cache.clone();
+    let read = move || assert!(!other.insert_block(IO(), &small_entry(&other), &only_block, Admission::Demand));
+    race("arriving-whole", read, || {
+        cache.filler.insert_file(IO(), &uploaded, &staged, &digests, BlockState::Checked, || {})
+    });
+    assert!(uploaded.read_block(IO(), BlockIndex(0)).is_some());
+    audit(IO(), &cache);
+}
+
 struct OwnsOnly(u64);
 
 impl Placement for OwnsOnly {

@@ -45,7 +45,8 @@ pub fn start(level: &str, folder: Option<&Path>) -> io::Result<()> {
     };
     let colours = folder.is_none() && io::stderr().is_terminal();
     let subscriber = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_target(false);
-    subscriber.with_writer(writer).with_ansi(colours).log_internal_errors(false).init();
+    // This fails only for a second node in one process, as in the tests.
+    let _ = subscriber.with_writer(writer).with_ansi(colours).log_internal_errors(false).try_init();
     std::panic::set_hook(Box::new(
         |panic| tracing::error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}"),
     ));

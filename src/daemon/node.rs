@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
@@ -22,6 +23,9 @@ use crate::vfs::Vfs;
 use crate::volume::{NodeParts, NodeServices, Volumes};
 use crate::write::{Journal, Peers};
 
+/// Past this, the process ends without waiting for a job that is stuck on a disk.
+const STOP_JOBS_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// Everything that a daemon has, ready to be mounted. Its volumes are running, and it has not yet joined its group.
 pub struct Node {
     pub volumes: Arc<Volumes>,
@@ -30,8 +34,9 @@ pub struct Node {
     pub datasets: Arc<Datasets>,
     /// The job of `--warm`.
     pub first_warm_up: Option<JobId>,
-    /// The tasks that belong to no volume. They run until the process ends.
+    /// The tasks that answer commands, peers and scrapes. They run until the process ends.
     pub tasks: Tasks,
+    job_tasks: Tasks,
     index: Arc<Catalog>,
     journal: Arc<Catalog>,
 }
@@ -125,14 +130,15 @@ impl Node {
 
         let start = |io: &Blocking| {
             let (volumes, invalidations) = start_volumes(io, parts, sources)?;
-            let tasks = Tasks::default();
-            let jobs = Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, tasks.clone())?;
+            let job_tasks = Tasks::default();
+            let jobs = Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, job_tasks.clone())?;
             let scrubbing = jobs.clone();
-            tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
+            job_tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
             let first_warm_up = start_warm_up(io, &jobs, settings.warm)?;
             let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
-            Ok((Self { volumes, vfs, jobs, datasets, first_warm_up, tasks, index, journal }, invalidations))
+            let tasks = Tasks::default();
+            Ok((Self { volumes, vfs, jobs, datasets, first_warm_up, tasks, job_tasks, index, journal }, invalidations))
         };
         Pool::Background.run(start).await
     }
@@ -140,6 +146,8 @@ impl Node {
     /// Puts on the disks whatever the next mount needs. `is_drained` says whether the stores have every change.
     pub async fn close(&self, is_drained: bool) {
         let services = self.volumes.node();
+        // A job that outlived its volume would fail, and then not be resumed.
+        let _ = tokio::time::timeout(STOP_JOBS_TIMEOUT, self.job_tasks.stop()).await;
         self.volumes.shut_down().await;
         if let Some(group) = &services.group {
             group.leave(is_drained).await;

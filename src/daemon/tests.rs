@@ -1,13 +1,16 @@
-//! A node's volumes, on a kernel mount. No command starts or stops one yet, so the daemon's parts run in this process.
+//! Starting and stopping a node's parts in this process. No command starts or stops a single volume yet.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::node::Node;
 use crate::config::{self, Role, Settings, SourceSettings};
 use crate::fuse::{self, table};
+use crate::jobs::JobSpec;
+use crate::jobs::spec::{FileSet, WarmSpec};
 use crate::namespace::Source;
 use crate::runtime::on_own_thread;
 use crate::store::{Limits, Store};
@@ -39,6 +42,16 @@ impl Mounted {
     }
 }
 
+fn folders() -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir(root.path().join("mnt")).unwrap();
+    for name in ["staying", "leaving"] {
+        fs::create_dir(root.path().join(name)).unwrap();
+        fs::write(root.path().join(name).join("file"), name).unwrap();
+    }
+    root
+}
+
 fn settings(root: &Path) -> Settings {
     let file = root.join("tierfs.toml");
     fs::write(&file, CONFIG.replace("ROOT", root.to_str().unwrap())).unwrap();
@@ -52,13 +65,8 @@ async fn connect(SourceSettings { name, store, read_only, access, .. }: SourceSe
 
 #[test]
 fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
-    let root = tempfile::tempdir().unwrap();
+    let root = folders();
     let root = root.path();
-    fs::create_dir(root.join("mnt")).unwrap();
-    for name in ["staying", "leaving"] {
-        fs::create_dir(root.join(name)).unwrap();
-        fs::write(root.join(name).join("file"), name).unwrap();
-    }
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let mut first_settings = settings(root);
     let mount = first_settings.mount.take().unwrap();
@@ -93,4 +101,21 @@ fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
     drop(mounted);
     runtime.block_on(unmounted).unwrap().unwrap();
     runtime.block_on(node.close(true));
+}
+
+#[test]
+fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
+    let root = folders();
+    fs::write(root.path().join("staying/large"), vec![1; 8 << 20]).unwrap();
+    let settings = settings(root.path());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let (node, _) = Node::open(settings, false).await.unwrap();
+        let files = FileSet::trees(vec!["staying/large".into()]);
+        let slow = JobSpec::Warm(WarmSpec { files, bytes_per_second: Some(1000), ..WarmSpec::default() });
+        let runner = node.jobs.runner();
+        let id = on_own_thread(|io| runner.submit(io, slow, None)).unwrap().id;
+        node.close(true).await;
+        let report = runner.wait(id, Duration::from_secs(1)).await.unwrap();
+        assert!(!report.state.has_ended(), "{}", report.state);
+    });
 }

@@ -64,7 +64,9 @@ impl Repairer {
         transfer.files = u64::from(outcome.is_ok());
         let reason = outcome.as_ref().err().map(FileError::to_string);
         let record = |io: &Blocking| {
-            transfer.digest = cached.entry.digests(io).map(|digests| file_hash(&digests).to_string());
+            if cached.entry.may_be_read_by(cached.object.store.principal()) {
+                transfer.digest = cached.entry.digests(io).map(|digests| file_hash(&digests).to_string());
+            }
             self.ledger.record(io, transfer.unless(reason));
         };
         Pool::Background.run(record).await;

@@ -151,10 +151,12 @@ impl JobSpec {
         Self::Warm(WarmSpec { files: FileSet::trees(paths), ..WarmSpec::default() })
     }
 
+    #[cfg(test)]
     pub fn snapshot(path: String, training_job: Option<String>) -> Self {
         Self::Snapshot(SnapshotSpec { paths: vec![path], training_job })
     }
 
+    #[cfg(test)]
     pub fn export(path: String, folder: String, training_job: Option<String>) -> Self {
         Self::Export(ExportSpec { paths: vec![path], folder: Some(folder), training_job })
     }

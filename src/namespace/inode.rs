@@ -95,7 +95,8 @@ pub struct Inode {
 }
 
 impl Inode {
-    /// It gets its parent and name when it is looked up. Until then it must not be asked for its path, unless it is a root.
+    /// It gets its parent and name when it is looked up. Until then it must not be asked for its path, unless it is a
+    /// root.
     pub fn new(source: Option<Arc<Source>>, info: FileInfo) -> Arc<Self> {
         let FileInfo { inode, kind, version, modified, attributes } = info;
         let state = InodeState {
@@ -239,8 +240,8 @@ impl InodeTable {
         Some(inode)
     }
 
-    /// Gives `inode` its new name. Call this once lookups find it there, and no longer under the old one. `below` are the
-    /// inodes that move with a folder.
+    /// Gives `inode` its new name. Call this once lookups find it there, and no longer under the old one. `below` are
+    /// the inodes that move with a folder.
     pub fn rename(&self, inode: &Inode, parent: &Arc<Inode>, name: &str, below: &[Arc<Inode>]) {
         debug_assert!(parent.kind == Kind::Folder && parent.id != inode.id);
         let mut state = inode.state();
@@ -250,7 +251,8 @@ impl InodeTable {
         state.changed = Timestamp::now();
         drop(state);
         for inode in below {
-            // A lookup may have made a twin from the record since the rename began. Only this one knows where its bytes are.
+            // A lookup may have made a twin from the record since the rename began. Only this one knows where its bytes
+            // are.
             let Some(twin) = self.get(inode.id).filter(|known| !Arc::ptr_eq(known, inode)) else { continue };
             let InodeState { parent, name, .. } = twin.state().clone();
             let mut state = inode.state();

@@ -83,7 +83,8 @@ impl RunningListings {
             .collect()
     }
 
-    /// The folder's listing, which may get `pages` ahead. If it is new, the caller gets its driver too, and must run it.
+    /// The folder's listing, which may get `pages` ahead. If it is new, the caller gets its driver too, and must run
+    /// it.
     pub fn join(self: &Arc<Self>, folder: &SourcePath, pages: usize) -> (Arc<RunningListing>, Option<ListingDriver>) {
         let mut listings = self.0.lock();
         if let Some(listing) = listings.get(&folder.relative) {

@@ -2,6 +2,7 @@
 //!
 //! The table of fetches in flight is locked before a cache file's state and the blocks in memory.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,7 +23,8 @@ use crate::counter::Counter;
 use crate::group::wire::{Effort, STRIPE_BLOCKS, StripeRange, by_stripe};
 use crate::group::{Group, PeerError, StripeRoute};
 use crate::runtime::Pool;
-use crate::store::{Principal, RateLimit};
+use crate::store::{Object, Principal, RateLimit, Store};
+use crate::sync::RwLock;
 
 /// A block being filled, and the connection's own buffer.
 const BYTES_PER_REQUEST: u64 = BLOCK_BYTES * 3 / 2;
@@ -88,6 +90,8 @@ pub struct Fetcher {
     pub(super) budgets: Budgets,
     /// Who has read the objects that the disk did not take. Their blocks in memory outlast their cache entries.
     pub(super) uncached_readers: moka::sync::Cache<(CacheKey, Principal), ()>,
+    /// The root addresses of the volumes that have, or have had, other credentials than the node's.
+    roots_of_others: RwLock<BTreeSet<String>>,
     group: Option<Arc<Group>>,
     store_requests: Arc<IoScheduler>,
     /// Apart from those, or two nodes could each use all of their permits up in waiting for the other.
@@ -120,6 +124,7 @@ impl Fetcher {
             memory: MemoryBlocks::new(settings.block_memory_bytes),
             budgets,
             uncached_readers: uncached_readers.build(),
+            roots_of_others: RwLock::default(),
             group,
             store_requests,
             peer_requests: scheduler(settings.peer_memory_bytes),
@@ -127,6 +132,21 @@ impl Fetcher {
             opens: broadcast::Sender::new(UNSEEN_OPENS),
             stats: ReadStats::default(),
         })
+    }
+
+    pub(super) fn record_store(&self, store: &Store) {
+        if store.principal() != Principal::NODE {
+            self.roots_of_others.write().insert(store.address(""));
+        }
+    }
+
+    /// Whether a block from a peer shows that this object's volume may read it.
+    ///
+    /// The group's secret stands for the node's own credentials, and for no others. And where a volume with others has
+    /// the object too, the peer may have fetched the block with those.
+    pub(super) fn peers_vouch_for(&self, object: &Object) -> bool {
+        let is_below = |root: &String| object.address().starts_with(root);
+        object.store.principal() == Principal::NODE && !self.roots_of_others.read().iter().any(is_below)
     }
 
     pub fn stats(&self) -> &ReadStats {

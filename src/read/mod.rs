@@ -99,6 +99,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(fetcher: Arc<Fetcher>, namespace: Arc<Namespace>) -> Arc<Self> {
+        fetcher.record_store(&namespace.source.store);
         let prefetcher = DatasetPrefetcher::new(fetcher.clone(), namespace.clone());
         let for_peers = BlockServer::new(fetcher.clone(), namespace.clone());
         Arc::new(Self { fetcher, namespace, prefetcher, for_peers })

@@ -5,8 +5,9 @@
 
 use std::marker::PhantomData;
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 
 /// Proof that the current thread may wait for a disk. It cannot leave that thread, or be kept across an `await`.
 pub struct Blocking {
@@ -32,7 +33,7 @@ impl Blocking {
     }
 }
 
-/// Each pool has its own bound on threads, so a disk that hangs delays only those who need it.
+/// Each pool has its own bound on threads, so a disk that hangs cannot take the threads that other work needs.
 #[derive(Clone, Copy)]
 pub enum Pool {
     /// The cache disks and the index.
@@ -51,7 +52,43 @@ const POOL_THREADS: [usize; 5] = [256, 128, 256, 64, 128];
 /// Beyond the pools, tokio needs a few threads for its own use, such as name lookups.
 const OTHER_THREADS: usize = 64;
 
-static POOLS: LazyLock<[Semaphore; POOL_THREADS.len()]> = LazyLock::new(|| POOL_THREADS.map(Semaphore::new));
+static POOLS: LazyLock<[ThreadBudget; POOL_THREADS.len()]> = LazyLock::new(|| POOL_THREADS.map(ThreadBudget::new));
+/// A wake-up is lost if it goes to a future that nobody polls, so those who wait also look by themselves.
+const LOOK_FOR_A_THREAD_EVERY: Duration = Duration::from_millis(20);
+
+/// The threads that one pool may block.
+///
+/// Only a future that is being polled can take one. A semaphore would hand its permits to those in its queue, and a
+/// future that is set aside there, as in a `FuturesOrdered` whose owner is busy, would keep one from everybody else.
+struct ThreadBudget {
+    free: Semaphore,
+    freed: Notify,
+}
+
+struct BudgetedThread<'a>(&'a ThreadBudget);
+
+impl ThreadBudget {
+    fn new(threads: usize) -> Self {
+        Self { free: Semaphore::new(threads), freed: Notify::new() }
+    }
+
+    async fn take(&self) -> BudgetedThread<'_> {
+        loop {
+            if let Ok(permit) = self.free.try_acquire() {
+                permit.forget();
+                return BudgetedThread(self);
+            }
+            let _ = tokio::time::timeout(LOOK_FOR_A_THREAD_EVERY, self.freed.notified()).await;
+        }
+    }
+}
+
+impl Drop for BudgetedThread<'_> {
+    fn drop(&mut self) {
+        self.0.free.add_permits(1);
+        self.0.freed.notify_one();
+    }
+}
 
 /// What tokio must allow for every pool to be full at once.
 pub fn max_blocking_threads() -> usize {
@@ -68,11 +105,7 @@ impl Pool {
         if !is_in_task() {
             return work(&Blocking::new());
         }
-        let pool = &POOLS[self as usize];
-        let _permit = match pool.try_acquire() {
-            Ok(permit) => Ok(permit),
-            Err(_) => pool.acquire().await,
-        };
+        let _thread = POOLS[self as usize].take().await;
         block_in_place(|| work(&Blocking::new()))
     }
 }
@@ -103,5 +136,24 @@ fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
     match tokio::runtime::Handle::current().runtime_flavor() {
         tokio::runtime::RuntimeFlavor::CurrentThread => work(),
         _ => tokio::task::block_in_place(work),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_waiter_that_is_set_aside_keeps_no_thread_from_the_others() {
+        let budget = ThreadBudget::new(1);
+        let taken = budget.take().await;
+        let mut set_aside = Box::pin(budget.take());
+        let mut waiting = Box::pin(budget.take());
+        assert!((&mut set_aside).now_or_never().is_none());
+        assert!((&mut waiting).now_or_never().is_none());
+        drop(taken);
+        assert!(tokio::time::timeout(Duration::from_secs(60), waiting).await.is_ok());
     }
 }

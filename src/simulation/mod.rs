@@ -218,17 +218,6 @@ fn other_names_can_be_changed_while_the_rename_of_a_folder_waits_for_the_store()
 }
 
 #[test]
-#[ignore]
-fn temporary_traces() {
-    let out = std::env::var("TRACES").unwrap();
-    std::fs::create_dir_all(&out).unwrap();
-    for seed in (0..40).chain([95026, 88224, 13444, 1172, 40929, 35745, 48470, 69624, 91895, 65970]) {
-        std::fs::write(format!("{out}/{seed}"), run(Workload::Writes, seed, &BTreeSet::new(), true).trace.join("\n"))
-            .unwrap();
-    }
-}
-
-#[test]
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;
     let writes = (0..25).map(|seed| (Workload::Writes, seed));

@@ -101,7 +101,8 @@ impl FileHandle {
         written
     }
 
-    /// For each `close`. `has_another` tells whether the thread may still have a descriptor of a file with the given name.
+    /// For each `close`. `has_another` tells whether the thread may still have a descriptor of a file with the given
+    /// name.
     pub async fn flush<F: Future<Output = bool>>(
         &self,
         thread: u32,

@@ -298,7 +298,8 @@ impl OpenFiles {
         Pool::Staging.run(move |io| handle.change(io, size, |file| file.set_len(size))).await
     }
 
-    /// For each `close`. `has_another` tells whether the thread may still have a descriptor of a file with the given name.
+    /// For each `close`. `has_another` tells whether the thread may still have a descriptor of a file with the given
+    /// name.
     pub async fn flush<F: Future<Output = bool>>(
         &self,
         handle: HandleId,

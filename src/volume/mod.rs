@@ -1,7 +1,7 @@
 //! Volumes, and the services of the node that they share.
 //!
-//! A *volume* is one source at work: its store with its credentials, its namespace, its reader and its writer. It starts
-//! and stops, with all of its tasks, while the others go on serving.
+//! A *volume* is one source at work: its store with its credentials, its namespace, its reader and its writer. It
+//! starts and stops, with all of its tasks, while the others go on serving.
 
 mod services;
 mod set;

@@ -55,8 +55,8 @@ pub struct Volumes {
 }
 
 impl Volumes {
-    /// It has no volume yet. `whole_mount` is the source with no name, if the mount is to have one. What the kernel must
-    /// be told comes out of the receiver.
+    /// It has no volume yet. `whole_mount` is the source with no name, if the mount is to have one. What the kernel
+    /// must be told comes out of the receiver.
     pub fn new(node: Arc<NodeServices>, whole_mount: Option<Arc<Source>>) -> (Arc<Self>, Receiver<KernelInvalidation>) {
         let (kernel, invalidations) = KernelCache::new(node.group.is_none());
         let names = NamespaceServices {

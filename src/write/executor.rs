@@ -8,7 +8,7 @@ use tokio::sync::{RwLock, watch};
 
 use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status, Table};
 use super::sender::{Sender, Sent};
-use super::shared_queue::SharedQueue;
+use super::shared_queue::{Released, SharedQueue};
 use super::uploader::{Control, Uploader};
 use super::{barrier, view};
 use crate::cache::{CacheKey, file_hash};
@@ -19,6 +19,12 @@ use crate::namespace::InodeContent;
 use crate::runtime::{Blocking, Pool, TaskError, crash_point};
 use crate::store::{Object, ObjectVersion, Precondition, StoreError};
 use crate::sync::Mutex;
+
+/// A change that is in the store, and whose bytes are still to go to the cache. Its staged file is kept until then.
+struct Uncached {
+    sent: Sent,
+    released: Released,
+}
 
 pub struct Executor {
     queue: Arc<SharedQueue>,
@@ -113,7 +119,14 @@ impl Executor {
         }
         self.running.lock().remove(&attempt.id);
         let _concluding = self.concluding.read().await;
-        Pool::Staging.run(|io| self.conclude(io, &attempt, sent)).await;
+        if let Some(Uncached { sent, released }) = Pool::Staging.run(|io| self.conclude(io, &attempt, sent)).await {
+            // This may wait long for the cache, and must not take a thread from the journal meanwhile.
+            let cache_and_release = |io: &Blocking| {
+                self.cache(io, &attempt, &sent);
+                self.queue.release(io, released, attempt.change.file());
+            };
+            Pool::Cache.run(cache_and_release).await;
+        }
     }
 
     async fn report(&self, attempt: &Attempt, sent: &Result<Sent, AttemptError>, mut transfer: Transfer) {
@@ -200,11 +213,12 @@ impl Executor {
         }
     }
 
-    fn conclude(&self, io: &Blocking, attempt: &Attempt, sent: Result<Sent, AttemptError>) {
+    fn conclude(&self, io: &Blocking, attempt: &Attempt, sent: Result<Sent, AttemptError>) -> Option<Uncached> {
         let sent = match sent {
             Ok(sent) => sent,
             Err(error) => {
-                return self.queue.edit_blocking(io, |locked| locked.queue.finish(attempt, Outcome::Failed(error)));
+                self.queue.edit_blocking(io, |locked| locked.queue.finish(attempt, Outcome::Failed(error)));
+                return None;
             }
         };
         let (is_worth_caching, released) = self.queue.begin_step(io).edit_and_keep_files(|locked| {
@@ -226,10 +240,11 @@ impl Executor {
             // The delete of the link or file that it replaces would hide the name, had a power cut lost this.
             let _ = self.queue.save_durably_blocking(io);
         }
-        if is_worth_caching {
-            self.cache(io, attempt, &sent);
+        if is_worth_caching && matches!(sent, Sent::Uploaded(_) | Sent::Copied(_)) {
+            return Some(Uncached { sent, released });
         }
         self.queue.release(io, released, attempt.change.file());
+        None
     }
 
     /// What has just been written is cached with no download.

@@ -139,6 +139,60 @@ fn each_source_of_a_mount_signs_with_its_own_credentials() {
     }
 }
 
+/// The bucket twice: as `own` with the mount's credentials, which can only list it, and as `lab` with a profile.
+fn with_two_views(s3: &S3) -> Mount {
+    s3.contents().secrets.insert("lab-key".into(), "lab-secret".into());
+    s3.fail(|seen| {
+        let is_lab = || seen.headers["authorization"].to_str().unwrap().contains("Credential=lab-key/");
+        (seen.verb == Verb::Get && !is_lab()).then_some(Fault::Error(403, "AccessDenied"))
+    });
+    let mount = Mount::with_arguments(&format!("--config tierfs.toml mnt --cache-dir cache --endpoint-url {}", s3.url));
+    let own = "[[sources]]\nname = 'own'\nurl = 's3://data'\n";
+    let lab = "[[sources]]\nname = 'lab'\nurl = 's3://data'\nprofile = 'lab'\n";
+    fs::write(mount.file("tierfs.toml"), format!("{own}{lab}")).unwrap();
+    fs::create_dir(mount.file(".aws")).unwrap();
+    save_keys(&mount, "lab", "lab-key", "lab-secret");
+    mount
+}
+
+#[test]
+fn credentials_that_cannot_read_an_object_get_nothing_of_it_from_the_cache() {
+    let s3 = S3::embedded();
+    s3.put("file", "for the lab");
+    let mut mount = with_two_views(&s3).started();
+    assert_eq!(mount.read("lab/file"), b"for the lab");
+    assert_eq!(errno(fs::read(mount.path("own/file"))), libc::EACCES);
+    mount.unmount();
+    mount.start();
+    assert_eq!(errno(fs::read(mount.path("own/file"))), libc::EACCES);
+    s3.take();
+    assert_eq!(mount.read("lab/file"), b"for the lab");
+    assert_eq!(s3.count(Verb::Get), 0);
+}
+
+#[test]
+fn credentials_that_cannot_read_an_object_get_nothing_of_it_from_a_peer() {
+    let s3 = S3::embedded();
+    // Each node is all but sure to own some of these.
+    let names: Vec<String> = (0..24).map(|number| format!("file-{number}")).collect();
+    for name in &names {
+        s3.put(name, "for the lab");
+    }
+    let addresses = [free_address(), free_address()];
+    let nodes = addresses.clone().map(|address| {
+        let mount = with_two_views(&s3);
+        fs::write(mount.file("secret"), SECRET).unwrap();
+        let group = format!("--group-secret-file secret --listen {address} --peers {}", addresses.join(","));
+        mount.flags(&group).started()
+    });
+    wait_until_all_are_up(&nodes);
+    for name in &names {
+        assert_eq!(errno(fs::read(nodes[0].path(&format!("own/{name}")))), libc::EACCES, "{name}");
+        assert_eq!(nodes[0].read(&format!("lab/{name}")), b"for the lab");
+    }
+    assert!(nodes[0].counter("peer_received_bytes") > 0);
+}
+
 on_both_paths!(keys_can_be_rotated_during_a_read_and_an_upload);
 
 fn keys_can_be_rotated_during_a_read_and_an_upload(path: DataPath) {

@@ -8,7 +8,6 @@ use crate::group::wire::{Effort, StripeRange};
 use crate::group::{DeclineReason, Group, Peer, PeerError, UnreachableReason};
 use crate::read::object::CachedObject;
 use crate::runtime::Pool;
-use crate::store::Principal;
 
 /// The batch must lie in one stripe.
 pub struct PeerSource<'a> {
@@ -33,8 +32,7 @@ impl BlockSource for PeerSource<'_> {
                 if !agrees_with_snapshot(file, &block).await {
                     return Err(PeerError::Declined(DeclineReason::Local("its block is not the snapshot's")));
                 }
-                // The group's secret stands for the node's own credentials, and for no others.
-                if file.principal() == Principal::NODE {
+                if file.fetcher().peers_vouch_for(&file.object) {
                     file.record_right_to_read().await;
                 }
                 batch.commit(block).await;

@@ -33,9 +33,9 @@ impl SnapshotSource {
         if !error.is_replaced() && !may_be_gone {
             return Err(error);
         }
-        match fetch_checked(batch, object, Some(self.version_id.as_deref().unwrap_or(UNVERSIONED))).await {
-            outcome @ (Ok(()) | Err(ReadError::Store(StoreError::Unavailable(_)))) => return outcome,
-            Err(_) => {}
+        let outcome = fetch_checked(batch, object, Some(self.version_id.as_deref().unwrap_or(UNVERSIONED))).await;
+        if matches!(outcome, Ok(()) | Err(ReadError::Store(StoreError::Unavailable(_)))) {
+            return outcome;
         }
         let current = object.store.head(&object.key).await?.version;
         if current.size != object.version.size {

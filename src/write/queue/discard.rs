@@ -72,8 +72,9 @@ pub fn discard(table: &mut Table, chosen: &[ChangeId]) -> Discarded {
     discarded
 }
 
-/// Of a file and a link of one name only one can come back: the one that is stuck or has failed, or else the one removed
-/// first. `discard` starts with the last. The sort is stable and by key, so each key's changes keep their order.
+/// Of a file and a link of one name only one can come back: the one that is stuck or has failed, or else the one
+/// removed first. `discard` starts with the last. The sort is stable and by key, so each key's changes keep their
+/// order.
 fn worst_keys_last(table: &Table, chosen: &[ChangeId]) -> Vec<ChangeId> {
     let was_removed_first = |id: ChangeId| table.delete_of_namesake(&table[id].key).is_some_and(|other| id < other);
     let rank = |id: &ChangeId| (table[*id].is_stuck(), table.has_failed(*id), was_removed_first(*id));
