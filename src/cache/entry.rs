@@ -119,6 +119,11 @@ impl EntryHandle {
         state.present_blocks() + new_blocks == block_count(self.size())
     }
 
+    /// Whether the daemon has the file open, so that the kernel has its inode and its path in memory.
+    pub fn is_open(&self) -> bool {
+        self.state().descriptor.is_some()
+    }
+
     /// False if a rule or its size keeps it off the disk.
     pub fn is_cacheable(&self) -> bool {
         self.options.is_cacheable

@@ -121,6 +121,11 @@ pub fn on_own_thread<T>(work: impl FnOnce(&Blocking) -> T) -> T {
     work(&Blocking::new())
 }
 
+/// For system calls that the kernel is known to answer from memory. They cost less than a pool's change of threads.
+pub fn without_waiting<T>(work: impl FnOnce(&Blocking) -> T) -> T {
+    work(&Blocking::new())
+}
+
 /// For destructors, which can neither take a `Blocking` nor wait for a pool.
 pub fn in_destructor<T>(work: impl FnOnce(&Blocking) -> T) -> T {
     block_in_place(|| work(&Blocking::new()))

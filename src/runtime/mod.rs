@@ -17,7 +17,7 @@ use std::path::Path;
 use futures_util::FutureExt;
 use futures_util::future::RemoteHandle;
 
-pub use blocking::{Blocking, Pool, in_destructor, max_blocking_threads, on_own_thread};
+pub use blocking::{Blocking, Pool, in_destructor, max_blocking_threads, on_own_thread, without_waiting};
 #[cfg(test)]
 pub use race::race;
 pub use race::race_point;

@@ -16,7 +16,7 @@ use crate::backing::{BackingFile, Registrar};
 use crate::cache::read_range;
 use crate::namespace::{Inode, InodeContent, InodeId};
 use crate::read::{OpenObject, OpenPurpose, ReadError, ReadPattern};
-use crate::runtime::{Blocking, Pool, in_destructor};
+use crate::runtime::{Blocking, Pool, in_destructor, without_waiting};
 use crate::staging::{StagedFile, StagedId};
 use crate::store::Object;
 use crate::sync::Mutex;
@@ -170,7 +170,10 @@ impl OpenInode {
             None if rules.allows_cached => {
                 let open = self.last_object().filter(|open| open.file.entry.missing_blocks() == 0)?;
                 open.file.authorize().await.ok()?;
-                Pool::Cache.run(|io| open.file.entry.backing_file(io, rules.registrar)).await
+                let entry = &open.file.entry;
+                let register = |io: &Blocking| entry.backing_file(io, rules.registrar);
+                // Every cold open comes here just after its file has been written.
+                if entry.is_open() { without_waiting(register) } else { Pool::Cache.run(register).await }
             }
             _ => None,
         }
