@@ -8,10 +8,10 @@ mod policy;
 use std::collections::HashMap;
 use std::process::ExitCode;
 
+use clap::ValueEnum;
 use fastrand::Rng;
 use policy::{Eviction, EvictionQueue, History, Key, Nanos, Usage};
 
-const POLICIES: [Eviction; 4] = [Eviction::Epoch, Eviction::Lru, Eviction::Lfu, Eviction::Fifo];
 const FILES: u32 = 20_000;
 const BETWEEN_OPENS: Nanos = 1_000_000;
 
@@ -60,7 +60,8 @@ struct Trace {
 
 impl Trace {
     fn hit_percent(&self, eviction: Eviction) -> f64 {
-        let (queue, history) = (EvictionQueue::new(eviction), History::new(1 << 20));
+        let queue = EvictionQueue::new(eviction);
+        let history = History::new(1 << 20);
         let mut cache = Cache { queue, history, files: HashMap::new(), capacity: self.cache_files as usize, now: 0 };
         for &file in &self.warm_up {
             cache.open(file);
@@ -72,7 +73,9 @@ impl Trace {
 fn epochs(dataset: u32, count: usize, mut shuffle: Option<&mut Rng>) -> Vec<u32> {
     let epoch = |_| {
         let mut order: Vec<u32> = (dataset * FILES..(dataset + 1) * FILES).collect();
-        shuffle.iter_mut().for_each(|random| random.shuffle(&mut order));
+        if let Some(random) = &mut shuffle {
+            random.shuffle(&mut order);
+        }
         order
     };
     (0..count).flat_map(epoch).collect()
@@ -80,7 +83,8 @@ fn epochs(dataset: u32, count: usize, mut shuffle: Option<&mut Rng>) -> Vec<u32>
 
 /// The first job opens `speed` files for each one of the second's.
 fn two_jobs(speed: usize, count: usize, random: &mut Rng) -> Vec<u32> {
-    let (fast, slow) = (epochs(0, count * speed, Some(random)), epochs(1, count, Some(random)));
+    let fast = epochs(0, count * speed, Some(random));
+    let slow = epochs(1, count, Some(random));
     fast.chunks(speed).zip(slow).flat_map(|(fast, slow)| fast.iter().copied().chain([slow])).collect()
 }
 
@@ -125,7 +129,8 @@ fn traces(random: &mut Rng) -> Vec<Trace> {
             .flat_map(|(dataset, count)| epochs(dataset, count, Some(random)))
             .collect()
     };
-    let (to_new, to_old) = (switches(&[0, 1]), switches(&[1, 0, 1]));
+    let to_new = switches(&[0, 1]);
+    let to_old = switches(&[1, 0, 1]);
     add("third epoch after a switch, 50% cache".into(), 50, to_new, epochs(1, 1, Some(random)), Some(50.0));
     add("third epoch after a switch back, 50% cache".into(), 50, to_old, epochs(1, 1, Some(random)), Some(50.0));
     for exponent in [0.8, 1.1] {
@@ -141,16 +146,24 @@ fn traces(random: &mut Rng) -> Vec<Trace> {
 }
 
 fn main() -> ExitCode {
-    println!("| hit rate (%) | bound | epoch | lru | lfu | fifo |\n|---|---:|---:|---:|---:|---:|");
+    let policies = Eviction::value_variants();
+    let names: Vec<_> =
+        policies.iter().map(|policy| policy.to_possible_value().unwrap().get_name().to_owned()).collect();
+    println!("| hit rate (%) | bound | {} |", names.join(" | "));
+    println!("|---|---:|{}", "---:|".repeat(policies.len()));
     let mut missed = Vec::new();
     for trace in traces(&mut Rng::with_seed(1)) {
-        let hits = POLICIES.map(|eviction| trace.hit_percent(eviction));
+        let hits: Vec<_> = policies.iter().map(|&policy| trace.hit_percent(policy)).collect();
+        let cells: Vec<_> = hits.iter().map(|percent| format!("{percent:.1}")).collect();
         let bound = trace.bound.map(|bound| format!("{bound:.0}")).unwrap_or_default();
-        println!("| {} | {bound} | {} |", trace.name, hits.map(|percent| format!("{percent:.1}")).join(" | "));
-        if hits[0] < trace.bound.map_or(hits[1] - 3.0, |bound| bound - 5.0) {
+        println!("| {} | {bound} | {} |", trace.name, cells.join(" | "));
+        let target = trace.bound.map_or(hits[Eviction::Lru as usize] - 3.0, |bound| bound - 5.0);
+        if hits[Eviction::Epoch as usize] < target {
             missed.push(trace.name);
         }
     }
-    missed.iter().for_each(|name| eprintln!("epoch missed its target on: {name}"));
+    for name in &missed {
+        eprintln!("epoch missed its target on: {name}");
+    }
     ExitCode::from(u8::from(!missed.is_empty()))
 }

@@ -31,7 +31,8 @@ impl Drop for Mounted<'_> {
 }
 
 fn calls(criterion: &mut Criterion, name: &str, folder: &Path) {
-    let (mut group, mut random) = (criterion.benchmark_group(name), fastrand::Rng::with_seed(1));
+    let mut group = criterion.benchmark_group(name);
+    let mut random = fastrand::Rng::with_seed(1);
     let mut any_file = || folder.join(random.usize(..FILES).to_string());
     group.bench_function("stat", |timer| timer.iter(|| fs::metadata(any_file()).unwrap()));
     group.bench_function("read a 110 KiB file", |timer| timer.iter(|| fs::read(any_file()).unwrap()));
@@ -59,7 +60,8 @@ fn mounts(criterion: &mut Criterion) {
 }
 
 fn digests(criterion: &mut Criterion) {
-    let (mut group, bytes) = (criterion.benchmark_group("blake3"), vec![7; BLOCK_BYTES as usize]);
+    let mut group = criterion.benchmark_group("blake3");
+    let bytes = vec![7; BLOCK_BYTES as usize];
     group.throughput(Throughput::Bytes(BLOCK_BYTES));
     group.bench_function("a block", |timer| timer.iter(|| Digest::of(black_box(&bytes), BlockIndex(1), u64::MAX)));
 }

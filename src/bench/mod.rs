@@ -15,10 +15,6 @@ pub use checkpoint::{CheckpointResult, checkpoint};
 pub use html::html;
 pub use training::{TrainingPlan, TrainingResult, Workload, training};
 
-// The names by which the CLI knows these two.
-pub use BenchHost as Stage;
-pub type Plan = TrainingPlan;
-
 pub const UNOFFICIAL: &str = "Unofficial. The workloads have the shapes of MLPerf Storage v2.0 for an H100, but these are not MLPerf results, and MLCommons has not verified them.";
 
 /// What a run needs from its surroundings.

@@ -371,18 +371,18 @@ impl SpaceAccounts {
         Some(Candidate { key, account, queue })
     }
 
-    fn rank(&self, class: Class, is_foreign: bool) -> Rank {
-        Rank { priority: self.rules.get(class).priority, is_owned: !is_foreign }
+    fn precedence(&self, class: Class, is_foreign: bool) -> Precedence {
+        Precedence { priority: self.rules.get(class).priority, is_owned: !is_foreign }
     }
 
-    fn rank_of(&self, account: &Account) -> Rank {
-        self.rank(account.class, account.has_foreign_blocks)
+    fn precedence_of(&self, account: &Account) -> Precedence {
+        self.precedence(account.class, account.has_foreign_blocks)
     }
 
     fn next_on_disk(&self, disk: DiskIndex) -> Option<Candidate<'_>> {
         let disk = &self.disks[disk.position()];
         let fronts = self.rules.classes().filter_map(|class| self.candidate(self.front(disk, class)?));
-        fronts.min_by_key(|front| (self.rank_of(front.account), front.account.usage.last_used))
+        fronts.min_by_key(|front| (self.precedence_of(front.account), front.account.usage.last_used))
     }
 
     fn next_in_class(&self, class: Class) -> Option<Candidate<'_>> {
@@ -428,8 +428,8 @@ impl SpaceAccounts {
     }
 
     fn may_replace(&self, victim: &Candidate<'_>, newcomer: &Account, request: SpaceRequest, now: Nanos) -> bool {
-        let ours = self.rank(newcomer.class, request.is_foreign);
-        let theirs = self.rank_of(victim.account);
+        let ours = self.precedence(newcomer.class, request.is_foreign);
+        let theirs = self.precedence_of(victim.account);
         let is_pinned = newcomer.pin.covers(request.is_foreign);
         let policy_agrees =
             || victim.queue.replaces(&victim.account.usage, self.history.earlier_uses(request.key.0), now);
@@ -485,9 +485,9 @@ impl SpaceAccounts {
     }
 }
 
-/// No entry evicts one of higher rank.
+/// No entry evicts one of higher precedence.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
+struct Precedence {
     priority: i32,
     is_owned: bool,
 }

@@ -20,6 +20,10 @@ type KeyId = [u8; 16];
 pub struct EncryptionKey([u8; 64]);
 
 #[derive(Debug, thiserror::Error)]
+#[error("a key takes at least {LEAST_KEY_BYTES} random bytes; `tierfs secret FILE` makes one")]
+pub struct KeyTooShort;
+
+#[derive(Debug, thiserror::Error)]
 pub enum EncryptionError {
     #[error("its filesystem cannot encrypt: that takes ext4 after `tune2fs -O encrypt DEVICE`, or f2fs")]
     Unsupported,
@@ -72,9 +76,9 @@ pub fn is_locked(folder: &File) -> bool {
 }
 
 impl EncryptionKey {
-    pub fn new(secret: &[u8]) -> Result<Self, String> {
+    pub fn new(secret: &[u8]) -> Result<Self, KeyTooShort> {
         if secret.len() < LEAST_KEY_BYTES {
-            return Err(format!("a key takes at least {LEAST_KEY_BYTES} random bytes; `tierfs secret FILE` makes one"));
+            return Err(KeyTooShort);
         }
         let mut key = [0; 64];
         blake3::Hasher::new_derive_key("tierfs 2026-12 fscrypt master key")

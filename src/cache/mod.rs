@@ -147,6 +147,9 @@ pub struct ListedEntry {
 }
 
 /// The cache of one node, which all of its volumes share. It knows an object by its address and version.
+///
+/// An entry never holds bytes of two versions. Space is reserved before a block is written, so the accounts cover what
+/// the disks hold. An entry that is pinned, or that somebody has a handle of, is not evicted.
 pub struct Cache {
     entries: Arc<Entries>,
     loader: Loader,
@@ -546,7 +549,15 @@ impl Cache {
             }
         };
         let disks = self.entries.disks.indexes().map(report).collect();
-        CacheTotals { disks, files: accounts.files(), pinned_bytes: accounts.pinned_bytes() }
+        CacheTotals { disks, files: accounts.files() }
+    }
+
+    /// What could be cached if everything that is not pinned were evicted.
+    pub async fn unpinned_capacity(&self) -> u64 {
+        self.entries.loaded.wait().await;
+        let accounts = self.entries.accounts();
+        let capacity: u64 = self.entries.disks.indexes().map(|disk| accounts.space(disk).capacity).sum();
+        capacity.saturating_sub(accounts.pinned_bytes())
     }
 
     /// What could be cached with no eviction. It is zero while the cache is still loading.

@@ -35,17 +35,11 @@ pub struct DiskReport {
 pub struct CacheTotals {
     pub disks: Vec<DiskReport>,
     pub files: usize,
-    pub pinned_bytes: u64,
 }
 
 impl CacheTotals {
     pub fn limit_bytes(&self) -> u64 {
         self.disks.iter().map(|disk| disk.limit_bytes).sum()
-    }
-
-    /// What could be cached if everything that is not pinned were evicted.
-    pub fn unpinned_capacity(&self) -> u64 {
-        self.disks.iter().map(|disk| disk.capacity_bytes).sum::<u64>().saturating_sub(self.pinned_bytes)
     }
 }
 

@@ -15,7 +15,7 @@ use super::jobs::POLL_MILLIS;
 use super::mount_path::MountPath;
 use super::output::{Output, complain, json_name, paragraphs, rate, size, table};
 use super::{CommandResult, UsageError, interrupt, uploads};
-use crate::bench::{self, CheckpointResult, Plan, Results, Stage, TrainingResult, Workload};
+use crate::bench::{self, BenchHost, CheckpointResult, Results, TrainingPlan, TrainingResult, Workload};
 use crate::config::{Size, Span};
 use crate::control::request::{Evict, SyncUploads};
 
@@ -88,10 +88,10 @@ pub fn bench(mut args: BenchArgs, output: Output) -> CommandResult {
         None => DaemonUser::caller(),
     };
     interrupt::catch_interrupt();
-    let stage = BenchStage { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
-    stage.spinner.enable_steady_tick(Duration::from_millis(200));
-    let outcome = user.run(|| args.run_in_new_folder(&stage));
-    stage.spinner.finish_and_clear();
+    let host = CommandLineHost { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
+    host.spinner.enable_steady_tick(Duration::from_millis(200));
+    let outcome = user.run(|| args.run_in_new_folder(&host));
+    host.spinner.finish_and_clear();
     let results = outcome?;
 
     output.report(&results, || lines(&results));
@@ -181,14 +181,14 @@ impl BenchArgs {
     }
 
     /// The folder is removed afterwards, even if the workloads fail or are interrupted.
-    fn run_in_new_folder(&self, stage: &BenchStage) -> anyhow::Result<Results> {
+    fn run_in_new_folder(&self, host: &CommandLineHost) -> anyhow::Result<Results> {
         let root = tempfile::Builder::new().prefix("tierfs-bench-").tempdir_in(&self.dir);
         let root = root.with_context(|| unwritable(&self.dir))?;
         let path = root.path().to_owned();
-        let outcome = self.run_workloads(&path, stage);
-        stage.announce("cleaning up");
+        let outcome = self.run_workloads(&path, host);
+        host.announce("cleaning up");
         if let Err(error) = root.close() {
-            stage.spinner.suspend(|| complain(format!("cannot remove {}: {error}", path.display())));
+            host.spinner.suspend(|| complain(format!("cannot remove {}: {error}", path.display())));
         }
         let results = outcome.context("the benchmark stopped")?;
         if let Ok(tree) = MountPath::find(&path) {
@@ -197,8 +197,8 @@ impl BenchArgs {
         Ok(results)
     }
 
-    fn run_workloads(&self, root: &Path, stage: &BenchStage) -> io::Result<Results> {
-        let plan = Plan {
+    fn run_workloads(&self, root: &Path, host: &CommandLineHost) -> io::Result<Results> {
+        let plan = TrainingPlan {
             dataset_bytes: self.size.0,
             accelerators: self.accelerators.into(),
             max_accelerators: self.max_accelerators.max(self.accelerators).into(),
@@ -210,10 +210,10 @@ impl BenchArgs {
             let folder = root.join(json_name(workload));
             fs::create_dir(&folder)?;
             if let Some(shape) = workload.shape(self.scale) {
-                training.push(bench::training(&folder, workload, shape, &plan, stage)?);
+                training.push(bench::training(&folder, workload, shape, &plan, host)?);
             } else {
                 let bytes_per_rank = self.bytes_for(workload) / u64::from(self.ranks);
-                checkpoint = Some(bench::checkpoint(&folder, self.ranks.into(), bytes_per_rank, stage)?);
+                checkpoint = Some(bench::checkpoint(&folder, self.ranks.into(), bytes_per_rank, host)?);
             }
             fs::remove_dir_all(folder)?;
         }
@@ -278,12 +278,12 @@ impl BenchArgs {
 }
 
 /// Gives the workloads what they need from a tierfs mount or any other folder, and shows their progress.
-struct BenchStage {
+struct CommandLineHost {
     before_cold: Option<String>,
     spinner: ProgressBar,
 }
 
-impl BenchStage {
+impl CommandLineHost {
     /// Returns once none of the tree is cached. An open file stays, and the kernel reports a close only later.
     fn evict(&self, tree: &MountPath) -> io::Result<()> {
         for _ in 0..EVICT_TIMEOUT_MILLIS / POLL_MILLIS {
@@ -315,7 +315,7 @@ impl BenchStage {
     }
 }
 
-impl Stage for BenchStage {
+impl BenchHost for CommandLineHost {
     fn make_durable(&self, folder: &Path) -> io::Result<()> {
         if let Ok(tree) = MountPath::find(folder) {
             return self.sync(&tree);

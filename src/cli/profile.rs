@@ -19,12 +19,12 @@ use crate::clock::Instant;
 use crate::config::Span;
 use crate::control::protocol::{Counters, Status};
 use crate::paths;
-use crate::vfs::{Extent, FileSeen, Operation, ProcessSeen, Recording};
+use crate::vfs::{Extent, FileSeen, ProcessSeen, Recording, RequestKind};
 
 /// The upper bounds of the classes of file sizes. One more class has no bound.
 const SIZE_CLASSES: [u64; 4] = [64 << 10, 1 << 20, 16 << 20, 256 << 20];
-const METADATA_OPERATIONS: [Operation; 5] =
-    [Operation::Lookup, Operation::Stat, Operation::List, Operation::Open, Operation::Change];
+const METADATA_OPERATIONS: [RequestKind; 5] =
+    [RequestKind::Lookup, RequestKind::Stat, RequestKind::List, RequestKind::Open, RequestKind::Change];
 const PROCESSES_SHOWN: usize = 10;
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 
@@ -154,7 +154,7 @@ struct Profile {
     sequential_read_bytes: u64,
     random_read_bytes: u64,
     passthrough_opens: u64,
-    requests: BTreeMap<Operation, u64>,
+    requests: BTreeMap<RequestKind, u64>,
     metadata_requests_per_second: f64,
     mean_concurrency: f64,
     peak_concurrency: u64,
@@ -235,7 +235,7 @@ impl Profile {
         }
 
         let has_small_files = self.files >= 100 && self.median_file_bytes < 1 << 20;
-        let only_reads = self.written_bytes == 0 && !self.requests.contains_key(&Operation::Change);
+        let only_reads = self.written_bytes == 0 && !self.requests.contains_key(&RequestKind::Change);
         if has_small_files && only_reads && status.sources.iter().any(|source| !source.read_only) {
             add("Nothing was written. --read-only makes opening small files cheaper.");
         }
@@ -248,7 +248,7 @@ impl Profile {
             add("Names were often asked of the store. If the dataset does not change, `tierfs pin` it or raise \
                  --metadata-ttl.");
         }
-        let syncs = self.requests.get(&Operation::Sync).copied().unwrap_or(0);
+        let syncs = self.requests.get(&RequestKind::Sync).copied().unwrap_or(0);
         if syncs as f64 > 2.0 * self.seconds {
             add("The job calls fsync often, and by default each one is an upload. Put such files under --scratch, \
                  or weigh --fsync local.");

@@ -14,7 +14,7 @@ use super::file::{ConfigFile, read_text};
 use super::syntax::{BooleanFlag, first_set, one_or_many, text_or_number};
 use super::values::Span;
 use super::{ConfigError, MemoryPlan, Result};
-use crate::group::{DEFAULT_PORT, EtcdSettings, GroupSettings, MAX_REPLICAS, Secret};
+use crate::group::{DEFAULT_PORT, EtcdLogin, EtcdSettings, GroupSettings, MAX_REPLICAS, Secret};
 use crate::runtime::Blocking;
 
 const HEADING: &str = "Cache group";
@@ -190,8 +190,10 @@ impl GroupOptions {
     fn etcd_settings(&self, io: &Blocking) -> Result<Option<EtcdSettings>> {
         let urls: Vec<Url> = items(&self.etcd).map(etcd_url).collect::<Result<_>>()?;
         let read = |path: &Option<PathBuf>| path.as_deref().map(|path| read_text(io, path)).transpose();
-        let user = match (&self.etcd_user, read(&self.etcd_password_file)?) {
-            (Some(name), Some(password)) => Some((name.clone(), password.trim().to_owned())),
+        let login = match (&self.etcd_user, read(&self.etcd_password_file)?) {
+            (Some(user), Some(password)) => {
+                Some(EtcdLogin { user: user.clone(), password: password.trim().to_owned() })
+            }
             (None, None) => None,
             _ => return Err(ConfigError::IncompleteEtcdLogin),
         };
@@ -201,7 +203,7 @@ impl GroupOptions {
         if urls.is_empty() {
             return Ok(None);
         }
-        Ok(Some(EtcdSettings { urls, user, authority_pem, identity_pem }))
+        Ok(Some(EtcdSettings { urls, login, authority_pem, identity_pem }))
     }
 }
 

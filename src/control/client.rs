@@ -72,7 +72,7 @@ pub fn socket_owner(folder: &Path) -> Option<u32> {
 
 /// A daemon that is killed in the midst of a notification cannot end: that thread waits for a folder's
 /// lock, whose holder waits for the daemon. Its socket and its mount then stay open, and never answer.
-pub fn is_stuck_in_death(cache_dir: &Path) -> bool {
+pub fn is_hung_in_exit(cache_dir: &Path) -> bool {
     let Ok(socket) = SocketFile::open(cache_dir) else { return false };
     if socket.owner.is_none() {
         return false;

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-pub use client::{ControlClient, ControlError, PendingReply, is_stuck_in_death, socket_owner};
+pub use client::{ControlClient, ControlError, PendingReply, is_hung_in_exit, socket_owner};
 #[cfg(any(test, fuzzing))]
 pub use message::decode;
 pub use peer::UserIds;

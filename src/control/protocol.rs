@@ -163,7 +163,7 @@ pub struct GroupStatus {
 #[serde(rename_all = "lowercase")]
 pub enum Health {
     Up,
-    /// Within the last minute it has sent a damaged block, or been stuck.
+    /// Within the last minute it has sent a damaged block, or stalled.
     Bypassed,
     Unreachable,
     Left,

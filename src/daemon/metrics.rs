@@ -150,9 +150,14 @@ fn read_metrics() -> Vec<Metric> {
                 series.add_to("daemon", status.counters.daemon_opens);
             },
         ),
-        counter("prefetched_bytes_total", &[], "Bytes fetched on a guess.", |status, series| {
-            series.add(status.counters.prefetched_bytes);
-        }),
+        counter(
+            "prefetched_bytes_total",
+            &[],
+            "Bytes of files that were prefetched before any program opened them.",
+            |status, series| {
+                series.add(status.counters.prefetched_bytes);
+            },
+        ),
         gauge("prefetch_unused_bytes", &[], "Those of them that have not been opened.", |status, series| {
             series.add(status.counters.prefetch_unused_bytes);
         }),

@@ -109,7 +109,7 @@ async fn serve(mut settings: Settings, logs_to_file: bool, on_ready: impl FnOnce
     }
     if let Some(port) = monitor_port {
         let readiness = Readiness::new(&node, reporter, shutdown.clone());
-        node.tasks.spawn(Monitor::new(Arc::new(readiness)).serve(port));
+        node.tasks.spawn(Monitor::new(Arc::new(readiness)).serve(port, node.tasks.clone()));
     }
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     on_ready();
@@ -137,7 +137,7 @@ async fn bind_monitor(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 fn prepare_mountpoint(mountpoint: &Path) -> Result<(), fuse::MountError> {
     if let Some(old) = table::mounted_at(mountpoint)
-        && control::is_stuck_in_death(&old.cache_dir)
+        && control::is_hung_in_exit(&old.cache_dir)
     {
         table::abort(&old);
     }

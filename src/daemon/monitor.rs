@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 
 use super::metrics::Metrics;
 use crate::control::protocol::Status;
-use crate::runtime;
+use crate::runtime::Tasks;
 
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -60,7 +60,8 @@ impl Monitor {
         Self { node, metrics: Metrics::new() }
     }
 
-    pub async fn serve(self, listener: TcpListener) {
+    /// Each connection is one of `tasks`.
+    pub async fn serve(self, listener: TcpListener, tasks: Tasks) {
         let monitor = Arc::new(self);
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = connections.clone().acquire_owned().await {
@@ -70,7 +71,7 @@ impl Monitor {
                 continue;
             };
             let monitor = monitor.clone();
-            runtime::spawn(async move {
+            tasks.spawn(async move {
                 let _permit = permit;
                 monitor.serve_connection(socket).await;
             });

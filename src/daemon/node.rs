@@ -23,7 +23,7 @@ use crate::vfs::Vfs;
 use crate::volume::{NodeParts, NodeServices, Volumes};
 use crate::write::{Journal, Peers};
 
-/// Past this, the process ends without waiting for a job that is stuck on a disk.
+/// Past this, the process ends without waiting for a job that hangs on a disk.
 const STOP_JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Everything that a daemon has, ready to be mounted. Its volumes are running, and it has not yet joined its group.

@@ -1,4 +1,7 @@
 //! Process-wide settings, and memory that glibc would otherwise keep.
+//!
+//! glibc's allocator stays because, tuned as below, it needs the least memory. On a cold load of a large file, jemalloc
+//! and mimalloc with their defaults peak at 1.6 and 3.6 times as much, and neither is clearly faster.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -13,7 +13,7 @@ use crate::jobs::JobSpec;
 use crate::jobs::spec::{FileSet, WarmSpec};
 use crate::namespace::Source;
 use crate::runtime::on_own_thread;
-use crate::store::{Limits, Store};
+use crate::store::{Backend, ByteStream, Checksum, Get, Head, Limits, Page, PageToken, Store, StoreError};
 use crate::volume::VolumeError;
 
 const CONFIG: &str = "mountpoint = 'mnt'\ncache-dir = 'cache'\ncache-size = '64MiB'\n\
@@ -118,4 +118,46 @@ fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
         let report = runner.wait(id, Duration::from_secs(1)).await.unwrap();
         assert!(!report.state.has_ended(), "{}", report.state);
     });
+}
+
+/// An empty bucket, with only the methods that every backend must have.
+struct OnlyReads;
+
+#[async_trait::async_trait]
+impl Backend for OnlyReads {
+    async fn list(&self, _: &str, _: Option<&PageToken>, _: Option<usize>) -> Result<Page, StoreError> {
+        Ok(Page { items: Vec::new(), next: None })
+    }
+
+    async fn head(&self, _: &str) -> Result<Head, StoreError> {
+        Err(StoreError::NotFound)
+    }
+
+    async fn get(&self, _: Get<'_>) -> Result<(ByteStream, Option<Checksum>), StoreError> {
+        Err(StoreError::NotFound)
+    }
+}
+
+#[test]
+fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
+    let root = folders();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let mut settings = settings(root.path());
+    let mount = settings.mount.take().unwrap();
+    let SourceSettings { name, access, .. } = settings.sources.pop().unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(settings, false)).unwrap();
+    let limits = Limits::new(None, None, 32 << 20);
+    let store =
+        Store::new(Box::new(OnlyReads), "test://".into(), "test", String::new(), Duration::from_secs(5), limits);
+    let source = Source::new(name, store, false, access, None);
+    runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
+    let mounted = Mounted(mount.mountpoint.clone());
+    let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();
+
+    assert_eq!(mounted.output_of("touch staying/new 2>&1"), "");
+    assert!(mounted.output_of("LC_ALL=C touch leaving/new 2>&1").ends_with("Read-only file system\n"));
+
+    drop(mounted);
+    runtime.block_on(unmounted).unwrap().unwrap();
+    runtime.block_on(node.close(true));
 }

@@ -15,7 +15,7 @@ const MAX_NAMED_PARTS: usize = 100;
 
 /// A file or folder at the top of a dataset, such as one checkpoint.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Part {
+pub struct DatasetPart {
     pub path: String,
     pub files: u64,
     pub bytes: u64,
@@ -44,7 +44,7 @@ pub struct DatasetReport {
     pub past_retention_count: u64,
     pub past_retention_bytes: u64,
     /// The first hundred.
-    pub past_retention: Vec<Part>,
+    pub past_retention: Vec<DatasetPart>,
     /// Why the figures are too low.
     pub error: Option<String>,
 }
@@ -55,7 +55,7 @@ struct Tally {
     retention: Option<Duration>,
     unused_since: Timestamp,
     last_used: Option<Timestamp>,
-    part: Option<Part>,
+    part: Option<DatasetPart>,
 }
 
 impl Tally {
@@ -95,7 +95,7 @@ impl Tally {
         if self.part.as_ref().is_some_and(|part| part.path != top) {
             self.close_part();
         }
-        let new_part = || Part { path: top.to_owned(), files: 0, bytes: 0, last_modified: info.modified };
+        let new_part = || DatasetPart { path: top.to_owned(), files: 0, bytes: 0, last_modified: info.modified };
         let part = self.part.get_or_insert_with(new_part);
         part.files += 1;
         part.bytes = part.bytes.saturating_add(size);

@@ -9,11 +9,11 @@ use futures_util::FutureExt;
 use tokio::runtime::{EnterGuard, Handle};
 
 use super::interrupts::{Interrupts, WaitingCaller};
-use crate::vfs::{Operation, Span, Vfs};
+use crate::vfs::{RequestKind, RequestSpan, Vfs};
 
 /// A request that is being answered.
 pub struct Ticket {
-    span: Span,
+    span: RequestSpan,
     /// For a request that changes nothing, and so can end with its caller.
     may_end_with: Option<WaitingCaller>,
 }
@@ -36,9 +36,9 @@ impl Dispatcher {
         Self { vfs, runtime, interrupts: Arc::default() }
     }
 
-    pub fn begin(&self, operation: Operation, request: &Request) -> Ticket {
+    pub fn begin(&self, operation: RequestKind, request: &Request) -> Ticket {
         let caller = WaitingCaller { request: request.request_id(), thread: request.pid() };
-        let may_end_with = (operation != Operation::Change).then_some(caller);
+        let may_end_with = (operation != RequestKind::Change).then_some(caller);
         Ticket { span: self.vfs.activity.begin(operation, request.pid()), may_end_with }
     }
 

@@ -4,7 +4,6 @@
 //! then handles locks itself, and falls back or refuses for the rest. Hard links get EPERM.
 
 use std::ffi::OsStr;
-
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,7 +26,7 @@ use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::runtime::on_own_thread;
 use crate::store::Attributes;
 use crate::vfs::{
-    Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, Operation, Vfs, VfsError,
+    Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, RequestKind, Vfs, VfsError,
 };
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
@@ -46,7 +45,6 @@ pub struct Operations {
     /// `None` if passthrough is not wanted.
     pub stack_depth: Option<u32>,
     pub skips_opens: bool,
-
     pub kernel_has_passthrough: Arc<AtomicBool>,
 }
 
@@ -70,14 +68,14 @@ struct Making<'a> {
 }
 
 impl Operations {
-    fn serve<F>(&self, operation: Operation, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
+    fn serve<F>(&self, operation: RequestKind, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         self.dispatcher.serve(self.dispatcher.begin(operation, request), work);
     }
 
-    fn serve_aside<F>(&self, operation: Operation, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
+    fn serve_aside<F>(&self, operation: RequestKind, request: &Request, work: impl FnOnce(Arc<Vfs>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -90,7 +88,7 @@ impl Operations {
         let name = text(making.name);
         let target = making.link_target.to_vec();
         let caller = caller_of(request);
-        self.serve(Operation::Change, request, |vfs| async move {
+        self.serve(RequestKind::Change, request, |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -116,7 +114,7 @@ impl Operations {
     fn remove(&self, request: &Request, parent: INodeNo, name: &OsStr, is_folder: bool, reply: ReplyEmpty) {
         let name = text(name);
         let caller = caller_of(request);
-        self.serve(Operation::Change, request, |vfs| async move {
+        self.serve(RequestKind::Change, request, |vfs| async move {
             replies::done(
                 reply,
                 vfs.changes.remove(NameAt { parent: InodeId(parent.0), name: &name }, is_folder, caller).await,
@@ -163,7 +161,7 @@ impl Filesystem for Operations {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = text(name);
         let caller = caller_of(request);
-        self.serve(Operation::Lookup, request, |vfs| async move {
+        self.serve(RequestKind::Lookup, request, |vfs| async move {
             replies::entry(
                 reply,
                 vfs.tree.lookup(InodeId(parent.0), &name, caller, || caller::is_creating(caller.thread)).await,
@@ -176,7 +174,11 @@ impl Filesystem for Operations {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.serve(Operation::Stat, request, |vfs| async move { replies::stat(reply, vfs.tree.stat(InodeId(ino.0))) });
+        self.serve(
+            RequestKind::Stat,
+            request,
+            |vfs| async move { replies::stat(reply, vfs.tree.stat(InodeId(ino.0))) },
+        );
     }
 
     fn setattr(
@@ -205,7 +207,7 @@ impl Filesystem for Operations {
         let handle = handle.map(|handle| HandleId(handle.0));
         let new = Attributes { mode, uid, gid, mtime };
         let caller = caller_of(request);
-        self.serve(Operation::Change, request, |vfs| async move {
+        self.serve(RequestKind::Change, request, |vfs| async move {
             let id = InodeId(ino.0);
             if kill_suid_gid && let Err(error) = vfs.changes.drop_privileges(id, caller).await {
                 return reply.error(error.into());
@@ -215,7 +217,7 @@ impl Filesystem for Operations {
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        self.serve(Operation::Read, request, |vfs| async move {
+        self.serve(RequestKind::Read, request, |vfs| async move {
             match vfs.files.read_link(InodeId(ino.0)).await {
                 Ok(target) => reply.data(&target),
                 Err(error) => reply.error(error.into()),
@@ -299,7 +301,7 @@ impl Filesystem for Operations {
         let name = text(name);
         let new_name = text(new_name);
         let caller = caller_of(request);
-        self.serve_aside(Operation::Change, request, |vfs| async move {
+        self.serve_aside(RequestKind::Change, request, |vfs| async move {
             let from = NameAt { parent: InodeId(parent.0), name: &name };
             let to = NameAt { parent: InodeId(new_parent.0), name: &new_name };
             replies::done(reply, vfs.changes.rename(from, to, flags.is_empty(), caller).await);
@@ -331,9 +333,9 @@ impl Filesystem for Operations {
             }
         };
         if mode.writes() {
-            self.dispatcher.serve_aside(self.dispatcher.begin(Operation::Open, request).uninterruptible(), open)
+            self.dispatcher.serve_aside(self.dispatcher.begin(RequestKind::Open, request).uninterruptible(), open)
         } else {
-            self.serve(Operation::Open, request, open)
+            self.serve(RequestKind::Open, request, open)
         }
     }
 
@@ -354,7 +356,7 @@ impl Filesystem for Operations {
         let caller = caller_of(request);
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
-        self.dispatcher.serve(self.dispatcher.begin(Operation::Open, request).uninterruptible(), |vfs| async move {
+        self.dispatcher.serve(self.dispatcher.begin(RequestKind::Open, request).uninterruptible(), |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
@@ -405,7 +407,7 @@ impl Filesystem for Operations {
         let range = offset..offset.saturating_add(size.into());
         let caller = caller_of(request);
         let is_unopened = self.skips_opens;
-        self.serve(Operation::Read, request, |vfs| async move {
+        self.serve(RequestKind::Read, request, |vfs| async move {
             let read = if is_unopened {
                 vfs.unopened.read(InodeId(ino.0), range, caller).await
             } else {
@@ -431,11 +433,11 @@ impl Filesystem for Operations {
         reply: ReplyWrite,
     ) {
         let length = bytes.len() as u32;
-        let _ticket = self.dispatcher.begin(Operation::Write, request);
+        let _ticket = self.dispatcher.begin(RequestKind::Write, request);
         let write = || on_own_thread(|io| self.vfs.files.write(io, HandleId(handle.0), offset, bytes));
         match catch_unwind(AssertUnwindSafe(write)) {
             Ok(Ok(false)) => reply.written(length),
-            Ok(Ok(true)) => self.serve_aside(Operation::Sync, request, |vfs| async move {
+            Ok(Ok(true)) => self.serve_aside(RequestKind::Sync, request, |vfs| async move {
                 match vfs.files.fsync(InodeId(ino.0)).await {
                     Ok(()) => reply.written(length),
                     Err(error) => reply.error(error.into()),
@@ -457,7 +459,7 @@ impl Filesystem for Operations {
         reply: ReplyEmpty,
     ) {
         let range = offset..offset.saturating_add(length);
-        self.serve(Operation::Write, request, |vfs| async move {
+        self.serve(RequestKind::Write, request, |vfs| async move {
             replies::done(reply, vfs.files.allocate(HandleId(handle.0), range, mode as u32).await)
         });
     }
@@ -467,7 +469,7 @@ impl Filesystem for Operations {
             return reply.error(Errno::ENOSYS);
         }
         let thread = request.pid();
-        self.serve(Operation::Close, request, |vfs| async move {
+        self.serve(RequestKind::Close, request, |vfs| async move {
             replies::done(
                 reply,
                 vfs.files.flush(HandleId(handle.0), thread, |name| caller::may_have_open(thread, name)).await,
@@ -485,14 +487,14 @@ impl Filesystem for Operations {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.serve(Operation::Close, request, |vfs| async move {
+        self.serve(RequestKind::Close, request, |vfs| async move {
             vfs.files.release(HandleId(handle.0));
             reply.ok();
         });
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(Operation::Sync, request, |vfs| async move {
+        self.serve_aside(RequestKind::Sync, request, |vfs| async move {
             replies::done(reply, vfs.files.fsync(InodeId(ino.0)).await)
         });
     }
@@ -507,7 +509,7 @@ impl Filesystem for Operations {
     fn readdir(&self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let limit = 1 + reply.remaining_capacity() / TYPICAL_ENTRY_BYTES;
         let caller = caller_of(request);
-        self.serve(Operation::List, request, |vfs| async move {
+        self.serve(RequestKind::List, request, |vfs| async move {
             let batch = match vfs.folders.read(HandleId(handle.0), offset, limit, false, caller).await {
                 Ok(batch) => batch,
                 Err(error) => return reply.error(error.into()),
@@ -536,7 +538,7 @@ impl Filesystem for Operations {
     ) {
         let limit = 1 + reply.remaining_capacity() / TYPICAL_PLUS_ENTRY_BYTES;
         let caller = caller_of(request);
-        self.serve(Operation::List, request, |vfs| async move {
+        self.serve(RequestKind::List, request, |vfs| async move {
             let batch = match vfs.folders.read(HandleId(handle.0), offset, limit, true, caller).await {
                 Ok(batch) => batch,
                 Err(error) => return reply.error(error.into()),
@@ -574,7 +576,7 @@ impl Filesystem for Operations {
     }
 
     fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.serve_aside(Operation::Sync, request, |vfs| async move {
+        self.serve_aside(RequestKind::Sync, request, |vfs| async move {
             replies::done(reply, vfs.folders.fsync(InodeId(ino.0)).await)
         });
     }
@@ -589,7 +591,7 @@ impl Filesystem for Operations {
             }
             0 => reply.size(HEX_DIGITS),
             1..HEX_DIGITS => reply.error(Errno::ERANGE),
-            _ => self.serve_aside(Operation::Stat, request, |vfs| async move {
+            _ => self.serve_aside(RequestKind::Stat, request, |vfs| async move {
                 match vfs.files.hash(InodeId(ino.0)).await {
                     Ok(hash) => reply.data(hash.to_hex().as_bytes()),
                     Err(error) => reply.error(error.into()),

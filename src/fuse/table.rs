@@ -104,7 +104,7 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-/// Sends no request to the mount's daemon, which may be dead or stuck.
+/// Sends no request to the mount's daemon, which may be dead or hung.
 fn mount_id_at(path: &Path) -> io::Result<u64> {
     let file = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
     let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;

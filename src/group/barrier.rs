@@ -9,7 +9,8 @@ use super::membership::{Membership, Peer};
 use super::transport::PeerError;
 use super::wire::{Blocker, FlushReply, FlushWrites, NodeId, Scope};
 
-/// A peer that is making progress holds each call for a while itself, so only a stuck one needs this pause.
+/// A peer that is making progress holds each call for a while itself, so this pause is only for one whose
+/// changes are stuck.
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 /// Returns once every file that any peer has closed so far in `scope` is in the store. There is no timeout: an

@@ -77,7 +77,7 @@ impl PeerDownload {
         let index = BlockIndex(self.remaining.blocks.start);
         let outcome = match tokio::time::timeout(BLOCK_TIMEOUT, self.receive(index)).await {
             Ok(outcome) => outcome,
-            Err(_) if self.effort == Effort::Urgent => Err(PeerError::Stuck),
+            Err(_) if self.effort == Effort::Urgent => Err(PeerError::Stalled),
             // A healthy peer may keep other work waiting behind its own readers.
             Err(_) => Err(DeclineReason::Busy.into()),
         };

@@ -24,13 +24,13 @@ pub enum Dispatched {
 }
 
 /// The group itself answers the calls about membership, and the `PeerService` all others.
-pub struct Dispatcher {
+pub struct CallDispatcher {
     membership: Arc<Membership>,
     heartbeats: Arc<Heartbeats>,
     service: Arc<dyn PeerService>,
 }
 
-impl Dispatcher {
+impl CallDispatcher {
     pub fn new(membership: Arc<Membership>, heartbeats: Arc<Heartbeats>, service: Arc<dyn PeerService>) -> Self {
         Self { membership, heartbeats, service }
     }

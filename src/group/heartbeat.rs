@@ -118,7 +118,7 @@ impl Heartbeats {
             Err(PeerError::Unreachable(reason)) => reason,
             Err(PeerError::Declined(reason)) => UnreachableReason::HeartbeatDeclined(reason),
             // Only a download of blocks fails in these ways.
-            Err(PeerError::Stuck | PeerError::Damaged) => return,
+            Err(PeerError::Stalled | PeerError::Damaged) => return,
         };
         // The peer may have come back under another address meanwhile, and then this failure says nothing about it.
         if Arc::ptr_eq(&client, &peer.client()) {

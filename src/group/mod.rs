@@ -51,14 +51,14 @@ pub use release::ReleaseError;
 pub use secret::Secret;
 pub use secret_file::create_secret_file;
 pub use service::{PeerService, ServiceError, ServiceResult, WarmupService};
-pub use settings::{DEFAULT_PORT, EtcdSettings, GroupSettings, MAX_REPLICAS};
+pub use settings::{DEFAULT_PORT, EtcdLogin, EtcdSettings, GroupSettings, MAX_REPLICAS};
 pub use stats::GroupStats;
 pub use transport::{BlockSink, DeclineReason, PeerError, UnreachableReason};
 pub use view::{PlacementNode, StripeRoute, View};
 
 use blocks::PeerBlocks;
 use discovery::{Discovery, EtcdError, EtcdRegistry};
-use dispatch::Dispatcher;
+use dispatch::CallDispatcher;
 use heartbeat::Heartbeats;
 use invalidations::{InvalidationQueue, InvalidationSender};
 use membership::{Membership, MembershipSettings};
@@ -180,7 +180,7 @@ impl Group {
             self.settings.name.clone(),
             unstarted.acceptor,
             unstarted.send_budget,
-            Dispatcher::new(self.membership.clone(), self.heartbeats.clone(), service),
+            CallDispatcher::new(self.membership.clone(), self.heartbeats.clone(), service),
             self.stats.clone(),
             self.tasks.clone(),
         );

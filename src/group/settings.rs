@@ -32,9 +32,14 @@ pub struct GroupSettings {
 #[derive(Clone)]
 pub struct EtcdSettings {
     pub urls: Vec<Url>,
-    /// A name and a password.
-    pub user: Option<(String, String)>,
+    pub login: Option<EtcdLogin>,
     pub authority_pem: Option<String>,
     /// A certificate and its key.
     pub identity_pem: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct EtcdLogin {
+    pub user: String,
+    pub password: String,
 }

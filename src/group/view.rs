@@ -149,7 +149,7 @@ mod tests {
 
         assert_eq!(asked(), [peers[0].id(), peers[1].id()]);
         lose(&peers[0]);
-        peers[1].record_failure(&PeerError::Stuck);
+        peers[1].record_failure(&PeerError::Stalled);
         assert_eq!(asked(), [peers[2].id()]);
         lose(&peers[2]);
         let route = view.route(ADDRESS, key, block);

@@ -115,7 +115,7 @@ impl Passes {
     pub async fn count(&self, pins: &mut PinList) -> Result<PlannedFiles, JobFailure> {
         let mut stream = self.selector.select(self.asked).await?;
         let mut planned = PlannedFiles::new(self.cache.max_files());
-        let mut budget = SpaceBudget::new(self.cache.totals().await.unpinned_capacity());
+        let mut budget = SpaceBudget::new(self.cache.unpinned_capacity().await);
         while let Some(selected) = stream.next().await? {
             pins.record(&selected)?;
             match selected {

@@ -199,10 +199,10 @@ fn read_in_batches<T: Send + 'static>(items: impl Iterator<Item = T> + Send + 's
 /// Nobody reads the `FileStream` any more.
 struct StreamDropped;
 
-type Sent = Result<(), StreamDropped>;
+type SendResult = Result<(), StreamDropped>;
 
 /// Something that the user has named.
-enum Root {
+enum NamedRoot {
     Path(String),
     Line(ListLine),
     UnreadableLine(io::Error),
@@ -241,17 +241,18 @@ impl FileProducer {
         let _ = match list {
             Some(list) if self.files.list == Some(ListKind::Snapshot) => self.send_snapshot(list).await,
             Some(list) => {
-                let lines = ListReader::new(list).map(|line| line.map_or_else(Root::UnreadableLine, Root::Line));
+                let lines =
+                    ListReader::new(list).map(|line| line.map_or_else(NamedRoot::UnreadableLine, NamedRoot::Line));
                 self.send_roots(read_in_batches(lines)).await
             }
             None => {
-                let paths: Vec<Root> = self.files.paths.iter().cloned().map(Root::Path).collect();
+                let paths: Vec<NamedRoot> = self.files.paths.iter().cloned().map(NamedRoot::Path).collect();
                 self.send_roots(stream::iter(paths).boxed()).await
             }
         };
     }
 
-    async fn send_roots(&self, mut roots: BoxStream<'static, Root>) -> Sent {
+    async fn send_roots(&self, mut roots: BoxStream<'static, NamedRoot>) -> SendResult {
         let mut lookups = FuturesOrdered::new();
         loop {
             while lookups.len() < PARALLEL_LOOKUPS
@@ -271,17 +272,17 @@ impl FileProducer {
         }
     }
 
-    async fn resolve_root(&self, root: Root) -> Result<Vec<Resolved>, Problem> {
+    async fn resolve_root(&self, root: NamedRoot) -> Result<Vec<Resolved>, Problem> {
         match root {
-            Root::Path(path) => {
+            NamedRoot::Path(path) => {
                 let resolved = self.resolve_path(&path, None).await;
                 resolved.map_err(|error| Problem::new(path.trim().to_owned(), None, error))
             }
-            Root::Line(line) => {
+            NamedRoot::Line(line) => {
                 let resolved = self.resolve_line(&line).await;
                 resolved.map_err(|error| Problem::new(line.text.trim().to_owned(), Some(line.number), error))
             }
-            Root::UnreadableLine(error) => {
+            NamedRoot::UnreadableLine(error) => {
                 Err(Problem::new(format!("(the rest of the list: {error})"), None, FileError::NotFound))
             }
         }
@@ -336,7 +337,7 @@ impl FileProducer {
         paths::as_folder(&folder)
     }
 
-    async fn send_tree(&self, root: Resolved) -> Sent {
+    async fn send_tree(&self, root: Resolved) -> SendResult {
         self.send(Selected::Root(root.path.clone())).await?;
         let base = self.glob_base(&root);
         if !root.is_folder() {
@@ -355,7 +356,7 @@ impl FileProducer {
         Ok(())
     }
 
-    async fn send_entry(&self, resolved: Resolved, base: &str, expected_hash: Option<blake3::Hash>) -> Sent {
+    async fn send_entry(&self, resolved: Resolved, base: &str, expected_hash: Option<blake3::Hash>) -> SendResult {
         let Resolved { volume, path, entry, line } = resolved;
         let mount_path = path.in_mount();
         if !self.passes_globs(mount_path.strip_prefix(base).unwrap_or(&mount_path)) {
@@ -378,7 +379,7 @@ impl FileProducer {
     }
 
     /// Walks the tree beside the snapshot. Both come in the same order, and an error in either ends the pass.
-    async fn send_snapshot(&self, snapshot: BufReader<File>) -> Sent {
+    async fn send_snapshot(&self, snapshot: BufReader<File>) -> SendResult {
         let named = self.files.base().to_owned();
         let Resolved { volume, path: root, .. } = match self.resolve_path(&named, None).await {
             Ok(mut resolved) if resolved.len() == 1 && resolved[0].is_folder() => resolved.remove(0),
@@ -425,7 +426,7 @@ impl FileProducer {
     }
 
     /// Compares what the snapshot and the tree have at one path.
-    async fn send_comparison(&self, recorded: Option<SnapshotItem>, found: Option<Resolved>, base: &str) -> Sent {
+    async fn send_comparison(&self, recorded: Option<SnapshotItem>, found: Option<Resolved>, base: &str) -> SendResult {
         match (recorded, found) {
             (Some(item), _) if !self.passes_globs(&item.path) => Ok(()),
             (Some(SnapshotItem { content: Some(content), .. }), Some(found)) => {
@@ -446,11 +447,11 @@ impl FileProducer {
         }
     }
 
-    async fn send_problem(&self, path: String, error: FileError) -> Sent {
+    async fn send_problem(&self, path: String, error: FileError) -> SendResult {
         self.send(Selected::Problem(Problem::new(path, None, error))).await
     }
 
-    async fn send(&self, selected: Selected) -> Sent {
+    async fn send(&self, selected: Selected) -> SendResult {
         self.output.send(selected).await.map_err(|_| StreamDropped)
     }
 }

@@ -145,7 +145,7 @@ impl GroupShares {
     }
 
     async fn plan_ranges(&self, share: &Share, ranges: Vec<OwnRange>, will_fetch: bool) -> SharePlan {
-        let available_bytes = self.cache.totals().await.unpinned_capacity();
+        let available_bytes = self.cache.unpinned_capacity().await;
         let mut plan = SharePlan { available_bytes, ..SharePlan::default() };
         for OwnRange { file, range } in ranges {
             let entry = self.cache.entry(&file.object).await;

@@ -4,12 +4,14 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::fs::Metadata;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::info::{DirEntry, FileInfo, InodeId, Kind};
 use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
+use crate::runtime::without_waiting;
 use crate::staging::StagedFile;
 use crate::store::{Attributes, Object, ObjectVersion};
 use crate::sync::{Mutex, MutexGuard, RwLock};
@@ -22,6 +24,17 @@ pub enum InodeContent {
     /// In the store, under another key: the inode has been renamed or unlinked.
     Elsewhere(Box<StoredAt>),
     Staged(Arc<StagedFile>),
+}
+
+impl InodeContent {
+    /// `staged` is what `Inode::inspect` has found.
+    pub fn size(&self, staged: Option<&Metadata>) -> u64 {
+        match self {
+            Self::Clean(version) => version.size,
+            Self::Elsewhere(stored) => stored.version.size,
+            Self::Staged(_) => staged.map_or(0, Metadata::len),
+        }
+    }
 }
 
 impl InodeContent {
@@ -171,14 +184,43 @@ impl Inode {
         }
     }
 
+    /// Gives `look` the state, and the metadata of the staged file if it has one. Passthrough writes are never seen, so
+    /// only that file knows its size and times. It is asked with no lock held, and again if it is replaced meanwhile.
+    pub fn inspect<T>(&self, look: impl FnOnce(&InodeState, Option<&Metadata>) -> T) -> T {
+        let mut asked = None;
+        let mut metadata = None;
+        loop {
+            let state = self.state();
+            let file = match &state.content {
+                InodeContent::Clean(_) | InodeContent::Elsewhere(_) => return look(&state, None),
+                InodeContent::Staged(file) if asked == Some(file.id) => return look(&state, metadata.as_ref()),
+                InodeContent::Staged(file) => file.clone(),
+            };
+            drop(state);
+            asked = Some(file.id);
+            metadata = without_waiting(|io| file.metadata(io)).ok();
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.inspect(|state, staged| state.content.size(staged))
+    }
+
     pub fn info(&self) -> FileInfo {
-        let state = self.state();
-        let version = match &state.content {
-            InodeContent::Clean(version) => version.clone(),
-            InodeContent::Elsewhere(stored) => stored.version.clone(),
-            InodeContent::Staged(file) => ObjectVersion::new("", file.metadata().map_or(0, |metadata| metadata.len())),
-        };
-        FileInfo { inode: self.id, kind: self.kind, version, modified: state.modified, attributes: state.attributes }
+        self.inspect(|state, staged| {
+            let version = match &state.content {
+                InodeContent::Clean(version) => version.clone(),
+                InodeContent::Elsewhere(stored) => stored.version.clone(),
+                InodeContent::Staged(_) => ObjectVersion::new("", state.content.size(staged)),
+            };
+            FileInfo {
+                inode: self.id,
+                kind: self.kind,
+                version,
+                modified: state.modified,
+                attributes: state.attributes,
+            }
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use super::metadata::{ListedPage, ListingRecord};
 use super::names::{self, END, ListedName, Merger};
 use super::source::SourcePath;
 use crate::clock::Timestamp;
-use crate::group::wire::{ListFolder, SharedPage};
+use crate::group::wire::{ListFolder, SharedKey, SharedPage};
 use crate::group::{Group, Peer};
 use crate::paths;
 use crate::store::{Listed, PageToken};
@@ -103,7 +103,7 @@ impl PageCursor {
             return None;
         }
         let mut names = Vec::new();
-        for (key, version, modified) in page.keys {
+        for SharedKey { key, version, modified } in page.keys {
             let listed = names::classify(&key, &Listed { key: String::new(), version, modified })?;
             let position = names::position(&listed.name);
             if *position <= *after || position > page.to {

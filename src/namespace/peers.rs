@@ -12,7 +12,7 @@ use super::resolver::{Recorded, Resolver};
 use super::running::ListingProgress;
 use super::source::SourcePath;
 use crate::clock::Timestamp;
-use crate::group::wire::{Invalidation, SharedPage};
+use crate::group::wire::{Invalidation, SharedKey, SharedPage};
 use crate::paths;
 use crate::runtime::{Blocking, Pool};
 use crate::store::{LINK_SUFFIX, Listed, ObjectVersion};
@@ -63,7 +63,8 @@ impl NameSharing {
         let to = page_end(records.keys().nth(NAMES_PER_PAGE - 1).cloned().unwrap_or(to));
         let keys = records.into_iter().filter_map(|(position, record)| {
             let info = record.info?;
-            Some(([position.trim_end_matches('/'), info.kind.suffix()].concat(), info.version, info.modified))
+            let key = [position.trim_end_matches('/'), info.kind.suffix()].concat();
+            Some(SharedKey { key, version: info.version, modified: info.modified })
         });
         let now = Timestamp::now();
         Ok(SharedPage {

@@ -41,6 +41,7 @@ impl Source {
         access: Access,
         snapshot: Option<Arc<ImportedSnapshot>>,
     ) -> Arc<Self> {
+        let read_only = read_only || !store.is_writable();
         // The name is part of it, so that one bucket mounted twice never shares an inode.
         let hash = blake3::hash(format!("{name}\0{}", store.address("")).as_bytes());
         let id =

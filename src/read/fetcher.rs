@@ -323,7 +323,7 @@ impl Fetcher {
                 for peer in peers {
                     let outcome = PeerSource { group, peer, effort: options.effort_of_peers() }.fetch(&mut batch).await;
                     // If the owner is well and still has no answer, only the store can give one.
-                    if matches!(outcome, Ok(()) | Err(PeerError::Declined(_) | PeerError::Stuck)) {
+                    if matches!(outcome, Ok(()) | Err(PeerError::Declined(_) | PeerError::Stalled)) {
                         break;
                     }
                 }

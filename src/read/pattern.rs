@@ -16,7 +16,7 @@ struct Stream {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum ReadStep {
     /// Nothing new.
     Stay,
     /// The read belongs to no stream.
@@ -30,16 +30,16 @@ pub enum Step {
 pub struct Streams(Vec<Stream>);
 
 impl Streams {
-    pub fn observe(&mut self, block: u64, file_blocks: u64, max_window: u64) -> Step {
+    pub fn observe(&mut self, block: u64, file_blocks: u64, max_window: u64) -> ReadStep {
         let Some(found) = self.0.iter().position(|stream| stream.at.abs_diff(block) <= JITTER_BLOCKS) else {
             self.0.truncate(MAX_STREAMS - 1);
             self.0.insert(0, Stream { at: block, blocks_read: 0, requested_to: block });
-            return Step::Jump;
+            return ReadStep::Jump;
         };
         self.0[..=found].rotate_right(1);
         let stream = &mut self.0[0];
         if block <= stream.at {
-            return Step::Stay;
+            return ReadStep::Stay;
         }
         stream.at = block;
         stream.blocks_read += 1;
@@ -54,7 +54,7 @@ impl Streams {
             start = end.min(start + run);
         }
         stream.requested_to = start;
-        Step::Advance(runs)
+        ReadStep::Advance(runs)
     }
 }
 
@@ -66,7 +66,7 @@ mod tests {
         let mut streams = Streams::default();
         let mut blocks = Vec::new();
         for block in reads {
-            if let Step::Advance(runs) = streams.observe(block, file_blocks, max_window) {
+            if let ReadStep::Advance(runs) = streams.observe(block, file_blocks, max_window) {
                 assert!(runs.iter().all(|run| run.start > block && run.end <= block + 1 + max_window));
                 blocks.extend(runs.into_iter().flatten());
             }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::fetcher::FetchOptions;
 use super::object::CachedObject;
-use super::pattern::{Step, Streams};
+use super::pattern::{ReadStep, Streams};
 use super::scheduler::Priority;
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
 use crate::sync::Mutex;
@@ -48,11 +48,11 @@ impl ReadAhead {
         let max_window = self.max_window();
         let step = pattern.0.lock().observe(block.0, self.file.blocks(), max_window);
         match step {
-            Step::Stay => return,
-            Step::Jump => {
+            ReadStep::Stay => return,
+            ReadStep::Jump => {
                 self.random_access.jumps.fetch_add(1, Relaxed);
             }
-            Step::Advance(runs) => {
+            ReadStep::Advance(runs) => {
                 if !self.is_streaming.swap(true, Relaxed) {
                     fetcher.memory.add_stream();
                 }

@@ -121,7 +121,8 @@ pub fn on_own_thread<T>(work: impl FnOnce(&Blocking) -> T) -> T {
     work(&Blocking::new())
 }
 
-/// For system calls that the kernel is known to answer from memory. They cost less than a pool's change of threads.
+/// For system calls about a file that is open or was just written, which the kernel answers from memory. They cost
+/// less than a pool's change of threads.
 pub fn without_waiting<T>(work: impl FnOnce(&Blocking) -> T) -> T {
     work(&Blocking::new())
 }

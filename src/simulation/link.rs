@@ -25,7 +25,7 @@ type Result<T> = std::result::Result<T, StoreError>;
 const SLICE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Default)]
-pub struct Conditions {
+pub struct LinkConditions {
     pub longest_delay_millis: u64,
     /// Shared by all requests. `None` is as fast as can be.
     pub bytes_per_second: Option<u64>,
@@ -38,7 +38,7 @@ pub struct Conditions {
     pub denies_reads: bool,
 }
 
-impl Conditions {
+impl LinkConditions {
     pub fn random(random: &mut Rng) -> Self {
         Self {
             longest_delay_millis: [2, 30, 300][random.usize(..3)],
@@ -57,7 +57,7 @@ impl Conditions {
 pub struct Link {
     world: Arc<World>,
     node: usize,
-    conditions: Arc<Mutex<Conditions>>,
+    conditions: Arc<Mutex<LinkConditions>>,
     /// Each body that is on its way holds a clone.
     senders: Arc<()>,
     uploads_begun: AtomicU64,
@@ -68,7 +68,7 @@ fn unavailable(why: &str) -> StoreError {
 }
 
 impl Link {
-    pub fn new(world: Arc<World>, node: usize, conditions: Arc<Mutex<Conditions>>) -> Self {
+    pub fn new(world: Arc<World>, node: usize, conditions: Arc<Mutex<LinkConditions>>) -> Self {
         Self { world, node, conditions, senders: Arc::default(), uploads_begun: AtomicU64::new(0) }
     }
 
@@ -168,6 +168,10 @@ impl Backend for Link {
             Ok(object.bytes.slice(get.range.start as usize..get.range.end as usize))
         });
         Ok((stream::iter([Ok(bytes.await?)]).boxed(), None))
+    }
+
+    fn is_writable(&self) -> bool {
+        true
     }
 
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {

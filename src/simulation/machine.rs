@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::client::Client;
 use super::group;
-use super::link::{Conditions, Link};
+use super::link::{Link, LinkConditions};
 use super::world::World;
 use crate::cache::{Cache, CacheDisk, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
 use crate::catalog::{Catalog, MemoryDb};
@@ -189,14 +189,14 @@ impl Process for Run {
 pub struct Machine {
     pub node: usize,
     pub flags: Flags,
-    pub conditions: Arc<Mutex<Conditions>>,
+    pub conditions: Arc<Mutex<LinkConditions>>,
     world: Arc<World>,
     disk: Rc<RefCell<Disk>>,
     daemon: RefCell<Option<(Rc<Run>, Client)>>,
 }
 
 impl Machine {
-    pub fn start(world: &Arc<World>, node: usize, flags: Flags, conditions: Conditions) -> Rc<Self> {
+    pub fn start(world: &Arc<World>, node: usize, flags: Flags, conditions: LinkConditions) -> Rc<Self> {
         world.log(|| format!("node {node} has {flags:?} and {conditions:?}"));
         let machine = Rc::new(Self {
             node,
@@ -305,7 +305,7 @@ impl Machine {
     }
 
     /// The whole bucket, over a link of its own.
-    pub fn new_source(&self, name: &str, principal: Principal, conditions: Arc<Mutex<Conditions>>) -> Arc<Source> {
+    pub fn new_source(&self, name: &str, principal: Principal, conditions: Arc<Mutex<LinkConditions>>) -> Arc<Source> {
         let link = Box::new(Link::new(self.world.clone(), self.node, conditions));
         let limits = Limits::new(None, None, self.flags.upload_memory_bytes);
         let store = Store::new(link, "sim://bucket".into(), "sim", String::new(), Duration::from_secs(60), limits);
@@ -368,7 +368,7 @@ impl Machine {
 
     pub fn heal(&self) {
         self.die_after(None);
-        *self.conditions.lock() = Conditions::default();
+        *self.conditions.lock() = LinkConditions::default();
     }
 
     /// The files in both tiers, in a fixed order.

@@ -23,7 +23,7 @@ use std::time::Duration;
 use crate::clock::Timestamp;
 use crate::runtime::simulated;
 use client::Client;
-use link::Conditions;
+use link::LinkConditions;
 use machine::{Failure, Flags, Machine};
 use workloads::Workload;
 use world::World;
@@ -158,7 +158,7 @@ fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
     for seed in 0..30 {
         let world = World::new(seed, BTreeSet::new(), false);
         let outcome = simulated::run(seed, async move {
-            let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+            let machine = Machine::start(&world, 0, Flags::default(), LinkConditions::default());
             let save_and_remove = async |client: Client| {
                 client.write(".metadata", &"<step 1>".into(), true).await.unwrap();
                 client.sync("").await;
@@ -179,7 +179,7 @@ fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
 fn a_lookup_that_overlaps_a_rename_does_not_bring_the_old_name_back() {
     let world = World::new(0, BTreeSet::new(), false);
     let outcome = simulated::run(0, async move {
-        let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+        let machine = Machine::start(&world, 0, Flags::default(), LinkConditions::default());
         let rename_and_read = async |client: Client| {
             client.write("old", &"<saved>".into(), true).await.unwrap();
             // As the kernel does, this keeps the inode through the rename.
@@ -198,7 +198,7 @@ fn a_lookup_that_overlaps_a_rename_does_not_bring_the_old_name_back() {
 fn other_names_can_be_changed_while_the_rename_of_a_folder_waits_for_the_store() {
     let world = World::new(0, BTreeSet::new(), false);
     let outcome = simulated::run(0, async move {
-        let machine = Machine::start(&world, 0, Flags::default(), Conditions::default());
+        let machine = Machine::start(&world, 0, Flags::default(), LinkConditions::default());
         let save = async |client: Client| {
             client.mkdir("old").await.unwrap();
             client.write("old/file", &"<saved>".into(), true).await.unwrap();

@@ -14,7 +14,7 @@ use crate::vfs::Result;
 const NAMES: [&str; 5] = ["a", "b", "a.tmp", "latest", ".metadata"];
 
 #[derive(Clone, Debug)]
-pub enum Operation {
+pub enum FileCall {
     Write {
         path: String,
         bytes: Bytes,
@@ -48,7 +48,7 @@ fn existing_path(random: &mut Rng, tree: &Tree) -> String {
     tree.keys().nth(random.usize(..=tree.len())).cloned().unwrap_or_else(|| random_path(random, tree))
 }
 
-impl Operation {
+impl FileCall {
     pub fn random(random: &mut Rng, tree: &Tree) -> Self {
         let path = random_path(random, tree);
         let other = existing_path(random, tree);

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::client::{Client, Entry};
-use super::link::Conditions;
+use super::link::LinkConditions;
 use super::machine::{Failure, Flags, Machine};
 use super::world::World;
 use crate::cache::BLOCK_BYTES;
@@ -28,7 +28,7 @@ const SEEDS: u64 = 10;
 #[derive(Clone)]
 struct Tenant {
     name: &'static str,
-    conditions: Arc<Mutex<Conditions>>,
+    conditions: Arc<Mutex<LinkConditions>>,
 }
 
 impl Tenant {
@@ -59,7 +59,7 @@ fn simulate(test: impl AsyncFn(Arc<World>, Rc<Machine>) + Copy + 'static) {
         let world = World::new(seed, BTreeSet::new(), false);
         let outcome = simulated::run(seed, async move {
             let flags = Flags { starts_with_no_volume: true, ..Flags::default() };
-            let machine = Machine::start(&world, 0, flags, Conditions::default());
+            let machine = Machine::start(&world, 0, flags, LinkConditions::default());
             test(world, machine).await;
         });
         assert_eq!(outcome, Ok(()), "seed {seed}");

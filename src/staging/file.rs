@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use crate::cache::Stamp;
-use crate::runtime::Blocking;
+use crate::runtime::{Blocking, without_waiting};
 use crate::sync::RwLock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,9 +22,6 @@ struct Name {
 }
 
 /// It can be opened for as long as anybody refers to it, even after `detach`.
-///
-/// `metadata` and `stamp` take no `Blocking`, and may be called under a lock: the inode of a file that was written a
-/// moment ago is in memory, and `stat` does not wait for those who write to it.
 pub struct StagedFile {
     pub id: StagedId,
     name: RwLock<Arc<Name>>,
@@ -45,6 +42,11 @@ fn take_lease(file: &File) -> io::Result<()> {
     // SAFETY: `file` is open, and F_SETLEASE takes an integer.
     let outcome = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) };
     if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The kernel keeps the inode of an open file in memory.
+pub fn stamp_of_open(file: &File) -> io::Result<Stamp> {
+    without_waiting(|io| io.run(|| file.metadata())).map(|metadata| Stamp::from(&metadata))
 }
 
 /// Whether a lease is granted on a file that nobody writes to. Some filesystems have none, and NFS
@@ -85,12 +87,12 @@ impl StagedFile {
         io.run(|| self.with_path(|path| File::options().read(true).write(for_writing).open(path)))
     }
 
-    pub fn metadata(&self) -> io::Result<fs::Metadata> {
-        self.with_path(|path| fs::metadata(path))
+    pub fn metadata(&self, io: &Blocking) -> io::Result<fs::Metadata> {
+        io.run(|| self.with_path(|path| fs::metadata(path)))
     }
 
-    pub fn stamp(&self) -> io::Result<Stamp> {
-        Ok(Stamp::from(&self.metadata()?))
+    pub fn stamp(&self, io: &Blocking) -> io::Result<Stamp> {
+        Ok(Stamp::from(&self.metadata(io)?))
     }
 
     pub fn has_writers(&self) -> bool {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::fs::FallocateFlags;
 
 use file::has_leases;
-pub use file::{StagedFile, StagedId};
+pub use file::{StagedFile, StagedId, stamp_of_open};
 
 use crate::cache::OwnedFolder;
 use crate::clock::Timestamp;
@@ -127,7 +127,7 @@ impl Staging {
         if is_full || writers.was_full {
             let since = writers.had_space_at.minus(CLOCK_TICK);
             // A write that fails still sets the ctime.
-            for file in writers.files.iter().filter(|file| file.stamp().is_ok_and(|stamp| stamp.changed >= since)) {
+            for file in writers.files.iter().filter(|file| file.stamp(io).is_ok_and(|stamp| stamp.changed >= since)) {
                 file.may_be_cut.store(true, SeqCst);
             }
         }

@@ -50,20 +50,19 @@ pub struct Part {
 /// - **Versions.** An object's `ObjectVersion` changes whenever its bytes do, and is the same from `list`, `head`,
 ///   `get` and the write that made it. The cache serves whatever it holds for a version, so this is what keeps reads
 ///   right.
-/// - **Errors.** `NotFound` means that the store says there is no such object, and programs then see ENOENT.
-///   `Changed` means that a version or a precondition did not match. `Store` retries `Unavailable`, and retries
-///   `Denied` if `renew_credentials` finds new credentials. It passes every other error on.
+/// - **Errors.** `NotFound` means that the store says there is no such object. `Changed` means that a version or a
+///   precondition did not match. `Store` retries `Unavailable`, and retries `Denied` if `renew_credentials` finds new
+///   credentials. It passes every other error on.
 /// - **Blocking.** A call that may wait for a disk runs on `Pool::Store`.
 /// - **Progress.** `put` and `put_part` report to `Progress::current()` as they send. That applies the rate limit, and
 ///   an attempt that reports nothing for long is taken to have stalled.
 /// - **Ownership.** It takes credentials only from its `StoreSettings`, and shares none with another backend. When it
 ///   is dropped, its tasks end and its connections close.
 ///
-/// # A read-only backend
+/// # Reading and writing
 ///
-/// Implement `list`, `head` and `get`. Return `StoreError::Unsupported` from the seven methods that write, which are
-/// those from `put` to `delete`, and mount the source with `--read-only`. Every other method has a default. Then give
-/// the backend a scheme in `location.rs`, and build it in `connect.rs`. `local.rs` is an example without HTTP.
+/// A backend that has only `list`, `head` and `get` is complete, and its source is read-only. One that writes returns
+/// true from `is_writable`, and implements all seven methods from `put` to `delete`.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// One page of the keys that start with `prefix`, which need not end with a slash.
@@ -105,36 +104,55 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
+    /// Whether it implements the methods that write. If not, none of them is called.
+    fn is_writable(&self) -> bool {
+        false
+    }
+
     /// Writes a whole object, and returns once it is durable. Readers see either all of it or none.
     ///
     /// If `target.expect` does not hold, this fails with `Changed`, as do `complete` and `copy`. A store that takes
     /// no preconditions answers `Unsupported`, and `Store` then checks them with a HEAD.
-    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion>;
+    async fn put(&self, _target: &PutTarget, _body: Bytes) -> Result<ObjectVersion> {
+        not_writable()
+    }
 
     /// Starts a multipart upload. Its id and its parts' tags go into the journal, so they must outlive the process.
-    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId>;
+    async fn begin_upload(&self, _target: &PutTarget) -> Result<UploadId> {
+        not_writable()
+    }
 
     /// Returns once the part is durable. Parts come in any order, and one may come twice.
-    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag>;
+    async fn put_part(&self, _key: &str, _upload: &UploadId, _part: &Part) -> Result<PartTag> {
+        not_writable()
+    }
 
     /// Joins the parts, whose tags are in order, into an object of `size` bytes.
     async fn complete(
         &self,
-        target: &PutTarget,
-        upload: &UploadId,
-        parts: &[PartTag],
-        size: u64,
-    ) -> Result<ObjectVersion>;
+        _target: &PutTarget,
+        _upload: &UploadId,
+        _parts: &[PartTag],
+        _size: u64,
+    ) -> Result<ObjectVersion> {
+        not_writable()
+    }
 
     /// Discards the parts of an upload. It may answer `NotFound` for one that is gone already.
-    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()>;
+    async fn abort(&self, _key: &str, _upload: &UploadId) -> Result<()> {
+        not_writable()
+    }
 
     /// Copies `version` of `from` inside the store. `from` may be the target itself, to change its metadata.
-    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion>;
+    async fn copy(&self, _from: &str, _version: &ObjectVersion, _target: &PutTarget) -> Result<ObjectVersion> {
+        not_writable()
+    }
 
     /// With `seen`, it deletes the object only if it is still that one. A store that cannot tell may answer
     /// `Unsupported`.
-    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()>;
+    async fn delete(&self, _key: &str, _seen: Option<&Head>) -> Result<()> {
+        not_writable()
+    }
 
     /// False if the store would file this name under another.
     fn keeps_name(&self, _name: &str) -> bool {
@@ -157,6 +175,10 @@ pub trait Backend: Send + Sync {
         let holds = target.expect.allows(current.as_ref().map(|head| &head.version));
         if holds { Ok(()) } else { Err(StoreError::Changed) }
     }
+}
+
+fn not_writable<T>() -> Result<T> {
+    Err(StoreError::Unsupported("this kind of store cannot be written to".into()))
 }
 
 /// The first keys that start with `prefix`. It is empty only if there are none.

@@ -94,6 +94,10 @@ impl Backend for GcsBackend {
         self.cloud.checksum(key, version).await
     }
 
+    fn is_writable(&self) -> bool {
+        true
+    }
+
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let size = body.len() as u64;
         let mut headers = self.headers_for(target).await?;

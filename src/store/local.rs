@@ -48,7 +48,7 @@ enum IfMissing {
     Create,
 }
 
-enum OpenObject {
+enum LocalObject {
     File(File),
     /// A symlink's target.
     Link(Bytes),
@@ -111,7 +111,7 @@ impl LocalBackend {
         Ok(Page { items, next })
     }
 
-    fn open_version(&self, io: &Blocking, key: &str, version: &ObjectVersion) -> Result<OpenObject> {
+    fn open_version(&self, io: &Blocking, key: &str, version: &ObjectVersion) -> Result<LocalObject> {
         let folder = self.open_parent(io, key, IfMissing::Fail)?;
         let entry = folder.find(io, key_name(key))?;
         if version_of(&entry.stat) != *version {
@@ -119,10 +119,10 @@ impl LocalBackend {
         }
         if file_type(&entry.stat) == FileType::Symlink {
             let target = io.run(|| fs::readlinkat(&folder.0, entry.name, Vec::new()))?;
-            return Ok(OpenObject::Link(target.into_bytes().into()));
+            return Ok(LocalObject::Link(target.into_bytes().into()));
         }
         let file = io.run(|| fs::openat(&folder.0, entry.name, SAFE_OPEN, Mode::empty()))?;
-        Ok(OpenObject::File(file.into()))
+        Ok(LocalObject::File(file.into()))
     }
 
     fn open_upload(&self, io: &Blocking, key: &str, upload: &UploadId, if_missing: IfMissing) -> Result<File> {
@@ -183,8 +183,8 @@ impl LocalBackend {
         target: &PutTarget,
     ) -> Result<ObjectVersion> {
         let source = match self.open_version(io, from, version)? {
-            OpenObject::Link(link) => return self.write_object(io, target, &link),
-            OpenObject::File(file) => file,
+            LocalObject::Link(link) => return self.write_object(io, target, &link),
+            LocalObject::File(file) => file,
         };
         if from == target.key {
             set_attributes(io, &source, &target.metadata.attributes)?;
@@ -245,13 +245,17 @@ impl Backend for LocalBackend {
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
         let Get { key, version, range, .. } = get;
         let body = match Pool::Store.run(|io| self.open_version(io, key, version)).await? {
-            OpenObject::File(file) => ChunkReader { file, version: version.clone(), unread: range }.into_stream(),
-            OpenObject::Link(target) => {
+            LocalObject::File(file) => ChunkReader { file, version: version.clone(), unread: range }.into_stream(),
+            LocalObject::Link(target) => {
                 let part = target.get(range.start as usize..range.end as usize).ok_or(StoreError::Changed)?;
                 stream::iter([Ok(Bytes::copy_from_slice(part))]).boxed()
             }
         };
         Ok((body, None))
+    }
+
+    fn is_writable(&self) -> bool {
+        true
     }
 
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {

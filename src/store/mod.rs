@@ -202,6 +202,11 @@ impl Store {
         self.principal
     }
 
+    /// False for a kind of store that has no writes. It says nothing of what the credentials allow.
+    pub fn is_writable(&self) -> bool {
+        self.backend.is_writable()
+    }
+
     /// Names a key among all stores, whichever prefix is mounted.
     pub fn address(&self, key: &str) -> String {
         [&self.root_address, key].concat()

@@ -205,6 +205,10 @@ impl Backend for S3Backend {
         Ok(Checksum::offered(response.headers()))
     }
 
+    fn is_writable(&self) -> bool {
+        true
+    }
+
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         if !target.key.ends_with('/') {
             return self.cloud.put(target, body).await;

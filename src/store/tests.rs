@@ -77,6 +77,10 @@ impl Backend for Arc<Bucket> {
         Ok(Head { version, metadata: Metadata::default(), version_id: None })
     }
 
+    fn is_writable(&self) -> bool {
+        true
+    }
+
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let progress = Progress::current();
         for piece in body.chunks(progress.piece_bytes()) {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::error::{Cause, Result, StoreError};
 use super::rate::RateLimit;
 use super::scheduler::{LinkId, RequestId, UploadScheduler, Urgency};
-use super::window::{Health, SendWindow, TransferId};
+use super::window::{SendWindow, TransferHealth, TransferId};
 use crate::clock::Instant;
 use crate::sync::Mutex;
 
@@ -181,15 +181,15 @@ impl UploadPermit {
     }
 
     async fn wait_for_stall(&self, transfer: TransferId, timeout: Duration) -> StoreError {
-        let mut previous = Health::Moving;
+        let mut previous = TransferHealth::Moving;
         loop {
             tokio::time::sleep(CHECK_HEALTH_EVERY).await;
             let health = self.uplink.with_window(|window| window.health(transfer, timeout, Instant::now()));
             match health {
-                Health::Stalled { silence } => return StoreError::Unavailable(Cause::Stalled(silence)),
+                TransferHealth::Stalled { silence } => return StoreError::Unavailable(Cause::Stalled(silence)),
                 _ if health == previous => {}
-                Health::Overdue => self.uplink.memory.update(|scheduler| scheduler.record_failure(self.id)),
-                Health::Moving => self.uplink.memory.update(|scheduler| scheduler.record_moving(self.id)),
+                TransferHealth::Overdue => self.uplink.memory.update(|scheduler| scheduler.record_failure(self.id)),
+                TransferHealth::Moving => self.uplink.memory.update(|scheduler| scheduler.record_moving(self.id)),
             }
             previous = health;
         }

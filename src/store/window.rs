@@ -35,7 +35,7 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(600);
 pub struct TransferId(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
+pub enum TransferHealth {
     Moving,
     /// Silent for longer than the link explains. It is probably not using the link, but may yet be answered.
     Overdue,
@@ -46,7 +46,7 @@ pub enum Health {
 }
 
 /// One attempt at sending one body.
-struct Transfer {
+struct ActiveTransfer {
     bytes: u64,
     started: Instant,
     first_progress: Option<Instant>,
@@ -63,7 +63,7 @@ struct Transfer {
     cautious_rate: f64,
 }
 
-impl Transfer {
+impl ActiveTransfer {
     fn may_be_queued_behind(&self, other: &Self) -> bool {
         self.bytes >= SIGNIFICANT_BYTES && other.started <= self.last_progress
     }
@@ -93,7 +93,7 @@ pub struct SendWindow {
     cautious_rate: f64,
     /// The best that a single request has reached.
     best_request_rate: f64,
-    transfers: BTreeMap<TransferId, Transfer>,
+    transfers: BTreeMap<TransferId, ActiveTransfer>,
     next_id: u64,
 }
 
@@ -134,7 +134,7 @@ impl SendWindow {
     pub fn start(&mut self, bytes: u64, now: Instant) -> TransferId {
         let id = TransferId(self.next_id);
         self.next_id += 1;
-        let transfer = Transfer {
+        let transfer = ActiveTransfer {
             bytes,
             started: now,
             first_progress: None,
@@ -176,25 +176,25 @@ impl SendWindow {
 
     /// `timeout` is the silence that any request is allowed. To it comes the time that buffers need to
     /// drain: they may hold all that is in flight, and this transfer's bytes may be the last to leave.
-    pub fn health(&self, id: TransferId, timeout: Duration, now: Instant) -> Health {
-        let Some(transfer) = self.transfers.get(&id) else { return Health::Moving };
+    pub fn health(&self, id: TransferId, timeout: Duration, now: Instant) -> TransferHealth {
+        let Some(transfer) = self.transfers.get(&id) else { return TransferHealth::Moving };
         if transfer.is_paused {
-            return Health::Moving;
+            return TransferHealth::Moving;
         }
         let own_silence = now - transfer.last_progress;
         let silence = own_silence.min(now - self.last_movement_ahead_of(transfer));
         let drain = time_to_send(2 * transfer.peak_load, transfer.cautious_rate, LONGEST_DRAIN);
         if silence > timeout.saturating_add(drain) || own_silence > timeout.saturating_add(LONGEST_DRAIN) {
-            Health::Stalled { silence: own_silence }
+            TransferHealth::Stalled { silence: own_silence }
         } else if silence > SHORTEST_OVERDUE + time_to_send(transfer.peak_load, self.rate, LONGEST_OVERDUE) {
-            Health::Overdue
+            TransferHealth::Overdue
         } else {
-            Health::Moving
+            TransferHealth::Moving
         }
     }
 
     /// While the transfers ahead of a silent one still move, the link is merely slower than was thought.
-    fn last_movement_ahead_of(&self, transfer: &Transfer) -> Instant {
+    fn last_movement_ahead_of(&self, transfer: &ActiveTransfer) -> Instant {
         let ahead = self.transfers.values().filter(|other| transfer.may_be_queued_behind(other));
         ahead.map(|other| other.last_progress).fold(transfer.last_answer_ahead, Instant::max)
     }
@@ -327,7 +327,7 @@ mod tests {
                     outcome.in_flight.push(in_flight);
                     return false;
                 }
-                let is_stalled = matches!(window.health(connection.id, TIMEOUT, now), Health::Stalled { .. });
+                let is_stalled = matches!(window.health(connection.id, TIMEOUT, now), TransferHealth::Stalled { .. });
                 if is_stalled {
                     window.record_stall(connection.id, now);
                     outcome.stalls += 1;
@@ -398,11 +398,14 @@ mod tests {
         let mut window = SendWindow::new(MEMORY, None);
         let id = window.start(MIB, start);
         window.record_pause(id);
-        assert_eq!(window.health(id, TIMEOUT, after(1000)), Health::Moving);
+        assert_eq!(window.health(id, TIMEOUT, after(1000)), TransferHealth::Moving);
         window.record_progress(id, after(1000));
-        assert_eq!(window.health(id, TIMEOUT, after(1001)), Health::Moving);
-        assert_eq!(window.health(id, TIMEOUT, after(1003)), Health::Overdue);
-        assert_eq!(window.health(id, TIMEOUT, after(1010)), Health::Stalled { silence: Duration::from_secs(10) });
+        assert_eq!(window.health(id, TIMEOUT, after(1001)), TransferHealth::Moving);
+        assert_eq!(window.health(id, TIMEOUT, after(1003)), TransferHealth::Overdue);
+        assert_eq!(
+            window.health(id, TIMEOUT, after(1010)),
+            TransferHealth::Stalled { silence: Duration::from_secs(10) }
+        );
     }
 
     #[test]

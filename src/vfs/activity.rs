@@ -8,8 +8,9 @@ use std::time::Duration;
 use prometheus::Histogram;
 use serde::{Deserialize, Serialize};
 
-use super::recording::{Extent, Recorder, Recording};
+use super::recording::{Extent, FileInUse, Recorder, Recording};
 use crate::clock::Instant;
+use crate::namespace::Inode;
 use crate::sync::Mutex;
 
 /// A recording ends if its command stops asking for it.
@@ -18,7 +19,7 @@ const MAX_WATCHERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Operation {
+pub enum RequestKind {
     Lookup,
     Stat,
     List,
@@ -49,15 +50,15 @@ pub struct Activity {
 }
 
 /// A request, which is accounted for when this is dropped.
-pub struct Span {
+pub struct RequestSpan {
     activity: Arc<Activity>,
-    operation: Operation,
+    operation: RequestKind,
     thread: u32,
     started: Instant,
     is_watched: bool,
 }
 
-impl Drop for Span {
+impl Drop for RequestSpan {
     fn drop(&mut self) {
         let taken = self.started.elapsed();
         LATENCIES[self.operation as usize].observe(taken.as_secs_f64());
@@ -69,15 +70,23 @@ impl Drop for Span {
 }
 
 impl Activity {
-    pub fn begin(self: &Arc<Self>, operation: Operation, thread: u32) -> Span {
+    pub fn begin(self: &Arc<Self>, operation: RequestKind, thread: u32) -> RequestSpan {
         let is_watched = self.is_watched.load(Relaxed);
         if is_watched {
             self.in_flight.fetch_add(1, Relaxed);
         }
-        Span { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
+        RequestSpan { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
     }
 
-    pub(super) fn record(&self, record: impl Fn(&mut Recorder)) {
+    pub(super) fn record_use(&self, inode: &Inode, record: impl Fn(&mut Recorder, &FileInUse)) {
+        if self.is_watched.load(Relaxed) {
+            // The size of a staged file takes a system call, which must not be made under the watchers' lock.
+            let used = FileInUse { inode, size: inode.size() };
+            self.record(|recorder| record(recorder, &used));
+        }
+    }
+
+    fn record(&self, record: impl Fn(&mut Recorder)) {
         if self.is_watched.load(Relaxed) {
             for watcher in self.watchers.lock().values_mut() {
                 record(&mut watcher.recorder);

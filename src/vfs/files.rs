@@ -143,7 +143,7 @@ impl OpenFiles {
         let inode = &handle.open.inode;
         let opens = if is_passthrough { &self.stats.passthrough_opens } else { &self.stats.daemon_opens };
         opens.add(1);
-        self.activity.record(|recorder| recorder.record_open(inode, mode.writes(), is_passthrough));
+        self.activity.record_use(inode, |recorder, used| recorder.record_open(used, mode.writes(), is_passthrough));
         self.datasets.record_use(inode, || self.tree.owner(caller).job);
         let mut state = inode.state();
         state.has_stale_pages |= is_passthrough && mode.writes();
@@ -226,7 +226,7 @@ impl OpenFiles {
     pub(super) async fn read_through(&self, handle: &FileHandle, range: Range<u64>) -> Result<Vec<Bytes>> {
         let ReadOutcome { pieces, is_sequential } = handle.read(range, self.has_passthrough()).await?;
         let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
-        self.activity.record(|recorder| recorder.record_read(&handle.open.inode, bytes, is_sequential));
+        self.activity.record_use(&handle.open.inode, |recorder, used| recorder.record_read(used, bytes, is_sequential));
         Ok(pieces)
     }
 
@@ -266,7 +266,8 @@ impl OpenFiles {
     pub fn write(&self, io: &Blocking, handle: HandleId, offset: u64, bytes: &[u8]) -> Result<bool> {
         let handle = self.handles.get(handle)?;
         let written = handle.write(io, offset, bytes);
-        self.activity.record(|recorder| recorder.record_write(&handle.open.inode, offset, bytes.len() as u64));
+        self.activity
+            .record_use(&handle.open.inode, |recorder, used| recorder.record_write(used, offset, bytes.len() as u64));
         written.map(|()| handle.syncs_each_write)
     }
 
@@ -324,7 +325,14 @@ impl OpenFiles {
     /// After an unmount, for which the kernel drops the releases that it has not delivered yet. Files may still be open
     /// then: `umount --lazy --force` looks the same from here.
     pub fn release_closed(&self) {
-        self.handles.remove_where(|handle| handle.writing.as_ref().is_some_and(|writing| writing.seems_closed()));
+        let seems_closed =
+            |handle: Arc<FileHandle>| handle.writing.as_ref().is_some_and(|writing| writing.seems_closed());
+        // All are judged before any is released: a release writes to the journal, and a close is recent only for a moment.
+        let mut closed = self.handles.ids();
+        closed.retain(|id| self.handles.get(*id).is_ok_and(seems_closed));
+        for id in closed {
+            self.handles.remove(id);
+        }
     }
 }
 

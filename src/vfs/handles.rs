@@ -37,8 +37,8 @@ impl<T> HandleTable<T> {
         self.handles.write().remove(&id)
     }
 
-    pub fn remove_where(&self, is_unwanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
-        self.handles.write().extract_if(|_, handle| is_unwanted(handle)).map(|(_, handle)| handle).collect()
+    pub fn ids(&self) -> Vec<HandleId> {
+        self.handles.read().keys().copied().collect()
     }
 
     pub fn count(&self) -> usize {

@@ -26,7 +26,7 @@ mod unopened;
 use std::sync::Arc;
 
 use activity::Activity;
-pub use activity::{Operation, Span};
+pub use activity::{RequestKind, RequestSpan};
 use changes::Changes;
 pub use changes::{NameAt, NewName};
 pub use error::VfsError;

@@ -1,10 +1,11 @@
 //! What all handles of one inode share.
 //!
-//! An open inode's state is locked before the inode's own.
+//! Locks are taken in this order: `opening_for_write`, the open inode's state, the inode's own.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
+use std::mem::discriminant;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -43,17 +44,30 @@ pub struct PassthroughRules<'a> {
     pub allows_staged: bool,
 }
 
+/// The backing file for passthrough, or `None` for the daemon's path.
+type DataPathChoice = std::result::Result<Option<Arc<BackingFile>>, WrongBacking>;
+
+#[derive(Clone)]
+struct StagedReader {
+    id: StagedId,
+    file: Arc<File>,
+}
+
 #[derive(Default)]
 struct OpenState {
     data_path: DataPath,
     /// The object that was last read through this inode.
     object: Option<Arc<OpenObject>>,
     /// The staged file that was last read through this inode.
-    staged_reader: Option<(StagedId, Arc<File>)>,
+    staged_reader: Option<StagedReader>,
     /// The staged file that counts this inode among its `passthrough_users`.
     backing_staged: Option<Arc<StagedFile>>,
 }
 
+/// An inode for as long as it has a handle.
+///
+/// The kernel allows it one data path, so once that is decided it stays until the last handle has gone. A staged file
+/// that backs passthrough counts this inode once among its users, and write-back leaves it in place meanwhile.
 pub struct OpenInode {
     pub inode: Arc<Inode>,
     pub volume: Arc<Volume>,
@@ -64,6 +78,13 @@ pub struct OpenInode {
 
 fn is_same_object(one: &Object, other: &Object) -> bool {
     one.key == other.key && one.version == other.version
+}
+
+/// A file that has been staged since the kernel got `backing` may be another file.
+async fn has_the_bytes(backing: &BackingFile, staged: Option<&StagedFile>) -> bool {
+    let Some(staged) = staged else { return true };
+    let metadata = Pool::Staging.run(|io| staged.metadata(io)).await;
+    metadata.is_ok_and(|metadata| backing.is_same_file(&metadata))
 }
 
 impl OpenInode {
@@ -108,10 +129,10 @@ impl OpenInode {
     fn read_staged(&self, io: &Blocking, staged: &StagedFile, range: Range<u64>) -> std::io::Result<Bytes> {
         let known = self.state.lock().staged_reader.clone();
         let file = match known {
-            Some((id, file)) if id == staged.id => file,
+            Some(StagedReader { id, file }) if id == staged.id => file,
             _ => {
                 let file = Arc::new(staged.open(io, false)?);
-                self.state.lock().staged_reader = Some((staged.id, file.clone()));
+                self.state.lock().staged_reader = Some(StagedReader { id: staged.id, file: file.clone() });
                 file
             }
         };
@@ -147,17 +168,21 @@ impl OpenInode {
         matches!(self.state.lock().data_path, DataPath::Passthrough(_))
     }
 
-    /// The backing file for one more open, or `None` for the daemon's path. The first open decides.
-    pub async fn choose_data_path(
-        &self,
-        rules: PassthroughRules<'_>,
-    ) -> std::result::Result<Option<Arc<BackingFile>>, WrongBacking> {
+    /// Chooses for one more open. The first open decides for all.
+    pub async fn choose_data_path(&self, rules: PassthroughRules<'_>) -> DataPathChoice {
         loop {
             let staged = self.inode.staged();
-            let is_undecided = matches!(self.state.lock().data_path, DataPath::Undecided);
-            let offered = if is_undecided { self.register(staged.as_deref(), rules).await } else { None };
-            if let Some(outcome) = self.decide(staged.map(|staged| staged.id), offered.as_ref()) {
-                return outcome;
+            let earlier = self.state.lock().data_path.clone();
+            let backing = match &earlier {
+                DataPath::Undecided => Ok(self.register(staged.as_deref(), rules).await),
+                DataPath::Daemon => Ok(None),
+                DataPath::Passthrough(backing) if has_the_bytes(backing, staged.as_deref()).await => {
+                    Ok(Some(backing.clone()))
+                }
+                DataPath::Passthrough(_) => Err(WrongBacking),
+            };
+            if self.decide(&earlier, staged.map(|staged| staged.id), &backing) {
+                return backing;
             }
         }
     }
@@ -179,12 +204,9 @@ impl OpenInode {
         }
     }
 
-    /// `offered` was registered when the inode had the staged file `offered_for`, or none. `None` if that has changed.
-    fn decide(
-        &self,
-        offered_for: Option<StagedId>,
-        offered: Option<&Arc<BackingFile>>,
-    ) -> Option<std::result::Result<Option<Arc<BackingFile>>, WrongBacking>> {
+    /// Records a choice that was made with no lock held, when the inode had the data path `earlier` and the staged file
+    /// `chosen_for`. It returns false, and records nothing, if either has changed since.
+    fn decide(&self, earlier: &DataPath, chosen_for: Option<StagedId>, choice: &DataPathChoice) -> bool {
         let mut state = self.state.lock();
         // Write-back replaces a staged file under this lock, and only if nobody has taken it for passthrough.
         let inode_state = self.inode.state();
@@ -192,25 +214,16 @@ impl OpenInode {
             InodeContent::Staged(file) => Some(file),
             InodeContent::Clean(_) | InodeContent::Elsewhere(_) => None,
         };
-        let backing = match &state.data_path {
-            DataPath::Undecided if staged.map(|staged| staged.id) != offered_for => return None,
-            DataPath::Undecided => offered.cloned(),
-            DataPath::Daemon => None,
-            DataPath::Passthrough(backing) => {
-                let is_backing =
-                    |staged: &Arc<StagedFile>| staged.metadata().is_ok_and(|file| backing.is_same_file(&file));
-                if !staged.is_none_or(is_backing) {
-                    return Some(Err(WrongBacking));
-                }
-                Some(backing.clone())
-            }
-        };
+        if staged.map(|staged| staged.id) != chosen_for || discriminant(earlier) != discriminant(&state.data_path) {
+            return false;
+        }
+        let Ok(backing) = choice else { return true };
         if let Some(staged) = staged.filter(|_| backing.is_some() && state.backing_staged.is_none()) {
             staged.passthrough_users.fetch_add(1, SeqCst);
             state.backing_staged = Some(staged.clone());
         }
         state.data_path = backing.clone().map_or(DataPath::Daemon, DataPath::Passthrough);
-        Some(Ok(backing))
+        true
     }
 
     /// Its last handle has gone.

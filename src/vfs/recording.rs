@@ -6,7 +6,7 @@ use std::time::Duration;
 use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::activity::Operation;
+use super::activity::RequestKind;
 use crate::clock::Instant;
 use crate::namespace::{Inode, InodeId};
 
@@ -53,7 +53,7 @@ pub struct ProcessSeen {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Recording {
     pub seconds: f64,
-    pub requests: BTreeMap<Operation, u64>,
+    pub requests: BTreeMap<RequestKind, u64>,
     pub sequential_read_bytes: u64,
     pub random_read_bytes: u64,
     pub written_bytes: u64,
@@ -64,6 +64,12 @@ pub struct Recording {
     pub files: Vec<FileSeen>,
     /// There were more files than it can hold.
     pub is_cut: bool,
+}
+
+/// The file that a request is about.
+pub struct FileInUse<'a> {
+    pub inode: &'a Inode,
+    pub size: u64,
 }
 
 pub struct Recorder {
@@ -102,7 +108,7 @@ impl Recorder {
         self.sees_every_read
     }
 
-    pub fn record_request(&mut self, operation: Operation, thread: u32, taken: Duration, in_flight: u64) {
+    pub fn record_request(&mut self, operation: RequestKind, thread: u32, taken: Duration, in_flight: u64) {
         *self.totals.requests.entry(operation).or_default() += 1;
         self.totals.peak_concurrency = self.totals.peak_concurrency.max(in_flight);
         if self.threads.len() < MAX_THREADS || self.threads.contains_key(&thread) {
@@ -112,9 +118,9 @@ impl Recorder {
         }
     }
 
-    pub fn record_open(&mut self, inode: &Inode, writes: bool, is_passthrough: bool) {
+    pub fn record_open(&mut self, used: &FileInUse, writes: bool, is_passthrough: bool) {
         self.totals.passthrough_opens += u64::from(is_passthrough);
-        let Some(file) = self.file(inode) else { return };
+        let Some(file) = self.file(used) else { return };
         file.opens += 1;
         file.was_opened_for_writing |= writes;
         if is_passthrough {
@@ -122,31 +128,32 @@ impl Recorder {
         }
     }
 
-    pub fn record_read(&mut self, inode: &Inode, bytes: u64, is_sequential: bool) {
+    pub fn record_read(&mut self, used: &FileInUse, bytes: u64, is_sequential: bool) {
         if is_sequential {
             self.totals.sequential_read_bytes += bytes;
         } else {
             self.totals.random_read_bytes += bytes;
         }
-        if let Some(file) = self.file(inode) {
+        if let Some(file) = self.file(used) {
             file.read_bytes += bytes;
         }
     }
 
-    pub fn record_write(&mut self, inode: &Inode, offset: u64, bytes: u64) {
+    pub fn record_write(&mut self, used: &FileInUse, offset: u64, bytes: u64) {
         self.totals.written_bytes += bytes;
-        if let Some(file) = self.file(inode) {
+        if let Some(file) = self.file(used) {
             file.written_bytes += bytes;
             file.size = file.size.max(offset.saturating_add(bytes));
         }
     }
 
     /// `None` for a new file once there are too many.
-    fn file(&mut self, inode: &Inode) -> Option<&mut FileSeen> {
+    fn file(&mut self, used: &FileInUse) -> Option<&mut FileSeen> {
+        let FileInUse { inode, size } = *used;
         if !self.files.contains_key(&inode.id) {
             self.totals.is_cut |= self.files.len() == MAX_FILES;
             let path = inode.path().filter(|_| !self.totals.is_cut)?.in_mount();
-            self.files.insert(inode.id, FileSeen { path, size: inode.info().version.size, ..FileSeen::default() });
+            self.files.insert(inode.id, FileSeen { path, size, ..FileSeen::default() });
         }
         self.files.get_mut(&inode.id)
     }

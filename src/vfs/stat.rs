@@ -26,37 +26,32 @@ pub struct Stat {
 impl Stat {
     /// `defaults` stand in for the attributes that the inode lacks.
     pub(super) fn of(inode: &Inode, defaults: Access, ttl: Duration) -> Self {
-        let state = inode.state();
-        let attributes = state.attributes.unwrap_or_default();
-        let mut stat = Self {
-            inode: inode.id,
-            kind: inode.kind,
-            size: 0,
-            permissions: match inode.kind {
-                Kind::File => attributes.mode.unwrap_or(defaults.file_mode) & 0o7777,
-                Kind::Folder => attributes.mode.unwrap_or(defaults.folder_mode) & 0o7777,
-                Kind::Symlink => 0o777,
-            },
-            uid: attributes.uid.unwrap_or(defaults.uid),
-            gid: attributes.gid.unwrap_or(defaults.gid),
-            mtime: attributes.mtime.unwrap_or(state.modified),
-            ctime: state.modified.max(state.changed),
-            is_linked: !state.unlinked,
-            valid_for: ttl,
-        };
-        match &state.content {
-            InodeContent::Clean(version) => stat.size = version.size,
-            InodeContent::Elsewhere(stored) => stat.size = stored.version.size,
-            // Passthrough writes are never seen, so the file itself is asked.
-            InodeContent::Staged(file) => {
-                if let Ok(metadata) = file.metadata() {
-                    stat.size = metadata.len();
-                    stat.mtime = metadata.modified().map_or(stat.mtime, Timestamp::from);
-                    stat.ctime = stat.ctime.max(Stamp::from(&metadata).changed);
-                }
+        inode.inspect(|state, staged| {
+            let attributes = state.attributes.unwrap_or_default();
+            let mut stat = Self {
+                inode: inode.id,
+                kind: inode.kind,
+                size: state.content.size(staged),
+                permissions: match inode.kind {
+                    Kind::File => attributes.mode.unwrap_or(defaults.file_mode) & 0o7777,
+                    Kind::Folder => attributes.mode.unwrap_or(defaults.folder_mode) & 0o7777,
+                    Kind::Symlink => 0o777,
+                },
+                uid: attributes.uid.unwrap_or(defaults.uid),
+                gid: attributes.gid.unwrap_or(defaults.gid),
+                mtime: attributes.mtime.unwrap_or(state.modified),
+                ctime: state.modified.max(state.changed),
+                is_linked: !state.unlinked,
+                valid_for: ttl,
+            };
+            if let Some(metadata) = staged {
+                stat.mtime = metadata.modified().map_or(stat.mtime, Timestamp::from);
+                stat.ctime = stat.ctime.max(Stamp::from(metadata).changed);
+            }
+            if matches!(state.content, InodeContent::Staged(_)) {
                 stat.valid_for = ttl.min(STAGED_ATTRIBUTES_TTL);
             }
-        }
-        stat
+            stat
+        })
     }
 }

@@ -42,7 +42,7 @@ impl UnopenedReads {
             None => {
                 let handle = self.files.open_unasked(id, caller).await?;
                 // Most small files take one read, and need no handle after it.
-                if range.start == 0 && range.end >= handle.open.inode.info().version.size {
+                if range.start == 0 && range.end >= handle.open.inode.size() {
                     return self.files.read_through(&handle, range).await;
                 }
                 Arc::new(handle)

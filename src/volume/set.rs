@@ -21,7 +21,7 @@ use crate::write::SourceWriter;
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 const ANSWER_PEERS_WITHIN: Duration = Duration::from_millis(500);
-/// Past this, the process ends without waiting for a task that is stuck on a disk.
+/// Past this, the process ends without waiting for a task that hangs on a disk.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A path in a running volume. The volume does not stop while this lives.

@@ -18,13 +18,23 @@ const FULL_BACKLOG_TIMEOUT: Duration = Duration::from_secs(30);
 /// Each owner may have this fraction of the limit pending even when others have used it all up (W7).
 const OWNERS_SHARE: usize = 64;
 
-/// Two counts that change as long as a wait is worth it.
-type Progress = (usize, u64);
+/// A wait is worth it as long as this changes.
+#[derive(Clone, Copy, PartialEq)]
+struct DrainProgress {
+    pending_changes: usize,
+    uploaded_bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+struct LastProgress {
+    progress: DrainProgress,
+    since: Instant,
+}
 
 #[derive(Default)]
 pub struct Backpressure {
-    /// For each owner who has been kept waiting: the progress last seen, and since when.
-    waiting: Mutex<BTreeMap<Owner, (Progress, Instant)>>,
+    /// The owners who have been kept waiting.
+    waiting: Mutex<BTreeMap<Owner, LastProgress>>,
 }
 
 /// Whether an owner may add so many changes. One step that needs more than half of the limit goes when
@@ -36,15 +46,20 @@ pub fn has_space(queue: &SharedQueue, owner: &Owner, changes: usize) -> bool {
     pending + changes.min(limit / 2) <= limit || (pending < 2 * limit && own() <= limit / OWNERS_SHARE)
 }
 
-fn progress(queue: &SharedQueue, owner: &Owner) -> Progress {
+fn progress(queue: &SharedQueue, owner: &Owner) -> DrainProgress {
     let services = &queue.services;
-    // What other owners send frees no space for one whose own changes are stuck.
-    let stuck = queue.read(|table| {
+    // What other owners send frees no space for one whose own changes cannot drain.
+    let undrainable_backlog = queue.read(|table| {
         let account = table.find_account(owner)?;
-        (account.stuck > 0 && account.active == 0).then_some(account.changes)
+        (account.undrainable > 0 && account.active == 0).then_some(account.changes)
     });
-    let uploaded = services.uploaded_bytes();
-    stuck.map_or((services.pending_changes.load(Relaxed), uploaded), |own| (own, 0))
+    match undrainable_backlog {
+        Some(pending_changes) => DrainProgress { pending_changes, uploaded_bytes: 0 },
+        None => DrainProgress {
+            pending_changes: services.pending_changes.load(Relaxed),
+            uploaded_bytes: services.uploaded_bytes(),
+        },
+    }
 }
 
 impl Backpressure {
@@ -60,13 +75,14 @@ impl Backpressure {
         Ok(())
     }
 
-    fn stalled_for(&self, owner: &Owner, progress: Progress) -> Duration {
+    fn stalled_for(&self, owner: &Owner, progress: DrainProgress) -> Duration {
         let now = Instant::now();
         let mut waiting = self.waiting.lock();
-        let seen = waiting.entry(owner.clone()).or_insert((progress, now));
-        if seen.0 != progress {
-            *seen = (progress, now);
+        let current = LastProgress { progress, since: now };
+        let last = waiting.entry(owner.clone()).or_insert(current);
+        if last.progress != progress {
+            *last = current;
         }
-        now - seen.1
+        now - last.since
     }
 }

@@ -8,16 +8,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::timeout_at;
 
-use super::queue::{Change, ChangeId, Seq, State, Table, waits_for_later_marker};
+use super::queue::{Change, ChangeId, ChangeState, ChangeTable, Seq, waits_for_later_marker};
 use super::shared_queue::SharedQueue;
 use super::waiter::obstacle;
+use super::{Result, UploadStatus, WriteError};
 use crate::clock::{Instant, Timestamp};
 use crate::group::Group;
-use crate::group::wire::{Blocker, Invalidation, NodeId, Scope};
+use crate::group::wire::{Blocker, Invalidation, NodeId, Scope, ScopeOwner};
+use crate::namespace::SourcePath;
 use crate::paths;
-use crate::sync::Mutex;
-
 use crate::store::Urgency;
+use crate::sync::Mutex;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -61,7 +62,7 @@ pub struct Barrier(Mutex<HashMap<Scope, Question>>);
 fn scope_of(queue: &SharedQueue, change: &Change) -> Scope {
     let store = &queue.source.store;
     if change.is_delete() {
-        let owner = Some((change.owner.uid, change.owner.job.as_deref().map(str::to_owned)));
+        let owner = Some(ScopeOwner { uid: change.owner.uid, job: change.owner.job.as_deref().map(str::to_owned) });
         Scope { tree: store.address(""), marker_closed_at: None, owner }
     } else {
         Scope {
@@ -81,7 +82,7 @@ fn record_blocker(blockers: &mut BTreeMap<NodeId, Blocker>, node: NodeId, blocke
 
 /// The worst of what a change is waiting for on other nodes.
 pub fn blocker(queue: &SharedQueue, change: &Change) -> Option<Blocker> {
-    let scope = (change.state == State::AwaitingPeers).then(|| scope_of(queue, change))?;
+    let scope = (change.state == ChangeState::AwaitingPeers).then(|| scope_of(queue, change))?;
     queue.barrier.0.lock().get(&scope)?.blockers.values().max_by_key(|blocker| blocker.stuck_reason.is_some()).cloned()
 }
 
@@ -130,11 +131,11 @@ async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
     }
 }
 
-/// Waits until the peers have sent what they have closed below a folder. Gives up, with the reason,
-/// once one of them has been stuck for `stuck_timeout`.
-pub async fn flush_folder(queue: &SharedQueue, folder: &str, stuck_timeout: Duration) -> Result<(), String> {
+/// Waits until the peers have sent what they have closed below a folder. Gives up once one of them has been
+/// unreachable, or has had a stuck change, for `stuck_timeout`.
+pub async fn flush_folder(queue: &SharedQueue, folder: &SourcePath, stuck_timeout: Duration) -> Result<()> {
     let Some(peers) = &queue.services.peers else { return Ok(()) };
-    let tree = queue.source.store.address(&paths::as_folder(folder));
+    let tree = queue.source.store.address(&paths::as_folder(&folder.relative));
     let scope = Scope { tree, marker_closed_at: Some(Timestamp(i64::MAX)), owner: None };
     let blockers = Mutex::new(BTreeMap::new());
     let report = |node, blocker| record_blocker(&mut blockers.lock(), node, blocker);
@@ -152,12 +153,12 @@ pub async fn flush_folder(queue: &SharedQueue, folder: &str, stuck_timeout: Dura
     tokio::select! {
         biased;
         () = peers.earlier_writes(&scope, &report) => Ok(()),
-        reason = stuck => Err(reason),
+        reason = stuck => Err(WriteError::NotPublished { path: folder.in_mount(), status: UploadStatus::Held, reason }),
     }
 }
 
 /// Whether a peer's marker or delete has to wait for a change of this node.
-fn concerns(queue: &SharedQueue, table: &Table, id: ChangeId, scope: &Scope, moment: Seq) -> bool {
+fn concerns(queue: &SharedQueue, table: &ChangeTable, id: ChangeId, scope: &Scope, moment: Seq) -> bool {
     let change = &table[id];
     if !change.is_put() || change.dirty_since.is_none_or(|since| since >= moment) {
         return false;
@@ -169,7 +170,7 @@ fn concerns(queue: &SharedQueue, table: &Table, id: ChangeId, scope: &Scope, mom
             !is_later_marker && !waits_for_later_marker(table, id, closed_at)
         }
         // W7. The pods of one job have names of their own, so a user's other jobs count unless they are stuck.
-        (None, Some((uid, job))) => {
+        (None, Some(ScopeOwner { uid, job })) => {
             let is_same_job = change.owner.job.as_deref() == job.as_deref();
             change.owner.uid == *uid && (is_same_job || obstacle(queue, table, id).is_none())
         }
@@ -186,7 +187,8 @@ pub async fn answer(
     moment: Seq,
     deadline: Instant,
 ) -> Option<Blocker> {
-    let is_awaited = |table: &Table, id: ChangeId| table.get(id).is_some() && concerns(queue, table, id, scope, moment);
+    let is_awaited =
+        |table: &ChangeTable, id: ChangeId| table.get(id).is_some() && concerns(queue, table, id, scope, moment);
     let mut changed = queue.watch();
     // A rename or a rewrite can put one change in the place of another, so it ends with a look at all of them.
     loop {

@@ -1,6 +1,6 @@
 //! Why a change was refused, or has not reached the store.
 
-use super::queue::Status;
+use super::queue::UploadStatus;
 use crate::catalog::CatalogError;
 use crate::namespace::NamespaceError;
 use crate::read::ReadError;
@@ -32,7 +32,7 @@ pub enum WriteError {
     #[error("the file is exported")]
     Exported,
     #[error("{path} is not in the store: {reason}")]
-    NotPublished { path: String, status: Status, reason: String },
+    NotPublished { path: String, status: UploadStatus, reason: String },
     #[error("{0} changes are pending, which is all that --memory allows, and none is moving")]
     BacklogFull(usize),
     #[error(

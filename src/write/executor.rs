@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use tokio::sync::{RwLock, watch};
 
-use super::queue::{Attempt, AttemptError, ChangeId, Effect, Finality, Outcome, Queue, State, Status, Table};
+use super::queue::{
+    Attempt, AttemptError, AttemptOutcome, ChangeId, ChangeState, ChangeTable, Effect, Finality, Queue, UploadStatus,
+};
 use super::sender::{Sender, Sent};
 use super::shared_queue::{Released, SharedQueue};
 use super::uploader::{Control, Uploader};
@@ -36,9 +38,9 @@ pub struct Executor {
 }
 
 /// Caching an upload takes its staged file away, which may still be due under an earlier name.
-fn is_file_needed_elsewhere(table: &Table, attempt: &Attempt) -> bool {
+fn is_file_needed_elsewhere(table: &ChangeTable, attempt: &Attempt) -> bool {
     let mut changes = attempt.change.file().into_iter().flat_map(|file| table.changes_of_file(file));
-    changes.any(|id| id != attempt.id && table[id].state != State::Cancelled)
+    changes.any(|id| id != attempt.id && table[id].state != ChangeState::Cancelled)
 }
 
 impl Executor {
@@ -145,7 +147,8 @@ impl Executor {
             Err(AttemptError::Store(error)) => {
                 // One record stands for all the retries of an outage.
                 let is_repeated = change.last_error.as_ref().is_some_and(|earlier| {
-                    let is_outage = earlier.status == Status::Retrying && matches!(error, StoreError::Unavailable(_));
+                    let is_outage =
+                        earlier.status == UploadStatus::Retrying && matches!(error, StoreError::Unavailable(_));
                     is_outage || earlier.reason == error.to_string()
                 });
                 if !is_repeated {
@@ -182,7 +185,7 @@ impl Executor {
     }
 
     /// Points the inode that the mount shows at what has been stored, if nothing has come after it.
-    fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> Outcome {
+    fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> AttemptOutcome {
         let table = queue.table();
         let inode = view::inode_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
         match sent {
@@ -199,17 +202,17 @@ impl Executor {
                     state.attributes = Some(uploaded.published.attributes);
                     state.modified = Timestamp::now();
                 }
-                Outcome::Uploaded { version: uploaded.version.clone(), published: uploaded.published, finality }
+                AttemptOutcome::Uploaded { version: uploaded.version.clone(), published: uploaded.published, finality }
             }
             Sent::Copied(version) => {
                 if let Some(inode) = inode {
                     inode.state().content = InodeContent::Clean(version.clone());
                 }
-                Outcome::Copied(version.clone())
+                AttemptOutcome::Copied(version.clone())
             }
-            Sent::FolderMade => Outcome::FolderMade,
-            Sent::Deleted => Outcome::Deleted,
-            Sent::Spared => Outcome::Spared,
+            Sent::FolderMade => AttemptOutcome::FolderMade,
+            Sent::Deleted => AttemptOutcome::Deleted,
+            Sent::Spared => AttemptOutcome::Spared,
         }
     }
 
@@ -217,17 +220,18 @@ impl Executor {
         let sent = match sent {
             Ok(sent) => sent,
             Err(error) => {
-                self.queue.edit_blocking(io, |locked| locked.queue.finish(attempt, Outcome::Failed(error)));
+                self.queue.edit_blocking(io, |locked| locked.queue.finish(attempt, AttemptOutcome::Failed(error)));
                 return None;
             }
         };
         let (is_worth_caching, released) = self.queue.begin_step(io).edit_and_keep_files(|locked| {
             let table = locked.queue.table();
             let is_current = table.is_current(attempt.id);
-            let is_copied_on = table[attempt.id].state == State::Running && !table.readers_of(attempt.id).is_empty();
+            let is_copied_on =
+                table[attempt.id].state == ChangeState::Running && !table.readers_of(attempt.id).is_empty();
             let outcome = self.adopt_result(&locked.queue, attempt, &sent);
             let is_worth_caching = match &outcome {
-                Outcome::Uploaded { finality, .. } => {
+                AttemptOutcome::Uploaded { finality, .. } => {
                     is_current && *finality == Finality::Final && !is_file_needed_elsewhere(table, attempt)
                 }
                 _ => is_current || is_copied_on,

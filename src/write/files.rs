@@ -1,4 +1,6 @@
 //! A written file's life on this node: staging, opening, closing, fsync and sealing.
+//!
+//! `Files::paths` and `Files::sealing` are each taken before the locks of the `SharedQueue`, and never under them.
 
 use std::fs::File;
 use std::io;
@@ -6,9 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW, futimens};
 use tokio::sync::RwLock;
 
-use super::queue::{FileState, Fingerprint, Opening, Operation, Owner, Published, Queue};
+use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue, StagedState};
 use super::shared_queue::SharedQueue;
 use super::uploader::CUT_BY_FULL_DISK;
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
@@ -18,7 +21,7 @@ use crate::clock::Instant;
 use crate::namespace::{Inode, InodeContent, InodeId};
 use crate::read::{FetchOptions, OpenObject, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
-use crate::staging::StagedFile;
+use crate::staging::{StagedFile, stamp_of_open};
 use crate::store::{Attributes, Object, Precondition, Urgency};
 use crate::sync::{IoLock, Mutex};
 
@@ -56,11 +59,13 @@ impl WriteHandle {
 
     /// Whether its latest `close` can still be the last, with nothing written since.
     pub fn seems_closed(&self) -> bool {
-        let may_be_last = |state: &FileState| {
+        let may_be_last = |state: &StagedState| {
             state.closing_at.is_some() || state.confirm_close_by.is_some_and(|deadline| Instant::now() < deadline)
         };
         let stamp_at_close = *self.stamp_at_close.lock();
-        stamp_at_close.is_some_and(|closed| self.staged.stamp().is_ok_and(|now| now == closed))
+        let stamp = self.file.as_ref().and_then(|file| stamp_of_open(file).ok());
+        stamp_at_close.is_some()
+            && stamp == stamp_at_close
             && self.files.queue.read(|table| table.file(self.staged.id).is_some_and(may_be_last))
     }
 
@@ -73,7 +78,7 @@ impl WriteHandle {
     /// Keeps a file that lacks something its writer sent from replacing a good object.
     pub fn record_failed_write(&self, io: &Blocking, error: &io::Error) {
         let reason = format!("a write to it failed: {error}");
-        self.files.queue.edit_blocking(io, |locked| locked.queue.damaged(self.staged.id, reason));
+        self.files.queue.edit_blocking(io, |locked| locked.queue.staged().damaged(self.staged.id, reason));
     }
 
     /// Comes with every `close`, while the last one is reported only later. `is_last` says that no other
@@ -90,7 +95,7 @@ impl WriteHandle {
     fn record_flush(&self, io: &Blocking, is_last: bool) -> Result<bool> {
         let id = self.staged.id;
         self.files.check_for_cut(io, &self.staged);
-        let stamp = self.staged.stamp()?;
+        let stamp = self.staged.stamp(io)?;
         let is_whole = self.files.queue.edit_blocking(io, |locked| {
             let table = locked.queue.table();
             let Some(key) = locked.queue.current_of(id).and_then(|change| table.key(&table[change].key)) else {
@@ -98,7 +103,7 @@ impl WriteHandle {
             };
             // A shell closes a duplicate before anything is written. That must not empty the object.
             let is_premature = key.base != Precondition::Nothing && stamp.size == 0 && !is_last;
-            locked.queue.flush(id, stamp, is_last);
+            locked.queue.staged().flush(id, stamp, is_last);
             !is_premature
         });
         *self.stamp_at_close.lock() = is_whole.then_some(stamp);
@@ -114,14 +119,17 @@ impl WriteHandle {
         if self.is_passthrough {
             queue.staging().remove_unseen_writer(io, staged);
         }
-        queue.edit_blocking(io, |locked| {
+        // No other handle opens or closes during the step, so if this is the last one, the stamp is final.
+        let step = queue.begin_step(io);
+        let stamp = staged.stamp(io).ok();
+        step.edit(|locked| {
             let was_last = staged.writers.fetch_sub(1, SeqCst) == 1;
             let rewriters = u32::from(!self.is_log);
             let only_logs = staged.rewriters.fetch_sub(rewriters, SeqCst) == rewriters;
             if was_last {
-                locked.queue.close(staged.id, staged.stamp().ok());
+                locked.queue.staged().close(staged.id, stamp);
             } else if only_logs {
-                locked.queue.set_log(staged.id, true);
+                locked.queue.staged().set_log(staged.id, true);
             }
         });
     }
@@ -184,7 +192,7 @@ impl Files {
     fn check_for_cut(&self, io: &Blocking, staged: &StagedFile) {
         self.queue.staging().watch_for_full_disk(io);
         if staged.may_be_cut.load(SeqCst) {
-            self.queue.edit_blocking(io, |locked| locked.queue.damaged(staged.id, CUT_BY_FULL_DISK.into()));
+            self.queue.edit_blocking(io, |locked| locked.queue.staged().damaged(staged.id, CUT_BY_FULL_DISK.into()));
             staged.may_be_cut.store(false, SeqCst);
         }
     }
@@ -214,10 +222,9 @@ impl Files {
                 let finish = |io: &Blocking| {
                     let digests = filled.inspect_err(|_| staged.detach(io))?;
                     staged.open(io, false)?.set_modified(modified.into())?;
-                    Result::Ok(digests)
+                    Result::Ok((digests, staged.stamp(io)?))
                 };
-                let digests = Pool::Staging.run(finish).await?;
-                let stamp = staged.stamp()?;
+                let (digests, stamp) = Pool::Staging.run(finish).await?;
                 let attributes = Attributes { mtime: Some(modified), ..attributes };
                 let published =
                     Published { file: staged.id, size: stamp.size, fingerprint: Fingerprint::of(&digests), attributes };
@@ -234,7 +241,7 @@ impl Files {
                 let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return false };
                 let change = self.queue.draft(&path.key(inode.kind), Operation::Upload(staged.id), owner, inode);
                 locked.files.insert(staged.id, staged.clone());
-                locked.queue.stage(change, base, copy_of);
+                locked.queue.staged().stage(change, base, copy_of);
                 self.queue.namespace.local.show(&path, inode.clone());
                 true
             })
@@ -255,7 +262,7 @@ impl Files {
         };
         // A reader's passthrough would let a writer map the file, which only a lease can show.
         if staging.has_leases
-            && size <= cache.totals().await.unpinned_capacity()
+            && size <= cache.unpinned_capacity().await
             && from.file.cache_whole(&FetchOptions::new(Priority::ReadAhead, Admission::Required)).await?
             && let Some(digests) = Pool::Cache.run(take_cached_file).await
         {
@@ -276,8 +283,8 @@ impl Files {
     /// can be finished, and so that a crash in the middle of the save does not lose both.
     fn replace_for_truncation(&self, io: &Blocking, inode: &Inode, owner: &Owner) -> io::Result<()> {
         let Some(old) = inode.staged() else { return Ok(()) };
-        let has_space = || old.stamp().is_ok_and(|stamp| self.queue.staging().free_bytes(io) / 2 > stamp.size);
-        let is_worth_keeping = self.queue.edit_blocking(io, |locked| locked.queue.is_worth_keeping(old.id));
+        let has_space = || old.stamp(io).is_ok_and(|stamp| self.queue.staging().free_bytes(io) / 2 > stamp.size);
+        let is_worth_keeping = self.queue.edit_blocking(io, |locked| locked.queue.staged().is_worth_keeping(old.id));
         if !is_worth_keeping || old.may_change(io) || !has_space() {
             return Ok(());
         }
@@ -292,7 +299,7 @@ impl Files {
             }
             state.content = InodeContent::Staged(new.clone());
             locked.files.insert(new.id, new.clone());
-            locked.queue.stage(change, Precondition::Anything, None);
+            locked.queue.staged().stage(change, Precondition::Anything, None);
             true
         });
         if !is_replaced {
@@ -327,7 +334,7 @@ impl Files {
             staged.writers.fetch_add(1, SeqCst);
             let only_logs = staged.rewriters.fetch_add((!is_log).into(), SeqCst) == 0 && is_log;
             let was_sealed = locked.queue.table().file(staged.id).is_some_and(|file| file.is_sealed && !file.is_open);
-            locked.queue.open(staged.id, Opening { is_log: only_logs, truncates: mode.truncates }, owner);
+            locked.queue.staged().open(staged.id, Opening { is_log: only_logs, truncates: mode.truncates }, owner);
             Some((staged, was_sealed))
         });
         let Some((staged, was_sealed)) = opened else { return Ok(None) };
@@ -344,9 +351,8 @@ impl Files {
             self.queue.save_durably_blocking(io)?;
         }
         let file = handle.staged.open(io, true)?;
-        // After a truncation to zero, even of an empty file, ext4 starts writing it out at close.
-        if mode.truncates && file.metadata()?.len() > 0 {
-            self.with_space(io, || file.set_len(0))?;
+        if mode.truncates {
+            self.with_space(io, || truncate(&file))?;
         }
         handle.file = Some(file);
         Ok(Some(handle))
@@ -355,7 +361,7 @@ impl Files {
     /// The kernel has stopped using a staged file for passthrough, so it may now become clean.
     pub fn record_unused(&self, io: &Blocking, staged: &StagedFile) {
         staged.passthrough_users.fetch_sub(1, SeqCst);
-        self.queue.edit_blocking(io, |locked| locked.queue.unused(staged.id));
+        self.queue.edit_blocking(io, |locked| locked.queue.staged().unused(staged.id));
     }
 
     pub fn was_fsynced(&self, inode: &Inode) -> bool {
@@ -375,13 +381,13 @@ impl Files {
     pub fn seal_for_fsync(&self, io: &Blocking, inode: &Inode, durability: Durability) -> Result<()> {
         let Some(staged) = inode.staged() else { return Ok(()) };
         self.check_for_cut(io, &staged);
-        let stamp = staged.stamp()?;
+        let stamp = staged.stamp(io)?;
         let synced = self.queue.staging().sync(io, &staged);
         crash_point("file-synced");
         self.queue.edit_blocking(io, |locked| match &synced {
-            Ok(()) => locked.queue.fsynced(staged.id, stamp, durability == Durability::Store),
+            Ok(()) => locked.queue.staged().fsynced(staged.id, stamp, durability == Durability::Store),
             Err(error) if could_not_open(error) => {}
-            Err(error) => locked.queue.damaged(staged.id, format!("syncing it failed: {error}")),
+            Err(error) => locked.queue.staged().damaged(staged.id, format!("syncing it failed: {error}")),
         });
         Ok(synced?)
     }
@@ -436,25 +442,35 @@ impl Files {
     pub fn seal_closed(&self, io: &Blocking) {
         fail::fail_point!("seal", |_| ());
         let _sealing = self.sealing.exclusive(io);
-        for (id, opens) in self.queue.edit_blocking(io, |locked| locked.queue.take_unsealed()) {
+        for (id, opens) in self.queue.edit_blocking(io, |locked| locked.queue.staged().take_unsealed()) {
             fail::fail_point!("seal-file");
             let Some(staged) = self.queue.staged_file(id) else { continue };
             let sealed = match staged.may_change(io) {
                 true => Ok(None),
-                false => staged.stamp().and_then(|stamp| {
+                false => staged.stamp(io).and_then(|stamp| {
                     self.queue.staging().sync(io, &staged)?;
                     Ok(Some(stamp))
                 }),
             };
             self.queue.edit_blocking(io, |locked| match sealed {
-                Ok(stamp) => locked.queue.sealed(id, opens, stamp),
-                Err(error) if could_not_open(&error) => locked.queue.sealed(id, opens, None),
+                Ok(stamp) => locked.queue.staged().sealed(id, opens, stamp),
+                Err(error) if could_not_open(&error) => locked.queue.staged().sealed(id, opens, None),
                 // Its upload says so, unless that is what has just taken the file away.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 // The kernel reports a failed write-back once, and may then drop the pages.
-                Err(error) => locked.queue.damaged(id, format!("syncing it failed: {error}")),
+                Err(error) => locked.queue.staged().damaged(id, format!("syncing it failed: {error}")),
             });
         }
         let _ = self.queue.save_durably_blocking(io);
     }
+}
+
+/// Does what `O_TRUNC` does.
+fn truncate(file: &File) -> io::Result<()> {
+    if file.metadata()?.len() > 0 {
+        return file.set_len(0);
+    }
+    // After a truncation to zero, even of an empty file, ext4 starts writing it out at close. So only set the time.
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    Ok(futimens(file, &Timestamps { last_access: now, last_modification: now })?)
 }

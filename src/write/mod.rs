@@ -1,9 +1,15 @@
 //! Write-back: staging, the journal, and the ordered drain to the store. `docs/checkpoints.md` has the
 //! invariants W1 to W7, and `docs/architecture.md` how the parts fit.
 //!
-//! `files`, `names` and `rename` turn a program's calls into events for `queue`, the state machine.
-//! `executor` runs what that starts, through `sender` and `uploader`. `recovery` refills it from
-//! the `journal`.
+//! | type | owns |
+//! |---|---|
+//! | `WriteBack`, `Journal`, `Backpressure` | what the volumes of a node share: the records, and the backlog's limit |
+//! | `SourceWriter` | the parts below, for one volume |
+//! | `Files`, `Names`, `Renamer` | a program's calls, which they turn into events for the queue |
+//! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
+//! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
+//! | `Waiter`, `Barrier` | waiting for the store, and for peers |
+//! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
 
 mod backpressure;
 mod barrier;
@@ -21,7 +27,6 @@ mod sender;
 mod settings;
 mod shared_queue;
 mod source_writer;
-
 mod uploader;
 mod view;
 mod waiter;
@@ -40,7 +45,7 @@ pub use journal::Journal;
 pub use journal::fuzz_record;
 pub use names::{NewInode, Removal};
 use queue::Sequence;
-pub use queue::{Owner, Status as UploadStatus};
+pub use queue::{Owner, UploadStatus};
 use recovery::Recovery;
 pub use rename::{NameIn, Rename};
 pub use report::{Action, Pending};

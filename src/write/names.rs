@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::files::Files;
-use super::queue::{ChangeId, Operation, Origin, OriginVersion, Owner, Role, Table, is_anybody_removing};
+use super::queue::{ChangeId, ChangeTable, FileRole, Operation, Origin, OriginVersion, Owner, is_anybody_removing};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
@@ -169,18 +169,18 @@ impl Names {
             file.write_all(link_target).inspect_err(|_| staged.detach(io))?;
             inode.state().content = InodeContent::Staged(staged);
         }
+        let staged = inode.staged();
+        let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp(io).ok());
         self.queue.edit_blocking(io, |locked| {
-            let staged = inode.staged();
             let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
             let change = self.queue.draft(&path.key(kind), operation, owner, &inode);
-            let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp().ok());
             if let Some(staged) = staged {
                 locked.files.insert(staged.id, staged);
             }
             let base = base_of_new(&self.queue.source.store, kind);
             match kind {
-                Kind::File => locked.queue.stage(change, base, None),
-                Kind::Symlink => locked.queue.put_whole(change, base, stamp),
+                Kind::File => locked.queue.staged().stage(change, base, None),
+                Kind::Symlink => locked.queue.staged().put_whole(change, base, stamp),
                 Kind::Folder => locked.queue.make_folder(change, base),
             }
             namespace.local.show(&path, inode.clone());
@@ -193,14 +193,14 @@ impl Names {
 
     /// For a listing of a folder that this mount writes in, which may well be the start of an `rm -r`.
     pub async fn give_peers_a_moment(&self, folder: &SourcePath) {
-        let flushed = barrier::flush_folder(&self.queue, &folder.relative, Duration::ZERO);
+        let flushed = barrier::flush_folder(&self.queue, folder, Duration::ZERO);
         let _ = tokio::time::timeout(LISTING_WAITS_FOR_PEERS, flushed).await;
     }
 
     /// Other nodes may have put files in any folder. If the store or a peer cannot be asked, what is
     /// known has to do: removing the folder then destroys nothing, and it comes back.
     pub async fn check_empty(&self, folder: &SourcePath) -> Result<()> {
-        let _ = barrier::flush_folder(&self.queue, &folder.relative, STUCK_TIMEOUT).await;
+        let _ = barrier::flush_folder(&self.queue, folder, STUCK_TIMEOUT).await;
         let mut reader = self.queue.namespace.read_folder(folder.clone(), Freshness::AskIfPossible);
         if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
     }
@@ -291,7 +291,7 @@ impl Names {
         let mut stamp = None;
         if let (Some(staged), Some(mtime)) = (&staged, new.mtime) {
             staged.open(io, false)?.set_modified(mtime.into())?;
-            stamp = Some(staged.stamp()?);
+            stamp = Some(staged.stamp(io)?);
         }
         step.edit(|locked| {
             let mut state = inode.state();
@@ -304,7 +304,7 @@ impl Names {
             };
             state.attributes = Some(merged);
             state.changed = Timestamp::now();
-            let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == Role::Scratch);
+            let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == FileRole::Scratch);
             if state.unlinked || path.is_root() || stays_local {
                 return Ok(());
             }
@@ -355,7 +355,7 @@ impl Names {
         }
         let prefix = paths::as_folder(&path.relative);
         wait_for_closes(&self.queue, Closes::KnownLast, |table| table.inside(&prefix).collect()).await;
-        let entries = |table: &Table| {
+        let entries = |table: &ChangeTable| {
             let is_closed = |id: &ChangeId| table.file_of(&table[*id]).is_none_or(|file| !file.is_open);
             table.inside(&prefix).filter(is_closed).collect()
         };

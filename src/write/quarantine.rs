@@ -35,6 +35,14 @@ impl Quarantined {
     }
 }
 
+/// A quarantined file that still has its bytes, as `Quarantine::look_up` has found it.
+pub struct Releasable {
+    quarantined: Quarantined,
+    stamp: Stamp,
+    /// What the mount shows in its place.
+    shown: Option<DirEntry>,
+}
+
 /// One source's quarantined files. Its lock may be taken under the queue's.
 pub struct Quarantine {
     queue: Arc<SharedQueue>,
@@ -46,55 +54,63 @@ impl Quarantine {
         Self { queue, files: Mutex::new(files) }
     }
 
-    fn row_of(&self, it: &Quarantined) -> Vec<u8> {
-        row_key(&self.queue.source.store.address(&it.key), it.file.id.0)
+    fn row_of(&self, quarantined: &Quarantined) -> Vec<u8> {
+        row_key(&self.queue.source.store.address(&quarantined.key), quarantined.file.id.0)
     }
 
-    pub fn add(&self, locked: &mut Locked, it: Quarantined) {
-        tracing::warn!(key = it.key, "setting an unfinished write aside: {}", it.record.reason);
-        locked.unsaved.quarantine.insert(self.row_of(&it), Some(it.record.clone()));
-        self.files.lock().push(it);
+    pub fn add(&self, locked: &mut Locked, quarantined: Quarantined) {
+        tracing::warn!(key = quarantined.key, "setting an unfinished write aside: {}", quarantined.record.reason);
+        locked.unsaved.quarantine.insert(self.row_of(&quarantined), Some(quarantined.record.clone()));
+        self.files.lock().push(quarantined);
     }
 
     pub fn within(&self, tree: &str) -> Vec<Quarantined> {
         self.files.lock().iter().filter(|file| paths::is_within(path_of(&file.key), tree)).cloned().collect()
     }
 
-    fn remove(&self, locked: &mut Locked, it: &Quarantined) {
-        locked.unsaved.quarantine.insert(self.row_of(it), None);
-        self.files.lock().retain(|other| other.file.id != it.file.id);
+    fn remove(&self, locked: &mut Locked, quarantined: &Quarantined) {
+        locked.unsaved.quarantine.insert(self.row_of(quarantined), None);
+        self.files.lock().retain(|other| other.file.id != quarantined.file.id);
     }
 
-    /// The files at or below `tree`, in the order to release them in, each with what the mount shows in its place.
-    pub fn look_up(&self, io: &Blocking, tree: &str) -> Vec<(Quarantined, Option<DirEntry>)> {
+    /// The files at or below `tree`, in the order to release them in.
+    pub fn look_up(&self, io: &Blocking, tree: &str) -> Vec<Releasable> {
         let mut files = self.within(tree);
         files.sort_by_key(|file| markers_last(&file.key, self.queue.role_of(&file.key)));
-        let shown = |key: &str| self.queue.namespace.resolver.peek_blocking(io, &self.queue.path(key));
-        files.into_iter().map(|file| (file.clone(), shown(&file.key))).collect()
+        let mut releasable = Vec::new();
+        for quarantined in files {
+            let Ok(stamp) = quarantined.file.stamp(io) else { continue };
+            let shown = self.queue.namespace.resolver.peek_blocking(io, &self.queue.path(&quarantined.key));
+            releasable.push(Releasable { quarantined, stamp, shown });
+        }
+        releasable
     }
 
     /// Queues files as they are. They must have been looked up in the same step. Returns how many.
-    pub fn release(&self, locked: &mut Locked, files: Vec<(Quarantined, Option<DirEntry>)>) -> usize {
+    pub fn release(&self, locked: &mut Locked, files: Vec<Releasable>) -> usize {
         let namespace = &self.queue.namespace;
         let mut released = 0;
-        for (it, shown) in files {
-            let Ok(stamp) = it.file.stamp() else { continue };
+        for Releasable { quarantined, stamp, shown } in files {
             // A newer write to the same path wins, whether it is pending or stored.
-
-            let is_pending = !view::changes_of_name(locked.queue.table(), path_of(&it.key)).is_empty();
-            if is_pending || shown.as_ref().is_some_and(|entry| it.is_outdated_by(&entry.info, stamp)) {
+            let is_pending = !view::changes_of_name(locked.queue.table(), path_of(&quarantined.key)).is_empty();
+            if is_pending || shown.as_ref().is_some_and(|entry| quarantined.is_outdated_by(&entry.info, stamp)) {
                 continue;
             }
-            self.remove(locked, &it);
+            self.remove(locked, &quarantined);
             if let Some(inode) = shown.and_then(|entry| namespace.inodes.get(entry.info.inode)) {
                 namespace.kernel.invalidate(&inode);
             }
-            let owner = (&it.record.owner).into();
-            let mut change = Change::new(&it.key, Operation::Upload(it.file.id), owner, self.queue.role_of(&it.key));
-            change.attributes = it.record.attributes.map(Into::into);
-            locked.files.insert(it.file.id, it.file);
-            locked.queue.put_whole(change, (&it.record.base).into(), Some(stamp));
-            locked.name_updates.push(NameUpdate::Show(it.key));
+            let owner = (&quarantined.record.owner).into();
+            let mut change = Change::new(
+                &quarantined.key,
+                Operation::Upload(quarantined.file.id),
+                owner,
+                self.queue.role_of(&quarantined.key),
+            );
+            change.attributes = quarantined.record.attributes.map(Into::into);
+            locked.files.insert(quarantined.file.id, quarantined.file);
+            locked.queue.staged().put_whole(change, (&quarantined.record.base).into(), Some(stamp));
+            locked.name_updates.push(NameUpdate::Show(quarantined.key));
             released += 1;
         }
         released
@@ -103,8 +119,8 @@ impl Quarantine {
     /// Forgets the files at or below `tree`, and returns them to be removed.
     pub fn discard(&self, locked: &mut Locked, tree: &str) -> Vec<Quarantined> {
         let files = self.within(tree);
-        for it in &files {
-            self.remove(locked, it);
+        for quarantined in &files {
+            self.remove(locked, quarantined);
         }
         files
     }

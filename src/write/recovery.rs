@@ -10,7 +10,7 @@ use super::journal::records::{
 };
 use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
-use super::queue::{ChangeId, Recovered, Replacement, Role, Sequence, markers_that_need, path_of};
+use super::queue::{ChangeId, FileRole, Recovered, Replacement, Sequence, markers_that_need, path_of};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::view;
 use crate::cache::Stamp;
@@ -31,7 +31,7 @@ enum Disposition {
 }
 
 /// `stamp` is the staged file as it is now, if it is there at all.
-fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: Role) -> Disposition {
+fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: FileRole) -> Disposition {
     let is_same_boot = file.boot == boot_id();
     let Some(stamp) = stamp else {
         // A sealed file that is dropped unsent goes only once the end of its record is durable.
@@ -39,7 +39,9 @@ fn disposition_of(file: &FileRecord, stamp: Option<Stamp>, role: Role) -> Dispos
     };
     let is_at = |recorded: Option<_>| recorded.map(Stamp::from) == Some(stamp);
     let is_whole = match is_same_boot {
-        true => !file.is_open || file.is_log || is_at(file.whole_at) || is_at(file.closing_at) || role == Role::Scratch,
+        true => {
+            !file.is_open || file.is_log || is_at(file.whole_at) || is_at(file.closing_at) || role == FileRole::Scratch
+        }
         false => file.is_sealed && is_at(file.whole_at),
     };
     match is_whole {
@@ -167,8 +169,10 @@ impl Recovery {
         let quarantine = Quarantine::new(queue.clone(), earlier.collect());
         let step = queue.begin_step(io);
         let namesakes: Vec<_> = self.changes.iter().map(|row| unrecorded_namesake(io, queue, &root, row)).collect();
+        let stamps = stamps_of_staged_files(io, queue, &self.changes);
         step.edit(|locked| {
-            let mut restorer = Restorer { queue, locked, quarantine: &quarantine, dispositions: BTreeMap::new() };
+            let mut restorer =
+                Restorer { queue, locked, quarantine: &quarantine, stamps, dispositions: BTreeMap::new() };
             restorer.load(&root, &self.changes, namesakes);
             restorer.handle_losses();
             locked.queue.resume();
@@ -179,6 +183,19 @@ impl Recovery {
         });
         quarantine
     }
+}
+
+/// A file that a crash has lost has none.
+fn stamps_of_staged_files(io: &Blocking, queue: &SharedQueue, rows: &[Row]) -> BTreeMap<StagedId, Stamp> {
+    let mut stamps = BTreeMap::new();
+    for row in rows {
+        if let OperationRecord::Upload(file) = &row.record.operation
+            && let Ok(stamp) = queue.staging().file(StagedId(file.id)).stamp(io)
+        {
+            stamps.insert(StagedId(file.id), stamp);
+        }
+    }
+    stamps
 }
 
 /// The file that has replaced a link which is being deleted, or the link that has replaced a file. Version 1 of the
@@ -198,6 +215,7 @@ struct Restorer<'a> {
     queue: &'a SharedQueue,
     locked: &'a mut Locked,
     quarantine: &'a Quarantine,
+    stamps: BTreeMap<StagedId, Stamp>,
     /// For each staged file: what becomes of it, and whether it was open at the crash.
     dispositions: BTreeMap<StagedId, (Disposition, bool)>,
 }
@@ -209,7 +227,7 @@ impl Restorer<'_> {
             let key = &row.address[root.len()..];
             let role = match (self.queue.role_of(key), &row.record.operation) {
                 // Only a staged file can stay on this node.
-                (Role::Scratch, OperationRecord::Copy | OperationRecord::Delete { .. }) => Role::Data,
+                (FileRole::Scratch, OperationRecord::Copy | OperationRecord::Delete { .. }) => FileRole::Data,
                 (role, _) => role,
             };
             let mut recovered = convert::recovered(row.id, key, role, &row.record);
@@ -227,7 +245,8 @@ impl Restorer<'_> {
     fn inspect_file(&mut self, record: &FileRecord, recovered: &mut Recovered) {
         let id = StagedId(record.id);
         let staging = self.queue.staging();
-        let stamp = self.locked.files.entry(id).or_insert_with(|| staging.file(id)).stamp().ok();
+        self.locked.files.entry(id).or_insert_with(|| staging.file(id));
+        let stamp = self.stamps.get(&id).copied();
         let role = recovered.change.role;
         let (disposition, _) =
             *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), record.is_open));
@@ -303,7 +322,7 @@ impl Restorer<'_> {
             owner: (&change.owner).into(),
             was_open: self.dispositions.get(&file).is_some_and(|(_, was_open)| *was_open),
             was_dirty: change.dirty_since.is_some(),
-            reason: if staged.stamp().is_ok() { reason } else { "its bytes were lost in a crash" }.into(),
+            reason: if self.stamps.contains_key(&file) { reason } else { "its bytes were lost in a crash" }.into(),
         };
         // A change's origin would not do: it has none if its file was open at the rename, or has been since.
         let old_keys = replacements.iter().filter_map(|replacement| replacement.old_key(&change.key));

@@ -10,7 +10,7 @@ use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 use super::backpressure::has_space;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
-use super::queue::{ChangeId, Move, Owner, Role, Status, replaces_checkpoint};
+use super::queue::{ChangeId, FileRole, Move, Owner, replaces_checkpoint};
 use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
@@ -180,8 +180,7 @@ impl Renamer<'_> {
 
     /// Brings into view all that other nodes have written in a folder, or the rename would leave it behind.
     async fn gather(&self, folder: &SourcePath) -> Result<()> {
-        let held = |reason| WriteError::NotPublished { path: folder.in_mount(), status: Status::Held, reason };
-        barrier::flush_folder(self.queue, &folder.relative, STUCK_TIMEOUT).await.map_err(held)?;
+        barrier::flush_folder(self.queue, folder, STUCK_TIMEOUT).await?;
         let store = &self.queue.source.store;
         if self.freshness() == Freshness::AskIfPossible && store.is_failing_now() {
             return Ok(());
@@ -301,7 +300,7 @@ impl Renamer<'_> {
             let to = moving.to.key(inode.kind);
             let new_role = self.queue.role_of(&to);
             let is_stored = inode.kind != Kind::Folder && inode.staged().is_none();
-            if is_stored && new_role == Role::Scratch {
+            if is_stored && new_role == FileRole::Scratch {
                 return Err(WriteError::NeedsCopy);
             }
             must_be_durable |= inode.staged().is_none();

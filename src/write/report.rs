@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::barrier;
 use super::quarantine::Quarantine;
-use super::queue::{ChangeId, Operation, Role, Seq, State, Status};
+use super::queue::{ChangeId, ChangeState, FileRole, Operation, Seq, UploadStatus};
 use super::shared_queue::SharedQueue;
 use crate::cache::Stamp;
 use crate::clock::Timestamp;
+use crate::runtime::Blocking;
 use crate::staging::StagedFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ pub struct Pending {
     /// From the mount point.
     pub path: String,
     pub action: Action,
-    pub state: Status,
+    pub state: UploadStatus,
     pub bytes: u64,
     pub reason: Option<String>,
     pub waiting_for: Option<String>,
@@ -38,7 +39,7 @@ pub struct Pending {
 }
 
 impl Pending {
-    fn new(path: String, action: Action, state: Status, file: Option<(&StagedFile, Stamp)>) -> Self {
+    fn new(path: String, action: Action, state: UploadStatus, file: Option<(&StagedFile, Stamp)>) -> Self {
         Self {
             path,
             action,
@@ -53,11 +54,11 @@ impl Pending {
     }
 }
 
-fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pending> {
+fn describe(io: &Blocking, queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pending> {
     let staged = queue.read(|table| table.get(id)?.file()).and_then(|file| queue.staged_file(file));
-    let found = staged.as_deref().and_then(|file| Some((file, file.stamp().ok()?)));
+    let found = staged.as_deref().and_then(|file| Some((file, file.stamp(io).ok()?)));
     queue.read(|table| {
-        let change = table.get(id).filter(|change| change.state != State::Cancelled)?;
+        let change = table.get(id).filter(|change| change.state != ChangeState::Cancelled)?;
         let file = table.file_of(change);
         let is_dirty = change.dirty_since.is_some_and(|since| as_of.is_none_or(|moment| since <= moment));
         let stored_size = table.key(&change.key)?.published.as_ref().map(|published| published.size);
@@ -65,14 +66,14 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
         let blocker = barrier::blocker(queue, change);
         let held = blocker.as_ref().and_then(|blocker| blocker.stuck_reason.clone());
         let (state, reason) = match (file.and_then(|file| file.damage.clone()), &change.last_error) {
-            _ if change.role == Role::Scratch => (Status::Scratch, None),
-            (Some(damage), _) => (Status::Interrupted, Some(damage)),
+            _ if change.role == FileRole::Scratch => (UploadStatus::Scratch, None),
+            (Some(damage), _) => (UploadStatus::Interrupted, Some(damage)),
             (None, Some(error)) => (error.status, Some(error.reason.clone())),
             _ if file.zip(found).is_some_and(|(file, (_, stamp))| file.is_half_written_at(stamp)) => {
-                (Status::Open, None)
+                (UploadStatus::Open, None)
             }
-            _ if is_dirty && held.is_some() => (Status::Held, held),
-            _ if is_dirty || (as_of.is_none() && has_grown) => (Status::Pending, None),
+            _ if is_dirty && held.is_some() => (UploadStatus::Held, held),
+            _ if is_dirty || (as_of.is_none() && has_grown) => (UploadStatus::Pending, None),
             _ => return None,
         };
         let action = match change.operation {
@@ -82,7 +83,7 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
             Operation::Delete => Action::Delete,
         };
         let waiting_for = match change.state {
-            State::Blocked(blocker) => Some(queue.path(&table[blocker].key).in_mount()),
+            ChangeState::Blocked(blocker) => Some(queue.path(&table[blocker].key).in_mount()),
             _ => blocker.map(|blocker| blocker.what),
         };
         let age_seconds = if is_dirty { Timestamp::now().since(change.closed_at).as_secs_f64() } else { 0.0 };
@@ -93,16 +94,23 @@ fn describe(queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>) -> Option<Pen
 }
 
 /// What the store lacks at or below `tree`. With `as_of`, files closed later are left out.
-pub fn pending(queue: &SharedQueue, quarantine: &Quarantine, tree: &str, as_of: Option<Seq>) -> Vec<Pending> {
+pub fn pending(
+    io: &Blocking,
+    queue: &SharedQueue,
+    quarantine: &Quarantine,
+    tree: &str,
+    as_of: Option<Seq>,
+) -> Vec<Pending> {
     let ids = queue.read(|table| SharedQueue::changes_within(table, tree));
-    let mut pending: Vec<Pending> = ids.into_iter().filter_map(|id| describe(queue, id, as_of)).collect();
+    let mut pending: Vec<Pending> = ids.into_iter().filter_map(|id| describe(io, queue, id, as_of)).collect();
     // A file that is closed again while it uploads is still one file.
     pending.dedup_by(|later, first| {
         first.staged_file.is_some() && (&first.path, &first.staged_file) == (&later.path, &later.staged_file)
     });
     for file in quarantine.within(tree).into_iter().filter(|file| as_of.is_none() || file.was_promised()) {
-        let found = file.file.stamp().ok().map(|stamp| (&*file.file, stamp));
-        let described = Pending::new(queue.path(&file.key).in_mount(), Action::Upload, Status::Interrupted, found);
+        let found = file.file.stamp(io).ok().map(|stamp| (&*file.file, stamp));
+        let described =
+            Pending::new(queue.path(&file.key).in_mount(), Action::Upload, UploadStatus::Interrupted, found);
         pending.push(Pending { reason: Some(file.record.reason), ..described });
     }
     pending

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::queue::{Role, path_of};
+use super::queue::{FileRole, path_of};
 use crate::globs::Globs;
 use crate::namespace::Source;
 use crate::paths;
@@ -31,16 +31,16 @@ pub struct WriteSettings {
 }
 
 impl WriteSettings {
-    pub fn role_of(&self, source: &Source, key: &str) -> Role {
+    pub fn role_of(&self, source: &Source, key: &str) -> FileRole {
         let path = [paths::as_folder(&source.name).as_str(), path_of(key)].concat();
         if self.scratch.matches_at_or_above(&path) {
-            Role::Scratch
+            FileRole::Scratch
         } else if key.ends_with('/') || !self.markers.matches(&path) {
-            Role::Data
+            FileRole::Data
         } else if POINTERS.contains(&paths::split(&path).1) {
-            Role::Pointer
+            FileRole::Pointer
         } else {
-            Role::Marker
+            FileRole::Marker
         }
     }
 }

@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::{Notify, watch};
 
 use super::barrier::Barrier;
-use super::journal::{Outbox, Rows};
-use super::queue::{Change, ChangeId, Effect, Operation, Owner, Queue, Role, Table, path_of};
+use super::journal::{JournalRows, Outbox};
+use super::queue::{Change, ChangeId, ChangeTable, Effect, FileRole, Operation, Owner, Queue, path_of};
 use super::{Result, WriteBack, view};
 use crate::clock::{Instant, Timestamp};
 use crate::namespace::{Inode, Namespace, Source, SourcePath};
@@ -37,7 +37,7 @@ pub struct Locked {
     pub queue: Queue,
     pub files: StagedFiles,
     /// Written to the journal together with the queue's own changes.
-    pub unsaved: Rows,
+    pub unsaved: JournalRows,
     pub name_updates: Vec<NameUpdate>,
     /// The effects that concern running attempts and peers.
     pub for_executor: Vec<Effect>,
@@ -89,7 +89,7 @@ impl SharedQueue {
         let locked = Locked {
             queue,
             files: StagedFiles::new(),
-            unsaved: Rows::default(),
+            unsaved: JournalRows::default(),
             name_updates: Vec::new(),
             for_executor: Vec::new(),
         };
@@ -114,7 +114,7 @@ impl SharedQueue {
         self.source.path(path_of(key))
     }
 
-    pub fn role_of(&self, key: &str) -> Role {
+    pub fn role_of(&self, key: &str) -> FileRole {
         self.services.settings.role_of(&self.source, key)
     }
 
@@ -125,7 +125,7 @@ impl SharedQueue {
         change
     }
 
-    pub fn read<T>(&self, look: impl FnOnce(&Table) -> T) -> T {
+    pub fn read<T>(&self, look: impl FnOnce(&ChangeTable) -> T) -> T {
         look(self.locked.lock().queue.table())
     }
 
@@ -215,7 +215,7 @@ impl SharedQueue {
     }
 
     /// The changes at or below a path, by key.
-    pub fn changes_within(table: &Table, path: &str) -> Vec<ChangeId> {
+    pub fn changes_within(table: &ChangeTable, path: &str) -> Vec<ChangeId> {
         let mut ids = view::changes_of_name(table, path);
         ids.extend(table.below(&crate::paths::as_folder(path)));
         ids

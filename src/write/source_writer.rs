@@ -8,7 +8,7 @@ use super::executor::Executor;
 use super::files::Files;
 use super::names::Names;
 use super::quarantine::Quarantine;
-use super::queue::{ChangeId, Discarded, Refusal, Seq, State, Table, path_of};
+use super::queue::{ChangeId, ChangeState, ChangeTable, Discarded, Refusal, Seq, path_of};
 use super::recovery::Recovery;
 use super::rename::{Rename, Renamer};
 use super::report::{self, Pending};
@@ -45,7 +45,7 @@ async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
         tokio::time::sleep(MAINTAIN_EVERY).await;
         let seal = |io: &Blocking| {
             files.seal_closed(io);
-            if queue.read(Table::len) > 0 {
+            if queue.read(ChangeTable::len) > 0 {
                 queue.staging().keep_ballast(io);
             }
         };
@@ -54,7 +54,7 @@ async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
 }
 
 /// The failed changes at or below `tree`. Unless `only_failed`, also any change of a file at exactly that path.
-fn chosen(table: &Table, tree: &str, only_failed: bool) -> Vec<ChangeId> {
+fn chosen(table: &ChangeTable, tree: &str, only_failed: bool) -> Vec<ChangeId> {
     let mut ids = SharedQueue::changes_within(table, tree);
     ids.retain(|id| {
         let change = &table[*id];
@@ -62,13 +62,13 @@ fn chosen(table: &Table, tree: &str, only_failed: bool) -> Vec<ChangeId> {
         let clears_old_marker = change.is_delete() && change.is_marker() && !table.is_current(*id);
         let is_at_path = path_of(&change.key) == tree && !change.key.ends_with('/');
         let is_named = !only_failed && is_at_path && !clears_old_marker;
-        change.state != State::Cancelled && (table.has_failed(*id) || is_named)
+        change.state != ChangeState::Cancelled && (table.has_failed(*id) || is_named)
     });
     ids
 }
 
 fn give_back_changes(io: &Blocking, queue: &SharedQueue, quarantine: &Quarantine) -> Result<()> {
-    queue.services.pending_changes.fetch_sub(queue.read(Table::len), Relaxed);
+    queue.services.pending_changes.fetch_sub(queue.read(ChangeTable::len), Relaxed);
     let left = Recovery::left_by(io, queue, quarantine)?;
     queue.services.unclaimed.lock().add(left);
     Ok(())
@@ -95,7 +95,7 @@ impl SourceWriter {
 
     /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
     pub async fn wait_for_closes(&self) {
-        wait_for_closes(&self.queue, Closes::All, Table::ids).await;
+        wait_for_closes(&self.queue, Closes::All, ChangeTable::ids).await;
     }
 
     /// Leaves what is pending to the next writer that is started for this source. Its tasks must have been stopped,
@@ -112,27 +112,14 @@ impl SourceWriter {
 
     /// What the store lacks at or below `tree`.
     pub async fn pending(&self, tree: &str) -> Vec<Pending> {
-        Pool::Staging.run(|_| report::pending(&self.queue, &self.quarantine, tree, None)).await
+        Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, None)).await
     }
 
     /// Sends every earlier write at or below `tree` that can be sent. Returns the rest.
     pub async fn sync(&self, tree: &str) -> Vec<Pending> {
         // A file that is sent while it counts as open stays staged, and becomes pending again.
         wait_for_closes(&self.queue, Closes::KnownLast, |table| SharedQueue::changes_within(table, tree)).await;
-        self.queue
-            .edit(|locked| {
-                for id in SharedQueue::changes_within(locked.queue.table(), tree) {
-                    let table = locked.queue.table();
-                    let Some(file) = table[id].file().and_then(|file| locked.files.get(&file)) else { continue };
-                    // Logs and mapped files change with no close to say so.
-                    let is_half_written =
-                        |stamp| table.file(file.id).is_some_and(|state| state.is_half_written_at(stamp));
-                    if table[id].dirty_since.is_none() && !file.stamp().is_ok_and(is_half_written) {
-                        locked.queue.may_have_changed(id);
-                    }
-                }
-            })
-            .await;
+        Pool::Staging.run(|io| self.queue_unannounced_writes(io, tree)).await;
         let mut waiter = Waiter::new(&self.queue, Urgency::First);
         // Whatever has failed is among what is returned.
         let _ = waiter.until_all_stored(|table| SharedQueue::changes_within(table, tree)).await;
@@ -141,13 +128,35 @@ impl SourceWriter {
         if !self.queue.source.store.is_down() {
             self.executor.uploader.abort_abandoned().await;
         }
-        Pool::Staging.run(|_| report::pending(&self.queue, &self.quarantine, tree, Some(waiter.through))).await
+        Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, Some(waiter.through))).await
+    }
+
+    /// Logs and mapped files change with no close to say so.
+    fn queue_unannounced_writes(&self, io: &Blocking, tree: &str) {
+        let step = self.queue.begin_step(io);
+        let mut stamps = Vec::new();
+        for id in self.queue.read(|table| SharedQueue::changes_within(table, tree)) {
+            let clean_file = self.queue.read(|table| table[id].file().filter(|_| table[id].dirty_since.is_none()));
+            if let Some(staged) = clean_file.and_then(|file| self.queue.staged_file(file)) {
+                stamps.push((id, staged.stamp(io).ok()));
+            }
+        }
+        step.edit(|locked| {
+            for (id, stamp) in stamps {
+                let table = locked.queue.table();
+                let state = table.file_of(&table[id]);
+                let is_half_written = state.zip(stamp).is_some_and(|(state, stamp)| state.is_half_written_at(stamp));
+                if !is_half_written {
+                    locked.queue.staged().may_have_changed(id);
+                }
+            }
+        });
     }
 
     /// Sends stuck changes again as they are, over whatever the store has. Returns how many.
     pub async fn retry(&self, tree: &str) -> Result<usize> {
-        for it in self.quarantine.within(tree) {
-            self.queue.namespace.resolver.revalidate(&self.queue.path(&it.key)).await;
+        for lost in self.quarantine.within(tree) {
+            self.queue.namespace.resolver.revalidate(&self.queue.path(&lost.key)).await;
         }
         let retry = |io: &Blocking| {
             let step = self.queue.begin_step(io);
@@ -179,8 +188,8 @@ impl SourceWriter {
         let save = |io: &Blocking| {
             self.queue.save_durably_blocking(io)?;
             // While the journal names a file, it stays. A later mount sweeps it up once no record does.
-            for it in &quarantined {
-                it.file.detach(io);
+            for lost in &quarantined {
+                lost.file.detach(io);
             }
             Result::Ok(())
         };
@@ -204,7 +213,7 @@ impl SourceWriter {
         let root = self.queue.source.store.address("");
         let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""))?;
         let is_askers =
-            |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| *asker == (uid, job.clone()));
+            |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| asker.uid == uid && asker.job == *job);
         let mut lost = self.quarantine.within(folder).into_iter();
         if let Some(lost) =
             lost.find(|file| file.record.was_dirty && is_askers(file.record.owner.uid, &file.record.owner.job))

@@ -12,12 +12,12 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
 
 use super::journal::records::{PARTS, PartRecord, UPLOADS, UploadRecord};
-use super::queue::{Attempt, AttemptError, Finality, Fingerprint, Published, State};
+use super::queue::{Attempt, AttemptError, ChangeState, Finality, Fingerprint, Published};
 use super::shared_queue::SharedQueue;
 use crate::cache::{BLOCK_BYTES, Digest, Stamp, blocks_of, read_range};
 use crate::catalog::{self, Batch};
 use crate::clock::Timestamp;
-use crate::staging::{StagedFile, StagedId};
+use crate::staging::{StagedFile, StagedId, stamp_of_open};
 use crate::sync::Mutex;
 
 use crate::runtime::{Blocking, Pool, TaskError, crash_point};
@@ -127,7 +127,7 @@ impl Snapshot {
         // Asked after the stamp is taken, since a writer may have come since the attempt's start.
         let may_be_open = queue.read(|table| match table.file(staged.id) {
             Some(state) if state.is_half_written_at(stamp) => Err(AttemptError::HalfWritten),
-            Some(state) if table[attempt.id].state == State::Running && state.damage.is_none() => {
+            Some(state) if table[attempt.id].state == ChangeState::Running && state.damage.is_none() => {
                 Ok(state.is_open && state.may_go_while_open())
             }
             _ => Err(AttemptError::Outdated),
@@ -145,7 +145,7 @@ impl Snapshot {
     }
 
     pub fn is_untouched(&self) -> bool {
-        self.staged.stamp().is_ok_and(|stamp| stamp == self.stamp)
+        stamp_of_open(&self.file).is_ok_and(|stamp| stamp == self.stamp)
     }
 
     pub async fn digests(&self) -> Result<Vec<Digest>> {
@@ -175,7 +175,8 @@ impl Snapshot {
         if self.staged.may_be_cut.load(SeqCst) {
             return Err(AttemptError::Damaged(CUT_BY_FULL_DISK.into()));
         }
-        let is_wanted = !self.control.borrow().is_cancelled && (self.may_be_open || self.staged.stamp()? == self.stamp);
+        let is_wanted =
+            !self.control.borrow().is_cancelled && (self.may_be_open || stamp_of_open(&self.file)? == self.stamp);
         if is_wanted { Ok(()) } else { Err(AttemptError::Outdated) }
     }
 
@@ -350,7 +351,7 @@ impl Uploader {
         let abandoned: Vec<_> = self.queue.read(|table| {
             let is_wanted = |upload: &UploadRecord| {
                 let mut changes = table.changes_of_file(StagedId(upload.file)).map(|id| &table[id]);
-                changes.any(|change| *change.key == *self.key_of(upload) && change.state != State::Parked)
+                changes.any(|change| *change.key == *self.key_of(upload) && change.state != ChangeState::Parked)
             };
             self.unfinished.lock().extract_if(.., |_, upload| !is_wanted(upload)).collect()
         });

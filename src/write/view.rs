@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::queue::{Change, ChangeId, Operation, Table, path_of};
+use super::queue::{Change, ChangeId, ChangeTable, Operation, path_of};
 use super::shared_queue::SharedQueue;
 use crate::namespace::{FileInfo, Inode, InodeContent, Kind};
 use crate::paths;
@@ -16,7 +16,7 @@ pub fn kind_of(key: &str) -> Kind {
 }
 
 /// The changes to any of the keys that a name can have.
-pub fn changes_of_name(table: &Table, path: &str) -> Vec<ChangeId> {
+pub fn changes_of_name(table: &ChangeTable, path: &str) -> Vec<ChangeId> {
     Kind::ALL.iter().flat_map(|kind| table.changes_at(&[path, kind.suffix()].concat()).to_vec()).collect()
 }
 
@@ -26,7 +26,7 @@ pub fn inode_at(queue: &SharedQueue, key: &str) -> Option<Arc<Inode>> {
 }
 
 /// The content of a change's inode, if its bytes are in the store.
-fn stored_content(table: &Table, id: ChangeId) -> Option<InodeContent> {
+fn stored_content(table: &ChangeTable, id: ChangeId) -> Option<InodeContent> {
     let (origin, version) = table.stored_origin(id)?;
     Some(if *origin == *table[id].key {
         InodeContent::Clean(version)

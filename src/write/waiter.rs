@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{timeout, timeout_at};
 
-use super::queue::{ChangeId, Queue, Seq, Status, Table, blockers};
+use super::queue::{ChangeId, ChangeTable, Queue, Seq, UploadStatus, blockers};
 use super::shared_queue::SharedQueue;
 use super::{Result, WriteError, barrier};
 use crate::clock::Instant;
@@ -21,7 +21,7 @@ pub struct Obstacle {
     id: ChangeId,
     /// From the mount point.
     pub path: String,
-    status: Status,
+    status: UploadStatus,
     pub reason: String,
     /// When the store last failed it.
     failed_at: Option<Instant>,
@@ -33,18 +33,18 @@ impl From<Obstacle> for WriteError {
     }
 }
 
-pub fn obstacle(queue: &SharedQueue, table: &Table, id: ChangeId) -> Option<Obstacle> {
+pub fn obstacle(queue: &SharedQueue, table: &ChangeTable, id: ChangeId) -> Option<Obstacle> {
     let id = blockers(table, id).last()?;
     let change = &table[id];
     let file = table.file_of(change);
     let (status, reason, failed_at) = if let Some(damage) = file.and_then(|file| file.damage.clone()) {
-        (Status::Interrupted, damage, None)
+        (UploadStatus::Interrupted, damage, None)
     } else if file.is_some_and(|file| file.is_half_written()) && !change.has_started() {
-        (Status::Open, "it is still open for writing".into(), None)
+        (UploadStatus::Open, "it is still open for writing".into(), None)
     } else if let Some(error) = &change.last_error {
         (error.status, error.reason.clone(), Some(error.at))
     } else {
-        (Status::Held, barrier::blocker(queue, change)?.stuck_reason?, None)
+        (UploadStatus::Held, barrier::blocker(queue, change)?.stuck_reason?, None)
     };
     Some(Obstacle { id, path: queue.path(&change.key).in_mount(), status, reason, failed_at })
 }
@@ -60,7 +60,7 @@ pub enum Closes {
 
 /// The kernel confirms a last close only after `close` has returned, and until then the file counts as
 /// open. A call that treats open files differently from closed ones waits here first, for a second at most.
-pub async fn wait_for_closes(queue: &SharedQueue, closes: Closes, find: impl FnOnce(&Table) -> Vec<ChangeId>) {
+pub async fn wait_for_closes(queue: &SharedQueue, closes: Closes, find: impl FnOnce(&ChangeTable) -> Vec<ChangeId>) {
     let mut changed = queue.watch();
     let expected: Vec<(StagedId, Instant)> = queue.read(|table| {
         let deadline_of = |file| {
@@ -70,7 +70,7 @@ pub async fn wait_for_closes(queue: &SharedQueue, closes: Closes, find: impl FnO
         find(table).into_iter().filter_map(|id| table[id].file()).filter_map(deadline_of).collect()
     });
     for (file, deadline) in expected {
-        let is_expected = |table: &Table| table.file(file).is_some_and(|state| state.confirm_close_by.is_some());
+        let is_expected = |table: &ChangeTable| table.file(file).is_some_and(|state| state.confirm_close_by.is_some());
         while Instant::now() < deadline && queue.read(is_expected) {
             let _ = timeout_at(deadline, changed.changed()).await;
         }
@@ -93,7 +93,7 @@ impl<'a> Waiter<'a> {
         Self { queue, urgency, through, started: Instant::now(), stuck_since: None }
     }
 
-    fn is_due(&self, table: &Table, id: ChangeId) -> bool {
+    fn is_due(&self, table: &ChangeTable, id: ChangeId) -> bool {
         table.get(id).and_then(|change| change.dirty_since).is_some_and(|since| since <= self.through)
     }
 
@@ -140,7 +140,7 @@ impl<'a> Waiter<'a> {
     }
 
     /// The same for many changes. Those that cannot go are passed over, and the first error is returned.
-    pub async fn until_all_stored(&mut self, find: impl Fn(&Table) -> Vec<ChangeId>) -> Result<()> {
+    pub async fn until_all_stored(&mut self, find: impl Fn(&ChangeTable) -> Vec<ChangeId>) -> Result<()> {
         let mut failures: BTreeMap<ChangeId, u8> = BTreeMap::new();
         let mut outcome = Ok(());
         loop {
@@ -174,7 +174,7 @@ impl<'a> Waiter<'a> {
                 }
                 let Err(error) = self.until_stored(|_| vec![id]).await else { continue };
                 // The rest would each take as long to say the same.
-                if matches!(error, WriteError::NotPublished { status: Status::Retrying, .. })
+                if matches!(error, WriteError::NotPublished { status: UploadStatus::Retrying, .. })
                     && self.queue.source.store.is_down()
                 {
                     return Err(error);

@@ -171,6 +171,36 @@ fn credentials_that_cannot_read_an_object_get_nothing_of_it_from_the_cache() {
 }
 
 #[test]
+fn credentials_that_cannot_read_an_object_get_nothing_of_it_by_renaming_it() {
+    let s3 = S3::embedded();
+    s3.put("file", "for the lab");
+    let mount = with_two_views(&s3).started();
+    assert_eq!(mount.read("lab/file"), b"for the lab");
+    fs::rename(mount.path("own/file"), mount.path("own/moved")).unwrap();
+    mount.sync();
+    assert_eq!(s3.keys(), ["moved"]);
+    assert_eq!(mount.status("own/moved")["cached_files"], 1);
+    assert_eq!(errno(fs::read(mount.path("own/moved"))), libc::EACCES);
+}
+
+#[test]
+fn credentials_that_cannot_read_an_object_get_no_digest_of_it_by_repairing_it() {
+    let s3 = S3::embedded();
+    s3.put("file", "for the lab");
+    let mount = with_two_views(&s3).started();
+    let digest_of_repair = |source: &str| {
+        mount.run("warm mnt/lab").succeeds();
+        fs::write(&mount.cache_files()[0], "for the rot").unwrap();
+        mount.run(&format!("verify mnt/{source} --repair")).exits(1, &["file"]);
+        let repairs = mount.run("ledger mnt --kind repair --json").succeeds().json();
+        let is_of_source = |repair: &&serde_json::Value| repair["paths"][0] == format!("{source}/file");
+        repairs.as_array().unwrap().iter().find(is_of_source).unwrap()["digest"].clone()
+    };
+    assert!(digest_of_repair("own").is_null());
+    assert_eq!(digest_of_repair("lab"), blake3::hash(b"for the lab").to_hex().as_str());
+}
+
+#[test]
 fn credentials_that_cannot_read_an_object_get_nothing_of_it_from_a_peer() {
     let s3 = S3::embedded();
     // Each node is all but sure to own some of these.

@@ -229,6 +229,22 @@ fn the_example_configs_are_valid() {
 }
 
 #[test]
+fn uploads_and_fsyncs_go_on_while_the_cache_cannot_take_what_was_uploaded() {
+    // This is more than the staging pool has threads.
+    const FILES: usize = 140;
+    let s3 = S3::embedded();
+    let mount = Mount::of(&s3).variable("FAILPOINTS", "cache-load=pause");
+    // `status` would wait for the cache to load.
+    let mut daemon = mount.command("mount --foreground --log-level error").args(&mount.arguments).spawn().unwrap();
+    eventually("it is mounted", || mount.is_mounted());
+    let script = format!("for n in $(seq {FILES}); do echo $n | dd of=mnt/$n conv=fsync status=none; done");
+    let written = mount.shell(&format!("timeout -s KILL 60 sh -ec '{script}' >/dev/null 2>&1"));
+    let _ = (daemon.kill(), daemon.wait());
+    written.succeeds();
+    assert_eq!(s3.keys().len(), FILES);
+}
+
+#[test]
 fn cached_files_are_served_while_the_accounts_load_and_are_counted_once() {
     let s3 = S3::embedded();
     let dataset = Dataset::put(&s3, "set", 20, 10 * KIB);

@@ -41,6 +41,10 @@ fn a_replaced_object_never_mixes_versions(path: DataPath) {
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
         s3.put("file", new.clone());
         assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
+        // SAFETY: no byte of the mapping is touched.
+        let mapped = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+        // This gives EFAULT where touching the page would raise SIGBUS.
+        assert_eq!(errno(mapped.advise_range(memmap2::Advice::PopulateRead, 30 * MIB, KIB)), libc::EFAULT);
         assert_same(&mount.read("file"), &new);
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
     }

@@ -397,3 +397,18 @@ fn a_file_that_is_closed_by_exec_is_uploaded() {
     mount.shell(r#"perl -e 'open(my $file, ">", "mnt/file"); syswrite($file, "whole"); exec "true"'"#).succeeds();
     eventually("it is there", || s3.get("file").is_some_and(|object| object == b"whole"));
 }
+
+#[test]
+fn truncating_an_empty_file_as_it_is_opened_sets_its_mtime() {
+    let s3 = S3::new();
+    let mount = Mount::new(&s3, "");
+    let long_ago = UNIX_EPOCH + Duration::from_secs(1000);
+    // While this is open, the file cannot be uploaded.
+    let first = File::create(mount.path("stamp")).unwrap();
+    first.set_modified(long_ago).unwrap();
+    let second = File::create(mount.path("stamp")).unwrap();
+    assert!(second.metadata().unwrap().modified().unwrap() > long_ago);
+    drop((first, second));
+    mount.sync();
+    assert!(fs::metadata(mount.path("stamp")).unwrap().modified().unwrap() > long_ago);
+}

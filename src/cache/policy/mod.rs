@@ -15,11 +15,13 @@ pub use history::{EarlierUses, History};
 
 pub type Key = [u8; 16];
 pub type Nanos = i64;
+/// A class or a count, and then a time that orders the files within it.
 type Rank = (u32, Nanos);
 
 /// How many of the next victims count as the front of the queue.
 const FRONT_FILES: usize = 16;
 
+/// All that a policy knows of a file. The index stores it, so a new field is a change of format.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub admitted: Nanos,

@@ -80,14 +80,14 @@ impl Sample {
 }
 
 /// Samples one mount, and keeps the rates of the latest intervals, newest first.
-struct Sampler<'a> {
+struct MountWatcher<'a> {
     mount: &'a MountPath,
     recording: RemoteRecording<'a>,
     latest: Sample,
     history: VecDeque<Rates>,
 }
 
-impl<'a> Sampler<'a> {
+impl<'a> MountWatcher<'a> {
     fn start(mount: &'a MountPath) -> anyhow::Result<Self> {
         let recording = RemoteRecording::new(mount, false);
         let latest = Sample::take(mount, &recording)?;
@@ -135,7 +135,7 @@ fn is_quit(event: &Event) -> bool {
 pub fn top(path: Option<&Path>, interval: Duration, output: Output) -> CommandResult {
     let mount = MountPath::or_only_mount(path)?;
     let interval = interval.clamp(MIN_INTERVAL, MAX_INTERVAL);
-    let mut sampler = Sampler::start(&mount)?;
+    let mut sampler = MountWatcher::start(&mount)?;
     if output.is_json() || !std::io::stdout().is_terminal() {
         sampler.report_one_interval(interval, output)?;
         return Ok(true);

@@ -118,8 +118,8 @@ impl EtcdRegistry {
     }
 
     async fn log_in(&self, client: &mut EtcdClient) -> Result<()> {
-        match &self.settings.user {
-            Some((name, password)) => client.log_in(name, password).await,
+        match &self.settings.login {
+            Some(login) => client.log_in(&login.user, &login.password).await,
             None => Ok(()),
         }
     }

@@ -94,7 +94,7 @@ impl Peer {
         self.state.lock().belief.is_reachable()
     }
 
-    /// Reads avoid a peer for a while after it has been stuck or has sent a damaged block.
+    /// Reads avoid a peer for a while after it has stalled or has sent a damaged block.
     pub fn is_bypassed(&self) -> bool {
         self.state.lock().belief.is_bypassed(Instant::now())
     }
@@ -145,8 +145,8 @@ impl Peer {
         let node = state.client.address().to_owned();
         match error {
             PeerError::Declined(_) => {}
-            PeerError::Stuck => {
-                tracing::warn!(node, "a peer is stuck; bypassing it for a minute");
+            PeerError::Stalled => {
+                tracing::warn!(node, "a peer has stalled; bypassing it for a minute");
                 state.belief.bypass(Instant::now());
             }
             PeerError::Damaged => {

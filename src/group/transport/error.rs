@@ -13,7 +13,7 @@ pub enum PeerError {
     Declined(DeclineReason),
     /// After this and the next, reads bypass the peer for a while.
     #[error("it is alive, and has sent no block for too long")]
-    Stuck,
+    Stalled,
     #[error("it sent a damaged block")]
     Damaged,
 }

@@ -1,4 +1,4 @@
-//! The answering side: it admits connections, checks each call, and hands it to the `Dispatcher`.
+//! The answering side: it admits connections, checks each call, and hands it to the `CallDispatcher`.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::client::IDLE_CONNECTION_TIMEOUT;
 use super::reply::{BlockSink, ReplyFrames, ReplyPart, SendBudget};
-use crate::group::dispatch::{Dispatched, Dispatcher};
+use crate::group::dispatch::{CallDispatcher, Dispatched};
 use crate::group::membership::Peer;
 use crate::group::service::ServiceError;
 use crate::group::stats::GroupStats;
@@ -80,7 +80,7 @@ struct CallOrigin {
 pub struct PeerServer {
     group_name: String,
     acceptor: TlsAcceptor,
-    dispatcher: Dispatcher,
+    dispatcher: CallDispatcher,
     stats: Arc<GroupStats>,
     tasks: Tasks,
     connections: Arc<Semaphore>,
@@ -94,7 +94,7 @@ impl PeerServer {
         group_name: String,
         acceptor: TlsAcceptor,
         send_budget: SendBudget,
-        dispatcher: Dispatcher,
+        dispatcher: CallDispatcher,
         stats: Arc<GroupStats>,
         tasks: Tasks,
     ) -> Arc<Self> {

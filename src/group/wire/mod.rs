@@ -180,14 +180,37 @@ pub struct KeyInvalidation {
 /// A stretch of a folder's listing.
 #[derive(Serialize, Deserialize)]
 pub struct SharedPage {
-    /// Keys without the folder, each with its version and its modification time.
-    pub keys: Vec<(String, ObjectVersion, Timestamp)>,
+    pub keys: Vec<SharedKey>,
     /// The position in the listing that this page reaches.
     pub to: String,
     /// These are ages rather than times, because the nodes' clocks differ.
     pub began_ago: Duration,
     pub ended_ago: Duration,
     pub skipped: u64,
+}
+
+/// One key of a `SharedPage`. On the wire it is an array.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "KeyOnWire", into = "KeyOnWire")]
+pub struct SharedKey {
+    /// This is without the folder.
+    pub key: String,
+    pub version: ObjectVersion,
+    pub modified: Timestamp,
+}
+
+type KeyOnWire = (String, ObjectVersion, Timestamp);
+
+impl From<KeyOnWire> for SharedKey {
+    fn from((key, version, modified): KeyOnWire) -> Self {
+        Self { key, version, modified }
+    }
+}
+
+impl From<SharedKey> for KeyOnWire {
+    fn from(shared: SharedKey) -> Self {
+        (shared.key, shared.version, shared.modified)
+    }
 }
 
 /// The writes that a commit marker or a delete must wait for.
@@ -197,9 +220,31 @@ pub struct Scope {
     pub tree: String,
     /// This is by the asking node's clock, and `None` for a delete.
     pub marker_closed_at: Option<Timestamp>,
-    /// The user id and the job of a delete. Without them, everybody's writes count.
+    /// Without this, everybody's writes count.
     #[serde(default)]
-    pub owner: Option<(u32, Option<String>)>,
+    pub owner: Option<ScopeOwner>,
+}
+
+/// Who has made a delete. On the wire it is an array.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "OwnerOnWire", into = "OwnerOnWire")]
+pub struct ScopeOwner {
+    pub uid: u32,
+    pub job: Option<String>,
+}
+
+type OwnerOnWire = (u32, Option<String>);
+
+impl From<OwnerOnWire> for ScopeOwner {
+    fn from((uid, job): OwnerOnWire) -> Self {
+        Self { uid, job }
+    }
+}
+
+impl From<ScopeOwner> for OwnerOnWire {
+    fn from(owner: ScopeOwner) -> Self {
+        (owner.uid, owner.job)
+    }
 }
 
 /// A moment in one run of a peer. Asking again with the ticket keeps later writes out of the question.

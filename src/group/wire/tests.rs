@@ -79,7 +79,7 @@ fn the_calls_about_names_never_change() {
         ListFolder { folder: "s3:b/".into(), after: "a".into(), max_age: Duration::from_secs(15) },
         r#"{"list":{"folder":"s3:b/","after":"a","max_age":{"secs":15,"nanos":0}}}"#,
         SharedPage {
-            keys: vec![("k".into(), version(), Timestamp(5))],
+            keys: vec![SharedKey { key: "k".into(), version: version(), modified: Timestamp(5) }],
             to: "k".into(),
             began_ago: Duration::from_secs(2),
             ended_ago: Duration::from_secs(1),
@@ -99,7 +99,11 @@ fn the_call_of_the_barrier_never_changes() {
         FlushReply { ticket, blocker: Some(Blocker { what: "shard".into(), stuck_reason: Some("denied".into()) }) },
         r#"{"Ok":[{"moment":7,"started":100},{"trouble":"denied","what":"shard"}]}"#,
     );
-    let of_delete = Scope { tree: "s3:b/".into(), marker_closed_at: None, owner: Some((1000, Some("job".into()))) };
+    let of_delete = Scope {
+        tree: "s3:b/".into(),
+        marker_closed_at: None,
+        owner: Some(ScopeOwner { uid: 1000, job: Some("job".into()) }),
+    };
     assert_exchange(
         FlushWrites { scope: of_delete, ticket: Some(ticket) },
         r#"{"flush":{"scope":{"tree":"s3:b/","marker_closed_at":null,"owner":[1000,"job"]},"ticket":{"started":100,"moment":7}}}"#,

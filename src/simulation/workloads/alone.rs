@@ -13,9 +13,9 @@ use super::{assert_stored, discard_stuck, drain_and_compare, pause, tree_of};
 use crate::clock::Timestamp;
 use crate::paths;
 use crate::simulation::client::{Client, Entry, OpenFile, Tree};
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Failure, Flags, Machine};
-use crate::simulation::model::{Operation, is_marker, objects_of, random_path};
+use crate::simulation::model::{FileCall, is_marker, objects_of, random_path};
 use crate::simulation::oracle::Files;
 use crate::simulation::world::{World, content};
 use crate::store::LINK_SUFFIX;
@@ -45,7 +45,7 @@ struct Session {
 pub async fn random_operations(world: &Arc<World>) {
     let mut random = world.random("settings", 0);
     let fsync = if random.bool() { Durability::Store } else { Durability::Local };
-    let mut conditions = Conditions::random(&mut random);
+    let mut conditions = LinkConditions::random(&mut random);
     conditions.bytes_per_second = random.bool().then_some(100);
     let mut session = Session {
         world: world.clone(),
@@ -83,7 +83,7 @@ impl Session {
             6..9 => self.compare().await,
             9 | 10 if self.half_written.is_none() => self.start_writing(random).await,
             9..13 => self.finish_writing().await,
-            _ => self.operate(Operation::random(random, &self.tree)).await,
+            _ => self.operate(FileCall::random(random, &self.tree)).await,
         }
         pause(random).await;
         self.recover_if_dead(random).await;
@@ -116,17 +116,17 @@ impl Session {
         }
     }
 
-    async fn operate(&mut self, operation: Operation) {
+    async fn operate(&mut self, operation: FileCall) {
         let open_path = self.open_path().map(str::to_owned);
         match &operation {
-            Operation::Write { path, .. } | Operation::Extend { path, .. } if Some(path) == open_path.as_ref() => {
+            FileCall::Write { path, .. } | FileCall::Extend { path, .. } if Some(path) == open_path.as_ref() => {
                 return;
             }
-            Operation::Write { bytes, .. } | Operation::Extend { bytes, .. } if bytes.len() > 1000 => {
+            FileCall::Write { bytes, .. } | FileCall::Extend { bytes, .. } if bytes.len() > 1000 => {
                 self.machine.conditions.lock().bytes_per_second = None;
             }
             // Renaming a file that was once fsynced publishes it as it is.
-            Operation::Rename(from, _) => {
+            FileCall::Rename(from, _) => {
                 let moved = open_path.as_ref().filter(|path| paths::is_within(path, from));
                 if let Some(Entry::File(half)) = moved.and_then(|path| self.tree.get(path)) {
                     self.world.oracle.lock().allow_torn(half.clone());
@@ -138,7 +138,7 @@ impl Session {
         if let Some(after) = &expected {
             self.announce(&operation.paths(), after);
         }
-        if let Operation::Extend { path, is_log: true, .. } = &operation {
+        if let FileCall::Extend { path, is_log: true, .. } = &operation {
             // A log may have grown by the time that it is sent for a marker.
             self.world.oracle.lock().waive(path, |_| true);
         }
@@ -158,14 +158,14 @@ impl Session {
         }
         let Some(after) = expected else { return };
         self.tree = after;
-        if let (Operation::Write { path, bytes, fsyncs: true }, Ok(())) = (&operation, outcome) {
+        if let (FileCall::Write { path, bytes, fsyncs: true }, Ok(())) = (&operation, outcome) {
             self.fsynced.insert(path.clone());
             let is_stored = self.world.bucket.lock().bytes(path) == Some(bytes);
             assert!(is_stored || self.machine.flags.fsync == Durability::Local, "lost: {path} after its fsync");
         }
         if let (Some(half_written), Some(path)) = (&mut self.half_written, open_path) {
             match &operation {
-                Operation::Rename(from, to) if paths::is_within(&path, from) => {
+                FileCall::Rename(from, to) if paths::is_within(&path, from) => {
                     half_written.path = Some(format!("{to}{}", &path[from.len()..]));
                 }
                 _ if operation.paths().iter().any(|gone| paths::is_within(&path, gone)) => half_written.path = None,
@@ -178,7 +178,7 @@ impl Session {
         let path = random_path(random, &self.tree);
         let mut first = content(random, 20);
         let rest = first.split_off(10);
-        let write = Operation::Write { path: path.clone(), bytes: first.clone(), fsyncs: false };
+        let write = FileCall::Write { path: path.clone(), bytes: first.clone(), fsyncs: false };
         let Some(after) = write.applied_to(&self.tree) else { return };
         self.announce(&[&path], &after);
         self.world.log(|| format!("start writing {path}"));
@@ -211,7 +211,7 @@ impl Session {
         let Some(HalfWritten { file, path, rest }) = self.half_written.take() else { return };
         self.world.log(|| format!("finish writing {path:?}"));
         if let Some(path) = &path {
-            let extend = Operation::Extend { path: path.clone(), bytes: rest.clone(), is_log: false };
+            let extend = FileCall::Extend { path: path.clone(), bytes: rest.clone(), is_log: false };
             let after = extend.applied_to(&self.tree).unwrap();
             self.announce(&[path], &after);
             self.tree = after;

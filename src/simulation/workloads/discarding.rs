@@ -13,7 +13,7 @@ use super::{assert_stored, drain_and_compare, pause, pending, stored_objects, sy
 use crate::clock::Timestamp;
 use crate::paths::is_within;
 use crate::simulation::client::{Client, Entry};
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Failure, Flags, Machine};
 use crate::simulation::oracle::Files;
 use crate::simulation::world::{World, content};
@@ -155,8 +155,8 @@ impl Node {
 
 pub async fn stuck_renames(world: &Arc<World>) {
     let mut random = world.random("settings", 0);
-    let longest_delay_millis = Conditions::random(&mut random).longest_delay_millis;
-    let conditions = Conditions { longest_delay_millis, ..Conditions::default() };
+    let longest_delay_millis = LinkConditions::random(&mut random).longest_delay_millis;
+    let conditions = LinkConditions { longest_delay_millis, ..LinkConditions::default() };
     let machine = Machine::start(world, 0, Flags::default(), conditions);
     let mut node = Node { world: world.clone(), machine, kept: Vec::new() };
     for name in &NAMES[..2] {

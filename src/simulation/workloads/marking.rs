@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{assert_stored, drain_and_compare, pause};
 use crate::simulation::client::Client;
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Flags, Machine};
 use crate::simulation::model::objects_of;
 use crate::simulation::oracle::Files;
@@ -19,7 +19,7 @@ pub async fn marking_peers(world: &Arc<World>) {
     let mut random = world.random("settings", 0);
     let flags = Flags { is_in_group: true, ..Flags::default() };
     let nodes = random.usize(2..=MARKERS.len());
-    let start = |node| Machine::start(world, node, flags, Conditions::random(&mut random));
+    let start = |node| Machine::start(world, node, flags, LinkConditions::random(&mut random));
     let machines: Vec<_> = (0..nodes).map(start).collect();
     let mut shards = Files::new();
     let mut markers = Files::new();

@@ -16,7 +16,7 @@ use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
 use super::client::{Client, Tree};
-use super::link::Conditions;
+use super::link::LinkConditions;
 use super::machine::{Flags, METADATA_TTL, Machine};
 use super::model::objects_of;
 use super::oracle::Files;
@@ -129,7 +129,7 @@ async fn drain_and_compare(world: &Arc<World>, machines: &[Rc<Machine>]) -> Tree
         let left = sync(machine).await;
         assert!(left.is_empty(), "W4: node {} cannot send {left:?}", machine.node);
     }
-    let fresh = tree_of(&Machine::start(world, 99, Flags::default(), Conditions::default())).await;
+    let fresh = tree_of(&Machine::start(world, 99, Flags::default(), LinkConditions::default())).await;
     if machines.len() > 1 {
         // A listing's age counts from its end, and one that a lookup began may not have ended yet.
         sleep(2 * METADATA_TTL).await;

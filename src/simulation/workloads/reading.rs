@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use clap::ValueEnum;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::sleep;
@@ -29,7 +30,7 @@ use crate::jobs::spec::{FileSet, PinSpec, WarmSpec};
 use crate::jobs::{JobSpec, JobState};
 use crate::runtime::Blocking;
 use crate::simulation::client::Client;
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{CacheFlags, Failure, Flags, METADATA_TTL, Machine};
 use crate::simulation::world::World;
 use crate::vfs::VfsError;
@@ -84,12 +85,12 @@ pub async fn read_under_pressure(world: &Arc<World>) {
     let cache = CacheFlags {
         hot_bytes: HOT_BYTES,
         warm_bytes: random.bool().then_some(4 * BLOCK_BYTES),
-        eviction: random.choice([Eviction::Epoch, Eviction::Lru, Eviction::Lfu, Eviction::Fifo]).unwrap(),
+        eviction: *random.choice(Eviction::value_variants()).unwrap(),
         verify: if random.u8(..4) == 0 { Verify::Always } else { Verify::First },
         prefetches: random.bool(),
         has_crash_points: true,
     };
-    let conditions = Conditions::random(&mut random);
+    let conditions = LinkConditions::random(&mut random);
     let mut session = Session {
         world: world.clone(),
         machine: Machine::start(world, 0, Flags { cache, ..Flags::default() }, conditions),

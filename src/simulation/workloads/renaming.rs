@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::{assert_stored, drain_and_compare, pause};
 use crate::paths;
 use crate::simulation::client::Client;
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Failure, Flags, Machine};
 use crate::simulation::model::objects_of;
 use crate::simulation::oracle::Files;
@@ -22,7 +22,7 @@ const FILES: [(&str, usize); 4] = [("earlier", 2000), ("ck/a/shard0", 300), ("ck
 pub async fn renames_below_a_marker(world: &Arc<World>) {
     let mut random = world.random("settings", 0);
     let bytes_per_second = [None, Some(100), Some(400)][random.usize(..3)];
-    let conditions = Conditions { bytes_per_second, ..Conditions::random(&mut random) };
+    let conditions = LinkConditions { bytes_per_second, ..LinkConditions::random(&mut random) };
     let machine = Machine::start(world, 0, Flags::default(), conditions);
     let mut files = Files::new();
     for (path, length) in FILES {

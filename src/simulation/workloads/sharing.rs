@@ -8,9 +8,9 @@ use futures_util::future::join_all;
 
 use super::{drain_and_compare, pause, pending, sync, wait_until_drained};
 use crate::simulation::client::{Client, Entry, Tree};
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Failure, Flags, Machine};
-use crate::simulation::model::Operation;
+use crate::simulation::model::FileCall;
 use crate::simulation::world::{World, brief, content};
 use crate::store::Metadata;
 use crate::vfs::Result;
@@ -18,7 +18,7 @@ use crate::write::{UploadStatus, WriteError};
 
 fn machines(world: &Arc<World>) -> Vec<Rc<Machine>> {
     let mut random = world.random("settings", 0);
-    let start = |node| Machine::start(world, node, Flags::default(), Conditions::random(&mut random));
+    let start = |node| Machine::start(world, node, Flags::default(), LinkConditions::random(&mut random));
     (0..world.random("nodes", 0).usize(2..=3)).map(start).collect()
 }
 
@@ -42,10 +42,10 @@ pub async fn rival_writers(world: &Arc<World>) {
     let work = async |machine: &Rc<Machine>| {
         let steps: Vec<_> = (0..15).filter_map(|_| world.next_step()).collect();
         for mut random in steps {
-            let operation = Operation::random(&mut random, &names);
+            let operation = FileCall::random(&mut random, &names);
             match (random.u8(..30), operation) {
                 (0, _) => machine.fail(Failure::Crash, &mut random),
-                (1..12, Operation::Write { path, bytes, .. }) => {
+                (1..12, FileCall::Write { path, bytes, .. }) => {
                     world.log(|| format!("outside   PUT {path} {}", brief(&bytes)));
                     let mut bucket = world.bucket.lock();
                     let object = bucket.new_object(bytes, Metadata::default(), None);
@@ -116,7 +116,8 @@ pub async fn equal_writers(world: &Arc<World>) {
 
 /// W7: the store denies one user's writes. Another user of the node is not held up.
 pub async fn one_stuck_user(world: &Arc<World>) {
-    let conditions = Conditions { denied: Some("stuck/".into()), ..Conditions::random(&mut world.random("link", 0)) };
+    let conditions =
+        LinkConditions { denied: Some("stuck/".into()), ..LinkConditions::random(&mut world.random("link", 0)) };
     // With the lower limit, the stuck user fills the backlog.
     let max_changes = if world.random("limit", 0).bool() { 16 } else { 1000 };
     let machine = Machine::start(world, 0, Flags { max_changes, ..Flags::default() }, conditions);
@@ -124,7 +125,7 @@ pub async fn one_stuck_user(world: &Arc<World>) {
     for mut random in (0..30).filter_map(|_| world.next_step()) {
         let user = random.usize(..2);
         let home = ["stuck", "free"][user];
-        let operation = Operation::random(&mut random, &trees[user]);
+        let operation = FileCall::random(&mut random, &trees[user]);
         let Some(after) = operation.applied_to(&trees[user]) else { continue };
         trees[user] = after;
         let outcome = machine.run(async move |client: Client| {

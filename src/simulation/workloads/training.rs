@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::{assert_stored, discard_stuck, drain_and_compare};
 use crate::clock::Timestamp;
 use crate::simulation::client::{Client, Entry};
-use crate::simulation::link::Conditions;
+use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Failure, Flags, Machine};
 use crate::simulation::oracle::Files;
 use crate::simulation::world::{World, content};
@@ -339,7 +339,7 @@ pub async fn save_and_rotate(world: &Arc<World>) {
     }
     let start = |node| {
         let bytes_per_second = is_slow.then_some(SLOW_BYTES_PER_SECOND);
-        Machine::start(world, node, flags, Conditions { bytes_per_second, ..Conditions::random(&mut random) })
+        Machine::start(world, node, flags, LinkConditions { bytes_per_second, ..LinkConditions::random(&mut random) })
     };
     let job = Job {
         world: world.clone(),

@@ -9,8 +9,8 @@ use crate::clock::{Instant, Timestamp, boot_id};
 use crate::staging::StagedId;
 use crate::store::{Attributes, ObjectVersion, Precondition};
 use crate::write::queue::{
-    Change, ChangeId, FileState, Fingerprint, LastError, Operation, Origin, OriginVersion, Owner, Plan, Published,
-    Recovered, Role, Seq, State, Status, Table,
+    Change, ChangeId, ChangeState, ChangeTable, FileRole, Fingerprint, LastError, Operation, Origin, OriginVersion,
+    Owner, Plan, Published, Recovered, Seq, StagedState, UploadStatus,
 };
 
 impl From<&ObjectVersion> for VersionRecord {
@@ -70,8 +70,13 @@ impl From<StampRecord> for Stamp {
 }
 
 impl From<&Published> for PublishedRecord {
-    fn from(it: &Published) -> Self {
-        Self { file: it.file.0, size: it.size, fingerprint: it.fingerprint.0, attributes: it.attributes.into() }
+    fn from(published: &Published) -> Self {
+        Self {
+            file: published.file.0,
+            size: published.size,
+            fingerprint: published.fingerprint.0,
+            attributes: published.attributes.into(),
+        }
     }
 }
 
@@ -94,7 +99,7 @@ impl From<&OwnerRecord> for Owner {
     }
 }
 
-impl From<&FileRecord> for FileState {
+impl From<&FileRecord> for StagedState {
     fn from(record: &FileRecord) -> Self {
         Self {
             is_open: record.is_open,
@@ -109,7 +114,7 @@ impl From<&FileRecord> for FileState {
     }
 }
 
-fn file_record(id: StagedId, state: &FileState) -> FileRecord {
+fn file_record(id: StagedId, state: &StagedState) -> FileRecord {
     FileRecord {
         id: id.0,
         is_open: state.is_open,
@@ -124,8 +129,8 @@ fn file_record(id: StagedId, state: &FileState) -> FileRecord {
 }
 
 /// `None` if the change is gone, or must not come back after a crash.
-pub fn record_of(table: &Table, id: ChangeId, root: &str) -> Option<ChangeRecord> {
-    let change = table.get(id).filter(|change| change.state != State::Cancelled)?;
+pub fn record_of(table: &ChangeTable, id: ChangeId, root: &str) -> Option<ChangeRecord> {
+    let change = table.get(id).filter(|change| change.state != ChangeState::Cancelled)?;
     let operation = match change.operation {
         Operation::Upload(file) => OperationRecord::Upload(file_record(file, table.file(file)?)),
         Operation::Copy => OperationRecord::Copy,
@@ -142,7 +147,7 @@ pub fn record_of(table: &Table, id: ChangeId, root: &str) -> Option<ChangeRecord
         dependencies: table.dependencies(id).map(|dependency| dependency.0).collect(),
     });
     let key = table.key(&change.key)?;
-    let conflict = change.last_error.as_ref().filter(|error| error.status == Status::Conflict);
+    let conflict = change.last_error.as_ref().filter(|error| error.status == UploadStatus::Conflict);
     Some(ChangeRecord {
         root_bytes: u32::try_from(root.len()).ok(),
         operation,
@@ -162,7 +167,7 @@ pub fn record_of(table: &Table, id: ChangeId, root: &str) -> Option<ChangeRecord
 }
 
 /// The record's origin must already be relative to the source that `key` is.
-pub fn recovered(id: u64, key: &str, role: Role, record: &ChangeRecord) -> Recovered {
+pub fn recovered(id: u64, key: &str, role: FileRole, record: &ChangeRecord) -> Recovered {
     let (operation, file) = match &record.operation {
         OperationRecord::Upload(file) => (Operation::Upload(StagedId(file.id)), Some(file.into())),
         OperationRecord::Copy => (Operation::Copy, None),
@@ -189,7 +194,7 @@ pub fn recovered(id: u64, key: &str, role: Role, record: &ChangeRecord) -> Recov
         change.superseded_by = Some(Box::new(version.into()));
     }
     change.last_error =
-        record.conflict.clone().map(|reason| LastError { status: Status::Conflict, reason, at: Instant::now() });
+        record.conflict.clone().map(|reason| LastError { status: UploadStatus::Conflict, reason, at: Instant::now() });
     let dependencies = record.plan.iter().flat_map(|plan| &plan.dependencies).copied().map(ChangeId).collect();
     Recovered {
         id: ChangeId(id),

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-pub use outbox::{Outbox, Rows};
+pub use outbox::{JournalRows, Outbox};
 
 use super::Result;
 
@@ -105,6 +105,6 @@ impl Journal {
 pub fn fuzz_record(bytes: &[u8]) {
     drop(postcard::from_bytes::<migrate::RecordV1>(bytes));
     if let Ok(record) = postcard::from_bytes(bytes) {
-        convert::recovered(1, "key", super::queue::Role::Data, &record);
+        convert::recovered(1, "key", super::queue::FileRole::Data, &record);
     }
 }

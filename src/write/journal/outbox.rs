@@ -12,12 +12,12 @@ use crate::write::queue::Queue;
 
 /// By row key. `None` removes the row.
 #[derive(Default)]
-pub struct Rows {
+pub struct JournalRows {
     changes: BTreeMap<Vec<u8>, Option<ChangeRecord>>,
     pub quarantine: BTreeMap<Vec<u8>, Option<QuarantineRecord>>,
 }
 
-impl Rows {
+impl JournalRows {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty() && self.quarantine.is_empty()
     }
@@ -66,12 +66,12 @@ impl Rows {
 pub struct Outbox {
     /// Held through a write, so that an older row never overwrites a newer one. It is taken before `waiting`.
     writing: IoLock,
-    waiting: Mutex<Rows>,
+    waiting: Mutex<JournalRows>,
 }
 
 impl Outbox {
     /// Steps must call this in their order. False if no row is then waiting.
-    pub fn add(&self, rows: Rows) -> bool {
+    pub fn add(&self, rows: JournalRows) -> bool {
         let mut waiting = self.waiting.lock();
         waiting.add(rows);
         !waiting.is_empty()
@@ -94,7 +94,7 @@ impl Outbox {
     }
 }
 
-fn write(io: &Blocking, journal: &Journal, rows: &Rows) -> catalog::Result<()> {
+fn write(io: &Blocking, journal: &Journal, rows: &JournalRows) -> catalog::Result<()> {
     fail::fail_point!("journal-save", |_| Err(catalog::CatalogError::Full("a test says so".into())));
     crate::runtime::race_point("journal-write");
     journal.write(io, &rows.batch())

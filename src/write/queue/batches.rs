@@ -7,10 +7,9 @@
 
 use std::time::Duration;
 
-use super::change::{Change, ChangeId, Operation, Owner, Role, State};
-use super::table::Table;
+use super::change::{Change, ChangeId, ChangeState, FileRole, Operation, Owner};
+use super::table::{ChangeTable, SkippedPut};
 use super::{Effect, REMOVAL_SETTLE, SETTLE, planner, scheduler};
-use crate::clock::Instant;
 use crate::paths;
 use crate::staging::StagedId;
 use crate::store::Urgency;
@@ -19,43 +18,43 @@ use crate::store::Urgency;
 const ONE_ROTATION_LASTS: Duration = REMOVAL_SETTLE;
 
 /// Whether a put has had its time to settle, and so is no passing name such as a temporary file's.
-fn has_settled(table: &Table, change: &Change) -> bool {
+fn has_settled(table: &ChangeTable, change: &Change) -> bool {
     change.has_started() || change.failures > 0 || change.due.is_some_and(|due| due <= table.now)
 }
 
-fn is_intact(table: &Table, change: &Change) -> bool {
+fn is_intact(table: &ChangeTable, change: &Change) -> bool {
     table.file_of(change).is_none_or(|file| file.damage.is_none() && !file.is_half_written())
 }
 
-fn is_intact_and_closed(table: &Table, change: &Change) -> bool {
+fn is_intact_and_closed(table: &ChangeTable, change: &Change) -> bool {
     table.file_of(change).is_none_or(|file| file.damage.is_none() && !file.is_open)
 }
 
 /// Whether a put can stand in for the same file under a new name.
-pub fn can_be_finished(table: &Table, id: ChangeId) -> bool {
+pub fn can_be_finished(table: &ChangeTable, id: ChangeId) -> bool {
     let change = &table[id];
     change.dirty_since.is_some() && !change.is_stuck() && is_intact_and_closed(table, change)
 }
 
 /// With nothing newer outside the batch, what is left of it is the mount's present state anyway.
-pub fn is_batch_to_be_finished(table: &Table, id: ChangeId) -> bool {
+pub fn is_batch_to_be_finished(table: &ChangeTable, id: ChangeId) -> bool {
     let change = &table[id];
     change.is_frozen && has_settled(table, change) && !table.account(&change.owner).unfrozen.is_empty()
 }
 
 /// The puts of markers, at other keys, that wait for `id`.
-pub fn waiting_markers(table: &Table, id: ChangeId) -> impl Iterator<Item = &Change> {
+pub fn waiting_markers(table: &ChangeTable, id: ChangeId) -> impl Iterator<Item = &Change> {
     let dependents = table.dependents(id).map(|other| &table[other]);
     dependents.filter(move |dependent| dependent.is_put() && dependent.is_marker() && dependent.key != table[id].key)
 }
 
-pub fn is_awaited_by_marker(table: &Table, id: ChangeId) -> bool {
+pub fn is_awaited_by_marker(table: &ChangeTable, id: ChangeId) -> bool {
     waiting_markers(table, id).next().is_some()
 }
 
 /// Whether a marker that is being copied waits for a put. If that marker is renamed again it has to
 /// pass through this name, and so have its files.
-pub fn is_awaited_by_copied_marker(table: &Table, id: ChangeId, is_renamed: impl Fn(ChangeId) -> bool) -> bool {
+pub fn is_awaited_by_copied_marker(table: &ChangeTable, id: ChangeId, is_renamed: impl Fn(ChangeId) -> bool) -> bool {
     table.dependents(id).any(|dependent| {
         table[dependent].operation == Operation::Copy && table[dependent].is_marker() && is_renamed(dependent)
     })
@@ -63,7 +62,7 @@ pub fn is_awaited_by_copied_marker(table: &Table, id: ChangeId, is_renamed: impl
 
 /// Whether a put has to be finished although it is stuck. The copied marker that waits for it is the only
 /// way to the marker's next name, and must not arrive alone (W2).
-pub fn is_needed_by_renamed_marker(table: &Table, id: ChangeId, is_renamed: impl Fn(ChangeId) -> bool) -> bool {
+pub fn is_needed_by_renamed_marker(table: &ChangeTable, id: ChangeId, is_renamed: impl Fn(ChangeId) -> bool) -> bool {
     let change = &table[id];
     let is_whole = is_intact_and_closed(table, change);
     let is_other_renamed_marker = |marker| is_renamed(marker) && table.pending_origin(marker) != Some(id);
@@ -72,34 +71,40 @@ pub fn is_needed_by_renamed_marker(table: &Table, id: ChangeId, is_renamed: impl
 
 /// Whether a put copies a part of a checkpoint that the mount still shows another part of. That part may
 /// take the place of the store's only whole checkpoint, so the copy is given up whole or not at all (W3).
-fn is_partly_shown(table: &Table, id: ChangeId) -> bool {
+fn is_partly_shown(table: &ChangeTable, id: ChangeId) -> bool {
     let is_copy = |id: &ChangeId| table[*id].origin.is_some();
-    let markers = table.dependents(id).chain([id]).filter(|id| table[*id].role == Role::Marker).filter(is_copy);
+    let markers = table.dependents(id).chain([id]).filter(|id| table[*id].role == FileRole::Marker).filter(is_copy);
     let parts = markers.flat_map(|marker| table.dependencies(marker).rev().chain([marker]));
     is_copy(&id) && parts.filter(is_copy).any(|part| table.is_current(part))
 }
 
-enum Verdict {
+enum Supersession {
     Keep,
     FinishWithBatch,
     Drop,
 }
 
 /// What becomes of a change that the mount no longer shows, because `next` has come after it.
-fn judge(table: &Table, id: ChangeId, next: ChangeId) -> Verdict {
+fn supersession_of(table: &ChangeTable, id: ChangeId, next: ChangeId) -> Supersession {
     let change = &table[id];
     let next = &table[next];
     // As after `mv a b`, where `b` is to be copied from what this change puts at `a`.
     let has_readers = !table.readers_of(id).is_empty();
     match change.operation {
         // What comes next takes over the delete's precondition. A marker's removal is a step of its own.
-        Operation::Delete if change.has_started() || (change.is_marker() && !next.is_delete()) => return Verdict::Keep,
-        Operation::Delete if table.dependents(id).any(|other| table[other].key != change.key) => return Verdict::Keep,
-        Operation::MakeFolder if change.has_started() => return Verdict::Keep,
-        Operation::Delete | Operation::MakeFolder => return Verdict::Drop,
+        Operation::Delete if change.has_started() || (change.is_marker() && !next.is_delete()) => {
+            return Supersession::Keep;
+        }
+        Operation::Delete if table.dependents(id).any(|other| table[other].key != change.key) => {
+            return Supersession::Keep;
+        }
+        Operation::MakeFolder if change.has_started() => return Supersession::Keep,
+        Operation::Delete | Operation::MakeFolder => return Supersession::Drop,
         // Its readers have no other way to their bytes.
-        Operation::Copy if has_readers => return Verdict::Keep,
-        Operation::Upload(_) if change.has_started() && change.operation == next.operation => return Verdict::Keep,
+        Operation::Copy if has_readers => return Supersession::Keep,
+        Operation::Upload(_) if change.has_started() && change.operation == next.operation => {
+            return Supersession::Keep;
+        }
         Operation::Upload(_) | Operation::Copy => {}
     }
     // Until it is whole, the next file replaces nothing: a crash would set it aside.
@@ -114,30 +119,30 @@ fn judge(table: &Table, id: ChangeId, next: ChangeId) -> Verdict {
     let is_vouched_for =
         (next.is_put() && is_awaited_by_marker(table, id)) || is_awaited_by_copied_marker(table, id, is_renamed);
     if !is_sendable || !is_whole {
-        Verdict::Drop
+        Supersession::Drop
     } else if is_next_unfinished || is_vouched_for {
         // Even if it is stuck: nothing else holds back its marker, or the delete that ends its rename.
-        Verdict::Keep
+        Supersession::Keep
     } else if change.is_stuck() {
-        Verdict::Drop
+        Supersession::Drop
     } else if change.must_finish || has_readers || is_partly_shown(table, id) {
-        Verdict::Keep
+        Supersession::Keep
     } else if is_batch_to_be_finished(table, id) && !change.has_lost_its_marker {
-        Verdict::FinishWithBatch
+        Supersession::FinishWithBatch
     } else {
-        Verdict::Drop
+        Supersession::Drop
     }
 }
 
-fn reconsider(table: &mut Table, id: ChangeId) {
-    let Some(next) = table.successor(id).filter(|_| table[id].state != State::Cancelled) else { return };
-    match judge(table, id, next) {
-        Verdict::Keep => {}
-        Verdict::FinishWithBatch => {
+fn reconsider(table: &mut ChangeTable, id: ChangeId) {
+    let Some(next) = table.successor(id).filter(|_| table[id].state != ChangeState::Cancelled) else { return };
+    match supersession_of(table, id, next) {
+        Supersession::Keep => {}
+        Supersession::FinishWithBatch => {
             let owner = table[id].owner.clone();
             table.account_mut(&owner).finishing.insert(id);
         }
-        Verdict::Drop => {
+        Supersession::Drop => {
             report_if_skipped(table, id);
             drop_change(table, id);
         }
@@ -145,7 +150,7 @@ fn reconsider(table: &mut Table, id: ChangeId) {
 }
 
 /// A file is skipped if it had been waiting behind a batch, and something newer has been saved.
-fn report_if_skipped(table: &mut Table, id: ChangeId) {
+fn report_if_skipped(table: &mut ChangeTable, id: ChangeId) {
     let change = &table[id];
     let account = table.account(&change.owner);
     let has_newer = account.unfrozen.last().is_some_and(|newest| *newest > id);
@@ -157,24 +162,24 @@ fn report_if_skipped(table: &mut Table, id: ChangeId) {
         return;
     }
     let newest = account.unfrozen.last().copied();
-    let is_same_rotation = |(at, newest_then): (Instant, Option<ChangeId>)| {
+    let is_same_rotation = |skipped: SkippedPut| {
         // A save between two drops ends a rotation, unless it is the very thing that replaces the files.
         let is_overwritten = table.successor(id).is_some_and(|next| table[next].is_put());
-        newest_then == newest || (is_overwritten && table.now - at < ONE_ROTATION_LASTS)
+        skipped.newest == newest || (is_overwritten && table.now - skipped.at < ONE_ROTATION_LASTS)
     };
     if !account.last_skip.is_some_and(is_same_rotation) {
         table.effects.push(Effect::Skipped(change.key.clone()));
     }
     let owner = table[id].owner.clone();
-    table.account_mut(&owner).last_skip = Some((table.now, newest));
+    table.account_mut(&owner).last_skip = Some(SkippedPut { at: table.now, newest });
 }
 
 /// Gives a change up, and tells whatever was counting on it.
-pub fn drop_change(table: &mut Table, id: ChangeId) {
-    let Some(change) = table.get(id).filter(|change| change.state != State::Cancelled).cloned() else { return };
+pub fn drop_change(table: &mut ChangeTable, id: ChangeId) {
+    let Some(change) = table.get(id).filter(|change| change.state != ChangeState::Cancelled).cloned() else { return };
     let successor = table.successor(id);
     let markers = planner::markers_that_need(table, id);
-    if change.is_put() && change.role == Role::Marker && successor.is_some_and(|next| table[next].is_delete()) {
+    if change.is_put() && change.role == FileRole::Marker && successor.is_some_and(|next| table[next].is_delete()) {
         let is_marked = |file: &ChangeId| table[*file].key.starts_with(paths::split(&change.key).0);
         for file in table.dependencies(id).filter(is_marked).collect::<Vec<_>>() {
             table.edit_in_memory(file, |file| file.has_lost_its_marker = true);
@@ -184,11 +189,11 @@ pub fn drop_change(table: &mut Table, id: ChangeId) {
         table.edit(reader, |reader| reader.origin = None);
     }
     table.to_reconsider.extend(table.pending_origin(id));
-    if change.state == State::Running {
+    if change.state == ChangeState::Running {
         table.clear_dependencies(id);
         table.account_mut(&change.owner).finishing.remove(&id);
         table.edit(id, |change| {
-            change.state = State::Cancelled;
+            change.state = ChangeState::Cancelled;
             change.dirty_since = None;
             change.origin = None;
         });
@@ -224,7 +229,7 @@ pub fn drop_change(table: &mut Table, id: ChangeId) {
 
 /// W2. A marker that the mount still shows goes after all if its owner leaves it in place, since the
 /// bucket must come to agree with the mount.
-fn call_off(table: &mut Table, marker: ChangeId) {
+fn call_off(table: &mut ChangeTable, marker: ChangeId) {
     let is_superseded = table.successor(marker).is_some_and(|next| table[next].dirty_since.is_some());
     let is_only_source = table[marker].operation == Operation::Copy && !table.readers_of(marker).is_empty();
     if is_superseded && !is_only_source {
@@ -234,7 +239,7 @@ fn call_off(table: &mut Table, marker: ChangeId) {
 }
 
 /// W2. A file is about to be written over, so a marker that the mount no longer shows cannot have it as it was.
-pub fn call_off_removed_markers(table: &mut Table, file: StagedId) {
+pub fn call_off_removed_markers(table: &mut ChangeTable, file: StagedId) {
     let markers = table.changes_of_file(file).flat_map(|id| planner::markers_that_need(table, id));
     for marker in markers.collect::<Vec<_>>() {
         if table.get(marker).is_some_and(|marker| !marker.has_started()) && !table.is_current(marker) {
@@ -243,14 +248,14 @@ pub fn call_off_removed_markers(table: &mut Table, file: StagedId) {
     }
 }
 
-pub fn hold_until_removal_ends(table: &mut Table, id: ChangeId) {
+pub fn hold_until_removal_ends(table: &mut ChangeTable, id: ChangeId) {
     let now = table.now;
     table.edit_in_memory(id, |change| change.called_off_at = Some(now));
     table.wake(id);
 }
 
 /// Drops every change that has lost its reason to stay, and takes back the plans that counted on them.
-pub fn sweep(table: &mut Table) {
+pub fn sweep(table: &mut ChangeTable) {
     loop {
         while let Some(id) = table.to_reconsider.pop_first() {
             reconsider(table, id);
@@ -284,7 +289,7 @@ pub fn sweep(table: &mut Table) {
 }
 
 /// Begins an owner's next batch, if the last one has ended and a put is due.
-pub fn freeze_if_idle(table: &mut Table, owner: &Owner) {
+pub fn freeze_if_idle(table: &mut ChangeTable, owner: &Owner) {
     let now = table.now;
     let account = table.account_mut(owner);
     if account.unfrozen.is_empty() {
@@ -299,7 +304,7 @@ pub fn freeze_if_idle(table: &mut Table, owner: &Owner) {
     // The batch may only be waiting for something outside it.
     let will_go = |id: &ChangeId| {
         let last = scheduler::blockers(table, *id).last().map(|last| &table[last]);
-        last.is_some_and(|last| !last.is_stuck() && last.state != State::Parked)
+        last.is_some_and(|last| !last.is_stuck() && last.state != ChangeState::Parked)
     };
     if table.account(owner).finishing.iter().any(will_go) {
         return;
@@ -340,7 +345,7 @@ pub fn freeze_if_idle(table: &mut Table, owner: &Owner) {
 }
 
 /// The puts among `changes` are finished whatever becomes of their names.
-pub fn insist_on(table: &mut Table, changes: Vec<ChangeId>) {
+pub fn insist_on(table: &mut ChangeTable, changes: Vec<ChangeId>) {
     for id in changes {
         if table[id].is_put() && table[id].dirty_since.is_some() && !table[id].must_finish {
             // As a draft it could come to wait for the removal of its own marker.
@@ -352,7 +357,7 @@ pub fn insist_on(table: &mut Table, changes: Vec<ChangeId>) {
 
 /// W3, as a change to a marker starts. The store is about to lose a checkpoint, or to gain one under a name
 /// that it has left on the mount. What is copied into the place of the one, or from the other, must get there.
-pub fn insist_on_copies(table: &mut Table, marker: ChangeId) {
+pub fn insist_on_copies(table: &mut ChangeTable, marker: ChangeId) {
     let mut copies: Vec<ChangeId> = match table[marker].is_delete() {
         true => table.dependents(marker).collect(),
         false => table.readers_of(marker).into_iter().flat_map(|copy| table.dependencies(copy).chain([copy])).collect(),
@@ -361,10 +366,10 @@ pub fn insist_on_copies(table: &mut Table, marker: ChangeId) {
     insist_on(table, copies);
 }
 
-pub fn raise_urgency(table: &mut Table, id: ChangeId, urgency: Urgency) {
+pub fn raise_urgency(table: &mut ChangeTable, id: ChangeId, urgency: Urgency) {
     if urgency < table[id].urgency {
         table.edit_in_memory(id, |change| change.urgency = urgency);
-        if table[id].state == State::Running {
+        if table[id].state == ChangeState::Running {
             table.effects.push(Effect::Expedite(id, urgency));
         }
     }

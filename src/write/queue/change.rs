@@ -45,7 +45,7 @@ pub struct Owner {
 
 /// What the mount's settings make of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum FileRole {
     Data,
     /// A commit marker, which vouches for the files in and below its folder.
     Marker,
@@ -56,7 +56,7 @@ pub enum Role {
     Scratch,
 }
 
-impl Role {
+impl FileRole {
     pub fn is_marker(self) -> bool {
         matches!(self, Self::Marker | Self::Pointer)
     }
@@ -95,7 +95,7 @@ pub struct Plan {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum ChangeState {
     /// Something about it has changed, and the scheduler is about to look.
     Unexamined,
     /// Nothing but another event can move it: it is open, scratch, in use, or needs a person.
@@ -112,14 +112,14 @@ pub enum State {
 /// Why a change is not in the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum UploadStatus {
     /// Queued, or being sent.
     Pending,
     /// Still open for writing.
     Open,
     /// It matches `--scratch`, and never uploads.
     Scratch,
-    /// It must wait for another node of the group, which is unreachable or stuck.
+    /// It must wait for another node of the group, which is unreachable or has a stuck change.
     Held,
     /// The store is unavailable. It is tried again by itself.
     Retrying,
@@ -131,13 +131,13 @@ pub enum Status {
     Interrupted,
 }
 
-impl std::fmt::Display for Status {
+impl std::fmt::Display for UploadStatus {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(formatter)
     }
 }
 
-impl Status {
+impl UploadStatus {
     pub fn needs_a_person(self) -> bool {
         matches!(self, Self::Conflict | Self::Interrupted)
     }
@@ -145,7 +145,7 @@ impl Status {
 
 #[derive(Clone, Debug)]
 pub struct LastError {
-    pub status: Status,
+    pub status: UploadStatus,
     pub reason: String,
     /// The error is known to hold as of this time.
     pub at: Instant,
@@ -159,7 +159,7 @@ pub struct Change {
     pub origin: Option<Origin>,
     pub attributes: Option<Attributes>,
     pub owner: Owner,
-    pub role: Role,
+    pub role: FileRole,
     /// The earliest close that the store does not reflect. Only a dirty change is waited for.
     pub dirty_since: Option<Seq>,
     /// The latest close, which decides what the change itself waits for.
@@ -175,7 +175,7 @@ pub struct Change {
     pub must_finish: bool,
     /// A marker that waited for it has been removed unsent, so finishing it would complete nothing.
     pub has_lost_its_marker: bool,
-    pub state: State,
+    pub state: ChangeState,
     /// It does not start before this. `None` if there is nothing to send.
     pub due: Option<Instant>,
     /// It is dirty only because a descriptor was closed, which may have been a duplicate. If the file
@@ -197,7 +197,7 @@ pub struct Change {
 
 impl Change {
     /// A draft with nothing to send yet.
-    pub fn new(key: &str, operation: Operation, owner: Owner, role: Role) -> Self {
+    pub fn new(key: &str, operation: Operation, owner: Owner, role: FileRole) -> Self {
         Self {
             key: key.into(),
             operation,
@@ -212,7 +212,7 @@ impl Change {
             is_frozen: false,
             must_finish: false,
             has_lost_its_marker: false,
-            state: State::Unexamined,
+            state: ChangeState::Unexamined,
             due: None,
             dirty_until: None,
             called_off_at: None,
@@ -254,18 +254,18 @@ impl Change {
     }
 
     pub fn has_started(&self) -> bool {
-        matches!(self.state, State::Running | State::Cancelled)
+        matches!(self.state, ChangeState::Running | ChangeState::Cancelled)
     }
 
     /// Waiting alone may not get it into the store.
     pub fn is_stuck(&self) -> bool {
-        self.last_error.as_ref().is_some_and(|error| error.status != Status::Retrying)
+        self.last_error.as_ref().is_some_and(|error| error.status != UploadStatus::Retrying)
     }
 }
 
 /// What is known about a staged file's bytes. It follows the file through renames and crashes.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct FileState {
+pub struct StagedState {
     pub is_open: bool,
     /// Only appended to, so every prefix is a true one and may be published while it is open.
     pub is_log: bool,
@@ -293,7 +293,7 @@ pub struct FileState {
     pub writer: Option<Owner>,
 }
 
-impl FileState {
+impl StagedState {
     /// It may be published in whatever state it is found.
     pub fn may_go_while_open(&self) -> bool {
         self.is_log || self.is_forced

@@ -9,10 +9,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::change::{Change, ChangeId, Operation, State};
+use super::change::{Change, ChangeId, ChangeState, Operation};
 use super::restore::{changes_reusing_path, clashing_changes, is_renamed, supersede_namesake, take_back, undo_delete};
-use super::table::Table;
-use super::{Effect, batches, is_stored_by_fsync, path_of, planner};
+use super::staged::is_stored_by_fsync;
+use super::table::ChangeTable;
+use super::{Effect, batches, path_of, planner};
 use crate::paths;
 use crate::staging::StagedId;
 
@@ -31,7 +32,7 @@ pub struct Discarded {
 }
 
 /// Gives up the chosen changes, as far as that is safe. Those of one key must come in their order.
-pub fn discard(table: &mut Table, chosen: &[ChangeId]) -> Discarded {
+pub fn discard(table: &mut ChangeTable, chosen: &[ChangeId]) -> Discarded {
     let chosen = worst_keys_last(table, chosen);
     let keys: Vec<Arc<str>> = chosen.iter().map(|id| table[*id].key.clone()).collect();
     let selection = Selection::new(table, &chosen);
@@ -75,7 +76,7 @@ pub fn discard(table: &mut Table, chosen: &[ChangeId]) -> Discarded {
 /// Of a file and a link of one name only one can come back: the one that is stuck or has failed, or else the one
 /// removed first. `discard` starts with the last. The sort is stable and by key, so each key's changes keep their
 /// order.
-fn worst_keys_last(table: &Table, chosen: &[ChangeId]) -> Vec<ChangeId> {
+fn worst_keys_last(table: &ChangeTable, chosen: &[ChangeId]) -> Vec<ChangeId> {
     let was_removed_first = |id: ChangeId| table.delete_of_namesake(&table[id].key).is_some_and(|other| id < other);
     let rank = |id: &ChangeId| (table[*id].is_stuck(), table.has_failed(*id), was_removed_first(*id));
     let mut chosen = chosen.to_vec();
@@ -83,26 +84,26 @@ fn worst_keys_last(table: &Table, chosen: &[ChangeId]) -> Vec<ChangeId> {
     chosen
 }
 
-fn is_pending(table: &Table, id: ChangeId) -> bool {
-    table.get(id).is_some_and(|change| change.state != State::Cancelled)
+fn is_pending(table: &ChangeTable, id: ChangeId) -> bool {
+    table.get(id).is_some_and(|change| change.state != ChangeState::Cancelled)
 }
 
-fn is_marker_removal(table: &Table, id: ChangeId) -> bool {
+fn is_marker_removal(table: &ChangeTable, id: ChangeId) -> bool {
     table[id].is_delete() && table[id].is_marker()
 }
 
 /// The changes that come after one at its key.
-fn successors(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+fn successors(table: &ChangeTable, id: ChangeId) -> impl Iterator<Item = ChangeId> {
     std::iter::successors(table.successor(id), |id| table.successor(*id))
 }
 
 /// The changes that have no way to their bytes but through a put.
-fn copies_of(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+fn copies_of(table: &ChangeTable, id: ChangeId) -> impl Iterator<Item = ChangeId> {
     table.readers_of(id).into_iter().filter(|reader| table[*reader].operation == Operation::Copy)
 }
 
 /// The put that sends the same bytes under the name that they had before a rename.
-fn put_at_old_name(table: &Table, id: ChangeId) -> Option<ChangeId> {
+fn put_at_old_name(table: &ChangeTable, id: ChangeId) -> Option<ChangeId> {
     let is_earlier = |other: &ChangeId| *other < id && table[*other].key != table[id].key && is_pending(table, *other);
     table.pending_origin(id).or_else(|| table.changes_of_file(table[id].file()?).rfind(is_earlier))
 }
@@ -118,7 +119,7 @@ struct Selection {
 }
 
 impl Selection {
-    fn new(table: &Table, chosen: &[ChangeId]) -> Self {
+    fn new(table: &ChangeTable, chosen: &[ChangeId]) -> Self {
         let mut stored_files: BTreeMap<StagedId, Vec<Arc<str>>> = BTreeMap::new();
         for id in table.ids() {
             if let Some(published) = table.key(&table[id].key).and_then(|key| key.published.as_ref()) {
@@ -131,24 +132,24 @@ impl Selection {
 
     /// Whether this very discard has brought back a delete's namesake. A refusal would tell the person to
     /// remove what they have just got back, so there is one only if the delete cannot go ahead.
-    fn must_go_ahead(&self, table: &Table, id: ChangeId) -> bool {
+    fn must_go_ahead(&self, table: &ChangeTable, id: ChangeId) -> bool {
         table[id].superseded_by.is_some() && !self.superseded.contains(&id) && !table[id].is_stuck()
     }
 
     /// The latest other key at which the store has an upload's file, though perhaps in an earlier state.
-    fn stored_key(&self, table: &Table, id: ChangeId) -> Option<&Arc<str>> {
+    fn stored_key(&self, table: &ChangeTable, id: ChangeId) -> Option<&Arc<str>> {
         self.stored_files.get(&table[id].file()?)?.iter().rfind(|key| **key != table[id].key)
     }
 
     /// Whether the store has an upload's very bytes under an earlier name.
-    fn is_stored_under_old_name(&self, table: &Table, id: ChangeId) -> bool {
+    fn is_stored_under_old_name(&self, table: &ChangeTable, id: ChangeId) -> bool {
         let stored = self.stored_key(table, id).and_then(|key| table.key(key)).filter(|key| !key.is_uncertain);
         let now = table.file_of(&table[id]).filter(|file| !file.is_open).and_then(|file| file.whole_at);
         now.is_some() && now == stored.and_then(|key| key.published_at.as_deref().copied())
     }
 
     /// If a put is half of a rename: the changes that take its bytes away from the old name.
-    fn at_old_name(&self, table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    fn at_old_name(&self, table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
         let change = &table[id];
         let old_key = change.origin.as_ref().map(|origin| &origin.key).or_else(|| self.stored_key(table, id));
         let mut found: Vec<ChangeId> = match put_at_old_name(table, id) {
@@ -160,17 +161,17 @@ impl Selection {
     }
 
     /// Whether a put brings a marker from another name, where the store has it or is going to.
-    fn is_moved_marker(&self, table: &Table, id: ChangeId) -> bool {
+    fn is_moved_marker(&self, table: &ChangeTable, id: ChangeId) -> bool {
         self.at_old_name(table, id).into_iter().any(|other| is_marker_removal(table, other))
     }
 
-    fn moved_markers_that_need(&self, table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    fn moved_markers_that_need(&self, table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
         let mut markers = planner::markers_that_need(table, id);
         markers.retain(|marker| self.is_moved_marker(table, *marker));
         markers
     }
 
-    fn needs_rollback(&self, table: &Table, id: ChangeId) -> bool {
+    fn needs_rollback(&self, table: &ChangeTable, id: ChangeId) -> bool {
         table[id].is_delete()
             || self.is_moved_marker(table, id)
             || !self.moved_markers_that_need(table, id).is_empty()
@@ -178,7 +179,7 @@ impl Selection {
     }
 
     /// A change, and all that cannot stay without it.
-    fn rolled_back_with(&self, table: &Table, id: ChangeId) -> BTreeSet<ChangeId> {
+    fn rolled_back_with(&self, table: &ChangeTable, id: ChangeId) -> BTreeSet<ChangeId> {
         let mut changes = BTreeSet::new();
         let mut found = vec![id];
         while !found.is_empty() {
@@ -197,7 +198,7 @@ impl Selection {
         changes
     }
 
-    fn dependents_of_put(&self, table: &Table, id: ChangeId) -> Vec<ChangeId> {
+    fn dependents_of_put(&self, table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
         let mut found = self.at_old_name(table, id);
         found.extend(copies_of(table, id));
         found.extend(self.moved_markers_that_need(table, id));
@@ -215,7 +216,7 @@ impl Selection {
     }
 
     /// The key that keeps one of `changes` from being rolled back with the rest.
-    fn blocker(&self, table: &Table, changes: &BTreeSet<ChangeId>, id: ChangeId) -> Option<Arc<str>> {
+    fn blocker(&self, table: &ChangeTable, changes: &BTreeSet<ChangeId>, id: ChangeId) -> Option<Arc<str>> {
         if !table.is_current(id) {
             return None;
         }
@@ -232,7 +233,7 @@ impl Selection {
         is_lost.then_some(id).or_else(marker).map(|blocker| table[blocker].key.clone())
     }
 
-    fn has_bytes_elsewhere(&self, table: &Table, changes: &BTreeSet<ChangeId>, id: ChangeId) -> bool {
+    fn has_bytes_elsewhere(&self, table: &ChangeTable, changes: &BTreeSet<ChangeId>, id: ChangeId) -> bool {
         match put_at_old_name(table, id) {
             _ if table[id].file().is_none() => true,
             Some(earlier) if changes.contains(&earlier) => self.has_bytes_elsewhere(table, changes, earlier),
@@ -242,7 +243,7 @@ impl Selection {
     }
 
     /// Where the store refuses to remove a marker, a new save can still replace it.
-    fn can_become_save_in_place(&self, table: &Table, id: ChangeId) -> bool {
+    fn can_become_save_in_place(&self, table: &ChangeTable, id: ChangeId) -> bool {
         let is_new = |next: ChangeId| {
             let was_renamed_away_and_back = is_stored_by_fsync(table, &table[next]);
             table[next].is_put() && !self.is_moved_marker(table, next) && !was_renamed_away_and_back
@@ -251,7 +252,7 @@ impl Selection {
     }
 }
 
-fn dependents_of_delete(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+fn dependents_of_delete(table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
     let mut found = changes_reusing_path(table, id);
     // What has come and gone in its place never reached the store, and its delete would hide what comes back.
     // Only a file and a link of one name do not wait for each other.
@@ -268,7 +269,7 @@ fn dependents_of_delete(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 }
 
 /// An upload comes back into view when what came after it goes, and a staged file can have only one name.
-fn later_names_of_uncovered_files(table: &Table, changes: &BTreeSet<ChangeId>) -> Vec<ChangeId> {
+fn later_names_of_uncovered_files(table: &ChangeTable, changes: &BTreeSet<ChangeId>) -> Vec<ChangeId> {
     let mut found = Vec::new();
     for earlier in changes.iter().filter_map(|id| table.predecessor(*id)) {
         if let Some(file) = table[earlier].file()
@@ -283,7 +284,7 @@ fn later_names_of_uncovered_files(table: &Table, changes: &BTreeSet<ChangeId>) -
     found
 }
 
-fn roll_back(table: &mut Table, changes: &BTreeSet<ChangeId>) {
+fn roll_back(table: &mut ChangeTable, changes: &BTreeSet<ChangeId>) {
     let shown = changes.iter().filter(|id| table.is_current(**id));
     let shown: Vec<_> = shown.map(|id| table[*id].clone()).collect();
     for id in changes.iter().rev() {
@@ -309,7 +310,7 @@ fn roll_back(table: &mut Table, changes: &BTreeSet<ChangeId>) {
 }
 
 /// A checkpoint's folders came with its rename, so they go with it unless something else is to be put in them.
-fn take_back_emptied_folders(table: &mut Table, given_up: &[Change]) {
+fn take_back_emptied_folders(table: &mut ChangeTable, given_up: &[Change]) {
     let puts = given_up.iter().filter(|change| change.is_put());
     let marked: BTreeSet<&str> =
         puts.clone().filter(|put| put.is_marker()).map(|put| paths::split(&put.key).0).collect();

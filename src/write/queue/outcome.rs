@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::change::{Change, ChangeId, FileState, LastError, Operation, OriginVersion, Published, State, Status};
-use super::table::Table;
-use super::{Effect, SETTLE, batches, scheduler};
+use super::change::{
+    Change, ChangeId, ChangeState, LastError, Operation, OriginVersion, Published, StagedState, UploadStatus,
+};
+use super::table::ChangeTable;
+use super::{Effect, SETTLE, batches, scheduler, staged};
 use crate::clock::Instant;
 use crate::paths;
 use crate::store::{ObjectVersion, Precondition, StoreError};
@@ -22,7 +24,7 @@ pub struct Attempt {
     pub base: Precondition,
     pub published: Option<Published>,
     /// The state of the staged file, for an upload.
-    pub file: FileState,
+    pub file: StagedState,
     was_uncertain: bool,
     started: Instant,
 }
@@ -84,7 +86,7 @@ impl From<std::io::Error> for AttemptError {
     }
 }
 
-pub enum Outcome {
+pub enum AttemptOutcome {
     Uploaded {
         version: ObjectVersion,
         published: Published,
@@ -98,8 +100,8 @@ pub enum Outcome {
     Failed(AttemptError),
 }
 
-pub fn start(table: &mut Table, id: ChangeId) -> Attempt {
-    table.edit_in_memory(id, |change| change.state = State::Running);
+pub fn start(table: &mut ChangeTable, id: ChangeId) -> Attempt {
+    table.edit_in_memory(id, |change| change.state = ChangeState::Running);
     let change = table[id].clone();
     if change.is_marker() {
         batches::insist_on_copies(table, id);
@@ -123,7 +125,7 @@ pub fn start(table: &mut Table, id: ChangeId) -> Attempt {
 }
 
 /// Removes a change that the store now reflects.
-pub fn complete(table: &mut Table, id: ChangeId) {
+pub fn complete(table: &mut ChangeTable, id: ChangeId) {
     let was_current = table.is_current(id);
     table.to_reconsider.extend(table.pending_origin(id));
     if let Some(change) = table.remove(id).filter(|change| table.key(&change.key).is_none()) {
@@ -132,25 +134,27 @@ pub fn complete(table: &mut Table, id: ChangeId) {
 }
 
 /// Removes a change that is not needed after all, so that the mount shows what the store has.
-pub fn withdraw(table: &mut Table, id: ChangeId) {
+pub fn withdraw(table: &mut ChangeTable, id: ChangeId) {
     if let Some(change) = table.remove(id).filter(|change| table.key(&change.key).is_none()) {
         table.effects.push(Effect::Reverted(change.key));
     }
 }
 
-pub fn finish(table: &mut Table, attempt: &Attempt, outcome: Outcome, log_interval: Duration) {
+pub fn finish(table: &mut ChangeTable, attempt: &Attempt, outcome: AttemptOutcome, log_interval: Duration) {
     let id = attempt.id;
     let key = &attempt.change.key;
     let (base, published) = match &outcome {
-        Outcome::Uploaded { version, published, .. } => (Precondition::Version(version.clone()), Some(*published)),
-        Outcome::Copied(version) => (Precondition::Version(version.clone()), None),
-        Outcome::FolderMade => (Precondition::Anything, None),
+        AttemptOutcome::Uploaded { version, published, .. } => {
+            (Precondition::Version(version.clone()), Some(*published))
+        }
+        AttemptOutcome::Copied(version) => (Precondition::Version(version.clone()), None),
+        AttemptOutcome::FolderMade => (Precondition::Anything, None),
         // The store would be left with a file and a link of one name, and one would hide the other.
-        Outcome::Spared if table.makes_way_for_namesake(id) => {
+        AttemptOutcome::Spared if table.makes_way_for_namesake(id) => {
             return record_failure(table, attempt, &StoreError::Changed.into(), log_interval);
         }
-        Outcome::Deleted | Outcome::Spared => (Precondition::Nothing, None),
-        Outcome::Failed(error) => return record_failure(table, attempt, error, log_interval),
+        AttemptOutcome::Deleted | AttemptOutcome::Spared => (Precondition::Nothing, None),
+        AttemptOutcome::Failed(error) => return record_failure(table, attempt, error, log_interval),
     };
     table.edit_key(key, |key| {
         key.base = base;
@@ -159,25 +163,25 @@ pub fn finish(table: &mut Table, attempt: &Attempt, outcome: Outcome, log_interv
         key.is_uncertain = false;
     });
     match outcome {
-        Outcome::Uploaded { version, finality, .. } => {
+        AttemptOutcome::Uploaded { version, finality, .. } => {
             pass_on(table, id, Some(version).filter(|_| finality != Finality::Mapped));
             record_name_stored(table, key);
             if finality != Finality::Final && table.is_current(id) {
                 return keep_staged(table, id, finality, log_interval);
             }
         }
-        Outcome::Copied(version) => {
+        AttemptOutcome::Copied(version) => {
             pass_on(table, id, Some(version));
             record_name_stored(table, key);
         }
-        Outcome::Spared => return withdraw(table, id),
-        Outcome::FolderMade | Outcome::Deleted | Outcome::Failed(_) => {}
+        AttemptOutcome::Spared => return withdraw(table, id),
+        AttemptOutcome::FolderMade | AttemptOutcome::Deleted | AttemptOutcome::Failed(_) => {}
     }
     complete(table, id);
 }
 
 /// Tells the changes that copy a put's result which version that is. `None` makes them upload.
-fn pass_on(table: &mut Table, id: ChangeId, version: Option<ObjectVersion>) {
+fn pass_on(table: &mut ChangeTable, id: ChangeId, version: Option<ObjectVersion>) {
     let mut readers = table.readers_of(id);
     for reader in &readers {
         table.edit(*reader, |reader| match (&mut reader.origin, &version) {
@@ -193,7 +197,7 @@ fn pass_on(table: &mut Table, id: ChangeId, version: Option<ObjectVersion>) {
     }
 }
 
-fn record_name_stored(table: &mut Table, key: &Arc<str>) {
+fn record_name_stored(table: &mut ChangeTable, key: &Arc<str>) {
     if table.current(key).is_none_or(|id| table[id].is_delete()) {
         return;
     }
@@ -215,9 +219,9 @@ fn record_name_stored(table: &mut Table, key: &Arc<str>) {
 }
 
 /// The store has the file as it was, but it may change again.
-fn keep_staged(table: &mut Table, id: ChangeId, finality: Finality, log_interval: Duration) {
+fn keep_staged(table: &mut ChangeTable, id: ChangeId, finality: Finality, log_interval: Duration) {
     table.edit_in_memory(id, |change| {
-        change.state = State::Unexamined;
+        change.state = ChangeState::Unexamined;
         change.origin = None;
         change.last_error = None;
         change.failures = 0;
@@ -234,20 +238,20 @@ fn keep_staged(table: &mut Table, id: ChangeId, finality: Finality, log_interval
     table.edit_in_memory(id, |change| change.due = due);
 }
 
-fn record_failure(table: &mut Table, attempt: &Attempt, error: &AttemptError, log_interval: Duration) {
+fn record_failure(table: &mut ChangeTable, attempt: &Attempt, error: &AttemptError, log_interval: Duration) {
     let id = attempt.id;
     if matches!(error, AttemptError::HalfWritten | AttemptError::Damaged(_)) || is_refusal(error) {
         table.edit_key(&attempt.change.key, |key| key.is_uncertain = attempt.was_uncertain);
     }
-    if table[id].state == State::Cancelled {
+    if table[id].state == ChangeState::Cancelled {
         return complete(table, id);
     }
-    table.edit_in_memory(id, |change| change.state = State::Unexamined);
+    table.edit_in_memory(id, |change| change.state = ChangeState::Unexamined);
     let file = attempt.change.file();
     let (status, reason, delay) = match error {
         AttemptError::HalfWritten => {
             // Unless an fsync or a close has come since.
-            let is_still_so = |state: &FileState| state.is_open && state.whole_at == attempt.file.whole_at;
+            let is_still_so = |state: &StagedState| state.is_open && state.whole_at == attempt.file.whole_at;
             if let Some(file) = file {
                 table.edit_file(file, |state| state.is_modified = is_still_so(state));
             }
@@ -255,12 +259,12 @@ fn record_failure(table: &mut Table, attempt: &Attempt, error: &AttemptError, lo
         }
         AttemptError::Damaged(reason) => {
             if let Some(file) = file {
-                super::mark_damaged(table, file, reason.clone());
+                staged::mark_damaged(table, file, reason.clone());
             }
             return;
         }
         AttemptError::Changing if table[id].failures + 1 >= TRIES_WHILE_CHANGING => {
-            (Status::Retrying, "it keeps changing while it is uploaded".into(), RETRY_UNAVAILABLE_AFTER)
+            (UploadStatus::Retrying, "it keeps changing while it is uploaded".into(), RETRY_UNAVAILABLE_AFTER)
         }
         AttemptError::Outdated | AttemptError::Changing => {
             let delay = match &attempt.file {
@@ -275,19 +279,21 @@ fn record_failure(table: &mut Table, attempt: &Attempt, error: &AttemptError, lo
                 change.due = due;
             });
         }
-        AttemptError::OriginChanged(path) => {
-            (Status::Conflict, format!("it comes from {path}, which somebody else has changed since"), Duration::ZERO)
-        }
+        AttemptError::OriginChanged(path) => (
+            UploadStatus::Conflict,
+            format!("it comes from {path}, which somebody else has changed since"),
+            Duration::ZERO,
+        ),
         AttemptError::Store(error @ StoreError::Unavailable(_)) => {
-            (Status::Retrying, error.to_string(), RETRY_UNAVAILABLE_AFTER)
+            (UploadStatus::Retrying, error.to_string(), RETRY_UNAVAILABLE_AFTER)
         }
         AttemptError::Store(StoreError::Changed | StoreError::NotFound) => {
-            (Status::Conflict, StoreError::Changed.to_string(), Duration::ZERO)
+            (UploadStatus::Conflict, StoreError::Changed.to_string(), Duration::ZERO)
         }
-        AttemptError::Store(error) => (Status::Failed, error.to_string(), RETRY_REFUSED_AFTER),
+        AttemptError::Store(error) => (UploadStatus::Failed, error.to_string(), RETRY_REFUSED_AFTER),
     };
     // A refusal may have been on its way while the operator was lifting its cause.
-    let at = if status == Status::Failed { attempt.started } else { table.now };
+    let at = if status == UploadStatus::Failed { attempt.started } else { table.now };
     let error = LastError { status, reason, at };
     let due = table.now + delay;
     table.effects.push(Effect::Stalled(attempt.change.key.clone(), error.clone()));

@@ -12,15 +12,15 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::change::{Change, ChangeId, Operation, Owner, Plan, Role, Seq};
-use super::table::Table;
+use super::change::{Change, ChangeId, FileRole, Operation, Owner, Plan, Seq};
+use super::table::ChangeTable;
 use super::{REMOVAL_SETTLE, path_of};
 use crate::namespace::Kind;
 use crate::paths;
 use crate::store::{LINK_SUFFIX, Precondition};
 
 /// Whether a marker above a change was closed after it, and before anything took its place.
-fn vouches_for(table: &Table, marker: &Change, id: ChangeId) -> bool {
+fn vouches_for(table: &ChangeTable, marker: &Change, id: ChangeId) -> bool {
     let change = &table[id];
     // Between two markers only the latest closes count, or each could wait for the other.
     let since = change.dirty_since.map(|since| if change.is_marker() { change.closed } else { since });
@@ -31,21 +31,21 @@ fn vouches_for(table: &Table, marker: &Change, id: ChangeId) -> bool {
 }
 
 /// The markers that must not be published without a put.
-pub fn markers_that_need(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+pub fn markers_that_need(table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
     let mut markers = table.markers_above(&table[id].key);
     markers.retain(|marker| needs(table, &table[*marker], id));
     markers
 }
 
 /// Whether a marker above a change must not be published without it.
-pub fn needs(table: &Table, marker: &Change, id: ChangeId) -> bool {
+pub fn needs(table: &ChangeTable, marker: &Change, id: ChangeId) -> bool {
     // A marker that was written under a temporary name does not mark its own upload to that name.
     let is_own_file = marker.file().is_some() && marker.file() == table[id].file();
     table[id].is_put() && !is_own_file && marker.has_new_bytes() && vouches_for(table, marker, id)
 }
 
 /// The puts that a marker vouches for, and the deletes of links that would hide them.
-fn marked_files(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+fn marked_files(table: &ChangeTable, id: ChangeId) -> impl Iterator<Item = ChangeId> {
     let marker = &table[id];
     table.below(paths::split(&marker.key).0).filter(move |other| {
         let change = &table[*other];
@@ -57,25 +57,25 @@ fn marked_files(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
 
 /// Of several markers in one folder, those that complete it are written last and removed first. An
 /// index of weights is only one of a checkpoint's files, and so is a pointer.
-fn completes_folder(key: &str, role: Role) -> bool {
-    role == Role::Marker && !key.ends_with(".index.json")
+fn completes_folder(key: &str, role: FileRole) -> bool {
+    role == FileRole::Marker && !key.ends_with(".index.json")
 }
 
 /// A sort key for files that are queued at once. Markers go last, and inner ones before outer ones, so
 /// that each waits for the rest.
-pub fn markers_last(key: &str, role: Role) -> Option<(Reverse<usize>, bool)> {
+pub fn markers_last(key: &str, role: FileRole) -> Option<(Reverse<usize>, bool)> {
     role.is_marker().then(|| (Reverse(key.matches('/').count()), completes_folder(key, role)))
 }
 
 /// The removals of the markers that vouch for what a change would alter.
-fn marker_removals(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+fn marker_removals(table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
     let mut removals = table.markers_above(&table[id].key);
     removals.retain(|removal| must_follow_removal(table, id, *removal));
     removals
 }
 
 /// Whether `candidate`, a change to a marker above `id`, is a removal that `id` has to wait for.
-fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool {
+fn must_follow_removal(table: &ChangeTable, id: ChangeId, candidate: ChangeId) -> bool {
     let change = &table[id];
     let is_new_key = || {
         table.predecessor(id).is_none() && table.key(&change.key).is_some_and(|key| key.base == Precondition::Nothing)
@@ -84,7 +84,7 @@ fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool
     let applies = |removal: &Change| {
         let is_beside = paths::split(&removal.key).0 == paths::split(&change.key).0;
         let is_exempt = path_of(&removal.key) == path_of(&change.key)
-            || (removal.role == Role::Pointer && change.is_put() && is_new_key())
+            || (removal.role == FileRole::Pointer && change.is_put() && is_new_key())
             || (change.is_delete() && change.is_marker() && is_beside && turn(removal) > turn(change));
         removal.is_delete() && removal.is_marker() && !is_exempt
     };
@@ -94,17 +94,17 @@ fn must_follow_removal(table: &Table, id: ChangeId, candidate: ChangeId) -> bool
 }
 
 /// The changes to files below a marker that wait for its removal, or will once they are planned.
-pub fn waiting_for_removal(table: &Table, removal: ChangeId) -> Vec<ChangeId> {
+pub fn waiting_for_removal(table: &ChangeTable, removal: ChangeId) -> Vec<ChangeId> {
     let waits = |id: &ChangeId| match table[*id].plan {
         Some(_) => table.has_dependency(*id, removal),
         None => must_follow_removal(table, *id, removal),
     };
-    let is_of_marked_file = |id: &ChangeId| table[*id].role != Role::Scratch && !table[*id].key.ends_with('/');
+    let is_of_marked_file = |id: &ChangeId| table[*id].role != FileRole::Scratch && !table[*id].key.ends_with('/');
     table.below(paths::split(&table[removal].key).0).filter(is_of_marked_file).filter(waits).collect()
 }
 
 /// A folder cannot share its path with a file or a link in every store.
-fn deletes_in_the_way(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+fn deletes_in_the_way(table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
     let key = &*table[id].key;
     let mut found = Vec::new();
     let own_folder = Some(key).filter(|key| key.ends_with('/'));
@@ -123,7 +123,7 @@ fn deletes_in_the_way(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 }
 
 /// All that must go before a draft, but for a delete's wait for its owner's puts.
-fn prerequisites(table: &Table, id: ChangeId) -> Vec<ChangeId> {
+fn prerequisites(table: &ChangeTable, id: ChangeId) -> Vec<ChangeId> {
     let change = &table[id];
     let mut found: Vec<ChangeId> = table.predecessor(id).into_iter().collect();
     found.extend(table.readers_of_key(&change.key).filter(|reader| table[*reader].key != change.key));
@@ -146,7 +146,7 @@ fn prerequisites(table: &Table, id: ChangeId) -> Vec<ChangeId> {
 }
 
 /// Whether planning a draft would have to plan one that `is_wanted` picks, or is that one itself.
-fn leads_to(table: &Table, id: ChangeId, is_wanted: impl Fn(ChangeId) -> bool) -> bool {
+fn leads_to(table: &ChangeTable, id: ChangeId, is_wanted: impl Fn(ChangeId) -> bool) -> bool {
     let mut seen = BTreeSet::new();
     let mut drafts = vec![id];
     while let Some(id) = drafts.pop() {
@@ -161,17 +161,17 @@ fn leads_to(table: &Table, id: ChangeId, is_wanted: impl Fn(ChangeId) -> bool) -
     false
 }
 
-fn puts_before(table: &Table, delete: ChangeId) -> Seq {
+fn puts_before(table: &ChangeTable, delete: ChangeId) -> Seq {
     table[delete].closed.max(table.account(&table[delete].owner).last_drop)
 }
 
-fn earlier_draft_puts(table: &Table, delete: ChangeId) -> Vec<ChangeId> {
+fn earlier_draft_puts(table: &ChangeTable, delete: ChangeId) -> Vec<ChangeId> {
     let drafts = &table.account(&table[delete].owner).draft_puts;
     drafts.range(..(puts_before(table, delete), ChangeId::MIN)).map(|(_, id)| *id).collect()
 }
 
 /// Plans a change, and all that it must wait for.
-pub fn plan(table: &mut Table, id: ChangeId) {
+pub fn plan(table: &mut ChangeTable, id: ChangeId) {
     if table[id].plan.is_none() && table[id].is_delete() {
         for put in earlier_draft_puts(table, id) {
             plan_after_prerequisites(table, put, &mut Vec::new());
@@ -181,7 +181,7 @@ pub fn plan(table: &mut Table, id: ChangeId) {
 }
 
 /// `dependents` are the drafts that are being planned, and wait for this one.
-fn plan_after_prerequisites(table: &mut Table, id: ChangeId, dependents: &mut Vec<ChangeId>) {
+fn plan_after_prerequisites(table: &mut ChangeTable, id: ChangeId, dependents: &mut Vec<ChangeId>) {
     debug_assert!(!dependents.contains(&id), "W4: the prerequisites of {:?} form a cycle", table[id]);
     if table[id].plan.is_some() || dependents.contains(&id) {
         return;
@@ -216,7 +216,7 @@ fn plan_after_prerequisites(table: &mut Table, id: ChangeId, dependents: &mut Ve
 }
 
 /// A delete that a put now waits for must stop waiting for peers.
-fn wake_deletes_before(table: &mut Table, id: ChangeId) {
+fn wake_deletes_before(table: &mut ChangeTable, id: ChangeId) {
     // Each removal of a marker waits for all earlier ones in its folder, so many paths lead to one delete.
     let mut seen = BTreeSet::new();
     let mut to_visit = vec![id];
@@ -232,7 +232,7 @@ fn wake_deletes_before(table: &mut Table, id: ChangeId) {
 }
 
 /// Whether anything but another delete waits for a delete, however indirectly.
-pub fn clears_the_way(table: &Table, delete: ChangeId) -> bool {
+pub fn clears_the_way(table: &ChangeTable, delete: ChangeId) -> bool {
     let mut seen = BTreeSet::new();
     let mut to_visit = vec![delete];
     while let Some(delete) = to_visit.pop() {
@@ -248,14 +248,14 @@ pub fn clears_the_way(table: &Table, delete: ChangeId) -> bool {
 }
 
 /// Whether a change is a planned delete that can still be made a draft again.
-pub fn can_be_unplanned(table: &Table, id: ChangeId) -> bool {
+pub fn can_be_unplanned(table: &ChangeTable, id: ChangeId) -> bool {
     let change = &table[id];
     change.is_delete() && change.plan.is_some() && !change.has_started() && !clears_the_way(table, id)
 }
 
 /// Makes a draft again of such a delete, and of the deletes that wait for it. Each edge is followed once,
 /// since it is then cut.
-pub fn unplan(table: &mut Table, delete: ChangeId) {
+pub fn unplan(table: &mut ChangeTable, delete: ChangeId) {
     for dependent in table.dependents(delete).collect::<Vec<_>>() {
         unplan(table, dependent);
     }
@@ -270,7 +270,7 @@ pub fn unplan(table: &mut Table, delete: ChangeId) {
 }
 
 /// Records that a delete counts on all that its owner had closed when a put was last dropped.
-pub fn wait_for_replacements(table: &mut Table, delete: ChangeId) {
+pub fn wait_for_replacements(table: &mut ChangeTable, delete: ChangeId) {
     let last_drop = table.account(&table[delete].owner).last_drop;
     table.edit(delete, |change| {
         change.plan = change.plan.map(|plan| Plan { puts_before: last_drop.max(plan.puts_before), ..plan })
@@ -279,7 +279,7 @@ pub fn wait_for_replacements(table: &mut Table, delete: ChangeId) {
 
 /// For a delete that has lost a put which it was waiting for, and that cannot be unplanned. It moves
 /// to the end of the order with all that waits for it, and so comes to wait for its owner's newer puts.
-pub fn postpone(table: &mut Table, delete: ChangeId) {
+pub fn postpone(table: &mut ChangeTable, delete: ChangeId) {
     let owner = table[delete].owner.clone();
     let last_drop = table.account(&owner).last_drop;
     wait_for_replacements(table, delete);
@@ -291,7 +291,7 @@ pub fn postpone(table: &mut Table, delete: ChangeId) {
 
 /// W2. A file that is renamed below a planned marker becomes a newer put, which the marker does not wait
 /// for. So a marker that has nothing left to wait for moves behind such puts.
-pub fn wait_for_renamed_files(table: &mut Table, marker: ChangeId) {
+pub fn wait_for_renamed_files(table: &mut ChangeTable, marker: ChangeId) {
     let mut files: Vec<ChangeId> = marked_files(table, marker).filter(|id| table[*id].file().is_some()).collect();
     if files.is_empty() {
         return;
@@ -309,7 +309,7 @@ pub fn wait_for_renamed_files(table: &mut Table, marker: ChangeId) {
 }
 
 /// A planned change and all that waits for it, however indirectly, in their order.
-fn with_all_that_waits(table: &Table, id: ChangeId) -> BTreeSet<(Seq, ChangeId)> {
+fn with_all_that_waits(table: &ChangeTable, id: ChangeId) -> BTreeSet<(Seq, ChangeId)> {
     let mut changes = BTreeSet::new();
     let mut found = BTreeSet::from_iter(table[id].plan.map(|plan| (plan.order, id)));
     // For each owner, the earliest `dirty_since` among the puts so far. The deletes after it have been found.
@@ -331,7 +331,7 @@ fn with_all_that_waits(table: &Table, id: ChangeId) -> BTreeSet<(Seq, ChangeId)>
     changes
 }
 
-fn move_to_end(table: &mut Table, changes: BTreeSet<(Seq, ChangeId)>) {
+fn move_to_end(table: &mut ChangeTable, changes: BTreeSet<(Seq, ChangeId)>) {
     for (_, id) in changes {
         let order = table.sequence.tick();
         table.edit(id, |change| change.plan = change.plan.map(|plan| Plan { order, ..plan }));
@@ -339,7 +339,7 @@ fn move_to_end(table: &mut Table, changes: BTreeSet<(Seq, ChangeId)>) {
 }
 
 /// What a planned change has to wait for. Among many the latest is named, which is likely to end last.
-pub fn blocker(table: &Table, id: ChangeId) -> Option<ChangeId> {
+pub fn blocker(table: &ChangeTable, id: ChangeId) -> Option<ChangeId> {
     let change = &table[id];
     let plan = change.plan?;
     let is_older = |other: &ChangeId| table[*other].plan.is_some_and(|its| its.order < plan.order);

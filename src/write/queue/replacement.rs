@@ -1,8 +1,8 @@
 //! Undoes the rename of `rm -r ck; mv ck.tmp ck` when a crash has lost the new checkpoint's marker. The rest of
 //! the new checkpoint would overwrite the old one, and leave nothing whole in the store (W3).
 
-use super::change::{ChangeId, Role};
-use super::table::Table;
+use super::change::{ChangeId, FileRole};
+use super::table::ChangeTable;
 use super::{planner, restore};
 use crate::paths;
 
@@ -16,11 +16,11 @@ pub struct Replacement {
 
 impl Replacement {
     /// The replacement whose marker is `id`, if there is one. Ask before the change is taken back.
-    pub fn of_lost_marker(table: &Table, id: ChangeId) -> Option<Self> {
+    pub fn of_lost_marker(table: &ChangeTable, id: ChangeId) -> Option<Self> {
         let marker = &table[id];
         let (from_folder, _) = paths::split(&marker.origin.as_ref()?.key);
         let (to_folder, _) = paths::split(&marker.key);
-        if marker.role != Role::Marker || !table.is_current(id) || from_folder == to_folder {
+        if marker.role != FileRole::Marker || !table.is_current(id) || from_folder == to_folder {
             return None;
         }
         let removal = table.predecessor(id)?;
@@ -41,7 +41,7 @@ impl Replacement {
 
     /// Gives the new checkpoint's remaining files their old names back: all of them, or none. Call it
     /// once the lost changes have been taken back. Returns whether it has moved any.
-    pub fn undo(&self, table: &mut Table) -> bool {
+    pub fn undo(&self, table: &mut ChangeTable) -> bool {
         if table.get(self.removal).is_none() {
             return false;
         }
@@ -61,7 +61,7 @@ impl Replacement {
     }
 
     /// Whether a put is a part of the rename, and its bytes would be under its old name without it.
-    fn can_go_back(&self, table: &Table, id: ChangeId) -> bool {
+    fn can_go_back(&self, table: &ChangeTable, id: ChangeId) -> bool {
         let put = &table[id];
         let Some(origin) = &put.origin else { return false };
         if !table.is_current(id) || self.old_key(&put.key).as_deref() != Some(&origin.key) {

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::change::{Change, ChangeId, FileState, Operation, Owner, Published, Seq, State};
-use super::table::Table;
-use super::{Effect, batches, path_of, planner};
+use super::change::{Change, ChangeId, ChangeState, Operation, Owner, Published, Seq, StagedState};
+use super::table::ChangeTable;
+use super::{Effect, batches, drafts, path_of, planner};
 use crate::paths;
 use crate::store::{LINK_SUFFIX, Precondition};
 
@@ -15,12 +15,12 @@ pub struct Recovered {
     pub change: Change,
     pub base: Precondition,
     pub published: Option<Published>,
-    pub file: Option<FileState>,
+    pub file: Option<StagedState>,
     pub dependencies: Vec<ChangeId>,
 }
 
 /// The changes of one key must come in their order.
-pub fn load(table: &mut Table, recovered: Vec<Recovered>) {
+pub fn load(table: &mut ChangeTable, recovered: Vec<Recovered>) {
     let mut edges = Vec::new();
     for Recovered { id, mut change, base, published, file, dependencies } in recovered {
         change.due = Some(table.now);
@@ -50,13 +50,13 @@ pub fn load(table: &mut Table, recovered: Vec<Recovered>) {
 }
 
 /// Whether an upload's file has been given another name since.
-pub fn is_renamed(table: &Table, upload: ChangeId) -> bool {
+pub fn is_renamed(table: &ChangeTable, upload: ChangeId) -> bool {
     let newest = table[upload].file().and_then(|file| table.changes_of_file(file).next_back());
     newest.is_some_and(|newest| table[newest].key != table[upload].key)
 }
 
 /// Drops a change so that the mount shows what came before it, with every copy of its result.
-pub fn take_back(table: &mut Table, id: ChangeId) {
+pub fn take_back(table: &mut ChangeTable, id: ChangeId) {
     for reader in table.readers_of(id) {
         if table.get(reader).is_some_and(|reader| reader.operation == Operation::Copy) {
             take_back(table, reader);
@@ -71,7 +71,7 @@ pub fn take_back(table: &mut Table, id: ChangeId) {
             batches::drop_change(table, earlier);
         } else {
             // It is to pass through this name, so that the store always has a whole checkpoint (W3).
-            super::delete(table, &change.key, table[earlier].owner.clone(), change.role, Precondition::Anything);
+            drafts::delete(table, &change.key, table[earlier].owner.clone(), change.role, Precondition::Anything);
         }
     }
     if was_current {
@@ -86,7 +86,7 @@ pub fn take_back(table: &mut Table, id: ChangeId) {
 
 /// The changes to the keys that cannot be shown together with `key`: another kind of thing at its path,
 /// or a file or link at that of a folder above it.
-pub fn clashing_changes(table: &Table, key: &str) -> Vec<ChangeId> {
+pub fn clashing_changes(table: &ChangeTable, key: &str) -> Vec<ChangeId> {
     let mut found = Vec::new();
     for path in paths::folders_above(key).chain([key]).map(path_of) {
         found.extend(table.changes_at(path));
@@ -103,7 +103,7 @@ pub fn clashing_changes(table: &Table, key: &str) -> Vec<ChangeId> {
 
 /// What the mount shows in the place of what a delete removes. Drafts have no recorded dependencies, so
 /// this goes by the keys.
-pub fn changes_reusing_path(table: &Table, delete: ChangeId) -> Vec<ChangeId> {
+pub fn changes_reusing_path(table: &ChangeTable, delete: ChangeId) -> Vec<ChangeId> {
     let mut found = clashing_changes(table, &table[delete].key);
     found.retain(|id| table.is_current(*id) && !table[*id].is_delete());
     found
@@ -111,7 +111,7 @@ pub fn changes_reusing_path(table: &Table, delete: ChangeId) -> Vec<ChangeId> {
 
 /// A change is about to be given up. If that brings back a stored file while a link of the same name is
 /// being deleted, or the other way round, that delete must not hide it.
-pub fn supersede_namesake(table: &mut Table, id: ChangeId) {
+pub fn supersede_namesake(table: &mut ChangeTable, id: ChangeId) {
     let change = &table[id];
     if change.is_delete()
         && !change.has_started()
@@ -123,15 +123,15 @@ pub fn supersede_namesake(table: &mut Table, id: ChangeId) {
 }
 
 /// Whether a change is a delete that has not started, and whose place no later change needs.
-pub fn is_needless_delete(table: &Table, id: ChangeId) -> bool {
-    table.get(id).is_some_and(|change| change.is_delete() && change.state != State::Running)
+pub fn is_needless_delete(table: &ChangeTable, id: ChangeId) -> bool {
+    table.get(id).is_some_and(|change| change.is_delete() && change.state != ChangeState::Running)
         && table[id].superseded_by.is_none()
         && table.is_current(id)
         && !planner::clears_the_way(table, id)
         && changes_reusing_path(table, id).is_empty()
 }
 
-fn can_be_undone(table: &Table, id: ChangeId) -> bool {
+fn can_be_undone(table: &ChangeTable, id: ChangeId) -> bool {
     // A staged file can be shown under one name only.
     let ends_a_rename = || {
         table.predecessor(id).is_some_and(|earlier| is_renamed(table, earlier) && !table.readers_of(earlier).is_empty())
@@ -140,7 +140,7 @@ fn can_be_undone(table: &Table, id: ChangeId) -> bool {
 }
 
 /// Takes back a delete and those of the folders above it, as far as they can be undone.
-pub fn undo_delete(table: &mut Table, id: ChangeId) {
+pub fn undo_delete(table: &mut ChangeTable, id: ChangeId) {
     if !can_be_undone(table, id) {
         return;
     }
@@ -162,7 +162,7 @@ pub fn waits_for_put(change: &Change, owner: &Owner, since: Seq) -> bool {
 ///
 /// The paths in `reused` have been given to a file in place of a link or the other way round, which
 /// the store may have by now. It must not be left with both.
-pub fn undo_deletes(table: &mut Table, lost: &[(Owner, Seq)], reused: &BTreeSet<String>) -> Vec<Arc<str>> {
+pub fn undo_deletes(table: &mut ChangeTable, lost: &[(Owner, Seq)], reused: &BTreeSet<String>) -> Vec<Arc<str>> {
     let was_waiting = |change: &Change| {
         let has_namesake = change.superseded_by.is_some() || table.delete_of_namesake(&change.key).is_some();
         let is_reused = has_namesake || reused.contains(path_of(&change.key));
@@ -204,10 +204,10 @@ pub fn undo_deletes(table: &mut Table, lost: &[(Owner, Seq)], reused: &BTreeSet<
 mod tests {
     use super::*;
     use crate::clock::Instant;
-    use crate::write::queue::{Plan, Role, Sequence};
+    use crate::write::queue::{FileRole, Plan, Sequence};
 
     fn recovered(id: u64, key: &str, order: Option<u64>, dependencies: &[u64]) -> Recovered {
-        let mut change = Change::new(key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);
+        let mut change = Change::new(key, Operation::Delete, Owner { uid: 0, job: None }, FileRole::Data);
         change.plan = order.map(|order| Plan { order: Seq(order), puts_before: Seq(0) });
         let dependencies = dependencies.iter().copied().map(ChangeId).collect();
         Recovered { id: ChangeId(id), change, base: Precondition::Anything, published: None, file: None, dependencies }
@@ -215,7 +215,7 @@ mod tests {
 
     #[test]
     fn a_dependency_that_has_gone_or_was_planned_anew_is_not_restored() {
-        let mut table = Table::new(Sequence::default(), Instant::now());
+        let mut table = ChangeTable::new(Sequence::default(), Instant::now());
         let changes = vec![
             recovered(1, "older", Some(10), &[]),
             recovered(2, "waiting", Some(20), &[1, 3, 4, 5]),

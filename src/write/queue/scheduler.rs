@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::change::{ChangeId, Owner, Role, State, Status};
-use super::table::{Account, Table};
+use super::change::{ChangeId, ChangeState, FileRole, Owner, UploadStatus};
+use super::table::HurriedPuts;
+use super::table::{ChangeTable, OwnerAccount};
 use super::{Effect, REMOVAL_SETTLE, batches, outcome, planner};
 use crate::clock::{Instant, Timestamp};
 use crate::store::{Precondition, Urgency};
@@ -23,21 +24,21 @@ pub struct Scheduler {
 
 /// When an owner will have removed nothing for a while, unless that is so already. An `rm -r` comes
 /// as single unlinks, and the marker that must go first may be the last of them.
-pub fn still_removing_until(table: &Table, owner: &Owner) -> Option<Instant> {
+pub fn still_removing_until(table: &ChangeTable, owner: &Owner) -> Option<Instant> {
     removing_until(table.find_account(owner)?, table.now)
 }
 
-fn removing_until(account: &Account, now: Instant) -> Option<Instant> {
+fn removing_until(account: &OwnerAccount, now: Instant) -> Option<Instant> {
     let last = if account.removals_under_way > 0 { Some(now) } else { account.last_removal };
     last.map(|last| last + REMOVAL_SETTLE).filter(|until| *until > now)
 }
 
-pub fn is_anybody_removing(table: &Table, now: Instant) -> bool {
+pub fn is_anybody_removing(table: &ChangeTable, now: Instant) -> bool {
     table.accounts().any(|account| removing_until(account, now).is_some())
 }
 
 /// A delete of something that never reached the store.
-fn deletes_nothing(table: &Table, id: ChangeId) -> bool {
+fn deletes_nothing(table: &ChangeTable, id: ChangeId) -> bool {
     let change = &table[id];
     let is_absent = table.key(&change.key).is_some_and(|key| key.base == Precondition::Nothing && !key.is_uncertain);
     // While the store still has something in a folder, the mount must go on hiding it.
@@ -46,7 +47,7 @@ fn deletes_nothing(table: &Table, id: ChangeId) -> bool {
 }
 
 /// Nothing needs to wait for a change until its file is closed again.
-pub fn mark_clean(table: &mut Table, id: ChangeId) {
+pub fn mark_clean(table: &mut ChangeTable, id: ChangeId) {
     table.cut_edges(id);
     table.edit(id, |change| {
         change.plan = None;
@@ -61,7 +62,7 @@ pub fn mark_clean(table: &mut Table, id: ChangeId) {
 }
 
 /// Makes a change due now, unless that would only hammer a store that is failing.
-fn skip_settling(table: &mut Table, id: ChangeId) {
+fn skip_settling(table: &mut ChangeTable, id: ChangeId) {
     let now = table.now;
     if table[id].last_error.is_none() && table[id].due.is_some_and(|due| due > now) {
         table.edit_in_memory(id, |change| change.due = Some(now));
@@ -70,7 +71,7 @@ fn skip_settling(table: &mut Table, id: ChangeId) {
 }
 
 /// Somebody waits for a change, and so for all that it waits for.
-pub fn hurry(table: &mut Table, id: ChangeId, urgency: Urgency) {
+pub fn hurry(table: &mut ChangeTable, id: ChangeId, urgency: Urgency) {
     let mut waiting = vec![id];
     while let Some(id) = waiting.pop() {
         let change = &table[id];
@@ -85,9 +86,10 @@ pub fn hurry(table: &mut Table, id: ChangeId, urgency: Urgency) {
         let Some(plan) = table[id].plan.filter(|_| table[id].is_delete()) else { continue };
         let owner = table[id].owner.clone();
         let account = table.account_mut(&owner);
-        let from = account.hurried.filter(|(_, earlier)| *earlier <= urgency).map(|(to, _)| to).unwrap_or_default();
+        let hurried_enough = account.hurried.filter(|hurried| hurried.urgency <= urgency);
+        let from = hurried_enough.map(|hurried| hurried.before).unwrap_or_default();
         if from < plan.puts_before {
-            account.hurried = Some((plan.puts_before, urgency));
+            account.hurried = Some(HurriedPuts { before: plan.puts_before, urgency });
             let puts = account.puts.range((from, ChangeId::MIN)..(plan.puts_before, ChangeId::MIN));
             waiting.extend(puts.map(|(_, put)| *put));
         }
@@ -103,7 +105,7 @@ impl Scheduler {
         *self.in_use.entry(key.into()).or_default() += 1;
     }
 
-    pub fn release_key(&mut self, table: &mut Table, key: &str) {
+    pub fn release_key(&mut self, table: &mut ChangeTable, key: &str) {
         if let Some((key, users)) = self.in_use.remove_entry(key).filter(|(_, users)| *users > 1) {
             self.in_use.insert(key, users - 1);
         }
@@ -113,7 +115,7 @@ impl Scheduler {
     }
 
     /// Brings every change into the state that it should be in at the table's time.
-    pub fn run(&self, table: &mut Table) {
+    pub fn run(&self, table: &mut ChangeTable) {
         while let Some((_, id)) = table.next_wake_up().filter(|(at, _)| *at <= table.now) {
             table.wake(id);
         }
@@ -131,7 +133,7 @@ impl Scheduler {
         }
     }
 
-    fn examine(&self, table: &mut Table, id: ChangeId) {
+    fn examine(&self, table: &mut ChangeTable, id: ChangeId) {
         if deletes_nothing(table, id) {
             return outcome::complete(table, id);
         }
@@ -140,32 +142,32 @@ impl Scheduler {
     }
 
     /// The state of a change that is not to go yet, whatever other changes do.
-    fn wait_for_itself(table: &mut Table, id: ChangeId) -> Option<State> {
+    fn wait_for_itself(table: &mut ChangeTable, id: ChangeId) -> Option<ChangeState> {
         let change = &table[id];
         let file = table.file_of(change);
-        let needs_a_person = change.last_error.as_ref().is_some_and(|error| error.status == Status::Conflict)
+        let needs_a_person = change.last_error.as_ref().is_some_and(|error| error.status == UploadStatus::Conflict)
             || file.is_some_and(|file| file.damage.is_some());
-        if change.role == Role::Scratch || needs_a_person {
-            return Some(State::Parked);
+        if change.role == FileRole::Scratch || needs_a_person {
+            return Some(ChangeState::Parked);
         }
         if file.is_some_and(|file| file.is_half_written()) {
             match change.dirty_until {
-                Some(until) if until > table.now => return Some(State::Sleeping(until)),
+                Some(until) if until > table.now => return Some(ChangeState::Sleeping(until)),
                 Some(_) => mark_clean(table, id),
                 None => {}
             }
-            return Some(State::Parked);
+            return Some(ChangeState::Parked);
         }
-        let Some(due) = change.due else { return Some(State::Parked) };
+        let Some(due) = change.due else { return Some(ChangeState::Parked) };
         if due > table.now {
-            return Some(State::Sleeping(due));
+            return Some(ChangeState::Sleeping(due));
         }
         if let Some(called_off) = change.called_off_at {
             let settled = Some(called_off + REMOVAL_SETTLE).filter(|at| *at > table.now);
             let removed =
                 still_removing_until(table, &change.owner).filter(|_| table.now < called_off + LONGEST_REMOVAL);
             if let Some(until) = settled.or(removed) {
-                return Some(State::Sleeping(until));
+                return Some(ChangeState::Sleeping(until));
             }
             table.edit_in_memory(id, |change| change.called_off_at = None);
             if table[id].is_delete() && table[id].plan.is_some() {
@@ -174,14 +176,14 @@ impl Scheduler {
         } else if change.is_delete() && change.plan.is_none() && !change.is_removal_over {
             let removed = still_removing_until(table, &change.owner).filter(|_| table.now < due + LONGEST_REMOVAL);
             if let Some(until) = removed {
-                return Some(State::Sleeping(until));
+                return Some(ChangeState::Sleeping(until));
             }
             table.edit_in_memory(id, |change| change.is_removal_over = true);
         }
         None
     }
 
-    fn wait_for_others(&self, table: &mut Table, id: ChangeId) -> State {
+    fn wait_for_others(&self, table: &mut ChangeTable, id: ChangeId) -> ChangeState {
         planner::plan(table, id);
         let publishes_marker = table[id].is_marker() && table[id].has_new_bytes();
         if publishes_marker && planner::blocker(table, id).is_none() {
@@ -191,11 +193,11 @@ impl Scheduler {
             if table[id].is_put() || table[id].is_delete() {
                 skip_settling(table, blocker);
             }
-            return State::Blocked(blocker);
+            return ChangeState::Blocked(blocker);
         }
         let change = &table[id];
         if self.in_use.contains_key(&change.key) {
-            return State::Parked;
+            return ChangeState::Parked;
         }
         // A delete that a put waits for asks nobody, or two nodes could wait for each other.
         let is_ordered = match change.is_delete() {
@@ -204,22 +206,22 @@ impl Scheduler {
         };
         if is_ordered && !change.peers_have_answered {
             table.effects.push(Effect::AskPeers(id));
-            return State::AwaitingPeers;
+            return ChangeState::AwaitingPeers;
         }
-        State::Ready
+        ChangeState::Ready
     }
 
     /// The next change that has a turn, if any.
-    pub fn next_to_start(table: &Table) -> Option<ChangeId> {
+    pub fn next_to_start(table: &ChangeTable) -> Option<ChangeId> {
         let turns = |id: &ChangeId| PARALLEL_CHANGES * if table[*id].urgency == Urgency::Awaited { 2 } else { 1 };
         table.next_ready().filter(|id| table.running() < turns(id))
     }
 }
 
 /// A change, the one that it waits for, and so on.
-pub fn blockers(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
+pub fn blockers(table: &ChangeTable, id: ChangeId) -> impl Iterator<Item = ChangeId> {
     let next = |id: &ChangeId| match table[*id].state {
-        State::Blocked(blocker) => Some(blocker),
+        ChangeState::Blocked(blocker) => Some(blocker),
         _ => None,
     };
     // There are no cycles (W4). If there were one, it would show as a stuck change and not hang the mount.
@@ -228,7 +230,7 @@ pub fn blockers(table: &Table, id: ChangeId) -> impl Iterator<Item = ChangeId> {
 
 /// Whether a change waits, however indirectly, for a marker that is no older than `closed_at` and
 /// is itself waiting for peers. A peer's marker of that age must not wait for it in turn.
-pub fn waits_for_later_marker(table: &Table, id: ChangeId, closed_at: Timestamp) -> bool {
+pub fn waits_for_later_marker(table: &ChangeTable, id: ChangeId, closed_at: Timestamp) -> bool {
     let last = blockers(table, id).last().map(|last| &table[last]);
-    last.is_some_and(|last| last.state == State::AwaitingPeers && last.closed_at >= closed_at)
+    last.is_some_and(|last| last.state == ChangeState::AwaitingPeers && last.closed_at >= closed_at)
 }

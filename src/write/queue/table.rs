@@ -9,7 +9,9 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::Effect;
-use super::change::{Change, ChangeId, FileState, OriginVersion, Owner, Plan, Published, Role, Seq, Sequence, State};
+use super::change::{
+    Change, ChangeId, ChangeState, FileRole, OriginVersion, Owner, Plan, Published, Seq, Sequence, StagedState,
+};
 use crate::cache::Stamp;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
@@ -17,7 +19,7 @@ use crate::staging::StagedId;
 use crate::store::{LINK_SUFFIX, ObjectVersion, Precondition, Urgency};
 
 /// One key's pending changes, and what the store has there.
-pub struct Key {
+pub struct PendingKey {
     /// Oldest first. They run in this order, and the mount shows the last.
     pub changes: Vec<ChangeId>,
     /// What the first of them expects to replace (W1).
@@ -32,10 +34,10 @@ pub struct Key {
 
 /// One owner's part of the table.
 #[derive(Default)]
-pub struct Account {
+pub struct OwnerAccount {
     pub changes: usize,
-    /// Those that will not go by waiting alone: scratch files, and those that the store or a crash has stopped.
-    pub stuck: usize,
+    /// Those that will not go by waiting alone: scratch files, stuck changes, and uploads of damaged files.
+    pub undrainable: usize,
     /// Dirty puts, by `dirty_since`.
     pub puts: BTreeSet<(Seq, ChangeId)>,
     /// Those of them that are drafts.
@@ -58,20 +60,36 @@ pub struct Account {
     pub last_drop: Seq,
     pub last_removal: Option<Instant>,
     pub removals_under_way: u32,
-    /// The puts before this moment have been hurried with this urgency.
-    pub hurried: Option<(Seq, Urgency)>,
-    /// When a put was last skipped, and the newest put at that time.
-    pub last_skip: Option<(Instant, Option<ChangeId>)>,
+    pub hurried: Option<HurriedPuts>,
+    pub last_skip: Option<SkippedPut>,
 }
 
-pub struct Table {
+/// An owner's puts from before a moment have all been hurried with this urgency.
+#[derive(Clone, Copy)]
+pub struct HurriedPuts {
+    pub before: Seq,
+    pub urgency: Urgency,
+}
+
+#[derive(Clone, Copy)]
+pub struct SkippedPut {
+    pub at: Instant,
+    /// The owner's newest put at that time.
+    pub newest: Option<ChangeId>,
+}
+
+/// The changes of one source, with their keys, staged files and owners.
+///
+/// Each index has a change exactly while the change's own fields put it there, and `reverse_edges` mirrors `edges`.
+/// Debug builds check every insertion and removal.
+pub struct ChangeTable {
     pub now: Instant,
     pub wall_clock: Timestamp,
     pub sequence: Sequence,
     changes: BTreeMap<ChangeId, Box<Change>>,
-    keys: BTreeMap<Arc<str>, Key>,
-    files: BTreeMap<StagedId, FileState>,
-    accounts: BTreeMap<Owner, Account>,
+    keys: BTreeMap<Arc<str>, PendingKey>,
+    files: BTreeMap<StagedId, StagedState>,
+    accounts: BTreeMap<Owner, OwnerAccount>,
     /// Each pair is a change and one that it waits for.
     edges: BTreeSet<(ChangeId, ChangeId)>,
     reverse_edges: BTreeSet<(ChangeId, ChangeId)>,
@@ -114,7 +132,7 @@ fn under<T: Ord + Clone>(index: &BTreeSet<(T, ChangeId)>, first: T) -> impl Doub
     index.range((first.clone(), ChangeId::MIN)..=(first, ChangeId::MAX)).map(|(_, id)| *id)
 }
 
-impl Table {
+impl ChangeTable {
     pub fn new(sequence: Sequence, now: Instant) -> Self {
         Self {
             now,
@@ -149,12 +167,12 @@ impl Table {
         self.revision += 1;
         let order = change.plan.map_or(Seq::default(), |plan| plan.order);
         match change.state {
-            State::Unexamined => toggle(&mut self.unexamined, id, is_member),
-            State::Sleeping(until) => toggle(&mut self.sleeping, (until, id), is_member),
-            State::Blocked(blocker) => toggle(&mut self.blocked, (blocker, id), is_member),
-            State::Ready => toggle(&mut self.ready, (change.urgency, order, id), is_member),
-            State::Running | State::Cancelled => count(&mut self.running, is_member),
-            State::Parked | State::AwaitingPeers => {}
+            ChangeState::Unexamined => toggle(&mut self.unexamined, id, is_member),
+            ChangeState::Sleeping(until) => toggle(&mut self.sleeping, (until, id), is_member),
+            ChangeState::Blocked(blocker) => toggle(&mut self.blocked, (blocker, id), is_member),
+            ChangeState::Ready => toggle(&mut self.ready, (change.urgency, order, id), is_member),
+            ChangeState::Running | ChangeState::Cancelled => count(&mut self.running, is_member),
+            ChangeState::Parked | ChangeState::AwaitingPeers => {}
         }
         if let Some(origin) = &change.origin {
             toggle(&mut self.by_origin, (origin.key.clone(), id), is_member);
@@ -163,8 +181,8 @@ impl Table {
         let is_log = file.is_some_and(|file| file.is_log);
         let account = self.accounts.entry(change.owner.clone()).or_default();
         count(&mut account.changes, is_member);
-        if change.role == Role::Scratch || change.is_stuck() || file.is_some_and(|file| file.damage.is_some()) {
-            count(&mut account.stuck, is_member);
+        if change.role == FileRole::Scratch || change.is_stuck() || file.is_some_and(|file| file.damage.is_some()) {
+            count(&mut account.undrainable, is_member);
         }
         if let Some(since) = change.dirty_since.filter(|_| change.is_put()) {
             toggle(&mut account.puts, (since, id), is_member);
@@ -178,7 +196,10 @@ impl Table {
                 }
             }
         }
-        if change.is_frozen && !change.is_stuck() && !matches!(change.state, State::Parked | State::Blocked(_)) {
+        if change.is_frozen
+            && !change.is_stuck()
+            && !matches!(change.state, ChangeState::Parked | ChangeState::Blocked(_))
+        {
             count(&mut account.active, is_member);
         }
         match change.plan {
@@ -197,8 +218,13 @@ impl Table {
         if let Some((shared, _)) = self.keys.get_key_value(&change.key) {
             change.key = shared.clone();
         }
-        let new_key =
-            || Key { changes: Vec::with_capacity(1), base, is_uncertain: false, published: None, published_at: None };
+        let new_key = || PendingKey {
+            changes: Vec::with_capacity(1),
+            base,
+            is_uncertain: false,
+            published: None,
+            published_at: None,
+        };
         let key = self.keys.entry(change.key.clone()).or_insert_with(new_key);
         self.to_reconsider.extend(key.changes.last());
         key.changes.push(id);
@@ -228,15 +254,15 @@ impl Table {
         self.edit_in_memory(id, |change| {
             work(change);
             if !change.has_started() {
-                change.state = State::Unexamined;
+                change.state = ChangeState::Unexamined;
             }
         });
         self.unsaved.extend(self.changes.get(&id).map(|change| (id, change.key.clone())));
     }
 
     pub fn wake(&mut self, id: ChangeId) {
-        if self.get(id).is_some_and(|change| !change.has_started() && change.state != State::Unexamined) {
-            self.edit_in_memory(id, |change| change.state = State::Unexamined);
+        if self.get(id).is_some_and(|change| !change.has_started() && change.state != ChangeState::Unexamined) {
+            self.edit_in_memory(id, |change| change.state = ChangeState::Unexamined);
         }
     }
 
@@ -287,7 +313,9 @@ impl Table {
         key.changes.retain(|other| *other != id);
         match key.changes.first().copied() {
             Some(first) => self.wake(first),
-            None => drop(self.keys.remove(&change.key)),
+            None => {
+                self.keys.remove(&change.key);
+            }
         }
         if let Some(file) = change.file() {
             self.by_file.remove(&(file, id));
@@ -312,12 +340,12 @@ impl Table {
         self.changes.keys().copied().collect()
     }
 
-    pub fn key(&self, key: &str) -> Option<&Key> {
+    pub fn key(&self, key: &str) -> Option<&PendingKey> {
         self.keys.get(key)
     }
 
     /// Each of the key's records holds its base, so they are all written again.
-    pub fn edit_key(&mut self, name: &Arc<str>, work: impl FnOnce(&mut Key)) {
+    pub fn edit_key(&mut self, name: &Arc<str>, work: impl FnOnce(&mut PendingKey)) {
         let Some(key) = self.keys.get_mut(name) else { return };
         let before = (key.base.clone(), key.published.clone());
         work(key);
@@ -332,7 +360,7 @@ impl Table {
 
     /// The change that the mount shows at a key.
     pub fn current(&self, key: &str) -> Option<ChangeId> {
-        self.changes_at(key).last().copied().filter(|id| self[*id].state != State::Cancelled)
+        self.changes_at(key).last().copied().filter(|id| self[*id].state != ChangeState::Cancelled)
     }
 
     pub fn is_current(&self, id: ChangeId) -> bool {
@@ -351,7 +379,7 @@ impl Table {
 
     /// Whether a delete removes a link that a file has replaced, or the other way round.
     pub fn makes_way_for_namesake(&self, delete: ChangeId) -> bool {
-        let is_replacement = |id: ChangeId| self[id].is_put() && self[id].role != Role::Scratch;
+        let is_replacement = |id: ChangeId| self[id].is_put() && self[id].role != FileRole::Scratch;
         let is_pending = self.change_of_namesake(&self[delete].key).is_some_and(is_replacement);
         self.is_current(delete) && (is_pending || self[delete].superseded_by.is_some())
     }
@@ -441,11 +469,11 @@ impl Table {
         }
     }
 
-    pub fn file(&self, file: StagedId) -> Option<&FileState> {
+    pub fn file(&self, file: StagedId) -> Option<&StagedState> {
         self.files.get(&file)
     }
 
-    pub fn file_of(&self, change: &Change) -> Option<&FileState> {
+    pub fn file_of(&self, change: &Change) -> Option<&StagedState> {
         self.file(change.file()?)
     }
 
@@ -453,7 +481,7 @@ impl Table {
         under(&self.by_file, file)
     }
 
-    pub fn edit_file(&mut self, file: StagedId, work: impl FnOnce(&mut FileState)) {
+    pub fn edit_file(&mut self, file: StagedId, work: impl FnOnce(&mut StagedState)) {
         let ids: Vec<ChangeId> = self.changes_of_file(file).collect();
         // The indexes depend on the file, so its changes leave them meanwhile.
         let changes: Vec<_> = ids.iter().filter_map(|id| self.changes.remove_entry(id)).collect();
@@ -468,7 +496,7 @@ impl Table {
         }
         for (id, mut change) in changes {
             if !change.has_started() {
-                change.state = State::Unexamined;
+                change.state = ChangeState::Unexamined;
             }
             self.index(id, &change, true);
             self.unsaved.insert(id, change.key.clone());
@@ -478,20 +506,20 @@ impl Table {
         }
     }
 
-    pub fn accounts(&self) -> impl Iterator<Item = &Account> {
+    pub fn accounts(&self) -> impl Iterator<Item = &OwnerAccount> {
         self.accounts.values()
     }
 
-    pub fn find_account(&self, owner: &Owner) -> Option<&Account> {
+    pub fn find_account(&self, owner: &Owner) -> Option<&OwnerAccount> {
         self.accounts.get(owner)
     }
 
     /// For the owner of a change in the table.
-    pub fn account(&self, owner: &Owner) -> &Account {
+    pub fn account(&self, owner: &Owner) -> &OwnerAccount {
         &self.accounts[owner]
     }
 
-    pub fn account_mut(&mut self, owner: &Owner) -> &mut Account {
+    pub fn account_mut(&mut self, owner: &Owner) -> &mut OwnerAccount {
         self.accounts.entry(owner.clone()).or_default()
     }
 
@@ -524,7 +552,7 @@ impl Table {
 }
 
 /// For ids that an index of this table has just given.
-impl std::ops::Index<ChangeId> for Table {
+impl std::ops::Index<ChangeId> for ChangeTable {
     type Output = Change;
 
     fn index(&self, id: ChangeId) -> &Change {
@@ -541,14 +569,14 @@ mod tests {
     fn a_folders_own_entries_are_those_below_it_that_lie_no_deeper() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
-            let mut table = Table::new(Sequence::default(), Instant::now());
+            let mut table = ChangeTable::new(Sequence::default(), Instant::now());
             for id in 0..30 {
                 let mut key = String::new();
                 for _ in 0..random.usize(1..4) {
                     key = paths::as_folder(&key) + ["a", "a.b", "a0", "b"][random.usize(..4)];
                 }
                 let key = if random.bool() { paths::as_folder(&key) } else { key };
-                let change = Change::new(&key, Operation::Delete, Owner { uid: 0, job: None }, Role::Data);
+                let change = Change::new(&key, Operation::Delete, Owner { uid: 0, job: None }, FileRole::Data);
                 table.insert(ChangeId(id), change, Precondition::Anything);
             }
             for folder in ["", "a/", "a/a0/"] {

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use serde_json::Value;
 
 use super::{ACCESS_KEY, S3, SECRET_KEY, eventually};
@@ -206,7 +206,13 @@ impl Mount {
     }
 
     pub fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(self.daemon.as_ref().unwrap()), signal).unwrap();
+        let daemon = Pid::from_child(self.daemon.as_ref().unwrap());
+        rustix::process::kill_process(daemon, signal).unwrap();
+        if signal == Signal::STOP {
+            // One thread takes the signal and stops the rest, which serve on until it gets a core.
+            let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            assert!(rustix::process::waitid(WaitId::Pid(daemon), changes).unwrap().unwrap().stopped());
+        }
     }
 
     /// `None` if a signal ended it.
