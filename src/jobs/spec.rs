@@ -165,9 +165,7 @@ impl JobSpec {
     pub fn has_list(&self) -> bool {
         Spec::from(self.clone()).has_list
     }
-}
 
-impl JobSpec {
     /// The other kinds are of no use without the command that was waiting for them.
     pub fn resumes_after_remount(&self) -> bool {
         matches!(self, Self::Warm(_) | Self::Check(_) | Self::Follow(_) | Self::GroupWarm(_))

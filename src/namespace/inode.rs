@@ -27,6 +27,10 @@ pub enum InodeContent {
 }
 
 impl InodeContent {
+    pub fn elsewhere(key: &str, version: ObjectVersion) -> Self {
+        Self::Elsewhere(Box::new(StoredAt { key: key.to_owned(), version }))
+    }
+
     /// `staged` is what `Inode::inspect` has found.
     pub fn size(&self, staged: Option<&Metadata>) -> u64 {
         match self {
@@ -34,12 +38,6 @@ impl InodeContent {
             Self::Elsewhere(stored) => stored.version.size,
             Self::Staged(_) => staged.map_or(0, Metadata::len),
         }
-    }
-}
-
-impl InodeContent {
-    pub fn elsewhere(key: &str, version: ObjectVersion) -> Self {
-        Self::Elsewhere(Box::new(StoredAt { key: key.to_owned(), version }))
     }
 }
 
