@@ -40,14 +40,13 @@ impl<'a> StagedFileEvents<'a> {
     pub fn stage(&mut self, change: Change, base: Precondition, copy_of: Option<(Stamp, Published)>) {
         let key = change.key.clone();
         let file = change.file();
-        if self.table.key(&key).is_none() {
-            add(self.table, change, base);
+        let is_first_change = self.table.key(&key).is_none();
+        add(self.table, change, base);
+        if is_first_change {
             self.table.edit_key(&key, |key| {
                 key.published = copy_of.map(|(_, published)| Box::new(published));
                 key.published_at = copy_of.map(|(stamp, _)| Box::new(stamp));
             });
-        } else {
-            add(self.table, change, base);
         }
         if let Some(file) = file {
             self.table.edit_file(file, |state| {
