@@ -5,47 +5,75 @@
 #[allow(dead_code, reason = "the crate's own tests use more of it")]
 mod policy;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::process::ExitCode;
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use policy::{Eviction, EvictionQueue, History, Key, Nanos, Usage};
+use policy::{Eviction, FRONT_FILES, Nanos, Policy, QueueActivity, Rank, RecentUses, Usage};
 
 const FILES: u32 = 20_000;
 const BETWEEN_OPENS: Nanos = 1_000_000;
 
-/// A cache of equal files, driven as the real one drives its queue.
+/// A cache of equal files, which tells its policy what the real one does.
 struct Cache {
-    queue: EvictionQueue,
-    history: History,
-    files: HashMap<Key, Usage>,
+    policy: &'static dyn Policy,
+    queue: BTreeSet<(Rank, u32)>,
+    activity: QueueActivity,
+    /// Of the files that are not cached.
+    history: HashMap<u32, RecentUses>,
+    files: HashMap<u32, Usage>,
     capacity: usize,
-    now: Nanos,
+    opens: u64,
 }
 
 impl Cache {
+    fn new(eviction: Eviction, capacity: usize) -> Self {
+        Self {
+            policy: eviction.policy(),
+            queue: BTreeSet::new(),
+            activity: QueueActivity::default(),
+            history: HashMap::new(),
+            files: HashMap::new(),
+            capacity,
+            opens: 0,
+        }
+    }
+
     fn open(&mut self, file: u32) -> bool {
-        let hash = blake3::hash(&file.to_le_bytes());
-        let key: Key = std::array::from_fn(|index| hash.as_bytes()[index]);
-        self.now += BETWEEN_OPENS;
-        self.history.record(key, self.now);
-        let cached = self.files.get(&key).copied();
+        self.opens += 1;
+        let now = self.opens as Nanos * BETWEEN_OPENS;
+        let cached = self.files.get(&file).copied();
         if let Some(usage) = &cached {
-            self.queue.record_hit(key, usage, self.now);
-            self.queue.remove(key, usage);
-        } else if let Some(victim) = self.queue.victim().filter(|_| self.files.len() >= self.capacity) {
-            if !self.queue.replaces(&self.files[&victim], self.history.earlier_uses(key), self.now) {
+            if self.queue.iter().take(FRONT_FILES).any(|(_, queued)| *queued == file) {
+                self.activity.front_last_hit = Some(now);
+            }
+            self.queue.remove(&(self.policy.rank(usage), file));
+        } else if !self.admits(file, now) {
+            return false;
+        }
+        let before = cached.unwrap_or(Usage { admitted: now, ..Usage::default() });
+        let usage = Usage { last_used: now, uses: before.uses + 1, ..before };
+        self.queue.insert((self.policy.rank(&usage), file));
+        self.files.insert(file, usage);
+        cached.is_some()
+    }
+
+    /// Evicts a file for it if it must.
+    fn admits(&mut self, file: u32, now: Nanos) -> bool {
+        let uses = self.history.entry(file).or_default();
+        uses.record_open(now, self.opens);
+        if let Some(&(_, victim)) = self.queue.first().filter(|_| self.files.len() >= self.capacity) {
+            let usage = self.files[&victim];
+            if !self.policy.replaces(&usage, self.activity, uses.earlier(), now) {
                 return false;
             }
-            self.queue.remove(victim, &self.files[&victim]);
+            self.queue.pop_first();
             self.files.remove(&victim);
+            self.history.entry(victim).or_default().record_last_use(usage.last_used);
         }
-        let before = cached.unwrap_or(Usage { admitted: self.now, ..Usage::default() });
-        let usage = Usage { last_used: self.now, uses: before.uses + 1, ..before };
-        self.queue.add(key, &usage);
-        self.files.insert(key, usage);
-        cached.is_some()
+        self.history.remove(&file);
+        true
     }
 }
 
@@ -60,9 +88,7 @@ struct Trace {
 
 impl Trace {
     fn hit_percent(&self, eviction: Eviction) -> f64 {
-        let queue = EvictionQueue::new(eviction);
-        let history = History::new(1 << 20);
-        let mut cache = Cache { queue, history, files: HashMap::new(), capacity: self.cache_files as usize, now: 0 };
+        let mut cache = Cache::new(eviction, self.cache_files as usize);
         for &file in &self.warm_up {
             cache.open(file);
         }

@@ -4,10 +4,12 @@
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::OnceLock;
+use std::sync::PoisonError;
 use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
+/// Keeps one of several shards on a cache line of its own.
+pub use crossbeam_utils::CachePadded as Padded;
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 
 use crate::runtime::Blocking;
 
@@ -67,6 +69,30 @@ impl<T> Mutex<T> {
     pub fn lock(&self) -> MutexGuard<'_, T> {
         Guard::new(self.0.lock())
     }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock().map(Guard::new)
+    }
+}
+
+/// An `RwLock` for what every open reads and hardly anything changes. Readers on different threads mostly touch
+/// different memory, and a writer takes the lock of each.
+#[derive(Default)]
+pub struct ReadMostly<T>(ShardedLock<T>);
+
+impl<T> ReadMostly<T> {
+    pub fn new(value: T) -> Self {
+        Self(ShardedLock::new(value))
+    }
+
+    /// As with the other locks, a panic of an earlier holder is no reason to fail.
+    pub fn read(&self) -> Guard<ShardedLockReadGuard<'_, T>> {
+        Guard::new(self.0.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn write(&self) -> Guard<ShardedLockWriteGuard<'_, T>> {
+        Guard::new(self.0.write().unwrap_or_else(PoisonError::into_inner))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -105,34 +131,6 @@ impl<T> IoLock<T> {
 
     pub fn exclusive(&self, io: &Blocking) -> ExclusiveIoGuard<'_, T> {
         io.run(|| self.0.write())
-    }
-}
-
-/// Something that happens once, and that both threads and tasks can wait for.
-#[derive(Default)]
-pub struct Latch {
-    for_threads: OnceLock<()>,
-    for_tasks: CancellationToken,
-}
-
-impl Latch {
-    pub fn open(&self) {
-        let _ = self.for_threads.set(());
-        self.for_tasks.cancel();
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.for_threads.get().is_some()
-    }
-
-    pub fn wait_blocking(&self, io: &Blocking) {
-        io.run(|| self.for_threads.wait());
-    }
-
-    pub async fn wait(&self) {
-        if !self.is_open() {
-            self.for_tasks.cancelled().await;
-        }
     }
 }
 

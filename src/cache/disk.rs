@@ -40,7 +40,7 @@ impl DiskIndex {
 }
 
 /// An opaque file name, so that a rename in the store touches only the index. None is ever used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FileId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,6 +108,11 @@ impl Disks {
         DiskIndex::all(self.disks.len())
     }
 
+    /// `None` if the folder is not among this mount's.
+    pub fn with_folder(&self, folder_id: u64) -> Option<DiskIndex> {
+        self.indexes().find(|disk| self.get(*disk).folder.id == folder_id)
+    }
+
     /// The id that the next new file gets.
     pub fn next_file_id(&self) -> FileId {
         FileId(self.next_file_id.load(Relaxed))
@@ -117,7 +122,6 @@ impl Disks {
         self.next_file_id.fetch_max(id.0 + 1, Relaxed);
     }
 
-    /// Only once the index has been loaded, which tells the ids that are in use.
     pub fn new_location(&self, disk: DiskIndex) -> FileLocation {
         FileLocation { disk, id: FileId(self.next_file_id.fetch_add(1, Relaxed)) }
     }
@@ -264,11 +268,18 @@ impl Disks {
         Ok(())
     }
 
-    /// Every file that is on a disk, whatever the index says.
+    /// Every file that is on a disk, whatever the index says. Those of one directory come in order, because the index
+    /// is quicker to ask in that order.
     pub fn files_on(&self, io: &Blocking, disk: DiskIndex) -> impl Iterator<Item = FileLocation> {
         let entries = |path: PathBuf| io.run(|| fs::read_dir(path)).into_iter().flatten().flatten();
-        let files = entries(self.get(disk).folder.path.join("data")).flat_map(move |folder| entries(folder.path()));
-        let ids = files.filter_map(|file| u64::from_str_radix(file.file_name().to_str()?, 16).ok());
+        let ids_in = move |folder: fs::DirEntry| {
+            let ids =
+                entries(folder.path()).filter_map(|file| u64::from_str_radix(file.file_name().to_str()?, 16).ok());
+            let mut ids: Vec<u64> = ids.collect();
+            ids.sort_unstable();
+            ids
+        };
+        let ids = entries(self.get(disk).folder.path.join("data")).flat_map(ids_in);
         ids.map(move |id| FileLocation { disk, id: FileId(id) })
     }
 }

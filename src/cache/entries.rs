@@ -1,64 +1,198 @@
-//! The entries of the cache: their accounts, the guards that keep them, and removing their files.
+//! The entries of the cache, and their way between the index and memory.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::accounts::{Account, SpaceAccounts};
-use super::block::BlockIndex;
-use super::disk::{DiskIndex, Disks, FileLocation};
-use super::file::{CacheKey, CachedFile};
-use super::index::CacheIndex;
+use super::account::Account;
+use super::accounts::SpaceAccounts;
+use super::disk::{DiskIndex, Disks, FileId};
+use super::file::{CachedFile, EntryName};
+use super::guard::EvictionGuard;
+use super::holds::Holds;
+use super::index::{CacheIndex, Saved};
+use super::pins::Pins;
+use super::policy::Policy;
 use super::report::CacheStats;
-use crate::runtime::{Blocking, in_destructor, race_point};
-use crate::sync::{Latch, Mutex, MutexGuard, holds_a_lock};
+use super::restore::restore;
+use super::rules::Rules;
+use super::working_set::{Interest, WorkingSet};
+use crate::catalog;
+use crate::runtime::{Blocking, Pool};
+use crate::sync::{Mutex, MutexGuard};
 
-/// The three records of what is cached: the files on the disks, their rows in the index, and the accounts in memory.
+pub const ENTRIES_PER_WRITE: usize = 256;
+/// How many entries a caller sends back to the index when it finds their shard full. Its own work waits meanwhile.
+const UNLOADS_PER_LOAD: usize = 32;
+
+/// The records of what is cached: the files on the disks, their rows in the index, the working set, and the sums.
 ///
-/// Space is reserved before a byte is written, and given back only after the file has been unlinked. So the accounts
-/// never show less than the disks hold.
+/// - An entry in the working set is the truth, and its row may lag. It leaves only once the row has caught up.
+/// - The sums count an entry in the working set by its account, and any other by its row.
+/// - Space is reserved before a byte is written, and given back only after the file has been unlinked. So the sums
+///   never show less than the disks hold, but for what a crash has left until it is swept.
 pub struct Entries {
     pub disks: Disks,
     pub index: CacheIndex,
+    pub working_set: WorkingSet,
+    pub rules: Arc<Rules>,
+    pub policy: &'static dyn Policy,
+    pub pins: Arc<Pins>,
+    pub holds: Arc<Holds>,
     pub stats: CacheStats,
-    /// Until it opens, the accounts lack files that an earlier mount left, and every disk's capacity is zero.
-    pub loaded: Latch,
     accounts: Mutex<SpaceAccounts>,
 }
 
 impl Entries {
-    pub fn new(disks: Disks, index: CacheIndex, accounts: SpaceAccounts) -> Arc<Self> {
-        let stats = CacheStats::default();
-        Arc::new(Self { disks, index, stats, loaded: Latch::default(), accounts: Mutex::new(accounts) })
+    /// The sums start from the index's totals, so no row of a file is read.
+    pub fn new(io: &Blocking, disks: Disks, index: CacheIndex, pins: Arc<Pins>, working_set_limit: usize) -> Arc<Self> {
+        let rules = index.filer().rules.clone();
+        let mut accounts = SpaceAccounts::new(disks.indexes().count(), rules.clone());
+        for (of, totals) in index.writer(io).totals() {
+            disks.record_used_id(totals.highest_id);
+            if let Some(disk) = disks.with_folder(of.folder_id) {
+                accounts.restore(disk, rules.class_with(of.rule), &totals);
+            }
+        }
+        Arc::new(Self {
+            disks,
+            policy: index.filer().policy,
+            index,
+            working_set: WorkingSet::new(working_set_limit),
+            rules,
+            pins,
+            holds: Arc::default(),
+            stats: CacheStats::default(),
+            accounts: Mutex::new(accounts),
+        })
     }
 
     pub fn accounts(&self) -> MutexGuard<'_, SpaceAccounts> {
         self.accounts.lock()
     }
 
-    /// A guard on an entry that has an account and meets a condition.
-    pub fn guard_if(
-        self: &Arc<Self>,
-        key: CacheKey,
-        is_wanted: impl FnOnce(&Account) -> bool,
-    ) -> Option<EvictionGuard> {
-        let file = self.accounts().update(key, |account| {
-            if !is_wanted(account) {
-                return None;
-            }
-            account.guards += 1;
-            Some(account.file.clone())
-        })??;
-        Some(self.own_guard(key, file, false))
+    /// Changes an entry's account, and the sums with it.
+    pub fn update<T>(&self, file: &CachedFile, change: impl FnOnce(&mut Account) -> T) -> T {
+        self.accounts().update(&mut file.account(), change)
     }
 
-    /// Takes over a guard that the caller has just counted in the accounts.
-    pub fn own_guard(self: &Arc<Self>, key: CacheKey, file: Arc<CachedFile>, is_reader: bool) -> EvictionGuard {
-        EvictionGuard { entries: self.clone(), key, file, is_reader }
+    /// Gives back as many of an entry's bytes as `freed` says.
+    pub fn shrink(&self, file: &CachedFile, freed: impl FnOnce(&mut Account) -> u64) {
+        let mut accounts = self.accounts();
+        let (disk, bytes) = accounts.update(&mut file.account(), |account| {
+            let bytes = freed(account);
+            account.bytes -= bytes;
+            (account.disk, bytes)
+        });
+        if let Some(disk) = disk {
+            accounts.unreserve(disk, bytes);
+        }
+    }
+
+    /// Makes an entry's account show the pins as they are.
+    pub fn apply_pins(&self, file: &CachedFile) {
+        let is_up_to_date = file.account().pin == self.pins.scope_of(&file.address);
+        if !is_up_to_date {
+            // The pins are read again under the lock, so an older answer never replaces a newer one.
+            self.update(file, |account| account.pin = self.pins.scope_of(&file.address));
+        }
+    }
+
+    /// Whether a pin or a hold stands in the way of an entry's eviction.
+    pub fn is_kept(&self, account: &Account) -> bool {
+        account.is_pinned() || self.holds.any_lasts(&account.holds)
     }
 
     /// Takes over bytes that are counted as used, and that no account has.
     pub fn own_reservation(&self, disk: DiskIndex, bytes: u64) -> Reservation<'_> {
         Reservation { entries: self, disk, bytes }
+    }
+
+    /// A guard on an entry, cached or not. It waits for the index only if the entry is not in the working set.
+    pub async fn guard(self: &Arc<Self>, name: EntryName<'_>, interest: Interest) -> EvictionGuard {
+        let guard = self.unrestored_guard(name, interest);
+        if !guard.file().is_restored() {
+            Pool::Cache.run(|io| self.load(io, guard.file())).await;
+        }
+        guard
+    }
+
+    /// The same, for a caller that may block, and that is no reader.
+    pub fn guard_blocking(self: &Arc<Self>, io: &Blocking, name: EntryName<'_>) -> EvictionGuard {
+        let guard = self.unrestored_guard(name, Interest::Passing);
+        if !guard.file().is_restored() {
+            self.load(io, guard.file());
+        }
+        guard
+    }
+
+    /// The same, if nobody else has a guard on the entry.
+    pub fn only_guard(self: &Arc<Self>, io: &Blocking, name: EntryName<'_>) -> Option<EvictionGuard> {
+        let guard = self.guard_blocking(io, name);
+        let is_only = guard.file().account().guards == 1;
+        is_only.then_some(guard)
+    }
+
+    /// A guard on the entry that has a file with this id. `None` if the index knows of none.
+    pub fn guard_by_id(self: &Arc<Self>, io: &Blocking, id: FileId) -> catalog::Result<Option<EvictionGuard>> {
+        Ok(self.index.file(io, id)?.map(|row| self.guard_blocking(io, row.name())))
+    }
+
+    /// The entry is in the working set, with this guard, before its row is read. So nobody can change the row
+    /// meanwhile.
+    fn unrestored_guard(self: &Arc<Self>, name: EntryName<'_>, interest: Interest) -> EvictionGuard {
+        let new = || CachedFile::new(name, self.rules.class_of(name.address));
+        EvictionGuard::own(self.clone(), self.working_set.add_guard(name.key, interest, new))
+    }
+
+    fn load(&self, io: &Blocking, file: &CachedFile) {
+        io.run(|| file.restored.get_or_init(|| restore(io, self, file)));
+        let shard = self.working_set.shard_of(file.key);
+        if self.working_set.is_full(shard) {
+            self.unload(io, &self.working_set.surplus(shard, UNLOADS_PER_LOAD));
+        }
+    }
+
+    /// Makes room in the working set, so that opens need not.
+    pub fn unload_surplus(&self, io: &Blocking) {
+        let shards = self.working_set.shards();
+        let surplus: Vec<_> = shards.flat_map(|shard| self.working_set.surplus(shard, usize::MAX)).collect();
+        for files in surplus.chunks(ENTRIES_PER_WRITE) {
+            self.unload(io, files);
+        }
+    }
+
+    /// Saves entries, and takes those that nobody has come for meanwhile out of the working set.
+    pub fn unload(&self, io: &Blocking, files: &[Arc<CachedFile>]) {
+        if files.is_empty() {
+            return;
+        }
+        // It is held to the end, so that no entry leaves in the middle of somebody else's `save`.
+        let mut writer = self.index.writer(io);
+        let is_saved = writer.save(files).is_ok();
+        for file in files {
+            self.working_set.remove_if(file, |state, account| {
+                let wanted = self.index.filer().row_for(file, state, account);
+                // An index that takes no writes must not make every file that is read stay in memory.
+                wanted == account.saved || (!is_saved && account.saved.will_do_for(&wanted))
+            });
+        }
+    }
+
+    /// Brings the rows of the whole working set up to date.
+    pub fn save_all(&self, io: &Blocking) -> catalog::Result<()> {
+        for shard in self.working_set.shards() {
+            let mut files = self.working_set.all_in(shard);
+            files.retain(|file| self.is_unsaved(file));
+            for files in files.chunks(ENTRIES_PER_WRITE) {
+                self.index.writer(io).save(files)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_unsaved(&self, file: &CachedFile) -> bool {
+        let state = file.state();
+        let account = file.account();
+        account.saved != Saved::Unknown && account.saved != self.index.filer().row_for(file, &state, &account)
     }
 }
 
@@ -73,91 +207,6 @@ impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         if self.bytes > 0 {
             self.entries.accounts().unreserve(self.disk, self.bytes);
-        }
-    }
-}
-
-/// Keeps an entry, or the place for one, from being evicted. It must not be dropped while a lock is held, because the
-/// last guard of an invalidated entry removes its file.
-pub struct EvictionGuard {
-    entries: Arc<Entries>,
-    key: CacheKey,
-    file: Arc<CachedFile>,
-    is_reader: bool,
-}
-
-impl EvictionGuard {
-    pub fn key(&self) -> CacheKey {
-        self.key
-    }
-
-    pub(super) fn file(&self) -> &CachedFile {
-        &self.file
-    }
-
-    pub(super) fn entries(&self) -> &Entries {
-        &self.entries
-    }
-
-    /// A guard stops eviction, but not a failing disk, the `evict` command, or a maximum age.
-    pub fn is_still_cached(&self) -> bool {
-        self.still_has(0..super::block_count(self.file.size))
-    }
-
-    pub fn still_has(&self, blocks: Range<u64>) -> bool {
-        let state = self.file.state();
-        let has_all = blocks.map(BlockIndex).all(|index| state.has(index));
-        has_all && self.entries.accounts().get(self.key).is_some_and(|account| !account.is_invalidated)
-    }
-
-    /// Removes the entry's file, if its account meets a condition. The file is unlinked and not cut, because a mapping
-    /// of it can outlive every handle. False if nothing was removed.
-    pub(super) fn remove_file_if(&self, io: &Blocking, is_allowed: impl FnOnce(&Account) -> bool) -> bool {
-        self.take_file_if(io, is_allowed, |location| self.entries.disks.remove(io, location))
-    }
-
-    /// The same, where `dispose` must make the file's name go away.
-    pub(super) fn take_file_if(
-        &self,
-        io: &Blocking,
-        is_allowed: impl FnOnce(&Account) -> bool,
-        dispose: impl FnOnce(FileLocation),
-    ) -> bool {
-        self.entries.loaded.wait_blocking(io);
-        let layout = self.file.layout.exclusive(io);
-        let mut state = self.file.state();
-        let freed = self.entries.accounts().update(self.key, |account| {
-            let disk = account.disk.filter(|_| is_allowed(account))?;
-            account.disk = None;
-            account.reserved_ahead = 0;
-            account.is_invalidated = false;
-            account.is_prefetched = false;
-            account.has_foreign_blocks = false;
-            Some((disk, std::mem::take(&mut account.bytes)))
-        });
-        let Some((disk, bytes)) = freed.flatten() else { return false };
-        let still_on_disk = self.entries.own_reservation(disk, bytes);
-        let location = state.location();
-        let closables = state.clear();
-        drop(state);
-        drop(layout);
-        if let Some(location) = location {
-            dispose(location);
-            self.entries.index.remove(io, self.key, location.id);
-        }
-        // The filesystem frees the space only with the last descriptor.
-        drop(closables);
-        drop(still_on_disk);
-        true
-    }
-}
-
-impl Drop for EvictionGuard {
-    fn drop(&mut self) {
-        debug_assert!(std::thread::panicking() || !holds_a_lock(), "a guard is dropped under a lock");
-        race_point("releasing");
-        while !self.entries.accounts().remove_guard(self.key, self.is_reader) {
-            in_destructor(|io| self.remove_file_if(io, |account| account.guards == 1));
         }
     }
 }

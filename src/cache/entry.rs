@@ -10,11 +10,12 @@ use bytes::Bytes;
 
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
 use super::disk::FileLocation;
-use super::entries::{Entries, EvictionGuard};
+use super::entries::Entries;
 use super::file::{BlockState, CacheKey, FileState, Stamp, read_range};
-use super::index::{FileRow, FileUpdate};
+use super::guard::EvictionGuard;
 use crate::backing::{BackingFile, Registrar};
 use crate::catalog;
+use crate::clock::Timestamp;
 use crate::runtime::Blocking;
 use crate::store::{ObjectVersion, Principal};
 use crate::sync::MutexGuard;
@@ -57,7 +58,6 @@ pub(super) struct Descriptor {
 /// never an error. It does not ask who is reading: `read::CachedObject` does, with `may_be_read_by`.
 pub struct EntryHandle {
     guard: EvictionGuard,
-    address: String,
     version: ObjectVersion,
     options: EntryOptions,
 }
@@ -70,9 +70,9 @@ impl Drop for EntryHandle {
 }
 
 impl EntryHandle {
-    pub(super) fn new(guard: EvictionGuard, address: String, version: ObjectVersion, options: EntryOptions) -> Self {
+    pub(super) fn new(guard: EvictionGuard, version: ObjectVersion, options: EntryOptions) -> Self {
         guard.file().state().add_handle();
-        Self { guard, address, version, options }
+        Self { guard, version, options }
     }
 
     pub fn key(&self) -> CacheKey {
@@ -84,7 +84,20 @@ impl EntryHandle {
     }
 
     pub(super) fn address(&self) -> &str {
-        &self.address
+        &self.guard.file().address
+    }
+
+    pub(super) fn version(&self) -> &ObjectVersion {
+        &self.version
+    }
+
+    /// For a job that must keep the entry until it ends. The entry then counts as just used.
+    pub fn claim(&self) -> EvictionGuard {
+        let mut account = self.guard.file().account();
+        account.is_invalidated &= !self.options.is_cacheable;
+        account.usage.last_used = Timestamp::now().0;
+        drop(account);
+        self.guard.another()
     }
 
     pub(super) fn size(&self) -> u64 {
@@ -97,11 +110,6 @@ impl EntryHandle {
 
     fn entries(&self) -> &Entries {
         self.guard.entries()
-    }
-
-    pub(super) fn row(&self, location: FileLocation, is_complete: bool) -> FileRow {
-        let folder_id = self.entries().disks.get(location.disk).folder.id;
-        FileRow { address: self.address.clone(), version: self.version.clone(), folder_id, is_complete }
     }
 
     pub fn has(&self, index: BlockIndex) -> bool {
@@ -149,18 +157,9 @@ impl EntryHandle {
 
     /// Records that the store has let `principal` read this object version.
     pub fn add_reader(&self, io: &Blocking, principal: Principal) {
-        if self.may_be_read_by(principal) {
-            return;
-        }
-        // Otherwise a first block that is being written now could save the readers without this one, and after it.
-        let _layout = self.guard.file().layout.exclusive(io);
-        let mut state = self.state();
-        if state.readers.insert(principal)
-            && let Some(location) = state.location()
-        {
-            let readers = state.readers.clone();
-            drop(state);
-            let _ = self.entries().index.apply(io, FileUpdate::new(location.id).set_readers(&readers));
+        let is_new = self.state().readers.insert(principal);
+        if is_new {
+            let _ = self.entries().index.writer(io).save([self.guard.file()]);
         }
     }
 
@@ -229,7 +228,7 @@ impl EntryHandle {
     /// After the file could not be opened or looked at.
     fn give_up_file(&self, io: &Blocking, location: FileLocation, error: &io::Error) {
         let Entries { disks, stats, .. } = self.entries();
-        tracing::warn!(address = self.address, %error, "cannot use a cache file");
+        tracing::warn!(address = self.address(), %error, "cannot use a cache file");
         if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
             // The shortage is ours, and the file is fine.
             return;
@@ -327,7 +326,7 @@ impl EntryHandle {
         let digest = self.digest_at(io, descriptor.location, index);
         let Some(block) = digest.and_then(|digest| Block::check(index, unchecked, self.size(), digest)) else {
             self.entries().stats.damaged_blocks.add(1);
-            tracing::warn!(address = self.address, block = index.0, "a cached block is damaged; fetching it again");
+            tracing::warn!(address = self.address(), block = index.0, "a cached block is damaged; fetching it again");
             self.set_block(descriptor.location, index, BlockState::Reserved);
             return None;
         };
@@ -354,7 +353,7 @@ impl EntryHandle {
     /// What a mounted snapshot says that the block must hash to.
     pub fn expected_digest(&self, io: &Blocking, index: BlockIndex) -> catalog::Result<Option<Digest>> {
         match &self.options.expected_digests {
-            Some(expected) => expected.digest(io, &self.address, &self.version, index),
+            Some(expected) => expected.digest(io, self.address(), &self.version, index),
             None => Ok(None),
         }
     }

@@ -4,16 +4,18 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::block::{BlockIndex, block_count};
+use super::account::Account;
+use super::block::{BLOCK_BYTES, BlockIndex, block_count};
 use super::disk::FileLocation;
-use super::policy;
+use super::index::EntryRow;
 use super::readers::Readers;
+use super::rules::Class;
 use crate::backing::BackingFile;
 use crate::clock::Timestamp;
 use crate::runtime::Blocking;
@@ -22,7 +24,7 @@ use crate::sync::{IoLock, Mutex, MutexGuard};
 
 /// Names one version of one object in one store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CacheKey(pub(super) policy::Key);
+pub struct CacheKey(pub(super) [u8; 16]);
 
 impl CacheKey {
     pub fn new(address: &str, version: &ObjectVersion) -> Self {
@@ -38,6 +40,20 @@ impl CacheKey {
     /// Evenly spread, and the same on every node.
     pub fn spread(self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|index| self.0[index + 8]))
+    }
+}
+
+/// What it takes to find an entry, in memory or in the index.
+#[derive(Clone, Copy)]
+pub struct EntryName<'a> {
+    pub key: CacheKey,
+    pub address: &'a str,
+    pub size: u64,
+}
+
+impl<'a> EntryName<'a> {
+    pub fn new(address: &'a str, version: &ObjectVersion) -> Self {
+        Self { key: CacheKey::new(address, version), address, size: version.size }
     }
 }
 
@@ -69,7 +85,11 @@ impl From<&Metadata> for Stamp {
 /// Its `state` changes location only under `layout`, held exclusively. So a block that is written, or a descriptor
 /// that is opened, under a shared `layout` belongs to the file that the state names.
 pub struct CachedFile {
+    pub key: CacheKey,
+    pub address: Box<str>,
     pub size: u64,
+    /// Set once its row has been read. Until then only its count of guards means anything.
+    pub restored: OnceLock<()>,
     /// Held while the file is given a disk and made, so that its first blocks do not each do that.
     pub creation: IoLock,
     /// Set while `creation` is held for a whole file, which may have to be copied from another filesystem.
@@ -77,21 +97,59 @@ pub struct CachedFile {
     /// Shared while a block is written or the file is opened. Exclusive while it is moved, trimmed or removed.
     pub layout: IoLock,
     state: Mutex<FileState>,
+    account: Mutex<Account>,
 }
 
 impl CachedFile {
-    pub fn new(size: u64, state: FileState) -> Arc<Self> {
-        Arc::new(Self {
-            size,
+    pub fn new(name: EntryName<'_>, class: Class) -> Self {
+        Self {
+            key: name.key,
+            address: name.address.into(),
+            size: name.size,
+            restored: OnceLock::new(),
             creation: IoLock::default(),
             is_arriving_whole: false.into(),
             layout: IoLock::default(),
-            state: Mutex::new(state),
-        })
+            state: Mutex::default(),
+            account: Mutex::new(Account::new(class)),
+        }
+    }
+
+    pub fn name(&self) -> EntryName<'_> {
+        EntryName { key: self.key, address: &self.address, size: self.size }
+    }
+
+    pub fn is_restored(&self) -> bool {
+        self.restored.get().is_some()
     }
 
     pub fn state(&self) -> MutexGuard<'_, FileState> {
         self.state.lock()
+    }
+
+    pub fn account(&self) -> MutexGuard<'_, Account> {
+        self.account.lock()
+    }
+
+    /// Gives an empty entry the file of a row. The sums count that row already, so they do not change.
+    pub fn restore(&self, location: FileLocation, row: &EntryRow, blocks: &[BlockIndex]) {
+        let mut state = self.state();
+        state.set_location(location);
+        state.readers = row.readers.clone();
+        state.stamp = row.notes.checked;
+        let block_state = if state.stamp.is_some() { BlockState::Checked } else { BlockState::Unchecked };
+        for block in blocks {
+            state.set_block(*block, block_state);
+        }
+        let mut account = self.account();
+        account.disk = Some(location.disk);
+        account.bytes = row.counted_bytes;
+        account.pin = row.filing.pin;
+        account.has_foreign_blocks = row.filing.has_foreign_blocks;
+        account.usage = row.usage;
+        account.holds = row.notes.holds.clone();
+        account.is_prefetched = row.notes.is_prefetched;
+        account.is_indexed = true;
     }
 }
 
@@ -211,7 +269,10 @@ impl FileState {
     }
 
     pub fn present_bytes(&self, size: u64) -> u64 {
-        self.indexes().filter(|index| self.has(*index)).map(|index| index.len_in(size) as u64).sum()
+        // Only the last block can be short.
+        let last = BlockIndex(block_count(size).saturating_sub(1));
+        let short_by = if self.has(last) { BLOCK_BYTES - last.len_in(size) as u64 } else { 0 };
+        self.present_blocks() * BLOCK_BYTES - short_by
     }
 }
 

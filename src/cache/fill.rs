@@ -7,15 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::accounts::{Admission, SpaceRequest};
 use super::block::{Block, BlockIndex, Digest, block_count, blocks_of};
-use super::disk::{DiskIndex, FileLocation, Installed};
+use super::disk::{DiskIndex, Installed};
 use super::entries::Entries;
 use super::entry::EntryHandle;
 use super::evictor::Evictor;
 use super::file::{BlockState, Stamp};
-use super::index::FileUpdate;
 use super::ownership::Ownership;
-use super::pins::Pins;
-use super::{FILE_OVERHEAD_BYTES, allocated, footprint};
+use super::{FILE_OVERHEAD_BYTES, allocated};
 use crate::clock::Timestamp;
 use crate::runtime::{Blocking, crash_point, race_point};
 use crate::sync::SharedIoGuard;
@@ -34,19 +32,17 @@ pub struct Filler {
     entries: Arc<Entries>,
     evictor: Arc<Evictor>,
     ownership: Arc<Ownership>,
-    pins: Arc<Pins>,
 }
 
 impl Filler {
-    pub fn new(entries: Arc<Entries>, evictor: Arc<Evictor>, ownership: Arc<Ownership>, pins: Arc<Pins>) -> Self {
-        Self { entries, evictor, ownership, pins }
+    pub fn new(entries: Arc<Entries>, evictor: Arc<Evictor>, ownership: Arc<Ownership>) -> Self {
+        Self { entries, evictor, ownership }
     }
 
     /// False if the block was not admitted or could not be written. One caller at a time for each block.
     pub fn insert_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
         // A reader takes its block from memory rather than wait for that copy. A job needs it on the disk.
-        let is_for_job = matches!(admission, Admission::Required | Admission::Share);
-        if !is_for_job && entry.guard().file().is_arriving_whole.load(Relaxed) {
+        if !admission.is_for_job() && entry.guard().file().is_arriving_whole.load(Relaxed) {
             return false;
         }
         let is_stored = entry.is_cacheable()
@@ -108,7 +104,7 @@ impl Filler {
             return false;
         }
         // A warm-up is usually far larger than memory, and would only push out pages that are in use.
-        let is_bulk = matches!(admission, Admission::Required | Admission::Share) && size >= BULK_FILE_BYTES;
+        let is_bulk = admission.is_for_job() && size >= BULK_FILE_BYTES;
         let written = disks.write_block(io, location, &descriptor.file, block, is_bulk);
         if self.record_write(location.disk, written).is_none() {
             return false;
@@ -116,11 +112,10 @@ impl Filler {
         race_point("block-written");
         crash_point("cache-block-written");
 
+        let file = entry.guard().file();
         let is_first = entry.state().present_blocks() == 0;
-        let is_only = block_count(size) == 1;
-        let mut update =
-            if is_first { self.first_rows(entry, location, is_only) } else { FileUpdate::new(location.id) };
-        if index.apply(io, update.add_digest(block.index(), &block.digest(size))).is_err() {
+        let digest = (block.index(), block.digest(size));
+        if !index.writer(io).add_blocks(file, entry.version(), &[digest]) {
             return false;
         }
         if is_first {
@@ -136,8 +131,9 @@ impl Filler {
         // An `fstat` waits for no disk. It is under the lock so that no reader finds the file complete without a stamp.
         state.stamp = descriptor.file.metadata().ok().as_ref().map(Stamp::from);
         drop(state);
-        if !is_only {
-            let _ = index.apply(io, FileUpdate::new(location.id).set_row(&entry.row(location, true)));
+        // Each of two last blocks that were written at once has recorded the file as lacking the other.
+        if block_count(size) > 1 {
+            let _ = index.writer(io).save([file]);
         }
         true
     }
@@ -169,18 +165,14 @@ impl Filler {
         let bytes = allocated(size) - counted_bytes;
         let Some(allotment) = self.allot(io, entry, bytes, Admission::Demand, has_foreign_blocks()) else { return };
         let location = disks.new_location(allotment.disk);
-        let mut update = self.first_rows(entry, location, true);
-        for (block, digest) in (0..).map(BlockIndex).zip(digests) {
-            update.add_digest(block, digest);
-        }
         file.is_arriving_whole.store(true, Relaxed);
         race_point("arriving-whole");
-        let installed = index.apply(io, &update).ok().and_then(|()| disks.link_or_copy(io, path, location).ok());
+        let installed = disks.link_or_copy(io, path, location).ok();
         file.is_arriving_whole.store(false, Relaxed);
-        let Some(installed) = installed else {
+        entry.state().set_location(location);
+        let digests: Vec<_> = (0..).map(BlockIndex).zip(digests.iter().copied()).collect();
+        let Some(installed) = installed.filter(|_| index.writer(io).add_blocks(file, entry.version(), &digests)) else {
             drop(allotment);
-            disks.remove(io, location);
-            index.remove(io, entry.key(), location.id);
             entry.guard().remove_file_if(io, |_| true);
             return;
         };
@@ -190,28 +182,20 @@ impl Filler {
         self.catch_up(entry, has_foreign_blocks());
         let block_state = if installed == Installed::Linked { if_linked } else { BlockState::Unchecked };
         let mut state = entry.state();
-        state.set_location(location);
         for block in blocks_of(&(0..size)) {
             state.set_block(block, block_state);
         }
         state.stamp = stamp;
     }
 
-    fn first_rows(&self, entry: &EntryHandle, location: FileLocation, is_complete: bool) -> FileUpdate {
-        let readers = entry.state().readers.clone();
-        let usage = self.entries.accounts().get(entry.key()).map(|account| account.usage).unwrap_or_default();
-        let mut update = FileUpdate::new(location.id);
-        update.add_file(entry.key(), &entry.row(location, is_complete), &usage, &readers);
-        update
-    }
-
     /// A new pin, or a new placement, reaches the files that are in the index. A file that has only now got its rows
     /// may have been missed, so it asks again.
     fn catch_up(&self, entry: &EntryHandle, has_foreign_blocks: bool) {
-        self.entries.accounts().update(entry.key(), |account| {
-            account.pin = self.pins.scope_of(entry.address());
-            account.has_foreign_blocks |= has_foreign_blocks;
-        });
+        let file = entry.guard().file();
+        self.entries.apply_pins(file);
+        if has_foreign_blocks {
+            self.entries.update(file, |account| account.has_foreign_blocks = true);
+        }
     }
 
     /// Counts `bytes` more against an entry, on the disk that has it, or else on the best one.
@@ -223,30 +207,31 @@ impl Filler {
         admission: Admission,
         is_foreign: bool,
     ) -> Option<Allotment<'a>> {
-        let key = entry.key();
-        let (current_disk, drawn) = self.entries.accounts().update(key, |account| {
-            account.pin = self.pins.scope_of(entry.address());
-            (account.disk, bytes.min(account.reserved_ahead))
-        })?;
+        let file = entry.guard().file();
+        self.entries.apply_pins(file);
+        let account = file.account();
+        let current_disk = account.disk;
+        let drawn = bytes.min(account.reserved_ahead);
+        drop(account);
         let missing_bytes = bytes - drawn;
         // A file that must be whole takes all of its space now, while it can still choose a disk.
         let takes_all = current_disk.is_none() && admission == Admission::Required;
         let ahead = if takes_all { allocated(entry.size()) - bytes } else { 0 };
         let request = |disk, bytes| {
             let is_foreign = is_foreign && admission != Admission::Required;
-            SpaceRequest { key, disk, bytes, admission, is_foreign }
+            SpaceRequest { disk, bytes, admission, is_foreign }
         };
         let mut space = match current_disk {
             Some(disk) if self.entries.disks.get(disk).has_failed() => return None,
             Some(disk) if missing_bytes == 0 => self.entries.own_reservation(disk, 0),
-            Some(disk) => self.evictor.reserve(io, request(disk, missing_bytes))?,
+            Some(disk) => self.evictor.reserve(io, file, request(disk, missing_bytes))?,
             None => {
                 let first_bytes = FILE_OVERHEAD_BYTES + bytes + ahead;
-                self.evictor.reserve_anywhere(io, key, footprint(entry.size()), |disk| request(disk, first_bytes))?
+                self.evictor.reserve_anywhere(io, file, |disk| request(disk, first_bytes))?
             }
         };
-        let layout = entry.guard().file().layout.shared(io);
-        let is_handed_over = self.entries.accounts().update(key, |account| {
+        let layout = file.layout.shared(io);
+        let is_handed_over = self.entries.update(file, |account| {
             if account.disk != current_disk || account.reserved_ahead < drawn {
                 return false;
             }
@@ -259,7 +244,7 @@ impl Filler {
             account.bytes += std::mem::take(&mut space.bytes);
             account.has_foreign_blocks |= is_foreign;
             true
-        })?;
+        });
         is_handed_over.then_some(Allotment { disk: space.disk, _layout: layout })
     }
 
@@ -279,11 +264,9 @@ impl Filler {
     fn record_prefetch(&self, entry: &EntryHandle, bytes: u64) {
         let stats = &self.entries.stats;
         stats.prefetched_bytes.add(bytes);
-        let is_unopened = self.entries.accounts().update(entry.key(), |account| {
-            account.is_prefetched = account.opens == 0;
-            account.is_prefetched
-        });
-        if is_unopened != Some(true) {
+        let mut account = entry.guard().file().account();
+        account.is_prefetched = account.opens == 0;
+        if !account.is_prefetched {
             stats.prefetched_and_opened_bytes.add(bytes);
         }
     }

@@ -115,7 +115,7 @@ impl OwnedFolder {
             total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
             free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
             // Filesystems with no inode limit report zero of them.
-            free_inodes: if disk.f_files == 0 { u64::MAX } else { disk.f_favail },
+            free_inodes: (disk.f_files > 0).then_some(disk.f_favail),
         })
     }
 }
@@ -124,5 +124,6 @@ impl OwnedFolder {
 pub struct Space {
     pub total_bytes: u64,
     pub free_bytes: u64,
-    pub free_inodes: u64,
+    /// `None` if it has no limit on them.
+    pub free_inodes: Option<u64>,
 }

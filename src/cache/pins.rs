@@ -10,7 +10,7 @@ use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
 use crate::runtime::Blocking;
-use crate::sync::{IoLock, RwLock};
+use crate::sync::{IoLock, ReadMostly};
 
 const PINS: Table<Pin> = Table::new(TableId::Pins);
 /// From the export's folder to the address of its tree.
@@ -43,9 +43,15 @@ struct PinnedTrees {
     pins: BTreeMap<String, Pin>,
     /// Each export pins its tree, and `unpin` does not touch it.
     exports: BTreeMap<String, String>,
+    /// No pin expires before this.
+    next_expiry: Option<Timestamp>,
 }
 
 impl PinnedTrees {
+    fn find_next_expiry(&mut self) {
+        self.next_expiry = self.pins.values().filter_map(|pin| pin.expires).min();
+    }
+
     /// The pins of an address and of the folders above it.
     fn pins_over<'a>(&'a self, address: &'a str) -> impl Iterator<Item = &'a Pin> {
         let trees = std::iter::once(address).chain(paths::folders_above(address));
@@ -62,7 +68,7 @@ pub struct Pins {
     journal: Arc<Catalog>,
     /// Held through a change, so that memory sees changes in the journal's order. It is taken before `trees`.
     changing: IoLock,
-    trees: RwLock<PinnedTrees>,
+    trees: ReadMostly<PinnedTrees>,
 }
 
 fn trimmed(address: &str) -> &str {
@@ -80,8 +86,10 @@ fn load<V: DeserializeOwned>(
 
 impl Pins {
     pub fn load(io: &Blocking, journal: Arc<Catalog>) -> catalog::Result<Self> {
-        let trees = PinnedTrees { pins: load(io, &journal, &PINS)?, exports: load(io, &journal, &EXPORTS)? };
-        Ok(Self { journal, changing: IoLock::default(), trees: RwLock::new(trees) })
+        let pins = load(io, &journal, &PINS)?;
+        let mut trees = PinnedTrees { pins, exports: load(io, &journal, &EXPORTS)?, next_expiry: None };
+        trees.find_next_expiry();
+        Ok(Self { journal, changing: IoLock::default(), trees: ReadMostly::new(trees) })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -124,6 +132,19 @@ impl Pins {
             || trees.pins.range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
     }
 
+    pub(super) fn any_expired(&self, now: Timestamp) -> bool {
+        self.trees.read().next_expiry.is_some_and(|expiry| expiry <= now)
+    }
+
+    /// Hashes all that `scope_of` depends on.
+    pub(super) fn add_to_hash(&self, hasher: &mut blake3::Hasher) {
+        let trees = self.trees.read();
+        let pins = trees.pins.iter().map(|(tree, pin)| (tree, pin.scope));
+        for (tree, scope) in pins.chain(trees.exports.values().map(|tree| (tree, PinScope::All))) {
+            hasher.update(tree.as_bytes()).update(&[0, scope as u8]);
+        }
+    }
+
     pub(super) fn add(&self, io: &Blocking, addresses: &[String], pin: Pin) -> catalog::Result<()> {
         let _changing = self.changing.exclusive(io);
         // A pin for the group must not take away one that this node has for itself.
@@ -138,42 +159,51 @@ impl Pins {
             batch.put(&PINS, tree.as_bytes(), &pin);
         }
         self.journal.write_durably(io, &batch)?;
-        self.trees.write().pins.extend(trees.into_iter().map(|tree| (tree.to_owned(), pin)));
+        let mut pinned = self.trees.write();
+        pinned.pins.extend(trees.into_iter().map(|tree| (tree.to_owned(), pin)));
+        pinned.next_expiry = pinned.next_expiry.into_iter().chain(pin.expires).min();
         Ok(())
     }
 
-    /// Returns how many were removed.
+    /// Returns the trees whose pins were removed.
     pub(super) fn remove_where(
         &self,
         io: &Blocking,
         is_unwanted: impl Fn(&str, &Pin) -> bool,
-    ) -> catalog::Result<usize> {
+    ) -> catalog::Result<Vec<String>> {
         let _changing = self.changing.exclusive(io);
         let mut batch = Batch::default();
-        let mut count = 0;
+        let mut removed = Vec::new();
         for (tree, _) in self.trees.read().pins.iter().filter(|(tree, pin)| is_unwanted(tree, pin)) {
             batch.delete(&PINS, tree.as_bytes());
-            count += 1;
+            removed.push(tree.clone());
         }
-        if count > 0 {
-            self.journal.write_durably(io, &batch)?;
-            self.trees.write().pins.retain(|tree, pin| !is_unwanted(tree, pin));
+        self.journal.write_durably(io, &batch)?;
+        let mut trees = self.trees.write();
+        for tree in &removed {
+            trees.pins.remove(tree);
         }
-        Ok(count)
+        trees.find_next_expiry();
+        Ok(removed)
     }
 
-    pub(super) fn set_export(&self, io: &Blocking, folder: &str, tree: Option<String>) -> catalog::Result<()> {
+    /// Returns the tree that the folder was an export of before.
+    pub(super) fn set_export(
+        &self,
+        io: &Blocking,
+        folder: &str,
+        tree: Option<String>,
+    ) -> catalog::Result<Option<String>> {
         let _changing = self.changing.exclusive(io);
         match tree {
             Some(tree) => {
                 self.journal.write_durably(io, Batch::default().put(&EXPORTS, folder.as_bytes(), &tree))?;
-                self.trees.write().exports.insert(folder.to_owned(), tree);
+                Ok(self.trees.write().exports.insert(folder.to_owned(), tree))
             }
             None => {
                 self.journal.write_durably(io, Batch::default().delete(&EXPORTS, folder.as_bytes()))?;
-                self.trees.write().exports.remove(folder);
+                Ok(self.trees.write().exports.remove(folder))
             }
         }
-        Ok(())
     }
 }

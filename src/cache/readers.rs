@@ -3,12 +3,14 @@
 //! Volumes with different credentials can name the same object, and then share its entry. Being able to list the
 //! object is not enough for that: a volume must have shown that the store lets it read that very version.
 
+use serde::{Deserialize, Serialize};
+
 use crate::store::Principal;
 
-/// The principals that have shown the right to read one object version. It only grows.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The principals that have shown the right to read one object version. It only grows. The index stores it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Readers {
-    /// Nearly every entry has just this one, which then costs no allocation and no row in the index.
+    /// Nearly every entry has just this one, which then costs no allocation.
     has_node: bool,
     #[expect(clippy::box_collection, reason = "every cached file has one, and this is a third of the size")]
     others: Option<Box<Vec<Principal>>>,
@@ -33,18 +35,6 @@ impl Readers {
             self.others.get_or_insert_default().push(principal);
         }
         true
-    }
-
-    pub fn is_only_node(&self) -> bool {
-        self.has_node && self.others.is_none()
-    }
-
-    pub fn to_vec(&self) -> Vec<Principal> {
-        let mut principals = self.others.as_deref().cloned().unwrap_or_default();
-        if self.has_node {
-            principals.push(Principal::NODE);
-        }
-        principals
     }
 }
 

@@ -8,6 +8,7 @@ use crate::counter::Counter;
 
 #[derive(Default)]
 pub struct CacheStats {
+    pub opens: Counter,
     pub damaged_blocks: Counter,
     pub disk_errors: Counter,
     pub evicted_files: Counter,
@@ -29,18 +30,34 @@ pub struct DiskReport {
     pub capacity_bytes: u64,
     pub used_bytes: u64,
     pub failed: bool,
+    #[serde(default)]
+    pub files: u64,
+    /// How many files its filesystem has inodes for, `files` included. `None` if that has no limit.
+    #[serde(default)]
+    pub max_files: Option<u64>,
 }
 
 /// The whole cache at one moment.
 pub struct CacheTotals {
     pub disks: Vec<DiskReport>,
-    pub files: usize,
 }
 
 impl CacheTotals {
+    pub fn files(&self) -> u64 {
+        self.disks.iter().map(|disk| disk.files).sum()
+    }
+
     pub fn limit_bytes(&self) -> u64 {
         self.disks.iter().map(|disk| disk.limit_bytes).sum()
     }
+}
+
+/// What could be cached if everything that is not pinned were evicted.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub bytes: u64,
+    /// Each takes an inode. `None` if some disk has no limit on those.
+    pub files: Option<u64>,
 }
 
 /// How much of one object is cached, and where.

@@ -1,86 +1,155 @@
 //! The cache alone, on real folders and with its index in memory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 
 use futures_util::FutureExt;
 
-use super::accounts::Victim;
+use super::file::CachedFile;
 use super::*;
 use crate::catalog::MemoryDb;
 use crate::runtime::race;
 
-/// Checks that the accounts, the index and the disks agree. Nothing may be using the cache meanwhile.
+/// Checks that the sums, the working set, the index and the disks agree. Nothing may be using the cache meanwhile.
 pub fn audit(io: &Blocking, cache: &Cache) {
-    let Entries { disks, index, .. } = &*cache.entries;
-    cache.entries.accounts().assert_sums();
-    let keys = cache.entries.accounts().keys_where(|account| account.disk.is_some());
+    let Entries { disks, index, rules, .. } = &*cache.entries;
+    cache.reconciler.wait(io, Duration::from_secs(60));
+    cache.entries.save_all(io).unwrap();
+    index.audit(io);
+    let stored: Vec<_> = index.entries_within(io, "").map(Result::unwrap).collect();
     let mut locations = BTreeSet::new();
-    for key in keys {
-        let accounts = cache.entries.accounts();
-        let account = accounts.get(key).unwrap();
-        let file = account.file.clone();
-        let counted_bytes = account.bytes - account.reserved_ahead;
-        let pin = account.pin;
-        assert!(!account.is_invalidated || account.guards > 0, "accounts: an invalidated file has stayed");
-        drop(accounts);
-        let blocks = file.state().counted_blocks();
-        let block_bytes: u64 = blocks.iter().map(|block| allocated(block.len_in(file.size) as u64)).sum();
-        assert_eq!(counted_bytes, FILE_OVERHEAD_BYTES + block_bytes, "accounts: an entry's bytes");
-        let Some(location) = file.state().location() else { continue };
+    for entry in &stored {
+        let row = &entry.row;
+        assert_eq!(row.filing.pin, cache.pins().scope_of(&entry.address), "accounts: the pin of {}", entry.address);
+        assert_eq!(row.filing.rule, rules.id_of(rules.class_of(&entry.address)), "accounts: a file's rule");
+        let guard = cache.entries.guard_blocking(io, entry.name());
+        let blocks = guard.file().state().counted_blocks();
+        assert_eq!(row.counted_bytes, footprint_of_blocks(&blocks, row.size), "accounts: an entry's bytes");
+        assert!(!guard.file().account().is_invalidated, "accounts: an invalidated file has stayed");
+        let location = guard.file().state().location().expect("accounts: a row has no file");
         locations.insert(location);
-        let row = index.row(io, location.id).expect("accounts: a cached file has no row");
-        assert_eq!((row.key(), row.folder_id), (key, disks.get(location.disk).folder.id), "accounts: a wrong row");
-        assert_eq!(pin, cache.pins.scope_of(&row.address), "accounts: the pin of {}", row.address);
         // A file that has been lost is noticed when it is next opened.
         if let Ok(metadata) = std::fs::metadata(disks.path_of(location)) {
-            assert!(metadata.blocks() * 512 <= counted_bytes, "accounts: {} takes more than is counted", row.address);
+            assert!(
+                metadata.blocks() * 512 <= row.counted_bytes,
+                "accounts: {} takes more than is counted",
+                entry.address
+            );
         }
     }
     let on_disks: BTreeSet<_> = disks.indexes().flat_map(|disk| disks.files_on(io, disk)).collect();
     assert!(on_disks.is_subset(&locations), "accounts: a disk has a file that is not counted");
-    assert_eq!(index.rows(io, FileId(0)).count(), locations.len(), "accounts: the index has a row with no file");
+
+    let sum = |counts: &dyn Fn(&EntryRow) -> bool| {
+        let counted = stored.iter().map(|entry| &entry.row).filter(|row| counts(row));
+        counted.fold((0, 0), |(files, bytes), row| (files + 1, bytes + row.counted_bytes))
+    };
+    let accounts = cache.entries.accounts();
+    assert_eq!((accounts.pinned().files, accounts.pinned().bytes), sum(&EntryRow::is_pinned), "accounts: the pinned");
+    for class in rules.classes() {
+        let (_, bytes) = sum(&|row| row.filing.rule == rules.id_of(class));
+        assert_eq!(accounts.bytes_of(class), bytes, "accounts: a rule's bytes");
+    }
+    for disk in disks.indexes() {
+        let on_disk = sum(&|row| row.folder_id == disks.get(disk).folder.id);
+        assert_eq!((accounts.space(disk).files, accounts.space(disk).used), on_disk, "accounts: a disk's sums");
+    }
 }
 
 /// A hot and a warm disk, which outlive the caches that are opened on them.
 struct Fixture {
     folder: tempfile::TempDir,
     index: Arc<MemoryDb>,
+    journal: Arc<MemoryDb>,
+    /// The size of each disk, of which the first is the hot one.
+    disks: Vec<u64>,
+    eviction: Eviction,
+    rules: Vec<Rule>,
 }
 
 const IO: fn() -> &'static Blocking = Blocking::in_test;
 const BLOCKS: u64 = 3;
 
+const WORKING_SET_FILES: usize = 8;
+/// What a file of `small_file` counts against the limit.
+const SMALL: u64 = DISK_BLOCK_BYTES + FILE_OVERHEAD_BYTES;
+
 impl Fixture {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), index: Arc::default() }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            index: Arc::default(),
+            journal: Arc::default(),
+            disks: vec![8 << 20, 8 << 20],
+            eviction: Eviction::Lru,
+            rules: Vec::new(),
+        }
+    }
+
+    /// With one disk.
+    fn with_room_for(small_files: u64, eviction: Eviction) -> Self {
+        Self { disks: vec![small_files * SMALL], eviction, ..Self::new() }
     }
 
     fn open(&self, principals: &[Principal]) -> Arc<Cache> {
-        let disk = |name: &str, tier| {
+        let disk = |(bytes, (name, tier)): (&u64, (&str, Tier))| {
             let folder = OwnedFolder::claim(&self.folder.path().join(name), None).unwrap();
-            CacheDisk { folder, tier, size: DiskSize::Bytes(8 << 20) }
+            CacheDisk { folder, tier, size: DiskSize::Bytes(*bytes) }
         };
         let settings = CacheSettings {
-            disks: vec![disk("hot", Tier::Hot), disk("warm", Tier::Warm)],
-            rules: Vec::new(),
-            eviction: Eviction::Lru,
+            disks: self.disks.iter().zip([("hot", Tier::Hot), ("warm", Tier::Warm)]).map(disk).collect(),
+            rules: self.rules.clone(),
+            eviction: self.eviction,
             verify: Verify::First,
-            max_files: 100,
+            working_set_files: WORKING_SET_FILES,
+            is_in_group: false,
             expected_digests: None,
             principals: principals.to_vec(),
         };
         let index = Arc::new(Catalog::in_memory(self.index.clone(), false));
-        let journal = Arc::new(Catalog::in_memory(Arc::default(), false));
+        let journal = Arc::new(Catalog::in_memory(self.journal.clone(), false));
         let ledger = Arc::new(Ledger::open(IO(), journal.clone(), None).unwrap());
-        let cache = Cache::open(IO(), settings, index, Pins::load(IO(), journal).unwrap(), ledger);
-        cache.entries.loaded.wait_blocking(IO());
+        let cache = Cache::open(IO(), settings, index, Pins::load(IO(), journal).unwrap(), ledger).unwrap();
+        cache.reconciler.wait(IO(), Duration::from_secs(60));
         cache
+    }
+
+    fn remount(&self, cache: Arc<Cache>) -> Arc<Cache> {
+        cache.close(IO());
+        drop(cache);
+        self.open(&[])
     }
 }
 
+fn version(size: u64) -> ObjectVersion {
+    ObjectVersion::new("version", size)
+}
+
 fn entry(cache: &Cache, name: &str, size: u64) -> EntryHandle {
-    cache.entry_at(IO(), format!("store/{name}"), &ObjectVersion::new("version", size))
+    cache.entry_at(IO(), &format!("store/{name}"), &version(size))
+}
+
+fn small_file(cache: &Cache, name: impl ToString) -> EntryHandle {
+    entry(cache, &name.to_string(), 4)
+}
+
+fn is_cached(cache: &Cache, name: impl std::fmt::Display) -> bool {
+    cache.residency(IO(), &format!("store/{name}"), &version(4)).is_some()
+}
+
+/// As a program does. True for a hit.
+fn read(cache: &Cache, name: impl std::fmt::Display) -> bool {
+    let entry = cache.open_for_reader(&format!("store/{name}"), &version(4)).now_or_never().unwrap().entry;
+    let is_hit = entry.has(BlockIndex(0));
+    if !is_hit {
+        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Demand);
+    }
+    is_hit
+}
+
+fn files_in_memory(cache: &Cache) -> usize {
+    let working_set = &cache.entries.working_set;
+    working_set.shards().map(|shard| working_set.all_in(shard).len()).sum()
 }
 
 fn small_entry(cache: &Cache) -> EntryHandle {
@@ -91,29 +160,32 @@ fn block(entry: &EntryHandle, index: BlockIndex) -> Block {
     Block::from_store(index, vec![entry.key().0[0] ^ index.0 as u8; index.len_in(entry.size())].into())
 }
 
-fn fill(cache: &Cache, entry: EntryHandle) -> CacheKey {
+fn fill(cache: &Cache, entry: EntryHandle) -> Arc<CachedFile> {
     for index in blocks_of(&(0..entry.size())) {
         assert!(cache.insert_block(IO(), &entry, &block(&entry, index), Admission::Required));
     }
-    entry.key()
+    entry.guard().file().clone()
 }
 
-fn residency(cache: &Cache, key: CacheKey) -> Option<Residency> {
-    cache.residency(key).now_or_never().unwrap()
+fn residency(cache: &Cache, file: &CachedFile) -> Option<Residency> {
+    cache.residency(IO(), &file.address, &version(file.size))
 }
 
-fn evict(cache: &Cache, key: CacheKey) {
-    cache.evictor.evict(IO(), cache.entries.accounts(), Victim { key, may_demote: true });
+fn evict(cache: &Cache, file: &CachedFile) {
+    if let Some(guard) = cache.entries.only_guard(IO(), file.name()) {
+        cache.evictor.get_off_disk(IO(), &guard, true);
+    }
 }
 
 #[test]
 fn two_threads_that_demote_one_file_leave_it_readable() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
-    let key = fill(&cache, small_entry(&cache));
+    let file = fill(&cache, small_entry(&cache));
     let other = cache.clone();
-    race("copied", move || evict(&other, key), || evict(&cache, key));
-    assert_eq!(residency(&cache, key).unwrap().tier, Tier::Warm);
+    let same = file.clone();
+    race("copied", move || evict(&other, &same), || evict(&cache, &file));
+    assert_eq!(residency(&cache, &file).unwrap().tier, Tier::Warm);
     assert!(small_entry(&cache).read_block(IO(), BlockIndex(0)).is_some());
     audit(IO(), &cache);
 }
@@ -124,20 +196,20 @@ fn a_file_of_one_block_gets_a_pin_that_is_made_while_it_is_written() {
     let cache = fixture.open(&[]);
     let other = cache.clone();
     let pin = move || other.pin(IO(), &["store".into()], Pin { expires: None, scope: PinScope::All }).unwrap();
-    let key = race("block-written", pin, || fill(&cache, small_entry(&cache)));
-    assert!(residency(&cache, key).unwrap().pinned);
+    let file = race("block-written", pin, || fill(&cache, small_entry(&cache)));
+    assert!(residency(&cache, &file).unwrap().pinned);
 }
 
 #[test]
 fn an_invalidated_file_goes_when_its_last_two_handles_close_together() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
-    let key = fill(&cache, small_entry(&cache));
+    let file = fill(&cache, small_entry(&cache));
     let first = small_entry(&cache);
     let second = small_entry(&cache);
-    cache.invalidate(IO(), key);
+    cache.invalidate(IO(), &file.address, &version(file.size));
     race("releasing", move || drop(second), || drop(first));
-    assert!(residency(&cache, key).is_none());
+    assert!(residency(&cache, &file).is_none());
     audit(IO(), &cache);
 }
 
@@ -145,19 +217,18 @@ fn an_invalidated_file_goes_when_its_last_two_handles_close_together() {
 fn a_reader_that_comes_during_a_demotion_keeps_its_file() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
-    let key = fill(&cache, small_entry(&cache));
+    let file = fill(&cache, small_entry(&cache));
     let (opened, reader) = std::sync::mpsc::channel();
     let other = cache.clone();
-    race("copied", move || opened.send(small_entry(&other)).unwrap(), || evict(&cache, key));
+    race("copied", move || opened.send(small_entry(&other)).unwrap(), || evict(&cache, &file));
     assert!(reader.recv().unwrap().read_block(IO(), BlockIndex(0)).is_some());
-    assert_eq!(residency(&cache, key).unwrap().tier, Tier::Hot);
+    assert_eq!(residency(&cache, &file).unwrap().tier, Tier::Hot);
     audit(IO(), &cache);
 }
 
 #[test]
 fn what_the_first_release_cached_stays_open_only_to_the_sources_of_the_first_mount_since() {
-    let fixture = Fixture::new();
-    // Such a file has no row of readers, as in the first release.
+    let mut fixture = Fixture::new();
     let fill_as_node = |cache: &Cache, entry: EntryHandle| {
         entry.add_reader(IO(), Principal::NODE);
         fill(cache, entry);
@@ -165,7 +236,8 @@ fn what_the_first_release_cached_stays_open_only_to_the_sources_of_the_first_mou
     let [known, later] = ["known", "later"].map(Principal::in_test);
     let cache = fixture.open(&[]);
     fill_as_node(&cache, small_entry(&cache));
-    cache.entries.index.forget_earlier_readers(IO());
+    fixture.index = Arc::default();
+    index::write_as_version_1(IO(), &cache.entries.index, &Catalog::in_memory(fixture.index.clone(), false));
     drop(cache);
 
     let cache = fixture.open(&[known]);
@@ -202,6 +274,10 @@ impl Placement for OwnsOnly {
     fn is_foreign(&self, _: &str, _: CacheKey, index: BlockIndex) -> bool {
         index.0 != self.0
     }
+
+    fn fingerprint(&self) -> [u8; 32] {
+        [self.0 as u8; 32]
+    }
 }
 
 #[test]
@@ -209,18 +285,18 @@ fn a_file_gets_a_placement_that_is_made_while_its_first_block_is_written() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
     let other = cache.clone();
-    let place = move || other.set_placement(IO(), Arc::new(OwnsOnly(1)));
-    let key = race("block-written", place, || fill(&cache, small_entry(&cache)));
-    assert!(cache.entries.accounts().get(key).unwrap().has_foreign_blocks);
+    let place = move || other.set_placement(Arc::new(OwnsOnly(1)));
+    let file = race("block-written", place, || fill(&cache, small_entry(&cache)));
+    assert!(file.account().has_foreign_blocks);
 }
 
 #[test]
 fn evicting_a_file_with_foreign_blocks_keeps_those_that_this_node_owns() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
-    cache.set_placement(IO(), Arc::new(OwnsOnly(1)));
-    let key = fill(&cache, entry(&cache, "large", BLOCKS * BLOCK_BYTES));
-    evict(&cache, key);
+    cache.set_placement(Arc::new(OwnsOnly(1)));
+    let file = fill(&cache, entry(&cache, "large", BLOCKS * BLOCK_BYTES));
+    evict(&cache, &file);
     let entry = entry(&cache, "large", BLOCKS * BLOCK_BYTES);
     assert_eq!(entry.blocks_with_digests(IO()), [BlockIndex(1)]);
     assert_eq!(entry.read_block(IO(), BlockIndex(1)).unwrap().bytes(), block(&entry, BlockIndex(1)).bytes());
@@ -247,11 +323,13 @@ fn threads_that_fill_read_evict_and_pin_at_once_keep_the_accounts_right() {
             }
             let pin = Pin { expires: None, scope: PinScope::All };
             match random.u8(..20) {
-                0 => cache.invalidate(IO(), entry.key()),
+                0 => entry.guard().invalidate(),
                 1 => cache.pin(IO(), &[entry.address().to_owned()], pin).unwrap(),
                 2 | 3 => assert!(cache.unpin_where(IO(), |_, _| true).is_ok()),
-                4..8 => cache.tiers.request_promotion(entry.key()),
-                8 => cache.promote_opened_files(IO()),
+                4..8 => cache.tiers.request_promotion(entry.guard().file()),
+                9 => cache.maintenance.trim(IO()),
+                10 => cache.maintenance.save_usage(IO()),
+                8 => cache.maintenance.promote_opened_files(IO()),
                 _ => {}
             }
         }
@@ -264,4 +342,169 @@ fn threads_that_fill_read_evict_and_pin_at_once_keep_the_accounts_right() {
     audit(IO(), &cache);
     assert!(cache.stats().demoted_files.get() > 0);
     assert_eq!(cache.stats().damaged_blocks.get(), 0);
+}
+
+#[test]
+fn files_beyond_the_working_set_are_evicted_in_the_exact_order_of_each_policy() {
+    for eviction in [Eviction::Lru, Eviction::Lfu, Eviction::Fifo] {
+        let fixture = Fixture::with_room_for(200, eviction);
+        let mut cache = fixture.open(&[]);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut model = BTreeMap::<u32, policy::Usage>::new();
+        for step in 0..2000 {
+            let name = random.u32(..300);
+            assert_eq!(read(&cache, name), model.contains_key(&name), "{eviction:?}, step {step}");
+            if model.len() == 200 && !model.contains_key(&name) {
+                let victim = model.iter().min_by_key(|(_, usage)| eviction.policy().rank(usage)).map(|(name, _)| *name);
+                model.remove(&victim.unwrap());
+            }
+            let usage = model.entry(name).or_insert(policy::Usage { admitted: step, ..Default::default() });
+            usage.last_used = step;
+            usage.uses += 1;
+            assert!(files_in_memory(&cache) <= WORKING_SET_FILES);
+            if step % 700 == 699 {
+                cache = fixture.remount(cache);
+            }
+        }
+        audit(IO(), &cache);
+    }
+}
+
+#[test]
+fn the_epoch_policy_keeps_its_hit_rate_across_a_remount() {
+    let fixture = Fixture::with_room_for(300, Eviction::Epoch);
+    let mut cache = fixture.open(&[]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut order: Vec<u32> = (0..600).collect();
+    for epoch in 0..4 {
+        random.shuffle(&mut order);
+        let hits = order.iter().filter(|name| read(&cache, name)).count();
+        assert!(epoch == 0 || hits >= 290, "{hits} hits in epoch {epoch}");
+        cache = fixture.remount(cache);
+    }
+    audit(IO(), &cache);
+}
+
+#[test]
+fn a_hold_keeps_more_files_than_the_working_set_has_until_it_ends_and_counts_those_that_it_loses() {
+    let fixture = Fixture::with_room_for(1000, Eviction::Fifo);
+    let cache = fixture.open(&[]);
+    let hold = cache.hold();
+    for name in 0..1000 {
+        let entry = small_file(&cache, name);
+        let guard = entry.claim();
+        fill(&cache, entry);
+        hold.keep_whole(&guard);
+    }
+    assert!(files_in_memory(&cache) <= WORKING_SET_FILES);
+    let insert = |name| {
+        let entry = small_file(&cache, name);
+        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Required)
+    };
+    assert!(!insert("first"));
+    cache.invalidate(IO(), "store/7", &version(4));
+    assert_eq!(hold.lost_files(), 1);
+    assert!(insert("first") && insert("second"));
+    assert!(is_cached(&cache, 0) && !is_cached(&cache, "first"));
+    drop(hold);
+    assert!(insert("third"));
+    assert!(!is_cached(&cache, 0) && is_cached(&cache, "second"));
+    audit(IO(), &cache);
+}
+
+#[test]
+fn a_file_stays_checked_outside_the_working_set_but_not_across_a_mount() {
+    let fixture = Fixture::new();
+    let cache = fixture.open(&[]);
+    let file = fill(&cache, small_entry(&cache));
+    cache.entries.unload(IO(), std::slice::from_ref(&file));
+    assert!(cache.entries.working_set.peek(file.key).is_none());
+    assert_eq!(small_entry(&cache).condition(IO()), Condition::Checked);
+    let cache = fixture.remount(cache);
+    assert_eq!(small_entry(&cache).condition(IO()), Condition::Unchecked);
+}
+
+#[test]
+fn a_remount_a_pin_an_eviction_and_an_expiry_read_only_the_rows_that_they_touch() {
+    let brief = Rule { tree: "store/brief".into(), max_age: Some(Duration::from_secs(3600)), ..Rule::default() };
+    let fixture = Fixture { rules: vec![brief], ..Fixture::with_room_for(2000, Eviction::Lru) };
+    let mut cache = fixture.open(&[]);
+    for name in (0..1000).map(|number| format!("other/{number}")).chain(["brief/0", "few/0", "fewer"].map(String::from))
+    {
+        fill(&cache, small_file(&cache, name));
+    }
+    let before = fixture.index.rows_read();
+    cache = fixture.remount(cache);
+    assert_eq!(cache.totals().files(), 1003);
+    cache.pin(IO(), &["store/few".into()], Pin { expires: None, scope: PinScope::All }).unwrap();
+    assert_eq!(cache.entries.accounts().pinned().files, 1);
+    cache = fixture.remount(cache);
+    assert_eq!(cache.unpin_where(IO(), |_, _| true).unwrap(), 1);
+    let mut evicted = Evicted::default();
+    cache.evict_tree(IO(), "store/few", &mut evicted).unwrap();
+    cache.maintenance.expire(IO(), Timestamp::now());
+    assert_eq!((evicted.files, is_cached(&cache, "brief/0")), (1, true));
+    cache.maintenance.expire(IO(), Timestamp::now().plus(Duration::from_secs(3601)));
+    assert_eq!(cache.totals().files(), 1001);
+    let rows_read = fixture.index.rows_read() - before;
+    assert!(rows_read < 100, "{rows_read} rows were read");
+    audit(IO(), &cache);
+}
+
+#[test]
+fn the_rows_follow_rules_pins_a_policy_and_disks_that_have_changed_since_the_last_mount() {
+    let mut fixture = Fixture::new();
+    let mut cache = fixture.open(&[]);
+    for name in (0..20).flat_map(|number| ["capped", "never", "pinned"].map(|tree| format!("{tree}/{number}"))) {
+        fill(&cache, small_file(&cache, name));
+    }
+    evict(&cache, &fill(&cache, small_file(&cache, "demoted")));
+    cache.pin(IO(), &["store/pinned".into()], Pin { expires: None, scope: PinScope::All }).unwrap();
+    fixture.rules = vec![
+        Rule { tree: "store/capped".into(), quota_bytes: Some(5 * SMALL), ..Rule::default() },
+        Rule { tree: "store/never".into(), never_cache: true, ..Rule::default() },
+    ];
+    fixture.eviction = Eviction::Lfu;
+    fixture.journal = Arc::default();
+    fixture.disks.pop();
+    cache = fixture.remount(cache);
+    cache.maintenance.enforce_limits(IO());
+    assert_eq!((cache.totals().files(), cache.entries.accounts().pinned().files), (25, 0));
+    audit(IO(), &cache);
+
+    fixture.disks.push(8 << 20);
+    cache = fixture.remount(cache);
+    assert!(!is_cached(&cache, "demoted"));
+    audit(IO(), &cache);
+}
+
+#[test]
+fn a_mount_that_ends_between_a_file_and_its_row_has_the_next_one_sweep() {
+    let fixture = Fixture::new();
+    let cache = fixture.open(&[]);
+    let other = cache.clone();
+    let (sender, index_at_end) = std::sync::mpsc::channel();
+    let index = fixture.index.clone();
+    let close = move || {
+        other.close(IO());
+        sender.send(index.after_crash()).unwrap();
+    };
+    race("block-written", close, || fill(&cache, small_entry(&cache)));
+    drop(cache);
+    let fixture = Fixture { index: Arc::new(index_at_end.recv().unwrap()), ..fixture };
+    let cache = fixture.open(&[]);
+    assert_eq!(cache.totals().files(), 0);
+    audit(IO(), &cache);
+}
+
+#[test]
+fn the_history_forgets_its_oldest_rows_first() {
+    let fixture = Fixture::with_room_for(0, Eviction::Epoch);
+    let cache = fixture.open(&[]);
+    (0..400).for_each(|name| assert!(!read(&cache, name)));
+    cache.entries.unload(IO(), &cache.entries.working_set.all_in(0));
+    cache.entries.index.writer(IO()).forget_some_history(|_| false).unwrap();
+    let is_known = |name| small_file(&cache, name).guard().file().account().recent_uses.times()[0].is_some();
+    assert_eq!([0, 99, 100, 399].map(is_known), [false, false, true, true]);
+    audit(IO(), &cache);
 }

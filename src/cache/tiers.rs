@@ -1,15 +1,15 @@
 //! Moving files between the hot and the warm tier.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::disk::{DiskIndex, FileLocation};
-use super::entries::{Entries, EvictionGuard, Reservation};
-use super::file::CacheKey;
-use super::index::FileUpdate;
+use super::entries::{Entries, Reservation};
+use super::file::{CacheKey, CachedFile};
+use super::guard::EvictionGuard;
 use crate::ledger::{Ledger, Transfer, TransferKind};
 use crate::runtime::{Blocking, crash_point, race_point};
-use crate::sync::{Latch, Mutex};
+use crate::sync::Mutex;
 
 const MAX_WAITING_PROMOTIONS: usize = 10_000;
 
@@ -26,28 +26,28 @@ struct DiskPair {
 pub struct TierMover {
     entries: Arc<Entries>,
     ledger: Arc<Ledger>,
-    /// Opens when the files that a crash left behind have been removed. Until then a fresh copy would look like one.
-    swept: Arc<Latch>,
-    /// Files of the warm tier that have been opened.
-    promotions: Mutex<BTreeSet<CacheKey>>,
+    /// Files of the warm tier that have been opened. They may have left the working set since.
+    promotions: Mutex<BTreeMap<CacheKey, Arc<CachedFile>>>,
     /// Demotions that are not in the ledger yet.
     demotions: Mutex<BTreeMap<DiskPair, Transfer>>,
 }
 
 impl TierMover {
-    pub fn new(entries: Arc<Entries>, ledger: Arc<Ledger>, swept: Arc<Latch>) -> Arc<Self> {
-        Arc::new(Self { entries, ledger, swept, promotions: Mutex::default(), demotions: Mutex::default() })
+    pub fn new(entries: Arc<Entries>, ledger: Arc<Ledger>) -> Arc<Self> {
+        Arc::new(Self { entries, ledger, promotions: Mutex::default(), demotions: Mutex::default() })
     }
 
-    pub fn request_promotion(&self, key: CacheKey) {
-        let mut promotions = self.promotions.lock();
-        if promotions.len() < MAX_WAITING_PROMOTIONS {
-            promotions.insert(key);
+    /// It is only a wish, so an open drops it rather than wait for another's.
+    pub fn request_promotion(&self, file: &Arc<CachedFile>) {
+        if let Some(mut promotions) = self.promotions.try_lock()
+            && promotions.len() < MAX_WAITING_PROMOTIONS
+        {
+            promotions.entry(file.key).or_insert_with(|| file.clone());
         }
     }
 
-    pub fn take_promotion_requests(&self) -> BTreeSet<CacheKey> {
-        std::mem::take(&mut *self.promotions.lock())
+    pub fn take_promotion_requests(&self) -> impl Iterator<Item = Arc<CachedFile>> + use<> {
+        std::mem::take(&mut *self.promotions.lock()).into_values()
     }
 
     /// Moves a file to the hot disk on which `space` is reserved, if nobody comes for it meanwhile.
@@ -81,7 +81,6 @@ impl TierMover {
 
     fn move_file(&self, io: &Blocking, guard: &EvictionGuard, mut space: Reservation<'_>) -> Option<DiskPair> {
         let Entries { disks, index, .. } = &*self.entries;
-        self.swept.wait_blocking(io);
         let file = guard.file();
         let contents = file.state().contents()?;
         let original = contents.location;
@@ -93,14 +92,14 @@ impl TierMover {
         let layout = file.layout.exclusive(io);
         let mut state = file.state();
         let is_unchanged = is_copied && state.contents() == Some(contents);
-        let is_switched = self.entries.accounts().update(guard.key(), |account| {
+        let is_switched = self.entries.update(file, |account| {
             let may_switch = is_unchanged && account.guards == 1 && account.bytes == space.bytes;
             if may_switch {
                 account.disk = Some(copy.disk);
             }
             may_switch
         });
-        if is_switched != Some(true) {
+        if !is_switched {
             drop(state);
             drop(layout);
             disks.remove(io, copy);
@@ -112,10 +111,7 @@ impl TierMover {
         let closables = state.distrust();
         drop(state);
         drop(closables);
-        if let Some(mut row) = index.row(io, copy.id) {
-            row.folder_id = disks.get(copy.disk).folder.id;
-            let _ = index.apply(io, FileUpdate::new(copy.id).set_row(&row));
-        }
+        let _ = index.writer(io).save([file]);
         drop(layout);
         crash_point("cache-file-moved");
         disks.remove(io, original);

@@ -16,6 +16,7 @@ struct State {
     rows: Rows,
     /// One for each batch since the last sync.
     unsynced: Vec<Undo>,
+    rows_read: usize,
 }
 
 #[derive(Default)]
@@ -38,13 +39,23 @@ impl rocksdb::WriteBatchIterator for Applier<'_> {
 
 impl MemoryDb {
     pub(super) fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.0.lock().rows.get(key).cloned()
+        let mut state = self.0.lock();
+        state.rows_read += 1;
+        state.rows.get(key).cloned()
     }
 
     pub(super) fn page(&self, prefix: &[u8], from: &[u8], limit: usize) -> Vec<RawRow> {
-        let state = self.0.lock();
+        let mut state = self.0.lock();
         let rows = state.rows.range(from.to_vec()..).take_while(|(key, _)| key.starts_with(prefix));
-        rows.take(limit).map(|(key, value)| RawRow { key: key.clone(), value: value.clone() }).collect()
+        let page: Vec<_> =
+            rows.take(limit).map(|(key, value)| RawRow { key: key.clone(), value: value.clone() }).collect();
+        state.rows_read += page.len();
+        page
+    }
+
+    /// By lookups and scans, so far.
+    pub fn rows_read(&self) -> usize {
+        self.0.lock().rows_read
     }
 
     pub(super) fn write(&self, batch: &Batch) {
@@ -66,7 +77,7 @@ impl MemoryDb {
 
     /// The same, less some of the latest batches that were not synced.
     pub fn after_power_cut(&self, random: &mut fastrand::Rng) -> Self {
-        let State { mut rows, mut unsynced } = self.0.lock().clone();
+        let State { mut rows, mut unsynced, .. } = self.0.lock().clone();
         let lost = unsynced.split_off(random.usize(..=unsynced.len()));
         for (key, value) in lost.into_iter().flatten().rev() {
             match value {
@@ -74,6 +85,6 @@ impl MemoryDb {
                 None => rows.remove(&key),
             };
         }
-        Self(Mutex::new(State { rows, unsynced: Vec::new() }))
+        Self(Mutex::new(State { rows, ..State::default() }))
     }
 }

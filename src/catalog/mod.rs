@@ -13,7 +13,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use rocksdb::{BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions};
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, DB, DBCompressionType, ErrorKind, LogLevel, Options, ReadOptions,
+};
 use serde::de::DeserializeOwned;
 
 #[cfg(test)]
@@ -26,14 +28,14 @@ use crate::clock::{Instant, boot_id};
 use crate::runtime::Blocking;
 use crate::sync::{IoLock, Mutex};
 
-/// Covers the encoding of every table of an index or a snapshot. The journal has a version of its own.
-const FORMAT_VERSION: u32 = 1;
 const FORMAT: Table<u32> = Table::new(TableId::Format);
 /// Present once damage has been seen in an index, so that the next start rebuilds it.
 const DAMAGED_FILE: &str = "DAMAGED";
 /// Holds the boot's id while the catalog is open, and nothing once a write has failed.
 const RUNNING_FILE: &str = "RUNNING";
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
+/// A file is compacted once three quarters of this many rows in a row are deleted ones.
+const DELETIONS_FOR_COMPACTION: usize = 128 << 10;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum CatalogError {
@@ -66,19 +68,34 @@ pub struct Catalog {
     memory: Option<std::sync::Arc<MemoryDb>>,
 }
 
+/// Half of the memory caches blocks, and the rest takes writes. A lookup reads a few small blocks, however many rows
+/// there are, and opening reads none.
 fn options(memory_bytes: u64) -> Options {
+    let write_buffer_bytes = memory_bytes / 4;
     let mut tables = BlockBasedOptions::default();
     tables.set_block_cache(&rocksdb::Cache::new_lru_cache(memory_bytes as usize / 2));
     tables.set_cache_index_and_filter_blocks(true);
     tables.set_bloom_filter(10.0, false);
+    // Otherwise each lookup in a large catalog would read a file's whole index and filter, which do not stay cached.
+    tables.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+    tables.set_partition_filters(true);
+    tables.set_pin_top_level_index_and_filter(true);
+    tables.set_pin_l0_filter_and_index_blocks_in_cache(true);
     let mut options = Options::default();
     options.create_if_missing(true);
     options.set_block_based_table_factory(&tables);
-    options.set_write_buffer_size(memory_bytes as usize / 4);
+    // The last level has nine tenths of the rows, and a lookup that gets that far nearly always finds one.
+    options.set_optimize_filters_for_hits(true);
+    options.set_write_buffer_size(write_buffer_bytes as usize);
     options.set_max_write_buffer_number(2);
-    options.set_target_file_size_base(memory_bytes / 4);
+    options.set_max_bytes_for_level_base(4 * write_buffer_bytes);
+    // Larger files further down keep their number within what may be open.
+    options.set_target_file_size_base(write_buffer_bytes);
+    options.set_target_file_size_multiplier(2);
+    // Rows leave the cache's queues in long runs, which a search has to step over until they are compacted away.
+    options.add_compact_on_deletion_collector_factory(DELETIONS_FOR_COMPACTION, DELETIONS_FOR_COMPACTION * 3 / 4, 0.0);
     options.set_compression_type(DBCompressionType::Lz4);
-    options.set_max_open_files(256);
+    options.set_max_open_files(1024);
     options.set_max_file_opening_threads(1);
     options.set_manifest_preallocation_size(64 << 10);
     options.set_log_level(LogLevel::Error);
@@ -89,32 +106,28 @@ fn options(memory_bytes: u64) -> Options {
 
 impl Catalog {
     /// Opens a catalog whose loss costs only time, and starts afresh if it is damaged.
-    pub fn open_index(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
+    pub fn open_index(io: &Blocking, path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
         if !path.join(DAMAGED_FILE).exists() {
-            match Self::open(io, path, memory_bytes) {
+            match Self::open(io, path, memory_bytes, version) {
                 Err(error @ (CatalogError::Damaged { .. } | CatalogError::Failed { .. })) => {
                     tracing::warn!(%error, "rebuilding the index");
                 }
                 other => return other,
             }
         }
-        Self::rebuild_index(io, path, memory_bytes)
+        Self::rebuild_index(io, path, memory_bytes, version)
     }
 
-    pub fn rebuild_index(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
+    pub fn rebuild_index(io: &Blocking, path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
         let failed = |error: std::io::Error| CatalogError::Failed { path: path.into(), reason: error.to_string() };
         if path.exists() {
             fs::remove_dir_all(path).map_err(failed)?;
         }
-        Self::open(io, path, memory_bytes)
-    }
-
-    pub fn open(io: &Blocking, path: &Path, memory_bytes: u64) -> Result<Self> {
-        Self::open_version(io, path, memory_bytes, FORMAT_VERSION)
+        Self::open(io, path, memory_bytes, version)
     }
 
     /// A new catalog gets `version`, and one with a later version is refused.
-    pub fn open_version(io: &Blocking, path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
+    pub fn open(io: &Blocking, path: &Path, memory_bytes: u64, version: u32) -> Result<Self> {
         let running = path.join(RUNNING_FILE);
         let catalog = Self {
             path: path.into(),
@@ -320,10 +333,12 @@ impl Catalog {
 mod tests {
     use super::*;
 
+    const VERSION: u32 = 1;
+
     #[test]
     fn a_scan_can_read_while_a_failed_write_reopens_the_catalog() {
         let folder = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(Blocking::in_test(), folder.path(), 1 << 20).unwrap();
+        let catalog = Catalog::open(Blocking::in_test(), folder.path(), 1 << 20, VERSION).unwrap();
         let (ended, outcome) = std::sync::mpsc::channel();
         std::thread::spawn(move || {
             let io = Blocking::in_test();
@@ -333,7 +348,7 @@ mod tests {
                 ended.send(catalog.version(io).unwrap()).unwrap();
             }
         });
-        assert_eq!(outcome.recv_timeout(Duration::from_secs(60)), Ok(FORMAT_VERSION), "a deadlock");
+        assert_eq!(outcome.recv_timeout(Duration::from_secs(60)), Ok(VERSION), "a deadlock");
     }
 
     #[test]
@@ -341,7 +356,7 @@ mod tests {
         const NUMBERS: Table<u8> = Table::new(TableId::Settings);
         let io = Blocking::in_test();
         let folder = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(io, folder.path(), 1 << 20).unwrap();
+        let catalog = Catalog::open(io, folder.path(), 1 << 20, VERSION).unwrap();
         let mut batch = Batch::default();
         for number in 0..10 {
             // Each key is the very next one after the key before it.
@@ -358,11 +373,11 @@ mod tests {
     fn a_newer_format_is_refused_and_kept() {
         let io = Blocking::in_test();
         let folder = tempfile::tempdir().unwrap();
-        let catalog = Catalog::open(io, folder.path(), 1 << 20).unwrap();
-        catalog.write(io, Batch::default().put(&FORMAT, b"", &(FORMAT_VERSION + 1))).unwrap();
+        let catalog = Catalog::open(io, folder.path(), 1 << 20, VERSION).unwrap();
+        catalog.write(io, Batch::default().put(&FORMAT, b"", &(VERSION + 1))).unwrap();
         drop(catalog);
         for _ in 0..2 {
-            let error = Catalog::open_index(io, folder.path(), 1 << 20).err().unwrap();
+            let error = Catalog::open_index(io, folder.path(), 1 << 20, VERSION).err().unwrap();
             assert!(error.to_string().contains("upgrade tierfs"), "{error}");
         }
     }

@@ -11,6 +11,8 @@ use crate::config::{Rate, Size, Span};
 
 /// The longest GET.
 const BYTES_PER_GET: f64 = (crate::read::MAX_RUN_BLOCKS * crate::cache::BLOCK_BYTES) as f64;
+/// What a cache group places on one node.
+const BYTES_PER_STRIPE: f64 = (crate::group::wire::STRIPE_BLOCKS * crate::cache::BLOCK_BYTES) as f64;
 /// The smallest part of an upload.
 const BYTES_PER_PART: f64 = (8 << 20) as f64;
 /// A page of a listing.
@@ -289,8 +291,21 @@ fn request_figures(args: &SizeArgs) -> Vec<Figure> {
     let Some(file) = args.file_bytes() else { return Vec::new() };
     let files = (dataset / file).ceil();
     let gets = gets_per_file(file);
+    let stripes = (file / BYTES_PER_STRIPE).ceil();
+    let nodes = args.nodes();
+    let replicas = args.replicas.min(nodes);
     vec![
         Figure::new("files", "files", files, whole, format!("{} / {}", bytes(dataset), bytes(file))),
+        Figure::new("node_inodes_alone", "  inodes per node, alone", files, whole, format!("{files} files x 1 inode")),
+        Figure::new(
+            "node_inodes_in_group",
+            "  inodes per node, in a group",
+            files.min(files * stripes * replicas / nodes * IMBALANCE),
+            whole,
+            format!(
+                "{files} x {stripes} stripes a file x {replicas} / {nodes} nodes x {IMBALANCE}, and at most {files}"
+            ),
+        ),
         Figure::new(
             "warm_requests",
             "  requests to warm them",

@@ -97,7 +97,17 @@ fn describe_disk(disk: &DiskReport) -> String {
     } else if disk.capacity_bytes < disk.limit_bytes {
         text += &format!(", but its filesystem has room for {}", size(disk.capacity_bytes));
     }
+    if let Some(max_files) = disk.max_files.filter(|max_files| inodes_run_out_first(disk, *max_files)) {
+        text += &format!("; {}, and its filesystem has inodes for {max_files}", counted(disk.files, "file"));
+    }
     text
+}
+
+/// Whether more files like those that the disk has would use up its inodes before its capacity.
+fn inodes_run_out_first(disk: &DiskReport, max_files: u64) -> bool {
+    let bytes_at_max_files = u128::from(disk.used_bytes) * u128::from(max_files);
+    let is_first = bytes_at_max_files < u128::from(disk.capacity_bytes) * u128::from(disk.files);
+    !disk.failed && (is_first || disk.files >= max_files)
 }
 
 fn add_tree(section: &mut Section, tree: &TreeStatus, has_warm_tier: bool) {

@@ -151,8 +151,12 @@ fn summary(report: &JobReport) -> String {
         (_, JobMode::DryRun) => {
             let requests = counted(report.requests, "request");
             let verdict = if report.fits { "fits" } else { "does not fit" };
-            let space =
+            let mut space =
                 format!("it needs {} of the cache's {}", size(report.needed_bytes), size(report.available_bytes));
+            if let Some(available) = report.available_inodes.filter(|_| report.lacks_inodes()) {
+                space +=
+                    &format!(", and {} inodes where its filesystem has room for {available}", report.needed_inodes);
+            }
             format!("{all}, {uncached} of it to fetch in {requests}; it {verdict}: {space}")
         }
         (_, JobMode::Follow) => format!("fetched {some} ahead of the readers"),

@@ -102,17 +102,18 @@ impl Housekeeper {
         let node = self.volumes.node();
         // This comes first, because eviction frees space and so hides that the disk was full.
         node.write_back.staging().watch_for_full_disk(io);
-        node.cache.enforce_limits(io);
-        node.cache.promote_opened_files(io);
+        node.cache.maintenance.enforce_limits(io);
+        node.cache.maintenance.trim(io);
+        node.cache.maintenance.promote_opened_files(io);
         if self.expiry.is_over() {
-            node.cache.expire(io, Timestamp::now());
+            node.cache.maintenance.expire(io, Timestamp::now());
             node.cache.record_demotions(io);
         }
         self.jobs.shares().drop_abandoned();
         self.vfs.activity.drop_absent_watchers();
         self.vfs.unopened.close_idle_handles();
         if self.saving.is_over() {
-            node.cache.save_usage(io);
+            node.cache.maintenance.save_usage(io);
             self.datasets.save(io);
         }
         if self.idle.should_release_memory(work_done(&self.volumes)) {

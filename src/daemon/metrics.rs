@@ -333,6 +333,8 @@ pub(super) mod tests {
             capacity_bytes: 0,
             used_bytes,
             failed: false,
+            files: 0,
+            max_files: None,
         };
         Status {
             mountpoint: String::new(),

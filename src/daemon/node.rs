@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
 
 use super::logs;
-use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule};
+use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule, open_index};
 use crate::catalog::Catalog;
 use crate::config::{Settings, SourceSettings};
 use crate::datasets::{Dataset, Datasets};
@@ -71,19 +71,21 @@ impl Storage {
     fn open(io: &Blocking, settings: &Settings, folders: Folders, sources: &[Arc<Source>]) -> anyhow::Result<Self> {
         let journal = Journal::open(io, folders.staging, settings.memory.journal)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
-        let index = Arc::new(Catalog::open_index(io, &settings.cache_dir().join("index"), settings.memory.index)?);
+        let index = Arc::new(open_index(io, &settings.cache_dir().join("index"), settings.memory.index)?);
         let cache_settings = CacheSettings {
             disks: folders.disks,
             rules: rules_by_address(&settings.rules, sources)?,
             eviction: settings.eviction,
             verify: settings.verify,
-            max_files: settings.memory.max_cached_files,
+            working_set_files: settings.memory.working_set_files,
+            is_in_group: settings.group.is_some(),
             expected_digests: snapshot_digests(sources),
             principals: sources.iter().map(|source| source.store.principal()).collect(),
         };
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), settings.job.clone())?);
         let pins = Pins::load(io, journal.catalog.clone())?;
-        let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone());
+        let cache =
+            Cache::open(io, cache_settings, index.clone(), pins, ledger.clone()).context("cannot open the cache")?;
         Ok(Self { cache, index, journal, ledger })
     }
 }
@@ -110,7 +112,7 @@ impl Node {
         let journal = storage.journal.catalog.clone();
         let mut group = None;
         if let Some(group_settings) = settings.group {
-            let capacity = storage.cache.totals().await.limit_bytes();
+            let capacity = storage.cache.totals().limit_bytes();
             // Each volume adds its root when it starts.
             group = Some(Group::new(group_settings, folder_id, capacity, Vec::new(), journal.clone()).await?);
         }
@@ -131,7 +133,9 @@ impl Node {
         let start = |io: &Blocking| {
             let (volumes, invalidations) = start_volumes(io, parts, sources)?;
             let job_tasks = Tasks::default();
-            let jobs = Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, job_tasks.clone())?;
+            let max_listed_files = settings.memory.max_listed_files;
+            let jobs =
+                Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, max_listed_files, job_tasks.clone())?;
             let scrubbing = jobs.clone();
             job_tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
             let first_warm_up = start_warm_up(io, &jobs, settings.warm)?;

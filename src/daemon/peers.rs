@@ -18,7 +18,6 @@ use crate::group::wire::{
 };
 use crate::group::{BlockSink, PeerService, ServiceError, ServiceResult, View, WarmupService};
 use crate::jobs::GroupShares;
-use crate::runtime::Pool;
 use crate::volume::{VolumeObject, VolumePath, Volumes};
 
 const PARALLEL_INVALIDATIONS: usize = 16;
@@ -60,7 +59,7 @@ async fn follow_placement(cache: Arc<Cache>, mut views: watch::Receiver<Arc<View
     views.mark_changed();
     while views.changed().await.is_ok() {
         let view = views.borrow_and_update().clone();
-        Pool::Background.run(|io| cache.set_placement(io, view)).await;
+        cache.set_placement(view);
     }
 }
 

@@ -52,7 +52,7 @@ impl Monitored for Readiness {
         if volumes.iter().any(|volume| volume.source.store.is_down()) {
             return Err(NotReady::StoreUnreachable);
         }
-        if self.volumes.node().cache.totals().await.disks.iter().all(|disk| disk.failed) {
+        if self.volumes.node().cache.totals().disks.iter().all(|disk| disk.failed) {
             return Err(NotReady::DisksFailed);
         }
         match self.jobs.runner().reports().into_iter().find(|job| Some(job.id) == self.first_warm_up) {

@@ -84,7 +84,7 @@ impl StatusReporter {
     pub async fn status(&self, path: String, trees: &[VolumePath]) -> Status {
         let node = self.volumes.node();
         let backlog = backlog(pending(trees).await, UPLOADS_IN_STATUS);
-        let cache = node.cache.totals().await;
+        let cache = node.cache.totals();
         let passthrough_off = self.vfs.files.passthrough_off();
         Status {
             mountpoint: self.mountpoint.display().to_string(),
@@ -95,11 +95,11 @@ impl StatusReporter {
             passthrough_off_reason: passthrough_off.map(|off| off.to_string()),
             passthrough_off_cause: passthrough_off.map(|off| off.cause()),
             sources: self.volumes.all().iter().map(|volume| source_status(&volume.source)).collect(),
-            disks: cache.disks,
             running_jobs: self.jobs.runner().reports().into_iter().filter(|job| !job.state.has_ended()).collect(),
             group: node.group.as_deref().map(members::summary),
             exports: node.cache.pins().exports().into_keys().collect(),
-            counters: self.counters(cache.files),
+            counters: self.counters(cache.files()),
+            disks: cache.disks,
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
         }
@@ -108,7 +108,7 @@ impl StatusReporter {
     /// This node's line in `group status`.
     pub async fn node_report(&self) -> NodeReport {
         let node = self.volumes.node();
-        let disks = node.cache.totals().await.disks;
+        let disks = node.cache.totals().disks;
         let backlog = backlog(pending(&self.volumes.paths("")).await, 0);
         let hits = node.fetcher.stats().hits.get();
         let lookups = hits + node.fetcher.stats().misses.get();
@@ -125,7 +125,7 @@ impl StatusReporter {
         }
     }
 
-    fn counters(&self, files_in_cache: usize) -> Counters {
+    fn counters(&self, files_in_cache: u64) -> Counters {
         let node = self.volumes.node();
         let cache = node.cache.stats();
         let reads = node.fetcher.stats();
@@ -163,7 +163,7 @@ impl StatusReporter {
             evicted_files: cache.evicted_files.get(),
             demoted_files: cache.demoted_files.get(),
             promoted_files: cache.promoted_files.get(),
-            files_in_cache: files_in_cache as u64,
+            files_in_cache,
             changes_for_other_sources: node.write_back.unclaimed_changes(),
             skipped_checkpoints: node.write_back.skipped_checkpoints(),
             pins: node.cache.pins().count() as u64,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::status::backlog;
-use crate::cache::{CacheKey, Evicted, Tier};
+use crate::cache::{Evicted, Tier};
 use crate::catalog::CatalogError;
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, TreeStatus};
@@ -147,7 +147,7 @@ impl TreeActions {
             None => namespace.resolver.resolve(&tree.path, Timestamp::now()).await?.ok_or(TreeError::NotFound)?,
         };
         if top.info.kind != Kind::Folder {
-            self.count_file(&tree.path, &top, total).await;
+            Pool::Cache.run(|io| self.count_file(io, &tree.path, &top, total)).await;
             return Ok(());
         }
         if !may_walk {
@@ -155,17 +155,24 @@ impl TreeActions {
             return Ok(());
         }
         let mut walk = namespace.walk(tree.path.clone(), Timestamp::LONG_AGO);
-        while let Some((path, entry)) = walk.next().await {
-            match entry {
-                Ok(entry) if entry.info.kind == Kind::Folder => {}
-                Ok(entry) => self.count_file(&path, &entry, total).await,
-                Err(_) => total.complete = false,
-            }
+        while let Some(batch) = walk.next_batch().await {
+            let count_batch = |io: &Blocking| {
+                for (path, entry) in batch {
+                    match entry {
+                        Ok(entry) if entry.info.kind == Kind::Folder => {}
+                        Ok(entry) => self.count_file(io, &path, &entry, total),
+                        Err(_) => total.complete = false,
+                    }
+                }
+            };
+            Pool::Cache.run(count_batch).await;
+            // A batch takes a while, and the time limit is noticed only when this yields.
+            tokio::task::yield_now().await;
         }
         Ok(())
     }
 
-    async fn count_file(&self, path: &SourcePath, entry: &DirEntry, total: &mut TreeStatus) {
+    fn count_file(&self, io: &Blocking, path: &SourcePath, entry: &DirEntry, total: &mut TreeStatus) {
         let size = entry.info.version.size;
         total.files += 1;
         total.bytes = total.bytes.saturating_add(size);
@@ -176,7 +183,7 @@ impl TreeActions {
             total.hot_bytes += size;
             return;
         };
-        let Some(residency) = self.volumes.node().cache.residency(CacheKey::of(&object)).await else {
+        let Some(residency) = self.volumes.node().cache.residency(io, &object.address(), &object.version) else {
             total.cached_files += u64::from(size == 0);
             return;
         };

@@ -5,10 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Dataset, Use};
-use crate::cache::{CacheKey, Residency, Tier};
+use crate::cache::{Cache, Residency, Tier};
 use crate::clock::Timestamp;
-use crate::namespace::FileInfo;
+use crate::namespace::{DirEntry, FileInfo, SourcePath};
 use crate::paths;
+use crate::runtime::{Blocking, Pool};
 use crate::volume::{VolumePath, Volumes};
 
 const MAX_NAMED_PARTS: usize = 100;
@@ -66,19 +67,28 @@ impl Tally {
             Err(error) => return self.fail(error.to_string()),
         }
         let mut walk = volume.namespace.walk(path, Timestamp::now());
-        while let Some((path, entry)) = walk.next().await {
-            match entry {
-                Ok(entry) if entry.info.is_folder() => {}
-                Ok(entry) => {
-                    self.count_file(&path.in_mount(), &entry.info);
-                    if let Some(object) = entry.object(&path)
-                        && let Some(cached) = volumes.node().cache.residency(CacheKey::of(&object)).await
-                    {
-                        self.count_cached(cached);
+        while let Some(batch) = walk.next_batch().await {
+            let count_batch = |io: &Blocking| {
+                for (path, entry) in batch {
+                    match entry {
+                        Ok(entry) => self.count_entry(io, &path, &entry, &volumes.node().cache),
+                        Err(error) => self.fail(format!("cannot list {}: {error}", path.in_mount())),
                     }
                 }
-                Err(error) => self.fail(format!("cannot list {}: {error}", path.in_mount())),
-            }
+            };
+            Pool::Cache.run(count_batch).await;
+        }
+    }
+
+    fn count_entry(&mut self, io: &Blocking, path: &SourcePath, entry: &DirEntry, cache: &Cache) {
+        if entry.info.is_folder() {
+            return;
+        }
+        self.count_file(&path.in_mount(), &entry.info);
+        if let Some(object) = entry.object(path)
+            && let Some(cached) = cache.residency(io, &object.address(), &object.version)
+        {
+            self.count_cached(cached);
         }
     }
 

@@ -120,6 +120,13 @@ impl Placement for View {
         let owners = self.owners(address, key, index);
         !owners.is_empty() && !owners.iter().any(|owner| owner.is_this_node())
     }
+
+    fn fingerprint(&self) -> [u8; 32] {
+        let mut nodes: Vec<_> =
+            self.nodes.iter().map(|node| (node.id, node.weight, &node.roots, node.is_this_node())).collect();
+        nodes.sort();
+        blake3::hash(serde_json::json!([self.replicas, nodes]).to_string().as_bytes()).into()
+    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,6 @@ use super::passes::Passes;
 use super::pin_list::PinList;
 use super::progress::JobProgress;
 use super::select::SelectedFile;
-use crate::cache::EvictionGuard;
 
 /// A check of this node's cache. It fetches no data, and does not count as a use of any file.
 pub struct CacheCheck {
@@ -30,8 +29,7 @@ impl CacheCheck {
     }
 }
 
-/// It never gives a guard.
-async fn check_file(progress: Arc<JobProgress>, file: SelectedFile) -> Result<Option<EvictionGuard>, JobFailure> {
+async fn check_file(progress: Arc<JobProgress>, file: SelectedFile) -> Result<(), JobFailure> {
     let cached = file.cached().await;
     if !cached.check_whole().await {
         progress.record_problem(file.problem(FileError::NotCached));
@@ -41,5 +39,5 @@ async fn check_file(progress: Arc<JobProgress>, file: SelectedFile) -> Result<Op
         progress.done_bytes().add(file.size());
         progress.record_done_file();
     }
-    Ok(None)
+    Ok(())
 }

@@ -33,11 +33,13 @@ pub struct JobDispatcher {
     volumes: Arc<Volumes>,
     shares: Arc<GroupShares>,
     lists: ListsFolder,
+    /// The bound on how many files and pins a job remembers.
+    max_listed_files: usize,
 }
 
 impl JobDispatcher {
-    pub fn new(volumes: Arc<Volumes>, shares: Arc<GroupShares>, lists: ListsFolder) -> Self {
-        Self { volumes, shares, lists }
+    pub fn new(volumes: Arc<Volumes>, shares: Arc<GroupShares>, lists: ListsFolder, max_listed_files: usize) -> Self {
+        Self { volumes, shares, lists, max_listed_files }
     }
 
     fn selector(&self, id: JobId, files: &FileSet, options: SelectorOptions) -> FileSelector {
@@ -45,13 +47,12 @@ impl JobDispatcher {
     }
 
     fn fetcher(&self, priority: Priority, bytes_per_second: Option<u64>, progress: Arc<JobProgress>) -> FileFetcher {
-        let node = self.volumes.node();
-        FileFetcher::new(node.cache.clone(), node.fetcher.parallelism(), progress, priority, bytes_per_second)
+        FileFetcher::new(self.volumes.node().fetcher.parallelism(), progress, priority, bytes_per_second)
     }
 
     fn warm_up(&self, spec: WarmSpec, selector: FileSelector, progress: Arc<JobProgress>) -> WarmUp {
         let NodeServices { cache, group, .. } = &**self.volumes.node();
-        let passes = Passes::new(selector, cache.clone(), progress.clone());
+        let passes = Passes::new(selector, cache.clone(), progress.clone(), self.max_listed_files);
         let fetcher = self.fetcher(Priority::Warm, spec.bytes_per_second, progress.clone());
         WarmUp::new(spec, passes, fetcher, cache.clone(), progress, group.is_some())
     }
@@ -83,7 +84,8 @@ impl JobExecutor for JobDispatcher {
                 self.warm_up(spec.clone(), self.selector(id, &spec.files, options), progress).run().await
             }
             JobSpec::Check(spec) => {
-                let passes = Passes::new(self.selector(id, &spec.files, plain), cache, progress.clone());
+                let passes =
+                    Passes::new(self.selector(id, &spec.files, plain), cache, progress.clone(), self.max_listed_files);
                 CacheCheck::new(passes, parallelism, progress).run().await
             }
             JobSpec::Follow(spec) => {
@@ -102,7 +104,9 @@ impl JobExecutor for JobDispatcher {
                 let group = node.group.as_ref().ok_or(JobFailure::NoGroup)?;
                 let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
                 let selector = self.selector(id, &spec.files, options);
-                GroupWarmUp::new(spec.clone(), selector, group, &self.shares, cache.max_files(), progress).run().await
+                GroupWarmUp::new(spec.clone(), selector, group, &self.shares, self.max_listed_files, progress)
+                    .run()
+                    .await
             }
             JobSpec::Verify(spec) => {
                 let selector = self.selector(id, &spec.files, SelectorOptions { reports_extra_files: true, ..plain });

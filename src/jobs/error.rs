@@ -53,12 +53,15 @@ pub enum JobFailure {
         if *.is_in_group { "; --group spreads it over the nodes" } else { "" }
     )]
     TooLarge { needed: ByteSize, available: ByteSize, is_in_group: bool },
-    #[error("it has {files} files and the cache holds {limit}; nothing was fetched (raise --memory)")]
-    TooManyFiles { files: u64, limit: usize },
+    #[error(
+        "{} needs {needed} inodes and the cache's filesystem has room for {available}; nothing was fetched (use a filesystem with more inodes, unpin something, or select less)",
+        node.as_ref().map_or("it".into(), |node| format!("the share of {node}"))
+    )]
+    TooFewInodes { node: Option<String>, needed: u64, available: u64 },
     #[error(
         "{0} files left the cache meanwhile, through a failing disk, a change in the store, `evict` or a maximum age"
     )]
-    FilesLost(usize),
+    FilesLost(u64),
     #[error("no reader has followed the list for an hour")]
     NoReaders,
 

@@ -161,7 +161,7 @@ impl Exporter {
         let path = paths::below(&pending.path.relative, &self.root.path.relative).to_owned();
         let rights = Rights::of(&pending.path, &pending.entry);
         let Some(file) = &pending.file else { return Some(ExportLink::Folder { path, rights }) };
-        let entry = self.volumes.node().cache.entry_at(io, file.object.address(), &file.object.version);
+        let entry = self.volumes.node().cache.entry_at(io, &file.object.address(), &file.object.version);
         if !file.may_read(&entry) {
             return None;
         }

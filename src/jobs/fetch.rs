@@ -5,13 +5,12 @@ use std::sync::Arc;
 use super::error::{FileError, JobFailure};
 use super::progress::JobProgress;
 use super::select::SelectedFile;
-use crate::cache::{Admission, Cache, EvictionGuard};
+use crate::cache::{Admission, EvictionGuard};
 use crate::read::{FetchOptions, Priority, ReadError};
 use crate::store::{Object, RateLimit, StoreError};
 
 /// Shared by all the fetches of one background job, which so share its bandwidth limit.
 pub struct FileFetcher {
-    cache: Arc<Cache>,
     parallelism: usize,
     progress: Arc<JobProgress>,
     options: FetchOptions,
@@ -19,7 +18,6 @@ pub struct FileFetcher {
 
 impl FileFetcher {
     pub fn new(
-        cache: Arc<Cache>,
         parallelism: usize,
         progress: Arc<JobProgress>,
         priority: Priority,
@@ -30,7 +28,7 @@ impl FileFetcher {
             progress: Some(progress.done_bytes().clone()),
             ..FetchOptions::new(priority, Admission::Required)
         };
-        Self { cache, parallelism, progress, options }
+        Self { parallelism, progress, options }
     }
 
     /// How many files are worth fetching at once.
@@ -52,7 +50,7 @@ impl FileFetcher {
         match outcome {
             Ok(guard) => {
                 self.progress.record_done_file();
-                Ok(guard)
+                Ok(Some(guard))
             }
             Err(FileError::Read(ReadError::Store(error @ StoreError::Unavailable(_))))
                 if file.object.store.is_down() =>
@@ -67,9 +65,9 @@ impl FileFetcher {
         }
     }
 
-    async fn attempt(&self, file: &SelectedFile) -> Result<Option<EvictionGuard>, FileError> {
+    async fn attempt(&self, file: &SelectedFile) -> Result<EvictionGuard, FileError> {
         let cached = file.cached().await;
-        let guard = self.cache.guard(cached.entry.key()).await;
+        let guard = cached.entry.claim();
         if cached.cache_whole(&self.options).await? {
             Ok(guard)
         } else if cached.entry.is_cacheable() {

@@ -78,7 +78,7 @@ impl Follower {
             if last_read.elapsed() > READERS_GONE_AFTER {
                 return Err(JobFailure::NoReaders);
             }
-            let cache_bytes = self.cache.unpinned_capacity().await;
+            let cache_bytes = self.cache.unpinned_capacity().bytes;
             self.start_fetches(cache_bytes);
         }
         Ok(())

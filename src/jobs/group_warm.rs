@@ -125,13 +125,20 @@ impl GroupWarmUp {
 
     /// Puts the totals in the report. The error names a node whose share does not fit.
     fn sum_up_plans(&self) -> Result<(), JobFailure> {
-        let mut total = SharePlan::default();
+        let mut total = SharePlan { available_inodes: Some(0), ..SharePlan::default() };
         let mut fits = Ok(());
         for calls in self.owners.values() {
             let plan = calls.planned();
             total.cached_bytes = total.cached_bytes.saturating_add(plan.cached_bytes);
             total.needed_bytes = total.needed_bytes.saturating_add(plan.needed_bytes);
             total.available_bytes = total.available_bytes.saturating_add(plan.available_bytes);
+            total.needed_inodes = total.needed_inodes.saturating_add(plan.needed_inodes);
+            total.available_inodes =
+                total.available_inodes.zip(plan.available_inodes).map(|(sum, more)| sum.saturating_add(more));
+            if let Some(available) = plan.available_inodes.filter(|available| plan.needed_inodes > *available) {
+                let node = Some(calls.owner().name());
+                fits = Err(JobFailure::TooFewInodes { node, needed: plan.needed_inodes, available });
+            }
             if plan.needed_bytes > plan.available_bytes {
                 fits = Err(JobFailure::ShareTooLarge {
                     node: calls.owner().name(),
@@ -144,6 +151,8 @@ impl GroupWarmUp {
         self.progress.update(|report| {
             report.needed_bytes = total.needed_bytes;
             report.available_bytes = total.available_bytes;
+            report.needed_inodes = total.needed_inodes;
+            report.available_inodes = total.available_inodes;
             report.already_cached_bytes = report.bytes.min(total.cached_bytes / copies);
             report.fits = fits.is_ok();
         });
@@ -389,6 +398,8 @@ impl OwnerCalls {
         planned.cached_bytes = planned.cached_bytes.saturating_add(answer.cached_bytes);
         planned.needed_bytes = planned.needed_bytes.saturating_add(answer.needed_bytes);
         planned.available_bytes = answer.available_bytes;
+        planned.needed_inodes = planned.needed_inodes.saturating_add(answer.needed_inodes);
+        planned.available_inodes = answer.available_inodes;
         Ok(())
     }
 

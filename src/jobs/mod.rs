@@ -70,12 +70,13 @@ impl Jobs {
         volumes: Arc<Volumes>,
         journal: Arc<Catalog>,
         lists_folder: PathBuf,
+        max_listed_files: usize,
         tasks: Tasks,
     ) -> Result<Arc<Self>, JobError> {
         let cache = volumes.node().cache.clone();
         let lists = ListsFolder::create(io, lists_folder)?;
         let shares = Arc::new(GroupShares::new(volumes.clone()));
-        let dispatcher = JobDispatcher::new(volumes.clone(), shares.clone(), lists.clone());
+        let dispatcher = JobDispatcher::new(volumes.clone(), shares.clone(), lists.clone(), max_listed_files);
         let runner = JobRunner::start(io, Box::new(dispatcher), journal.clone(), lists.clone(), tasks)?;
 
         let mut in_use: HashSet<PathBuf> =

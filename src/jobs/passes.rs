@@ -1,4 +1,4 @@
-//! The three passes of a warm-up or a check over its files: count them, work on each, and digest the tree.
+//! The passes of a warm-up or a check over its files: count them, keep what is cached, work on each, and digest the tree.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::pin_list::PinList;
 use super::progress::JobProgress;
 use super::select::{FileSelector, Selected, SelectedFile};
 use super::spec::ListKind;
-use crate::cache::{BLOCK_BYTES, Cache, CacheKey, EvictionGuard, file_hash, footprint};
+use crate::cache::{BLOCK_BYTES, Cache, CacheKey, Capacity, Hold, file_hash, footprint};
 use crate::clock::Timestamp;
 use crate::read::MAX_RUN_BLOCKS;
 use crate::runtime::{Blocking, Pool, Task, spawn_owned};
@@ -22,7 +22,7 @@ const FILES_PER_BATCH: usize = 1000;
 
 /// The files that the first pass has counted, so that one that is selected twice is counted and worked on once.
 ///
-/// It remembers one file more than the cache's limit on files, and no more. Others are never known to be repeats.
+/// It remembers up to `limit` files. Others are never known to be repeats.
 pub struct PlannedFiles {
     is_pending: HashMap<CacheKey, bool>,
     limit: usize,
@@ -33,16 +33,12 @@ impl PlannedFiles {
         Self { is_pending: HashMap::new(), limit }
     }
 
-    fn is_over_limit(&self) -> bool {
-        self.is_pending.len() > self.limit
-    }
-
     /// False if the file has been counted before.
     fn add(&mut self, key: CacheKey) -> bool {
         if self.is_pending.contains_key(&key) {
             return false;
         }
-        if !self.is_over_limit() {
+        if self.is_pending.len() < self.limit {
             self.is_pending.insert(key, true);
         }
         true
@@ -52,18 +48,13 @@ impl PlannedFiles {
     fn take(&mut self, key: CacheKey) -> bool {
         self.is_pending.get_mut(&key).is_none_or(std::mem::take)
     }
-
-    /// In an order that is the same in every run, as the simulation needs.
-    pub fn keys(&self) -> Vec<CacheKey> {
-        let mut keys: Vec<CacheKey> = self.is_pending.keys().copied().collect();
-        keys.sort_unstable_by_key(|key| key.spread());
-        keys
-    }
 }
 
 /// How much of the cache the files may take.
 struct SpaceBudget {
     capacity: u64,
+    /// `None` if there is no limit on them.
+    inodes: Option<u64>,
     /// By the tree that each quota is for.
     quotas: HashMap<String, QuotaDemand>,
 }
@@ -74,13 +65,14 @@ struct QuotaDemand {
 }
 
 impl SpaceBudget {
-    fn new(unpinned_capacity: u64) -> Self {
-        Self { capacity: unpinned_capacity, quotas: HashMap::new() }
+    fn new(unpinned: Capacity) -> Self {
+        Self { capacity: unpinned.bytes, inodes: unpinned.files, quotas: HashMap::new() }
     }
 
-    /// A file that is pinned already brings its space with it.
+    /// A file that is pinned already brings its space and its inode with it.
     fn record_pinned(&mut self, bytes: u64) {
         self.capacity += bytes;
+        self.inodes = self.inodes.map(|inodes| inodes.saturating_add(1));
     }
 
     fn record_under_quota(&mut self, tree: &str, quota: u64, bytes: u64) {
@@ -103,81 +95,103 @@ pub struct Passes {
     selector: FileSelector,
     cache: Arc<Cache>,
     progress: Arc<JobProgress>,
+    /// The bound on how many files and pins it remembers.
+    pub max_listed_files: usize,
     asked: Timestamp,
 }
 
 impl Passes {
-    pub fn new(selector: FileSelector, cache: Arc<Cache>, progress: Arc<JobProgress>) -> Self {
-        Self { selector, cache, progress, asked: Timestamp::now() }
+    pub fn new(selector: FileSelector, cache: Arc<Cache>, progress: Arc<JobProgress>, max_listed_files: usize) -> Self {
+        Self { selector, cache, progress, max_listed_files, asked: Timestamp::now() }
     }
 
     /// Fills in the report's totals and whether the files fit, and collects what to pin.
     pub async fn count(&self, pins: &mut PinList) -> Result<PlannedFiles, JobFailure> {
         let mut stream = self.selector.select(self.asked).await?;
-        let mut planned = PlannedFiles::new(self.cache.max_files());
-        let mut budget = SpaceBudget::new(self.cache.unpinned_capacity().await);
-        while let Some(selected) = stream.next().await? {
-            pins.record(&selected)?;
-            match selected {
-                Selected::File(file) => self.count_file(&file, &mut planned, &mut budget).await,
-                Selected::Problem(problem) => self.progress.record_problem(problem),
-                Selected::Root(_) | Selected::Folder(_) => {}
-            }
+        // The walk of one tree meets no file twice.
+        let may_repeat = self.selector.files().paths.len() > 1 || self.selector.files().list == Some(ListKind::Paths);
+        let mut planned = PlannedFiles::new(if may_repeat { self.max_listed_files } else { 0 });
+        let mut budget = SpaceBudget::new(self.cache.unpinned_capacity());
+        while let Some(batch) = stream.next_batch(FILES_PER_BATCH).await? {
+            let count_batch = |io: &Blocking| {
+                for selected in batch {
+                    pins.record(&selected)?;
+                    match selected {
+                        Selected::File(file) => self.count_file(io, &file, &mut planned, &mut budget),
+                        Selected::Problem(problem) => self.progress.record_problem(problem),
+                        Selected::Root(_) | Selected::Folder(_) => {}
+                    }
+                }
+                Ok::<(), JobFailure>(())
+            };
+            Pool::Cache.run(count_batch).await?;
         }
         self.progress.update(|report| {
             report.available_bytes = budget.available(report.needed_bytes);
-            report.fits = report.needed_bytes <= report.available_bytes && !planned.is_over_limit();
+            report.available_inodes = budget.inodes;
+            report.fits = report.needed_bytes <= report.available_bytes && !report.lacks_inodes();
         });
         Ok(planned)
     }
 
-    async fn count_file(&self, file: &SelectedFile, planned: &mut PlannedFiles, budget: &mut SpaceBudget) {
+    fn count_file(&self, io: &Blocking, file: &SelectedFile, planned: &mut PlannedFiles, budget: &mut SpaceBudget) {
         let key = file.cache_key();
         if !planned.add(key) {
             return;
         }
         let size = file.size();
-        let residency = self.cache.residency(key).await;
+        let address = file.object.address();
+        let residency = self.cache.residency(io, &address, &file.object.version);
         let cached_bytes = residency.map_or(0, |residency| residency.bytes);
         if residency.is_some_and(|residency| residency.pinned) {
             budget.record_pinned(footprint(cached_bytes));
         }
-        if let Some((tree, quota)) = self.cache.quota_over(&file.object) {
+        if let Some((tree, quota)) = self.cache.quota_over(&address) {
             budget.record_under_quota(tree, quota, footprint(size));
         }
         self.progress.update(|report| {
             report.record_file(size);
             report.already_cached_bytes += cached_bytes;
             report.needed_bytes = report.needed_bytes.saturating_add(footprint(size));
+            report.needed_inodes += u64::from(size > 0);
             report.requests += (size - cached_bytes).div_ceil(MAX_RUN_BLOCKS * BLOCK_BYTES);
         });
     }
 
-    /// Runs `work` on each file in a task of its own, and returns the guards that those tasks give. The first error
-    /// cancels the rest.
+    /// Keeps whatever is cached of the files for as long as `hold` lasts.
+    pub async fn keep_cached(&self, hold: &Hold) -> Result<(), JobFailure> {
+        let mut stream = self.selector.select(self.asked).await?;
+        while let Some(batch) = stream.next_batch(FILES_PER_BATCH).await? {
+            let keep_batch = |io: &Blocking| {
+                for selected in batch {
+                    let Selected::File(SelectedFile { object, .. }) = selected else { continue };
+                    hold.keep(&self.cache.entry_at(io, &object.address(), &object.version).claim(), 0..0);
+                }
+            };
+            Pool::Cache.run(keep_batch).await;
+        }
+        Ok(())
+    }
+
+    /// Runs `work` on each file in a task of its own. The first error cancels the rest.
     pub async fn work_through<F>(
         &self,
         mut planned: PlannedFiles,
         parallelism: usize,
         work: impl Fn(SelectedFile) -> F,
-    ) -> Result<Vec<EvictionGuard>, JobFailure>
+    ) -> Result<(), JobFailure>
     where
-        F: Future<Output = Result<Option<EvictionGuard>, JobFailure>> + Send + 'static,
+        F: Future<Output = Result<(), JobFailure>> + Send + 'static,
     {
         let mut stream = self.selector.select(self.asked).await?;
         let mut stream_has_ended = false;
         // The first pass has reported its own.
         let mut problems_to_skip = self.progress.problem_count();
         let mut tasks = FuturesUnordered::<Task<F::Output>>::new();
-        let mut guards = Vec::new();
         loop {
             tokio::select! {
                 biased;
-                Some(outcome) = tasks.next() => {
-                    if let Some(guard) = outcome?? {
-                        guards.push(guard);
-                    }
-                }
+                Some(outcome) = tasks.next() => outcome??,
                 selected = stream.next(), if !stream_has_ended && tasks.len() < parallelism => match selected? {
                     Some(Selected::File(file)) if planned.take(file.cache_key()) => tasks.push(spawn_owned(work(file))),
                     Some(Selected::Problem(_)) if problems_to_skip > 0 => problems_to_skip -= 1,
@@ -185,7 +199,7 @@ impl Passes {
                     Some(Selected::File(_) | Selected::Root(_) | Selected::Folder(_)) => {}
                     None => stream_has_ended = true,
                 },
-                else => return Ok(guards),
+                else => return Ok(()),
             }
         }
     }
@@ -231,7 +245,7 @@ impl Passes {
         if file.size() == 0 {
             return Some(file_hash(&[]));
         }
-        let entry = self.cache.entry_at(io, file.object.address(), &file.object.version);
+        let entry = self.cache.entry_at(io, &file.object.address(), &file.object.version);
         entry.digests(io).filter(|_| file.may_read(&entry)).map(|digests| file_hash(&digests))
     }
 }
@@ -253,16 +267,14 @@ mod tests {
     }
 
     #[test]
-    fn too_many_files_are_noticed_in_bounded_memory() {
+    fn only_as_many_files_as_the_limit_are_remembered() {
         let mut planned = PlannedFiles::new(2);
-        let mut is_over_limit_after = |name| planned.add(key(name)) && planned.is_over_limit();
-        assert_eq!(["a", "b", "c", "d"].map(&mut is_over_limit_after), [false, false, true, true]);
-        assert_eq!(planned.keys().len(), 3);
+        assert_eq!(["a", "b", "c", "b", "c"].map(|name| planned.add(key(name))), [true, true, true, false, true]);
     }
 
     #[test]
     fn a_quota_limits_the_space_only_once_it_is_exceeded() {
-        let mut budget = SpaceBudget::new(90);
+        let mut budget = SpaceBudget::new(Capacity { bytes: 90, files: None });
         budget.record_pinned(10);
         budget.record_under_quota("a", 20, 15);
         budget.record_under_quota("b", 20, 15);

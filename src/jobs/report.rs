@@ -84,6 +84,10 @@ pub struct JobReport {
     pub needed_bytes: u64,
     /// What the cache can give them.
     pub available_bytes: u64,
+    /// The same in inodes of the cache disks, of which each file that is not empty takes one.
+    pub needed_inodes: u64,
+    /// `None` if there is no limit on them.
+    pub available_inodes: Option<u64>,
     pub fits: bool,
     pub seconds: f64,
     pub missing_count: u64,
@@ -111,6 +115,10 @@ impl JobReport {
     pub fn record_file(&mut self, bytes: u64) {
         self.files += 1;
         self.bytes = self.bytes.saturating_add(bytes);
+    }
+
+    pub fn lacks_inodes(&self) -> bool {
+        self.available_inodes.is_some_and(|available| self.needed_inodes > available)
     }
 
     pub fn record_problem(&mut self, problem: Problem) {

@@ -257,7 +257,7 @@ mod tests {
     impl StagingDisk {
         fn new(io: &Blocking) -> Self {
             let folder = tempfile::tempdir().unwrap();
-            let journal = Arc::new(Catalog::open(io, &folder.path().join("journal"), 8 << 20).unwrap());
+            let journal = Arc::new(Catalog::open(io, &folder.path().join("journal"), 8 << 20, 1).unwrap());
             let lists = ListsFolder::create(io, folder.path().join("lists")).unwrap();
             Self { journal, lists, ends: Arc::default(), _folder: folder }
         }

@@ -124,7 +124,7 @@ impl Scrubber {
     }
 
     fn entry(&self, io: &Blocking, address: &str, version: &ObjectVersion) -> EntryHandle {
-        self.cache.entry_at(io, address.to_owned(), version)
+        self.cache.entry_at(io, address, version)
     }
 }
 

@@ -1,10 +1,6 @@
 //! This node's shares of the group warm-ups that it or other nodes are running.
-//!
-//! No two locks are held at once. A guard may remove a file when it is dropped, so none is dropped under a lock.
 
-use std::collections::BTreeMap;
-use std::collections::hash_map::{Entry, HashMap};
-use std::ops::Range;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,13 +9,13 @@ use futures_util::future::join_all;
 
 use super::error::{FileError, ShareError};
 use super::runner::MAX_RUNNING;
-use crate::cache::{Admission, BlockIndex, Cache, CacheKey, EvictionGuard, Pin, PinScope, footprint};
+use crate::cache::{Admission, BlockIndex, Cache, CacheKey, Hold, Pin, PinScope, footprint};
 use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::group::wire::{CheckShare, FetchShare, PinShare, PlanShare, RangeErrors, SharePlan, StripeRange};
 use crate::group::{ServiceResult, WarmupService};
 use crate::read::{FetchOptions, Priority};
-use crate::runtime::{Pool, Task, spawn_owned};
+use crate::runtime::{Blocking, Pool, Task, spawn_owned};
 use crate::store::RateLimit;
 use crate::sync::Mutex;
 use crate::volume::{VolumeObject, Volumes};
@@ -30,37 +26,18 @@ pub const MAX_RANGES_PER_CALL: usize = 64;
 const MAX_SHARES: usize = 8 * MAX_RUNNING;
 
 /// This node's part in one group warm-up.
-#[derive(Default)]
 struct Share {
-    guarded: Mutex<HashMap<CacheKey, GuardedFile>>,
+    /// Keeps the files of the ranges that have been fetched.
+    hold: Hold,
     /// What the planned ranges that were not cached will take on disk.
     missing_bytes: Counter,
     /// The first fetch that has a rate sets it, and all fetches share it.
     limit: OnceLock<Arc<RateLimit>>,
 }
 
-struct GuardedFile {
-    guard: EvictionGuard,
-    fetched: Vec<Range<u64>>,
-}
-
 impl Share {
-    fn keep(&self, key: CacheKey, guard: EvictionGuard, blocks: Range<u64>) {
-        let mut guarded = self.guarded.lock();
-        match guarded.entry(key) {
-            // The spare guard is a parameter, and so is dropped after the lock is released.
-            Entry::Occupied(mut file) => file.get_mut().fetched.push(blocks),
-            Entry::Vacant(place) => {
-                place.insert(GuardedFile { guard, fetched: vec![blocks] });
-            }
-        }
-    }
-
-    /// Drops the guards, and returns how many files have lost a block that was fetched.
-    fn release(&self) -> u64 {
-        let guarded = std::mem::take(&mut *self.guarded.lock());
-        let is_intact = |file: &GuardedFile| file.fetched.iter().all(|blocks| file.guard.still_has(blocks.clone()));
-        guarded.values().filter(|file| !is_intact(file)).count() as u64
+    fn new(hold: Hold) -> Arc<Self> {
+        Arc::new(Self { hold, missing_bytes: Counter::default(), limit: OnceLock::new() })
     }
 }
 
@@ -74,12 +51,17 @@ struct ShareLease {
 }
 
 impl ShareTable {
-    fn begin_or_renew(&mut self, warm_up: u64, now: Instant) -> Result<Arc<Share>, ShareError> {
+    fn begin_or_renew(
+        &mut self,
+        warm_up: u64,
+        now: Instant,
+        hold: impl FnOnce() -> Hold,
+    ) -> Result<Arc<Share>, ShareError> {
         if !self.0.contains_key(&warm_up) {
             if self.0.len() >= MAX_SHARES {
                 return Err(ShareError::TooManyShares);
             }
-            self.0.insert(warm_up, ShareLease { share: Arc::default(), renewed: now });
+            self.0.insert(warm_up, ShareLease { share: Share::new(hold()), renewed: now });
         }
         self.renew(warm_up, now)
     }
@@ -94,9 +76,9 @@ impl ShareTable {
         self.0.remove(&warm_up).map(|lease| lease.share).ok_or(ShareError::UnknownShare)
     }
 
-    fn remove_expired(&mut self, now: Instant) -> Vec<Arc<Share>> {
-        let expired = self.0.extract_if(.., |_, lease| now - lease.renewed > SHARE_TIMEOUT);
-        expired.map(|(_, lease)| lease.share).collect()
+    /// Returns how many there were.
+    fn remove_expired(&mut self, now: Instant) -> usize {
+        self.0.extract_if(.., |_, lease| now - lease.renewed > SHARE_TIMEOUT).count()
     }
 }
 
@@ -109,7 +91,7 @@ struct OwnRange {
 /// Takes the steps of group warm-ups, each of which is known by a random id.
 ///
 /// Only `plan` begins a share, so a node that has restarted refuses the later steps and cannot lose files unnoticed.
-/// What a share fetches is guarded from eviction until `finish`, or until `SHARE_TIMEOUT` after its last step.
+/// What a share fetches is kept from eviction until `finish`, or until `SHARE_TIMEOUT` after its last step.
 pub struct GroupShares {
     volumes: Arc<Volumes>,
     cache: Arc<Cache>,
@@ -123,9 +105,7 @@ impl GroupShares {
 
     /// Ends the shares whose warm-ups have gone silent. Call it every few seconds or more often.
     pub fn drop_abandoned(&self) {
-        let abandoned = self.table.lock().remove_expired(Instant::now());
-        // Their guards go here, with the table unlocked.
-        drop(abandoned);
+        self.table.lock().remove_expired(Instant::now());
     }
 
     fn renewed(&self, warm_up: u64) -> Result<Arc<Share>, ShareError> {
@@ -144,21 +124,26 @@ impl GroupShares {
         Ok(own)
     }
 
-    async fn plan_ranges(&self, share: &Share, ranges: Vec<OwnRange>, will_fetch: bool) -> SharePlan {
-        let available_bytes = self.cache.unpinned_capacity().await;
-        let mut plan = SharePlan { available_bytes, ..SharePlan::default() };
+    fn plan_ranges(&self, io: &Blocking, share: &Share, ranges: Vec<OwnRange>, will_fetch: bool) -> SharePlan {
+        let capacity = self.cache.unpinned_capacity();
+        let mut plan =
+            SharePlan { available_bytes: capacity.bytes, available_inodes: capacity.files, ..SharePlan::default() };
+        let mut unpinned_files = HashSet::<CacheKey>::new();
         for OwnRange { file, range } in ranges {
-            let entry = self.cache.entry(&file.object).await;
+            let address = file.object.address();
+            let version = &file.object.version;
+            let entry = self.cache.entry_at(io, &address, version);
             let cached_blocks = range.blocks.clone().map(BlockIndex).filter(|&index| entry.has(index));
-            let cached_bytes: u64 = cached_blocks.map(|index| index.len_in(file.object.version.size) as u64).sum();
+            let cached_bytes: u64 = cached_blocks.map(|index| index.len_in(version.size) as u64).sum();
             let missing_bytes = range.bytes() - cached_bytes;
-            let is_pinned = self.cache.residency(entry.key()).await.is_some_and(|residency| residency.pinned);
+            let is_pinned = self.cache.residency(io, &address, version).is_some_and(|residency| residency.pinned);
             plan.cached_bytes += cached_bytes;
             plan.needed_bytes += footprint(if is_pinned { missing_bytes } else { range.bytes() });
+            plan.needed_inodes += u64::from(!is_pinned && unpinned_files.insert(entry.key()));
             share.missing_bytes.add(footprint(missing_bytes));
             if will_fetch {
-                // Taking a guard counts as a use, even if it is not kept.
-                let _guard = self.cache.guard(entry.key()).await;
+                // That counts as a use, even if the guard is not kept.
+                entry.claim();
             }
         }
         plan
@@ -170,19 +155,16 @@ impl GroupShares {
         own: OwnRange,
         options: FetchOptions,
     ) -> Result<(), FileError> {
-        let key = CacheKey::of(&own.file.object);
         if share.missing_bytes.get() > self.cache.free_bytes() {
-            // A guard on a file also keeps its copies of other nodes' stripes, and their space is needed.
-            Pool::Cache.run(|io| self.cache.drop_foreign_blocks(io, key)).await;
+            // A hold on a file also keeps its copies of other nodes' stripes, and their space is needed.
+            Pool::Cache.run(|io| self.cache.drop_foreign_blocks(io, &own.file.object)).await;
         }
         let cached = own.file.cached().await;
-        let guard = self.cache.guard(key).await;
+        let guard = cached.entry.claim();
         if !cached.cache_range(own.range.blocks.clone(), &options).await? {
             return Err(FileError::NotAdmitted);
         }
-        if let Some(guard) = guard {
-            share.keep(key, guard, own.range.blocks);
-        }
+        share.hold.keep(&guard, own.range.blocks);
         Ok(())
     }
 }
@@ -191,9 +173,9 @@ impl GroupShares {
 impl WarmupService for Arc<GroupShares> {
     /// If a fetch will follow, what is cached counts as just used, and so is the last thing to be evicted for the rest.
     async fn plan(&self, warm_up: u64, step: PlanShare) -> ServiceResult<SharePlan> {
-        let share = self.table.lock().begin_or_renew(warm_up, Instant::now())?;
+        let share = self.table.lock().begin_or_renew(warm_up, Instant::now(), || self.cache.hold())?;
         let ranges = self.own_ranges(step.ranges)?;
-        Ok(self.plan_ranges(&share, ranges, step.will_fetch).await)
+        Ok(Pool::Cache.run(|io| self.plan_ranges(io, &share, ranges, step.will_fetch)).await)
     }
 
     async fn check(&self, warm_up: u64, CheckShare(ranges): CheckShare) -> ServiceResult<RangeErrors> {
@@ -232,7 +214,7 @@ impl WarmupService for Arc<GroupShares> {
 
     async fn finish(&self, warm_up: u64) -> ServiceResult<u64> {
         let share = self.table.lock().remove(warm_up)?;
-        Ok(share.release())
+        Ok(share.hold.lost_files())
     }
 }
 
@@ -259,10 +241,10 @@ mod tests {
         let start = Instant::now();
         let mut table = ShareTable::default();
         assert!(matches!(table.renew(1, start), Err(ShareError::UnknownShare)), "only a plan begins a share");
-        table.begin_or_renew(1, start).unwrap();
-        table.begin_or_renew(2, start).unwrap();
+        table.begin_or_renew(1, start, Hold::in_test).unwrap();
+        table.begin_or_renew(2, start, Hold::in_test).unwrap();
         table.renew(1, start + SHARE_TIMEOUT).unwrap();
-        assert_eq!(table.remove_expired(start + 2 * SHARE_TIMEOUT).len(), 1);
+        assert_eq!(table.remove_expired(start + 2 * SHARE_TIMEOUT), 1);
         assert!(table.remove(1).is_ok());
         assert!(table.remove(2).is_err());
     }
@@ -272,9 +254,9 @@ mod tests {
         let now = Instant::now();
         let mut table = ShareTable::default();
         for warm_up in 0..MAX_SHARES as u64 {
-            table.begin_or_renew(warm_up, now).unwrap();
+            table.begin_or_renew(warm_up, now, Hold::in_test).unwrap();
         }
-        assert!(matches!(table.begin_or_renew(u64::MAX, now), Err(ShareError::TooManyShares)));
-        assert!(table.begin_or_renew(0, now).is_ok());
+        assert!(matches!(table.begin_or_renew(u64::MAX, now, Hold::in_test), Err(ShareError::TooManyShares)));
+        assert!(table.begin_or_renew(0, now, Hold::in_test).is_ok());
     }
 }

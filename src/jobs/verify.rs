@@ -111,7 +111,7 @@ impl Verifier {
     async fn inspect_files(&self, files: Vec<SelectedFile>) -> Vec<InspectedFile> {
         let _core = self.cores.acquire().await;
         let mut opened = Vec::new();
-        for file in self.count_files(files).await {
+        for file in Pool::Background.run(|io| self.count_files(io, files)).await {
             let cached = file.cached().await;
             opened.push((file, cached));
         }
@@ -121,10 +121,10 @@ impl Verifier {
     }
 
     /// Counts all the files, and returns those of which there is anything to verify.
-    async fn count_files(&self, files: Vec<SelectedFile>) -> Vec<SelectedFile> {
+    fn count_files(&self, io: &Blocking, files: Vec<SelectedFile>) -> Vec<SelectedFile> {
         let mut to_verify = Vec::new();
         for file in files {
-            let residency = self.cache.residency(file.cache_key()).await;
+            let residency = self.cache.residency(io, &file.object.address(), &file.object.version);
             self.progress.record_file(residency.map_or(0, |residency| residency.bytes));
             if residency.is_some() || file.expected_hash.is_some() || self.must_be_linked(&file.object) {
                 to_verify.push(file);

@@ -10,12 +10,12 @@ use super::passes::{Passes, PlannedFiles};
 use super::pin_list::PinList;
 use super::progress::JobProgress;
 use super::spec::{WarmAction, WarmSpec};
-use crate::cache::{Cache, EvictionGuard, Pin, PinScope};
+use crate::cache::{Cache, Pin, PinScope};
 use crate::runtime::Pool;
 
 /// A warm-up of this node's cache.
 ///
-/// Nothing is pinned or fetched unless all of it fits. Until the end every file that is cached has a guard, so if the
+/// Nothing is pinned or fetched unless all of it fits. Until the end every file that is cached is held, so if the
 /// warm-up succeeds, all its files were cached at one moment.
 pub struct WarmUp {
     spec: WarmSpec,
@@ -49,7 +49,7 @@ impl WarmUp {
 
     /// Does all that comes before the first fetch: it counts the files, and pins them if asked to.
     pub async fn prepare(&self) -> Result<PlannedFiles, JobFailure> {
-        let mut pins = PinList::new(self.spec.pin, &self.spec.files, self.cache.max_files());
+        let mut pins = PinList::new(self.spec.pin, &self.spec.files, self.passes.max_listed_files);
         let planned = self.passes.count(&mut pins).await?;
         match self.spec.action {
             WarmAction::Fetch => {
@@ -73,7 +73,8 @@ impl WarmUp {
                 is_in_group: self.is_in_group,
             })
         } else {
-            Err(JobFailure::TooManyFiles { files: report.files, limit: self.cache.max_files() })
+            let available = report.available_inodes.unwrap_or_default();
+            Err(JobFailure::TooFewInodes { node: None, needed: report.needed_inodes, available })
         }
     }
 
@@ -88,15 +89,25 @@ impl WarmUp {
     pub async fn fetch(&self, planned: PlannedFiles) -> Result<(), JobFailure> {
         self.progress.set_running();
         // What is there already must not be evicted for what is not, nor the first files for the last.
-        let mut guards: Vec<EvictionGuard> = Vec::new();
-        for key in planned.keys() {
-            guards.extend(self.cache.guard(key).await);
+        let cached_before = self.cache.hold();
+        if self.progress.report().already_cached_bytes > 0 {
+            self.passes.keep_cached(&cached_before).await?;
         }
-        let fetch = |file| self.fetcher.clone().fetch(file);
-        let fetched = self.passes.work_through(planned, self.fetcher.parallelism(), fetch).await?;
-        guards.extend(fetched);
+        // A hold of its own, because a file that is lost before its turn is simply fetched.
+        let fetched = Arc::new(self.cache.hold());
+        let fetch = |file| {
+            let fetching = self.fetcher.clone().fetch(file);
+            let fetched = fetched.clone();
+            async move {
+                if let Some(guard) = fetching.await? {
+                    fetched.keep_whole(&guard);
+                }
+                Ok(())
+            }
+        };
+        self.passes.work_through(planned, self.fetcher.parallelism(), fetch).await?;
 
-        let lost = guards.iter().filter(|guard| !guard.is_still_cached()).count();
+        let lost = fetched.lost_files();
         if lost > 0 && self.progress.problem_count() == 0 {
             return Err(JobFailure::FilesLost(lost));
         }

@@ -231,21 +231,33 @@ impl Walk {
         Self { levels: vec![Level { reader: root, batch: Vec::new().into_iter() }] }
     }
 
+    /// Like `next`, and then as many more entries as have been read already.
+    pub async fn next_batch(&mut self) -> Option<Vec<(SourcePath, Result<DirEntry>)>> {
+        let mut entries = vec![self.next().await?];
+        entries.extend(std::iter::from_fn(|| self.next_in_batch()).map(|(path, entry)| (path, Ok(entry))));
+        Some(entries)
+    }
+
+    fn next_in_batch(&mut self) -> Option<(SourcePath, DirEntry)> {
+        let Level { reader, batch } = self.levels.last_mut()?;
+        let entry = batch.next()?;
+        let path = reader.folder.child(&entry.name);
+        if entry.info.is_folder() {
+            let reader = FolderReader::new(reader.services.clone(), path.clone(), reader.asked, Freshness::Cached);
+            self.levels.push(Level { reader, batch: Vec::new().into_iter() });
+        }
+        Some((path, entry))
+    }
+
     /// After an error the walk goes on, without the folder that failed.
     pub async fn next(&mut self) -> Option<(SourcePath, Result<DirEntry>)> {
         // Batches come from memory, so a long walk would otherwise never let its task be cancelled.
         tokio::task::coop::consume_budget().await;
         loop {
-            let Level { reader, batch } = self.levels.last_mut()?;
-            if let Some(entry) = batch.next() {
-                let path = reader.folder.child(&entry.name);
-                if entry.info.is_folder() {
-                    let reader =
-                        FolderReader::new(reader.services.clone(), path.clone(), reader.asked, Freshness::Cached);
-                    self.levels.push(Level { reader, batch: Vec::new().into_iter() });
-                }
+            if let Some((path, entry)) = self.next_in_batch() {
                 return Some((path, Ok(entry)));
             }
+            let Level { reader, batch } = self.levels.last_mut()?;
             match reader.next(WALK_BATCH).await {
                 Ok(entries) if entries.is_empty() => {
                     self.levels.pop();

@@ -20,6 +20,8 @@ use crate::store::ObjectVersion;
 
 pub const SOURCE_ID: [u8; 8] = [0; 8];
 /// By key, a NUL and block.
+/// Of the catalog that a snapshot is loaded into.
+const VERSION: u32 = 1;
 const BLOCKS: Table<SnapshotBlock> = Table::new(TableId::SnapshotBlocks);
 /// Written last.
 const IMPORT: Table<Import> = Table::new(TableId::Import);
@@ -80,14 +82,14 @@ impl ImportedSnapshot {
     /// Loads the file `snapshot` into a catalog in `folder`, unless that has this very file already.
     pub fn open(io: &Blocking, snapshot: &Path, folder: &Path, memory_bytes: u64) -> Result<Self, ImportError> {
         let input = io.run(|| File::open(snapshot))?;
-        let mut catalog = Catalog::open_index(io, folder, memory_bytes)?;
+        let mut catalog = Catalog::open_index(io, folder, memory_bytes, VERSION)?;
         let metadata = input.metadata()?;
         let file = FileIdentity { device: metadata.dev(), inode: metadata.ino(), stamp: Stamp::from(&metadata) };
         let import = match catalog.get(io, &IMPORT, b"").ok().flatten().filter(|import| import.file == file) {
             Some(import) => import,
             None => {
                 drop(catalog);
-                catalog = Catalog::rebuild_index(io, folder, memory_bytes)?;
+                catalog = Catalog::rebuild_index(io, folder, memory_bytes, VERSION)?;
                 let reader = SnapshotReader::new(BufReader::with_capacity(1 << 20, input))?;
                 let Summary { digest, first_key } = io.run(|| load(reader, &catalog))?;
                 let import = Import { file, digest, first_key };

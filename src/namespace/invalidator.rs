@@ -7,7 +7,7 @@ use super::kernel::KernelCache;
 use super::metadata::{MetadataCache, Replaced};
 use super::running::RunningListings;
 use super::source::SourcePath;
-use crate::cache::{Cache, CacheKey};
+use crate::cache::Cache;
 use crate::runtime::Blocking;
 
 /// Takes an old version out of the kernel's cache of names, the metadata cache and the cache of data. Handles that have
@@ -39,7 +39,8 @@ impl Invalidator {
         if info.is_folder() {
             self.drop_tree(io, &path, |file| self.invalidate(io, file));
         } else {
-            self.cache.invalidate(io, CacheKey::of(&path.object(info.kind, info.version)));
+            let object = path.object(info.kind, info.version);
+            self.cache.invalidate(io, &object.address(), &object.version);
         }
     }
 

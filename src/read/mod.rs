@@ -114,7 +114,8 @@ impl Reader {
     /// For a program's reads. It counts as one use, and sends no request.
     pub async fn open(&self, object: Object, purpose: OpenPurpose) -> OpenObject {
         let fetcher = &self.fetcher;
-        let OpenedEntry { entry, was_prefetched } = fetcher.cache.open_for_reader(&object).await;
+        let OpenedEntry { entry, was_prefetched } =
+            fetcher.cache.open_for_reader(&object.address(), &object.version).await;
         let is_cold = object.version.size > 0 && !entry.has(BlockIndex(0));
         fetcher.stats().record_lookup(entry.missing_blocks() == 0);
         let is_followed = fetcher.announce_open(entry.key());

@@ -58,7 +58,7 @@ impl BlockServer {
         let fetcher = &self.fetcher;
         let is_use = matches!(effort, Effort::Urgent | Effort::Background) && self.is_new_use(&object, &blocks);
         let entry = if is_use {
-            fetcher.cache.open_for_reader(&object).await.entry
+            fetcher.cache.open_for_reader(&object.address(), &object.version).await.entry
         } else {
             fetcher.cache.entry(&object).await
         };

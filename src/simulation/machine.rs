@@ -250,12 +250,14 @@ impl Machine {
             rules: Vec::new(),
             eviction: cache_flags.eviction,
             verify: cache_flags.verify,
-            max_files: 1000,
+            // So few that entries keep moving between memory and the index.
+            working_set_files: 4,
+            is_in_group: false,
             expected_digests: None,
             principals: Vec::new(),
         };
         let pins = Pins::load(io, journal.catalog.clone()).unwrap();
-        let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone());
+        let cache = Cache::open(io, cache_settings, index.clone(), pins, ledger.clone()).unwrap();
         let namespace_settings = NamespaceSettings {
             metadata_ttl: METADATA_TTL,
             negative_ttl: self.flags.negative_ttl,
@@ -299,7 +301,7 @@ impl Machine {
         if let Some(source) = source {
             volumes.start(io, source).unwrap();
         }
-        let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, Tasks::default()).unwrap();
+        let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, 1000, Tasks::default()).unwrap();
         let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
         Client::new(self.world.clone(), self.node, vfs, volumes, jobs)
     }

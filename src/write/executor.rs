@@ -13,7 +13,7 @@ use super::sender::{Sender, Sent};
 use super::shared_queue::{Released, SharedQueue};
 use super::uploader::{Control, Uploader};
 use super::{barrier, view};
-use crate::cache::{CacheKey, file_hash};
+use crate::cache::file_hash;
 use crate::clock::Timestamp;
 use crate::group::wire::Invalidation;
 use crate::ledger::{Transfer, TransferKind};
@@ -267,7 +267,7 @@ impl Executor {
                 if let Precondition::Version(old) = &attempt.base
                     && *old != uploaded.version
                 {
-                    cache.invalidate(io, CacheKey::new(&store.address(key), old));
+                    cache.invalidate(io, &store.address(key), old);
                 }
                 let file = &uploaded.file;
                 cache.adopt(io, &object(key, &uploaded.version), &file.path(), &uploaded.digests, || file.detach(io));

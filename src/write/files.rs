@@ -175,7 +175,7 @@ impl Files {
         match io.run(&write) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {
                 self.queue.staging().watch_for_full_disk(io);
-                self.queue.services.cache.enforce_limits(io);
+                self.queue.services.cache.maintenance.enforce_limits(io);
                 write()
             }
             outcome => outcome,
@@ -262,7 +262,7 @@ impl Files {
         };
         // A reader's passthrough would let a writer map the file, which only a lease can show.
         if staging.has_leases
-            && size <= cache.unpinned_capacity().await
+            && size <= cache.unpinned_capacity().bytes
             && from.file.cache_whole(&FetchOptions::new(Priority::ReadAhead, Admission::Required)).await?
             && let Some(digests) = Pool::Cache.run(take_cached_file).await
         {

@@ -9,7 +9,6 @@ use super::queue::{ChangeId, ChangeTable, FileRole, Operation, Origin, OriginVer
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
-use crate::cache::CacheKey;
 use crate::clock::{Instant, Timestamp};
 use crate::namespace::{
     DirEntry, FileInfo, Freshness, Inode, InodeContent, Kind, MAX_NAME_BYTES, SourcePath, is_valid_name,
@@ -140,7 +139,7 @@ impl Names {
     pub fn invalidate_cached(&self, io: &Blocking, inode: &Inode) {
         if let Some(object) = inode.object().filter(|_| inode.kind != Kind::Folder) {
             self.queue.staging().watch_for_full_disk(io);
-            self.queue.services.cache.invalidate(io, CacheKey::of(&object));
+            self.queue.services.cache.invalidate(io, &object.address(), &object.version);
         }
     }
 

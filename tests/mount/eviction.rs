@@ -153,7 +153,7 @@ fn the_copy_from_an_interrupted_move_is_swept() {
     Dataset::put(&s3, "set", 1, FILE);
     let mut mount = Mount::new(&s3, "--warm-tier-dir slow");
     mount.run("warm mnt").succeeds();
-    mount.unmount();
+    mount.kill();
     mount.shell("cp -r cache/data slow/").succeeds();
     mount.start();
     eventually("the copy is gone", || files_below(&mount.file("slow/data")).is_empty());

@@ -233,8 +233,7 @@ fn uploads_and_fsyncs_go_on_while_the_cache_cannot_take_what_was_uploaded() {
     // This is more than the staging pool has threads.
     const FILES: usize = 140;
     let s3 = S3::embedded();
-    let mount = Mount::of(&s3).variable("FAILPOINTS", "cache-load=pause");
-    // `status` would wait for the cache to load.
+    let mount = Mount::of(&s3).variable("FAILPOINTS", "cache-adopt=pause");
     let mut daemon = mount.command("mount --foreground --log-level error").args(&mount.arguments).spawn().unwrap();
     eventually("it is mounted", || mount.is_mounted());
     let script = format!("for n in $(seq {FILES}); do echo $n | dd of=mnt/$n conv=fsync status=none; done");
@@ -245,25 +244,19 @@ fn uploads_and_fsyncs_go_on_while_the_cache_cannot_take_what_was_uploaded() {
 }
 
 #[test]
-fn cached_files_are_served_while_the_accounts_load_and_are_counted_once() {
+fn hits_misses_and_totals_are_served_while_the_index_is_checked_after_a_crash() {
     let s3 = S3::embedded();
-    let dataset = Dataset::put(&s3, "set", 20, 10 * KIB);
+    let dataset = Dataset::put(&s3, "set", 21, 10 * KIB);
     let mut mount = Mount::new(&s3, "");
-    dataset.epoch(&mount, 1);
-    let disk = mount.glance()["disks"][0]["used_bytes"].clone();
-    mount.unmount();
+    (0..20).for_each(|index| dataset.read(&mount, index));
+    let disk = mount.glance()["disks"][0].clone();
+    mount.kill();
     s3.take();
 
-    mount.set("FAILPOINTS", "cache-load=pause");
-    let mut daemon = mount.command("mount --foreground --log-level error").args(&mount.arguments).spawn().unwrap();
-    eventually("it is mounted", || mount.is_mounted());
+    mount.set("FAILPOINTS", "cache-reconcile=pause");
+    mount.start();
+    assert_eq!(mount.glance()["disks"][0]["used_bytes"], disk["used_bytes"]);
+    dataset.epoch(&mount, 1);
     dataset.epoch(&mount, 2);
-    let _ = (daemon.kill(), daemon.wait());
-
-    mount.set("FAILPOINTS", "cache-load=sleep(1000)");
-    mount.try_mount().succeeds();
-    (0..10).for_each(|index| dataset.read(&mount, index));
-    assert_eq!(mount.glance()["disks"][0]["used_bytes"], disk);
-    dataset.epoch(&mount, 3);
-    assert_eq!((s3.count(Verb::Get), mount.cache_files().len()), (0, 20));
+    assert_eq!((s3.count(Verb::Get), mount.counter("files_in_cache"), mount.cache_files().len()), (1, 21, 21));
 }

@@ -1,14 +1,14 @@
-//! When files were last opened, whether or not they are cached.
+//! When a file was last opened, whether or not it was cached then.
 
-use std::collections::HashMap;
-
-use super::{Key, Nanos};
+use super::Nanos;
 
 /// Opens this close together are one use: ranks that share a file, or a header read before the body.
 const SAME_USE: Nanos = 1_000_000_000;
 /// But not if this many other opens lie between them: then it is the next of two short epochs.
-const SAME_USE_OPENS: u32 = 64;
-const NEVER: Nanos = Nanos::MIN;
+const SAME_USE_OPENS: u64 = 64;
+
+/// Newest first. The index stores it.
+pub type UseTimes = [Option<Nanos>; 2];
 
 /// The two uses before the current one.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,46 +17,82 @@ pub struct EarlierUses {
     pub before_previous: Option<Nanos>,
 }
 
-pub struct History {
-    /// Newest first, under half of the key: a collision costs no more than one poor eviction.
-    uses: HashMap<[u8; 8], ([Nanos; 3], u32)>,
-    /// Counts opens. Each file is kept with the count at its latest.
-    opens: u32,
-    max_files: usize,
+/// The latest three uses of one file.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RecentUses {
+    /// Newest first. Only the first `count` are set.
+    times: [Nanos; 3],
+    count: u8,
+    /// How many opens the cache had seen at the latest one of this file. Zero if that is not known.
+    latest_open: u64,
 }
 
-fn half(key: Key) -> [u8; 8] {
-    std::array::from_fn(|index| key[index])
+impl RecentUses {
+    pub fn from_times(times: UseTimes) -> Self {
+        let mut uses = Self::default();
+        for time in times.into_iter().rev().flatten() {
+            uses.push(time);
+        }
+        uses
+    }
+
+    /// What the next use needs to know.
+    pub fn times(&self) -> UseTimes {
+        [self.get(0), self.get(1)]
+    }
+
+    pub fn earlier(&self) -> EarlierUses {
+        EarlierUses { previous: self.get(1), before_previous: self.get(2) }
+    }
+
+    /// `opens` counts the opens of all files, this one included.
+    pub fn record_open(&mut self, now: Nanos, opens: u64) {
+        let follows_closely = self.latest_open > 0 && opens.saturating_sub(self.latest_open) <= SAME_USE_OPENS;
+        if !(follows_closely && self.is_same_use(now)) {
+            self.push(now);
+        }
+        self.latest_open = opens;
+    }
+
+    /// Opens of a wholly cached file are not recorded one by one. This makes up for that when it is evicted.
+    pub fn record_last_use(&mut self, last_used: Nanos) {
+        if !self.is_same_use(last_used) {
+            self.push(last_used);
+        }
+    }
+
+    fn is_same_use(&self, time: Nanos) -> bool {
+        self.get(0).is_some_and(|latest| time.saturating_sub(latest) < SAME_USE)
+    }
+
+    fn get(&self, position: usize) -> Option<Nanos> {
+        self.times[..self.count.into()].get(position).copied()
+    }
+
+    fn push(&mut self, time: Nanos) {
+        self.times = [time, self.times[0], self.times[1]];
+        self.count = (self.count + 1).min(3);
+    }
 }
 
-impl History {
-    pub fn new(max_files: usize) -> Self {
-        Self { uses: HashMap::new(), opens: 0, max_files }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn opens_in_quick_succession_are_one_use_unless_many_others_lie_between() {
+        let mut uses = RecentUses::default();
+        uses.record_open(10, 1);
+        uses.record_open(20, 2);
+        assert_eq!(uses.times(), [Some(10), None]);
+        uses.record_open(30, 3 + SAME_USE_OPENS);
+        assert_eq!(uses.times(), [Some(30), Some(10)]);
     }
 
-    pub fn record(&mut self, key: Key, now: Nanos) {
-        if self.uses.len() >= self.max_files {
-            self.forget_oldest();
-        }
-        self.opens = self.opens.wrapping_add(1);
-        let (uses, latest_open) = self.uses.entry(half(key)).or_insert(([NEVER; 3], 0));
-        let opens_since = self.opens.wrapping_sub(std::mem::replace(latest_open, self.opens));
-        if now.saturating_sub(uses[0]) >= SAME_USE || opens_since > SAME_USE_OPENS {
-            *uses = [now, uses[0], uses[1]];
-        }
-    }
-
-    pub fn earlier_uses(&self, key: Key) -> EarlierUses {
-        let known = |index: usize| self.uses.get(&half(key)).map(|(uses, _)| uses[index]).filter(|&at| at != NEVER);
-        EarlierUses { previous: known(1), before_previous: known(2) }
-    }
-
-    /// Drops about a quarter. Keys are hashes, so the first few are a fair sample.
-    fn forget_oldest(&mut self) {
-        let mut sample: Vec<Nanos> = self.uses.values().take(256).map(|(uses, _)| uses[0]).collect();
-        sample.sort_unstable();
-        if let Some(&cutoff) = sample.get(sample.len() / 4) {
-            self.uses.retain(|_, (uses, _)| uses[0] > cutoff);
-        }
+    #[test]
+    fn the_stored_times_give_the_next_use_both_of_its_earlier_ones() {
+        let mut uses = RecentUses::from_times([Some(30), Some(10)]);
+        uses.record_open(40, 1);
+        assert_eq!((uses.earlier().previous, uses.earlier().before_previous), (Some(30), Some(10)));
     }
 }

@@ -117,9 +117,11 @@ fn the_steps_of_a_warmup_never_change() {
     assert_exchange(
         WarmupCall { id: 7, step: PlanShare { ranges: vec![range()], will_fetch: true } },
         r#"{"share":{"session":7,"step":{"plan":{"pieces":[$RANGE],"keeps":true}}}}"#,
-        SharePlan { cached_bytes: 1, needed_bytes: 2, available_bytes: 3 },
-        r#"{"Ok":{"available_bytes":3,"cached_bytes":1,"needed_bytes":2}}"#,
+        SharePlan { cached_bytes: 1, needed_bytes: 2, available_bytes: 3, needed_inodes: 4, available_inodes: Some(5) },
+        r#"{"Ok":{"available_bytes":3,"available_inodes":5,"cached_bytes":1,"needed_bytes":2,"needed_inodes":4}}"#,
     );
+    let released: SharePlan = serde_json::from_str(r#"{"available_bytes":3,"cached_bytes":1,"needed_bytes":2}"#).unwrap();
+    assert_eq!((released.needed_inodes, released.available_inodes), (0, None));
     assert_exchange(
         WarmupCall { id: 7, step: FetchShare { ranges: vec![range()], bytes_per_second: Some(8) } },
         r#"{"share":{"session":7,"step":{"fetch":{"pieces":[$RANGE],"bytes_per_second":8}}}}"#,

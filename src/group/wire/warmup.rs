@@ -60,6 +60,11 @@ pub struct SharePlan {
     /// What the ranges take on disk, leaving out those that are pinned already.
     pub needed_bytes: u64,
     pub available_bytes: u64,
+    /// The same in inodes. An older node names none, and so has no limit on them.
+    #[serde(default)]
+    pub needed_inodes: u64,
+    #[serde(default)]
+    pub available_inodes: Option<u64>,
 }
 
 impl WarmupStep for PlanShare {

@@ -363,10 +363,11 @@ impl Session {
     async fn keep_house(&self) {
         let keep_house = async |client: Client| {
             let io = Blocking::in_test();
-            let cache = &client.volumes.node().cache;
-            cache.enforce_limits(io);
-            cache.promote_opened_files(io);
-            cache.save_usage(io);
+            let maintenance = &client.volumes.node().cache.maintenance;
+            maintenance.enforce_limits(io);
+            maintenance.trim(io);
+            maintenance.promote_opened_files(io);
+            maintenance.save_usage(io);
         };
         self.machine.run(keep_house).await;
     }
@@ -378,7 +379,7 @@ impl Session {
         let audit = async |client: Client| {
             let cache = &client.volumes.node().cache;
             crate::cache::audit(Blocking::in_test(), cache);
-            for disk in cache.totals().await.disks {
+            for disk in cache.totals().disks {
                 assert!(disk.used_bytes <= disk.limit_bytes, "R5: {disk:?} is over its limit");
             }
         };

@@ -51,7 +51,7 @@ impl Journal {
         }
         let is_new = !path.exists();
         let staging = Staging::open(io, folder)?;
-        let open = || Catalog::open_version(io, &path, memory_bytes, VERSION);
+        let open = || Catalog::open(io, &path, memory_bytes, VERSION);
         let catalog = open().or_else(|error| if staging.give_up_ballast(io) { open() } else { Err(error) })?;
         if catalog.version(io)? < VERSION {
             // One write, so that a crash leaves one version or the other. An older tierfs then refuses it.
