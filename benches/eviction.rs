@@ -2,7 +2,7 @@
 //! It exits with 1 if `epoch` misses one of its targets.
 
 #[path = "../src/cache/policy/mod.rs"]
-#[allow(dead_code, reason = "the crate's own tests use more of it")]
+#[allow(dead_code, unused_imports, reason = "the crate uses more of it, and its unit tests have no harness here")]
 mod policy;
 
 use std::collections::{BTreeSet, HashMap};

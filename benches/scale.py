@@ -7,63 +7,24 @@ import argparse
 import contextlib
 import json
 import os
+import random
 import resource
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from multiprocessing import Pool, Process
+from multiprocessing import Pool
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
 
+import made_up_store
+from made_up_store import MIB, PAGE, content
 from slow_store import ENVIRONMENT
 
-MIB = 1 << 20
-PAGE, FILLER = 1000, os.urandom(MIB - 16)
-
-
-class Store(BaseHTTPRequestHandler):
-    """The bucket `flat-N-SIZE` has N keys of SIZE bytes, and `tree-N-SIZE` has them in folders of 1,000."""
-
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_: Any) -> None:
-        pass
-
-    def answer(self, status: int, length: int, headers: str = "") -> None:
-        head = f'HTTP/1.1 {status} OK\r\nContent-Length: {length}\r\nETag: "1"\r\n{headers}'
-        self.wfile.write(f"{head}Last-Modified: Tue, 14 Nov 2023 22:13:20 GMT\r\n\r\n".encode())
-
-    def listing(self, shape: str, count: int, size: int, query: dict[str, list[str]]) -> None:
-        folder, slash, start = query.get("prefix", [""])[0].rpartition("/")
-        is_folders = shape == "tree" and not folder
-        count = count if shape == "flat" else count // PAGE if is_folders else PAGE
-        first = int(start or query.get("continuation-token", ["0"])[0]) if not start or start.isdigit() else count
-        end = min(count, first + (1 if start else PAGE))
-        entry = f"<Contents><Key>{folder}{slash}%08d</Key><Size>{size}</Size><ETag>1</ETag></Contents>"
-        entry = "<CommonPrefixes><Prefix>%08d/</Prefix></CommonPrefixes>" if is_folders else entry
-        body = f"<ListBucketResult><IsTruncated>{str(end < count and not start).lower()}</IsTruncated>"
-        body += f"<NextContinuationToken>{end}</NextContinuationToken>"
-        body += "".join(entry % number for number in range(first, end)) + "</ListBucketResult>"
-        self.answer(200, len(body))
-        self.wfile.write(body.encode())
-
-    def do_GET(self) -> None:
-        url = urlsplit(self.path)
-        shape, count, size = url.path.split("/")[1].split("-")
-        if url.query:
-            return self.listing(shape, int(count), int(size), parse_qs(url.query))
-        wanted = self.headers.get("Range")
-        first, last = map(int, wanted[6:].split("-")) if wanted else (0, int(size) - 1)
-        self.answer(206 if wanted else 200, last + 1 - first, f"Content-Range: bytes {first}-{last}/{size}\r\n")
-        for offset in range(first, last + 1, MIB) if self.command == "GET" else []:
-            self.wfile.write((b"%16d" % offset + FILLER)[: last + 1 - offset])
-
-    do_HEAD = do_GET
+CRATE = Path(__file__).resolve().parent.parent
+WORKERS = 8
+SMALL_MEMORY = "--memory 256MiB"
 
 
 def seconds(line: str) -> float:
@@ -81,22 +42,57 @@ def peak() -> str:
     return f"at most {int(kibibytes) // 1024} MiB resident"
 
 
+def requests() -> int:
+    counters = status()["counters"]
+    return int(counters["list_requests"] + counters["head_requests"] + counters["get_requests"])
+
+
+def read_sample(number: int) -> None:
+    with open(f"mnt/{number // PAGE:08}/{number % PAGE:08}", "rb", buffering=0) as file:
+        assert file.read() == b" " * 9
+
+
+def read_share(count: int, seed: int, worker: int) -> None:
+    order = list(range(worker, count, WORKERS))
+    random.Random(seed * WORKERS + worker).shuffle(order)
+    for number in order:
+        read_sample(number)
+
+
+def epoch(count: int, seed: int) -> float:
+    """The seconds that it takes to read each file of a tree once, in shuffled order."""
+    with Pool(WORKERS) as pool:
+        started = time.monotonic()
+        pool.starmap(read_share, [(count, seed, worker) for worker in range(WORKERS)], chunksize=1)
+        return time.monotonic() - started
+
+
+def read_until(count: int, deadline: float) -> int:
+    """Returns how many files it has read."""
+    numbers, reads = random.Random(os.getpid()), 0
+    while time.monotonic() < deadline:
+        read_sample(numbers.randrange(count))
+        reads += 1
+    return reads
+
+
 def hold_open(numbers: range) -> None:
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(open(f"mnt/{number:08}", "rb")) for number in numbers]
         while not os.path.exists("all-open"):
             time.sleep(0.1)
-        assert all(file.read() == (b"%16d" % 0 + FILLER)[:100_000] for file in files)
+        assert all(file.read() == content(0)[:100_000] for file in files)
 
 
 class Bench:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, count: int | None) -> None:
         self.url = url
+        self.count = count
 
     @contextlib.contextmanager
-    def mounted(self, bucket: str, flags: str = "", keeps_cache: bool = False) -> Iterator[float]:
-        line = f"tierfs mount s3://{bucket} mnt --endpoint-url {self.url} --cache-dir cache --metadata-ttl 1h {flags}"
-        taken = seconds(line)
+    def mounted(self, bucket: str, flags: str = "", keeps_cache: bool = False, ttl: str = "1d") -> Iterator[float]:
+        line = f"tierfs mount s3://{bucket} mnt --endpoint-url {self.url} --cache-dir cache --metadata-ttl {ttl}"
+        taken = seconds(f"{line} {flags}")
         try:
             yield taken
         finally:
@@ -114,23 +110,62 @@ class Bench:
                     print(f"remounted in {taken:.2f} s")
 
     def inodes(self) -> None:
-        with self.mounted("tree-1000000-9"):
+        with self.mounted("tree-1000000-9", SMALL_MEMORY):
             seconds("tierfs warm mnt --metadata-only")
-            before, taken = status()["counters"]["resident_bytes"], seconds("find mnt -size +1")
-            counters = status()["counters"]
-            each = (counters["resident_bytes"] - before) / counters["inodes"]
-            print(f"a million files walked and stat'ed in {taken:.0f} s: {each:.0f} B for each inode held")
+            taken = seconds("find mnt -size +1")
+            print(f"a million files stat'ed in {taken:.0f} s: {status()['counters']['inodes']:,} inodes held, {peak()}")
 
     def files(self) -> None:
-        for count in [100_000, 1_000_000]:
-            with self.mounted(f"tree-{count}-9", keeps_cache=True):
-                print(f"{count:,} files: cached at {seconds('tierfs warm mnt') / count * 1e6:.0f} us each,", end=" ")
-                print(f"{peak()};", end=" ")
-            with self.mounted(f"tree-{count}-9") as taken:
+        for count in [self.count] if self.count else [300_000, 3_000_000]:
+            bucket = f"tree-{count}-9"
+
+            def report(step: str, taken: float, count: int = count) -> None:
+                print(f"{count:,} files, {step}: {taken / count * 1e6:.0f} us a file, {peak()}", flush=True)
+
+            with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 20GB", keeps_cache=True):
+                report("warm-up", seconds("tierfs warm mnt"))
+                for seed in [1, 2]:
+                    report(f"epoch {seed}", epoch(count, seed))
+                assert status()["counters"]["get_requests"] == count
+            with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 20GB") as taken:
                 served = taken + seconds(f"cat mnt/{count // PAGE - 1:08}/00000999")
-                loaded = served + seconds("tierfs status mnt --scan-time 0s")
-                assert status()["counters"]["downloaded_bytes"] == 0
-                print(f"remounted and read in {served:.2f} s, all accounts loaded in {loaded:.2f} s, {peak()}")
+                counters = status()["counters"]
+                assert (counters["downloaded_bytes"], counters["files_in_cache"]) == (0, count)
+                print(f"{count:,} files: remounted and read in {served:.2f} s")
+                report("evict", seconds("tierfs evict mnt"))
+
+    def index(self) -> None:
+        count = self.count or 100_000_000
+        bucket = f"tree-{count}-9"
+        Path("tierfs.toml").write_text(
+            f"source = 's3://{bucket}'\nendpoint-url = '{self.url}'\nmountpoint = 'mnt'\ncache-dir = 'cache'\n"
+            "cache-size = '1TB'\nmemory = '256MiB'\nlog-level = 'error'"
+        )
+        fill = ["bench", "--bench", "internals", "--", "fill-index", str(Path("tierfs.toml").resolve()), str(count)]
+        subprocess.run(["cargo", *fill], cwd=CRATE, env=ENVIRONMENT, check=True)
+        size = sum(file.stat().st_size for file in Path("cache/index").iterdir())
+        print(f"{count:,} entries take {size / count:.0f} bytes each in the index")
+        os.sync()
+        for file in Path("cache/index").iterdir():
+            with file.open("rb") as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 1TB") as taken:
+            assert status()["counters"]["files_in_cache"] == count
+            missed = seconds(f"cat mnt/{count // PAGE - 1:08}/00000999")
+            evicted = seconds("tierfs evict mnt/00000007")
+            assert status()["counters"]["files_in_cache"] == count + 1 - PAGE
+            print(f"mounted in {taken:.2f} s, a miss in {missed:.2f} s, a folder evicted in {evicted:.2f} s, {peak()}")
+
+    def freshness(self) -> None:
+        count, ttl = self.count or 1_000_000, 60
+        with self.mounted(f"tree-{count}-9", keeps_cache=True):
+            seconds("tierfs warm mnt")
+        with self.mounted(f"tree-{count}-9", ttl=f"{ttl}s"), Pool(WORKERS) as pool:
+            # The start is left out, since every folder is listed then.
+            pool.starmap(read_until, [(count, time.monotonic() + ttl / 2)] * WORKERS, chunksize=1)
+            before = requests()
+            reads = sum(pool.starmap(read_until, [(count, time.monotonic() + 4 * ttl)] * WORKERS, chunksize=1))
+            print(f"{reads / 4 / ttl:,.0f} opens and {(requests() - before) / 4 / ttl:.1f} requests a second")
 
     def handles(self) -> None:
         with self.mounted("flat-10048-100000"), Pool(64) as pool:
@@ -146,7 +181,7 @@ class Bench:
         with self.mounted(f"flat-1-{size}", "--cache-size 5GiB"), open("mnt/00000000", "rb", buffering=0) as file:
             started = time.monotonic()
             for offset in range(0, size, MIB):
-                assert file.readinto(buffer) == MIB and buffer == b"%16d" % offset + FILLER
+                assert file.readinto(buffer) == MIB and buffer == content(offset)
             speed, final = size / MIB / (time.monotonic() - started), status()
             fetched, used = final["counters"]["downloaded_bytes"] / size, final["disks"][0]["used_bytes"] / (1 << 30)
             print(f"100 GiB through 5 GiB: {speed:.0f} MiB/s, {fetched:.3f} copies, {used:.2f} GiB kept, {peak()}")
@@ -154,16 +189,15 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["keys", "inodes", "files", "handles", "huge"])
-    parts, (_, descriptors) = parser.parse_args().parts, resource.getrlimit(resource.RLIMIT_NOFILE)
+    parser.add_argument("parts", nargs="*", default=["keys", "inodes", "files", "index", "freshness", "handles", "huge"])
+    parser.add_argument("--files", type=int, help="for the parts files, index and freshness, in place of their own")
+    arguments, (_, descriptors) = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    ThreadingHTTPServer.request_queue_size = 1024
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Store)
-        Process(target=server.serve_forever, daemon=True).start()
+        url = made_up_store.start()
         os.mkdir("mnt")
-        for part in parts:
-            getattr(Bench(f"http://127.0.0.1:{server.server_port}"), part)()
+        for part in arguments.parts:
+            getattr(Bench(url, arguments.files), part)()
 
 
 if __name__ == "__main__":

@@ -19,6 +19,9 @@ mod group;
 mod jobs;
 mod latency;
 mod ledger;
+#[cfg(feature = "measure")]
+#[doc(hidden)]
+pub mod measure;
 mod namespace;
 mod paths;
 mod read;

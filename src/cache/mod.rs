@@ -35,6 +35,8 @@ mod folder;
 mod guard;
 mod holds;
 mod index;
+#[cfg(feature = "measure")]
+mod made_up;
 mod maintenance;
 mod ownership;
 mod pins;
@@ -75,6 +77,8 @@ pub use guard::EvictionGuard;
 pub use holds::Hold;
 pub use index::open_index;
 use index::{CacheIndex, EntryRow, Filer};
+#[cfg(feature = "measure")]
+pub use made_up::make_up_files;
 use maintenance::Maintenance;
 use ownership::Ownership;
 pub use ownership::Placement;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::block::BlockIndex;
 use super::disk::FileLocation;
 use super::entries::Entries;
-use super::file::{BlockState, CacheKey, CachedFile, Contents, EntryName};
+use super::file::{BlockState, CacheKey, CachedFile, EntryName};
 use super::footprint_of_blocks;
 use super::guard::EvictionGuard;
 use crate::runtime::Blocking;
@@ -50,11 +50,15 @@ impl Ownership {
     }
 
     /// Nothing is moved or removed: blocks that have changed hands only become the first to be evicted.
-    pub fn apply_placement(&self, file: &CachedFile) {
-        let Some(Contents { blocks, .. }) = file.state().contents() else { return };
+    pub fn apply_placement(&self, io: &Blocking, file: &CachedFile) {
+        if !self.is_in_group && !file.account().has_foreign_blocks {
+            return;
+        }
+        // Otherwise a block that is being written could set the flag between the look at the blocks and the change.
+        let _layout = file.layout.exclusive(io);
+        let blocks = file.state().counted_blocks();
         if let Some(has_foreign_blocks) = self.any_foreign(file.name(), blocks.into_iter()) {
-            self.entries
-                .update(file, |account| account.has_foreign_blocks = has_foreign_blocks && account.disk.is_some());
+            self.entries.update(file, |account| account.has_foreign_blocks = has_foreign_blocks);
         }
     }
 

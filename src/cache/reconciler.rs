@@ -169,7 +169,7 @@ impl Reconciler {
             let file = guard.file();
             guard.remove_file_if(io, |account| account.disk.is_some_and(|disk| disks.get(disk).has_failed()));
             self.entries.apply_pins(file);
-            self.ownership.apply_placement(file);
+            self.ownership.apply_placement(io, file);
             if !unsaved.iter().any(|other| Arc::ptr_eq(other, file)) {
                 unsaved.push(file.clone());
             }

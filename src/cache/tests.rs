@@ -65,6 +65,7 @@ struct Fixture {
     disks: Vec<u64>,
     eviction: Eviction,
     rules: Vec<Rule>,
+    is_in_group: bool,
 }
 
 const IO: fn() -> &'static Blocking = Blocking::in_test;
@@ -83,6 +84,7 @@ impl Fixture {
             disks: vec![8 << 20, 8 << 20],
             eviction: Eviction::Lru,
             rules: Vec::new(),
+            is_in_group: false,
         }
     }
 
@@ -102,7 +104,7 @@ impl Fixture {
             eviction: self.eviction,
             verify: Verify::First,
             working_set_files: WORKING_SET_FILES,
-            is_in_group: false,
+            is_in_group: self.is_in_group,
             expected_digests: None,
             principals: principals.to_vec(),
         };
@@ -280,21 +282,74 @@ impl Placement for OwnsOnly {
     }
 }
 
+fn place(cache: &Cache, owned_block: u64) {
+    cache.set_placement(Arc::new(OwnsOnly(owned_block)));
+    cache.reconciler.wait(IO(), Duration::from_secs(60));
+}
+
+#[test]
+fn a_pass_does_not_take_the_flag_from_a_file_whose_first_foreign_block_is_being_written() {
+    let fixture = Fixture { is_in_group: true, ..Fixture::new() };
+    let cache = fixture.open(&[]);
+    place(&cache, 1);
+    let entry = entry(&cache, "large", BLOCKS * BLOCK_BYTES);
+    let insert =
+        |index| assert!(cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(index)), Admission::Demand));
+    insert(1);
+    let other = cache.clone();
+    let pass = move || {
+        other.reconciler.request_pass();
+        // It cannot end before the block is written, so this only gives it the chance to.
+        other.reconciler.wait(IO(), Duration::from_millis(200));
+    };
+    race("block-written", pass, || insert(0));
+    cache.reconciler.wait(IO(), Duration::from_secs(60));
+    assert!(entry.guard().file().account().has_foreign_blocks);
+}
+
+#[test]
+fn a_remount_in_a_group_reads_no_rows_unless_the_placement_has_changed() {
+    let mut fixture = Fixture { is_in_group: true, ..Fixture::new() };
+    let mut cache = fixture.open(&[]);
+    place(&cache, 1);
+    (0..200).for_each(|name| drop(fill(&cache, small_file(&cache, name))));
+    let foreign_files = |cache: &Cache| {
+        cache
+            .entries
+            .index
+            .entries_within(IO(), "")
+            .flatten()
+            .filter(|entry| entry.row.filing.has_foreign_blocks)
+            .count()
+    };
+    let before = fixture.index.rows_read();
+    cache = fixture.remount(cache);
+    place(&cache, 1);
+    assert!(fixture.index.rows_read() - before < 20);
+    assert_eq!(foreign_files(&cache), 200);
+    place(&cache, 0);
+    assert_eq!(foreign_files(&cache), 0);
+    place(&cache, 1);
+    fixture.is_in_group = false;
+    cache = fixture.remount(cache);
+    assert_eq!(foreign_files(&cache), 0);
+    audit(IO(), &cache);
+}
+
 #[test]
 fn a_file_gets_a_placement_that_is_made_while_its_first_block_is_written() {
-    let fixture = Fixture::new();
+    let fixture = Fixture { is_in_group: true, ..Fixture::new() };
     let cache = fixture.open(&[]);
     let other = cache.clone();
-    let place = move || other.set_placement(Arc::new(OwnsOnly(1)));
-    let file = race("block-written", place, || fill(&cache, small_entry(&cache)));
+    let file = race("block-written", move || place(&other, 1), || fill(&cache, small_entry(&cache)));
     assert!(file.account().has_foreign_blocks);
 }
 
 #[test]
 fn evicting_a_file_with_foreign_blocks_keeps_those_that_this_node_owns() {
-    let fixture = Fixture::new();
+    let fixture = Fixture { is_in_group: true, ..Fixture::new() };
     let cache = fixture.open(&[]);
-    cache.set_placement(Arc::new(OwnsOnly(1)));
+    place(&cache, 1);
     let file = fill(&cache, entry(&cache, "large", BLOCKS * BLOCK_BYTES));
     evict(&cache, &file);
     let entry = entry(&cache, "large", BLOCKS * BLOCK_BYTES);

@@ -34,6 +34,8 @@ const DAMAGED_FILE: &str = "DAMAGED";
 /// Holds the boot's id while the catalog is open, and nothing once a write has failed.
 const RUNNING_FILE: &str = "RUNNING";
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
+/// RocksDB takes this much of the disk for its log at once, which a small cache disk must be able to spare.
+const MAX_WRITE_BUFFER_BYTES: u64 = 7 << 20;
 /// A file is compacted once three quarters of this many rows in a row are deleted ones.
 const DELETIONS_FOR_COMPACTION: usize = 128 << 10;
 
@@ -68,12 +70,12 @@ pub struct Catalog {
     memory: Option<std::sync::Arc<MemoryDb>>,
 }
 
-/// Half of the memory caches blocks, and the rest takes writes. A lookup reads a few small blocks, however many rows
+/// Two buffers take writes, and the rest of the memory caches blocks. A lookup reads a few small blocks, however many rows
 /// there are, and opening reads none.
 fn options(memory_bytes: u64) -> Options {
-    let write_buffer_bytes = memory_bytes / 4;
+    let write_buffer_bytes = MAX_WRITE_BUFFER_BYTES.min(memory_bytes / 4);
     let mut tables = BlockBasedOptions::default();
-    tables.set_block_cache(&rocksdb::Cache::new_lru_cache(memory_bytes as usize / 2));
+    tables.set_block_cache(&rocksdb::Cache::new_lru_cache((memory_bytes - 2 * write_buffer_bytes) as usize));
     tables.set_cache_index_and_filter_blocks(true);
     tables.set_bloom_filter(10.0, false);
     // Otherwise each lookup in a large catalog would read a file's whole index and filter, which do not stay cached.

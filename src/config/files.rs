@@ -111,6 +111,7 @@ impl FileOptions {
             negative_ttl: Span::or_default(self.negative_ttl, DEFAULT_NEGATIVE_TTL.min(metadata_ttl)),
             attributes_from_objects: self.takes_attributes_from_objects(),
             memory_bytes: memory.names,
+            max_inodes: memory.max_inodes,
         }
     }
 }

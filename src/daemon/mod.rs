@@ -36,6 +36,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub use logs::LOG_FILE;
+pub use node::Node;
 pub use process::exit;
 pub use requests::ping;
 pub use trees::TreeActions;
@@ -48,7 +49,6 @@ use crate::fuse::{self, table};
 use crate::runtime::{self, Pool};
 use housekeeping::Housekeeper;
 use monitor::Monitor;
-use node::Node;
 use readiness::Readiness;
 use requests::ControlService;
 use shutdown::Shutdown;

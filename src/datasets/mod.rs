@@ -3,7 +3,9 @@
 mod report;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,7 @@ use crate::volume::Volumes;
 /// By the dataset's name, as JSON.
 const USES: Table<String> = Table::new(TableId::DatasetUse);
 const JOBS_REMEMBERED: usize = 50;
+const RECENT_USES: usize = 16;
 
 #[derive(Clone, Default)]
 pub struct Dataset {
@@ -57,6 +60,22 @@ impl Use {
 struct Declared {
     dataset: Dataset,
     used: Mutex<Use>,
+    /// A hash of the second and the training job of each use that has just been recorded, so that the same use again
+    /// takes no lock.
+    recent_uses: [AtomicU64; RECENT_USES],
+}
+
+impl Declared {
+    fn record_use(&self, training_job: Option<Arc<str>>) {
+        let now = Timestamp::now();
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let recent = &self.recent_uses[hasher.hash_one(&training_job) as usize % RECENT_USES];
+        let this_use = hasher.hash_one((now.seconds(), &training_job));
+        if recent.load(Relaxed) != this_use {
+            recent.store(this_use, Relaxed);
+            self.used.lock().record(training_job, now);
+        }
+    }
 }
 
 pub struct Datasets {
@@ -68,7 +87,11 @@ impl Datasets {
     pub fn load(io: &Blocking, datasets: Vec<Dataset>, journal: Arc<Catalog>) -> Self {
         let with_use = |dataset: Dataset| {
             let json = journal.get(io, &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
-            Declared { dataset, used: Mutex::new(serde_json::from_str(&json).unwrap_or_default()) }
+            Declared {
+                dataset,
+                used: Mutex::new(serde_json::from_str(&json).unwrap_or_default()),
+                recent_uses: Default::default(),
+            }
         };
         Self { declared: datasets.into_iter().map(with_use).collect(), journal }
     }
@@ -80,8 +103,7 @@ impl Datasets {
         }
         let Some(path) = inode.path().map(|path| path.in_mount()) else { return };
         for declared in self.declared.iter().filter(|declared| paths::is_within(&path, &declared.dataset.path)) {
-            let training_job = job();
-            declared.used.lock().record(training_job, Timestamp::now());
+            declared.record_use(job());
         }
     }
 
@@ -91,7 +113,7 @@ impl Datasets {
             |dataset: &Dataset| paths::is_within(&dataset.path, path) || paths::is_within(path, &dataset.path);
         let unused_since = Timestamp::now().minus(unused_for);
         let mut reports = Vec::new();
-        for Declared { dataset, used } in self.declared.iter().filter(|declared| overlaps(&declared.dataset)) {
+        for Declared { dataset, used, .. } in self.declared.iter().filter(|declared| overlaps(&declared.dataset)) {
             let used = used.lock().clone();
             reports.push(report::sum_up(dataset.clone(), used, unused_since, volumes).await);
         }
@@ -104,7 +126,7 @@ impl Datasets {
 
     pub fn save(&self, io: &Blocking) {
         let mut batch = Batch::default();
-        for Declared { dataset, used } in &self.declared {
+        for Declared { dataset, used, .. } in &self.declared {
             let mut used = used.lock();
             if std::mem::take(&mut used.is_unsaved) {
                 batch.put(&USES, dataset.name.as_bytes(), &serde_json::json!(*used).to_string());

@@ -4,18 +4,20 @@ mod caller;
 mod dispatch;
 mod errno;
 mod interrupts;
+mod notify;
 mod operations;
 mod replies;
 pub mod table;
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 
-use fuser::{BackingId, INodeNo, MountOption, Notifier, Session, SessionACL};
+use fuser::{BackingId, MountOption, Session, SessionACL};
 use tokio::sync::oneshot;
 
 use crate::backing::PassthroughOff;
@@ -89,24 +91,6 @@ fn stop_preempting() {
     unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
 }
 
-fn notify_kernel(notifier: &Notifier, invalidations: Receiver<KernelInvalidation>) {
-    for invalidation in invalidations {
-        match invalidation {
-            KernelInvalidation::Name { parent, name } => {
-                let parent = INodeNo(parent.0);
-                let name = std::ffi::OsStr::new(&name);
-                let _ = notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
-            }
-            KernelInvalidation::Pages(inode, bytes) => {
-                let _ = notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);
-            }
-            KernelInvalidation::Barrier(passed) => {
-                let _ = passed.send(());
-            }
-        }
-    }
-}
-
 /// Mounts and serves. The receiver gets the outcome when the filesystem has been unmounted.
 pub fn mount(
     settings: MountSettings,
@@ -152,9 +136,9 @@ pub fn mount(
         // Only root may; everybody else keeps the default.
         let _ = std::fs::write(format!("/sys/class/bdi/{}/read_ahead_kb", mount.device), KERNEL_READ_AHEAD_KIB);
     }
-    // A notification blocks until the folder's lock is free, so these get a thread of their own.
-    let notifier = session.notifier();
-    std::thread::spawn(move || notify_kernel(&notifier, invalidations));
+    let device = session.as_fd().try_clone_to_owned().map_err(MountError::Device)?;
+    let notifier = notify::KernelNotifier { notifier: session.notifier(), device };
+    std::thread::spawn(move || notifier.run(invalidations));
     let (ended, outcome) = oneshot::channel();
     std::thread::spawn(move || {
         stop_preempting();

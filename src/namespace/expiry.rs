@@ -16,6 +16,8 @@ use crate::sync::Mutex;
 /// How long to wait for the store when an expired answer could be served instead.
 const TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(3);
 const LOOK_FOR_OUTAGE_EVERY: Duration = Duration::from_millis(50);
+/// Long enough for a page of a listing, and for some open to come and ask for it.
+const USUAL_REFRESH_LEAD: Duration = Duration::from_secs(3);
 const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
 
 /// While this lives, listings may change the pinned names of one tree.
@@ -40,6 +42,12 @@ impl ExpiryPolicy {
 
     pub fn metadata_ttl(&self) -> Duration {
         self.settings.metadata_ttl
+    }
+
+    /// How long before it expires a name that is in use gets refreshed.
+    pub fn refresh_lead(&self) -> Duration {
+        let ttl = self.metadata_ttl();
+        (ttl / 20).max(USUAL_REFRESH_LEAD).min(ttl / 2)
     }
 
     pub fn negative_ttl(&self) -> Duration {

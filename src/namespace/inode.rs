@@ -1,20 +1,20 @@
 //! Inodes: the files and folders that the kernel, or a pending write, refers to.
 //!
-//! The table's lock is never held together with an inode's, and no two inodes are locked at once.
+//! No two inodes are locked at once.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::Metadata;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-use super::info::{DirEntry, FileInfo, InodeId, Kind};
+use arc_swap::ArcSwapOption;
+
+use super::info::{FileInfo, InodeId, Kind};
 use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
 use crate::runtime::without_waiting;
 use crate::staging::StagedFile;
 use crate::store::{Attributes, Object, ObjectVersion};
-use crate::sync::{Mutex, MutexGuard, RwLock};
+use crate::sync::{Mutex, MutexGuard};
 
 /// Where an inode's bytes are.
 #[derive(Clone)]
@@ -55,14 +55,45 @@ impl StoredAt {
 
 /// How many renames a mount has seen. It tells whether a lookup began before an inode's latest one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RenameCount(u64);
+pub struct RenameCount(pub(super) u64);
+
+/// Where an inode is in the tree.
+#[derive(Clone)]
+pub struct Link {
+    pub parent: Arc<Inode>,
+    pub name: Box<str>,
+}
+
+/// When something should next be looked at.
+pub(super) struct DueTime(AtomicI64);
+
+impl DueTime {
+    fn new() -> Self {
+        Self(Timestamp::LONG_AGO.0.into())
+    }
+
+    pub fn is_due(&self, now: Timestamp) -> bool {
+        now.0 >= self.0.load(Relaxed)
+    }
+
+    pub fn put_off(&self, until: Timestamp) {
+        self.0.store(until.0, Relaxed);
+    }
+}
+
+/// What every open below a folder needs of it, and so can read with no lock.
+struct SharedFolder {
+    /// A copy of the state's, which is stored under the state's lock.
+    link: ArcSwapOption<Link>,
+    /// Until then, no name in it needs a refresh.
+    names_refresh: DueTime,
+}
 
 #[derive(Clone)]
 pub struct InodeState {
-    /// `None` for the root of the mount or of a source. Only `InodeTable` changes these three.
-    parent: Option<Arc<Inode>>,
-    name: Box<str>,
-    renamed_at: RenameCount,
+    /// `None` for the root of the mount or of a source. Only `InodeTable` changes these two.
+    link: Option<Link>,
+    pub(super) renamed_at: RenameCount,
     pub content: InodeContent,
     pub modified: Timestamp,
     /// The last local change to its name or attributes.
@@ -78,18 +109,6 @@ pub struct InodeState {
     pub written_in: bool,
     /// It has been written on passthrough, past any pages that `fadvise` had put in the mount's own cache.
     pub has_stale_pages: bool,
-    /// When an open should next check that the name is not about to expire.
-    pub(super) check_at: Timestamp,
-}
-
-impl InodeState {
-    pub fn parent(&self) -> Option<&Arc<Inode>> {
-        self.parent.as_ref()
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
 }
 
 /// One version of a file, or a folder.
@@ -102,6 +121,9 @@ pub struct Inode {
     pub kind: Kind,
     /// `None` for the root of a mount with several sources.
     pub source: Option<Arc<Source>>,
+    /// When an open should next check that the name is not about to expire.
+    pub(super) refresh: DueTime,
+    folder: Option<Box<SharedFolder>>,
     state: Mutex<InodeState>,
 }
 
@@ -111,8 +133,7 @@ impl Inode {
     pub fn new(source: Option<Arc<Source>>, info: FileInfo) -> Arc<Self> {
         let FileInfo { inode, kind, version, modified, attributes } = info;
         let state = InodeState {
-            parent: None,
-            name: "".into(),
+            link: None,
             renamed_at: RenameCount::default(),
             content: InodeContent::Clean(version),
             modified,
@@ -123,25 +144,67 @@ impl Inode {
             made_here: false,
             written_in: false,
             has_stale_pages: false,
-            check_at: Timestamp::LONG_AGO,
         };
-        Arc::new(Self { id: inode, kind, source, state: Mutex::new(state) })
+        Self::with_state(inode, kind, source, state)
+    }
+
+    fn with_state(id: InodeId, kind: Kind, source: Option<Arc<Source>>, state: InodeState) -> Arc<Self> {
+        let shared =
+            || SharedFolder { link: ArcSwapOption::from_pointee(state.link.clone()), names_refresh: DueTime::new() };
+        let folder = (kind == Kind::Folder).then(|| Box::new(shared()));
+        Arc::new(Self { id, kind, source, refresh: DueTime::new(), folder, state: Mutex::new(state) })
     }
 
     /// For a name that is being made.
     pub fn new_in(parent: &Arc<Self>, name: &str, info: FileInfo) -> Arc<Self> {
         let inode = Self::new(parent.source.clone(), info);
-        let mut state = inode.state();
-        state.parent = Some(parent.clone());
-        state.name = name.into();
-        drop(state);
+        inode.set_link(&mut inode.state(), parent, name);
         inode
     }
 
     /// The same file under another id.
     pub fn successor(&self, id: InodeId) -> Arc<Self> {
         let state = self.state().clone();
-        Arc::new(Self { id, kind: self.kind, source: self.source.clone(), state: Mutex::new(state) })
+        Self::with_state(id, self.kind, self.source.clone(), state)
+    }
+
+    /// `state` must be this inode's.
+    pub(super) fn set_link(&self, state: &mut InodeState, parent: &Arc<Self>, name: &str) {
+        if state.link.as_ref().is_some_and(|link| Arc::ptr_eq(&link.parent, parent) && *link.name == *name) {
+            return;
+        }
+        state.link = Some(Link { parent: parent.clone(), name: name.into() });
+        if let Some(folder) = &self.folder {
+            folder.link.store(state.link.clone().map(Arc::new));
+        }
+    }
+
+    /// `None` for the root of the mount or of a source.
+    pub fn link(&self) -> Option<Link> {
+        self.read_link(Link::clone)
+    }
+
+    pub fn parent(&self) -> Option<Arc<Self>> {
+        self.read_link(|link| link.parent.clone())
+    }
+
+    /// For a file, `read` runs under its lock. It may read the links of folders, which takes none.
+    fn read_link<T>(&self, read: impl FnOnce(&Link) -> T) -> Option<T> {
+        match &self.folder {
+            Some(folder) => folder.link.load().as_deref().map(read),
+            None => self.state().link.as_ref().map(read),
+        }
+    }
+
+    /// Whether the names in this folder may need a refresh.
+    pub(super) fn are_names_due(&self, now: Timestamp) -> bool {
+        self.folder.as_ref().is_none_or(|folder| folder.names_refresh.is_due(now))
+    }
+
+    pub(super) fn put_off_names(&self, until: Timestamp) {
+        if let Some(folder) = &self.folder {
+            folder.names_refresh.put_off(until);
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, InodeState> {
@@ -156,15 +219,14 @@ impl Inode {
     }
 
     fn relative_path(&self) -> String {
-        let state = self.state();
-        let Some(parent) = state.parent.clone() else { return String::new() };
-        let name = state.name.clone();
-        drop(state);
-        let mut path = parent.relative_path();
-        if !path.is_empty() {
-            path.push('/');
-        }
-        path + &name
+        let path_of = |link: &Link| {
+            let mut path = link.parent.relative_path();
+            if !path.is_empty() {
+                path.push('/');
+            }
+            path + &link.name
+        };
+        self.read_link(path_of).unwrap_or_default()
     }
 
     /// `None` for the root of a mount with several sources.
@@ -219,110 +281,5 @@ impl Inode {
                 attributes: state.attributes,
             }
         })
-    }
-}
-
-struct Known {
-    inode: Arc<Inode>,
-    /// How many lookups the kernel has yet to forget. It is never zero.
-    lookups: u64,
-}
-
-/// The inodes that the kernel knows on one mount, and the only writer of an inode's parent and name.
-///
-/// An inode has the name of its latest rename, or of a lookup that began after that. The root is always there.
-pub struct InodeTable {
-    known: RwLock<HashMap<InodeId, Known>>,
-    renames: AtomicU64,
-}
-
-impl InodeTable {
-    /// `whole_mount` is the source that has no folder of its own, if there is one.
-    pub fn new(whole_mount: Option<Arc<Source>>) -> Self {
-        let root = Known { inode: Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)), lookups: 1 };
-        Self { known: RwLock::new([(InodeId::ROOT, root)].into()), renames: AtomicU64::new(0) }
-    }
-
-    pub fn get(&self, id: InodeId) -> Option<Arc<Inode>> {
-        self.known.read().get(&id).map(|known| known.inode.clone())
-    }
-
-    /// Read this before looking a name up, and give it to `remember`.
-    pub fn rename_count(&self) -> RenameCount {
-        RenameCount(self.renames.load(SeqCst))
-    }
-
-    /// Counts one lookup by the kernel. An inode that is known already wins, since it may be newer than any record.
-    ///
-    /// `None`, with nothing counted, if the inode would have to be made from a record that a rename may have outdated.
-    pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
-        let mut table = self.known.write();
-        let known = match (table.entry(entry.info.inode), &entry.local) {
-            (Entry::Occupied(known), _) => known.into_mut(),
-            (Entry::Vacant(place), Some(inode)) => place.insert(Known { inode: inode.clone(), lookups: 0 }),
-            (Entry::Vacant(_), None) if self.rename_count() != lookup_began => return None,
-            (Entry::Vacant(place), None) => {
-                place.insert(Known { inode: Inode::new(parent.source.clone(), entry.info.clone()), lookups: 0 })
-            }
-        };
-        known.lookups += 1;
-        let inode = known.inode.clone();
-        drop(table);
-        if parent.source.is_some() {
-            let mut state = inode.state();
-            // It may have no name yet, be older than its parent's inode, or have moved with a folder.
-            if state.renamed_at <= lookup_began {
-                state.parent = Some(parent.clone());
-                state.name = entry.name.as_str().into();
-            }
-            state.attributes = state.attributes.or(entry.info.attributes);
-        }
-        Some(inode)
-    }
-
-    /// Gives `inode` its new name. Call this once lookups find it there, and no longer under the old one. `below` are
-    /// the inodes that move with a folder.
-    pub fn rename(&self, inode: &Inode, parent: &Arc<Inode>, name: &str, below: &[Arc<Inode>]) {
-        debug_assert!(parent.kind == Kind::Folder && parent.id != inode.id);
-        let mut state = inode.state();
-        state.renamed_at = RenameCount(self.renames.fetch_add(1, SeqCst) + 1);
-        state.parent = Some(parent.clone());
-        state.name = name.into();
-        state.changed = Timestamp::now();
-        drop(state);
-        for inode in below {
-            // A lookup may have made a twin from the record since the rename began. Only this one knows where its bytes
-            // are.
-            let Some(twin) = self.get(inode.id).filter(|known| !Arc::ptr_eq(known, inode)) else { continue };
-            let InodeState { parent, name, .. } = twin.state().clone();
-            let mut state = inode.state();
-            state.parent = parent;
-            state.name = name;
-            drop(state);
-            if let Some(known) = self.known.write().get_mut(&inode.id) {
-                known.inode = inode.clone();
-            }
-        }
-    }
-
-    pub fn forget(&self, id: InodeId, lookups: u64) {
-        if id != InodeId::ROOT
-            && let Entry::Occupied(mut known) = self.known.write().entry(id)
-        {
-            known.get_mut().lookups = known.get().lookups.saturating_sub(lookups);
-            if known.get().lookups == 0 {
-                known.remove();
-            }
-        }
-    }
-
-    /// Forgets the inodes of a source that has stopped. The kernel then gets ESTALE for them.
-    pub fn forget_source(&self, source: &Arc<Source>) {
-        let is_of_source = |inode: &Inode| inode.source.as_ref().is_some_and(|its| Arc::ptr_eq(its, source));
-        self.known.write().retain(|id, known| *id == InodeId::ROOT || !is_of_source(&known.inode));
-    }
-
-    pub fn count(&self) -> usize {
-        self.known.read().len()
     }
 }

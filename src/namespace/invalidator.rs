@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::inode::InodeTable;
+use super::inode_table::InodeTable;
 use super::kernel::KernelCache;
 use super::metadata::{MetadataCache, Replaced};
 use super::running::RunningListings;

@@ -1,6 +1,7 @@
 //! Telling the kernel what it should no longer trust.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ pub enum KernelInvalidation {
     Name { parent: InodeId, name: String },
     /// Bytes of a file that it should not keep. An empty range means all.
     Pages(InodeId, Range<u64>),
+    /// Inodes that it should forget, unless something uses them.
+    Unused(Vec<Arc<Inode>>),
     /// Answered once all that came before has been passed on.
     Barrier(oneshot::Sender<()>),
 }
@@ -43,10 +46,13 @@ impl KernelCache {
 
     /// Invalidates the inode's name.
     pub fn invalidate(&self, inode: &Inode) {
-        let state = inode.state();
-        if let Some(parent) = state.parent() {
-            self.invalidate_name(parent.id, state.name());
+        if let Some(link) = inode.link() {
+            self.invalidate_name(link.parent.id, &link.name);
         }
+    }
+
+    pub(super) fn ask_to_forget(&self, inodes: Vec<Arc<Inode>>) {
+        let _ = self.queue.send(KernelInvalidation::Unused(inodes));
     }
 
     pub fn invalidate_name(&self, parent: InodeId, name: &str) {

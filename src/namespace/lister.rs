@@ -89,9 +89,25 @@ impl Lister {
             listing.allow(1);
             return Some(listing);
         }
-        let misses = self.misses.get_with_by_ref(&folder.relative, Arc::default).fetch_add(1, Relaxed) + 1;
-        let pages = self.metadata.listing(io, folder).map_or(1, |listing| listing.pages);
-        (misses >= MISSES_PER_PAGE * pages).then(|| self.list(folder, 2 * pages as usize))
+        let listing = self.metadata.listing(io, folder);
+        let pages = listing.map_or(1, |listing| listing.pages);
+        let has_expired =
+            listing.is_some_and(|listing| listing.finished.plus(self.expiry.metadata_ttl()) < Timestamp::now());
+        // One page costs no more requests than asking about one name.
+        let is_worth_it = (has_expired && pages == 1) || self.count_miss(folder) >= MISSES_PER_PAGE * pages;
+        is_worth_it.then(|| self.list(folder, 2 * pages as usize))
+    }
+
+    /// Counts an open in a folder whose listing of `pages` is about to expire. The folder is listed again once that
+    /// costs no more requests than those opens would.
+    pub fn record_use_when_due(self: &Arc<Self>, folder: &SourcePath, pages: u64) {
+        if self.count_miss(folder) >= pages {
+            self.list(folder, 2 * pages as usize);
+        }
+    }
+
+    fn count_miss(&self, folder: &SourcePath) -> u64 {
+        self.misses.get_with_by_ref(&folder.relative, Arc::default).fetch_add(1, Relaxed) + 1
     }
 
     /// Tells the list-ahead what a reader has done, and starts the listings that are then due.
@@ -134,9 +150,9 @@ impl Lister {
         Ok(Pool::Cache.run(record).await)
     }
 
-    /// Names in use are refreshed at half of their TTL, and an older listing would not refresh them.
+    /// An older listing would be due for a refresh itself.
     fn max_shared_age(&self) -> Duration {
-        (self.expiry.metadata_ttl() / 2).min(self.metadata.trusted_for())
+        (self.expiry.metadata_ttl() - self.expiry.refresh_lead()).min(self.metadata.trusted_for())
     }
 
     fn peer_lister(&self, folder: &SourcePath) -> Option<PeerLister> {

@@ -155,8 +155,12 @@ impl MetadataCache {
         self.has_failed.load(Relaxed)
     }
 
+    fn lock_of(&self, folder: &SourcePath) -> &IoLock {
+        &self.folder_locks[self.folder_hasher.hash_one(&folder.relative) as usize % FOLDER_LOCKS]
+    }
+
     fn lock(&self, io: &Blocking, folder: &SourcePath) -> impl Drop {
-        self.folder_locks[self.folder_hasher.hash_one(&folder.relative) as usize % FOLDER_LOCKS].exclusive(io)
+        self.lock_of(folder).exclusive(io)
     }
 
     fn distrust_on_error<T>(&self, outcome: catalog::Result<T>) -> catalog::Result<T> {
@@ -197,8 +201,8 @@ impl MetadataCache {
         if let Some(record) = self.names.get(&key) {
             return record;
         }
-        let folder = path.parent();
-        let _folder = self.lock(io, &folder);
+        // Lookups in one folder do not wait for each other: they would all put the same record in memory.
+        let _folder = self.lock_of(&path.parent()).shared(io);
         self.load_name(io, &key)
     }
 

@@ -5,6 +5,7 @@
 //! | `MetadataCache` | node | what the store last said about each name and folder |
 //! | `InodeTable`, `KernelCache` | mount | the inodes that the kernel holds, and telling it to forget names |
 //! | `Resolver`, `Prober` | volume | finding one name, and asking the store about it |
+//! | `Refresher` | volume | keeping names that are in use from expiring |
 //! | `Lister`, `RunningListings`, `ListAhead` | volume | listings that are under way, and which to start next |
 //! | `LocalChanges`, `Overlay` | volume | names that this mount has changed, until the store has them |
 //! | `ExpiryPolicy`, `Invalidator` | volume | when a record expires, and what follows when it was out of date |
@@ -19,6 +20,7 @@ mod folder;
 mod imported;
 mod info;
 mod inode;
+mod inode_table;
 mod invalidator;
 mod kernel;
 mod lister;
@@ -29,6 +31,7 @@ mod overlay;
 mod pages;
 mod peers;
 mod prober;
+mod refresher;
 mod resolver;
 mod running;
 mod source;
@@ -46,7 +49,8 @@ use folder::FolderServices;
 pub use folder::{FolderReader, Freshness, Walk};
 pub use imported::ImportedSnapshot;
 pub use info::{DirEntry, FileInfo, InodeId, Kind};
-pub use inode::{Inode, InodeContent, InodeTable, RenameCount};
+pub use inode::{Inode, InodeContent, RenameCount};
+pub use inode_table::InodeTable;
 use invalidator::Invalidator;
 pub use kernel::{KernelCache, KernelInvalidation};
 use lister::Lister;
@@ -56,6 +60,7 @@ pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 use overlay::Overlay;
 use peers::NameSharing;
 use prober::Prober;
+use refresher::Refresher;
 pub use resolver::{Resolution, Resolver};
 use running::{ListingProgress, RunningListings};
 pub use source::{Access, Source, SourcePath};
@@ -76,6 +81,8 @@ pub struct NamespaceSettings {
     pub negative_ttl: Duration,
     pub attributes_from_objects: bool,
     pub memory_bytes: u64,
+    /// Past this, the kernel is asked to forget inodes.
+    pub max_inodes: usize,
 }
 
 /// What the namespaces of all volumes share.
@@ -93,6 +100,7 @@ pub struct NamespaceServices {
 pub struct Namespace {
     pub source: Arc<Source>,
     pub resolver: Arc<Resolver>,
+    pub refresher: Refresher,
     pub local: Arc<LocalChanges>,
     pub sharing: NameSharing,
     pub inodes: Arc<InodeTable>,
@@ -139,9 +147,26 @@ impl Namespace {
             lister.clone(),
             prober.clone(),
         ));
+        let refresher = Refresher {
+            resolver: resolver.clone(),
+            overlay: overlay.clone(),
+            metadata: metadata.clone(),
+            expiry: expiry.clone(),
+            lister: lister.clone(),
+            prober: prober.clone(),
+        };
         let folders = Arc::new(FolderServices { metadata: metadata.clone(), overlay, expiry, lister });
         let sharing = NameSharing::new(folders.clone(), resolver.clone(), prober);
-        Arc::new(Self { source, resolver, local, sharing, inodes: inodes.clone(), kernel: kernel.clone(), folders })
+        Arc::new(Self {
+            source,
+            resolver,
+            refresher,
+            local,
+            sharing,
+            inodes: inodes.clone(),
+            kernel: kernel.clone(),
+            folders,
+        })
     }
 
     pub fn metadata_ttl(&self) -> Duration {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::inode::Inode;
 use super::names::{self, row_key};
 use crate::paths;
-use crate::sync::RwLock;
+use crate::sync::ReadMostly;
 
 /// What this mount has done to a name.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ impl LocalName {
 
 /// The changed names of one source, by `row_key`. So a folder's names are adjacent, and so is a whole tree.
 #[derive(Default)]
-pub struct Overlay(RwLock<BTreeMap<String, LocalName>>);
+pub struct Overlay(ReadMostly<BTreeMap<String, LocalName>>);
 
 impl Overlay {
     pub fn get(&self, path: &str) -> Option<LocalName> {

@@ -1,4 +1,4 @@
-//! Finding one name, and keeping names that are in use from expiring.
+//! Finding one name.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::error::Result;
 use super::expiry::{ExpiryPolicy, unless_store_is_slow};
 use super::info::{DirEntry, FileInfo, InodeId, Kind};
-use super::inode::Inode;
 use super::lister::Lister;
 use super::local::LocalChanges;
 use super::metadata::MetadataCache;
@@ -18,7 +17,6 @@ use crate::clock::Timestamp;
 use crate::runtime::{Blocking, Pool};
 use crate::store::found;
 
-const SHORTEST_REFRESH_INTERVAL: Duration = Duration::from_millis(250);
 /// Long enough to cover the lookup of the same system call.
 const REVALIDATED_FOR: Duration = Duration::from_millis(2);
 const LOOK_FOR_OUTAGE_EVERY: Duration = Duration::from_millis(50);
@@ -219,50 +217,6 @@ impl Resolver {
         let confirmed = Pool::Cache.run(|io| self.recorded(io, path).confirmed).await;
         if confirmed.plus(REVALIDATED_FOR) < now {
             unless_store_is_slow(true, || path.source.store.is_down(), self.prober.probe(path, now)).await;
-        }
-    }
-
-    /// Called at each open. Whatever on the way to the inode is past half of its TTL gets refreshed in the background,
-    /// so that a program that keeps reading never waits for an expired name.
-    pub async fn keep_fresh(&self, inode: &Arc<Inode>) {
-        let half_ttl = self.expiry.metadata_ttl() / 2;
-        if half_ttl < SHORTEST_REFRESH_INTERVAL {
-            return;
-        }
-        let now = Timestamp::now();
-        let mut inode = inode.clone();
-        loop {
-            let (parent, is_due) = {
-                let mut state = inode.state();
-                let Some(parent) = state.parent().cloned() else { return };
-                let is_due = now >= state.check_at;
-                if is_due {
-                    state.check_at = now.plus(half_ttl / 4);
-                }
-                (parent, is_due)
-            };
-            if is_due {
-                Pool::Cache.run(|io| self.refresh_if_older(io, &inode, half_ttl, now)).await;
-            }
-            inode = parent;
-        }
-    }
-
-    fn refresh_if_older(&self, io: &Blocking, inode: &Inode, age: Duration, now: Timestamp) {
-        let Some(path) = inode.path() else { return };
-        let due = self.recorded(io, &path).confirmed.plus(age);
-        if due > now {
-            inode.state().check_at = due;
-            return;
-        }
-        if self.overlay.covers(&path.relative) || self.expiry.is_frozen(&path) {
-            return;
-        }
-        let folder = path.parent();
-        if self.metadata.listing(io, &folder).is_some_and(|listing| listing.pages == 1) {
-            self.lister.list(&folder, 2);
-        } else if self.lister.record_miss(io, &folder).is_none() {
-            let _in_background = self.prober.probe(&path, Timestamp::LONG_AGO);
         }
     }
 

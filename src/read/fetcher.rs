@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -98,6 +99,8 @@ pub struct Fetcher {
     peer_requests: Arc<IoScheduler>,
     in_flight: Arc<InFlightFetches>,
     opens: broadcast::Sender<CacheKey>,
+    /// Whether `opens` may have a receiver. Asking the channel takes its lock.
+    may_be_watched: AtomicBool,
     stats: ReadStats,
 }
 
@@ -130,6 +133,7 @@ impl Fetcher {
             peer_requests: scheduler(settings.peer_memory_bytes),
             in_flight: Arc::default(),
             opens: broadcast::Sender::new(UNSEEN_OPENS),
+            may_be_watched: false.into(),
             stats: ReadStats::default(),
         })
     }
@@ -160,12 +164,23 @@ impl Fetcher {
 
     /// Every file that a reader opens from now on. Datasets are not prefetched while anybody listens.
     pub fn watch_opens(&self) -> broadcast::Receiver<CacheKey> {
-        self.opens.subscribe()
+        let receiver = self.opens.subscribe();
+        self.may_be_watched.store(true, SeqCst);
+        receiver
     }
 
     /// False if nobody listens.
     pub(super) fn announce_open(&self, key: CacheKey) -> bool {
-        self.opens.send(key).is_ok()
+        if !self.may_be_watched.load(SeqCst) {
+            return false;
+        }
+        let is_heard = self.opens.send(key).is_ok();
+        if !is_heard {
+            self.may_be_watched.store(false, SeqCst);
+            // Somebody may have begun to listen since the send.
+            self.may_be_watched.fetch_or(self.opens.receiver_count() > 0, SeqCst);
+        }
+        is_heard
     }
 
     /// For when the node is idle.

@@ -263,6 +263,7 @@ impl Machine {
             negative_ttl: self.flags.negative_ttl,
             attributes_from_objects: false,
             memory_bytes: 1 << 20,
+            max_inodes: usize::MAX,
         };
         let read_settings = ReadSettings {
             prefetch: cache_flags.prefetches,

@@ -110,7 +110,7 @@ impl FileHandle {
     ) -> Result<()> {
         let Some(writing) = &self.writing else { return Ok(()) };
         let inode = &self.open.inode;
-        let name = inode.state().name().to_owned();
+        let name = inode.link().map(|link| link.name.to_string()).unwrap_or_default();
         let is_last = thread != 0 && thread == self.opener && writing.is_only_writer() && !has_another(name).await;
         Ok(writing.flush(inode, is_last).await?)
     }

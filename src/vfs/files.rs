@@ -152,7 +152,7 @@ impl OpenFiles {
     }
 
     async fn prepare_reading(&self, open: &OpenInode) -> Result<()> {
-        open.volume.namespace.resolver.keep_fresh(&open.inode).await;
+        open.volume.namespace.refresher.keep_fresh(&open.inode).await;
         while let Some(object) = open.inode.object() {
             let opened = open.open_object(object, OpenPurpose::Sample).await;
             match opened.prepare(self.has_passthrough()).await {

@@ -96,7 +96,7 @@ impl OpenFolders {
 
     /// What `.` and `..` stand for.
     pub fn dots(&self, batch: &FolderBatch) -> [Stat; 2] {
-        let parent = batch.folder.state().parent().cloned();
+        let parent = batch.folder.parent();
         let parent = parent.or_else(|| self.tree.inode(InodeId::ROOT).ok());
         [self.tree.stat_of(&batch.folder), self.tree.stat_of(parent.as_ref().unwrap_or(&batch.folder))]
     }

@@ -20,7 +20,7 @@ use crate::read::{OpenObject, OpenPurpose, ReadError, ReadPattern};
 use crate::runtime::{Blocking, Pool, in_destructor, without_waiting};
 use crate::staging::{StagedFile, StagedId};
 use crate::store::Object;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Sharded};
 use crate::volume::Volume;
 
 /// How an open inode's data travels. The kernel fails an open that mixes passthrough with the daemon's path on one
@@ -245,21 +245,21 @@ struct Shared {
 
 /// The inodes that have handles.
 #[derive(Default)]
-pub struct OpenInodes(Mutex<HashMap<InodeId, Shared>>);
+pub struct OpenInodes(Sharded<HashMap<InodeId, Shared>>);
 
 impl OpenInodes {
     pub fn join(self: &Arc<Self>, inode: Arc<Inode>, volume: Arc<Volume>) -> InodeUse {
         let id = inode.id;
         let new =
             || Arc::new(OpenInode { inode, volume, opening_for_write: Default::default(), state: Mutex::default() });
-        let mut inodes = self.0.lock();
+        let mut inodes = self.0.lock(id.0);
         let shared = inodes.entry(id).or_insert_with(|| Shared { open: new(), users: 0 });
         shared.users += 1;
         InodeUse { table: self.clone(), open: shared.open.clone() }
     }
 
     pub fn get(&self, id: InodeId) -> Option<Arc<OpenInode>> {
-        self.0.lock().get(&id).map(|shared| shared.open.clone())
+        self.0.lock(id.0).get(&id).map(|shared| shared.open.clone())
     }
 }
 
@@ -279,7 +279,7 @@ impl Deref for InodeUse {
 
 impl Drop for InodeUse {
     fn drop(&mut self) {
-        let mut inodes = self.table.0.lock();
+        let mut inodes = self.table.0.lock(self.open.inode.id.0);
         let Entry::Occupied(mut shared) = inodes.entry(self.open.inode.id) else { return };
         shared.get_mut().users -= 1;
         if shared.get().users == 0 {

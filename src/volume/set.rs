@@ -14,7 +14,7 @@ use crate::namespace::{
 use crate::read::CachedObject;
 use crate::runtime::{Blocking, Pool};
 use crate::store::Object;
-use crate::sync::{IoLock, RwLock};
+use crate::sync::{IoLock, ReadMostly};
 use crate::write::SourceWriter;
 
 /// How long `stop` waits for a volume to be idle. The kernel reports a close a moment after it has returned.
@@ -51,7 +51,7 @@ pub struct Volumes {
     names: NamespaceServices,
     /// Held through a start, and has the inode id of the next volume's folder. It is taken before `list`.
     starting: IoLock<InodeId>,
-    list: RwLock<Vec<Arc<Volume>>>,
+    list: ReadMostly<Vec<Arc<Volume>>>,
 }
 
 impl Volumes {
@@ -59,17 +59,18 @@ impl Volumes {
     /// must be told comes out of the receiver.
     pub fn new(node: Arc<NodeServices>, whole_mount: Option<Arc<Source>>) -> (Arc<Self>, Receiver<KernelInvalidation>) {
         let (kernel, invalidations) = KernelCache::new(node.group.is_none());
+        let kernel = Arc::new(kernel);
         let names = NamespaceServices {
             settings: node.namespace_settings,
             index: node.index.clone(),
             metadata: node.metadata.clone(),
-            inodes: Arc::new(InodeTable::new(whole_mount)),
-            kernel: Arc::new(kernel),
+            inodes: Arc::new(InodeTable::new(whole_mount, node.namespace_settings.max_inodes, kernel.clone())),
+            kernel,
             cache: node.cache.clone(),
             group: node.group.clone(),
         };
         let starting = IoLock::new(InodeId(InodeId::ROOT.0 + 1));
-        (Arc::new(Self { node, names, starting, list: RwLock::default() }), invalidations)
+        (Arc::new(Self { node, names, starting, list: ReadMostly::default() }), invalidations)
     }
 
     pub fn node(&self) -> &Arc<NodeServices> {

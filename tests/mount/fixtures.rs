@@ -41,6 +41,22 @@ fn every_fixture_opens_whole() {
 }
 
 #[test]
+fn a_migration_of_the_index_that_is_interrupted_goes_on_at_the_next_mount() {
+    let s3 = store();
+    let mut mount = Mount::of(&s3).flags(FLAGS).variable("FAILPOINTS", "index-migrating=return");
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/cache.tar.gz");
+    mount.shell(&format!("tar -xzf {fixture} --no-same-owner")).succeeds();
+    // Each try dies after one of the two files. One that began again from the first would never get further.
+    for _ in 0..2 {
+        assert_ne!(mount.try_mount().code, 0);
+    }
+    mount.start();
+    assert_eq!([mount.read("set/cached"), mount.read("set/large")], [b"cached bytes".to_vec(), vec![7; 2 * MIB + 1]]);
+    assert_eq!((s3.take_fetched_bytes(), mount.counter("files_in_cache")), (0, 2));
+    assert_eq!(mount.status("set")["pinned_bytes"], 12 + 2 * MIB + 1);
+}
+
+#[test]
 #[ignore = "it writes a new fixture into target/"]
 fn make_a_fixture() {
     let (s3, folder) = (store(), concat!(env!("CARGO_TARGET_TMPDIR"), "/fixture"));

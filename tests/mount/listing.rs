@@ -153,6 +153,21 @@ fn names_in_use_are_refreshed_before_they_expire() {
 }
 
 #[test]
+fn a_folder_that_has_expired_costs_one_request_however_many_of_its_files_are_opened() {
+    let s3 = S3::embedded();
+    (0..20).for_each(|n| s3.put(&format!("{n}"), "old"));
+    let mut mount = Mount::new(&s3, "--metadata-ttl 5s");
+    mount.run("warm mnt").succeeds();
+    let listed = std::time::Instant::now();
+    s3.put("19", "new");
+    eventually("the listing expires", || listed.elapsed().as_secs() >= 5);
+    mount.remount();
+    s3.take();
+    assert_eq!((0..20).filter(|n| mount.read(&n.to_string()) == b"new").count(), 1);
+    assert_eq!(s3.count(Verb::List), 1);
+}
+
+#[test]
 fn a_walk_lists_folders_before_it_reaches_them() {
     let s3 = S3::new();
     Dataset::put(&s3, "set", 10, 10);

@@ -37,6 +37,7 @@ mod listing;
 mod model;
 mod operating;
 mod reading;
+mod scale;
 mod soak;
 mod support;
 mod uplink;

@@ -20,6 +20,7 @@ use crate::catalog::{self, Batch, Table, TableId};
 use crate::runtime::{Blocking, crash_point};
 use crate::store::{ObjectVersion, Principal};
 
+/// Tests interrupt a migration between two files.
 const FILES_PER_WRITE: usize = if cfg!(debug_assertions) { 1 } else { 1000 };
 
 const FILES_V1: Table<FileRowV1> = Table::new(TableId::Files);

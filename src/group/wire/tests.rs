@@ -120,7 +120,8 @@ fn the_steps_of_a_warmup_never_change() {
         SharePlan { cached_bytes: 1, needed_bytes: 2, available_bytes: 3, needed_inodes: 4, available_inodes: Some(5) },
         r#"{"Ok":{"available_bytes":3,"available_inodes":5,"cached_bytes":1,"needed_bytes":2,"needed_inodes":4}}"#,
     );
-    let released: SharePlan = serde_json::from_str(r#"{"available_bytes":3,"cached_bytes":1,"needed_bytes":2}"#).unwrap();
+    let released: SharePlan =
+        serde_json::from_str(r#"{"available_bytes":3,"cached_bytes":1,"needed_bytes":2}"#).unwrap();
     assert_eq!((released.needed_inodes, released.available_inodes), (0, None));
     assert_exchange(
         WarmupCall { id: 7, step: FetchShare { ranges: vec![range()], bytes_per_second: Some(8) } },

@@ -2,6 +2,9 @@
 //! ones that a thread holds, and `Blocking::run` panics unless that is none. An `IoLock` orders the I/O on one thing,
 //! such as one cache file, so only callers that need that thing wait for it.
 
+#[cfg(feature = "measure")]
+pub mod census;
+
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
@@ -12,6 +15,14 @@ pub use crossbeam_utils::CachePadded as Padded;
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 
 use crate::runtime::Blocking;
+#[cfg(feature = "measure")]
+use census::take;
+
+/// Takes a lock.
+#[cfg(not(feature = "measure"))]
+fn take<L, G>(_lock: &L, _try_take: impl FnOnce() -> Option<G>, wait: impl FnOnce() -> G) -> G {
+    wait()
+}
 
 thread_local! {
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
@@ -67,11 +78,35 @@ impl<T> Mutex<T> {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        Guard::new(self.0.lock())
+        Guard::new(take(self, || self.0.try_lock(), || self.0.lock()))
     }
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         self.0.try_lock().map(Guard::new)
+    }
+}
+
+/// Enough that few of a large machine's threads want the same one at the same moment.
+pub const SHARDS: usize = 128;
+
+/// A table that every open or close changes, split up so that they do not all take one lock.
+pub struct Sharded<T>(Vec<Padded<Mutex<T>>>);
+
+impl<T: Default> Default for Sharded<T> {
+    fn default() -> Self {
+        Self((0..SHARDS).map(|_| Padded::default()).collect())
+    }
+}
+
+impl<T> Sharded<T> {
+    /// The shard of a key, which must be a hash or come from a counter.
+    pub fn lock(&self, key: u64) -> MutexGuard<'_, T> {
+        self.0[key as usize % SHARDS].lock()
+    }
+
+    /// Locks one after the other.
+    pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+        self.0.iter().map(|shard| shard.lock())
     }
 }
 
@@ -104,11 +139,11 @@ impl<T> RwLock<T> {
     }
 
     pub fn read(&self) -> Guard<parking_lot::RwLockReadGuard<'_, T>> {
-        Guard::new(self.0.read())
+        Guard::new(take(self, || self.0.try_read(), || self.0.read()))
     }
 
     pub fn write(&self) -> Guard<parking_lot::RwLockWriteGuard<'_, T>> {
-        Guard::new(self.0.write())
+        Guard::new(take(self, || self.0.try_write(), || self.0.write()))
     }
 }
 
@@ -126,11 +161,11 @@ impl<T> IoLock<T> {
 
     /// A thread must not take it twice: the second time would wait behind anybody who has asked for `exclusive`.
     pub fn shared(&self, io: &Blocking) -> SharedIoGuard<'_, T> {
-        io.run(|| self.0.read())
+        io.run(|| take(self, || self.0.try_read(), || self.0.read()))
     }
 
     pub fn exclusive(&self, io: &Blocking) -> ExclusiveIoGuard<'_, T> {
-        io.run(|| self.0.write())
+        io.run(|| take(self, || self.0.try_write(), || self.0.write()))
     }
 }
 

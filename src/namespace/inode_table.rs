@@ -1,0 +1,163 @@
+//! The inodes that the kernel knows.
+//!
+//! A shard's lock is never held together with an inode's, or with another shard's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use hashlink::LinkedHashMap;
+
+use super::info::{DirEntry, FileInfo, InodeId, Kind};
+use super::inode::{Inode, RenameCount};
+use super::kernel::KernelCache;
+use super::source::Source;
+use crate::clock::Timestamp;
+use crate::sync::{SHARDS, Sharded};
+
+/// Once a shard is over its limit, this many new inodes in it make one request to the kernel.
+const NEW_INODES_PER_REQUEST: usize = 16;
+/// It names more than that, so the shard gets back to its limit even if some are in use.
+const INODES_PER_REQUEST: usize = 2 * NEW_INODES_PER_REQUEST;
+
+struct Known {
+    inode: Arc<Inode>,
+    /// How many lookups the kernel has yet to forget. It is never zero.
+    lookups: u64,
+}
+
+#[derive(Default)]
+struct Shard {
+    /// The one that was used longest ago comes first.
+    known: LinkedHashMap<InodeId, Known>,
+    new_over_limit: usize,
+}
+
+impl Shard {
+    /// After an inode has been added: those that the kernel should now be asked to forget.
+    fn surplus(&mut self, limit: usize) -> Vec<Arc<Inode>> {
+        self.new_over_limit += usize::from(self.known.len() > limit);
+        if self.new_over_limit < NEW_INODES_PER_REQUEST {
+            return Vec::new();
+        }
+        self.new_over_limit = 0;
+        let oldest: Vec<InodeId> = self.known.keys().take(INODES_PER_REQUEST).copied().collect();
+        let mut unused = Vec::new();
+        for id in oldest {
+            // Any other reference is that of a handle, a pending write, or a name in the folder.
+            let known = self.known.to_back(&id).filter(|known| Arc::strong_count(&known.inode) == 1);
+            unused.extend(known.map(|known| known.inode.clone()));
+        }
+        unused
+    }
+}
+
+/// The inodes that the kernel knows on one mount, and the only writer of an inode's parent and name.
+///
+/// An inode has the name of its latest rename, or of a lookup that began after that. The root is always there.
+///
+/// The kernel keeps an inode for as long as it has memory, which is not the daemon's to spend. So past a limit it is
+/// asked to forget the ones that were used longest ago.
+pub struct InodeTable {
+    shards: Sharded<Shard>,
+    shard_limit: usize,
+    kernel: Arc<KernelCache>,
+    renames: AtomicU64,
+}
+
+impl InodeTable {
+    /// `whole_mount` is the source that has no folder of its own, if there is one.
+    pub fn new(whole_mount: Option<Arc<Source>>, limit: usize, kernel: Arc<KernelCache>) -> Self {
+        let root = Known { inode: Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)), lookups: 1 };
+        let shards = Sharded::<Shard>::default();
+        shards.lock(InodeId::ROOT.0).known.insert(InodeId::ROOT, root);
+        Self { shards, shard_limit: limit / SHARDS, kernel, renames: AtomicU64::new(0) }
+    }
+
+    /// This counts as a use of it.
+    pub fn get(&self, id: InodeId) -> Option<Arc<Inode>> {
+        self.shards.lock(id.0).known.to_back(&id).map(|known| known.inode.clone())
+    }
+
+    /// Read this before looking a name up, and give it to `remember`.
+    pub fn rename_count(&self) -> RenameCount {
+        RenameCount(self.renames.load(SeqCst))
+    }
+
+    /// Counts one lookup by the kernel. An inode that is known already wins, since it may be newer than any record.
+    ///
+    /// `None`, with nothing counted, if the inode would have to be made from a record that a rename may have outdated.
+    pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
+        let id = entry.info.inode;
+        let mut shard = self.shards.lock(id.0);
+        let mut surplus = Vec::new();
+        let inode = if let Some(known) = shard.known.to_back(&id) {
+            known.lookups += 1;
+            known.inode.clone()
+        } else {
+            let inode = match &entry.local {
+                Some(inode) => inode.clone(),
+                None if self.rename_count() != lookup_began => return None,
+                None => Inode::new(parent.source.clone(), entry.info.clone()),
+            };
+            shard.known.insert(id, Known { inode: inode.clone(), lookups: 1 });
+            surplus = shard.surplus(self.shard_limit);
+            inode
+        };
+        drop(shard);
+        if !surplus.is_empty() {
+            self.kernel.ask_to_forget(surplus);
+        }
+        if parent.source.is_some() {
+            let mut state = inode.state();
+            // It may have no name yet, be older than its parent's inode, or have moved with a folder.
+            if state.renamed_at <= lookup_began {
+                inode.set_link(&mut state, parent, &entry.name);
+            }
+            state.attributes = state.attributes.or(entry.info.attributes);
+        }
+        Some(inode)
+    }
+
+    /// Gives `inode` its new name. Call this once lookups find it there, and no longer under the old one. `below` are
+    /// the inodes that move with a folder.
+    pub fn rename(&self, inode: &Inode, parent: &Arc<Inode>, name: &str, below: &[Arc<Inode>]) {
+        debug_assert!(parent.kind == Kind::Folder && parent.id != inode.id);
+        let mut state = inode.state();
+        state.renamed_at = RenameCount(self.renames.fetch_add(1, SeqCst) + 1);
+        inode.set_link(&mut state, parent, name);
+        state.changed = Timestamp::now();
+        drop(state);
+        for inode in below {
+            // A lookup may have made a twin from the record since the rename began. Only this one knows where its bytes
+            // are.
+            let Some(twin) = self.get(inode.id).filter(|known| !Arc::ptr_eq(known, inode)) else { continue };
+            if let Some(link) = twin.link() {
+                inode.set_link(&mut inode.state(), &link.parent, &link.name);
+            }
+            if let Some(known) = self.shards.lock(inode.id.0).known.get_mut(&inode.id) {
+                known.inode = inode.clone();
+            }
+        }
+    }
+
+    pub fn forget(&self, id: InodeId, lookups: u64) {
+        let mut shard = self.shards.lock(id.0);
+        let Some(known) = shard.known.get_mut(&id).filter(|_| id != InodeId::ROOT) else { return };
+        known.lookups = known.lookups.saturating_sub(lookups);
+        if known.lookups == 0 {
+            shard.known.remove(&id);
+        }
+    }
+
+    /// Forgets the inodes of a source that has stopped. The kernel then gets ESTALE for them.
+    pub fn forget_source(&self, source: &Arc<Source>) {
+        let is_of_source = |inode: &Inode| inode.source.as_ref().is_some_and(|its| Arc::ptr_eq(its, source));
+        for mut shard in self.shards.each() {
+            shard.known.retain(|id, known| *id == InodeId::ROOT || !is_of_source(&known.inode));
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.shards.each().map(|shard| shard.known.len()).sum()
+    }
+}
