@@ -30,6 +30,7 @@ MOUNTS = {
     "tierfs": TIERFS,
     "daemon": f"{TIERFS} --passthrough off",
     "no-open": f"{TIERFS} --read-only --no-open",
+    "native": TIERFS,
     "rclone": "rclone mount :s3,provider=Minio,env_auth=true:bench mnt --s3-endpoint URL --config /dev/null"
     " --cache-dir cache --vfs-cache-mode full --dir-cache-time 1h --attr-timeout 1h --no-modtime"
     " --use-server-modtime --vfs-fast-fingerprint --vfs-read-chunk-streams 16 --vfs-read-chunk-size 4M",
@@ -147,6 +148,15 @@ def on_mount(line: str) -> Rows:
         yield "mmap model load, cold (MiB/s)", 4 * rate(map_tensors, "mnt", shuffled(range(0, SHARD_MIB, 4)), RANKS)
 
 
+def pinned_natively(line: str) -> Rows:
+    with mounted(line):
+        subprocess.run(["tierfs", "pin", "--native", "mnt"], stdout=subprocess.DEVNULL, check=True)
+        try:
+            yield from cached("mnt", False)
+        finally:
+            subprocess.run(["tierfs", "unpin", "mnt"], stdout=subprocess.DEVNULL, check=True)
+
+
 def s5cmd(url: str, line: str) -> float:
     drop_page_cache()
     started = time.monotonic()
@@ -179,7 +189,8 @@ def main() -> None:
         s5cmd(url, "--numworkers 32 cp disk/ s3://bench/")
         for system in options.systems * options.rounds:
             baselines = {"disk": cached("disk", True), "s5cmd": copies(url)}
-            for row, figure in baselines.get(system) or on_mount(MOUNTS[system].replace("URL", url)):
+            measure = pinned_natively if system == "native" else on_mount
+            for row, figure in baselines.get(system) or measure(MOUNTS[system].replace("URL", url)):
                 figures[row][system].append(figure)
     print(f"| median of {options.rounds} | {' | '.join(options.systems)} |\n|---|{'---:|' * len(options.systems)}")
     for row, by_system in figures.items():

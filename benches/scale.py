@@ -127,12 +127,18 @@ class Bench:
                 for seed in [1, 2]:
                     report(f"epoch {seed}", epoch(count, seed))
                 assert status()["counters"]["get_requests"] == count
-            with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 20GB") as taken:
+            with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 20GB", keeps_cache=True) as taken:
                 served = taken + seconds(f"cat mnt/{count // PAGE - 1:08}/00000999")
                 counters = status()["counters"]
                 assert (counters["downloaded_bytes"], counters["files_in_cache"]) == (0, count)
                 print(f"{count:,} files: remounted and read in {served:.2f} s")
-                report("evict", seconds("tierfs evict mnt"))
+                half = status()["disks"][0]["used_bytes"] // 2
+            with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size {half}B"):
+                started = time.monotonic()
+                while status()["counters"]["files_in_cache"] > count // 2:
+                    time.sleep(0.5)
+                report("eviction of half, by the policy", 2 * (time.monotonic() - started))
+                report("tierfs evict of the rest", 2 * seconds("tierfs evict mnt"))
 
     def index(self) -> None:
         count = self.count or 100_000_000
@@ -189,7 +195,9 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["keys", "inodes", "files", "index", "freshness", "handles", "huge"])
+    parser.add_argument(
+        "parts", nargs="*", default=["keys", "inodes", "files", "index", "freshness", "handles", "huge"]
+    )
     parser.add_argument("--files", type=int, help="for the parts files, index and freshness, in place of their own")
     arguments, (_, descriptors) = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))

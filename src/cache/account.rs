@@ -7,7 +7,8 @@ use super::pins::PinScope;
 use super::policy::{RecentUses, Usage};
 use super::rules::Class;
 
-/// The first six fields count in the sums of `SpaceAccounts`, and so change only through its `update`.
+/// The sums of `SpaceAccounts` depend on the fields before the gap. Once the entry is restored, those change only through
+/// its `update`.
 pub struct Account {
     /// `None` for an entry that has no space.
     pub disk: Option<DiskIndex>,
@@ -31,6 +32,8 @@ pub struct Account {
     pub is_prefetched: bool,
     /// It is removed when its last guard goes.
     pub is_invalidated: bool,
+    /// A search found it open, and left it out of its queue's front until its last guard goes.
+    pub is_set_aside: bool,
     /// The index has a digest of its present file. Otherwise nothing could find that file once the last guard has gone.
     pub is_indexed: bool,
     /// What the index has for it. Once it has been read, only an `IndexWriter` changes this.
@@ -53,6 +56,7 @@ impl Account {
             holds: Vec::new(),
             is_prefetched: false,
             is_invalidated: false,
+            is_set_aside: false,
             is_indexed: false,
             saved: Saved::Unknown,
         }

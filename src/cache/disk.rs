@@ -54,11 +54,13 @@ pub struct Disk {
     pub tier: Tier,
     errors_in_a_row: AtomicU32,
     has_failed: AtomicBool,
+    /// A file could not be removed, or a directory could not be swept.
+    has_strays: AtomicBool,
 }
 
 impl Disk {
     pub fn new(folder: OwnedFolder, tier: Tier) -> Self {
-        Self { folder, tier, errors_in_a_row: 0.into(), has_failed: false.into() }
+        Self { folder, tier, errors_in_a_row: 0.into(), has_failed: false.into(), has_strays: false.into() }
     }
 
     pub fn record_success(&self) {
@@ -74,6 +76,11 @@ impl Disk {
         if errors >= ERRORS_IN_A_ROW_FOR_FAILURE && !self.has_failed.swap(true, Relaxed) {
             tracing::error!(folder = self.folder.path.to_str(), %error, "dropping a failed cache disk until the next mount");
         }
+    }
+
+    /// Whether it may have files that the index does not know.
+    pub fn may_have_strays(&self) -> bool {
+        self.has_failed() || self.has_strays.load(Relaxed)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -207,6 +214,7 @@ impl Disks {
             && error.kind() != io::ErrorKind::NotFound
         {
             self.get(at.disk).record_error(&error);
+            self.get(at.disk).has_strays.store(true, Relaxed);
         }
     }
 
@@ -271,7 +279,15 @@ impl Disks {
     /// Every file that is on a disk, whatever the index says. Those of one directory come in order, because the index
     /// is quicker to ask in that order.
     pub fn files_on(&self, io: &Blocking, disk: DiskIndex) -> impl Iterator<Item = FileLocation> {
-        let entries = |path: PathBuf| io.run(|| fs::read_dir(path)).into_iter().flatten().flatten();
+        let record_miss = move |error: &io::Error| {
+            if !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) {
+                self.get(disk).has_strays.store(true, Relaxed);
+            }
+        };
+        let entries = move |path: PathBuf| {
+            let entries = io.run(|| fs::read_dir(path)).inspect_err(record_miss).into_iter().flatten();
+            entries.filter_map(move |entry| entry.inspect_err(record_miss).ok())
+        };
         let ids_in = move |folder: fs::DirEntry| {
             let ids =
                 entries(folder.path()).filter_map(|file| u64::from_str_radix(file.file_name().to_str()?, 16).ok());

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::account::Account;
 use super::accounts::SpaceAccounts;
 use super::disk::{DiskIndex, Disks, FileId};
-use super::file::{CachedFile, EntryName};
+use super::file::{CacheKey, CachedFile, EntryName};
 use super::guard::EvictionGuard;
 use super::holds::Holds;
-use super::index::{CacheIndex, Saved};
+use super::index::{CacheIndex, Place, Saved};
 use super::pins::Pins;
 use super::policy::Policy;
 use super::report::CacheStats;
@@ -38,6 +38,8 @@ pub struct Entries {
     pub pins: Arc<Pins>,
     pub holds: Arc<Holds>,
     pub stats: CacheStats,
+    /// Files that a search had set aside as open, for the next search to put back.
+    pub closed_at_front: Mutex<Vec<(Place, CacheKey)>>,
     accounts: Mutex<SpaceAccounts>,
 }
 
@@ -61,6 +63,7 @@ impl Entries {
             pins,
             holds: Arc::default(),
             stats: CacheStats::default(),
+            closed_at_front: Mutex::default(),
             accounts: Mutex::new(accounts),
         })
     }

@@ -94,6 +94,7 @@ impl EntryHandle {
     /// For a job that must keep the entry until it ends. The entry then counts as just used.
     pub fn claim(&self) -> EvictionGuard {
         let mut account = self.guard.file().account();
+        // The job wants this very version, so only a rule can still be a reason to drop it.
         account.is_invalidated &= !self.options.is_cacheable;
         account.usage.last_used = Timestamp::now().0;
         drop(account);

@@ -89,12 +89,9 @@ impl Evictor {
                 Decision::Refuse => return None,
             };
             drop(accounts);
-            // Until it has ended, some files may be in no queue that a search looks at.
-            let was_reconciling = self.reconciler.is_running();
             match self.relieve(io, scope, decide, may_replace) {
                 Relief::Progress => {}
                 Relief::Searching if is_for_job => {}
-                Relief::NoVictim if is_for_job && was_reconciling => self.reconciler.wait(io, LOOK_AGAIN_EVERY),
                 Relief::Wait(seen) if request.admission != Admission::Prefetch => {
                     let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
                     if !self.ended_evictions.wait_past(io, seen, timeout.checked_sub(waited)?) {
@@ -102,6 +99,18 @@ impl Evictor {
                     }
                 }
                 Relief::Searching | Relief::NoVictim | Relief::Wait(_) => return None,
+            }
+        }
+    }
+
+    /// Until the reconciler has ended, some files may be in no queue that a search looks at. So a job whose own block
+    /// is refused everywhere tries again until then.
+    pub fn retry_for_job<T>(&self, io: &Blocking, admission: Admission, reserve: impl Fn() -> Option<T>) -> Option<T> {
+        loop {
+            let may_retry = admission.is_for_job() && self.reconciler.is_running();
+            match reserve() {
+                None if may_retry => self.reconciler.wait(io, LOOK_AGAIN_EVERY),
+                outcome => return outcome,
             }
         }
     }
@@ -159,7 +168,8 @@ impl Evictor {
     /// Evicts until every disk and every quota is kept, or nothing more can be evicted.
     pub fn evict_excess(&self, io: &Blocking) {
         let Entries { rules, disks, .. } = &*self.entries;
-        let quotas = rules.classes().map(Scope::Quota);
+        // While the reconciler runs, a rule may still count the files of a deeper one that is new.
+        let quotas = rules.classes().filter(|_| !self.reconciler.is_running()).map(Scope::Quota);
         // The files of a failed disk are forgotten, and not moved to another tier.
         let working_disks = disks.indexes().filter(|disk| !disks.get(*disk).has_failed());
         for scope in quotas.chain(working_disks.map(Scope::Disk)) {

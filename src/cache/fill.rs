@@ -224,10 +224,14 @@ impl Filler {
         let mut space = match current_disk {
             Some(disk) if self.entries.disks.get(disk).has_failed() => return None,
             Some(disk) if missing_bytes == 0 => self.entries.own_reservation(disk, 0),
-            Some(disk) => self.evictor.reserve(io, file, request(disk, missing_bytes))?,
+            Some(disk) => {
+                let reserve = || self.evictor.reserve(io, file, request(disk, missing_bytes));
+                self.evictor.retry_for_job(io, admission, reserve)?
+            }
             None => {
                 let first_bytes = FILE_OVERHEAD_BYTES + bytes + ahead;
-                self.evictor.reserve_anywhere(io, file, |disk| request(disk, first_bytes))?
+                let reserve = || self.evictor.reserve_anywhere(io, file, |disk| request(disk, first_bytes));
+                self.evictor.retry_for_job(io, admission, reserve)?
             }
         };
         let layout = file.layout.shared(io);

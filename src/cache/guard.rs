@@ -117,9 +117,17 @@ impl EvictionGuard {
         }
         account.guards -= 1;
         account.opens -= u32::from(self.is_reader);
-        account.is_invalidated &= !is_last;
-        let should_leave = is_last && account.is_blank();
+        if !is_last {
+            return true;
+        }
+        // It had no file to remove, and the next one that it gets must not be.
+        account.is_invalidated = false;
+        let [place, _] = if std::mem::take(&mut account.is_set_aside) { account.saved.places() } else { [None; 2] };
+        let should_leave = account.is_blank();
         drop(account);
+        if let Some(place) = place {
+            self.entries.closed_at_front.lock().push((place, self.file.key));
+        }
         if should_leave {
             self.entries.working_set.remove_if(&self.file, |_, account| account.is_blank());
         }

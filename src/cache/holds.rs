@@ -1,7 +1,7 @@
 //! Keeping any number of files from eviction while a job runs.
 //!
 //! A guard keeps its entry in memory, so a job over millions of files cannot have one for each. A hold is a mark on the
-//! entry instead, which goes to the index with it. The marks are never taken off: they just stop counting.
+//! entry instead, which goes to the index with it. Ending a hold touches no entry: its marks just stop counting.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -78,6 +78,11 @@ impl Hold {
             account.holds.retain(|id| self.holds.any_lasts(&[*id]));
             account.holds.push(self.id);
         }
+    }
+
+    /// Keeps whatever it has, if anything.
+    pub fn keep_any(&self, guard: &EvictionGuard) {
+        self.keep(guard, 0..0);
     }
 
     pub fn keep_whole(&self, guard: &EvictionGuard) {

@@ -71,7 +71,7 @@ impl Maintenance {
         let Entries { pins, rules, .. } = &*self.entries;
         let unpin = || pins.remove_where(io, |_, pin| pin.expires.is_some_and(|expiry| expiry <= now));
         if pins.any_expired(now)
-            && let Err(error) = self.reconciler.change_pins(io, unpin)
+            && let Err(error) = self.reconciler.change_pins_soon(io, unpin)
         {
             tracing::warn!(%error, "cannot remove expired pins");
         }
@@ -119,9 +119,12 @@ impl Maintenance {
         }
     }
 
-    /// Writes down when files were last opened, so that the next mount evicts in the same order.
+    /// Writes down when files were last opened, so that the next mount evicts in the same order. If the index takes
+    /// that, it is also worth trying again what it has refused before.
     pub fn save_usage(&self, io: &Blocking) {
-        let _ = self.entries.save_all(io);
+        if self.entries.save_all(io).is_ok() {
+            self.reconciler.retry();
+        }
     }
 
     /// Takes no more files, and saves all there is. If the rows then account for every file on the disks, the next mount
@@ -135,7 +138,7 @@ impl Maintenance {
         let is_accounted_for = |disk| {
             let on_disk = totals.iter().filter(|(of, _)| of.folder_id == index.filer().folder_id(disk));
             let saved_bytes: u64 = on_disk.map(|(_, totals)| totals.bytes).sum();
-            saved_bytes == self.entries.accounts().space(disk).used && !disks.get(disk).has_failed()
+            saved_bytes == self.entries.accounts().space(disk).used && !disks.get(disk).may_have_strays()
         };
         if is_idle
             && is_saved

@@ -82,7 +82,7 @@ pub use made_up::make_up_files;
 use maintenance::Maintenance;
 use ownership::Ownership;
 pub use ownership::Placement;
-pub use pins::{Pin, PinScope, Pins};
+pub use pins::{NativePin, Pin, PinScope, Pins};
 pub use policy::Eviction;
 use reconciler::Reconciler;
 pub use report::{CacheStats, CacheTotals, Capacity, DiskReport, Evicted, Residency};
@@ -107,6 +107,8 @@ const DISK_BLOCK_BYTES: u64 = 4096;
 const FILE_OVERHEAD_BYTES: u64 = 1024;
 /// Most caches are checked within this after a crash, and so are in order before they serve.
 const WAIT_FOR_CHECK_AT_START: Duration = Duration::from_millis(200);
+/// Evicting may be what makes room for an index that takes no writes, but each entry stays in memory until it does.
+const MAX_UNSAVED_EVICTIONS: usize = 10_000;
 const FILES_PER_PAGE: usize = 100;
 
 fn allocated(bytes: u64) -> u64 {
@@ -375,6 +377,7 @@ impl Cache {
     pub fn evict_tree(&self, io: &Blocking, tree: &str, evicted: &mut Evicted) -> catalog::Result<()> {
         // Files that are cached meanwhile could keep this going for ever.
         let first_new = self.entries.disks.next_file_id();
+        let mut unsaved = 0;
         for stored in self.entries.index.entries_within(io, tree) {
             let stored = stored?;
             if stored.row.id >= first_new {
@@ -396,8 +399,12 @@ impl Cache {
             }
             evicted.files += 1;
             evicted.bytes += bytes;
-            // An entry stays in memory until its row has gone, so this must stop if the index takes no writes.
-            self.entries.index.writer(io).save([&file])?;
+            if let Err(error) = self.entries.index.writer(io).save([&file]) {
+                unsaved += 1;
+                if unsaved > MAX_UNSAVED_EVICTIONS {
+                    return Err(error);
+                }
+            }
         }
         Ok(())
     }
@@ -419,6 +426,23 @@ impl Cache {
     pub fn set_export(&self, io: &Blocking, folder: &str, tree: Option<String>) -> catalog::Result<()> {
         let change = || Ok(Vec::from_iter(self.pins().set_export(io, folder, tree.clone())?.into_iter().chain(tree)));
         self.reconciler.change_pins(io, change).map(drop)
+    }
+
+    /// With no pin, it ends the one at `address`.
+    pub fn set_native_pin(&self, io: &Blocking, address: &str, pin: Option<NativePin>) -> catalog::Result<()> {
+        let change = || self.pins().set_native(io, address, pin).map(|()| [address.to_owned()]);
+        self.reconciler.change_pins(io, change).map(drop)
+    }
+
+    /// The folder that also has the index.
+    pub fn first_folder(&self) -> &Path {
+        &self.entries.disks.get(disk::DiskIndex(0)).folder.path
+    }
+
+    pub fn is_on_one_filesystem(&self) -> bool {
+        let disks = &self.entries.disks;
+        let devices: Vec<u64> = disks.indexes().map(|disk| disks.get(disk).folder.device).collect();
+        devices.iter().all(|device| *device == devices[0])
     }
 
     /// New blocks follow it at once, and the cached ones in the background.

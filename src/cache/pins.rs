@@ -15,6 +15,15 @@ use crate::sync::{IoLock, ReadMostly};
 const PINS: Table<Pin> = Table::new(TableId::Pins);
 /// From the export's folder to the address of its tree.
 const EXPORTS: Table<String> = Table::new(TableId::Exports);
+const NATIVE_PINS: Table<NativePin> = Table::new(TableId::NativePins);
+
+/// To the cache it is an export. The tree is also read-only, and `refresh` leaves it as it is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NativePin {
+    /// Where it is bound, from the mount point.
+    pub in_mount: String,
+    pub expires: Option<Timestamp>,
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Pin {
@@ -43,7 +52,9 @@ struct PinnedTrees {
     pins: BTreeMap<String, Pin>,
     /// Each export pins its tree, and `unpin` does not touch it.
     exports: BTreeMap<String, String>,
-    /// No pin expires before this.
+    /// By address, with no trailing slash.
+    native: BTreeMap<String, NativePin>,
+    /// None of `pins` expires before this.
     next_expiry: Option<Timestamp>,
 }
 
@@ -58,8 +69,13 @@ impl PinnedTrees {
         trees.take_while(|_| !self.pins.is_empty()).filter_map(|tree| self.pins.get(trimmed(tree)))
     }
 
+    /// Those whose files have hard links outside the cache.
+    fn linked_trees(&self) -> impl Iterator<Item = &String> {
+        self.exports.values().chain(self.native.keys())
+    }
+
     fn is_exported(&self, address: &str) -> bool {
-        self.exports.values().any(|tree| paths::is_within(address, tree))
+        self.linked_trees().any(|tree| paths::is_within(address, tree))
     }
 }
 
@@ -87,19 +103,38 @@ fn load<V: DeserializeOwned>(
 impl Pins {
     pub fn load(io: &Blocking, journal: Arc<Catalog>) -> catalog::Result<Self> {
         let pins = load(io, &journal, &PINS)?;
-        let mut trees = PinnedTrees { pins, exports: load(io, &journal, &EXPORTS)?, next_expiry: None };
+        let native = load(io, &journal, &NATIVE_PINS)?;
+        let mut trees = PinnedTrees { pins, exports: load(io, &journal, &EXPORTS)?, native, next_expiry: None };
         trees.find_next_expiry();
         Ok(Self { journal, changing: IoLock::default(), trees: ReadMostly::new(trees) })
     }
 
     pub fn is_empty(&self) -> bool {
         let trees = self.trees.read();
-        trees.pins.is_empty() && trees.exports.is_empty()
+        trees.pins.is_empty() && trees.linked_trees().next().is_none()
     }
 
     /// Exports are not counted.
     pub fn count(&self) -> usize {
-        self.trees.read().pins.len()
+        let trees = self.trees.read();
+        trees.pins.len() + trees.native.len()
+    }
+
+    pub fn native(&self) -> BTreeMap<String, NativePin> {
+        self.trees.read().native.clone()
+    }
+
+    pub fn has_native(&self) -> bool {
+        !self.trees.read().native.is_empty()
+    }
+
+    /// Whether an address is at or below a native pin.
+    pub fn is_native(&self, address: &str) -> bool {
+        self.trees.read().native.keys().any(|tree| paths::is_within(address, tree))
+    }
+
+    pub fn any_native_within(&self, tree: &str) -> bool {
+        self.trees.read().native.keys().any(|native| paths::is_within(native, tree))
     }
 
     /// From each export's folder to the address of its tree.
@@ -128,7 +163,7 @@ impl Pins {
     pub fn any_below(&self, address: &str) -> bool {
         let folder = paths::as_folder(address);
         let trees = self.trees.read();
-        trees.exports.values().any(|tree| tree.starts_with(&folder))
+        trees.linked_trees().any(|tree| tree.starts_with(&folder))
             || trees.pins.range(folder.clone()..).next().is_some_and(|(tree, _)| tree.starts_with(&folder))
     }
 
@@ -140,7 +175,7 @@ impl Pins {
     pub(super) fn add_to_hash(&self, hasher: &mut blake3::Hasher) {
         let trees = self.trees.read();
         let pins = trees.pins.iter().map(|(tree, pin)| (tree, pin.scope));
-        for (tree, scope) in pins.chain(trees.exports.values().map(|tree| (tree, PinScope::All))) {
+        for (tree, scope) in pins.chain(trees.linked_trees().map(|tree| (tree, PinScope::All))) {
             hasher.update(tree.as_bytes()).update(&[0, scope as u8]);
         }
     }
@@ -185,6 +220,21 @@ impl Pins {
         }
         trees.find_next_expiry();
         Ok(removed)
+    }
+
+    pub(super) fn set_native(&self, io: &Blocking, address: &str, pin: Option<NativePin>) -> catalog::Result<()> {
+        let _changing = self.changing.exclusive(io);
+        match pin {
+            Some(pin) => {
+                self.journal.write_durably(io, Batch::default().put(&NATIVE_PINS, address.as_bytes(), &pin))?;
+                self.trees.write().native.insert(address.to_owned(), pin);
+            }
+            None => {
+                self.journal.write_durably(io, Batch::default().delete(&NATIVE_PINS, address.as_bytes()))?;
+                self.trees.write().native.remove(address);
+            }
+        }
+        Ok(())
     }
 
     /// Returns the tree that the folder was an export of before.

@@ -1,8 +1,9 @@
 //! Bringing the rows of the index into line with the pins, the rules, the placement and the disks.
 //!
 //! A change of pins touches the rows of its trees. A mount after a crash or with other settings, a new placement, and a
-//! failed disk take a pass over all rows, in the background. The cache serves meanwhile: its totals are exact, and an
-//! entry is checked against the pins and rules when it enters the working set. Only the order of evictions may be off.
+//! failed disk take a pass over all rows, in the background. The cache serves meanwhile: each disk's totals are exact,
+//! and an entry is checked against the pins and rules when it enters the working set. Until the pass ends, the order of
+//! evictions may be off, and so may the bytes that count against a rule's quota.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,15 +20,23 @@ use crate::sync::{EventCount, Mutex};
 
 #[derive(Default)]
 struct Work {
-    wants_pass: bool,
+    /// Trees to refile. The empty one is a pass over all rows.
+    trees: Vec<String>,
     wants_sweep: bool,
     has_thread: bool,
     /// Changes of pins that have not yet reached every row.
     changes_of_pins: usize,
-    /// Some work has failed, and is left to the next mount.
-    has_failed: bool,
+    /// These two wait for `retry`.
+    refiling_failed: bool,
+    sweep_failed: bool,
     /// The one that the rows follow, once the work is done.
     placement: Option<[u8; 32]>,
+}
+
+impl Work {
+    fn add_pass(&mut self) {
+        self.trees = vec![String::new()];
+    }
 }
 
 pub struct Reconciler {
@@ -59,7 +68,9 @@ impl Reconciler {
         let placement = last.and_then(|last| last.placement);
         self.request(|work| {
             work.wants_sweep = last.is_none();
-            work.wants_pass = last.is_none() || (placement.is_some() && !is_in_group);
+            if last.is_none() || (placement.is_some() && !is_in_group) {
+                work.add_pass();
+            }
             work.placement = placement.filter(|_| is_in_group);
         });
     }
@@ -67,12 +78,26 @@ impl Reconciler {
     pub fn set_placement(self: &Arc<Self>, placement: Arc<dyn Placement>) {
         let fingerprint = placement.fingerprint();
         self.ownership.set_placement(placement);
-        self.request(|work| work.wants_pass |= work.placement.replace(fingerprint) != Some(fingerprint));
+        self.request(|work| {
+            if work.placement.replace(fingerprint) != Some(fingerprint) {
+                work.add_pass();
+            }
+        });
     }
 
     /// Has the files of a disk that has failed forgotten.
     pub fn request_pass(self: &Arc<Self>) {
-        self.request(|work| work.wants_pass = true);
+        self.request(Work::add_pass);
+    }
+
+    /// Starts again what has failed, as it does while the index takes no writes.
+    pub fn retry(self: &Arc<Self>) {
+        self.request(|work| {
+            if std::mem::take(&mut work.refiling_failed) {
+                work.add_pass();
+            }
+            work.wants_sweep |= std::mem::take(&mut work.sweep_failed);
+        });
     }
 
     pub fn is_running(&self) -> bool {
@@ -97,14 +122,28 @@ impl Reconciler {
         let outcome = change().and_then(|trees| self.refile(io, trees.as_ref()).map(|()| trees.as_ref().len()));
         let mut work = self.work.lock();
         work.changes_of_pins -= 1;
-        work.has_failed |= outcome.is_err();
+        work.refiling_failed |= outcome.is_err();
         outcome
+    }
+
+    /// The same, for a caller that must not wait for the rows.
+    pub fn change_pins_soon(
+        self: &Arc<Self>,
+        io: &Blocking,
+        change: impl FnOnce() -> catalog::Result<Vec<String>>,
+    ) -> catalog::Result<()> {
+        let hand_over = || {
+            let trees = change()?;
+            self.request(|work| work.trees.extend(trees));
+            Ok([])
+        };
+        self.change_pins(io, hand_over).map(drop)
     }
 
     /// What the rows follow. `None` if they may not.
     pub fn fingerprints(&self) -> Option<Fingerprints> {
         let work = self.work.lock();
-        let is_done = !work.has_thread && work.changes_of_pins == 0 && !work.has_failed;
+        let is_done = !work.has_thread && work.changes_of_pins == 0 && !work.refiling_failed && !work.sweep_failed;
         is_done.then(|| Fingerprints { settings: self.settings_fingerprint(), placement: work.placement })
     }
 
@@ -125,7 +164,7 @@ impl Reconciler {
     fn request(self: &Arc<Self>, change: impl FnOnce(&mut Work)) {
         let mut work = self.work.lock();
         change(&mut work);
-        if work.has_thread || !(work.wants_pass || work.wants_sweep) {
+        if work.has_thread || (work.trees.is_empty() && !work.wants_sweep) {
             return;
         }
         work.has_thread = true;
@@ -137,21 +176,23 @@ impl Reconciler {
     /// A pass is never cut short for a newer one, or a group that keeps changing would keep it from the last rows.
     fn run(&self, io: &Blocking) {
         fail::fail_point!("cache-reconcile");
+        let warn = |error: &catalog::CatalogError| tracing::warn!(%error, "cannot check the cache's index");
         loop {
             let mut work = self.work.lock();
-            let outcome = if std::mem::take(&mut work.wants_pass) {
+            let trees = std::mem::take(&mut work.trees);
+            if !trees.is_empty() {
                 drop(work);
-                self.refile(io, &[String::new()]).map(|()| true)
+                let has_failed = self.refile(io, &trees).inspect_err(warn).is_err();
+                self.work.lock().refiling_failed |= has_failed;
             } else if std::mem::take(&mut work.wants_sweep) {
                 drop(work);
-                self.sweep(io)
+                let is_whole = self.sweep(io).inspect_err(warn).unwrap_or(false);
+                self.work.lock().sweep_failed |= !is_whole;
             } else {
                 work.has_thread = false;
                 drop(work);
                 return self.ended.raise();
-            };
-            let is_done = outcome.inspect_err(|error| tracing::warn!(%error, "cannot check the cache's index"));
-            self.work.lock().has_failed |= !is_done.unwrap_or(false);
+            }
         }
     }
 

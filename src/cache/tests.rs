@@ -426,6 +426,28 @@ fn files_beyond_the_working_set_are_evicted_in_the_exact_order_of_each_policy() 
 }
 
 #[test]
+fn files_that_stay_open_do_not_cost_the_epoch_policy_its_hit_rate_and_go_first_once_closed() {
+    let fixture = Fixture::with_room_for(340, Eviction::Epoch);
+    let cache = fixture.open(&[]);
+    let open = |number| {
+        read(&cache, format!("open/{number}"));
+        cache.open_for_reader(&format!("store/open/{number}"), &version(4)).now_or_never().unwrap()
+    };
+    let open_files: Vec<_> = (0..40).map(open).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut order: Vec<u32> = (0..600).collect();
+    for epoch in 0..4 {
+        random.shuffle(&mut order);
+        let hits = order.iter().filter(|name| read(&cache, name)).count();
+        assert!(epoch == 0 || hits >= 285, "{hits} hits in epoch {epoch}");
+    }
+    drop(open_files);
+    (0..40).for_each(|number| assert!(!read(&cache, format!("new/{number}"))));
+    assert!((0..40).all(|number| !is_cached(&cache, format!("open/{number}"))));
+    audit(IO(), &cache);
+}
+
+#[test]
 fn the_epoch_policy_keeps_its_hit_rate_across_a_remount() {
     let fixture = Fixture::with_room_for(300, Eviction::Epoch);
     let mut cache = fixture.open(&[]);
@@ -561,5 +583,47 @@ fn the_history_forgets_its_oldest_rows_first() {
     cache.entries.index.writer(IO()).forget_some_history(|_| false).unwrap();
     let is_known = |name| small_file(&cache, name).guard().file().account().recent_uses.times()[0].is_some();
     assert_eq!([0, 99, 100, 399].map(is_known), [false, false, true, true]);
+    audit(IO(), &cache);
+}
+
+#[test]
+fn a_reader_whose_victim_cannot_be_demoted_does_not_wait_for_the_reconciler() {
+    let fixture = Fixture { disks: vec![SMALL, 0], ..Fixture::new() };
+    let cache = fixture.open(&[]);
+    read(&cache, "first");
+    let _scenario = fail::FailScenario::setup();
+    fail::cfg("cache-reconcile", "pause").unwrap();
+    cache.reconciler.request_pass();
+    read(&cache, "second");
+    assert!(is_cached(&cache, "second") && cache.reconciler.is_running());
+}
+
+#[test]
+fn files_that_were_unpinned_while_the_index_took_no_writes_become_evictable_once_it_does() {
+    let fixture = Fixture::with_room_for(600, Eviction::Lru);
+    let cache = fixture.open(&[]);
+    (0..600).for_each(|name| drop(fill(&cache, small_file(&cache, name))));
+    cache.pin(IO(), &["store".into()], Pin { expires: None, scope: PinScope::All }).unwrap();
+    fixture.index.refuse_writes(true);
+    assert!(cache.unpin_where(IO(), |_, _| true).is_err());
+    fixture.index.refuse_writes(false);
+    cache.maintenance.save_usage(IO());
+    audit(IO(), &cache);
+    assert_eq!(cache.entries.accounts().pinned().files, 0);
+}
+
+#[test]
+fn an_index_that_takes_no_writes_stops_neither_eviction_nor_the_bound_on_memory() {
+    let fixture = Fixture::with_room_for(100, Eviction::Epoch);
+    let cache = fixture.open(&[]);
+    (0..100).for_each(|name| assert!(!read(&cache, name)));
+    cache.maintenance.save_usage(IO());
+    fixture.index.refuse_writes(true);
+    (0..100).for_each(|name| assert!(read(&cache, name)));
+    assert!(files_in_memory(&cache) <= 2 * WORKING_SET_FILES);
+    cache.maintenance.set_limits(IO(), &[DiskSize::Bytes(50 * SMALL)]);
+    cache.maintenance.enforce_limits(IO());
+    assert_eq!(cache.entries.disks.files_on(IO(), disk::DiskIndex(0)).count(), 50);
+    fixture.index.refuse_writes(false);
     audit(IO(), &cache);
 }

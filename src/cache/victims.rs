@@ -11,7 +11,7 @@ use super::accounts::{Admission, Scope, SpaceRequest};
 use super::disk::DiskIndex;
 use super::entries::Entries;
 use super::file::CachedFile;
-use super::index::{Position, QueueId, Queued};
+use super::index::{Place, Position, QueueId, Queued, Saved};
 use super::policy::{Nanos, QueueActivity, Usage};
 use super::rules::Class;
 use crate::catalog;
@@ -58,6 +58,9 @@ pub struct Turn<'a> {
 /// What a search makes of one file.
 enum Verdict {
     Evictable(Victim),
+    /// A program has it open, which may last long.
+    Open,
+    /// Something else guards it for a moment, such as another eviction.
     InUse,
     /// It is held, or the index has failed to take its row out of the queue.
     Kept,
@@ -94,6 +97,10 @@ impl Victims {
         if std::mem::replace(&mut *turn.ended_holds, ended_holds) != ended_holds {
             index.writer(io).bring_back();
         }
+        let closed = std::mem::take(&mut *self.entries.closed_at_front.lock());
+        for (Place { queue, position }, key) in closed {
+            index.writer(io).front(queue).insert(Queued { position, key });
+        }
         let queues: Vec<(DiskIndex, Class)> = match scope {
             Scope::Disk(disk) => rules.classes().map(|class| (disk, class)).collect(),
             Scope::Quota(class) => disks.indexes().map(|disk| (disk, class)).collect(),
@@ -107,7 +114,8 @@ impl Victims {
             match search {
                 Ok(Search::Found(victim)) => victims.push(victim),
                 Ok(Search::Unfinished) => return Search::Unfinished,
-                Ok(Search::Nothing) | Err(_) => {}
+                Ok(Search::Nothing) => {}
+                Err(error) => tracing::debug!(%error, "cannot read an eviction queue"),
             }
         }
         let first = victims.into_iter().min_by_key(|victim| (victim.precedence, victim.usage.last_used));
@@ -137,13 +145,20 @@ impl Victims {
             }
             drop(writer);
             for row in page {
-                let file = self.file_of(io, row)?;
+                let file = self.file_of(io, row);
                 if file.as_ref().is_some_and(|file| self.has_moved(file) && index.writer(io).save([file]).is_ok()) {
                     rows_done += 1;
                     continue 'pages;
                 }
+                // A row that was put back may have moved on meanwhile.
+                let place = Some(Place { queue, position: row.position });
+                let file = file.filter(|file| {
+                    let saved = &file.account().saved;
+                    *saved == Saved::Unknown || saved.places()[0] == place
+                });
                 match file.map_or(Verdict::Kept, |file| self.judge(&file, front_last_hit)) {
                     Verdict::Evictable(victim) => return Ok(Search::Found(victim)),
+                    Verdict::Open => index.writer(io).front(queue).remove(row.position),
                     Verdict::InUse => {}
                     Verdict::Kept => {
                         rows_done += 1;
@@ -163,15 +178,17 @@ impl Victims {
     }
 
     /// It takes no guard on an entry in the working set, since that would stop an eviction that is under way.
-    fn file_of(&self, io: &Blocking, row: Queued) -> catalog::Result<Option<Arc<CachedFile>>> {
-        if let Some(file) = self.entries.working_set.peek(row.key) {
-            return Ok(Some(file));
-        }
-        Ok(self.entries.guard_by_id(io, row.position.id)?.map(|guard| guard.file().clone()))
+    fn file_of(&self, io: &Blocking, row: Queued) -> Option<Arc<CachedFile>> {
+        let load = || Some(self.entries.guard_by_id(io, row.position.id).ok()??.file().clone());
+        self.entries.working_set.peek(row.key).or_else(load)
     }
 
     fn judge(&self, file: &Arc<CachedFile>, front_last_hit: Nanos) -> Verdict {
-        let account = file.account();
+        let mut account = file.account();
+        if account.opens > 0 {
+            account.is_set_aside = true;
+            return Verdict::Open;
+        }
         if account.guards > 0 {
             return Verdict::InUse;
         }

@@ -17,6 +17,7 @@ struct State {
     /// One for each batch since the last sync.
     unsynced: Vec<Undo>,
     rows_read: usize,
+    refuses_writes: bool,
 }
 
 #[derive(Default)]
@@ -58,12 +59,22 @@ impl MemoryDb {
         self.0.lock().rows_read
     }
 
-    pub(super) fn write(&self, batch: &Batch) {
+    /// As on a full disk.
+    pub fn refuse_writes(&self, refuses: bool) {
+        self.0.lock().refuses_writes = refuses;
+    }
+
+    /// False if it was refused.
+    pub(super) fn write(&self, batch: &Batch) -> bool {
         let mut state = self.0.lock();
+        if state.refuses_writes {
+            return false;
+        }
         let mut applier = Applier { rows: &mut state.rows, undo: Vec::new() };
         batch.0.iterate(&mut applier);
         let undo = applier.undo;
         state.unsynced.push(undo);
+        true
     }
 
     pub(super) fn sync(&self) {

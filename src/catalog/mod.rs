@@ -269,8 +269,7 @@ impl Catalog {
         }
         #[cfg(test)]
         if let Some(memory) = &self.memory {
-            io.run(|| memory.write(batch));
-            return Ok(());
+            return if io.run(|| memory.write(batch)) { Ok(()) } else { Err(CatalogError::Full(self.path.clone())) };
         }
         let attempt = || {
             let copy = rocksdb::WriteBatch::from_data(batch.0.data());

@@ -39,6 +39,7 @@ pub enum TableId {
     HistoryRows = 28,
     CleanEnd = 29,
     Migration = 30,
+    NativePins = 31,
 }
 
 pub struct Table<V> {

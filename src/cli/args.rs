@@ -393,6 +393,10 @@ pub struct PinArgs {
     /// Print the warm-up's id for `tierfs jobs`, and return without waiting for it.
     #[arg(long)]
     pub background: bool,
+    /// Have programs read this one folder with no FUSE in the way, at the same path. It is read-only until it is
+    /// unpinned. The daemon needs CAP_SYS_ADMIN.
+    #[arg(long, conflicts_with = "group")]
+    pub native: bool,
     /// Have each node of the cache group fetch and pin its own share.
     #[arg(long)]
     pub group: bool,

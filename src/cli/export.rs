@@ -147,7 +147,7 @@ fn make_link(link: ExportLink, folder: &ConfinedFolder, user: &DaemonUser) -> io
             grant(&folder.entry(path)?.create_folder()?, rights, rights.mode & 0o755 | 0o700)
         }
         ExportLink::Symlink { path, target } => folder.entry(path)?.create_symlink(&target),
-        ExportLink::File { path, cached, rights } => {
+        ExportLink::File { path, cached, rights, .. } => {
             let entry = folder.entry(path)?;
             let file = match cached {
                 Some((cache_file, _inode)) => {

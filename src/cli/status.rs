@@ -64,6 +64,10 @@ fn lines(status: &Status) -> Vec<String> {
     for folder in &status.exports {
         section.row("export", folder);
     }
+    for pin in &status.native_pins {
+        let state = if pin.bound { "" } else { ", but read through FUSE for now; see `tierfs jobs`" };
+        section.row("native", format!("/{}{state}", pin.path));
+    }
     add_group(&mut section, status);
     for job in &status.running_jobs {
         section.row("job", jobs::one_line(job));

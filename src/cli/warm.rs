@@ -22,11 +22,17 @@ const HEAD_START_MILLIS: u64 = 2000;
 const HEAD_START_FILES: u64 = 128;
 
 pub fn pin(args: PinArgs, output: Output) -> CommandResult {
-    let PinArgs { paths, duration, background, group, job } = args;
-    warm(WarmArgs { paths, pin: true, pin_for: duration, background, group, job, ..WarmArgs::default() }, output)
+    let PinArgs { paths, duration, background, native, group, job } = args;
+    let args = WarmArgs { paths, pin: true, pin_for: duration, background, group, job, ..WarmArgs::default() };
+    run(args, if native { JobMode::NativePin } else { JobMode::Warm }, output)
 }
 
-pub fn warm(mut args: WarmArgs, output: Output) -> CommandResult {
+pub fn warm(args: WarmArgs, output: Output) -> CommandResult {
+    let mode = mode_of(&args);
+    run(args, mode, output)
+}
+
+fn run(mut args: WarmArgs, mode: JobMode, output: Output) -> CommandResult {
     if args.paths.is_empty() {
         args.paths.push(PathBuf::from("."));
     }
@@ -45,7 +51,7 @@ pub fn warm(mut args: WarmArgs, output: Output) -> CommandResult {
         (None, None) => None,
     };
     let spec = Spec {
-        mode: mode_of(&args),
+        mode,
         paths: trees.iter().map(MountPath::in_mount).collect(),
         has_list,
         list_is_snapshot: args.snapshot.is_some(),
@@ -161,8 +167,12 @@ fn summary(report: &JobReport) -> String {
         }
         (_, JobMode::Follow) => format!("fetched {some} ahead of the readers"),
         (JobState::Done, JobMode::Check) => format!("{all} cached{in_group} and checked"),
-        (JobState::Done, JobMode::Warm) => {
-            let pinned = if report.pin { ", pinned" } else { "" };
+        (JobState::Done, mode @ (JobMode::Warm | JobMode::NativePin)) => {
+            let pinned = match (mode, report.pin) {
+                (JobMode::NativePin, _) => ", pinned natively",
+                (_, true) => ", pinned",
+                (_, false) => "",
+            };
             let speed = rate(uncached_bytes as f64 / seconds.max(0.001));
             format!("{all} cached{in_group}{pinned} and checked; fetched {uncached} in {seconds:.1} s ({speed})")
         }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::backing::PassthroughCause;
 use crate::cache::DiskReport;
 use crate::group::wire::NodeReport;
-use crate::jobs::JobReport;
+use crate::jobs::{JobReport, NativePinReport};
 use crate::ledger::Transfer;
 use crate::write::Pending;
 
@@ -77,6 +77,8 @@ pub struct Status {
     pub running_jobs: Vec<JobReport>,
     pub group: Option<GroupSummary>,
     pub exports: Vec<String>,
+    #[serde(default)]
+    pub native_pins: Vec<NativePinReport>,
     pub counters: Counters,
     pub version: String,
     pub pid: u32,

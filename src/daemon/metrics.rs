@@ -349,6 +349,7 @@ pub(super) mod tests {
             running_jobs: Vec::new(),
             group: None,
             exports: Vec::new(),
+            native_pins: Vec::new(),
             counters,
             version: "1.0".into(),
             pid: 1,

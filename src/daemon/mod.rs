@@ -44,7 +44,8 @@ pub use warnings::folder_warnings;
 
 use crate::backing::PassthroughOff;
 use crate::config::Settings;
-use crate::control::{self, protocol::Backlog};
+use crate::control::request::GetUploadedBytes;
+use crate::control::{self, ControlClient, ControlError, protocol::Backlog};
 use crate::fuse::{self, table};
 use crate::runtime::{self, Pool};
 use housekeeping::Housekeeper;
@@ -87,6 +88,12 @@ async fn serve(mut settings: Settings, logs_to_file: bool, on_ready: impl FnOnce
     }
     let control_socket = control::listen(&cache_dir).context("cannot make the control socket")?;
     let mut signals = StopSignals::listen()?;
+    let binder = mount.as_ref().map(|mount| fuse::MountBinder {
+        mountpoint: mountpoint.clone(),
+        cache_dir: cache_dir.clone(),
+        allow_other: mount.allow_other,
+        volumes: node.volumes.clone(),
+    });
     let unmounted = match mount {
         Some(mount) => Some(fuse::mount(mount, node.vfs.clone(), invalidations)?),
         None => {
@@ -100,6 +107,9 @@ async fn serve(mut settings: Settings, logs_to_file: bool, on_ready: impl FnOnce
     let shutdown = Arc::new(Shutdown::default());
     let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone()));
     peers::join_group(&node, reporter.clone()).await;
+    if let Some(binder) = binder {
+        node.jobs.start_native_pins(Arc::new(binder)).await;
+    }
     node.tasks.spawn(ControlService::new(&node, reporter.clone(), shutdown.clone()).serve(control_socket));
     let housekeeper = Housekeeper::new(&node);
     runtime::spawn_thread(move |io| housekeeper.run(io));
@@ -140,6 +150,12 @@ fn prepare_mountpoint(mountpoint: &Path) -> Result<(), fuse::MountError> {
         && control::is_hung_in_exit(&old.cache_dir)
     {
         table::abort(&old);
+    }
+    // Under a native pin, a dead mount looks alive. Only its control socket tells.
+    if let Some(old) = table::mounted_at(mountpoint).filter(|old| old.is_covered())
+        && let Err(ControlError::Dead) = ControlClient::new(old.cache_dir.clone(), old.owner).ask(GetUploadedBytes)
+    {
+        old.unmount(true).map_err(|error| fuse::MountError::Refused(mountpoint.into(), error))?;
     }
     fuse::prepare(mountpoint)
 }

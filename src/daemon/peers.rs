@@ -46,7 +46,7 @@ pub async fn join_group(node: &Node, reporter: Arc<StatusReporter>) {
     let Some(group) = &services.group else { return };
     let answers = PeerAnswers {
         volumes: node.volumes.clone(),
-        trees: TreeActions::new(node.volumes.clone()),
+        trees: TreeActions::new(node.volumes.clone(), &node.jobs),
         shares: node.jobs.shares().clone(),
         reporter,
         started: group.me().started,

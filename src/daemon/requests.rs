@@ -110,7 +110,7 @@ impl ControlService {
             vfs: node.vfs.clone(),
             jobs: node.jobs.clone(),
             datasets: node.datasets.clone(),
-            trees: TreeActions::new(node.volumes.clone()),
+            trees: TreeActions::new(node.volumes.clone(), &node.jobs),
             group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, reporter.clone())),
             reporter,
             shutdown,

@@ -98,6 +98,7 @@ impl StatusReporter {
             running_jobs: self.jobs.runner().reports().into_iter().filter(|job| !job.state.has_ended()).collect(),
             group: node.group.as_deref().map(members::summary),
             exports: node.cache.pins().exports().into_keys().collect(),
+            native_pins: self.jobs.native().reports(),
             counters: self.counters(cache.files()),
             disks: cache.disks,
             version: env!("CARGO_PKG_VERSION").into(),

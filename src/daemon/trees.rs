@@ -10,6 +10,7 @@ use crate::cache::{Evicted, Tier};
 use crate::catalog::CatalogError;
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, TreeStatus};
+use crate::jobs::{Jobs, NativeError, NativePins};
 use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::{DirEntry, Kind, NamespaceError, SourcePath};
 use crate::paths;
@@ -27,6 +28,10 @@ pub enum TreeError {
     Exported,
     #[error("a folder above it is pinned; unpin that instead")]
     PinnedAbove,
+    #[error("it is pinned natively; unpin it, refresh it, and pin it again")]
+    PinnedNatively,
+    #[error(transparent)]
+    Native(#[from] NativeError),
     #[error(transparent)]
     Catalog(#[from] CatalogError),
     #[error(transparent)]
@@ -38,11 +43,12 @@ type Result<T> = std::result::Result<T, TreeError>;
 #[derive(Clone)]
 pub struct TreeActions {
     volumes: Arc<Volumes>,
+    native: Arc<NativePins>,
 }
 
 impl TreeActions {
-    pub fn new(volumes: Arc<Volumes>) -> Self {
-        Self { volumes }
+    pub fn new(volumes: Arc<Volumes>, jobs: &Jobs) -> Self {
+        Self { volumes, native: jobs.native().clone() }
     }
 
     pub async fn evict(&self, trees: &[VolumePath], job: Option<String>) -> Result<Evicted> {
@@ -87,9 +93,10 @@ impl TreeActions {
         let mut removed = 0;
         for tree in trees {
             let address = tree.path.address();
+            removed += self.native.release_within(&address).await?;
             let unpin = |io: &Blocking| cache.unpin_where(io, |pinned, _| paths::is_within(pinned, &address));
             removed += Pool::Background.run(unpin).await? as u64;
-            if cache.pins().is_exported(&address) {
+            if cache.pins().is_exported(&address) && !cache.pins().is_native(&address) {
                 return Err(TreeError::Exported);
             }
             if cache.pins().freezes(&address) {
@@ -103,6 +110,9 @@ impl TreeActions {
     pub async fn refresh(&self, trees: &[VolumePath]) -> Result<u64> {
         let mut listed = 0;
         for tree in trees {
+            if self.volumes.node().cache.pins().is_native(&tree.path.address()) {
+                return Err(TreeError::PinnedNatively);
+            }
             listed += tree.volume.namespace.refresh(&tree.path).await?;
         }
         self.volumes.kernel().caught_up().await;

@@ -1,5 +1,6 @@
 //! The kernel's side: mounting, passthrough, and the FUSE protocol.
 
+mod bind;
 mod caller;
 mod dispatch;
 mod errno;
@@ -19,6 +20,8 @@ use std::sync::mpsc::Receiver;
 
 use fuser::{BackingId, MountOption, Session, SessionACL};
 use tokio::sync::oneshot;
+
+pub use bind::MountBinder;
 
 use crate::backing::PassthroughOff;
 use crate::namespace::KernelInvalidation;

@@ -32,6 +32,9 @@ impl KernelNotifier {
                     let name = OsStr::new(&name);
                     let _ = notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
                 }
+                KernelInvalidation::NameAndMounts { parent, name } => {
+                    let _ = notifier.inval_entry(INodeNo(parent.0), OsStr::new(&name));
+                }
                 KernelInvalidation::Pages(inode, bytes) => {
                     let _ =
                         notifier.inval_inode(INodeNo(inode.0), bytes.start as i64, (bytes.end - bytes.start) as i64);

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
@@ -11,6 +11,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encod
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
+
+use crate::jobs::NATIVE_FOLDER;
 
 const SOURCE_PREFIX: &str = "tierfs:";
 const SOURCE_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
@@ -31,6 +33,45 @@ pub struct MountedAt {
     /// The user who made the mount, as the user namespace that it was made in numbers them.
     pub owner: u32,
     id: u64,
+}
+
+/// The bind mount of a native pin.
+pub struct NativeBind {
+    pub mountpoint: PathBuf,
+    /// From the root of the cache's filesystem.
+    pub folder: PathBuf,
+    id: u64,
+}
+
+impl NativeBind {
+    /// Parses a line of `/proc/self/mountinfo`. `None` unless it is such a mount, and on the one with the id `parent`.
+    fn parse(line: &[u8], parent: u64) -> Option<Self> {
+        let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+        let [id, parent_id, _device, folder, mountpoint, ..] = fields[..] else { return None };
+        let folder = unescape(folder);
+        let is_native = parent_id == parent.to_string().as_bytes() && folder.parent()?.ends_with(NATIVE_FOLDER);
+        is_native.then_some(Self {
+            mountpoint: unescape(mountpoint),
+            folder,
+            id: str::from_utf8(id).ok()?.parse().ok()?,
+        })
+    }
+
+    pub fn unmount(&self, lazily: bool) -> io::Result<()> {
+        unmount_directly(&self.mountpoint, self.id, if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() })
+    }
+}
+
+/// Goes through a descriptor of the folder above, so that a symlink that is swapped into the path cannot direct it at
+/// another mount than the one with this id.
+fn unmount_directly(mountpoint: &Path, id: u64, flags: UnmountFlags) -> io::Result<()> {
+    let (parent, name) = mountpoint.parent().zip(mountpoint.file_name()).ok_or(Errno::INVAL)?;
+    let parent = open_resolved_folder(parent)?;
+    let path = Path::new("/proc/self/fd").join(parent.as_raw_fd().to_string()).join(name);
+    if mount_id_at(&path)? != id {
+        return Err(io::Error::other("something else is at that path now"));
+    }
+    Ok(rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)?)
 }
 
 impl MountedAt {
@@ -67,16 +108,29 @@ impl MountedAt {
         }
     }
 
-    /// Goes through a descriptor of the folder above, so that a symlink that is swapped into the path cannot
-    /// direct it at another mount.
+    /// Its native pins go first. A lazy unmount takes those inside it along, and needs no request to the daemon for
+    /// that.
     fn unmount_directly(&self, flags: UnmountFlags) -> io::Result<()> {
-        let (parent, name) = self.mountpoint.parent().zip(self.mountpoint.file_name()).ok_or(Errno::INVAL)?;
-        let parent = open_resolved_folder(parent)?;
-        let path = Path::new("/proc/self/fd").join(parent.as_raw_fd().to_string()).join(name);
-        if mount_id_at(&path)? != self.id {
-            return Err(io::Error::other("something else is at that path now"));
+        let lazily = flags.contains(UnmountFlags::DETACH);
+        for bind in self.native_binds().iter().filter(|bind| !lazily || bind.mountpoint == self.mountpoint) {
+            bind.unmount(lazily)?;
         }
-        Ok(rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)?)
+        unmount_directly(&self.mountpoint, self.id, flags)
+    }
+
+    pub fn native_binds(&self) -> Vec<NativeBind> {
+        let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+        table.split(|&byte| byte == b'\n').filter_map(|line| NativeBind::parse(line, self.id)).collect()
+    }
+
+    /// Whether a native pin hides all of it.
+    pub fn is_covered(&self) -> bool {
+        self.native_binds().iter().any(|bind| bind.mountpoint == self.mountpoint)
+    }
+
+    /// Whether an open file is on this very mount.
+    pub fn holds(&self, file: BorrowedFd<'_>) -> bool {
+        mount_id_of(file).is_ok_and(|id| id == self.id)
     }
 
     fn unmount_with_fusermount(&self, lazily: bool) -> io::Result<()> {
@@ -107,6 +161,10 @@ fn unescape(field: &[u8]) -> PathBuf {
 /// Sends no request to the mount's daemon, which may be dead or hung.
 fn mount_id_at(path: &Path) -> io::Result<u64> {
     let file = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    mount_id_of(file.as_fd())
+}
+
+fn mount_id_of(file: BorrowedFd<'_>) -> io::Result<u64> {
     let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
     let id = details.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::Error::other("the kernel does not say which mount is at that path"))

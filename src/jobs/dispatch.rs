@@ -12,6 +12,7 @@ use super::follow::Follower;
 use super::group_warm::GroupWarmUp;
 use super::ledger::transfer_of;
 use super::lists_folder::ListsFolder;
+use super::native::NativePins;
 use super::passes::Passes;
 use super::progress::JobProgress;
 use super::repair::Repairer;
@@ -32,14 +33,21 @@ use crate::volume::{NodeServices, VolumePath, Volumes};
 pub struct JobDispatcher {
     volumes: Arc<Volumes>,
     shares: Arc<GroupShares>,
+    native: Arc<NativePins>,
     lists: ListsFolder,
     /// The bound on how many files and pins a job remembers.
     max_listed_files: usize,
 }
 
 impl JobDispatcher {
-    pub fn new(volumes: Arc<Volumes>, shares: Arc<GroupShares>, lists: ListsFolder, max_listed_files: usize) -> Self {
-        Self { volumes, shares, lists, max_listed_files }
+    pub fn new(
+        volumes: Arc<Volumes>,
+        shares: Arc<GroupShares>,
+        native: Arc<NativePins>,
+        lists: ListsFolder,
+        max_listed_files: usize,
+    ) -> Self {
+        Self { volumes, shares, native, lists, max_listed_files }
     }
 
     fn selector(&self, id: JobId, files: &FileSet, options: SelectorOptions) -> FileSelector {
@@ -55,6 +63,14 @@ impl JobDispatcher {
         let passes = Passes::new(selector, cache.clone(), progress.clone(), self.max_listed_files);
         let fetcher = self.fetcher(Priority::Warm, spec.bytes_per_second, progress.clone());
         WarmUp::new(spec, passes, fetcher, cache.clone(), progress, group.is_some())
+    }
+
+    fn exporter(&self, id: JobId, root: VolumePath, progress: Arc<JobProgress>) -> Exporter {
+        let files = FileSet::trees(vec![root.path.in_mount()]);
+        let options = SelectorOptions { resolves_ancestors: true, reports_local_changes: true, ..Default::default() };
+        let selector = self.selector(id, &files, options);
+        let warm_up = self.warm_up(WarmSpec { files, ..WarmSpec::default() }, selector.clone(), progress.clone());
+        Exporter::new(root, selector, warm_up, self.volumes.clone(), progress)
     }
 
     /// For snapshots and exports, whose paths must come to one folder in one source.
@@ -122,13 +138,17 @@ impl JobExecutor for JobDispatcher {
             JobSpec::Export(spec) => {
                 let root = self.only_folder(&spec.paths).await?;
                 let folder = spec.folder.as_deref().ok_or(JobFailure::NoExportFolder)?;
-                let files = FileSet::trees(spec.paths.clone());
-                let options = SelectorOptions { resolves_ancestors: true, reports_local_changes: true, ..plain };
-                let selector = self.selector(id, &files, options);
-                let warm_up =
-                    self.warm_up(WarmSpec { files, ..WarmSpec::default() }, selector.clone(), progress.clone());
-                let exporter = Exporter::new(root, selector, warm_up, self.volumes.clone(), progress);
-                exporter.run(folder, &self.lists.links_path(folder)).await
+                let pin = |io: &Blocking| cache.set_export(io, folder, Some(root.path.address()));
+                let list = self.lists.links_path(folder);
+                self.exporter(id, root.clone(), progress.clone()).run(pin, &list).await?;
+                progress.update(|report| report.output = Some(list.display().to_string()));
+                Ok(())
+            }
+            JobSpec::NativePin(spec) => {
+                let root = self.only_folder(&spec.paths).await?;
+                let exporter = self.exporter(id, root.clone(), progress.clone());
+                // The runner removes that file when the job ends.
+                self.native.pin(&root, spec.expires, exporter, &self.lists.list_path(id), &progress).await
             }
         }
     }

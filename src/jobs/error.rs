@@ -4,6 +4,7 @@ use std::io;
 
 use bytesize::ByteSize;
 
+use super::native::NativeError;
 use super::report::{JobId, Problem};
 use crate::catalog::CatalogError;
 use crate::group::{PeerError, ServiceError};
@@ -39,6 +40,8 @@ pub enum JobFailure {
     Catalog(#[from] CatalogError),
     #[error(transparent)]
     Glob(#[from] globset::Error),
+    #[error(transparent)]
+    Native(#[from] NativeError),
     #[error("the daemon stopped")]
     DaemonStopped,
     #[error("cannot read the job's list: {0}")]

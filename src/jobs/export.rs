@@ -13,6 +13,7 @@ use super::progress::JobProgress;
 use super::select::{FileSelector, Selected, SelectedFile};
 use super::warm::WarmUp;
 use crate::cache::BlockIndex;
+use crate::catalog;
 use crate::clock::Timestamp;
 use crate::namespace::{DirEntry, Kind, Resolver, SourcePath};
 use crate::paths;
@@ -35,6 +36,9 @@ pub enum ExportLink {
         /// The cache file's path and inode number. An empty file has nothing in the cache.
         cached: Option<(PathBuf, u64)>,
         rights: Rights,
+        /// The first release did not list it.
+        #[serde(default)]
+        modified: Timestamp,
     },
     Symlink {
         path: String,
@@ -51,7 +55,7 @@ pub struct Rights {
 }
 
 impl Rights {
-    fn of(path: &SourcePath, entry: &DirEntry) -> Self {
+    pub(super) fn of(path: &SourcePath, entry: &DirEntry) -> Self {
         let own = entry.info.attributes.unwrap_or_default();
         let defaults = path.source.access;
         let default_mode = if entry.info.kind == Kind::Folder { defaults.folder_mode } else { defaults.file_mode };
@@ -93,10 +97,14 @@ impl Exporter {
         Self { root, selector, warm_up, volumes, progress }
     }
 
-    pub async fn run(self, folder: &str, links_path: &Path) -> Result<(), JobFailure> {
+    /// `pin` must pin the tree. The list has every link, unless the report has a problem.
+    pub async fn run(
+        self,
+        pin: impl FnOnce(&Blocking) -> catalog::Result<()>,
+        links_path: &Path,
+    ) -> Result<(), JobFailure> {
         let planned = self.warm_up.prepare().await?;
-        let cache = &self.volumes.node().cache;
-        Pool::Background.run(|io| cache.set_export(io, folder, Some(self.root.path.address()))).await?;
+        Pool::Background.run(pin).await?;
         self.warm_up.fetch(planned).await?;
 
         let created = Pool::Background.run(|io| io.run(|| File::create(links_path))).await;
@@ -108,9 +116,7 @@ impl Exporter {
             list.flush()?;
             crate::runtime::sync_file(list.get_ref())
         };
-        Pool::Background.run(|io| io.run(sync)).await.map_err(JobFailure::LinksUnwritable)?;
-        self.progress.update(|report| report.output = Some(links_path.display().to_string()));
-        Ok(())
+        Pool::Background.run(|io| io.run(sync)).await.map_err(JobFailure::LinksUnwritable)
     }
 
     async fn write_tree(&self, list: &mut BufWriter<File>) -> Result<(), JobFailure> {
@@ -161,6 +167,8 @@ impl Exporter {
         let path = paths::below(&pending.path.relative, &self.root.path.relative).to_owned();
         let rights = Rights::of(&pending.path, &pending.entry);
         let Some(file) = &pending.file else { return Some(ExportLink::Folder { path, rights }) };
+        let info = &pending.entry.info;
+        let modified = info.attributes.and_then(|attributes| attributes.mtime).unwrap_or(info.modified);
         let entry = self.volumes.node().cache.entry_at(io, &file.object.address(), &file.object.version);
         if !file.may_read(&entry) {
             return None;
@@ -169,14 +177,14 @@ impl Exporter {
             return Some(ExportLink::Symlink { path, target: entry.read_block(io, BlockIndex(0))?.bytes().to_vec() });
         }
         if file.size() == 0 {
-            return Some(ExportLink::File { path, cached: None, rights });
+            return Some(ExportLink::File { path, cached: None, rights, modified });
         }
         if !entry.check_all(io) {
             return None;
         }
         let cache_file = entry.path()?;
         let inode = io.run(|| cache_file.metadata()).ok()?.ino();
-        Some(ExportLink::File { path, cached: Some((cache_file, inode)), rights })
+        Some(ExportLink::File { path, cached: Some((cache_file, inode)), rights, modified })
     }
 }
 

@@ -22,7 +22,7 @@ pub fn transfer_of(spec: &JobSpec, report: &JobReport, store_urls: String) -> Op
             begin(TransferKind::Warm, &store_urls, "cache group")
         }
         JobSpec::Warm(_) | JobSpec::GroupWarm(_) | JobSpec::Check(_) => return None,
-        JobSpec::Follow(_) => begin(TransferKind::Warm, &store_urls, "cache"),
+        JobSpec::Follow(_) | JobSpec::NativePin(_) => begin(TransferKind::Warm, &store_urls, "cache"),
         JobSpec::Verify(_) => begin(TransferKind::Verify, "cache", ""),
         JobSpec::Snapshot(_) => begin(TransferKind::Snapshot, &store_urls, ""),
         JobSpec::Export(spec) => begin(TransferKind::Export, &store_urls, spec.folder.as_deref().unwrap_or_default()),

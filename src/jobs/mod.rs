@@ -17,6 +17,7 @@ mod group_warm;
 mod ledger;
 mod list;
 mod lists_folder;
+mod native;
 mod passes;
 mod pin_list;
 mod progress;
@@ -36,11 +37,13 @@ mod window;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use error::JobError;
 pub use export::{ExportLink, Rights};
 #[cfg(any(test, fuzzing))]
 pub use list::fuzz_list;
+pub use native::{Binder, NATIVE_FOLDER, NativeError, NativePinReport, NativePins};
 pub use report::{JobId, JobReport, JobState};
 pub use runner::JobRunner;
 pub use scrub::{ScrubSettings, Scrubber};
@@ -49,16 +52,21 @@ pub use spec::{JobMode, JobSpec, Spec};
 
 use crate::cache::Cache;
 use crate::catalog::Catalog;
-use crate::runtime::{Blocking, Tasks};
+use crate::clock::Instant;
+use crate::runtime::{Blocking, Pool, Tasks};
 use crate::volume::Volumes;
 use dispatch::JobDispatcher;
 use lists_folder::ListsFolder;
+
+const WAIT_FOR_NATIVE_PINS: Duration = Duration::from_secs(2);
 
 /// Builds this module's owners and hands them out. It has no state of its own.
 pub struct Jobs {
     runner: Arc<JobRunner>,
     shares: Arc<GroupShares>,
+    native: Arc<NativePins>,
     scrubber: Scrubber,
+    tasks: Tasks,
     lists: ListsFolder,
     cache: Arc<Cache>,
 }
@@ -76,8 +84,10 @@ impl Jobs {
         let cache = volumes.node().cache.clone();
         let lists = ListsFolder::create(io, lists_folder)?;
         let shares = Arc::new(GroupShares::new(volumes.clone()));
-        let dispatcher = JobDispatcher::new(volumes.clone(), shares.clone(), lists.clone(), max_listed_files);
-        let runner = JobRunner::start(io, Box::new(dispatcher), journal.clone(), lists.clone(), tasks)?;
+        let native = Arc::new(NativePins::new(volumes.clone()));
+        let dispatcher =
+            JobDispatcher::new(volumes.clone(), shares.clone(), native.clone(), lists.clone(), max_listed_files);
+        let runner = JobRunner::start(io, Box::new(dispatcher), journal.clone(), lists.clone(), tasks.clone())?;
 
         let mut in_use: HashSet<PathBuf> =
             cache.pins().exports().keys().map(|folder| lists.links_path(folder)).collect();
@@ -86,7 +96,7 @@ impl Jobs {
         lists.remove_all_but(io, &in_use)?;
 
         let scrubber = Scrubber::new(volumes, journal);
-        Ok(Arc::new(Self { runner, shares, scrubber, lists, cache }))
+        Ok(Arc::new(Self { runner, shares, native, scrubber, tasks, lists, cache }))
     }
 
     pub fn runner(&self) -> &Arc<JobRunner> {
@@ -95,6 +105,27 @@ impl Jobs {
 
     pub fn shares(&self) -> &Arc<GroupShares> {
         &self.shares
+    }
+
+    pub fn native(&self) -> &Arc<NativePins> {
+        &self.native
+    }
+
+    /// Once there is a mount. It waits a moment for the native pins of the last mount, so that small ones are back when
+    /// the mount is reported ready.
+    pub async fn start_native_pins(&self, binder: Arc<dyn Binder>) {
+        let submit_all = |io: &Blocking| -> Vec<_> {
+            self.native.start(io, binder).into_iter().map(|spec| self.runner.submit(io, spec, None)).collect()
+        };
+        let deadline = Instant::now() + WAIT_FOR_NATIVE_PINS;
+        for submitted in Pool::Background.run(submit_all).await {
+            match submitted {
+                Ok(job) => drop(self.runner.wait(job.id, deadline.saturating_duration_since(Instant::now())).await),
+                Err(error) => tracing::warn!(%error, "cannot bring a native pin back"),
+            }
+        }
+        let native = self.native.clone();
+        self.tasks.spawn(async move { native.tend().await });
     }
 
     pub fn scrubber(&self) -> &Scrubber {

@@ -108,9 +108,7 @@ impl Passes {
     /// Fills in the report's totals and whether the files fit, and collects what to pin.
     pub async fn count(&self, pins: &mut PinList) -> Result<PlannedFiles, JobFailure> {
         let mut stream = self.selector.select(self.asked).await?;
-        // The walk of one tree meets no file twice.
-        let may_repeat = self.selector.files().paths.len() > 1 || self.selector.files().list == Some(ListKind::Paths);
-        let mut planned = PlannedFiles::new(if may_repeat { self.max_listed_files } else { 0 });
+        let mut planned = PlannedFiles::new(if self.selector.may_repeat() { self.max_listed_files } else { 0 });
         let mut budget = SpaceBudget::new(self.cache.unpinned_capacity());
         while let Some(batch) = stream.next_batch(FILES_PER_BATCH).await? {
             let count_batch = |io: &Blocking| {
@@ -165,7 +163,7 @@ impl Passes {
             let keep_batch = |io: &Blocking| {
                 for selected in batch {
                     let Selected::File(SelectedFile { object, .. }) = selected else { continue };
-                    hold.keep(&self.cache.entry_at(io, &object.address(), &object.version).claim(), 0..0);
+                    hold.keep_any(&self.cache.entry_at(io, &object.address(), &object.version).claim());
                 }
             };
             Pool::Cache.run(keep_batch).await;

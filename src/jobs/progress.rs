@@ -83,7 +83,9 @@ impl JobProgress {
             JobOutcome::Completed => JobState::Failed,
             JobOutcome::Cancelled => JobState::Cancelled,
             JobOutcome::Failed(failure) => {
-                if report.state == JobState::Running && matches!(report.mode, JobMode::Warm | JobMode::Check) {
+                if report.state == JobState::Running
+                    && matches!(report.mode, JobMode::Warm | JobMode::Check | JobMode::NativePin)
+                {
                     // It stopped early, so the files that it never got to are missing too.
                     report.missing_count = report.missing_count.max(report.files.saturating_sub(report.done_files));
                 }

@@ -121,6 +121,12 @@ impl FileSelector {
         &self.files
     }
 
+    /// Whether a pass can meet an object twice. The walk of one tree cannot.
+    pub fn may_repeat(&self) -> bool {
+        let trees = self.files.paths.iter().flat_map(|path| self.volumes.paths(path));
+        self.files.list == Some(ListKind::Paths) || trees.count() > 1
+    }
+
     /// Starts a pass. Listings that were valid at `asked` will do, so a second pass with the same time costs no
     /// requests.
     pub async fn select(&self, asked: Timestamp) -> Result<FileStream, JobFailure> {

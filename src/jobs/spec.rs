@@ -15,6 +15,7 @@ pub enum JobSpec {
     Verify(VerifySpec),
     Snapshot(SnapshotSpec),
     Export(ExportSpec),
+    NativePin(NativePinSpec),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -87,6 +88,14 @@ pub struct ExportSpec {
     pub paths: Vec<String>,
     /// Where the command will make the links. The background job fails without it.
     pub folder: Option<String>,
+    pub training_job: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NativePinSpec {
+    /// The background job fails unless this is one folder in one source.
+    pub paths: Vec<String>,
+    pub expires: Option<Timestamp>,
     pub training_job: Option<String>,
 }
 
@@ -166,7 +175,8 @@ impl JobSpec {
         Spec::from(self.clone()).has_list
     }
 
-    /// The other kinds are of no use without the command that was waiting for them.
+    /// The other kinds are of no use without the command that was waiting for them, or, as native pins, are started
+    /// anew by each mount.
     pub fn resumes_after_remount(&self) -> bool {
         matches!(self, Self::Warm(_) | Self::Check(_) | Self::Follow(_) | Self::GroupWarm(_))
     }
@@ -185,6 +195,7 @@ pub enum JobMode {
     Verify,
     Snapshot,
     Export,
+    NativePin,
 }
 
 /// A `JobSpec` as the control socket and the journal have it: the fields of every kind, side by side. Those that the
@@ -256,6 +267,9 @@ impl From<Spec> for JobSpec {
             JobMode::Follow => Self::Follow(FollowSpec { files, bytes_per_second, training_job }),
             JobMode::Verify => Self::Verify(VerifySpec { files, repair, compares_with_store, training_job }),
             JobMode::Snapshot => Self::Snapshot(SnapshotSpec { paths: files.paths, training_job }),
+            JobMode::NativePin => {
+                Self::NativePin(NativePinSpec { paths: files.paths, expires: flat.pin_expires, training_job })
+            }
             JobMode::Export => {
                 Self::Export(ExportSpec { paths: files.paths, folder: flat.export_folder, training_job })
             }
@@ -291,6 +305,9 @@ impl From<JobSpec> for Spec {
             }
             JobSpec::Snapshot(SnapshotSpec { paths, training_job }) => {
                 Self::new(JobMode::Snapshot, FileSet::trees(paths), None, training_job)
+            }
+            JobSpec::NativePin(NativePinSpec { paths, expires, training_job }) => {
+                Self::new(JobMode::NativePin, FileSet::trees(paths), Some(PinSpec { expires }), training_job)
             }
             JobSpec::Export(ExportSpec { paths, folder, training_job }) => {
                 Self { export_folder: folder, ..Self::new(JobMode::Export, FileSet::trees(paths), None, training_job) }

@@ -81,7 +81,10 @@ impl ExpiryPolicy {
 
     fn is_unfrozen(&self, path: &SourcePath) -> bool {
         let address = path.address();
-        self.unfrozen.lock().iter().filter_map(Weak::upgrade).any(|tree| paths::is_within(&address, &tree))
+        let is_refreshed =
+            self.unfrozen.lock().iter().filter_map(Weak::upgrade).any(|tree| paths::is_within(&address, &tree));
+        // The links of a native pin would not follow, and its bind mount needs the folders above it.
+        is_refreshed && !self.pins.is_native(&address) && !self.pins.any_native_within(&address)
     }
 
     /// When a folder's listing expires, if it was still valid at `asked`.

@@ -20,11 +20,11 @@ use crate::store::ObjectVersion;
 
 pub const SOURCE_ID: [u8; 8] = [0; 8];
 /// By key, a NUL and block.
-/// Of the catalog that a snapshot is loaded into.
-const VERSION: u32 = 1;
 const BLOCKS: Table<SnapshotBlock> = Table::new(TableId::SnapshotBlocks);
 /// Written last.
 const IMPORT: Table<Import> = Table::new(TableId::Import);
+/// Of the catalog that a snapshot is loaded into.
+const VERSION: u32 = 1;
 const ROWS_PER_BATCH: usize = 4000;
 
 /// What a snapshot says of one block.

@@ -20,6 +20,8 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 pub enum KernelInvalidation {
     /// A name that it should look up again.
     Name { parent: InodeId, name: String },
+    /// A name that it should drop now, with whatever is mounted on it in any namespace.
+    NameAndMounts { parent: InodeId, name: String },
     /// Bytes of a file that it should not keep. An empty range means all.
     Pages(InodeId, Range<u64>),
     /// Inodes that it should forget, unless something uses them.
@@ -57,6 +59,10 @@ impl KernelCache {
 
     pub fn invalidate_name(&self, parent: InodeId, name: &str) {
         let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned() });
+    }
+
+    pub fn drop_name(&self, parent: InodeId, name: &str) {
+        let _ = self.queue.send(KernelInvalidation::NameAndMounts { parent, name: name.to_owned() });
     }
 
     pub fn drop_pages(&self, inode: InodeId, bytes: Range<u64>) {

@@ -52,7 +52,7 @@ pub struct Client {
     uid: u32,
     vfs: Arc<Vfs>,
     pub volumes: Arc<Volumes>,
-    jobs: Arc<Jobs>,
+    pub jobs: Arc<Jobs>,
     /// The volume that is the whole mount, if one is.
     volume: Option<Arc<Volume>>,
 }

@@ -51,6 +51,20 @@ impl MountTree {
         self.volumes.of(inode.source.as_ref().ok_or(WriteError::ReadOnly)?).ok_or(VfsError::Stale)
     }
 
+    /// A native pin's tree is read-only for those who reach it through FUSE too, such as a container that was there
+    /// first. With a `name`, this is about that name in the folder `inode`, which must also not lead to such a tree.
+    pub(super) fn refuse_if_native(&self, inode: &Inode, name: Option<&str>) -> Result<()> {
+        let pins = self.node().cache.pins();
+        let Some(path) = inode.path().filter(|_| pins.has_native()) else { return Ok(()) };
+        if pins.is_native(&path.address()) {
+            return Err(WriteError::ReadOnly.into());
+        }
+        if name.is_some_and(|name| pins.any_native_within(&path.child(name).address())) {
+            return Err(WriteError::Busy.into());
+        }
+        Ok(())
+    }
+
     pub(super) fn access(&self, inode: &Inode) -> Access {
         inode.source.as_ref().map_or(self.root_access, |source| source.access)
     }

@@ -345,6 +345,8 @@ impl JsonFields {
 
     fn record_at(&mut self, command: &str, path: &str, value: &Value) {
         let kind = match value {
+            // Whether these are known depends on the filesystem, and on how far a job has got.
+            Value::Null if path.ends_with(".available_inodes") || path.ends_with(".max_files") => "integer",
             Value::Null => "null",
             Value::Bool(_) => "boolean",
             Value::Number(number) if number.is_f64() => "float",
@@ -442,6 +444,9 @@ fn with_jobs(fields: &mut JsonFields) {
     fields.run(&mount, "export", "export mnt/set exported");
     fields.run(&mount, "status", "status mnt");
     fields.run(&mount, "export --release", "export --release exported");
+    mount.run("pin --native mnt/set").succeeds();
+    fields.run(&mount, "status", "status mnt");
+    mount.run("unpin mnt/set").succeeds();
     fields.run(&mount, "warm --follow", "warm mnt/slow --follow --from-file list");
 
     // Jobs that fail, in part or as a whole.

@@ -35,6 +35,7 @@ mod libraries;
 mod lifecycle;
 mod listing;
 mod model;
+mod native;
 mod operating;
 mod reading;
 mod scale;

@@ -9,7 +9,7 @@ use super::records::Position;
 use crate::cache::file::CacheKey;
 use crate::cache::policy::{FRONT_FILES, Nanos};
 
-/// How many rows are read at a time. It grows to twice that, and further only for a search that gets past them all.
+/// How many rows are read at a time. A front keeps up to twice as many, and more only for a search that gets past them.
 pub const ROWS_PER_READ: usize = 64;
 
 /// One row of a queue.
@@ -19,7 +19,8 @@ pub struct Queued {
     pub key: CacheKey,
 }
 
-/// It has exactly the queue's rows before `unread_from`, less those that have been set aside.
+/// It has exactly the queue's rows before `unread_from`, less those that have been set aside, and those of open files,
+/// which are inserted again when they are closed.
 pub struct QueueFront {
     rows: BTreeMap<Position, CacheKey>,
     /// `None` if it has them all.

@@ -18,7 +18,7 @@ pub use migrate::migrate;
 #[cfg(test)]
 pub use migrate::write_as_version_1;
 use records::{CLEAN_END, DIGESTS, ENTRIES, FILES, HISTORY, digest_key, entry_key, file_key, last_number};
-pub use records::{EntryRow, FileRow, Fingerprints, Position, QueueId, Totals};
+pub use records::{EntryRow, FileRow, Fingerprints, Place, Position, QueueId, Totals};
 pub use writer::IndexWriter;
 use writer::WriterState;
 

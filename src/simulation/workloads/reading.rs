@@ -320,7 +320,7 @@ impl Session {
         self.world.log(|| "refresh".into());
         let began = Timestamp::now();
         let refresh = async |client: Client| {
-            TreeActions::new(client.volumes.clone()).refresh(&client.volumes.paths("")).await.is_ok()
+            TreeActions::new(client.volumes.clone(), &client.jobs).refresh(&client.volumes.paths("")).await.is_ok()
         };
         if self.machine.run(refresh).await == Some(true) {
             self.refreshed = began;
@@ -330,7 +330,10 @@ impl Session {
     async fn evict(&self, tree: &'static str) {
         self.world.log(|| format!("evict {tree:?}"));
         let evict = async move |client: Client| {
-            TreeActions::new(client.volumes.clone()).evict(&client.volumes.paths(tree), None).await.unwrap();
+            TreeActions::new(client.volumes.clone(), &client.jobs)
+                .evict(&client.volumes.paths(tree), None)
+                .await
+                .unwrap();
         };
         self.machine.run(evict).await;
     }
@@ -339,7 +342,7 @@ impl Session {
         self.world.log(|| "unpin".into());
         self.is_pinned_and_warm = false;
         let unpin = async |client: Client| {
-            TreeActions::new(client.volumes.clone()).unpin(&client.volumes.paths("")).await.unwrap();
+            TreeActions::new(client.volumes.clone(), &client.jobs).unpin(&client.volumes.paths("")).await.unwrap();
         };
         self.machine.run(unpin).await;
     }
