@@ -74,7 +74,7 @@ impl PinnedTrees {
         self.exports.values().chain(self.native.keys())
     }
 
-    fn is_exported(&self, address: &str) -> bool {
+    fn is_linked(&self, address: &str) -> bool {
         self.linked_trees().any(|tree| paths::is_within(address, tree))
     }
 }
@@ -143,18 +143,23 @@ impl Pins {
     }
 
     pub fn is_exported(&self, address: &str) -> bool {
-        self.trees.read().is_exported(address)
+        self.trees.read().exports.values().any(|tree| paths::is_within(address, tree))
+    }
+
+    /// Whether an export or a native pin has hard links to the files at this address.
+    pub fn is_linked(&self, address: &str) -> bool {
+        self.trees.read().is_linked(address)
     }
 
     /// Whether the name at this address changes only by a `refresh`.
     pub fn freezes(&self, address: &str) -> bool {
         let trees = self.trees.read();
-        trees.pins_over(address).next().is_some() || trees.is_exported(address)
+        trees.pins_over(address).next().is_some() || trees.is_linked(address)
     }
 
     pub fn scope_of(&self, address: &str) -> PinScope {
         let trees = self.trees.read();
-        if trees.is_exported(address) {
+        if trees.is_linked(address) {
             return PinScope::All;
         }
         trees.pins_over(address).map(|pin| pin.scope).max().unwrap_or_default()

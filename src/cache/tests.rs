@@ -575,6 +575,22 @@ fn a_mount_that_ends_between_a_file_and_its_row_has_the_next_one_sweep() {
 }
 
 #[test]
+fn a_file_that_could_not_be_removed_is_swept_by_the_next_mount() {
+    let fixture = Fixture::new();
+    let cache = fixture.open(&[]);
+    let location = fill(&cache, small_file(&cache, "stuck")).state().location().unwrap();
+    let path = cache.entries.disks.path_of(location);
+    // Not even root can unlink a directory.
+    std::fs::remove_file(&path).unwrap();
+    std::fs::create_dir(&path).unwrap();
+    cache.evict_tree(IO(), "store", &mut Evicted::default()).unwrap();
+    std::fs::remove_dir(&path).unwrap();
+    std::fs::write(&path, "left").unwrap();
+    let _cache = fixture.remount(cache);
+    assert!(!path.exists());
+}
+
+#[test]
 fn the_history_forgets_its_oldest_rows_first() {
     let fixture = Fixture::with_room_for(0, Eviction::Epoch);
     let cache = fixture.open(&[]);

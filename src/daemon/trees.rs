@@ -96,7 +96,7 @@ impl TreeActions {
             removed += self.native.release_within(&address).await?;
             let unpin = |io: &Blocking| cache.unpin_where(io, |pinned, _| paths::is_within(pinned, &address));
             removed += Pool::Background.run(unpin).await? as u64;
-            if cache.pins().is_exported(&address) && !cache.pins().is_native(&address) {
+            if cache.pins().is_exported(&address) {
                 return Err(TreeError::Exported);
             }
             if cache.pins().freezes(&address) {

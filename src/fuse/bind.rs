@@ -9,13 +9,14 @@ use std::sync::Arc;
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 
-use super::table::{self, MountedAt, NativeBind};
+use super::self_access::without_descriptors;
+use super::table::{self, MountedAt, Submount};
 use crate::jobs::Binder;
 use crate::namespace::InodeId;
 use crate::runtime::Blocking;
 use crate::volume::Volumes;
 
-/// It looks paths up in the daemon's own mount, so only the FUSE threads' being free keeps it from waiting for ever.
+/// It looks paths up in the daemon's own mount, so it must not be called on a thread that answers those lookups.
 pub struct MountBinder {
     pub mountpoint: PathBuf,
     pub cache_dir: PathBuf,
@@ -49,7 +50,7 @@ impl MountBinder {
         table::mounted_at(&self.mountpoint).filter(|mount| mount.cache_dir == self.cache_dir)
     }
 
-    fn find(&self, folder: &Path, in_mount: &str) -> Option<NativeBind> {
+    fn find(&self, folder: &Path, in_mount: &str) -> Option<Submount> {
         let target = self.mountpoint.join(in_mount);
         let mut binds = self.own_mount()?.native_binds().into_iter();
         binds.find(|bind| bind.mountpoint == target && bind.folder.file_name() == folder.file_name())
@@ -61,11 +62,17 @@ impl Binder for MountBinder {
         io.run(|| read_only_copy(folder)).map(drop)
     }
 
+    fn other_mount(&self, io: &Blocking, in_mount: &str) -> Option<PathBuf> {
+        let target = self.mountpoint.join(in_mount);
+        let others = io.run(|| self.own_mount().map(|mount| mount.other_mounts_on_it()))?;
+        others.into_iter().find(|other| other.starts_with(&target) || target.starts_with(other))
+    }
+
     fn bind(&self, io: &Blocking, folder: &Path, in_mount: &str) -> io::Result<()> {
         if self.is_bound(io, folder, in_mount) {
             return Ok(());
         }
-        io.run(|| {
+        let bind = || {
             // No symlink in the bucket may lead it out of the mount.
             let target = table::open_resolved_folder(&self.mountpoint.join(in_mount))?;
             if !self.own_mount().is_some_and(|mount| mount.holds(target.as_fd())) {
@@ -73,7 +80,9 @@ impl Binder for MountBinder {
             }
             let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
             Ok(rustix::mount::move_mount(read_only_copy(folder)?, "", target, "", flags)?)
-        })
+        };
+        // SAFETY: it is given only paths, and closes what it opens.
+        io.run(|| unsafe { without_descriptors(bind) })
     }
 
     fn is_bound(&self, io: &Blocking, folder: &Path, in_mount: &str) -> bool {
@@ -86,10 +95,12 @@ impl Binder for MountBinder {
         }
         // A container that gets no mounts from this namespace keeps its copy, until the name under it is dropped.
         let (above, name) = crate::paths::split(in_mount);
-        if !name.is_empty()
-            && io.run(|| self.own_mount()).is_some()
-            && let Ok(parent) = io.run(|| self.mountpoint.join(above).metadata())
-        {
+        if name.is_empty() || io.run(|| self.own_mount()).is_none() {
+            return Ok(());
+        }
+        let stat_parent = || self.mountpoint.join(above).metadata();
+        // SAFETY: it needs no descriptor.
+        if let Ok(parent) = io.run(|| unsafe { without_descriptors(stat_parent) }) {
             self.volumes.kernel().drop_name(InodeId(parent.ino()), name);
         }
         Ok(())

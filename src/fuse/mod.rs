@@ -8,6 +8,7 @@ mod interrupts;
 mod notify;
 mod operations;
 mod replies;
+mod self_access;
 pub mod table;
 
 use std::fs::File;

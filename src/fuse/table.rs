@@ -12,6 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
+use super::self_access::without_descriptors;
 use crate::jobs::NATIVE_FOLDER;
 
 const SOURCE_PREFIX: &str = "tierfs:";
@@ -35,30 +36,35 @@ pub struct MountedAt {
     id: u64,
 }
 
-/// The bind mount of a native pin.
-pub struct NativeBind {
+/// A mount that has been made on a tierfs mount.
+pub struct Submount {
     pub mountpoint: PathBuf,
-    /// From the root of the cache's filesystem.
+    /// What shows there, from the root of its own filesystem.
     pub folder: PathBuf,
     id: u64,
 }
 
-impl NativeBind {
-    /// Parses a line of `/proc/self/mountinfo`. `None` unless it is such a mount, and on the one with the id `parent`.
+impl Submount {
+    /// Parses a line of `/proc/self/mountinfo`. `None` unless it is on the mount with the id `parent`.
     fn parse(line: &[u8], parent: u64) -> Option<Self> {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let [id, parent_id, _device, folder, mountpoint, ..] = fields[..] else { return None };
-        let folder = unescape(folder);
-        let is_native = parent_id == parent.to_string().as_bytes() && folder.parent()?.ends_with(NATIVE_FOLDER);
-        is_native.then_some(Self {
+        (parent_id == parent.to_string().as_bytes()).then_some(Self {
             mountpoint: unescape(mountpoint),
-            folder,
+            folder: unescape(folder),
             id: str::from_utf8(id).ok()?.parse().ok()?,
         })
     }
 
+    fn is_native_pin(&self) -> bool {
+        self.folder.parent().is_some_and(|above| above.ends_with(NATIVE_FOLDER))
+    }
+
     pub fn unmount(&self, lazily: bool) -> io::Result<()> {
-        unmount_directly(&self.mountpoint, self.id, if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() })
+        let flags = if lazily { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+        let unmount = || unmount_directly(&self.mountpoint, self.id, flags);
+        // SAFETY: it is given only a path, and closes what it opens.
+        unsafe { without_descriptors(unmount) }
     }
 }
 
@@ -67,7 +73,7 @@ impl NativeBind {
 fn unmount_directly(mountpoint: &Path, id: u64, flags: UnmountFlags) -> io::Result<()> {
     let (parent, name) = mountpoint.parent().zip(mountpoint.file_name()).ok_or(Errno::INVAL)?;
     let parent = open_resolved_folder(parent)?;
-    let path = Path::new("/proc/self/fd").join(parent.as_raw_fd().to_string()).join(name);
+    let path = Path::new("/proc/thread-self/fd").join(parent.as_raw_fd().to_string()).join(name);
     if mount_id_at(&path)? != id {
         return Err(io::Error::other("something else is at that path now"));
     }
@@ -118,9 +124,18 @@ impl MountedAt {
         unmount_directly(&self.mountpoint, self.id, flags)
     }
 
-    pub fn native_binds(&self) -> Vec<NativeBind> {
+    fn submounts(&self) -> Vec<Submount> {
         let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-        table.split(|&byte| byte == b'\n').filter_map(|line| NativeBind::parse(line, self.id)).collect()
+        table.split(|&byte| byte == b'\n').filter_map(|line| Submount::parse(line, self.id)).collect()
+    }
+
+    pub fn native_binds(&self) -> Vec<Submount> {
+        self.submounts().into_iter().filter(Submount::is_native_pin).collect()
+    }
+
+    /// Where something is mounted on it that is no native pin.
+    pub fn other_mounts_on_it(&self) -> Vec<PathBuf> {
+        self.submounts().into_iter().filter(|mount| !mount.is_native_pin()).map(|mount| mount.mountpoint).collect()
     }
 
     /// Whether a native pin hides all of it.
@@ -165,7 +180,7 @@ fn mount_id_at(path: &Path) -> io::Result<u64> {
 }
 
 fn mount_id_of(file: BorrowedFd<'_>) -> io::Result<u64> {
-    let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
+    let details = std::fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()))?;
     let id = details.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::Error::other("the kernel does not say which mount is at that path"))
 }

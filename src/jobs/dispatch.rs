@@ -27,7 +27,7 @@ use super::warm::WarmUp;
 use crate::clock::Timestamp;
 use crate::namespace::Kind;
 use crate::read::Priority;
-use crate::runtime::Blocking;
+use crate::runtime::{Blocking, Pool};
 use crate::volume::{NodeServices, VolumePath, Volumes};
 
 pub struct JobDispatcher {
@@ -138,9 +138,11 @@ impl JobExecutor for JobDispatcher {
             JobSpec::Export(spec) => {
                 let root = self.only_folder(&spec.paths).await?;
                 let folder = spec.folder.as_deref().ok_or(JobFailure::NoExportFolder)?;
-                let pin = |io: &Blocking| cache.set_export(io, folder, Some(root.path.address()));
+                let exporter = self.exporter(id, root.clone(), progress.clone());
+                let planned = exporter.prepare().await?;
+                Pool::Background.run(|io| cache.set_export(io, folder, Some(root.path.address()))).await?;
                 let list = self.lists.links_path(folder);
-                self.exporter(id, root.clone(), progress.clone()).run(pin, &list).await?;
+                exporter.fetch_and_list(planned, &list).await?;
                 progress.update(|report| report.output = Some(list.display().to_string()));
                 Ok(())
             }
@@ -148,7 +150,7 @@ impl JobExecutor for JobDispatcher {
                 let root = self.only_folder(&spec.paths).await?;
                 let exporter = self.exporter(id, root.clone(), progress.clone());
                 // The runner removes that file when the job ends.
-                self.native.pin(&root, spec.expires, exporter, &self.lists.list_path(id), &progress).await
+                self.native.pin(&root, spec, exporter, &self.lists.list_path(id), &progress).await
             }
         }
     }

@@ -14,7 +14,8 @@ use crate::runtime::Panicked;
 use crate::snapshot::SnapshotError;
 use crate::store::StoreError;
 
-const CUT_FROM_EXPORT: &str = "its export is no longer the cached file; release that, and export it again";
+const CUT_FROM_EXPORT: &str = "its export or native pin is no longer the cached file; release the export and export it again, \
+                               or repeat `tierfs pin --native`";
 
 /// Why a request about a background job was refused.
 #[derive(Debug, thiserror::Error)]

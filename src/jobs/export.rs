@@ -9,11 +9,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::error::JobFailure;
+use super::passes::PlannedFiles;
 use super::progress::JobProgress;
 use super::select::{FileSelector, Selected, SelectedFile};
 use super::warm::WarmUp;
 use crate::cache::BlockIndex;
-use crate::catalog;
 use crate::clock::Timestamp;
 use crate::namespace::{DirEntry, Kind, Resolver, SourcePath};
 use crate::paths;
@@ -97,14 +97,13 @@ impl Exporter {
         Self { root, selector, warm_up, volumes, progress }
     }
 
-    /// `pin` must pin the tree. The list has every link, unless the report has a problem.
-    pub async fn run(
-        self,
-        pin: impl FnOnce(&Blocking) -> catalog::Result<()>,
-        links_path: &Path,
-    ) -> Result<(), JobFailure> {
-        let planned = self.warm_up.prepare().await?;
-        Pool::Background.run(pin).await?;
+    /// Counts the files, and fails unless they fit.
+    pub async fn prepare(&self) -> Result<PlannedFiles, JobFailure> {
+        self.warm_up.prepare().await
+    }
+
+    /// The tree must be pinned by now. The list has every link, unless the report has a problem.
+    pub async fn fetch_and_list(self, planned: PlannedFiles, links_path: &Path) -> Result<(), JobFailure> {
         self.warm_up.fetch(planned).await?;
 
         let created = Pool::Background.run(|io| io.run(|| File::create(links_path))).await;

@@ -52,11 +52,11 @@ pub use spec::{JobMode, JobSpec, Spec};
 
 use crate::cache::Cache;
 use crate::catalog::Catalog;
-use crate::clock::Instant;
 use crate::runtime::{Blocking, Pool, Tasks};
 use crate::volume::Volumes;
 use dispatch::JobDispatcher;
 use lists_folder::ListsFolder;
+use native::Restorer;
 
 const WAIT_FOR_NATIVE_PINS: Duration = Duration::from_secs(2);
 
@@ -114,16 +114,10 @@ impl Jobs {
     /// Once there is a mount. It waits a moment for the native pins of the last mount, so that small ones are back when
     /// the mount is reported ready.
     pub async fn start_native_pins(&self, binder: Arc<dyn Binder>) {
-        let submit_all = |io: &Blocking| -> Vec<_> {
-            self.native.start(io, binder).into_iter().map(|spec| self.runner.submit(io, spec, None)).collect()
-        };
-        let deadline = Instant::now() + WAIT_FOR_NATIVE_PINS;
-        for submitted in Pool::Background.run(submit_all).await {
-            match submitted {
-                Ok(job) => drop(self.runner.wait(job.id, deadline.saturating_duration_since(Instant::now())).await),
-                Err(error) => tracing::warn!(%error, "cannot bring a native pin back"),
-            }
-        }
+        Pool::Background.run(|io| self.native.start(io, binder)).await;
+        let restorer = Restorer::start(self.native.clone(), self.runner.clone()).await;
+        restorer.wait(WAIT_FOR_NATIVE_PINS).await;
+        self.tasks.spawn(restorer.retry_until_done());
         let native = self.native.clone();
         self.tasks.spawn(async move { native.tend().await });
     }

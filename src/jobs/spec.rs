@@ -96,6 +96,8 @@ pub struct NativePinSpec {
     /// The background job fails unless this is one folder in one source.
     pub paths: Vec<String>,
     pub expires: Option<Timestamp>,
+    /// It brings back a pin of the last mount, and makes none. It is not stored, since this job never resumes.
+    pub is_restore: bool,
     pub training_job: Option<String>,
 }
 
@@ -267,9 +269,12 @@ impl From<Spec> for JobSpec {
             JobMode::Follow => Self::Follow(FollowSpec { files, bytes_per_second, training_job }),
             JobMode::Verify => Self::Verify(VerifySpec { files, repair, compares_with_store, training_job }),
             JobMode::Snapshot => Self::Snapshot(SnapshotSpec { paths: files.paths, training_job }),
-            JobMode::NativePin => {
-                Self::NativePin(NativePinSpec { paths: files.paths, expires: flat.pin_expires, training_job })
-            }
+            JobMode::NativePin => Self::NativePin(NativePinSpec {
+                paths: files.paths,
+                expires: flat.pin_expires,
+                is_restore: false,
+                training_job,
+            }),
             JobMode::Export => {
                 Self::Export(ExportSpec { paths: files.paths, folder: flat.export_folder, training_job })
             }
@@ -306,7 +311,7 @@ impl From<JobSpec> for Spec {
             JobSpec::Snapshot(SnapshotSpec { paths, training_job }) => {
                 Self::new(JobMode::Snapshot, FileSet::trees(paths), None, training_job)
             }
-            JobSpec::NativePin(NativePinSpec { paths, expires, training_job }) => {
+            JobSpec::NativePin(NativePinSpec { paths, expires, training_job, .. }) => {
                 Self::new(JobMode::NativePin, FileSet::trees(paths), Some(PinSpec { expires }), training_job)
             }
             JobSpec::Export(ExportSpec { paths, folder, training_job }) => {

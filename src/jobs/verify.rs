@@ -227,11 +227,9 @@ impl Verifier {
         }
     }
 
-    /// Whether an export should hold a hard link to the object's cache file.
+    /// Whether an export or a native pin should hold a hard link to the object's cache file.
     fn must_be_linked(&self, object: &Object) -> bool {
-        self.cache.pins().is_exported(&object.address())
-            && object.version.size > 0
-            && !object.key.ends_with(LINK_SUFFIX)
+        self.cache.pins().is_linked(&object.address()) && object.version.size > 0 && !object.key.ends_with(LINK_SUFFIX)
     }
 
     async fn is_cut_from_export(&self, cached: &CachedObject) -> bool {

@@ -79,12 +79,17 @@ impl ExpiryPolicy {
         Unfrozen { _tree: tree }
     }
 
+    /// The links of a native pin would not follow a refresh.
+    pub fn may_refresh(&self, folder: &SourcePath) -> bool {
+        !self.pins.is_native(&folder.address())
+    }
+
     fn is_unfrozen(&self, path: &SourcePath) -> bool {
         let address = path.address();
         let is_refreshed =
             self.unfrozen.lock().iter().filter_map(Weak::upgrade).any(|tree| paths::is_within(&address, &tree));
-        // The links of a native pin would not follow, and its bind mount needs the folders above it.
-        is_refreshed && !self.pins.is_native(&address) && !self.pins.any_native_within(&address)
+        // The bind mount of a native pin needs the folders above it.
+        is_refreshed && self.may_refresh(path) && !self.pins.any_native_within(&address)
     }
 
     /// When a folder's listing expires, if it was still valid at `asked`.

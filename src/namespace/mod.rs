@@ -207,7 +207,8 @@ impl Namespace {
             self.resolver.recheck(tree).await?;
         }
         let asked = Timestamp::now();
-        let folders = Pool::Cache.run(|io| metadata.known_folders(io, tree)).await?;
+        let mut folders = Pool::Cache.run(|io| metadata.known_folders(io, tree)).await?;
+        folders.retain(|folder| expiry.may_refresh(folder));
         let count = folders.len() as u64;
         let listings = stream::iter(folders).map(|folder| self.list_after(folder, asked));
         listings.buffer_unordered(PARALLEL_REFRESHES).try_collect::<()>().await?;

@@ -56,7 +56,7 @@ impl Changes {
     pub async fn create(&self, new: NewName<'_>, caller: Caller) -> Result<Found> {
         let parent = self.tree.inode(new.parent)?;
         let volume = self.tree.volume_of(&parent)?;
-        self.tree.refuse_if_native(&parent, None)?;
+        let _change = self.tree.begin_change(&parent, None)?;
         let attributes = self.attributes_for(&parent, &new);
         let new =
             NewInode { parent: &parent, name: new.name, kind: new.kind, attributes, link_target: new.link_target };
@@ -90,7 +90,7 @@ impl Changes {
     pub async fn remove(&self, NameAt { parent, name }: NameAt<'_>, is_folder: bool, caller: Caller) -> Result<()> {
         let parent = self.tree.inode(parent)?;
         let volume = self.tree.volume_of(&parent)?;
-        self.tree.refuse_if_native(&parent, Some(name))?;
+        let _change = self.tree.begin_change(&parent, Some(name))?;
         self.preserve_for_readers(&volume, &parent, name).await;
         Ok(volume.writer()?.names.remove(&parent, name, is_folder, &self.tree.owner(caller)).await?)
     }
@@ -102,8 +102,8 @@ impl Changes {
             return Err(WriteError::NeedsCopy.into());
         }
         let volume = self.tree.volume_of(&old_parent)?;
-        self.tree.refuse_if_native(&old_parent, Some(from.name))?;
-        self.tree.refuse_if_native(&new_parent, Some(to.name))?;
+        let _removal = self.tree.begin_change(&old_parent, Some(from.name))?;
+        let _change = self.tree.begin_change(&new_parent, Some(to.name))?;
         self.preserve_for_readers(&volume, &new_parent, to.name).await;
         let rename = Rename {
             from: NameIn { folder: &old_parent, name: from.name },
@@ -169,7 +169,7 @@ impl Changes {
         caller: Caller,
     ) -> Result<Stat> {
         let inode = self.tree.inode(id)?;
-        self.tree.refuse_if_native(&inode, None)?;
+        let _change = self.tree.begin_change(&inode, None)?;
         if let Some(size) = size {
             self.files.truncate(id, handle, size, caller).await?;
         }

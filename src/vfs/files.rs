@@ -188,7 +188,7 @@ impl OpenFiles {
         let open = Arc::clone(&handle.open);
         let _only_opener = open.opening_for_write.lock().await;
         let writer = open.volume.writer()?;
-        self.tree.refuse_if_native(&open.inode, None)?;
+        let _change = self.tree.begin_change(&open.inode, None)?;
         let owner = self.tree.owner(caller);
         let write_mode = WriteMode { appends: mode.has(libc::O_APPEND), truncates: mode.has(libc::O_TRUNC) };
         let staging = self.tree.node().write_back.staging();

@@ -9,7 +9,7 @@ use futures_util::future::poll_immediate;
 use super::{Caller, Result, Stat, VfsError};
 use crate::clock::Timestamp;
 use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, RenameCount, Resolution};
-use crate::volume::{NodeServices, Volume, Volumes};
+use crate::volume::{ChangeUnderWay, NodeServices, Volume, Volumes};
 use crate::write::{Owner, Removal, WriteError};
 
 /// A name's attributes. Handing it out counts as one lookup, which the kernel will `forget`.
@@ -53,16 +53,20 @@ impl MountTree {
 
     /// A native pin's tree is read-only for those who reach it through FUSE too, such as a container that was there
     /// first. With a `name`, this is about that name in the folder `inode`, which must also not lead to such a tree.
-    pub(super) fn refuse_if_native(&self, inode: &Inode, name: Option<&str>) -> Result<()> {
+    pub(super) fn begin_change(&self, inode: &Inode, name: Option<&str>) -> Result<ChangeUnderWay<'_>> {
+        // First, so that a pin that is made meanwhile either is seen here or waits for this change.
+        let change = self.volumes.changes_under_way.begin();
         let pins = self.node().cache.pins();
-        let Some(path) = inode.path().filter(|_| pins.has_native()) else { return Ok(()) };
-        if pins.is_native(&path.address()) {
-            return Err(WriteError::ReadOnly.into());
+        if let Some(path) = inode.path().filter(|_| pins.has_native()) {
+            if pins.is_native(&path.address()) {
+                return Err(WriteError::ReadOnly.into());
+            }
+            if name.is_some_and(|name| pins.any_native_within(&path.child(name).address())) {
+                return Err(WriteError::Busy.into());
+            }
         }
-        if name.is_some_and(|name| pins.any_native_within(&path.child(name).address())) {
-            return Err(WriteError::Busy.into());
-        }
-        Ok(())
+        fail::fail_point!("change-begun");
+        Ok(change)
     }
 
     pub(super) fn access(&self, inode: &Inode) -> Access {
@@ -110,6 +114,7 @@ impl MountTree {
         caller: Caller,
         is_creating: impl Fn() -> Option<bool>,
     ) -> Result<Lookup> {
+        fail::fail_point!("lookup");
         if name.len() > MAX_NAME_BYTES {
             return Err(WriteError::NameTooLong.into());
         }

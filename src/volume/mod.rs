@@ -5,11 +5,13 @@
 
 mod services;
 mod set;
+mod under_way;
 
 use std::sync::Arc;
 
 pub use services::{NodeParts, NodeServices};
 pub use set::{VolumeObject, VolumePath, Volumes};
+pub use under_way::{ChangeUnderWay, ChangesUnderWay};
 
 use crate::namespace::{InodeId, Namespace, NamespaceServices, Source};
 use crate::read::Reader;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use super::{NodeServices, Volume, VolumeError};
+use super::{ChangesUnderWay, NodeServices, Volume, VolumeError};
 use crate::clock::{Instant, Timestamp};
 use crate::group::wire::{Blocker, Root, Scope, StripeRange};
 use crate::namespace::{
@@ -52,6 +52,7 @@ pub struct Volumes {
     /// Held through a start, and has the inode id of the next volume's folder. It is taken before `list`.
     starting: IoLock<InodeId>,
     list: ReadMostly<Vec<Arc<Volume>>>,
+    pub changes_under_way: ChangesUnderWay,
 }
 
 impl Volumes {
@@ -70,7 +71,8 @@ impl Volumes {
             group: node.group.clone(),
         };
         let starting = IoLock::new(InodeId(InodeId::ROOT.0 + 1));
-        (Arc::new(Self { node, names, starting, list: ReadMostly::default() }), invalidations)
+        let changes_under_way = ChangesUnderWay::default();
+        (Arc::new(Self { node, names, starting, list: ReadMostly::default(), changes_under_way }), invalidations)
     }
 
     pub fn node(&self) -> &Arc<NodeServices> {

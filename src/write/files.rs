@@ -207,7 +207,7 @@ impl Files {
         owner: &Owner,
     ) -> Result<()> {
         let services = &self.queue.services;
-        if services.cache.pins().is_exported(&object.address()) {
+        if services.cache.pins().is_linked(&object.address()) {
             return Err(WriteError::Exported);
         }
         services.backpressure.admit(&self.queue, owner, 1).await?;

@@ -27,6 +27,11 @@ fn assert_reads_right(mount: &Mount) {
     assert_same(&mount.read("set/large"), &bytes(1, 3 * MIB));
 }
 
+fn damage_largest_file(mount: &Mount) {
+    let large = mount.cache_files().into_iter().max_by_key(|file| file.metadata().unwrap().len()).unwrap();
+    File::options().write(true).open(large).unwrap().write_all(b"damage").unwrap();
+}
+
 /// A shell in a mount namespace of its own, as in a container.
 struct Container(Child);
 
@@ -76,6 +81,10 @@ fn a_tree_is_read_without_fuse_and_is_read_only_until_it_is_unpinned() {
     assert_eq!(errno(fs::write(mount.path("set/new"), "x")), libc::EROFS);
     mount.run("evict mnt/set").exits(1, &["pinned"]);
     mount.run("refresh mnt/set").exits(1, &["pinned natively"]);
+    s3.put("set/later", "later");
+    mount.run("refresh mnt").succeeds();
+    assert_eq!(mount.status("set")["files"], 4);
+    s3.delete("set/later");
     mount.run("pin --native mnt/set/a").exits(1, &["inside each other"]);
     mount.run("unpin mnt/set/a").exits(1, &["above it is pinned"]);
     mount.run("verify mnt/set").succeeds();
@@ -103,8 +112,7 @@ fn it_outlives_a_remount_and_a_crash_and_is_checked_before_it_is_back() {
         assert_eq!(s3.take_fetched_bytes(), 0);
 
         mount.kill();
-        let large = mount.cache_files().into_iter().max_by_key(|file| file.metadata().unwrap().len()).unwrap();
-        File::options().write(true).open(large).unwrap().write_all(b"damage").unwrap();
+        damage_largest_file(&mount);
         mount.start();
         eventually("it is back", || is_native(&mount, "set"));
         assert_reads_right(&mount);
@@ -112,6 +120,22 @@ fn it_outlives_a_remount_and_a_crash_and_is_checked_before_it_is_back() {
         mount.run("unmount mnt").succeeds();
         assert!(!mount.is_mounted() && names(mount.path("")).is_empty());
     }
+}
+
+#[test]
+fn a_daemon_that_is_killed_while_it_looks_up_a_path_in_its_own_mount_ends() {
+    let s3 = store();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "lookup=pause").started();
+    let threads = format!("/proc/{}/task", mount.glance()["pid"]);
+    mount.run("pin --native mnt/set --background").succeeds();
+    let is_opening = |thread: &String| {
+        let call = fs::read_to_string(format!("{threads}/{thread}/syscall")).unwrap_or_default();
+        call.starts_with(&format!("{} ", libc::SYS_openat))
+    };
+    let has_links = || mount.shell("test -e cache/native/*/link").code == 0;
+    eventually("it waits for the lookup", || has_links() && names(&threads).iter().any(is_opening));
+    mount.signal(rustix::process::Signal::KILL);
+    assert_eq!(mount.wait_for_exit(), None);
 }
 
 #[test]
@@ -178,9 +202,75 @@ fn one_that_cannot_be_made_says_why_and_leaves_nothing() {
     mount.run("pin --native mnt/set/large").exits(1, &["no such folder"]);
     let unfinished = File::create(mount.path("set/unfinished")).unwrap();
     mount.run("pin --native mnt/set").exits(1, &["unfinished"]);
+    assert_eq!(s3.count(Verb::Get), 0);
     drop(unfinished);
     assert_eq!(mount.glance()["native_pins"], serde_json::json!([]));
     mount.write("set/new", "it can be written");
+}
+
+#[test]
+fn it_neither_hides_nor_removes_another_mount() {
+    let s3 = store();
+    let mount = Mount::new(&s3, "");
+    mount.shell("mount -t tmpfs none mnt/set/a && echo kept > mnt/set/a/scratch").succeeds();
+    for tree in ["set", "set/a"] {
+        mount.run(&format!("pin --native mnt/{tree}")).exits(1, &["something else is mounted", "set/a"]);
+    }
+    assert_eq!(mount.shell("cat mnt/set/a/scratch && umount mnt/set/a").succeeds().out, "kept\n");
+
+    let mut container = Container::start(&mount, "private");
+    container.run("mount -t tmpfs none mnt/set/a && echo kept > mnt/set/a/scratch");
+    s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Error(403, "AccessDenied")));
+    mount.run("pin --native mnt/set").exits(1, &["AccessDenied"]);
+    assert_eq!(container.run("cat mnt/set/a/scratch"), "kept");
+}
+
+#[test]
+fn a_tree_that_two_sources_show_is_pinned_at_one_path_only() {
+    let s3 = store();
+    let source = |name: &str| format!("[[sources]]\nname = '{name}'\nurl = 's3://{}'\n", s3.bucket);
+    let mount = Mount::with_arguments(&format!("mnt --cache-dir cache --endpoint-url {}", s3.url));
+    let mount = mount.configured(&(source("one") + &source("two"))).started();
+    mount.run("pin --native mnt/one/set").succeeds();
+    mount.run("pin --native mnt/two/set").exits(1, &["/one/set is pinned natively"]);
+    mount.run("unpin mnt/one/set").succeeds();
+    assert!(!is_native(&mount, "one/set") && !is_native(&mount, "two/set"));
+}
+
+#[test]
+fn a_change_that_has_begun_is_not_hidden_by_it() {
+    let s3 = store();
+    let mount = Mount::of(&s3).variable("FAILPOINTS", "change-begun=1*sleep(3000)").started();
+    // Fewer calls then have to be answered while that one sleeps.
+    mount.run("warm mnt/set").succeeds();
+    let removed = std::thread::scope(|scope| {
+        let removal = scope.spawn(|| fs::remove_file(mount.path("set/a/small")));
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        mount.run("pin --native mnt/set").succeeds();
+        removal.join().unwrap().is_ok()
+    });
+    assert_eq!(mount.path("set/a/small").exists(), !removed);
+}
+
+#[test]
+fn one_that_cannot_be_brought_back_at_first_is_tried_again_and_verify_repairs_it_in_place() {
+    let s3 = store();
+    let mut mount = Mount::new(&s3, "");
+    mount.run("pin --native mnt/set").succeeds();
+    mount.unmount();
+    damage_largest_file(&mount);
+    s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Error(403, "AccessDenied")));
+    mount.start();
+    let has_failed = |job: &serde_json::Value| job["state"] == "failed";
+    eventually("it fails", || mount.run("jobs mnt --json").json().as_array().unwrap().iter().any(has_failed));
+    assert!(!is_native(&mount, "set"));
+    s3.fail(|_| None);
+    eventually("it is back", || is_native(&mount, "set"));
+    assert_reads_right(&mount);
+
+    damage_largest_file(&mount);
+    mount.run("verify mnt/set --repair").exits(1, &["set/large", "repaired"]);
+    assert_reads_right(&mount);
 }
 
 #[test]

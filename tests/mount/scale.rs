@@ -59,6 +59,17 @@ fn more_files_than_the_working_set_has_are_warmed_pinned_and_evicted() {
 }
 
 #[test]
+fn an_object_that_two_sources_show_needs_its_space_once() {
+    let s3 = store_with(10);
+    let source =
+        |name: &str, prefix: &str| format!("[[sources]]\nname = '{name}'\nurl = 's3://{}/{prefix}'\n", s3.bucket);
+    let mount = Mount::with_arguments(&format!("mnt --cache-dir cache --endpoint-url {}", s3.url));
+    let mount = mount.configured(&(source("outer", "set") + &source("inner", "set/0"))).started();
+    let plan = |path: &str| mount.run(&format!("warm {path} --dry-run --json")).json()["files"].clone();
+    assert_eq!([plan("mnt/outer"), plan("mnt")], [10, 10]);
+}
+
+#[test]
 fn too_few_inodes_are_named_before_anything_is_fetched() {
     let (s3, disk) = (store_with(5000), SmallDisk::new(200));
     // That leaves fewer inodes than files, and space for all of them.

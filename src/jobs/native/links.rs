@@ -20,7 +20,9 @@ const LINKS_PER_BATCH: usize = 1000;
 /// Beside the tree's folder, where a link is made before it takes an old one's place.
 const NEW_LINK_EXTENSION: &str = "new";
 
-/// It changes only what differs from the list. After a crash of the daemon, a container may still be reading the tree.
+/// A folder with the tree's subfolders and symlinks, and a hard link to each of its cached files.
+///
+/// A build changes only what differs, because after a crash of the daemon a container may still be reading the folder.
 pub struct LinkTree {
     folder: PathBuf,
     root: VolumePath,

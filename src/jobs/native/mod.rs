@@ -1,9 +1,11 @@
 //! `pin --native`: a tree's cached files, linked into a folder that is mounted read-only over the tree's own path.
 //!
-//! The journal has only the wish. Each mount checks the files, mends the links and makes the bind mount anew, and the
-//! tree is served through FUSE until then. So no byte is read natively that has not been checked since the mount.
+//! The journal records only which trees are pinned. Each mount checks the files, mends the links and makes the bind
+//! mount anew, and the tree is served through FUSE until then. So no byte is read natively that has not been checked
+//! since the mount.
 
 mod links;
+mod restore;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::error::JobFailure;
 use super::export::{Exporter, Rights};
 use super::progress::JobProgress;
-use super::spec::{JobSpec, NativePinSpec};
+use super::spec::NativePinSpec;
 use crate::cache::{Cache, NativePin};
 use crate::catalog::CatalogError;
 use crate::clock::Timestamp;
@@ -25,6 +27,7 @@ use crate::runtime::{Blocking, Pool};
 use crate::sync::Mutex;
 use crate::volume::{VolumePath, Volumes};
 use links::LinkTree;
+pub use restore::Restorer;
 
 /// In the first cache folder. The table of mounts tells the bind mounts of native pins by this name.
 pub const NATIVE_FOLDER: &str = "native";
@@ -42,8 +45,12 @@ pub enum NativeError {
     CannotBind(io::Error),
     #[error("this mount caches on several filesystems, and a native pin is made of hard links to the cached files")]
     SeveralFilesystems,
-    #[error("/{0} is pinned natively, and native pins cannot lie inside each other")]
+    #[error("/{0} is pinned natively, and native pins cannot lie inside each other or show the same files")]
     Overlaps(String),
+    #[error("something else is mounted at {}", .0.display())]
+    OtherMount(PathBuf),
+    #[error("it has been unpinned meanwhile")]
+    Unpinned,
     #[error("{MAX_NATIVE_PINS} trees are pinned natively already; pin a folder above them instead")]
     TooMany,
     #[error("/{0} is being pinned natively; wait for that job, or cancel it with `tierfs jobs`")]
@@ -62,6 +69,9 @@ pub enum NativeError {
 pub trait Binder: Send + Sync {
     /// Fails as `bind` would for lack of a privilege, and changes nothing.
     fn check(&self, io: &Blocking, folder: &Path) -> io::Result<()>;
+
+    /// A mount inside the tree or over it that is no native pin's. A bind mount would hide that, and its end remove it.
+    fn other_mount(&self, io: &Blocking, in_mount: &str) -> Option<PathBuf>;
 
     /// Read-only. It does nothing if the folder is mounted there already.
     fn bind(&self, io: &Blocking, folder: &Path, in_mount: &str) -> io::Result<()>;
@@ -85,7 +95,7 @@ pub struct NativePinReport {
     pub bound: bool,
 }
 
-/// What this mount has made of a native pin. One that it has not bound has none.
+/// How far this mount has got with a native pin. A pin of the last mount has no stage until a job claims it.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Building,
@@ -126,17 +136,26 @@ impl NativePins {
         Self { volumes, cache, binder: OnceLock::new(), changing: Default::default(), stages: Mutex::default() }
     }
 
-    /// Once there is a mount. Returns the jobs that bring back the native pins of the last one.
-    pub fn start(&self, io: &Blocking, binder: Arc<dyn Binder>) -> Vec<JobSpec> {
+    /// Once there is a mount.
+    pub fn start(&self, io: &Blocking, binder: Arc<dyn Binder>) {
         let _ = self.binder.set(binder);
-        let mut pins = self.cache.pins().native();
-        let in_use: Vec<PathBuf> = pins.keys().map(|address| self.folder_of(address)).collect();
+        let in_use: Vec<PathBuf> = self.cache.pins().native().keys().map(|address| self.folder_of(address)).collect();
         links::remove_all_but(io, &self.cache.first_folder().join(NATIVE_FOLDER), &in_use);
+    }
+
+    /// The jobs that would bring back the pins of the last mount that are not back yet.
+    fn to_restore(&self) -> Vec<NativePinSpec> {
+        let mut pins = self.cache.pins().native();
+        pins.retain(|address, _| self.stage(address).is_none());
         // With other sources, the path may now be that of another tree.
         pins.retain(|address, pin| self.volumes.paths(&pin.in_mount).iter().any(|at| address_of(at) == *address));
-        let job =
-            |pin: NativePin| NativePinSpec { paths: vec![pin.in_mount], expires: pin.expires, training_job: None };
-        pins.into_values().map(job).map(JobSpec::NativePin).collect()
+        let job = |NativePin { in_mount, expires }| NativePinSpec {
+            paths: vec![in_mount],
+            expires,
+            is_restore: true,
+            training_job: None,
+        };
+        pins.into_values().map(job).collect()
     }
 
     pub fn reports(&self) -> Vec<NativePinReport> {
@@ -151,7 +170,7 @@ impl NativePins {
     pub(super) async fn pin(
         &self,
         root: &VolumePath,
-        expires: Option<Timestamp>,
+        spec: &NativePinSpec,
         exporter: Exporter,
         list: &Path,
         progress: &JobProgress,
@@ -164,11 +183,23 @@ impl NativePins {
             .run(|io| binder.check(io, self.cache.first_folder()))
             .await
             .map_err(NativeError::CannotBind)?;
-        let mut claim = self.claim(address_of(root)).await?;
+        let pin = NativePin { in_mount: root.path.in_mount(), expires: spec.expires };
+        if let Some(other) = Pool::Background.run(|io| binder.other_mount(io, &pin.in_mount)).await {
+            return Err(NativeError::OtherMount(other).into());
+        }
+        let mut claim = self.claim(root, spec.is_restore).await?;
         let address = claim.address.clone();
-        let pin = NativePin { in_mount: root.path.in_mount(), expires };
         let build = async {
-            exporter.run(|io| self.cache.set_native_pin(io, &address, Some(pin.clone())), list).await?;
+            let planned = exporter.prepare().await?;
+            // A file that is being written is a problem, and its writer must not find the tree read-only in vain.
+            if progress.problem_count() > 0 {
+                return Ok(false);
+            }
+            if !spec.is_restore {
+                Pool::Background.run(|io| self.cache.set_native_pin(io, &address, Some(pin.clone()))).await?;
+                self.volumes.changes_under_way.wait_for_earlier().await;
+            }
+            exporter.fetch_and_list(planned, list).await?;
             if progress.problem_count() > 0 {
                 return Ok(false);
             }
@@ -189,7 +220,8 @@ impl NativePins {
         outcome.map(drop)
     }
 
-    async fn claim(&self, address: String) -> Result<Claim<'_>, NativeError> {
+    async fn claim(&self, root: &VolumePath, is_restore: bool) -> Result<Claim<'_>, NativeError> {
+        let address = address_of(root);
         let _changing = self.changing.lock().await;
         let pins = self.cache.pins().native();
         let mut stages = self.stages.lock();
@@ -200,10 +232,17 @@ impl NativePins {
         if let Some(other) = others.iter().find(|other| ***other != address && overlaps(other)) {
             return Err(NativeError::Overlaps(name(other)));
         }
+        // Two sources can show one tree.
+        if pins.get(&address).is_some_and(|pin| pin.in_mount != root.path.in_mount()) {
+            return Err(NativeError::Overlaps(name(&address)));
+        }
         if is_building(&&address) {
             return Err(NativeError::Building(name(&address)));
         }
         let is_new = !pins.contains_key(&address);
+        if is_new && is_restore {
+            return Err(NativeError::Unpinned);
+        }
         if is_new && others.iter().collect::<std::collections::BTreeSet<_>>().len() >= MAX_NATIVE_PINS {
             return Err(NativeError::TooMany);
         }
@@ -244,7 +283,13 @@ impl NativePins {
                 return Err(NativeError::Building(in_mount));
             }
             let folder = self.folder_of(address);
-            if let Some(binder) = self.binder.get() {
+            // If nothing was ever bound, unbinding could only take other mounts from containers.
+            let was_never_bound = |io: &Blocking, binder: &dyn Binder| {
+                stage == Some(Stage::Abandoned) && !binder.is_bound(io, &folder, &in_mount)
+            };
+            if let Some(binder) = self.binder.get()
+                && !Pool::Background.run(|io| was_never_bound(io, &**binder)).await
+            {
                 match Pool::Background.run(|io| binder.unbind(io, &folder, &in_mount)).await {
                     Ok(()) => self.volumes.kernel().caught_up().await,
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
