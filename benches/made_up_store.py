@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 import os
 import re
 import socket
+from functools import partial
 from multiprocessing import Process
 from urllib.parse import parse_qs, urlsplit
 
@@ -29,6 +31,8 @@ def listing(shape: str, count: int, size: int, query: dict[str, list[str]]) -> b
     is_folders = shape == "tree" and not folder
     count = count if shape == "flat" else count // PAGE if is_folders else PAGE
     first = int(start or query.get("continuation-token", ["0"])[0]) if not start or start.isdigit() else count
+    for key in query.get("start-after", []):
+        first = bisect.bisect_right(range(count), key, key=lambda number: f"{folder}{slash}{number:08}")
     end = min(count, first + (1 if start else PAGE))
     entry = f"<Contents><Key>{folder}{slash}%08d</Key><Size>{size}</Size><ETag>1</ETag></Contents>"
     entry = "<CommonPrefixes><Prefix>%08d/</Prefix></CommonPrefixes>" if is_folders else entry
@@ -56,20 +60,24 @@ async def answer(request: str, writer: asyncio.StreamWriter) -> None:
     writer.write(unsent)
 
 
-async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
     try:
         while not reader.at_eof():
-            await answer((await reader.readuntil(b"\r\n\r\n")).decode(), writer)
+            request = await reader.readuntil(b"\r\n\r\n")
+            if delay:
+                await asyncio.sleep(delay)
+            await answer(request.decode(), writer)
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 
 
-def start() -> str:
-    """Returns the URL of a server that ends with this process."""
+def start(delay: float = 0) -> str:
+    """Returns the URL of a server that ends with this process. Each answer takes `delay` seconds."""
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
 
     async def serve() -> None:
-        await (await asyncio.start_server(converse, sock=listener, backlog=1024)).serve_forever()
+        server = await asyncio.start_server(partial(converse, delay=delay), sock=listener, backlog=1024)
+        await server.serve_forever()
 
     Process(target=lambda: asyncio.run(serve()), daemon=True).start()
     return f"http://127.0.0.1:{listener.getsockname()[1]}"

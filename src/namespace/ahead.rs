@@ -7,7 +7,10 @@ use std::time::Duration;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
 
+/// With the ranges of large folders, this must leave some of a store's requests for metadata to lookups.
 const MAX_WINDOW: usize = 48;
+/// A visit this soon after a listing is a program's, and a person takes longer.
+const PROGRAM_PAUSE: Duration = Duration::from_millis(50);
 const MAX_UNVISITED: usize = 100_000;
 const WALK_ENDS_AFTER: Duration = Duration::from_secs(10);
 
@@ -32,7 +35,7 @@ pub struct ListAhead {
     /// Folders that a reader has been shown and has not opened, each with whether it has been due already.
     unvisited: BTreeMap<String, bool>,
     walker: Option<Walker>,
-    /// Grows with each folder visited, so that two `ls` in a row cost little.
+    /// For a person it grows with each folder visited, so that two `ls` in a row cost little.
     window: usize,
     last_active: Option<Instant>,
 }
@@ -52,10 +55,11 @@ impl ListAhead {
     }
 
     pub fn record_visit(&mut self, folder: &str, asked: Timestamp) {
+        let is_program = self.last_active.is_some_and(|at| at.elapsed() < PROGRAM_PAUSE);
         self.stay_active();
         let at = paths::as_folder(folder);
         if self.unvisited.remove(&at).is_some() {
-            self.window = (self.window * 4).clamp(4, MAX_WINDOW);
+            self.window = if is_program { MAX_WINDOW } else { (self.window * 4).clamp(4, MAX_WINDOW) };
             self.walker = Some(Walker { at, asked });
         }
     }
@@ -101,12 +105,22 @@ mod tests {
         ahead.take_due().into_iter().map(|folder| folder.path).collect()
     }
 
-    #[test]
-    fn one_listing_lists_nothing_ahead_and_a_walk_lists_each_later_folder_once() {
+    #[tokio::test(start_paused = true)]
+    async fn a_program_gets_the_whole_window_at_its_first_step() {
+        let mut ahead = ListAhead::default();
+        let names: Vec<String> = (100..200).map(|number| number.to_string()).collect();
+        ahead.record_shown("", names.iter().map(String::as_str));
+        ahead.record_visit("100", Timestamp::LONG_AGO);
+        assert_eq!(due(&mut ahead), names[1..=MAX_WINDOW]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_listing_lists_nothing_ahead_and_a_walk_lists_each_later_folder_once() {
         let mut ahead = ListAhead::default();
         ahead.record_visit("", Timestamp::LONG_AGO);
         ahead.record_shown("", ["a", "b", "c", "d", "e", "f", "g"].into_iter());
         assert_eq!(due(&mut ahead), [""; 0]);
+        tokio::time::sleep(PROGRAM_PAUSE).await;
         ahead.record_visit("b", Timestamp::LONG_AGO);
         assert_eq!(due(&mut ahead), ["c", "d", "e", "f"]);
         ahead.record_listed("d", ["inner"].into_iter());

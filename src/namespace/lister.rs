@@ -12,6 +12,7 @@ use super::invalidator::Invalidator;
 use super::metadata::{MergedPage, MetadataCache, Records};
 use super::names::END;
 use super::pages::{PageCursor, PeerLister};
+use super::ranges::RangeBudget;
 use super::running::{ListingDriver, ListingProgress, RunningListing, RunningListings};
 use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
@@ -44,6 +45,7 @@ pub struct Lister {
     running: Arc<RunningListings>,
     group: Option<Arc<Group>>,
     ahead: Mutex<ListAhead>,
+    ranges: RangeBudget,
     /// By folder: the lookups since its last listing that had to ask the store.
     misses: moka::sync::Cache<String, Arc<AtomicU64>>,
 }
@@ -56,9 +58,10 @@ impl Lister {
         invalidator: Arc<Invalidator>,
         running: Arc<RunningListings>,
         group: Option<Arc<Group>>,
+        ranges: RangeBudget,
     ) -> Self {
         let misses = moka::sync::Cache::new(FOLDERS_WITH_MISSES);
-        Self { source, metadata, expiry, invalidator, running, group, ahead: Mutex::default(), misses }
+        Self { source, metadata, expiry, invalidator, running, group, ahead: Mutex::default(), ranges, misses }
     }
 
     pub fn running(&self, folder: &SourcePath) -> Option<Arc<RunningListing>> {
@@ -183,6 +186,9 @@ impl Lister {
             driver.report(cursor.settled_to());
             if tokio::time::timeout(pause, driver.wait_for_demand()).await.is_err() {
                 return ListingProgress::Abandoned;
+            }
+            if listing.has_reader() {
+                cursor.list_ranges_ahead(&self.ranges);
             }
             let page = self.next_page(&mut cursor).await;
             driver.set_started(cursor.started());

@@ -7,6 +7,7 @@
 //! | `Resolver`, `Prober` | volume | finding one name, and asking the store about it |
 //! | `Refresher` | volume | keeping names that are in use from expiring |
 //! | `Lister`, `RunningListings`, `ListAhead` | volume | listings that are under way, and which to start next |
+//! | `PageCursor`, `FolderPages` | listing | how far it has got, and the ranges that are listed ahead of that |
 //! | `LocalChanges`, `Overlay` | volume | names that this mount has changed, until the store has them |
 //! | `ExpiryPolicy`, `Invalidator` | volume | when a record expires, and what follows when it was out of date |
 //! | `NameSharing` | volume | listings for peers, and their invalidations |
@@ -31,10 +32,12 @@ mod overlay;
 mod pages;
 mod peers;
 mod prober;
+mod ranges;
 mod refresher;
 mod resolver;
 mod running;
 mod source;
+mod spacing;
 mod written;
 
 use std::sync::Arc;
@@ -60,6 +63,7 @@ pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 use overlay::Overlay;
 use peers::NameSharing;
 use prober::Prober;
+use ranges::RangeBudget;
 use refresher::Refresher;
 pub use resolver::{Resolution, Resolver};
 use running::{ListingProgress, RunningListings};
@@ -128,6 +132,7 @@ impl Namespace {
             invalidator.clone(),
             running,
             group.clone(),
+            RangeBudget::new(settings.memory_bytes),
         ));
         let prober = Arc::new(Prober::new(metadata.clone(), expiry.clone(), invalidator.clone()));
         let written = WrittenFolders::new(index.clone());

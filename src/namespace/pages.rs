@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::error::{NamespaceError, Result};
 use super::metadata::{ListedPage, ListingRecord};
 use super::names::{self, END, ListedName, Merger};
+use super::ranges::{FolderPages, RangeBudget};
 use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::group::wire::{ListFolder, SharedKey, SharedPage};
 use crate::group::{Group, Peer};
 use crate::paths;
-use crate::store::{Listed, PageToken};
+use crate::store::Listed;
 
 /// A peer that is itself waiting for a slow store is no faster than asking that store.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,7 +27,7 @@ pub struct PeerLister {
 pub struct PageCursor {
     folder: SourcePath,
     started: Timestamp,
-    token: Option<PageToken>,
+    from_store: FolderPages,
     merger: Merger,
     pages: u64,
     peer: Option<PeerLister>,
@@ -36,7 +37,8 @@ pub struct PageCursor {
 
 impl PageCursor {
     pub fn new(folder: SourcePath, started: Timestamp, peer: Option<PeerLister>) -> Self {
-        Self { folder, started, token: None, merger: Merger::default(), pages: 0, peer, ended: None }
+        let from_store = FolderPages::new(folder.source.clone(), paths::as_folder(&folder.relative));
+        Self { folder, started, from_store, merger: Merger::default(), pages: 0, peer, ended: None }
     }
 
     pub fn folder(&self) -> &SourcePath {
@@ -64,6 +66,11 @@ impl PageCursor {
         ListingRecord { started: self.started, finished, pages: self.pages, skipped: self.merger.skipped }
     }
 
+    /// Has later parts of a large folder listed meanwhile, at the price of some more requests.
+    pub fn list_ranges_ahead(&mut self, budget: &RangeBudget) {
+        self.from_store.list_ahead(budget);
+    }
+
     /// A peer may answer from a listing of its own that is up to `max_age` old.
     pub async fn next(&mut self, max_age: Duration) -> Result<ListedPage> {
         if self.folder.source.snapshot.is_some() {
@@ -85,11 +92,8 @@ impl PageCursor {
     }
 
     async fn next_from_store(&mut self) -> Result<Vec<ListedName>> {
-        let prefix = paths::as_folder(&self.folder.relative);
-        let page = self.folder.source.store.list(&prefix, self.token.as_ref(), None).await?;
-        let names = self.merger.feed(&prefix, &page.items, page.next.is_none())?;
-        self.token = page.next;
-        Ok(names)
+        let page = self.from_store.next().await?;
+        self.merger.feed(self.from_store.prefix(), &page.items, page.next.is_none())
     }
 
     /// `None` if there is no peer, if it does not answer, or if its page does not follow the one before.

@@ -30,8 +30,9 @@ pub struct RunningListing {
     pub is_invalidated: AtomicBool,
     started: AtomicI64,
     progress: watch::Receiver<ListingProgress>,
-    /// Each page costs one permit, so a huge folder is listed only as far as there is demand.
+    /// Each page costs one permit, so a huge folder is listed only as far as there is demand, and the ranges ahead of that.
     credit: Semaphore,
+    has_reader: AtomicBool,
 }
 
 impl RunningListing {
@@ -49,8 +50,15 @@ impl RunningListing {
         matches!(&*self.progress.borrow(), ListingProgress::To(to) if to.as_str() >= position)
     }
 
+    /// Whether a reader, a job or a peer has waited for more than its next page. Only then is it worth more requests to
+    /// list it faster.
+    pub fn has_reader(&self) -> bool {
+        self.has_reader.load(Relaxed)
+    }
+
     /// Waits until it is past `position` or has ended, and keeps it going meanwhile.
     pub async fn past(&self, position: &str, pages_ahead: usize) -> ListingProgress {
+        self.has_reader.fetch_or(pages_ahead > 1, Relaxed);
         let mut progress = self.progress.clone();
         loop {
             self.allow(pages_ahead);
@@ -98,6 +106,7 @@ impl RunningListings {
             started: Timestamp::now().0.into(),
             progress,
             credit: Semaphore::new(pages),
+            has_reader: false.into(),
         });
         listings.insert(folder.relative.clone(), listing.clone());
         let driver = ListingDriver { listing: listing.clone(), progress: sender, all: self.clone() };

@@ -1,7 +1,8 @@
 //! Tasks that end together.
 
+use std::pin::Pin;
+
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -17,7 +18,7 @@ pub enum TaskError {
 }
 
 /// The result of a task of a set. Dropping it cancels the task.
-pub type OwnedTask<T> = BoxFuture<'static, Result<T, TaskError>>;
+pub type OwnedTask<T> = Pin<Box<dyn Future<Output = Result<T, TaskError>> + Send + Sync>>;
 
 /// The background tasks of one owner, such as a volume. Clones stand for the same set.
 ///
@@ -40,7 +41,7 @@ impl Tasks {
     /// The same, for a task that also ends when its handle is dropped.
     pub fn spawn_owned<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> OwnedTask<T> {
         let work = self.running.track_future(self.stopping.clone().run_until_cancelled_owned(work));
-        super::spawn_owned(work).map(|outcome| outcome?.ok_or(TaskError::Stopped)).boxed()
+        Box::pin(super::spawn_owned(work).map(|outcome| outcome?.ok_or(TaskError::Stopped)))
     }
 
     /// Must not be called from one of the set's own tasks, which would wait for itself.

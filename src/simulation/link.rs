@@ -148,6 +148,15 @@ impl Backend for Link {
         Ok(page)
     }
 
+    fn lists_from_any_key(&self) -> bool {
+        true
+    }
+
+    async fn list_after(&self, prefix: &str, key: &str) -> Result<Page> {
+        // This bucket's tokens are keys.
+        self.list(prefix, Some(&PageToken(key.to_owned())), None).await
+    }
+
     async fn head(&self, key: &str) -> Result<Head> {
         self.request(|bucket| {
             self.world.oracle.lock().record_head(self.node, key);

@@ -73,6 +73,16 @@ pub trait Backend: Send + Sync {
     /// A prefix that no key has gives an empty page, not `NotFound`.
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page>;
 
+    /// Whether it implements `list_after`, with which a large folder is listed in parallel.
+    fn lists_from_any_key(&self) -> bool {
+        false
+    }
+
+    /// Like the first page of `list`, but it begins after `key`, which need not exist. `list` goes on from its `next`.
+    async fn list_after(&self, _prefix: &str, _key: &str) -> Result<Page> {
+        Err(StoreError::Unsupported("this kind of store lists only from the first key".into()))
+    }
+
     /// At least whichever of `key`, its link and its folder exist, whatever the number of siblings.
     async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
         let link = format!("{key}{LINK_SUFFIX}");

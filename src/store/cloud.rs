@@ -45,13 +45,18 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
 
     /// One page of a listing as the store sent it, for `listing` to parse.
     pub async fn list_unparsed(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Bytes> {
+        let page_token = token.map(|token| token.0.clone());
+        self.list_with(prefix, PaginatedListOptions { max_keys: limit, page_token, ..Default::default() }).await
+    }
+
+    /// The same, for the page that begins after `key`.
+    pub async fn list_unparsed_after(&self, prefix: &str, key: &str) -> Result<Bytes> {
+        self.list_with(prefix, PaginatedListOptions { offset: Some(key.to_owned()), ..Default::default() }).await
+    }
+
+    async fn list_with(&self, prefix: &str, mut options: PaginatedListOptions) -> Result<Bytes> {
         let body = Capture::<Bytes>::new();
-        let mut options = PaginatedListOptions {
-            delimiter: Some("/".into()),
-            max_keys: limit,
-            page_token: token.map(|token| token.0.clone()),
-            ..PaginatedListOptions::default()
-        };
+        options.delimiter = Some("/".into());
         options.extensions.insert(body.clone());
         let prefix = if prefix.is_empty() { None } else { Some(prefix) };
         let outcome = self.client.list_paginated(prefix, options).await;

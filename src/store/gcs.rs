@@ -82,6 +82,14 @@ impl Backend for GcsBackend {
         parse_s3(&self.cloud.list_unparsed(prefix, token, limit).await?)
     }
 
+    fn lists_from_any_key(&self) -> bool {
+        true
+    }
+
+    async fn list_after(&self, prefix: &str, key: &str) -> Result<Page> {
+        parse_s3(&self.cloud.list_unparsed_after(prefix, key).await?)
+    }
+
     async fn head(&self, key: &str) -> Result<Head> {
         if key.ends_with('/') { self.rest.head_of_directory_marker(key).await } else { self.cloud.head(key).await }
     }

@@ -255,6 +255,18 @@ impl Store {
         Ok(Page { items: self.without_prefix(page.items), next: page.next })
     }
 
+    pub fn lists_from_any_key(&self) -> bool {
+        self.backend.lists_from_any_key()
+    }
+
+    /// Like the first page of `list`, but it begins after `key`. Only for a store that `lists_from_any_key`.
+    pub async fn list_after(&self, prefix: &str, key: &str) -> Result<Page> {
+        let prefix = self.whole_key(prefix);
+        let key = self.whole_key(key);
+        let page = self.read_metadata(&self.traffic.lists, || self.backend.list_after(&prefix, &key)).await?;
+        Ok(Page { items: self.without_prefix(page.items), next: page.next })
+    }
+
     /// At least whichever of `key`, its link and its folder exist.
     pub async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
         let key = self.whole_key(key);

@@ -162,19 +162,22 @@ impl S3Backend {
         let receipts = stream::iter(copies).buffered(PARALLEL_COPY_PARTS);
         receipts.map_ok(|receipt| PartTag(receipt.e_tag)).try_collect().await
     }
-}
 
-#[async_trait]
-impl Backend for S3Backend {
-    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        let mut request = self
-            .rest
+    fn list_request(&self, prefix: &str) -> RestRequest<'_> {
+        self.rest
             .request(Method::GET, "")
             .query("delimiter", "/")
             // XML cannot carry every key.
             .query("encoding-type", "url")
             .query("list-type", "2")
-            .query("prefix", prefix);
+            .query("prefix", prefix)
+    }
+}
+
+#[async_trait]
+impl Backend for S3Backend {
+    async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
+        let mut request = self.list_request(prefix);
         if let Some(limit) = limit {
             request = request.query("max-keys", &limit.to_string());
         }
@@ -182,6 +185,14 @@ impl Backend for S3Backend {
             request = request.query("continuation-token", &token.0);
         }
         parse_s3(&request.send().await?.body)
+    }
+
+    fn lists_from_any_key(&self) -> bool {
+        true
+    }
+
+    async fn list_after(&self, prefix: &str, key: &str) -> Result<Page> {
+        parse_s3(&self.list_request(prefix).query("start-after", key).send().await?.body)
     }
 
     async fn head(&self, key: &str) -> Result<Head> {

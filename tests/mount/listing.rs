@@ -181,6 +181,28 @@ fn a_walk_lists_folders_before_it_reaches_them() {
 }
 
 #[test]
+fn a_flat_folder_is_listed_with_several_requests_at_once() {
+    let s3 = S3::new();
+    let expected: Vec<String> = (0..9000).map(|number| format!("image {number:05}.jpg")).collect();
+    in_parallel(&expected, |name| s3.put(&format!("flat/{name}"), ""));
+    let mount = Mount::new(&s3, "");
+    assert!(mount.path("flat").is_dir());
+    // The fourth page is answered only once a later one has been asked for.
+    let mut continuations = Vec::new();
+    let mut is_ahead = false;
+    s3.fail(move |seen| {
+        is_ahead |= seen.query.contains("start-after");
+        if seen.query.contains("continuation-token") && !continuations.contains(&seen.query) {
+            continuations.push(seen.query.clone());
+        }
+        (continuations.len() >= 3 && !is_ahead).then_some(Fault::Hold)
+    });
+    s3.take();
+    assert_eq!(names(mount.path("flat")), expected);
+    assert!(s3.count(Verb::List) <= 18, "{:?}", s3.take());
+}
+
+#[test]
 fn an_empty_page_that_is_not_the_last_hides_nothing() {
     let s3 = S3::embedded();
     s3.put("d/file", "here");

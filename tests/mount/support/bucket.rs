@@ -144,7 +144,8 @@ impl s3s::S3 for Bucket {
             .continuation_token
             .as_deref()
             .map(|token| percent_encoding::percent_decode_str(token).decode_utf8_lossy().into_owned());
-        let (mut from, mut objects, mut folders) = (token.unwrap_or(prefix.clone()), Vec::new(), Vec::new());
+        let start = token.or(input.start_after.as_ref().map(|key| format!("{key}\0")));
+        let (mut from, mut objects, mut folders) = (start.unwrap_or(prefix.clone()), Vec::new(), Vec::new());
         let next = |from: &str| {
             contents
                 .objects
