@@ -151,6 +151,8 @@ pub enum FileError {
 
     #[error("{0}; they will be fetched again when read, or with --repair")]
     Damaged(Damage),
+    #[error("{0}; an export or a native pin serves them as they are, until you add --repair")]
+    DamagedWhileLinked(Damage),
     #[error("{damage}, and it cannot be repaired: {cause}")]
     Unrepairable { damage: Damage, cause: Box<FileError> },
     #[error("{0}; repaired")]

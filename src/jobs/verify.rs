@@ -214,7 +214,8 @@ impl Verifier {
         self.progress.update(|report| report.damaged_blocks += blocks.len() as u64);
         self.volumes.drop_pages(&cached.object.address()).await;
         if !self.spec.repair {
-            return FileError::Damaged(damage);
+            let is_linked = self.must_be_linked(&cached.object);
+            return if is_linked { FileError::DamagedWhileLinked(damage) } else { FileError::Damaged(damage) };
         }
         if let Err(cause) = self.repairer.repair(cached, file.path.in_mount(), blocks).await {
             return FileError::Unrepairable { damage, cause: Box::new(cause) };

@@ -269,6 +269,7 @@ fn one_that_cannot_be_brought_back_at_first_is_tried_again_and_verify_repairs_it
     assert_reads_right(&mount);
 
     damage_largest_file(&mount);
+    mount.run("verify mnt/set").exits(1, &["set/large", "serves them as they are"]);
     mount.run("verify mnt/set --repair").exits(1, &["set/large", "repaired"]);
     assert_reads_right(&mount);
 }
