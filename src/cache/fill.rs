@@ -20,6 +20,14 @@ use crate::sync::SharedIoGuard;
 
 const BULK_FILE_BYTES: u64 = 64 << 20;
 
+/// Whether the kernel's pages of a block will be of use once it has been written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pages {
+    Wanted,
+    /// Its reader gets it from the daemon's memory.
+    Spare,
+}
+
 /// Space that an entry has just been given. The file stays on that disk for as long as this lives.
 struct Allotment<'a> {
     disk: DiskIndex,
@@ -40,14 +48,23 @@ impl Filler {
     }
 
     /// False if the block was not admitted or could not be written. One caller at a time for each block.
-    pub fn insert_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+    pub fn insert_block(
+        &self,
+        io: &Blocking,
+        entry: &EntryHandle,
+        block: &Block,
+        admission: Admission,
+        pages: Pages,
+    ) -> bool {
         // A reader takes its block from memory rather than wait for that copy. A job needs it on the disk.
         if !admission.is_for_job() && entry.guard().file().is_arriving_whole.load(Relaxed) {
             return false;
         }
+        // Warm-ups and streams are usually far larger than memory, and would only push out pages that are in use.
+        let is_bulk = (admission.is_for_job() || pages == Pages::Spare) && entry.size() >= BULK_FILE_BYTES;
         let is_stored = entry.is_cacheable()
             && self.prepare_block(io, entry, block, admission)
-            && self.write_block(io, entry, block, admission);
+            && self.write_block(io, entry, block, is_bulk);
         if is_stored && admission == Admission::Prefetch {
             self.record_prefetch(entry, block.bytes().len() as u64);
         }
@@ -92,7 +109,7 @@ impl Filler {
         true
     }
 
-    fn write_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
+    fn write_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, is_bulk: bool) -> bool {
         let Entries { disks, index, .. } = &*self.entries;
         let size = entry.size();
         let Some(descriptor) = entry.descriptor(io, &block.index().bytes_in(size), BlockState::Reserved) else {
@@ -103,8 +120,6 @@ impl Filler {
         if entry.state().location() != Some(location) {
             return false;
         }
-        // A warm-up is usually far larger than memory, and would only push out pages that are in use.
-        let is_bulk = admission.is_for_job() && size >= BULK_FILE_BYTES;
         let written = disks.write_block(io, location, &descriptor.file, block, is_bulk);
         if self.record_write(location.disk, written).is_none() {
             return false;

@@ -72,6 +72,7 @@ use file::{BlockState, EntryName};
 pub use file::{CacheKey, Stamp, read_range};
 pub use filesystem::network_filesystem;
 use fill::Filler;
+pub use fill::Pages;
 pub use folder::{FORMAT_FILE, OwnedFolder};
 pub use guard::EvictionGuard;
 pub use holds::Hold;
@@ -303,8 +304,15 @@ impl Cache {
     }
 
     /// False if the block was not admitted or could not be written. One caller at a time for each block.
-    pub fn insert_block(&self, io: &Blocking, entry: &EntryHandle, block: &Block, admission: Admission) -> bool {
-        self.filler.insert_block(io, entry, block, admission)
+    pub fn insert_block(
+        &self,
+        io: &Blocking,
+        entry: &EntryHandle,
+        block: &Block,
+        admission: Admission,
+        pages: Pages,
+    ) -> bool {
+        self.filler.insert_block(io, entry, block, admission, pages)
     }
 
     /// Caches a file that has just been uploaded as `object`, with no download. `detach` must take away its old name.

@@ -144,7 +144,7 @@ fn read(cache: &Cache, name: impl std::fmt::Display) -> bool {
     let entry = cache.open_for_reader(&format!("store/{name}"), &version(4)).now_or_never().unwrap().entry;
     let is_hit = entry.has(BlockIndex(0));
     if !is_hit {
-        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Demand);
+        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Demand, Pages::Wanted);
     }
     is_hit
 }
@@ -164,7 +164,7 @@ fn block(entry: &EntryHandle, index: BlockIndex) -> Block {
 
 fn fill(cache: &Cache, entry: EntryHandle) -> Arc<CachedFile> {
     for index in blocks_of(&(0..entry.size())) {
-        assert!(cache.insert_block(IO(), &entry, &block(&entry, index), Admission::Required));
+        assert!(cache.insert_block(IO(), &entry, &block(&entry, index), Admission::Required, Pages::Wanted));
     }
     entry.guard().file().clone()
 }
@@ -262,7 +262,8 @@ fn a_reader_does_not_wait_while_an_uploaded_file_is_copied_into_the_cache() {
     std::fs::write(&staged, only_block.bytes()).unwrap();
     let digests = [only_block.digest(uploaded.size())];
     let other = cache.clone();
-    let read = move || assert!(!other.insert_block(IO(), &small_entry(&other), &only_block, Admission::Demand));
+    let read =
+        move || assert!(!other.insert_block(IO(), &small_entry(&other), &only_block, Admission::Demand, Pages::Wanted));
     race("arriving-whole", read, || {
         cache.filler.insert_file(IO(), &uploaded, &staged, &digests, BlockState::Checked, || {})
     });
@@ -293,8 +294,9 @@ fn a_pass_does_not_take_the_flag_from_a_file_whose_first_foreign_block_is_being_
     let cache = fixture.open(&[]);
     place(&cache, 1);
     let entry = entry(&cache, "large", BLOCKS * BLOCK_BYTES);
-    let insert =
-        |index| assert!(cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(index)), Admission::Demand));
+    let insert = |index| {
+        assert!(cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(index)), Admission::Demand, Pages::Wanted))
+    };
     insert(1);
     let other = cache.clone();
     let pass = move || {
@@ -374,7 +376,7 @@ fn threads_that_fill_read_evict_and_pin_at_once_keep_the_accounts_right() {
             if let Some(read) = entry.read_block(IO(), index) {
                 assert!(read.bytes() == block(&entry, index).bytes());
             } else if index.0 == seed {
-                cache.insert_block(IO(), &entry, &block(&entry, index), admission);
+                cache.insert_block(IO(), &entry, &block(&entry, index), admission, Pages::Wanted);
             }
             let pin = Pin { expires: None, scope: PinScope::All };
             match random.u8(..20) {
@@ -476,7 +478,7 @@ fn a_hold_keeps_more_files_than_the_working_set_has_until_it_ends_and_counts_tho
     assert!(files_in_memory(&cache) <= WORKING_SET_FILES);
     let insert = |name| {
         let entry = small_file(&cache, name);
-        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Required)
+        cache.insert_block(IO(), &entry, &block(&entry, BlockIndex(0)), Admission::Required, Pages::Wanted)
     };
     assert!(!insert("first"));
     cache.invalidate(IO(), "store/7", &version(4));

@@ -37,7 +37,7 @@ pub fn budget(given: Option<SizeOrShare>) -> Result<u64> {
 pub struct MemoryPlan {
     pub total: u64,
     pub downloads: u64,
-    /// For downloaded data that is not kept on the cache disk.
+    /// For downloaded data that is about to be read, or is not kept on the cache disk.
     pub blocks: u64,
     pub uploads: u64,
     /// This much for requests to peers, and as much again for answers to them.

@@ -11,6 +11,7 @@ use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::{Semaphore, broadcast};
 
+use super::download_state::DownloadStates;
 use super::error::{ReadError, Result};
 use super::in_flight::{InFlightFetch, InFlightFetches, Joined};
 use super::memory::MemoryBlocks;
@@ -30,7 +31,7 @@ use crate::sync::RwLock;
 /// A block being filled, and the connection's own buffer.
 const BYTES_PER_REQUEST: u64 = BLOCK_BYTES * 3 / 2;
 const MAX_REQUESTS: u64 = 1024;
-/// More streams than the cores can hash and store only delay the block that a reader needs next.
+/// To begin with. More streams than the cores can hash and store only delay the block that a reader needs next.
 const LONG_REQUESTS_PER_CORE: usize = 6;
 /// How many opens a follower may be behind.
 const UNSEEN_OPENS: usize = 8192;
@@ -43,6 +44,8 @@ const ROUNDS: u32 = 8;
 pub struct FetchOptions {
     pub priority: Priority,
     pub admission: Admission,
+    /// A program is about to read the blocks, so they wait for it in memory if there is room.
+    pub keeps_until_read: bool,
     pub limit: Option<Arc<RateLimit>>,
     /// Grows by the size of each run that is dealt with, fetched or not.
     pub progress: Option<Arc<Counter>>,
@@ -50,7 +53,7 @@ pub struct FetchOptions {
 
 impl FetchOptions {
     pub const fn new(priority: Priority, admission: Admission) -> Self {
-        Self { priority, admission, limit: None, progress: None }
+        Self { priority, admission, keeps_until_read: false, limit: None, progress: None }
     }
 
     pub(super) fn record_progress(&self, bytes: u64) {
@@ -89,6 +92,7 @@ pub struct Fetcher {
     pub(super) settings: ReadSettings,
     pub(super) memory: MemoryBlocks,
     pub(super) budgets: Budgets,
+    pub(super) downloads: Arc<DownloadStates>,
     /// Who has read the objects that the disk did not take. Their blocks in memory outlast their cache entries.
     pub(super) uncached_readers: moka::sync::Cache<(CacheKey, Principal), ()>,
     /// The root addresses of the volumes that have, or have had, other credentials than the node's.
@@ -126,6 +130,7 @@ impl Fetcher {
             settings,
             memory: MemoryBlocks::new(settings.block_memory_bytes),
             budgets,
+            downloads: Arc::default(),
             uncached_readers: uncached_readers.build(),
             roots_of_others: RwLock::default(),
             group,
@@ -153,6 +158,10 @@ impl Fetcher {
         object.store.principal() == Principal::NODE && !self.roots_of_others.read().iter().any(is_below)
     }
 
+    pub(super) fn is_in_group(&self) -> bool {
+        self.group.is_some()
+    }
+
     pub fn stats(&self) -> &ReadStats {
         &self.stats
     }
@@ -160,6 +169,12 @@ impl Fetcher {
     /// How many files are worth fetching at once.
     pub fn parallelism(&self) -> usize {
         self.store_requests.slots()
+    }
+
+    /// How many runs of one file to ask for at once: enough that some wait their turn, or the link would never be seen
+    /// to take more.
+    pub(super) fn parallel_runs(&self) -> usize {
+        self.store_requests.long_requests() * 3 / 2
     }
 
     /// Every file that a reader opens from now on. Datasets are not prefetched while anybody listens.
@@ -279,14 +294,18 @@ impl Fetcher {
                 limit.take(missing_bytes()).await;
             }
             let route = self.route(file, BlockIndex(blocks.start));
-            let _permit = self.permit(file, &route, options.priority, missing_bytes()).await;
+            let permit = self.permit(file, &route, options.priority, missing_bytes()).await;
             if file.is_abandoned() {
                 return Ok(());
             }
             let Joined { own, arrivals } =
                 self.in_flight.join(file.entry.key(), blocks.clone(), file.principal(), is_missing);
             ends.extend(arrivals.into_iter().map(|arrival| arrival.into_end()));
-            self.transfer(file, own, route, options).await;
+            let bytes = file.bytes_of(own.iter().map(|fetch| fetch.index));
+            let has_succeeded = self.transfer(file, own, route, options).await;
+            if let Some(permit) = permit.filter(|_| has_succeeded) {
+                permit.complete(bytes);
+            }
         }
         file.check_not_corrupt()?;
         for end in ends {
@@ -322,14 +341,15 @@ impl Fetcher {
     }
 
     /// Completes or fails every one of the fetches: from the stripe's owner, the next node in line, then the store.
+    /// True if none has failed.
     async fn transfer(
         &self,
         file: &CachedObject,
         fetches: Vec<InFlightFetch>,
         route: StripeRoute,
         options: &FetchOptions,
-    ) {
-        let mut batch = FetchBatch::new(file, fetches, options.admission);
+    ) -> bool {
+        let mut batch = FetchBatch::new(file, fetches, options);
         match (route, &self.group) {
             (StripeRoute::Fetch { next: Some(peer) }, Some(group)) => {
                 let _ = PeerSource { group, peer, effort: Effort::CachedOnly }.fetch(&mut batch).await;
@@ -348,10 +368,10 @@ impl Fetcher {
             }
             (StripeRoute::Fetch { next: None }, _) | (_, None) => {}
         }
-        if let Err(error) = self.fetch_from_origin(&mut batch).await {
-            tracing::warn!(object = file.object.url(), %error, "cannot read");
-            batch.fail(&error);
-        }
+        let Err(error) = self.fetch_from_origin(&mut batch).await else { return true };
+        tracing::warn!(object = file.object.url(), %error, "cannot read");
+        batch.fail(&error);
+        false
     }
 
     async fn fetch_from_origin(&self, batch: &mut FetchBatch<'_>) -> Result<()> {

@@ -4,10 +4,14 @@
 //! |---|---|---|
 //! | `Fetcher` | node | one fetch for each block, and which `BlockSource` it goes to |
 //! | `IoScheduler`, `InFlightFetches`, `MemoryBlocks` | node | permits for requests, who waits for which block, and blocks that the disk did not take |
+//! | `Concurrency` | scheduler | how many long requests fill the link |
 //! | `Reader`, `DatasetPrefetcher`, `BlockServer` | volume | opening objects, prefetching sampled trees, and serving peers |
+//! | `DownloadState` | object that is being fetched | its checksum, and whether it has failed that |
 //! | `CachedObject` | use of an object | caching all of it, and the right to read it |
 //! | `OpenObject`, `ReadAhead` | open inode | serving reads, and fetching ahead of them |
 
+mod concurrency;
+mod download_state;
 mod error;
 mod fetcher;
 mod in_flight;
@@ -21,6 +25,7 @@ mod sampler;
 mod scheduler;
 mod serve;
 mod sources;
+mod weights;
 
 use std::sync::Arc;
 

@@ -8,17 +8,19 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::ReadStats;
+use super::download_state::DownloadState;
 use super::error::{ReadError, Result};
 use super::fetcher::{FetchOptions, Fetcher};
 use super::pattern::MAX_RUN_BLOCKS;
-use super::sources::PendingCommits;
-use crate::cache::{Admission, Block, BlockIndex, Condition, Digest, EntryHandle, block_count};
+use super::sources::HELD_BACK_BLOCKS;
+use crate::cache::{Admission, BLOCK_BYTES, Block, BlockIndex, Condition, Digest, EntryHandle, Pages, block_count};
+use crate::clock::Timestamp;
 use crate::group::wire::by_stripe;
 use crate::namespace::{Namespace, Source};
 use crate::runtime::{Blocking, OwnedTask, Pool};
 use crate::store::{Object, Principal};
 
-const PARALLEL_RUNS_PER_FILE: usize = 32;
+const MIN_PARALLEL_RUNS: usize = 32;
 const PARALLEL_HASHED_RUNS: usize = 16;
 /// A second round picks up damage, and blocks that somebody else fetched but did not store.
 const CACHING_ROUNDS: usize = 3;
@@ -45,9 +47,8 @@ pub struct CachedObject {
     is_bypassed: AtomicBool,
     /// Nobody wants its background fetches any more.
     is_abandoned: AtomicBool,
-    /// Why nothing more may be fetched for it.
-    corruption: OnceLock<ReadError>,
-    pending_commits: PendingCommits,
+    /// Joined at once if somebody else could complete the object while this reads it, and else at the first fetch.
+    download: OnceLock<Arc<DownloadState>>,
 }
 
 impl CachedObject {
@@ -59,7 +60,7 @@ impl CachedObject {
         requester: Requester,
     ) -> Arc<Self> {
         debug_assert!(Arc::ptr_eq(&object.store, &namespace.source.store));
-        Arc::new(Self {
+        let file = Arc::new(Self {
             // An empty object has no bytes to keep from anybody.
             is_authorized: (object.version.size == 0).into(),
             object,
@@ -69,9 +70,27 @@ impl CachedObject {
             requester,
             is_bypassed: false.into(),
             is_abandoned: false.into(),
-            corruption: OnceLock::new(),
-            pending_commits: PendingCommits::default(),
-        })
+            download: OnceLock::new(),
+        });
+        if file.blocks() > HELD_BACK_BLOCKS && file.entry.missing_blocks() > 0 {
+            file.download();
+        }
+        file
+    }
+
+    /// The object that the volume now has at `key`, if it can be found.
+    pub(super) async fn in_same_volume(&self, key: String) -> Option<Arc<Self>> {
+        let path = self.namespace.source.path(&key);
+        let found = self.namespace.resolver.find(&path, Timestamp::now()).await.ok()?;
+        let object = found.entry()?.object(&path)?;
+        let entry = self.fetcher.cache.entry(&object).await;
+        Some(Self::new(object, entry, self.fetcher.clone(), self.namespace.clone(), Requester::ThisNode))
+    }
+
+    /// Whether the disk would take the rest of it without evicting anything.
+    pub(super) fn fits_in_free_space(&self) -> bool {
+        let fits = self.entry.missing_blocks() * BLOCK_BYTES <= self.fetcher.cache.free_bytes();
+        fits && self.entry.is_cacheable() && !self.is_bypassed()
     }
 
     pub fn size(&self) -> u64 {
@@ -102,8 +121,13 @@ impl CachedObject {
         self.fetcher.stats()
     }
 
-    pub(super) fn pending_commits(&self) -> &PendingCommits {
-        &self.pending_commits
+    pub(super) fn download(&self) -> &DownloadState {
+        self.download.get_or_init(|| self.fetcher.downloads.join(self.entry.key()))
+    }
+
+    /// Whether this node is likely to get all of it from the store. In a group, it gets only its own stripes there.
+    pub(super) fn is_likely_to_come_whole(&self) -> bool {
+        self.entry.is_cacheable() && !self.is_bypassed() && !self.fetcher.is_in_group()
     }
 
     pub(super) fn is_for_peer(&self) -> bool {
@@ -151,11 +175,22 @@ impl CachedObject {
         self.is_authorized.store(true, Relaxed);
     }
 
+    /// For a block that was fetched ahead of a reader. False if there is no memory for it.
+    pub(super) fn keep_until_read(&self, block: &Block) -> bool {
+        let memory = &self.fetcher.memory;
+        let is_kept = memory.keep_unread(self.entry.key(), block);
+        // Closing the file frees its blocks, and this one may have come after that.
+        if self.is_abandoned() {
+            memory.drop_unread(self.entry.key());
+        }
+        is_kept
+    }
+
     /// Puts a block on the disk, or in memory if the disk does not take it.
-    pub(super) async fn store_block(&self, block: Block, admission: Admission) {
+    pub(super) async fn store_block(&self, block: Block, admission: Admission, pages: Pages) {
         let Fetcher { cache, memory, uncached_readers, .. } = &*self.fetcher;
         let is_on_disk = self.entry.is_cacheable()
-            && Pool::Cache.run(|io| cache.insert_block(io, &self.entry, &block, admission)).await;
+            && Pool::Cache.run(|io| cache.insert_block(io, &self.entry, &block, admission, pages)).await;
         self.is_bypassed.store(!is_on_disk, Relaxed);
         if !is_on_disk {
             if self.is_authorized.load(Relaxed) {
@@ -167,15 +202,16 @@ impl CachedObject {
 
     /// The object does not match the store's own checksum. Neither the cache nor the kernel keeps any of it.
     pub(super) fn declare_corrupt(&self, io: &Blocking, error: ReadError) {
-        let _ = self.corruption.set(error);
+        self.download().set_corruption(error);
         self.entry.discard(io);
+        self.fetcher.memory.drop_unread(self.entry.key());
         if let Some(entry) = self.namespace.resolver.peek_blocking(io, &self.namespace.source.path(&self.object.key)) {
             self.namespace.kernel.drop_all_pages(entry.info.inode);
         }
     }
 
     pub(super) fn check_not_corrupt(&self) -> Result<()> {
-        self.corruption.get().cloned().map_or(Ok(()), Err)
+        self.download.get().and_then(|download| download.corruption()).cloned().map_or(Ok(()), Err)
     }
 
     /// Fetches a range of blocks with several requests at once. It stops early, without an error, if the disk does not
@@ -195,7 +231,7 @@ impl CachedObject {
         }
         let mut runs = FuturesUnordered::<OwnedTask<Result<()>>>::new();
         for start in blocks.clone().step_by(run_blocks as usize) {
-            if runs.len() >= PARALLEL_RUNS_PER_FILE
+            while runs.len() >= self.fetcher.parallel_runs().max(MIN_PARALLEL_RUNS)
                 && let Some(outcome) = runs.try_next().await?
             {
                 outcome?;

@@ -60,6 +60,9 @@ impl OpenObject {
         let file = &self.file;
         let fetcher = file.fetcher();
         let is_cold = file.entry.missing_blocks() == file.blocks();
+        if is_cold {
+            self.read_ahead.record_cold_open();
+        }
         let wanted = if file.blocks() <= FETCHED_AT_OPEN_BLOCKS { 0..file.blocks() } else { 0..u64::from(is_cold) };
         let options = FetchOptions::new(Priority::Demand, Admission::Demand);
         let must_wait = wanted.clone().any(|index| !fetcher.has_block(file, BlockIndex(index), options.admission));
@@ -92,10 +95,17 @@ impl OpenObject {
         if file.entry.missing_blocks() > 0 {
             self.read_ahead.record_read(BlockIndex::containing(range.end - 1), pattern);
         }
-        let pieces = match self.read_checked(range.clone()).await {
+        let has_kept_blocks = self.read_ahead.has_kept_blocks();
+        let at_once = if has_kept_blocks { None } else { self.read_checked(range.clone()).await };
+        let pieces = match at_once {
             Some(bytes) => vec![bytes],
             None => self.read_by_block(&range).await?,
         };
+        if has_kept_blocks {
+            file.fetcher().memory.record_read(file.entry.key(), &range);
+        }
+        // Another use may have cached these bytes since, but earlier reads of this one were perhaps wrong.
+        file.check_not_corrupt()?;
         file.authorize().await?;
         Ok(pieces)
     }
@@ -114,6 +124,11 @@ impl OpenObject {
         let is_straddling = blocks_of(range).count() > 1;
         let _permit = if is_straddling { fetcher.budgets.straddling_reads.acquire().await.ok() } else { None };
         let piece = |index: BlockIndex| async move {
+            if self.read_ahead.has_kept_blocks()
+                && let Some(block) = fetcher.memory.unread(file.entry.key(), index)
+            {
+                return Ok(block.slice(range));
+            }
             let block = index.bytes_in(file.size());
             match self.read_checked(block.start.max(range.start)..block.end.min(range.end)).await {
                 Some(bytes) => Ok(bytes),

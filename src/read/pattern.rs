@@ -7,12 +7,23 @@ const JITTER_BLOCKS: u64 = 4;
 /// Threads that share a descriptor each make a stream.
 const MAX_STREAMS: usize = 8;
 const WINDOW_PER_BLOCK_READ: u64 = 8;
+/// Past this, a window grows only by what has been read, which bounds the waste when a reader stops early.
+pub const USUAL_WINDOW_BLOCKS: u64 = 256;
+const RUNS_PER_WINDOW: u64 = 8;
 pub const MAX_RUN_BLOCKS: u64 = 16;
 
 struct Stream {
     at: u64,
     blocks_read: u64,
     requested_to: u64,
+}
+
+/// Long runs are cheap. But at the start of a stream and at the end of its file, only short ones keep several
+/// connections busy.
+fn run_blocks(window: u64, blocks_left: u64) -> u64 {
+    let near_start = (window / RUNS_PER_WINDOW).max(window.min(2));
+    let near_end = (blocks_left / RUNS_PER_WINDOW).max(4);
+    near_start.min(near_end).min(MAX_RUN_BLOCKS)
 }
 
 #[derive(Debug, PartialEq)]
@@ -43,15 +54,18 @@ impl Streams {
         }
         stream.at = block;
         stream.blocks_read += 1;
-        let window = max_window.min(stream.blocks_read * WINDOW_PER_BLOCK_READ);
-        // Short runs at first, so that several connections start at once; then long, cheap ones.
-        let run = (window / 4).clamp(1, MAX_RUN_BLOCKS);
+        let earned = (stream.blocks_read * WINDOW_PER_BLOCK_READ).min(USUAL_WINDOW_BLOCKS + stream.blocks_read);
+        let window = max_window.min(earned);
         let end = file_blocks.min(block + 1 + window);
         let mut runs = Vec::new();
         let mut start = stream.requested_to.max(block + 1);
-        while start + run <= end || (start < end && end == file_blocks) {
-            runs.push(start..end.min(start + run));
-            start = end.min(start + run);
+        while start < end {
+            let run_end = file_blocks.min(start + run_blocks(window, file_blocks - start));
+            if run_end > end {
+                break;
+            }
+            runs.push(start..run_end);
+            start = run_end;
         }
         stream.requested_to = start;
         ReadStep::Advance(runs)
@@ -82,6 +96,12 @@ mod tests {
             let max_window = random.u64(1..300);
             assert_eq!(requested(0..file_blocks, file_blocks, max_window), (2..file_blocks).collect::<Vec<_>>());
         }
+    }
+
+    #[test]
+    fn a_reader_that_stops_early_wastes_at_most_what_it_has_read_and_the_usual_window() {
+        let requested = requested(0..300, 100_000, 5000).len() as u64;
+        assert!((300 + USUAL_WINDOW_BLOCKS..=600 + USUAL_WINDOW_BLOCKS).contains(&requested), "{requested}");
     }
 
     #[test]

@@ -1,17 +1,20 @@
 //! Fetching ahead of the reads of one open file.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::fetcher::FetchOptions;
 use super::object::CachedObject;
-use super::pattern::{ReadStep, Streams};
+use super::pattern::{MAX_RUN_BLOCKS, ReadStep, Streams, USUAL_WINDOW_BLOCKS};
 use super::scheduler::Priority;
+use super::weights;
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
+use crate::runtime::OwnedTask;
 use crate::sync::Mutex;
 
-const MAX_WINDOW_BLOCKS: u64 = 256;
 const JUMPS_BEFORE_FILL: u64 = 4;
+/// A program that wants only the header of a file of weights reads up to two, with the kernel's read-ahead.
+const WEIGHT_BLOCKS_BEFORE_FILL: u64 = 3;
 /// Bounds the waste when a reader wants only a few parts of a huge file.
 const FILL_BLOCKS_PER_BLOCK_READ: u64 = 64;
 
@@ -19,27 +22,71 @@ const FILL_BLOCKS_PER_BLOCK_READ: u64 = 64;
 #[derive(Default)]
 pub struct ReadPattern(Mutex<Streams>);
 
-/// How much of a file has been read at scattered places, and how far the fill that this earns has got.
+/// How much of a file has been read, and how far the fill that this earns has got.
 #[derive(Default)]
-struct RandomAccess {
+struct Fill {
     jumps: AtomicU64,
     blocks_read: AtomicU64,
     filled_to: AtomicU64,
     /// It stays set after a fill has failed, so that it is not tried at every read.
-    is_filling: AtomicBool,
+    is_running: AtomicBool,
+    /// Dropping it calls that prefetch off. The next shard, if it is opened, then goes on with a fill of its own.
+    later_shards: OnceLock<OwnedTask<()>>,
 }
 
-/// Reads ahead of streams, and fills in a file that is read at scattered places. Dropping it calls off the fetches
-/// that have not begun. A failure here is met again, and reported, by the read that needs the block.
+impl Fill {
+    /// Whether the run that starts at `block` may be fetched now.
+    fn has_earned(&self, block: u64) -> bool {
+        self.filled_to.store(block, Relaxed);
+        block < self.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
+    }
+
+    async fn run(&self, file: Arc<CachedObject>, options: FetchOptions, is_weights: bool) {
+        let record_request = |block: u64| {
+            if is_weights && block + MAX_RUN_BLOCKS >= file.blocks() {
+                let prefetch = || file.source().tasks.spawn_owned(weights::prefetch_later_weights(file.clone()));
+                self.later_shards.get_or_init(prefetch);
+            }
+        };
+        let may_go_on = |block| {
+            let is_earned = self.has_earned(block);
+            if is_earned {
+                record_request(block);
+            }
+            is_earned
+        };
+        let first = self.filled_to.load(Relaxed);
+        // A single run is fetched without asking.
+        record_request(first);
+        if file.fill(first..file.blocks(), &options, may_go_on).await.is_ok() {
+            self.is_running.store(false, Relaxed);
+        }
+    }
+}
+
+/// Reads ahead of streams, and fills in a file that is read at scattered places or holds weights. Dropping it calls off
+/// the fetches that have not begun. A failure here is met again, and reported, by the read that needs the block.
 pub struct ReadAhead {
     file: Arc<CachedObject>,
-    random_access: Arc<RandomAccess>,
+    fill: Arc<Fill>,
     is_streaming: AtomicBool,
+    has_kept_blocks: AtomicBool,
 }
 
 impl ReadAhead {
     pub fn new(file: Arc<CachedObject>) -> Self {
-        Self { file, random_access: Arc::default(), is_streaming: false.into() }
+        Self { file, fill: Arc::default(), is_streaming: false.into(), has_kept_blocks: false.into() }
+    }
+
+    fn may_prefetch_weights(&self) -> bool {
+        self.file.fetcher().settings.prefetch && weights::is_weights(&self.file.object.key)
+    }
+
+    /// The file is being opened, and none of it is cached.
+    pub fn record_cold_open(&self) {
+        if self.may_prefetch_weights() {
+            self.file.source().tasks.spawn(weights::prefetch_later_headers(self.file.clone()));
+        }
     }
 
     /// A handle is reading up to `block`.
@@ -50,69 +97,75 @@ impl ReadAhead {
         match step {
             ReadStep::Stay => return,
             ReadStep::Jump => {
-                self.random_access.jumps.fetch_add(1, Relaxed);
+                self.fill.jumps.fetch_add(1, Relaxed);
             }
             ReadStep::Advance(runs) => {
                 if !self.is_streaming.swap(true, Relaxed) {
                     fetcher.memory.add_stream();
                 }
+                let options = self.keeping_blocks(FetchOptions::new(Priority::ReadAhead, Admission::Demand));
                 for run in runs {
-                    let fetch =
-                        self.file.clone().fetch_run(run, FetchOptions::new(Priority::ReadAhead, Admission::Demand));
+                    let fetch = self.file.clone().fetch_run(run, options.clone());
                     self.file.source().tasks.spawn(async move {
                         let _ = fetch.await;
                     });
                 }
             }
         }
-        self.random_access.blocks_read.fetch_add(1, Relaxed);
-        if fetcher.settings.prefetch && self.random_access.jumps.load(Relaxed) >= JUMPS_BEFORE_FILL {
+        let blocks_read = self.fill.blocks_read.fetch_add(1, Relaxed) + 1;
+        let is_scattered = fetcher.settings.prefetch && self.fill.jumps.load(Relaxed) >= JUMPS_BEFORE_FILL;
+        if is_scattered || (blocks_read >= WEIGHT_BLOCKS_BEFORE_FILL && self.may_prefetch_weights()) {
             self.fill_in_background();
         }
     }
 
-    fn max_window(&self) -> u64 {
-        let fetcher = self.file.fetcher();
-        if !self.file.is_bypassed() && fetcher.cache.free_bytes() >= MAX_WINDOW_BLOCKS * BLOCK_BYTES {
-            return MAX_WINDOW_BLOCKS;
-        }
-        // What the disk may refuse must survive in memory until it is read.
-        MAX_WINDOW_BLOCKS.min(fetcher.memory.bytes_per_stream() / BLOCK_BYTES)
+    /// Whether some of its blocks may be waiting in memory.
+    pub fn has_kept_blocks(&self) -> bool {
+        self.has_kept_blocks.load(Relaxed)
     }
 
-    fn rest_fits_on_disk(&self) -> bool {
-        let CachedObject { entry, .. } = &*self.file;
-        let fits = entry.missing_blocks() * BLOCK_BYTES <= self.file.fetcher().cache.free_bytes();
-        fits && entry.is_cacheable() && !self.file.is_bypassed()
+    fn keeping_blocks(&self, options: FetchOptions) -> FetchOptions {
+        self.has_kept_blocks.store(true, Relaxed);
+        FetchOptions { keeps_until_read: true, ..options }
+    }
+
+    fn max_window(&self) -> u64 {
+        let fetcher = self.file.fetcher();
+        let wanted = USUAL_WINDOW_BLOCKS.max(fetcher.parallel_runs() as u64 * MAX_RUN_BLOCKS);
+        let on_disk = if self.file.is_bypassed() { 0 } else { fetcher.cache.free_bytes() / BLOCK_BYTES };
+        if on_disk >= USUAL_WINDOW_BLOCKS {
+            return wanted.min(USUAL_WINDOW_BLOCKS.max(on_disk / fetcher.memory.streams()));
+        }
+        // What the disk may refuse must survive in memory until it is read.
+        wanted.min(fetcher.memory.bytes_per_stream() / BLOCK_BYTES)
     }
 
     /// Fetches the rest of the file at streaming speed, as far as the reads so far have earned.
     fn fill_in_background(&self) {
-        let is_filling = &self.random_access.is_filling;
-        if is_filling.load(Relaxed) || !self.rest_fits_on_disk() || is_filling.swap(true, Relaxed) {
+        let is_running = &self.fill.is_running;
+        if is_running.load(Relaxed) || !self.file.fits_in_free_space() || is_running.swap(true, Relaxed) {
             return;
         }
         let file = self.file.clone();
-        let access = self.random_access.clone();
-        self.file.source().tasks.spawn(async move {
-            let is_earned = |block| {
-                access.filled_to.store(block, Relaxed);
-                block < access.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
-            };
-            let rest = access.filled_to.load(Relaxed)..file.blocks();
-            let options = FetchOptions::new(Priority::Prefetch, Admission::Prefetch);
-            if file.fill(rest, &options, is_earned).await.is_ok() {
-                access.is_filling.store(false, Relaxed);
-            }
-        });
+        let fill = self.fill.clone();
+        let is_weights = self.may_prefetch_weights();
+        let mut options = FetchOptions::new(Priority::Prefetch, Admission::Prefetch);
+        if is_weights {
+            options = self.keeping_blocks(options);
+        }
+        self.file.source().tasks.spawn(async move { fill.run(file, options, is_weights).await });
     }
 }
 
 impl Drop for ReadAhead {
     fn drop(&mut self) {
         self.file.abandon();
+        let memory = &self.file.fetcher().memory;
         if self.is_streaming.load(Relaxed) {
-            self.file.fetcher().memory.remove_stream();
+            memory.remove_stream();
+        }
+        if self.has_kept_blocks() {
+            memory.drop_unread(self.file.entry.key());
         }
     }
 }

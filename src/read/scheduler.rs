@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::sync::oneshot;
 
+use super::concurrency::{Concurrency, Sample};
 use crate::cache::BLOCK_BYTES;
+use crate::clock::Instant;
 use crate::sync::Mutex;
 
 /// Most urgent first.
@@ -20,25 +23,33 @@ pub enum Priority {
 const PRIORITIES: [Priority; 4] = [Priority::Demand, Priority::ReadAhead, Priority::Prefetch, Priority::Warm];
 /// A request for more than this is a long one.
 const SHORT_REQUEST_BYTES: u64 = 2 * BLOCK_BYTES;
+/// A short request takes this many, so that a long one can take a slot and a fraction.
+const UNITS_PER_SLOT: usize = 1024;
 
-/// Hands out a fixed number of slots, by priority and then in order of arrival.
+/// Hands out a fixed number of slots, by priority and then in order of arrival. A short request takes one slot, and a
+/// long one so many that `Concurrency` says how many fit.
 ///
 /// No request gets a permit while a more urgent one waits, and an eighth of the slots is kept for `Demand`. So a reader
 /// never waits for background work.
 pub struct IoScheduler {
     slots: usize,
-    slots_per_long_request: usize,
     state: Mutex<SchedulerState>,
+    /// A copy of the state's, for readers, who ask at every read.
+    long_requests: AtomicUsize,
 }
 
-#[derive(Default)]
 struct SchedulerState {
+    /// In units.
     in_use: [usize; PRIORITIES.len()],
     waiting: [VecDeque<Waiting>; PRIORITIES.len()],
+    long_in_flight: usize,
+    concurrency: Concurrency,
 }
 
 struct Waiting {
-    slots: usize,
+    is_long: bool,
+    /// It did not get its permit at once.
+    is_delayed: bool,
     grant: oneshot::Sender<IoPermit>,
 }
 
@@ -46,35 +57,50 @@ struct Waiting {
 pub struct IoPermit {
     scheduler: Arc<IoScheduler>,
     priority: Priority,
-    slots: usize,
+    units: usize,
+    is_long: bool,
+    /// For a long request that had to wait. Only those show what the link carries at the limit.
+    sample: Option<Sample>,
 }
 
 impl IoScheduler {
-    /// A short request takes one slot, and a long one so many that about `long_requests` fit.
+    /// At first about `long_requests` long ones fit, and never fewer.
     pub fn new(slots: usize, long_requests: usize) -> Arc<Self> {
-        let slots_per_long_request = (slots / long_requests).clamp(1, slots / 2);
-        Arc::new(Self { slots, slots_per_long_request, state: Mutex::default() })
+        let long_requests = long_requests.clamp(2, slots);
+        let state = SchedulerState {
+            in_use: Default::default(),
+            waiting: Default::default(),
+            long_in_flight: 0,
+            concurrency: Concurrency::new(long_requests..=slots),
+        };
+        Arc::new(Self { slots, state: Mutex::new(state), long_requests: long_requests.into() })
     }
 
     pub fn slots(&self) -> usize {
         self.slots
     }
 
+    /// About how many long requests fit now.
+    pub fn long_requests(&self) -> usize {
+        self.long_requests.load(Relaxed)
+    }
+
     pub async fn permit(self: &Arc<Self>, priority: Priority, bytes: u64) -> Option<IoPermit> {
-        let slots = if bytes > SHORT_REQUEST_BYTES { self.slots_per_long_request } else { 1 };
         let (grant, granted) = oneshot::channel();
-        self.change(|state| state.waiting[priority as usize].push_back(Waiting { slots, grant }));
+        let waiting = Waiting { is_long: bytes > SHORT_REQUEST_BYTES, is_delayed: false, grant };
+        self.change(|state| state.waiting[priority as usize].push_back(waiting));
         granted.await.ok()
     }
 
-    fn limit(&self, priority: Priority, state: &SchedulerState) -> usize {
+    fn free_units(&self, priority: Priority, state: &SchedulerState) -> usize {
         let readers_are_active =
             state.in_use[Priority::Demand as usize] + state.in_use[Priority::ReadAhead as usize] > 0;
-        match priority {
+        let slots = match priority {
             Priority::Demand => self.slots,
             Priority::Warm if readers_are_active => self.slots / 2,
             _ => self.slots - self.slots / 8,
-        }
+        };
+        (slots * UNITS_PER_SLOT).saturating_sub(state.in_use.iter().sum())
     }
 
     /// Changes the state, and then grants what it can.
@@ -82,22 +108,34 @@ impl IoScheduler {
         let mut granted = Vec::new();
         let mut state = self.state.lock();
         change(&mut state);
+        self.long_requests.store(state.concurrency.limit(), Relaxed);
+        let long_units = (self.slots * UNITS_PER_SLOT / state.concurrency.limit()).min(self.slots / 2 * UNITS_PER_SLOT);
+        let units_of = |waiting: &Waiting| if waiting.is_long { long_units } else { UNITS_PER_SLOT };
         for priority in PRIORITIES {
             let index = priority as usize;
             loop {
-                let free = self.limit(priority, &state).saturating_sub(state.in_use.iter().sum());
-                let next = state.waiting[index].pop_front_if(|next| next.slots <= free || next.grant.is_closed());
-                let Some(Waiting { slots, grant }) = next else { break };
-                if !grant.is_closed() {
-                    state.in_use[index] += slots;
-                    granted.push((grant, IoPermit { scheduler: self.clone(), priority, slots }));
+                let free = self.free_units(priority, &state);
+                let next = state.waiting[index].pop_front_if(|next| units_of(next) <= free || next.grant.is_closed());
+                let Some(next) = next else { break };
+                if next.grant.is_closed() {
+                    continue;
                 }
+                let units = units_of(&next);
+                let Waiting { is_long, is_delayed, grant } = next;
+                state.in_use[index] += units;
+                state.long_in_flight += usize::from(is_long);
+                let sample =
+                    (is_long && is_delayed).then(|| state.concurrency.begin(state.long_in_flight, Instant::now()));
+                granted.push((grant, IoPermit { scheduler: self.clone(), priority, units, is_long, sample }));
             }
             if !state.waiting[index].is_empty() {
                 break;
             }
         }
-        debug_assert!(state.in_use.iter().sum::<usize>() <= self.slots);
+        for waiting in state.waiting.iter_mut().filter_map(VecDeque::back_mut) {
+            waiting.is_delayed = true;
+        }
+        debug_assert!(state.in_use.iter().sum::<usize>() <= self.slots * UNITS_PER_SLOT);
         // A permit that nobody takes is dropped here, and comes back for the lock.
         drop(state);
         for (grant, permit) in granted {
@@ -106,15 +144,29 @@ impl IoScheduler {
     }
 }
 
+impl IoPermit {
+    /// Its request has brought `bytes`, and has ended.
+    pub fn complete(self, bytes: u64) {
+        if let Some(sample) = self.sample.filter(|_| bytes > SHORT_REQUEST_BYTES) {
+            self.scheduler.state.lock().concurrency.record(sample, bytes, Instant::now());
+        }
+    }
+}
+
 impl Drop for IoPermit {
     fn drop(&mut self) {
-        self.scheduler.change(|state| state.in_use[self.priority as usize] -= self.slots);
+        self.scheduler.change(|state| {
+            state.in_use[self.priority as usize] -= self.units;
+            state.long_in_flight -= usize::from(self.is_long);
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
+    use std::time::Duration;
+
+    use futures_util::{FutureExt, StreamExt, stream};
 
     use super::*;
 
@@ -129,5 +181,46 @@ mod tests {
         warming.truncate(7);
         assert!(scheduler.permit(Priority::Warm, 1).now_or_never().is_none(), "warming must back off for the reader");
         assert!(scheduler.permit(Priority::Prefetch, 1).now_or_never().is_some());
+    }
+
+    const RUN_BYTES: u64 = 16 * BLOCK_BYTES;
+
+    /// Sends long requests over a link that `full_at` connections fill. Returns the share of the link that they use,
+    /// and the limit that they end with.
+    async fn stream(scheduler: &Arc<IoScheduler>, full_at: usize, requests: usize, seed: u64) -> (f64, usize) {
+        let in_flight = &AtomicUsize::new(0);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let request = |speed: f64| async move {
+            let permit = scheduler.permit(Priority::ReadAhead, RUN_BYTES).await.unwrap();
+            in_flight.fetch_add(1, Relaxed);
+            // Alone on the link, it takes a second on average.
+            for _ in 0..4 {
+                let crowding = in_flight.load(Relaxed) as f64 / full_at as f64;
+                tokio::time::sleep(Duration::from_secs_f64(crowding.max(1.0) / 4.0 / speed)).await;
+            }
+            in_flight.fetch_sub(1, Relaxed);
+            permit.complete(RUN_BYTES);
+        };
+        let started = Instant::now();
+        let speeds = (0..requests).map(|_| 0.7 + 0.6 * random.f64());
+        stream::iter(speeds).map(request).buffer_unordered(300).collect::<()>().await;
+        (requests as f64 / full_at as f64 / started.elapsed().as_secs_f64(), scheduler.long_requests())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn long_requests_grow_until_the_link_is_full_and_shrink_with_it() {
+        for seed in 0..5 {
+            let scheduler = IoScheduler::new(256, 12);
+            let (used, limit) = stream(&scheduler, 60, 3000, seed).await;
+            assert!(used > 0.75 && (50..=150).contains(&limit), "seed {seed}: {used:.2} of the link, with {limit}");
+            let (_, limit) = stream(&scheduler, 6, 6000, seed).await;
+            assert!(limit <= 27, "seed {seed}: still {limit} on a slow link");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn long_requests_never_outgrow_the_slots() {
+        let (_, limit) = stream(&IoScheduler::new(40, 12), 1000, 1000, 1).await;
+        assert!((26..=40).contains(&limit), "{limit}");
     }
 }

@@ -41,7 +41,7 @@ impl Algorithm {
     }
 
     fn hasher(self) -> Hasher {
-        let crc = |algorithm| Hasher::Crc(Box::new(crc_fast::Digest::new(algorithm)));
+        let crc = |algorithm| Hasher::Crc(Box::new(Crc::new(algorithm)));
         match self {
             Self::Crc64Nvme => crc(CrcAlgorithm::Crc64Nvme),
             Self::Crc32c => crc(CrcAlgorithm::Crc32Iscsi),
@@ -82,9 +82,44 @@ fn azure_md5(headers: &HeaderMap) -> Option<&str> {
     if is_whole_blob { header(headers, "content-md5") } else { None }
 }
 
+/// The CRC of some adjacent bytes of an object.
+#[derive(Clone, Copy, Default)]
+pub struct PartialCrc {
+    value: u64,
+    bytes: u64,
+}
+
+#[derive(Clone)]
+struct Crc {
+    algorithm: CrcAlgorithm,
+    /// Of all that came before the bytes in `digest`.
+    earlier: PartialCrc,
+    digest: crc_fast::Digest,
+}
+
+impl Crc {
+    fn new(algorithm: CrcAlgorithm) -> Self {
+        Self { algorithm, earlier: PartialCrc::default(), digest: crc_fast::Digest::new(algorithm) }
+    }
+
+    /// It takes as long as summing a megabyte or so, unless one part is empty.
+    fn join(&self, first: PartialCrc, second: PartialCrc) -> PartialCrc {
+        let value = match (first.bytes, second.bytes) {
+            (0, _) => second.value,
+            (_, 0) => first.value,
+            _ => crc_fast::checksum_combine(self.algorithm, first.value, second.value, second.bytes),
+        };
+        PartialCrc { value, bytes: first.bytes + second.bytes }
+    }
+
+    fn so_far(&self) -> PartialCrc {
+        self.join(self.earlier, PartialCrc { value: self.digest.finalize(), bytes: self.digest.get_amount() })
+    }
+}
+
 #[derive(Clone)]
 enum Hasher {
-    Crc(Box<crc_fast::Digest>),
+    Crc(Box<Crc>),
     Md5(md5::Md5),
     Sha256(sha2::Sha256),
 }
@@ -114,15 +149,34 @@ impl Checksum {
 
     pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.hasher {
-            Hasher::Crc(crc) => crc.update(bytes),
+            Hasher::Crc(crc) => crc.digest.update(bytes),
             Hasher::Md5(md5) => md5.update(bytes),
             Hasher::Sha256(sha) => sha.update(bytes),
         }
     }
 
+    /// Only then can parts of the object be summed apart, and joined.
+    pub fn is_crc(&self) -> bool {
+        matches!(self.hasher, Hasher::Crc(_))
+    }
+
+    /// Of the bytes seen so far.
+    pub fn partial_crc(&self) -> Option<PartialCrc> {
+        let Hasher::Crc(crc) = &self.hasher else { return None };
+        Some(crc.so_far())
+    }
+
+    /// Like `update`, with the bytes that a clone of this checksum has summed.
+    pub fn append(&mut self, part: PartialCrc) {
+        debug_assert!(self.is_crc(), "only a CRC has parts");
+        if let Hasher::Crc(crc) = &mut self.hasher {
+            **crc = Crc { earlier: crc.join(crc.so_far(), part), ..Crc::new(crc.algorithm) };
+        }
+    }
+
     pub fn matches(self) -> bool {
         match self.hasher {
-            Hasher::Crc(crc) => crc_fast::Digest::finalize(&crc).to_be_bytes().ends_with(&self.expected),
+            Hasher::Crc(crc) => crc.so_far().value.to_be_bytes().ends_with(&self.expected),
             Hasher::Md5(md5) => md5.finalize()[..] == self.expected,
             Hasher::Sha256(sha) => sha.finalize()[..] == self.expected,
         }
@@ -151,6 +205,16 @@ mod tests {
             assert!(!checksum.clone().matches(), "{name}");
             checksum.update(b"9");
             assert!(checksum.matches(), "{name}");
+
+            let mut joined = offer(name, value).unwrap();
+            let mut middle = joined.clone();
+            middle.update(b"3456");
+            if let Some(part) = middle.partial_crc() {
+                joined.update(b"12");
+                joined.append(part);
+                joined.update(b"789");
+            }
+            assert_eq!(joined.matches(), name.contains("crc") || value.contains("crc"), "{name}");
         }
         assert!(offer("x-amz-checksum-crc32", "y/Q5Jg==-3").is_none());
     }

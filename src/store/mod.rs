@@ -46,7 +46,7 @@ use tokio::sync::Semaphore;
 pub use backend::{Backend, Part};
 #[cfg(test)]
 pub use backend::{ByteStream, Get};
-pub use checksum::Checksum;
+pub use checksum::{Checksum, PartialCrc};
 use conditions::Conditions;
 pub use conditions::Deletion;
 use connect::ConnectError;

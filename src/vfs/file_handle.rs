@@ -69,8 +69,8 @@ impl FileHandle {
         Ok(ReadOutcome { pieces, is_sequential })
     }
 
-    /// A long stream would leave its bytes in the page cache twice, though the next open, on passthrough, uses only the
-    /// cache file's pages. Fresh pages are also the dearest part of a cold read.
+    /// A long stream would fill the page cache with the mount's pages, which the next open, on passthrough, cannot use.
+    /// Fresh pages are also the dearest part of a cold read.
     fn drop_pages_behind(&self, position: u64) {
         let from = self.dropped_to.load(Relaxed);
         let to = position.saturating_sub(PAGES_KEPT_BEHIND_BYTES);

@@ -1,7 +1,11 @@
 //! Never a wrong byte, whatever the store and the disk do.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
+use std::net::TcpListener;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::support::*;
 
@@ -320,4 +324,61 @@ fn an_open_after_a_stale_read_gives_the_new_object_while_the_folder_is_busy() {
         assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
         assert_same(&mount.read("file"), &new);
     });
+}
+
+#[test]
+fn a_cold_stream_is_served_from_the_blocks_just_received_and_is_cached_too() {
+    let s3 = S3::new();
+    let data = bytes(3, 100 * MIB + 9);
+    s3.put("stream", data.clone());
+    let mount = Mount::new(&s3, "");
+    assert_same(&mount.read("stream"), &data);
+    assert!(mount.bytes_read_by_daemon() < 30 * MIB, "{}", mount.bytes_read_by_daemon());
+    eventually("all is stored", || mount.status("")["cached_bytes"] == data.len());
+    assert_same(&fs::read(&mount.cache_files()[0]).unwrap(), &data);
+}
+
+/// Passes connections on to `url`, and counts them.
+fn relay(listener: TcpListener, url: &str) -> Arc<AtomicUsize> {
+    let target = url.trim_start_matches("http://").to_owned();
+    let connections = Arc::new(AtomicUsize::new(0));
+    let counted = connections.clone();
+    listener.set_nonblocking(true).unwrap();
+    RUNTIME.spawn(async move {
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+        while let Ok((mut client, _)) = listener.accept().await {
+            counted.fetch_add(1, Relaxed);
+            let mut server = tokio::net::TcpStream::connect(&target).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+        }
+    });
+    connections
+}
+
+#[test]
+fn downloads_spread_over_all_addresses_of_the_store() {
+    let s3 = S3::embedded();
+    Dataset::put(&s3, "set", 60, 10);
+    let first = TcpListener::bind("127.0.0.2:0").unwrap();
+    let port = first.local_addr().unwrap().port();
+    // Nothing listens on the last address.
+    let addresses = [first, TcpListener::bind(("127.0.0.3", port)).unwrap()].map(|listener| relay(listener, &s3.url));
+    let mount = Mount::of(&s3).variable("RESOLV_MULTI", "on");
+    fs::write(mount.file("hosts"), "127.0.0.2 store.test\n127.0.0.3 store.test\n127.0.0.4 store.test\n").unwrap();
+    // Each file needs a connection of its own, since none is answered before all have been asked for.
+    let mut asked = HashSet::new();
+    s3.fail(move |seen| {
+        asked.extend((seen.verb == Verb::Get).then(|| seen.key.clone()));
+        (seen.verb == Verb::Get && asked.len() < 60).then_some(Fault::Hold)
+    });
+    let script = format!(
+        "mount --bind hosts /etc/hosts
+        $TIERFS mount s3://{} mnt --endpoint-url http://store.test:{port}
+        trap '$TIERFS unmount mnt' EXIT
+        $TIERFS warm mnt",
+        s3.bucket
+    );
+    Ran::of(mount.program("unshare").args(["--mount", "sh", "-ec", &script]), b"").succeeds();
+    let connections = addresses.map(|connections| connections.load(Relaxed));
+    assert!(connections.iter().all(|count| *count >= 5), "{connections:?}");
 }

@@ -1,6 +1,7 @@
 //! `warm`, its background jobs, pins, and prefetch.
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use crate::support::*;
 
@@ -297,6 +298,33 @@ fn prefetch_uses_free_space_only_and_stops_with_the_reader() {
         assert!((21..most_files).contains(&s3.count(Verb::Get)), "{} GETs", s3.count(Verb::Get));
         assert!(mount.status("kept")["cached_files"].as_u64().unwrap() >= kept.files as u64 - 2);
     }
+}
+
+#[test]
+fn a_models_later_shards_are_prefetched_once_more_than_a_header_is_read() {
+    let s3 = S3::new();
+    let shard = |number: u64| format!("model/model-0000{number}-of-00004.safetensors");
+    let content = |number| bytes(number, 24 * MIB);
+    // The last shard is missing.
+    for number in 1..=3 {
+        s3.put(&shard(number), content(number));
+    }
+    let mount = Mount::new(&s3, "--prefetch on");
+    let first = File::open(mount.path(&shard(1))).unwrap();
+    first.read_exact_at(&mut [0; 8], 0).unwrap();
+    eventually("each header is there", || mount.status("model")["cached_bytes"] == 3 * MIB);
+    for offset in [9 * MIB, 18 * MIB] {
+        first.read_exact_at(&mut [0; 8], offset as u64).unwrap();
+    }
+    eventually("the model is there", || mount.status("model")["cached_files"] == 3);
+    for number in 1..=3 {
+        assert_same(&mount.read(&shard(number)), &content(number));
+    }
+    assert_eq!(s3.take_fetched_bytes_less_retries([&mount]), 3 * 24 * MIB);
+
+    let without = Mount::new(&s3, "--prefetch off");
+    assert_same(&without.read(&shard(1)), &content(1));
+    assert!(!s3.has_seen(Verb::Get, &shard(2)));
 }
 
 #[test]

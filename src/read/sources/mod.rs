@@ -1,5 +1,6 @@
 //! Where blocks come from: the store, a peer, or the store as a snapshot recorded it.
 
+mod checksum;
 mod peer;
 mod snapshot;
 mod store;
@@ -7,14 +8,16 @@ mod store;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+pub use checksum::ObjectChecksum;
 pub use peer::PeerSource;
 pub use snapshot::SnapshotSource;
 pub use store::{HELD_BACK_BLOCKS, PendingCommits, StoreSource};
 
 use super::error::ReadError;
+use super::fetcher::FetchOptions;
 use super::in_flight::InFlightFetch;
 use super::object::CachedObject;
-use crate::cache::{Admission, BLOCK_BYTES, Block};
+use crate::cache::{BLOCK_BYTES, Block, Pages};
 
 /// One place to get blocks from.
 pub trait BlockSource {
@@ -30,12 +33,12 @@ pub trait BlockSource {
 pub struct FetchBatch<'a> {
     pub file: &'a CachedObject,
     fetches: VecDeque<InFlightFetch>,
-    admission: Admission,
+    options: &'a FetchOptions,
 }
 
 impl<'a> FetchBatch<'a> {
-    pub fn new(file: &'a CachedObject, fetches: Vec<InFlightFetch>, admission: Admission) -> Self {
-        Self { file, fetches: fetches.into(), admission }
+    pub fn new(file: &'a CachedObject, fetches: Vec<InFlightFetch>, options: &'a FetchOptions) -> Self {
+        Self { file, fetches: fetches.into(), options }
     }
 
     /// The adjacent blocks at the front, which make one request. `None` when all have been committed.
@@ -52,8 +55,11 @@ impl<'a> FetchBatch<'a> {
     /// Gives the first block of the batch to those who wait for it, and then stores it.
     pub async fn commit(&mut self, block: Block) {
         if let Some(fetch) = self.fetches.pop_front() {
+            // Before it is published, so that the read which takes it finds it there, and frees it.
+            let is_kept = self.options.keeps_until_read && self.file.keep_until_read(&block);
             fetch.publish(block.clone());
-            self.file.store_block(block, self.admission).await;
+            let pages = if is_kept { Pages::Spare } else { Pages::Wanted };
+            self.file.store_block(block, self.options.admission, pages).await;
         }
     }
 

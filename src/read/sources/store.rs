@@ -8,8 +8,8 @@ use super::{BlockSource, FetchBatch, byte_range};
 use crate::cache::{Block, BlockIndex, blocks_of};
 use crate::read::error::{ReadError, Result};
 use crate::read::object::CachedObject;
-use crate::runtime::{Blocking, Pool};
-use crate::store::Checksum;
+use crate::runtime::Pool;
+use crate::store::StoreError;
 
 /// Up to this, no byte of a download is served before all of it has matched the store's checksum.
 pub const HELD_BACK_BLOCKS: u64 = 4;
@@ -78,11 +78,17 @@ impl StoreSource {
     async fn stream(&self, batch: &mut FetchBatch<'_>, blocks: Range<u64>) -> Result<()> {
         let file = batch.file;
         let mut download = file.object.download(byte_range(&blocks, file.size()));
+        // More than a block is wanted by a stream or a job, and those mostly go on to the end.
+        if self.checks_checksums && blocks.end - blocks.start > 1 && file.is_likely_to_come_whole() {
+            file.download().checksum.request_early(file);
+        }
+        let mut summer = file.download().checksum.begin_run(file.size());
         let mut is_checked = false;
         for index in blocks.map(BlockIndex) {
             let block = Block::from_store(index, download.read(index.len_in(file.size())).await?);
             file.record_right_to_read().await;
-            let pending = file.pending_commits().add(file, index);
+            summer.add(&block);
+            let pending = file.download().pending_commits.add(file, index);
             is_checked = pending.completes_file;
             if pending.completes_file {
                 // The last block is held back, so that reading all of a bad object cannot succeed.
@@ -91,7 +97,7 @@ impl StoreSource {
             }
             batch.commit(block).await;
         }
-        // A job and a reader may have committed the last two blocks at once.
+        // A peer or a snapshot may have given the other of the last two blocks meanwhile.
         if !is_checked && file.entry.missing_blocks() == 0 {
             self.check_whole_object(file, None).await?;
         }
@@ -103,16 +109,18 @@ impl StoreSource {
         if !self.checks_checksums {
             return Ok(());
         }
-        let checksum = match file.object.checksum().await {
+        let checksum = match file.download().checksum.offer(file).await {
             Ok(Some(checksum)) => checksum,
             Ok(None) => return Ok(()),
+            // The object stays incomplete, so that it is checked once the store answers again.
+            Err(error @ StoreError::Unavailable(_)) if held_back.is_some() => return Err(error.into()),
             Err(error) => {
                 tracing::warn!(object = file.object.url(), %error, "cannot get the store's checksum");
                 return Ok(());
             }
         };
         let mismatch = ReadError::ChecksumMismatch(checksum.name);
-        if !file.run_check(|io| is_mismatch(io, file, held_back, checksum)).await {
+        if !file.run_check(|io| file.download().checksum.is_mismatch(io, file, held_back, checksum)).await {
             return Ok(());
         }
         tracing::error!(object = file.object.url(), "{mismatch}; parts of it may have been read");
@@ -120,20 +128,6 @@ impl StoreSource {
         Pool::Cache.run(|io| file.declare_corrupt(io, mismatch.clone())).await;
         Err(mismatch)
     }
-}
-
-/// False also if a block has left the cache, so that there is no telling.
-fn is_mismatch(io: &Blocking, file: &CachedObject, held_back: Option<&Block>, mut checksum: Checksum) -> bool {
-    for index in (0..file.blocks()).map(BlockIndex) {
-        if let Some(block) = held_back.filter(|block| block.index() == index) {
-            checksum.update(block.bytes());
-        } else if let Some((bytes, _)) = file.entry.read_with_digest(io, index) {
-            checksum.update(&bytes);
-        } else {
-            return false;
-        }
-    }
-    !checksum.matches()
 }
 
 /// All blocks of a small object, once they have matched the checksum that came with them, if any did.

@@ -1,6 +1,7 @@
 //! `verify`, the scrub, the store's own checksums, and a file's digest.
 
 use std::fs;
+use std::io::Read;
 
 use base64::Engine;
 
@@ -101,6 +102,74 @@ fn the_scrub_mends_damage_that_no_reader_has_met() {
     flip_a_bit(&mount.cache_files()[0], 5);
     eventually("it is mended", || mount.run("ledger mnt --kind repair --json").json()[0]["job"] == "scrub");
     assert_same(&fs::read(&mount.cache_files()[0]).unwrap(), &content);
+}
+
+#[test]
+fn a_large_download_is_held_to_the_stores_crc_without_being_read_back() {
+    let s3 = S3::embedded();
+    let content = bytes(1, 100 * MIB + 5);
+    let checksum = base64::prelude::BASE64_STANDARD.encode(crc_fast::crc32_iscsi(&content).to_be_bytes());
+    let mut rotten = content.clone();
+    rotten[70 * MIB] ^= 1;
+    for (key, body) in [("sound", content.clone()), ("rotten", rotten)] {
+        s3.put(key, body);
+        s3.contents().objects.get_mut(key).unwrap().crc32c = Some(checksum.clone());
+    }
+    let mount = Mount::new(&s3, "");
+    // Blocks that come before the checksum is known do have to be read back.
+    let mut heads = std::collections::HashMap::new();
+    s3.fail(move |seen| {
+        if seen.verb == Verb::Head {
+            heads.entry(seen.key.clone()).or_insert_with(std::time::Instant::now);
+        }
+        let is_early = heads.get(&seen.key).is_none_or(|at| at.elapsed().as_millis() < 500);
+        (seen.verb == Verb::Get && is_early).then_some(Fault::Hold)
+    });
+    mount.run("warm mnt/sound").succeeds();
+    mount.run("warm mnt/rotten").exits(1, &["CRC32C"]);
+    assert!(mount.bytes_read_by_daemon() < 50 * MIB, "{}", mount.bytes_read_by_daemon());
+    assert_same(&mount.read("sound"), &content);
+    assert_eq!(errno(fs::read(mount.path("rotten"))), libc::EIO);
+    assert_eq!(mount.status("rotten")["cached_bytes"], 0);
+}
+
+/// Gives the object `file` a wrong byte in its second block, and the checksum of the right ones, which it returns.
+fn put_rotten(s3: &S3) -> Vec<u8> {
+    let content = bytes(1, 60 * MIB);
+    let mut rotten = content.clone();
+    rotten[MIB] ^= 1;
+    s3.put("file", rotten);
+    let checksum = base64::prelude::BASE64_STANDARD.encode(crc_fast::crc32_iscsi(&content).to_be_bytes());
+    s3.contents().objects.get_mut("file").unwrap().crc32c = Some(checksum);
+    content
+}
+
+#[test]
+fn a_reader_learns_of_a_mismatch_that_a_job_has_found() {
+    let s3 = S3::embedded();
+    let content = put_rotten(&s3);
+    let mount = Mount::new(&s3, "");
+    let mut reader = fs::File::open(mount.path("file")).unwrap();
+    reader.read_exact(&mut vec![0; 2 * MIB]).unwrap();
+    mount.run("warm mnt/file").exits(1, &["CRC32C"]);
+    // The damage was on the way, and the next download is sound.
+    s3.contents().objects.get_mut("file").unwrap().body = content.clone().into();
+    mount.run("warm mnt/file").succeeds();
+    assert_eq!(errno(reader.read_to_end(&mut Vec::new())), libc::EIO);
+    drop(reader);
+    eventually("it is closed", || mount.counter("open_files") == 0);
+    assert_same(&mount.read("file"), &content);
+}
+
+#[test]
+fn an_object_is_not_complete_until_the_store_has_said_what_its_checksum_is() {
+    let s3 = S3::embedded();
+    put_rotten(&s3);
+    let mount = Mount::new(&s3, "--store-timeout 1s");
+    s3.fail(|seen| (seen.verb == Verb::Head).then_some(Fault::Error(503, "SlowDown")));
+    assert_eq!(errno(fs::read(mount.path("file"))), libc::EIO);
+    s3.heal();
+    mount.run("warm mnt/file").exits(1, &["CRC32C"]);
 }
 
 #[test]

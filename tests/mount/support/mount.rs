@@ -205,6 +205,12 @@ impl Mount {
         if self.is_cache_node { "cache" } else { "mnt" }
     }
 
+    /// From files and from the kernel's requests. What it receives from sockets is not counted.
+    pub fn bytes_read_by_daemon(&self) -> usize {
+        let counts = fs::read_to_string(format!("/proc/{}/io", self.daemon.as_ref().unwrap().id())).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         let daemon = Pid::from_child(self.daemon.as_ref().unwrap());
         rustix::process::kill_process(daemon, signal).unwrap();
