@@ -26,6 +26,7 @@ from slow_store import ENVIRONMENT, slow_store
 MIB = 1 << 20
 SAMPLES, SAMPLE_BYTES, SHARD_MIB, LOADERS, RANKS = 4000, 110 * 1024, 1024, 8, 4
 TIERFS = "tierfs mount s3://bench mnt --foreground --endpoint-url URL --cache-dir cache --metadata-ttl 1h"
+JUICEFS_METADATA = "sqlite3://juicefs.db"
 MOUNTS = {
     "tierfs": TIERFS,
     "daemon": f"{TIERFS} --passthrough off",
@@ -38,6 +39,9 @@ MOUNTS = {
     ",kernel_cache,parallel_count=16,compat_dir",
     "mountpoint": "mount-s3 bench mnt --foreground --endpoint-url URL --force-path-style --region us-east-1"
     " --cache cache --metadata-ttl 3600 --allow-delete",
+    "juicefs": f"juicefs --no-agent mount {JUICEFS_METADATA} mnt --no-usage-report --metrics 127.0.0.1:0"
+    " --backup-meta 0 --cache-dir ./cache --free-space-ratio 0.01 --buffer-size 1024 --readdir-cache"
+    " --attr-cache 3600 --entry-cache 3600 --dir-entry-cache 3600 --open-cache 3600 --writeback",
 }
 Rows = Iterator[tuple[str, float]]
 
@@ -170,6 +174,15 @@ def copies(url: str) -> Rows:
     shutil.rmtree("copy")
 
 
+def import_into_juicefs(url: str) -> None:
+    """It keeps files in a format of its own, and so cannot read the bucket that the others do."""
+    line = f"juicefs --no-agent format --storage minio --bucket {url}/juicefs --trash-days 0 {JUICEFS_METADATA} bench"
+    keys = {"ACCESS_KEY": ENVIRONMENT["AWS_ACCESS_KEY_ID"], "SECRET_KEY": ENVIRONMENT["AWS_SECRET_ACCESS_KEY"]}
+    subprocess.run(line.split(), env=ENVIRONMENT | keys, capture_output=True, check=True)
+    with mounted(MOUNTS["juicefs"].removesuffix(" --writeback")):
+        shutil.copytree("disk", "mnt", dirs_exist_ok=True)
+
+
 def main() -> None:
     found = [name for name, line in MOUNTS.items() if shutil.which(line.split()[0])]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -187,6 +200,8 @@ def main() -> None:
             shard.writelines(label(number) + os.urandom(MIB - 16) for number in range(SHARD_MIB))
         s5cmd(url, "mb s3://bench")
         s5cmd(url, "--numworkers 32 cp disk/ s3://bench/")
+        if "juicefs" in options.systems:
+            import_into_juicefs(url)
         for system in options.systems * options.rounds:
             baselines = {"disk": cached("disk", True), "s5cmd": copies(url)}
             measure = pinned_natively if system == "native" else on_mount

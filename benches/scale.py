@@ -109,6 +109,27 @@ class Bench:
                 with self.mounted(f"{shape}-{count}-9") as taken:
                     print(f"remounted in {taken:.2f} s")
 
+    def far(self) -> None:
+        """A store that answers slowly, so that only requests in parallel are fast."""
+        delay, count, size = 0.1, 300_000, 8 << 30
+        far = Bench(made_up_store.start(delay), None)
+        for shape in ["tree", "flat"]:
+            with far.mounted(f"{shape}-{count}-9"):
+                taken = seconds(f"test $(find mnt -type f | wc -l) = {count}")
+                gain, sent = count / PAGE * delay / taken, requests() / (count / PAGE)
+                print(f"{shape}: found {count / taken:,.0f} files a second, {gain:.1f} times as many", end=" ")
+                print(f"as one page at a time would, with {sent:.2f} requests for each page")
+        with Bench(made_up_store.start(10 * delay), None).mounted(f"flat-1-{size}", "--cache-size 20GB"):
+            buffer = bytearray(MIB)
+            with open("mnt/00000000", "rb", buffering=0) as file:
+                speeds = []
+                for gibibyte in range(0, size, 1 << 30):
+                    started = time.monotonic()
+                    for offset in range(gibibyte, gibibyte + (1 << 30), MIB):
+                        assert file.readinto(buffer) == MIB and buffer.startswith(b"%16d" % offset)
+                    speeds.append(round(1024 / (time.monotonic() - started)))
+            print(f"a stream from a store that takes a second to answer: {speeds} MiB/s, in each GiB")
+
     def inodes(self) -> None:
         with self.mounted("tree-1000000-9", SMALL_MEMORY):
             seconds("tierfs warm mnt --metadata-only")
@@ -196,7 +217,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["keys", "inodes", "files", "index", "freshness", "handles", "huge"]
+        "parts", nargs="*", default=["keys", "far", "inodes", "files", "index", "freshness", "handles", "huge"]
     )
     parser.add_argument("--files", type=int, help="for the parts files, index and freshness, in place of their own")
     arguments, (_, descriptors) = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)

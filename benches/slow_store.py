@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -71,8 +72,13 @@ def slow_store(folder: Path, host: str = "127.0.0.1") -> Iterator[str]:
                 break
             time.sleep(0.1)
         with socket.create_server((host, 0), backlog=1024) as listener:
-            threading.Thread(target=relay, args=(listener, port), daemon=True).start()
-            yield f"http://{host}:{listener.getsockname()[1]}"
+            # Not a thread, since a library may keep the interpreter's lock while it waits for the mount.
+            relaying = multiprocessing.get_context("fork").Process(target=relay, args=(listener, port), daemon=True)
+            relaying.start()
+            try:
+                yield f"http://{host}:{listener.getsockname()[1]}"
+            finally:
+                relaying.kill()
     finally:
         server.kill()
         server.wait()
