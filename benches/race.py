@@ -38,7 +38,7 @@ MOUNTS = {
     "s3fs": "s3fs bench mnt -f -o url=URL,use_path_request_style,use_cache=cache,stat_cache_expire=3600"
     ",kernel_cache,parallel_count=16,compat_dir",
     "mountpoint": "mount-s3 bench mnt --foreground --endpoint-url URL --force-path-style --region us-east-1"
-    " --cache cache --metadata-ttl 3600 --allow-delete",
+    " --maximum-throughput-gbps 25 --cache cache --metadata-ttl 3600 --allow-delete",
     "juicefs": f"juicefs --no-agent mount {JUICEFS_METADATA} mnt --no-usage-report --metrics 127.0.0.1:0"
     " --backup-meta 0 --cache-dir ./cache --free-space-ratio 0.01 --buffer-size 1024 --readdir-cache"
     " --attr-cache 3600 --entry-cache 3600 --dir-entry-cache 3600 --open-cache 3600 --writeback",

@@ -328,7 +328,8 @@ fn an_open_after_a_stale_read_gives_the_new_object_while_the_folder_is_busy() {
 
 #[test]
 fn a_cold_stream_is_served_from_the_blocks_just_received_and_is_cached_too() {
-    let s3 = S3::new();
+    // Azure's MD5 cannot be summed in parts, so there the file is read back for it.
+    let s3 = S3::embedded();
     let data = bytes(3, 100 * MIB + 9);
     s3.put("stream", data.clone());
     let mount = Mount::new(&s3, "");
