@@ -12,6 +12,7 @@ import mmap
 import os
 import random
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -35,7 +36,7 @@ MOUNTS = {
     "rclone": "rclone mount :s3,provider=Minio,env_auth=true:bench mnt --s3-endpoint URL --config /dev/null"
     " --cache-dir cache --vfs-cache-mode full --dir-cache-time 1h --attr-timeout 1h --no-modtime"
     " --use-server-modtime --vfs-fast-fingerprint --vfs-read-chunk-streams 16 --vfs-read-chunk-size 4M",
-    "s3fs": "s3fs bench mnt -f -o url=URL,use_path_request_style,use_cache=cache,stat_cache_expire=3600"
+    "s3fs": "s3fs bench mnt -f -o url=URL,use_path_request_style,use_cache=CWD/cache,stat_cache_expire=3600"
     ",kernel_cache,parallel_count=16,compat_dir",
     "mountpoint": "mount-s3 bench mnt --foreground --endpoint-url URL --force-path-style --region us-east-1"
     " --maximum-throughput-gbps 25 --cache cache --metadata-ttl 3600 --allow-delete",
@@ -127,16 +128,23 @@ def cached(root: str, is_writable: bool) -> Rows:
 @contextlib.contextmanager
 def mounted(line: str) -> Iterator[None]:
     os.mkdir("cache")
+    # s3fs leaves the working folder before it looks for its cache.
+    line = line.replace("CWD", os.getcwd())
     drop_page_cache()
-    with subprocess.Popen(line.split(), env=ENVIRONMENT | {"AWS_CA_BUNDLE": ""}, stderr=subprocess.DEVNULL) as daemon:
+    variables = {name: value for name, value in ENVIRONMENT.items() if name != "AWS_CA_BUNDLE"}
+    quiet = subprocess.DEVNULL
+    # A group of its own, because JuiceFS serves from a child process.
+    with subprocess.Popen(line.split(), env=variables, stdout=quiet, stderr=quiet, process_group=0) as daemon:
         try:
             while not os.path.ismount("mnt"):
                 assert daemon.poll() is None, f"it did not mount: {line}"
                 time.sleep(0.05)
             yield
         finally:
-            daemon.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(daemon.pid, signal.SIGKILL)
             subprocess.run(["umount", "--lazy", "mnt"], check=False)
+    assert os.listdir("cache"), f"it keeps its cache elsewhere, so the next round would not be cold: {line}"
     shutil.rmtree("cache")
 
 

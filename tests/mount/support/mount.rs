@@ -317,6 +317,8 @@ impl Drop for Mount {
             None => {}
         }
         self.detach();
+        // The first may have been a native pin of the whole mount.
+        self.detach();
         if std::thread::panicking() {
             let log = self.log();
             eprintln!("the end of the daemon's log:\n{}", log.lines().rev().take(15).collect::<Vec<_>>().join("\n"));
