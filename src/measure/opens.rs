@@ -3,6 +3,7 @@
 //! A machine with few cores cannot show that a lock would hold up one with many. So this also counts which locks the
 //! opens take: one that they all take is a wall, however short it is held.
 
+use std::collections::HashMap;
 use std::fs;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::clock::Instant;
 use crate::config::{self, Role};
 use crate::daemon::Node;
 use crate::namespace::InodeId;
-use crate::sync::census::{self, Census};
+use crate::sync::census::{self, Census, LockId};
 use crate::vfs::{Caller, Lookup, OpenMode};
 
 const FILES: usize = 10_000;
@@ -87,13 +88,13 @@ impl CachedDataset {
         })
     }
 
-    /// How often the busiest lock is taken, for each open. Only what every thread does counts, because each thread's own
-    /// new handles keep getting the same addresses.
+    /// How often the busiest lock is taken, for each open.
     fn busiest_lock(&self, threads: usize, opens: usize) -> anyhow::Result<f64> {
-        let seen = self.read_from(threads, opens, true)?;
-        let by_all = |lock: &usize| seen.iter().map(|census| census.taken.get(lock).copied().unwrap_or(0)).min();
-        let times = seen[0].taken.keys().filter_map(by_all).max().unwrap_or(0);
-        Ok(times as f64 / (opens / threads) as f64)
+        let mut by_all_threads = HashMap::<LockId, u64>::new();
+        for (lock, times) in self.read_from(threads, opens, true)?.into_iter().flat_map(|census| census.taken) {
+            *by_all_threads.entry(lock).or_default() += times;
+        }
+        Ok(by_all_threads.into_values().max().unwrap_or(0) as f64 / opens as f64)
     }
 }
 

@@ -16,12 +16,22 @@ use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteG
 
 use crate::runtime::Blocking;
 #[cfg(feature = "measure")]
-use census::take;
+use census::Tag;
 
-/// Takes a lock.
+/// What a census knows a lock by. A release takes none, so this is empty.
 #[cfg(not(feature = "measure"))]
-fn take<L, G>(_lock: &L, _try_take: impl FnOnce() -> Option<G>, wait: impl FnOnce() -> G) -> G {
-    wait()
+#[derive(Debug, Default)]
+struct Tag;
+
+#[cfg(not(feature = "measure"))]
+impl Tag {
+    const fn new() -> Self {
+        Self
+    }
+
+    fn take<G>(&self, _try_take: impl FnOnce() -> Option<G>, wait: impl FnOnce() -> G) -> G {
+        wait()
+    }
 }
 
 thread_local! {
@@ -70,19 +80,22 @@ impl<G: DerefMut> DerefMut for Guard<G> {
 pub type MutexGuard<'a, T> = Guard<parking_lot::MutexGuard<'a, T>>;
 
 #[derive(Debug, Default)]
-pub struct Mutex<T>(parking_lot::Mutex<T>);
+pub struct Mutex<T> {
+    lock: parking_lot::Mutex<T>,
+    tag: Tag,
+}
 
 impl<T> Mutex<T> {
     pub const fn new(value: T) -> Self {
-        Self(parking_lot::Mutex::new(value))
+        Self { lock: parking_lot::Mutex::new(value), tag: Tag::new() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        Guard::new(take(self, || self.0.try_lock(), || self.0.lock()))
+        Guard::new(self.tag.take(|| self.lock.try_lock(), || self.lock.lock()))
     }
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        self.0.try_lock().map(Guard::new)
+        self.lock.try_lock().map(Guard::new)
     }
 }
 
@@ -131,19 +144,22 @@ impl<T> ReadMostly<T> {
 }
 
 #[derive(Debug, Default)]
-pub struct RwLock<T>(parking_lot::RwLock<T>);
+pub struct RwLock<T> {
+    lock: parking_lot::RwLock<T>,
+    tag: Tag,
+}
 
 impl<T> RwLock<T> {
     pub const fn new(value: T) -> Self {
-        Self(parking_lot::RwLock::new(value))
+        Self { lock: parking_lot::RwLock::new(value), tag: Tag::new() }
     }
 
     pub fn read(&self) -> Guard<parking_lot::RwLockReadGuard<'_, T>> {
-        Guard::new(take(self, || self.0.try_read(), || self.0.read()))
+        Guard::new(self.tag.take(|| self.lock.try_read(), || self.lock.read()))
     }
 
     pub fn write(&self) -> Guard<parking_lot::RwLockWriteGuard<'_, T>> {
-        Guard::new(take(self, || self.0.try_write(), || self.0.write()))
+        Guard::new(self.tag.take(|| self.lock.try_write(), || self.lock.write()))
     }
 }
 
@@ -152,20 +168,23 @@ pub type ExclusiveIoGuard<'a, T = ()> = parking_lot::RwLockWriteGuard<'a, T>;
 
 /// Waiting for it is waiting for somebody else's I/O, so it is taken before any `Mutex` or `RwLock`.
 #[derive(Default)]
-pub struct IoLock<T = ()>(parking_lot::RwLock<T>);
+pub struct IoLock<T = ()> {
+    lock: parking_lot::RwLock<T>,
+    tag: Tag,
+}
 
 impl<T> IoLock<T> {
     pub const fn new(value: T) -> Self {
-        Self(parking_lot::RwLock::new(value))
+        Self { lock: parking_lot::RwLock::new(value), tag: Tag::new() }
     }
 
     /// A thread must not take it twice: the second time would wait behind anybody who has asked for `exclusive`.
     pub fn shared(&self, io: &Blocking) -> SharedIoGuard<'_, T> {
-        io.run(|| take(self, || self.0.try_read(), || self.0.read()))
+        io.run(|| self.tag.take(|| self.lock.try_read(), || self.lock.read()))
     }
 
     pub fn exclusive(&self, io: &Blocking) -> ExclusiveIoGuard<'_, T> {
-        io.run(|| take(self, || self.0.try_write(), || self.0.write()))
+        io.run(|| self.tag.take(|| self.lock.try_write(), || self.lock.write()))
     }
 }
 
