@@ -112,8 +112,7 @@ impl Reader {
 
     /// For work that does not count as a use.
     pub async fn cached_object(&self, object: Object) -> Arc<CachedObject> {
-        let entry = self.fetcher.cache.entry(&object).await;
-        CachedObject::new(object, entry, self.fetcher.clone(), self.namespace.clone(), Requester::ThisNode)
+        CachedObject::for_work(object, &self.fetcher, &self.namespace).await
     }
 
     /// For a program's reads. It counts as one use, and sends no request.

@@ -78,13 +78,18 @@ impl CachedObject {
         file
     }
 
+    /// For this node's work that does not count as a use.
+    pub(super) async fn for_work(object: Object, fetcher: &Arc<Fetcher>, namespace: &Arc<Namespace>) -> Arc<Self> {
+        let entry = fetcher.cache.entry(&object).await;
+        Self::new(object, entry, fetcher.clone(), namespace.clone(), Requester::ThisNode)
+    }
+
     /// The object that the volume now has at `key`, if it can be found.
     pub(super) async fn in_same_volume(&self, key: String) -> Option<Arc<Self>> {
         let path = self.namespace.source.path(&key);
         let found = self.namespace.resolver.find(&path, Timestamp::now()).await.ok()?;
         let object = found.entry()?.object(&path)?;
-        let entry = self.fetcher.cache.entry(&object).await;
-        Some(Self::new(object, entry, self.fetcher.clone(), self.namespace.clone(), Requester::ThisNode))
+        Some(Self::for_work(object, &self.fetcher, &self.namespace).await)
     }
 
     /// Whether the disk would take the rest of it without evicting anything.
@@ -227,7 +232,7 @@ impl CachedObject {
         let run_blocks = if is_limited { 1 } else { MAX_RUN_BLOCKS };
         self.is_bypassed.store(false, Relaxed);
         if blocks.end - blocks.start <= run_blocks {
-            return self.fetcher.fetch_run(self, blocks, options).await;
+            return if may_go_on(blocks.start) { self.fetcher.fetch_run(self, blocks, options).await } else { Ok(()) };
         }
         let mut runs = FuturesUnordered::<OwnedTask<Result<()>>>::new();
         for start in blocks.clone().step_by(run_blocks as usize) {

@@ -11,7 +11,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
 use super::fetcher::{FetchOptions, Fetcher};
-use super::object::{CachedObject, Requester};
+use super::object::CachedObject;
 use super::sampler::Sampler;
 use super::scheduler::Priority;
 use crate::cache::{Admission, footprint};
@@ -124,8 +124,8 @@ impl DatasetPrefetcher {
             }
             let Some(object) = entry.ok().and_then(|entry| entry.object(&path)) else { continue };
             let size = object.version.size;
-            let entry = cache.entry(&object).await;
-            if entry.missing_blocks() == 0 || !entry.is_cacheable() {
+            let file = CachedObject::for_work(object, &self.fetcher, &self.namespace).await;
+            if file.entry.missing_blocks() == 0 || !file.entry.is_cacheable() {
                 continue;
             }
             while fetches.len() >= self.fetcher.parallelism()
@@ -145,8 +145,6 @@ impl DatasetPrefetcher {
             }
             interest.credit_bytes.fetch_sub(cost(size), Relaxed);
             bytes_in_flight += footprint(size);
-            let file =
-                CachedObject::new(object, entry, self.fetcher.clone(), self.namespace.clone(), Requester::ThisNode);
             fetches.push(self.namespace.source.tasks.spawn_owned(prefetch_file(file)));
         }
         while !fetches.is_empty() && !interest.has_ended() {

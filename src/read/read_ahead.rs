@@ -42,22 +42,16 @@ impl Fill {
     }
 
     async fn run(&self, file: Arc<CachedObject>, options: FetchOptions, is_weights: bool) {
-        let record_request = |block: u64| {
-            if is_weights && block + MAX_RUN_BLOCKS >= file.blocks() {
-                let prefetch = || file.source().tasks.spawn_owned(weights::prefetch_later_weights(file.clone()));
-                self.later_shards.get_or_init(prefetch);
-            }
-        };
         let may_go_on = |block| {
             let is_earned = self.has_earned(block);
-            if is_earned {
-                record_request(block);
+            let is_last_run = block + MAX_RUN_BLOCKS >= file.blocks();
+            if is_earned && is_last_run && is_weights {
+                let prefetch = || file.source().tasks.spawn_owned(weights::prefetch_later_weights(file.clone()));
+                self.later_shards.get_or_init(prefetch);
             }
             is_earned
         };
         let first = self.filled_to.load(Relaxed);
-        // A single run is fetched without asking.
-        record_request(first);
         if file.fill(first..file.blocks(), &options, may_go_on).await.is_ok() {
             self.is_running.store(false, Relaxed);
         }
