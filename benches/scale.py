@@ -47,9 +47,13 @@ def requests() -> int:
     return int(counters["list_requests"] + counters["head_requests"] + counters["get_requests"])
 
 
-def read_sample(number: int) -> None:
-    with open(f"mnt/{number // PAGE:08}/{number % PAGE:08}", "rb", buffering=0) as file:
+def read_file(path: str) -> None:
+    with open(path, "rb", buffering=0) as file:
         assert file.read() == b" " * 9
+
+
+def read_sample(number: int) -> None:
+    read_file(f"mnt/{number // PAGE:08}/{number % PAGE:08}")
 
 
 def read_share(count: int, seed: int, worker: int) -> None:
@@ -65,6 +69,22 @@ def epoch(count: int, seed: int) -> float:
         started = time.monotonic()
         pool.starmap(read_share, [(count, seed, worker) for worker in range(WORKERS)], chunksize=1)
         return time.monotonic() - started
+
+
+def read_cache_share(worker: int) -> float:
+    folders = sorted(Path("cache/data").iterdir())[worker::WORKERS]
+    paths = [entry.path for folder in folders for entry in os.scandir(folder)]
+    random.Random(worker).shuffle(paths)
+    started = time.monotonic()
+    for path in paths:
+        read_file(path)
+    return time.monotonic() - started
+
+
+def epoch_without_mount() -> float:
+    """The same over the cache's own files, to show how much of the time is the disk's and the kernel's."""
+    with Pool(WORKERS) as pool:
+        return max(pool.map(read_cache_share, range(WORKERS), chunksize=1))
 
 
 def read_until(count: int, deadline: float) -> int:
@@ -148,6 +168,8 @@ class Bench:
                 for seed in [1, 2]:
                     report(f"epoch {seed}", epoch(count, seed))
                 assert status()["counters"]["get_requests"] == count
+            taken = epoch_without_mount()
+            print(f"{count:,} files, an epoch over the cache's files: {taken / count * 1e6:.0f} us a file", flush=True)
             with self.mounted(bucket, f"{SMALL_MEMORY} --cache-size 20GB", keeps_cache=True) as taken:
                 served = taken + seconds(f"cat mnt/{count // PAGE - 1:08}/00000999")
                 counters = status()["counters"]

@@ -90,6 +90,9 @@ fn options(memory_bytes: u64) -> Options {
     options.set_optimize_filters_for_hits(true);
     options.set_write_buffer_size(write_buffer_bytes as usize);
     options.set_max_write_buffer_number(2);
+    // Few lookups are for a row that was just written. A filter spares the others a search of the write buffers.
+    options.set_memtable_whole_key_filtering(true);
+    options.set_memtable_prefix_bloom_ratio(0.02);
     options.set_max_bytes_for_level_base(4 * write_buffer_bytes);
     // Larger files further down keep their number within what may be open.
     options.set_target_file_size_base(write_buffer_bytes);
