@@ -58,6 +58,9 @@ def label(number: int) -> bytes:
 def drop_page_cache() -> None:
     os.sync()
     Path("/proc/sys/vm/drop_caches").write_text("1")
+    # Some virtual machines hand free memory back to their host within a second, and the next use of it is four times
+    # as slow. Without this, a row would depend on what ran before it.
+    mmap.mmap(-1, 2 * SHARD_MIB * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def load(root: str, numbers: list[int]) -> None:

@@ -26,6 +26,13 @@ fn run_blocks(window: u64, blocks_left: u64) -> u64 {
     near_start.min(near_end).min(MAX_RUN_BLOCKS)
 }
 
+/// Of the runs that a pass over the whole file would ask for, those that cover these adjacent ones.
+pub fn widen_to_whole_runs(runs: &[Range<u64>], file_blocks: u64) -> Vec<Range<u64>> {
+    let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return Vec::new() };
+    let numbers = first.start / MAX_RUN_BLOCKS..last.end.div_ceil(MAX_RUN_BLOCKS);
+    numbers.map(|number| number * MAX_RUN_BLOCKS..file_blocks.min((number + 1) * MAX_RUN_BLOCKS)).collect()
+}
+
 #[derive(Debug, PartialEq)]
 pub enum ReadStep {
     /// Nothing new.
@@ -107,6 +114,14 @@ mod tests {
     #[test]
     fn scattered_reads_request_nothing() {
         assert_eq!(requested((0..100).map(|step| step * 997 % 10_000), 10_000, 256), [0; 0]);
+    }
+
+    #[test]
+    fn widened_runs_are_whole_and_end_with_the_file() {
+        assert_eq!(widen_to_whole_runs(&[30..32, 32..34], 1000), [16..32, 32..48]);
+        assert_eq!(widen_to_whole_runs(&[16..18, 18..48], 1000), [16..32, 32..48]);
+        assert_eq!(widen_to_whole_runs(&[30..32, 32..34], 35), [16..32, 32..35]);
+        assert_eq!(widen_to_whole_runs(&[], 1000), []);
     }
 
     #[test]

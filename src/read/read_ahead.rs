@@ -1,11 +1,12 @@
 //! Fetching ahead of the reads of one open file.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::fetcher::FetchOptions;
 use super::object::CachedObject;
-use super::pattern::{MAX_RUN_BLOCKS, ReadStep, Streams, USUAL_WINDOW_BLOCKS};
+use super::pattern::{MAX_RUN_BLOCKS, ReadStep, Streams, USUAL_WINDOW_BLOCKS, widen_to_whole_runs};
 use super::scheduler::Priority;
 use super::weights;
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
@@ -35,14 +36,17 @@ struct Fill {
 }
 
 impl Fill {
-    /// Whether the run that starts at `block` may be fetched now.
     fn has_earned(&self, block: u64) -> bool {
-        self.filled_to.store(block, Relaxed);
         block < self.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
+    }
+
+    fn will_reach(&self, block: u64) -> bool {
+        self.is_running.load(Relaxed) && self.has_earned(block)
     }
 
     async fn run(&self, file: Arc<CachedObject>, options: FetchOptions, is_weights: bool) {
         let may_go_on = |block| {
+            self.filled_to.store(block, Relaxed);
             let is_earned = self.has_earned(block);
             let is_last_run = block + MAX_RUN_BLOCKS >= file.blocks();
             if is_earned && is_last_run && is_weights {
@@ -85,7 +89,6 @@ impl ReadAhead {
 
     /// A handle is reading up to `block`.
     pub fn record_read(&self, block: BlockIndex, pattern: &ReadPattern) {
-        let fetcher = self.file.fetcher();
         let max_window = self.max_window();
         let step = pattern.0.lock().observe(block.0, self.file.blocks(), max_window);
         match step {
@@ -93,23 +96,37 @@ impl ReadAhead {
             ReadStep::Jump => {
                 self.fill.jumps.fetch_add(1, Relaxed);
             }
-            ReadStep::Advance(runs) => {
-                if !self.is_streaming.swap(true, Relaxed) {
-                    fetcher.memory.add_stream();
-                }
-                let options = self.keeping_blocks(FetchOptions::new(Priority::ReadAhead, Admission::Demand));
-                for run in runs {
-                    let fetch = self.file.clone().fetch_run(run, options.clone());
-                    self.file.source().tasks.spawn(async move {
-                        let _ = fetch.await;
-                    });
-                }
-            }
+            ReadStep::Advance(runs) => self.fetch_ahead(runs),
         }
         let blocks_read = self.fill.blocks_read.fetch_add(1, Relaxed) + 1;
-        let is_scattered = fetcher.settings.prefetch && self.fill.jumps.load(Relaxed) >= JUMPS_BEFORE_FILL;
-        if is_scattered || (blocks_read >= WEIGHT_BLOCKS_BEFORE_FILL && self.may_prefetch_weights()) {
+        if self.is_scattered() || (blocks_read >= WEIGHT_BLOCKS_BEFORE_FILL && self.may_prefetch_weights()) {
             self.fill_in_background();
+        }
+    }
+
+    fn is_scattered(&self) -> bool {
+        self.file.fetcher().settings.prefetch && self.fill.jumps.load(Relaxed) >= JUMPS_BEFORE_FILL
+    }
+
+    fn fetch_ahead(&self, mut runs: Vec<Range<u64>>) {
+        if !self.is_streaming.swap(true, Relaxed) {
+            self.file.fetcher().memory.add_stream();
+        }
+        // The streams of a scattered reader soon end. Their short runs would cut those of the fill to pieces, and their
+        // blocks would wait in memory for nobody.
+        let joins_fill = self.is_scattered() && runs.last().is_some_and(|run| self.fill.will_reach(run.end - 1));
+        if joins_fill {
+            runs = widen_to_whole_runs(&runs, self.file.blocks());
+        }
+        let mut options = FetchOptions::new(Priority::ReadAhead, Admission::Demand);
+        if !joins_fill || self.may_prefetch_weights() {
+            options = self.keeping_blocks(options);
+        }
+        for run in runs {
+            let fetch = self.file.clone().fetch_run(run, options.clone());
+            self.file.source().tasks.spawn(async move {
+                let _ = fetch.await;
+            });
         }
     }
 
