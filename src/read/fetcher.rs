@@ -251,7 +251,7 @@ impl Fetcher {
         let options = FetchOptions::new(Priority::Demand, Admission::Demand);
         let route = self.route(&file, index);
         let _permit = self.permit(&file, &route, options.priority, index.len_in(file.size()) as u64).await;
-        self.transfer(&file, fetches, route, &options).await;
+        Box::pin(self.transfer(&file, fetches, route, &options)).await;
     }
 
     /// Fetches what is missing of a run of blocks, and waits until it is stored or refused.
@@ -294,15 +294,17 @@ impl Fetcher {
                 limit.take(missing_bytes()).await;
             }
             let route = self.route(file, BlockIndex(blocks.start));
-            let permit = self.permit(file, &route, options.priority, missing_bytes()).await;
-            if file.is_abandoned() {
-                return Ok(());
-            }
+            // While readers take every permit, the waits of files that have been closed would pile up.
+            let permit = tokio::select! {
+                biased;
+                () = file.wait_until_abandoned() => return Ok(()),
+                permit = self.permit(file, &route, options.priority, missing_bytes()) => permit,
+            };
             let Joined { own, arrivals } =
                 self.in_flight.join(file.entry.key(), blocks.clone(), file.principal(), is_missing);
             ends.extend(arrivals.into_iter().map(|arrival| arrival.into_end()));
             let bytes = file.bytes_of(own.iter().map(|fetch| fetch.index));
-            let has_succeeded = self.transfer(file, own, route, options).await;
+            let has_succeeded = Box::pin(self.transfer(file, own, route, options)).await;
             if let Some(permit) = permit.filter(|_| has_succeeded) {
                 permit.complete(bytes);
             }
@@ -342,6 +344,8 @@ impl Fetcher {
 
     /// Completes or fails every one of the fetches: from the stripe's owner, the next node in line, then the store.
     /// True if none has failed.
+    ///
+    /// Callers box it, so that the thousands that may be waiting for a permit do not each have room for it.
     async fn transfer(
         &self,
         file: &CachedObject,

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::SetOnce;
 
 use super::ReadStats;
 use super::download_state::DownloadState;
@@ -46,7 +47,7 @@ pub struct CachedObject {
     /// The disk did not take its latest block.
     is_bypassed: AtomicBool,
     /// Nobody wants its background fetches any more.
-    is_abandoned: AtomicBool,
+    abandonment: SetOnce<()>,
     /// Joined at once if somebody else could complete the object while this reads it, and else at the first fetch.
     download: OnceLock<Arc<DownloadState>>,
 }
@@ -69,7 +70,7 @@ impl CachedObject {
             namespace,
             requester,
             is_bypassed: false.into(),
-            is_abandoned: false.into(),
+            abandonment: SetOnce::new(),
             download: OnceLock::new(),
         });
         if file.blocks() > HELD_BACK_BLOCKS && file.entry.missing_blocks() > 0 {
@@ -144,11 +145,15 @@ impl CachedObject {
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
-        self.is_abandoned.load(Relaxed)
+        self.abandonment.initialized()
+    }
+
+    pub(super) async fn wait_until_abandoned(&self) {
+        self.abandonment.wait().await;
     }
 
     pub(super) fn abandon(&self) {
-        self.is_abandoned.store(true, Relaxed);
+        let _ = self.abandonment.set(());
     }
 
     /// Makes sure that the store lets this volume read this version. That costs nothing if the volume's credentials

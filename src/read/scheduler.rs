@@ -88,7 +88,14 @@ impl IoScheduler {
     pub async fn permit(self: &Arc<Self>, priority: Priority, bytes: u64) -> Option<IoPermit> {
         let (grant, granted) = oneshot::channel();
         let waiting = Waiting { is_long: bytes > SHORT_REQUEST_BYTES, is_delayed: false, grant };
-        self.change(|state| state.waiting[priority as usize].push_back(waiting));
+        self.change(|state| {
+            let queue = &mut state.waiting[priority as usize];
+            // A queue whose turn does not come must not grow by those who have given up.
+            if queue.len() == queue.capacity() {
+                queue.retain(|other| !other.grant.is_closed());
+            }
+            queue.push_back(waiting);
+        });
         granted.await.ok()
     }
 
@@ -181,6 +188,18 @@ mod tests {
         warming.truncate(7);
         assert!(scheduler.permit(Priority::Warm, 1).now_or_never().is_none(), "warming must back off for the reader");
         assert!(scheduler.permit(Priority::Prefetch, 1).now_or_never().is_some());
+    }
+
+    #[test]
+    fn a_starved_queue_forgets_those_who_gave_up() {
+        let scheduler = IoScheduler::new(8, 1);
+        let _readers: Vec<_> = (0..8).map(|_| scheduler.permit(Priority::Demand, 1).now_or_never()).collect();
+        let mut next_reader = Box::pin(scheduler.permit(Priority::Demand, 1));
+        assert!((&mut next_reader).now_or_never().is_none());
+        for _ in 0..1000 {
+            assert!(scheduler.permit(Priority::ReadAhead, 1).now_or_never().is_none());
+        }
+        assert!(scheduler.state.lock().waiting[Priority::ReadAhead as usize].len() < 10);
     }
 
     const RUN_BYTES: u64 = 16 * BLOCK_BYTES;

@@ -32,16 +32,17 @@ pub struct Tasks {
 impl Tasks {
     /// The task is dropped at its next `await` when the set is stopped.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let stopping = self.stopping.clone();
-        super::spawn(self.running.track_future(async move {
-            stopping.run_until_cancelled(task).await;
-        }));
+        super::spawn(self.enlist(task).map(drop));
     }
 
     /// The same, for a task that also ends when its handle is dropped.
     pub fn spawn_owned<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> OwnedTask<T> {
-        let work = self.running.track_future(self.stopping.clone().run_until_cancelled_owned(work));
-        Box::pin(super::spawn_owned(work).map(|outcome| outcome?.ok_or(TaskError::Stopped)))
+        Box::pin(super::spawn_owned(self.enlist(work)).map(|outcome| outcome?.ok_or(TaskError::Stopped)))
+    }
+
+    /// It is boxed first, because each `async` wrapper would keep room for another copy of it.
+    fn enlist<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> + use<F> {
+        self.running.track_future(self.stopping.clone().run_until_cancelled_owned(Box::pin(work)))
     }
 
     /// Must not be called from one of the set's own tasks, which would wait for itself.
@@ -49,5 +50,16 @@ impl Tasks {
         self.stopping.cancel();
         self.running.close();
         self.running.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_holds_no_second_copy_of_its_work() {
+        let work = std::future::ready([0_u8; 4096]);
+        assert!(size_of_val(&Tasks::default().enlist(work)) < 4096);
     }
 }
