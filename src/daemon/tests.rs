@@ -6,14 +6,20 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
 use super::node::Node;
+use crate::cache::{Admission, BLOCK_BYTES};
 use crate::config::{self, Role, Settings, SourceSettings};
 use crate::fuse::{self, table};
 use crate::jobs::JobSpec;
 use crate::jobs::spec::{FileSet, WarmSpec};
 use crate::namespace::Source;
+use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::on_own_thread;
-use crate::store::{Backend, ByteStream, Checksum, Get, Head, Limits, Page, PageToken, Store, StoreError};
+use crate::store::{
+    Backend, ByteStream, Checksum, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, Store, StoreError,
+};
 use crate::volume::VolumeError;
 
 const CONFIG: &str = "mountpoint = 'mnt'\ncache-dir = 'cache'\ncache-size = '64MiB'\n\
@@ -120,7 +126,7 @@ fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
     });
 }
 
-/// An empty bucket, with only the methods that every backend must have.
+/// An empty bucket, with only the methods that every backend must have. It never answers a GET.
 struct OnlyReads;
 
 #[async_trait::async_trait]
@@ -134,8 +140,50 @@ impl Backend for OnlyReads {
     }
 
     async fn get(&self, _: Get<'_>) -> Result<(ByteStream, Option<Checksum>), StoreError> {
-        Err(StoreError::NotFound)
+        std::future::pending().await
     }
+}
+
+fn source_that_only_reads(SourceSettings { name, access, .. }: SourceSettings) -> Arc<Source> {
+    let limits = Limits::new(None, None, 32 << 20);
+    let store =
+        Store::new(Box::new(OnlyReads), "test://".into(), "test", String::new(), Duration::from_secs(5), limits);
+    Source::new(name, store, false, access, None)
+}
+
+#[test]
+fn closing_a_file_ends_its_fetches_although_readers_hold_every_permit() {
+    let root = folders();
+    let mut settings = settings(root.path());
+    let source = source_that_only_reads(settings.sources.pop().unwrap());
+    let object = |key: &str| Object {
+        store: source.store.clone(),
+        key: key.into(),
+        version: ObjectVersion::new("etag", 2000 * BLOCK_BYTES),
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let (node, _) = Node::open(settings, false).await.unwrap();
+        on_own_thread(|io| node.volumes.start(io, source.clone())).unwrap();
+        let volume = node.volumes.of(&source).unwrap();
+        let busy = volume.reader.cached_object(object("busy")).await;
+        let open = volume.reader.open(object("closed"), OpenPurpose::Other).await;
+
+        let demand = FetchOptions::new(Priority::Demand, Admission::Demand);
+        let read = |block| Box::pin(busy.fill(block..block + 1, &demand, |_| true));
+        let mut reads: Vec<_> = (0..busy.blocks()).map(read).collect();
+        assert!(reads.iter_mut().all(|read| read.now_or_never().is_none()));
+
+        let file = open.file.clone();
+        let read_ahead = FetchOptions::new(Priority::ReadAhead, Admission::Demand);
+        let mut fetch = Box::pin(file.fill(0..1, &read_ahead, |_| true));
+        assert!(fetch.as_mut().now_or_never().is_none());
+        drop(open);
+        tokio::time::timeout(Duration::from_secs(60), fetch).await.unwrap().unwrap();
+        assert_eq!(file.entry.missing_blocks(), file.blocks());
+
+        drop(reads);
+        node.close(true).await;
+    });
 }
 
 #[test]
@@ -144,12 +192,8 @@ fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let mut settings = settings(root.path());
     let mount = settings.mount.take().unwrap();
-    let SourceSettings { name, access, .. } = settings.sources.pop().unwrap();
+    let source = source_that_only_reads(settings.sources.pop().unwrap());
     let (node, invalidations) = runtime.block_on(Node::open(settings, false)).unwrap();
-    let limits = Limits::new(None, None, 32 << 20);
-    let store =
-        Store::new(Box::new(OnlyReads), "test://".into(), "test", String::new(), Duration::from_secs(5), limits);
-    let source = Source::new(name, store, false, access, None);
     runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
     let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();

@@ -254,7 +254,8 @@ impl Fetcher {
         Box::pin(self.transfer(&file, fetches, route, &options)).await;
     }
 
-    /// Fetches what is missing of a run of blocks, and waits until it is stored or refused.
+    /// Fetches what is missing of a run of blocks, and waits until it is stored or refused. If the file is abandoned
+    /// first, it fetches nothing.
     pub(super) async fn fetch_run(
         self: &Arc<Self>,
         file: &Arc<CachedObject>,
@@ -336,7 +337,7 @@ impl Fetcher {
         let is_for_store = matches!(route, StripeRoute::Fetch { .. });
         let scheduler = if is_for_store { &self.store_requests } else { &self.peer_requests };
         let permit = scheduler.permit(priority, bytes).await;
-        if is_for_store && !file.is_abandoned() {
+        if is_for_store {
             wait_for_download_limit(file, priority, bytes).await;
         }
         permit
@@ -345,7 +346,7 @@ impl Fetcher {
     /// Completes or fails every one of the fetches: from the stripe's owner, the next node in line, then the store.
     /// True if none has failed.
     ///
-    /// Callers box it, so that the thousands that may be waiting for a permit do not each have room for it.
+    /// Its future is large. Callers box it, so that the tasks that wait for a permit stay small.
     async fn transfer(
         &self,
         file: &CachedObject,

@@ -26,10 +26,9 @@ fn run_blocks(window: u64, blocks_left: u64) -> u64 {
     near_start.min(near_end).min(MAX_RUN_BLOCKS)
 }
 
-/// Of the runs that a pass over the whole file would ask for, those that cover these adjacent ones.
-pub fn widen_to_whole_runs(runs: &[Range<u64>], file_blocks: u64) -> Vec<Range<u64>> {
-    let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return Vec::new() };
-    let numbers = first.start / MAX_RUN_BLOCKS..last.end.div_ceil(MAX_RUN_BLOCKS);
+/// Rounds a range out to the runs that a fill of the whole file uses.
+fn whole_runs(blocks: Range<u64>, file_blocks: u64) -> Vec<Range<u64>> {
+    let numbers = blocks.start / MAX_RUN_BLOCKS..blocks.end.div_ceil(MAX_RUN_BLOCKS);
     numbers.map(|number| number * MAX_RUN_BLOCKS..file_blocks.min((number + 1) * MAX_RUN_BLOCKS)).collect()
 }
 
@@ -41,6 +40,8 @@ pub enum ReadStep {
     Jump,
     /// A stream has moved on. Each range is worth one request.
     Advance(Vec<Range<u64>>),
+    /// A young stream has moved on, in a part that is being filled. These runs of the fill should come first.
+    JoinFill(Vec<Range<u64>>),
 }
 
 /// Most recent first.
@@ -48,7 +49,8 @@ pub enum ReadStep {
 pub struct Streams(Vec<Stream>);
 
 impl Streams {
-    pub fn observe(&mut self, block: u64, file_blocks: u64, max_window: u64) -> ReadStep {
+    /// The blocks before `fill_reach` are going to be fetched anyway.
+    pub fn observe(&mut self, block: u64, file_blocks: u64, max_window: u64, fill_reach: u64) -> ReadStep {
         let Some(found) = self.0.iter().position(|stream| stream.at.abs_diff(block) <= JITTER_BLOCKS) else {
             self.0.truncate(MAX_STREAMS - 1);
             self.0.insert(0, Stream { at: block, blocks_read: 0, requested_to: block });
@@ -64,8 +66,13 @@ impl Streams {
         let earned = (stream.blocks_read * WINDOW_PER_BLOCK_READ).min(USUAL_WINDOW_BLOCKS + stream.blocks_read);
         let window = max_window.min(earned);
         let end = file_blocks.min(block + 1 + window);
-        let mut runs = Vec::new();
         let mut start = stream.requested_to.max(block + 1);
+        // The short runs of a young stream would cut those of the fill to pieces.
+        if stream.blocks_read < MAX_RUN_BLOCKS && start < end && end <= fill_reach {
+            stream.requested_to = end.next_multiple_of(MAX_RUN_BLOCKS);
+            return ReadStep::JoinFill(whole_runs(start..end, file_blocks));
+        }
+        let mut runs = Vec::new();
         while start < end {
             let run_end = file_blocks.min(start + run_blocks(window, file_blocks - start));
             if run_end > end {
@@ -87,7 +94,7 @@ mod tests {
         let mut streams = Streams::default();
         let mut blocks = Vec::new();
         for block in reads {
-            if let ReadStep::Advance(runs) = streams.observe(block, file_blocks, max_window) {
+            if let ReadStep::Advance(runs) = streams.observe(block, file_blocks, max_window, 0) {
                 assert!(runs.iter().all(|run| run.start > block && run.end <= block + 1 + max_window));
                 blocks.extend(runs.into_iter().flatten());
             }
@@ -117,11 +124,31 @@ mod tests {
     }
 
     #[test]
-    fn widened_runs_are_whole_and_end_with_the_file() {
-        assert_eq!(widen_to_whole_runs(&[30..32, 32..34], 1000), [16..32, 32..48]);
-        assert_eq!(widen_to_whole_runs(&[16..18, 18..48], 1000), [16..32, 32..48]);
-        assert_eq!(widen_to_whole_runs(&[30..32, 32..34], 35), [16..32, 32..35]);
-        assert_eq!(widen_to_whole_runs(&[], 1000), []);
+    fn a_stream_asks_for_whole_runs_of_a_fill_while_it_is_young_and_for_no_block_twice() {
+        let mut random = fastrand::Rng::with_seed(8);
+        for _ in 0..200 {
+            let file_blocks = random.u64(3..700);
+            let first = random.u64(..file_blocks - 2);
+            let max_window = random.u64(1..300);
+            let mut streams = Streams::default();
+            let mut blocks = Vec::new();
+            for block in first..file_blocks {
+                let is_young = block - first < MAX_RUN_BLOCKS;
+                match streams.observe(block, file_blocks, max_window, file_blocks) {
+                    ReadStep::JoinFill(runs) => {
+                        assert!(is_young && runs.iter().all(|run| run.start % MAX_RUN_BLOCKS == 0));
+                        blocks.extend(runs.into_iter().flatten());
+                    }
+                    ReadStep::Advance(runs) => {
+                        assert!(!is_young || runs.is_empty());
+                        blocks.extend(runs.into_iter().flatten());
+                    }
+                    ReadStep::Stay | ReadStep::Jump => {}
+                }
+            }
+            let start = (first + 2) / MAX_RUN_BLOCKS * MAX_RUN_BLOCKS;
+            assert_eq!(blocks, (start..file_blocks).collect::<Vec<_>>());
+        }
     }
 
     #[test]

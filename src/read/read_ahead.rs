@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::fetcher::FetchOptions;
 use super::object::CachedObject;
-use super::pattern::{MAX_RUN_BLOCKS, ReadStep, Streams, USUAL_WINDOW_BLOCKS, widen_to_whole_runs};
+use super::pattern::{MAX_RUN_BLOCKS, ReadStep, Streams, USUAL_WINDOW_BLOCKS};
 use super::scheduler::Priority;
 use super::weights;
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex};
@@ -36,18 +36,15 @@ struct Fill {
 }
 
 impl Fill {
-    fn has_earned(&self, block: u64) -> bool {
-        block < self.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
-    }
-
-    fn will_reach(&self, block: u64) -> bool {
-        self.is_running.load(Relaxed) && self.has_earned(block)
+    /// The block at which the fill must stop, until more has been read.
+    fn earned_to(&self) -> u64 {
+        self.blocks_read.load(Relaxed) * FILL_BLOCKS_PER_BLOCK_READ
     }
 
     async fn run(&self, file: Arc<CachedObject>, options: FetchOptions, is_weights: bool) {
         let may_go_on = |block| {
             self.filled_to.store(block, Relaxed);
-            let is_earned = self.has_earned(block);
+            let is_earned = block < self.earned_to();
             let is_last_run = block + MAX_RUN_BLOCKS >= file.blocks();
             if is_earned && is_last_run && is_weights {
                 let prefetch = || file.source().tasks.spawn_owned(weights::prefetch_later_weights(file.clone()));
@@ -90,13 +87,16 @@ impl ReadAhead {
     /// A handle is reading up to `block`.
     pub fn record_read(&self, block: BlockIndex, pattern: &ReadPattern) {
         let max_window = self.max_window();
-        let step = pattern.0.lock().observe(block.0, self.file.blocks(), max_window);
+        let fill_reach = self.fill_reach();
+        let step = pattern.0.lock().observe(block.0, self.file.blocks(), max_window, fill_reach);
         match step {
             ReadStep::Stay => return,
             ReadStep::Jump => {
                 self.fill.jumps.fetch_add(1, Relaxed);
             }
-            ReadStep::Advance(runs) => self.fetch_ahead(runs),
+            ReadStep::Advance(runs) => self.fetch_ahead(runs, true),
+            // Only a loader of weights is sure to come for all of these blocks.
+            ReadStep::JoinFill(runs) => self.fetch_ahead(runs, self.may_prefetch_weights()),
         }
         let blocks_read = self.fill.blocks_read.fetch_add(1, Relaxed) + 1;
         if self.is_scattered() || (blocks_read >= WEIGHT_BLOCKS_BEFORE_FILL && self.may_prefetch_weights()) {
@@ -108,18 +108,20 @@ impl ReadAhead {
         self.file.fetcher().settings.prefetch && self.fill.jumps.load(Relaxed) >= JUMPS_BEFORE_FILL
     }
 
-    fn fetch_ahead(&self, mut runs: Vec<Range<u64>>) {
+    /// How far the fill for a scattered reader is going to get, in whole runs and without evicting anything. Under a
+    /// download limit it goes block by block instead.
+    fn fill_reach(&self) -> u64 {
+        let is_filling = self.is_scattered() && self.fill.is_running.load(Relaxed);
+        let is_limited = self.file.object.store.limits.download.is_limited();
+        if is_filling && !is_limited && self.file.fits_in_free_space() { self.fill.earned_to() } else { 0 }
+    }
+
+    fn fetch_ahead(&self, runs: Vec<Range<u64>>, keeps_until_read: bool) {
         if !self.is_streaming.swap(true, Relaxed) {
             self.file.fetcher().memory.add_stream();
         }
-        // The streams of a scattered reader soon end. Their short runs would cut those of the fill to pieces, and their
-        // blocks would wait in memory for nobody.
-        let joins_fill = self.is_scattered() && runs.last().is_some_and(|run| self.fill.will_reach(run.end - 1));
-        if joins_fill {
-            runs = widen_to_whole_runs(&runs, self.file.blocks());
-        }
         let mut options = FetchOptions::new(Priority::ReadAhead, Admission::Demand);
-        if !joins_fill || self.may_prefetch_weights() {
+        if keeps_until_read {
             options = self.keeping_blocks(options);
         }
         for run in runs {

@@ -93,6 +93,8 @@ impl IoScheduler {
             // A queue whose turn does not come must not grow by those who have given up.
             if queue.len() == queue.capacity() {
                 queue.retain(|other| !other.grant.is_closed());
+                // This keeps the sweeps rare.
+                queue.reserve(queue.len());
             }
             queue.push_back(waiting);
         });

@@ -32,16 +32,16 @@ pub struct Tasks {
 impl Tasks {
     /// The task is dropped at its next `await` when the set is stopped.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        super::spawn(self.enlist(task).map(drop));
+        super::spawn(self.track(task).map(drop));
     }
 
     /// The same, for a task that also ends when its handle is dropped.
     pub fn spawn_owned<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> OwnedTask<T> {
-        Box::pin(super::spawn_owned(self.enlist(work)).map(|outcome| outcome?.ok_or(TaskError::Stopped)))
+        Box::pin(super::spawn_owned(self.track(work)).map(|outcome| outcome?.ok_or(TaskError::Stopped)))
     }
 
     /// It is boxed first, because each `async` wrapper would keep room for another copy of it.
-    fn enlist<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> + use<F> {
+    fn track<F: Future>(&self, work: F) -> impl Future<Output = Option<F::Output>> + use<F> {
         self.running.track_future(self.stopping.clone().run_until_cancelled_owned(Box::pin(work)))
     }
 
@@ -60,6 +60,6 @@ mod tests {
     #[test]
     fn a_task_holds_no_second_copy_of_its_work() {
         let work = std::future::ready([0_u8; 4096]);
-        assert!(size_of_val(&Tasks::default().enlist(work)) < 4096);
+        assert!(size_of_val(&Tasks::default().track(work)) < 4096);
     }
 }
