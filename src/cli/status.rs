@@ -150,7 +150,7 @@ fn add_traffic(section: &mut Section, counters: &Counters) {
 fn add_damage(section: &mut Section, counters: &Counters) {
     if counters.damaged_blocks > 0 || counters.disk_errors > 0 {
         let blocks = counted(counters.damaged_blocks, "block");
-        section.row("damage", format!("{blocks} fetched again, {}", counted(counters.disk_errors, "disk error")));
+        section.row("damage", format!("{blocks} found, {}", counted(counters.disk_errors, "disk error")));
     }
     for (mismatches, expected) in
         [(counters.checksum_mismatches, "the store's own checksum"), (counters.snapshot_mismatches, "the snapshot")]

@@ -53,6 +53,7 @@ fn verify_finds_damage_and_repairs_it_on_request() {
         1
     );
     assert_eq!(s3.take_fetched_bytes(), 0);
+    assert!(mount.run("status mnt").succeeds().out.contains("1 block found, 0 disk errors"));
     fs::remove_file(&files[0]).unwrap();
     assert_eq!(mount.run("verify mnt --repair --json").exits(1, &["repaired"]).json()["repaired_files"], 2);
     assert_eq!(s3.take_fetched_bytes(), MIB + KIB);
