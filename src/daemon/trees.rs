@@ -10,7 +10,7 @@ use crate::cache::{Evicted, Tier};
 use crate::catalog::CatalogError;
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, TreeStatus};
-use crate::jobs::{Jobs, NativeError, NativePins};
+use crate::jobs::{JobRunner, Jobs, NativeError, NativePins};
 use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::{DirEntry, Kind, NamespaceError, SourcePath};
 use crate::paths;
@@ -44,11 +44,12 @@ type Result<T> = std::result::Result<T, TreeError>;
 pub struct TreeActions {
     volumes: Arc<Volumes>,
     native: Arc<NativePins>,
+    runner: Arc<JobRunner>,
 }
 
 impl TreeActions {
     pub fn new(volumes: Arc<Volumes>, jobs: &Jobs) -> Self {
-        Self { volumes, native: jobs.native().clone() }
+        Self { volumes, native: jobs.native().clone(), runner: jobs.runner().clone() }
     }
 
     pub async fn evict(&self, trees: &[VolumePath], job: Option<String>) -> Result<Evicted> {
@@ -93,7 +94,7 @@ impl TreeActions {
         let mut removed = 0;
         for tree in trees {
             let address = tree.path.address();
-            removed += self.native.release_within(&address).await?;
+            removed += self.native.release_within(&address, &self.runner).await?;
             let unpin = |io: &Blocking| cache.unpin_where(io, |pinned, _| paths::is_within(pinned, &address));
             removed += Pool::Background.run(unpin).await? as u64;
             if cache.pins().is_exported(&address) {

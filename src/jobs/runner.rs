@@ -217,6 +217,14 @@ impl JobRunner {
         self.get(id)?.cancelled.cancel();
         self.wait(id, CANCEL_TIMEOUT).await
     }
+
+    /// Cancels the chosen background jobs that are still running, and waits for them as `cancel` does.
+    pub async fn cancel_where(&self, is_chosen: impl Fn(&JobSpec) -> bool) {
+        for chosen in self.all().iter().filter(|known| !known.has_ended() && is_chosen(&known.spec)) {
+            // This fails only for one that has ended and been forgotten meanwhile.
+            let _ = self.cancel(chosen.id).await;
+        }
+    }
 }
 
 #[cfg(test)]

@@ -209,6 +209,66 @@ fn one_that_cannot_be_made_says_why_and_leaves_nothing() {
 }
 
 #[test]
+fn a_plain_umount_does_not_end_it() {
+    for (tree, code) in [("set", 32), ("", 0)] {
+        let s3 = store();
+        let mount = Mount::new(&s3, "");
+        mount.run(&format!("pin --native mnt/{tree}")).succeeds();
+        assert_eq!(mount.shell("umount mnt").code, code);
+        assert_reads_right(&mount);
+        eventually("it is back", || is_native(&mount, "set"));
+        assert_reads_right(&mount);
+    }
+}
+
+#[test]
+fn a_mount_has_at_most_sixteen_and_all_of_them_come_back() {
+    let s3 = S3::embedded();
+    (0..=16).for_each(|number| s3.put(&format!("{number}/file"), number.to_string()));
+    let mut mount = Mount::new(&s3, "");
+    for number in 0..16 {
+        mount.run(&format!("pin --native mnt/{number}")).succeeds();
+    }
+    mount.remount();
+    mount.run("pin --native mnt/16").exits(1, &["16 trees", "unpin them"]);
+    eventually("they are back", || (0..16).all(|number| is_native(&mount, &number.to_string())));
+    mount.write("16/new", "it can be written");
+    mount.sync();
+
+    mount.run("pin --native mnt/0 --for 1h").succeeds();
+    mount.run("unpin mnt/0").succeeds();
+    mount.run("pin --native mnt/16").succeeds();
+    assert_eq!((is_native(&mount, "16"), mount.read("16/file")), (true, b"16".to_vec()));
+}
+
+#[test]
+fn a_cache_on_several_filesystems_cannot_have_one() {
+    let (s3, disk) = (store(), SmallDisk::new(64));
+    let mount = Mount::of(&s3).configured(&format!("[[disks]]\ndir = {:?}", disk.path("cache"))).started();
+    mount.run("pin --native mnt/set").exits(1, &["several filesystems"]);
+    assert_eq!((s3.count(Verb::Get), &mount.glance()["native_pins"]), (0, &serde_json::json!([])));
+}
+
+#[test]
+fn one_that_is_still_on_its_way_back_can_be_unpinned() {
+    let s3 = store();
+    let mut mount = Mount::new(&s3, "");
+    mount.run("pin --native mnt/set").succeeds();
+    mount.unmount();
+    damage_largest_file(&mount);
+    s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Hold));
+    s3.take();
+    mount.start();
+    eventually("it asks for the damaged block", || s3.count(Verb::Get) > 0);
+    assert_eq!(mount.run("unpin mnt/set --json").succeeds().json()["removed_pins"], 1);
+    s3.heal();
+    mount.remount();
+    assert_eq!(mount.glance()["native_pins"], serde_json::json!([]));
+    assert_reads_right(&mount);
+    assert!(!is_native(&mount, "set") && names(mount.file("cache/native")).is_empty());
+}
+
+#[test]
 fn it_neither_hides_nor_removes_another_mount() {
     let s3 = store();
     let mount = Mount::new(&s3, "");

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::error::JobFailure;
 use super::export::{Exporter, Rights};
 use super::progress::JobProgress;
+use super::runner::JobRunner;
 use super::spec::NativePinSpec;
 use crate::cache::{Cache, NativePin};
 use crate::catalog::CatalogError;
@@ -51,7 +52,7 @@ pub enum NativeError {
     OtherMount(PathBuf),
     #[error("it has been unpinned meanwhile")]
     Unpinned,
-    #[error("{MAX_NATIVE_PINS} trees are pinned natively already; pin a folder above them instead")]
+    #[error("{MAX_NATIVE_PINS} trees are pinned natively already; unpin them, and pin a folder above them instead")]
     TooMany,
     #[error("/{0} is being pinned natively; wait for that job, or cancel it with `tierfs jobs`")]
     Building(String),
@@ -262,13 +263,15 @@ impl NativePins {
     }
 
     /// Ends the native pins at or below an address, and returns their number.
-    pub async fn release_within(&self, tree: &str) -> Result<u64, NativeError> {
-        let mut addresses: Vec<String> = self.cache.pins().native().into_keys().collect();
-        addresses.retain(|address| paths::is_within(address, tree));
-        for address in &addresses {
+    pub async fn release_within(&self, tree: &str, runner: &JobRunner) -> Result<u64, NativeError> {
+        let mut pins = self.cache.pins().native();
+        pins.retain(|address, _| paths::is_within(address, tree));
+        for (address, pin) in &pins {
+            // A user who cancelled this job by hand would find it started again.
+            runner.cancel_where(|job| restore::brings_back(job, pin)).await;
             self.release_if(address, |_| true).await?;
         }
-        Ok(addresses.len() as u64)
+        Ok(pins.len() as u64)
     }
 
     /// The pin goes last. After a crash on the way, the next mount brings it back whole.

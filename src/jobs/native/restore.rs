@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::NativePins;
+use crate::cache::NativePin;
 use crate::clock::Instant;
 use crate::jobs::{JobId, JobRunner, JobSpec};
 use crate::runtime::Pool;
@@ -11,6 +12,11 @@ use crate::runtime::Pool;
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 /// Each try leaves a job in the history, and may check the whole tree.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+/// Whether this is a `Restorer`'s job for that pin, and not one that a user asked for.
+pub fn brings_back(job: &JobSpec, pin: &NativePin) -> bool {
+    matches!(job, JobSpec::NativePin(spec) if spec.is_restore && spec.paths.contains(&pin.in_mount))
+}
 
 /// Submits a background job for each pin that this mount has not bound yet.
 pub struct Restorer {
