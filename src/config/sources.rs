@@ -14,7 +14,7 @@ use crate::namespace::{Access, is_valid_name};
 use crate::paths::is_within;
 use crate::runtime::Blocking;
 use crate::snapshot::SnapshotReader;
-use crate::store::{Encryption, Location, StoreSettings};
+use crate::store::{AddressingStyle, Encryption, Location, StoreSettings};
 
 pub struct SourceSettings {
     /// Its folder in the mount. It is empty for a source that is the whole mount.
@@ -33,6 +33,8 @@ pub struct SourceOptions {
     pub url: String,
     pub endpoint_url: Option<String>,
     pub region: Option<String>,
+    pub addressing_style: Option<AddressingStyle>,
+    pub requester_pays: Option<bool>,
     pub profile: Option<String>,
     pub no_sign_request: Option<bool>,
     pub store_identity: Option<String>,

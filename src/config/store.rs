@@ -9,7 +9,7 @@ use super::sources::SourceOptions;
 use super::syntax::{BooleanFlag, Switch, first_set};
 use super::values::{Rate, Span};
 use super::{ConfigError, Result};
-use crate::store::{Credentials, Encryption, Location, Provider, PutOptions, StoreSettings};
+use crate::store::{AddressingStyle, Credentials, Encryption, Location, Provider, PutOptions, StoreSettings};
 
 const HEADING: &str = "Store";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,6 +26,16 @@ pub struct StoreOptions {
     /// Use this S3 region, such as eu-west-1. By default tierfs finds it from the bucket.
     #[arg(long, help_heading = HEADING, verbatim_doc_comment)]
     region: Option<String>,
+
+    /// Put the S3 bucket's name in the host name (virtual) or after it (path). The default is
+    /// the AWS profile's, or else auto, which finds out what the store takes.
+    #[arg(long, value_name = "STYLE", help_heading = HEADING, verbatim_doc_comment)]
+    addressing_style: Option<AddressingStyle>,
+
+    /// Pay for the requests to an S3 or GCS bucket whose owner does not. On GCS the quota
+    /// project of the credentials is billed. This is off by default.
+    #[arg(long, boolean(), help_heading = HEADING, verbatim_doc_comment)]
+    requester_pays: Option<bool>,
 
     /// Take credentials from this AWS profile in ~/.aws. It overrides keys in the environment.
     /// By default tierfs looks where the AWS CLI does.
@@ -79,7 +89,7 @@ impl StoreOptions {
     pub fn or(self, other: Self) -> Self {
         first_set!(self, other, {
             endpoint_url, region, profile, no_sign_request, store_identity, store_timeout, download_limit, upload_limit,
-            store_checksums, sse, sse_kms_key_id, storage_class,
+            store_checksums, sse, sse_kms_key_id, storage_class, addressing_style, requester_pays,
         })
     }
 
@@ -104,6 +114,8 @@ impl StoreOptions {
         Ok(StoreSettings {
             endpoint: inherit(&source.endpoint_url, &self.endpoint_url),
             region: inherit(&source.region, &self.region),
+            addressing_style: source.addressing_style.or(self.addressing_style),
+            requester_pays: source.requester_pays.or(self.requester_pays).unwrap_or(false),
             credentials: self.credentials(source),
             identity: inherit(&source.store_identity, &self.store_identity),
             timeout,

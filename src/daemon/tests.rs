@@ -18,7 +18,7 @@ use crate::namespace::Source;
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::on_own_thread;
 use crate::store::{
-    Backend, ByteStream, Checksum, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, Store, StoreError,
+    ByteStream, Checksum, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, ReadBackend, Store, StoreError,
 };
 use crate::volume::VolumeError;
 
@@ -130,7 +130,7 @@ fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
 struct OnlyReads;
 
 #[async_trait::async_trait]
-impl Backend for OnlyReads {
+impl ReadBackend for OnlyReads {
     async fn list(&self, _: &str, _: Option<&PageToken>, _: Option<usize>) -> Result<Page, StoreError> {
         Ok(Page { items: Vec::new(), next: None })
     }

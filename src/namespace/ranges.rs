@@ -210,7 +210,7 @@ mod tests {
     use super::*;
     use crate::namespace::Access;
     use crate::namespace::names::Merger;
-    use crate::store::{Backend, ByteStream, Checksum, Get, Head, LINK_SUFFIX, Limits, Listed, ObjectVersion};
+    use crate::store::{ByteStream, Checksum, Get, Head, LINK_SUFFIX, Limits, Listed, ObjectVersion, ReadBackend};
 
     const LATENCY: Duration = Duration::from_millis(100);
     const PREFIX: &str = "folder/";
@@ -253,7 +253,7 @@ mod tests {
     }
 
     #[async_trait]
-    impl Backend for Folder {
+    impl ReadBackend for Folder {
         async fn list(&self, _: &str, token: Option<&PageToken>, _: Option<usize>) -> Result<Page, StoreError> {
             self.page(token.map_or(0, |token| token.0.parse().unwrap())).await
         }

@@ -42,7 +42,12 @@ pub struct Object {
 
 impl Object {
     pub fn head(&self) -> Head {
-        Head { version: self.version.clone(), metadata: self.metadata.clone(), version_id: None }
+        Head {
+            version: self.version.clone(),
+            modified: self.written,
+            metadata: self.metadata.clone(),
+            version_id: None,
+        }
     }
 }
 

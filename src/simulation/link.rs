@@ -1,4 +1,4 @@
-//! One node's way to the store: a `Backend` with latency, a slow uplink, errors and lost answers.
+//! One node's way to the store: a `ReadBackend` with latency, a slow uplink, errors and lost answers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,8 +16,8 @@ use super::oracle::Guard;
 use super::world::{World, brief};
 use crate::clock::Timestamp;
 use crate::store::{
-    Backend, ByteStream, Checksum, Get, Head, Metadata, ObjectVersion, Page, PageToken, Part, PartTag, Precondition,
-    Progress, PutTarget, StoreError, UploadId,
+    ByteStream, Checksum, Get, Head, Metadata, ObjectVersion, Page, PageToken, Part, PartTag, Precondition, Progress,
+    PutTarget, ReadBackend, StoreError, UploadId, WriteBackend,
 };
 
 type Result<T> = std::result::Result<T, StoreError>;
@@ -138,7 +138,7 @@ impl Link {
 }
 
 #[async_trait]
-impl Backend for Link {
+impl ReadBackend for Link {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         let page = self.request(|bucket| Ok(bucket.list(prefix, token, limit))).await?;
         let mut oracle = self.world.oracle.lock();
@@ -179,10 +179,13 @@ impl Backend for Link {
         Ok((stream::iter([Ok(bytes.await?)]).boxed(), None))
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
     }
+}
 
+#[async_trait]
+impl WriteBackend for Link {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         self.send_body(body.len()).await;
         self.request(|bucket| self.write(bucket, target, body, target.metadata.clone())).await

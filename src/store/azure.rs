@@ -9,8 +9,9 @@ use bytes::Bytes;
 use http::{HeaderMap, Method};
 use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzure};
 
-use super::backend::{Backend, ByteStream, Get, Part};
+use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
 use super::checksum::Checksum;
+use super::client::token_client_options;
 use super::cloud::{CloudClient, no_retries};
 use super::error::{CredentialsError, ProtocolError, Result, StoreError};
 use super::http::{Connector, header};
@@ -19,7 +20,6 @@ use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, RestClient, Signer, version_in};
 use super::settings::{StoreSettings, checked_endpoint};
-use super::transport::token_client_options;
 use crate::runtime::Blocking;
 
 const POLL_COPY_EVERY: Duration = Duration::from_millis(250);
@@ -126,7 +126,7 @@ impl AzureBackend {
 }
 
 #[async_trait]
-impl Backend for AzureBackend {
+impl ReadBackend for AzureBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         parse_azure(&self.cloud.list_unparsed(prefix, token, limit).await?)
     }
@@ -143,10 +143,13 @@ impl Backend for AzureBackend {
         self.cloud.checksum(key, version).await
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
     }
+}
 
+#[async_trait]
+impl WriteBackend for AzureBackend {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let size = body.len() as u64;
         let mut headers = self.headers_for(target);

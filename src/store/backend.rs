@@ -37,7 +37,7 @@ pub struct Part {
     pub body: Bytes,
 }
 
-/// One bucket of one kind of store. Only `Store` calls it.
+/// The reading half of one bucket of one kind of store. Only `Store` calls it.
 ///
 /// # What `Store` does for a backend
 ///
@@ -54,17 +54,12 @@ pub struct Part {
 ///   precondition did not match. `Store` retries `Unavailable`, and retries `Denied` if `renew_credentials` finds new
 ///   credentials. It passes every other error on.
 /// - **Blocking.** A call that may wait for a disk runs on `Pool::Store`.
-/// - **Progress.** `put` and `put_part` report to `Progress::current()` as they send. That applies the rate limit, and
-///   an attempt that reports nothing for long is taken to have stalled.
 /// - **Ownership.** It takes credentials only from its `StoreSettings`, and shares none with another backend. When it
 ///   is dropped, its tasks end and its connections close.
 ///
-/// # Reading and writing
-///
-/// A backend that has only `list`, `head` and `get` is complete, and its source is read-only. One that writes returns
-/// true from `is_writable`, and implements all seven methods from `put` to `delete`.
+/// A backend that has only `list`, `head` and `get` is complete, and its source is read-only.
 #[async_trait]
-pub trait Backend: Send + Sync {
+pub trait ReadBackend: Send + Sync {
     /// One page of the keys that start with `prefix`, which need not end with a slash.
     ///
     /// Keys that have a slash after the prefix are rolled up into one item, whose key ends with that slash. The items
@@ -114,55 +109,47 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
-    /// Whether it implements the methods that write. If not, none of them is called.
-    fn is_writable(&self) -> bool {
+    /// Called after a denial. True if the credentials now differ from those in use at `since`.
+    async fn renew_credentials(&self, _since: Instant) -> bool {
         false
     }
 
+    /// Its writing half, if it has one.
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        None
+    }
+}
+
+/// The writing half of a backend. It owes all that `ReadBackend` does, and:
+///
+/// - **Progress.** `put` and `put_part` report to `Progress::current()` as they send. That applies the rate limit, and
+///   an attempt that reports nothing for long is taken to have stalled.
+#[async_trait]
+pub trait WriteBackend: ReadBackend {
     /// Writes a whole object, and returns once it is durable. Readers see either all of it or none.
     ///
     /// If `target.expect` does not hold, this fails with `Changed`, as do `complete` and `copy`. A store that takes
     /// no preconditions answers `Unsupported`, and `Store` then checks them with a HEAD.
-    async fn put(&self, _target: &PutTarget, _body: Bytes) -> Result<ObjectVersion> {
-        not_writable()
-    }
+    async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion>;
 
     /// Starts a multipart upload. Its id and its parts' tags go into the journal, so they must outlive the process.
-    async fn begin_upload(&self, _target: &PutTarget) -> Result<UploadId> {
-        not_writable()
-    }
+    async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId>;
 
     /// Returns once the part is durable. Parts come in any order, and one may come twice.
-    async fn put_part(&self, _key: &str, _upload: &UploadId, _part: &Part) -> Result<PartTag> {
-        not_writable()
-    }
+    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag>;
 
     /// Joins the parts, whose tags are in order, into an object of `size` bytes.
-    async fn complete(
-        &self,
-        _target: &PutTarget,
-        _upload: &UploadId,
-        _parts: &[PartTag],
-        _size: u64,
-    ) -> Result<ObjectVersion> {
-        not_writable()
-    }
+    async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion>;
 
     /// Discards the parts of an upload. It may answer `NotFound` for one that is gone already.
-    async fn abort(&self, _key: &str, _upload: &UploadId) -> Result<()> {
-        not_writable()
-    }
+    async fn abort(&self, key: &str, upload: &UploadId) -> Result<()>;
 
     /// Copies `version` of `from` inside the store. `from` may be the target itself, to change its metadata.
-    async fn copy(&self, _from: &str, _version: &ObjectVersion, _target: &PutTarget) -> Result<ObjectVersion> {
-        not_writable()
-    }
+    async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion>;
 
     /// With `seen`, it deletes the object only if it is still that one. A store that cannot tell may answer
     /// `Unsupported`.
-    async fn delete(&self, _key: &str, _seen: Option<&Head>) -> Result<()> {
-        not_writable()
-    }
+    async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()>;
 
     /// False if the store would file this name under another.
     fn keeps_name(&self, _name: &str) -> bool {
@@ -174,11 +161,6 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Called after a denial. True if the credentials now differ from those in use at `since`.
-    async fn renew_credentials(&self, _since: Instant) -> bool {
-        false
-    }
-
     /// Checks a target's precondition with a request of its own, where the write cannot carry it.
     async fn check_precondition(&self, target: &PutTarget) -> Result<()> {
         let current = found(self.head(&target.key).await)?;
@@ -187,12 +169,8 @@ pub trait Backend: Send + Sync {
     }
 }
 
-fn not_writable<T>() -> Result<T> {
-    Err(StoreError::Unsupported("this kind of store cannot be written to".into()))
-}
-
 /// The first keys that start with `prefix`. It is empty only if there are none.
-async fn first_keys<B: Backend + ?Sized>(backend: &B, prefix: &str) -> Result<Vec<Listed>> {
+async fn first_keys<B: ReadBackend + ?Sized>(backend: &B, prefix: &str) -> Result<Vec<Listed>> {
     let mut page = backend.list(prefix, None, Some(2)).await?;
     // A page that holds only delete markers comes back empty, and says nothing yet.
     while page.items.is_empty() {

@@ -15,13 +15,14 @@ use super::checksum::Checksum;
 use super::error::{Cause, ProtocolError, Result, StoreError};
 use super::http::Capture;
 use super::object::{Head, Metadata, ObjectVersion, PageToken, PartTag, Precondition, PutTarget, UploadId};
+use crate::clock::Timestamp;
 
 /// `Store` does the retrying, so object_store's own is off.
 pub fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// One of object_store's clients, in the terms of `Backend`. It must have been built with a `Connector`.
+/// One of object_store's clients, in the terms of `ReadBackend`. It must have been built with a `Connector`.
 pub struct CloudClient<S> {
     client: S,
     storage_class: Option<String>,
@@ -72,6 +73,7 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
         let value_of = |key: &'static str| result.attributes.get(&Attribute::Metadata(key.into())).map(AsRef::as_ref);
         Ok(Head {
             version: version_of(&result),
+            modified: Timestamp::from_parts(result.meta.last_modified.timestamp(), 0),
             metadata: Metadata::from_pairs(value_of),
             version_id: result.meta.version.clone(),
         })

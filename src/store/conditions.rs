@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::backend::Backend;
+use super::backend::WriteBackend;
 use super::error::{ProtocolError, Result, StoreError, found};
 use super::object::{Head, ObjectVersion, Precondition, PutTarget};
 use crate::counter::Counter;
@@ -35,7 +35,7 @@ pub struct Conditions {
 impl Conditions {
     pub async fn write<F>(
         &self,
-        backend: &dyn Backend,
+        backend: &dyn WriteBackend,
         heads: &Counter,
         target: &PutTarget,
         request: &impl Fn(PutTarget) -> F,
@@ -61,7 +61,7 @@ impl Conditions {
 
     pub async fn delete(
         &self,
-        backend: &dyn Backend,
+        backend: &dyn WriteBackend,
         heads: &Counter,
         key: &str,
         is_meant: &impl Fn(&Head) -> bool,

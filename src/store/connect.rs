@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::advice::advice;
 use super::azure::AzureBackend;
-use super::backend::Backend;
+use super::backend::ReadBackend;
 use super::error::{Result, StoreError, found};
 use super::gcs::GcsBackend;
 use super::local::LocalBackend;
@@ -28,7 +29,7 @@ pub struct ConnectError {
 pub async fn connect(mut settings: StoreSettings, limits: Limits) -> std::result::Result<Store, ConnectError> {
     let outcome = match settings.location.clone() {
         Location::Folder(path) => Pool::Store.run(|io| open_folder(io, &path, &settings, limits)).await,
-        Location::Bucket { provider, bucket, prefix } => {
+        Location::Bucket { provider, bucket, prefix, .. } => {
             connect_to_bucket(provider, &bucket, prefix, &mut settings, limits).await
         }
     };
@@ -61,6 +62,7 @@ async fn connect_to_bucket(
     let defaults = settings.credentials.server_defaults(provider).await;
     settings.region = settings.region.take().or(defaults.region);
     settings.endpoint = settings.endpoint.take().or(defaults.endpoint);
+    settings.addressing_style = settings.addressing_style.or(defaults.addressing_style);
     if let Some(endpoint) = settings.endpoint.take() {
         // An endpoint that fails the check may hold a password, so it stays out of the advice.
         settings.endpoint = Some(checked_endpoint(&endpoint)?);
@@ -83,7 +85,7 @@ async fn connect_to_bucket(
     Ok(store.with_principal(settings.credentials.principal()))
 }
 
-async fn build_backend(provider: Provider, bucket: &str, settings: &StoreSettings) -> Result<Box<dyn Backend>> {
+async fn build_backend(provider: Provider, bucket: &str, settings: &StoreSettings) -> Result<Box<dyn ReadBackend>> {
     Ok(match provider {
         Provider::S3 => Box::new(S3Backend::new(bucket, settings).await?),
         Provider::Gcs => Box::new(Pool::Store.run(|io| GcsBackend::new(io, bucket, settings)).await?),
@@ -91,7 +93,7 @@ async fn build_backend(provider: Provider, bucket: &str, settings: &StoreSetting
     })
 }
 
-async fn first_request(backend: &dyn Backend, prefix: &str, known_key: Option<&str>) -> Result<()> {
+async fn first_request(backend: &dyn ReadBackend, prefix: &str, known_key: Option<&str>) -> Result<()> {
     if let Some(key) = known_key {
         found(backend.head(&format!("{prefix}{key}")).await)?;
     } else {
@@ -109,26 +111,4 @@ fn identity(provider: Provider, bucket: &str, settings: &StoreSettings) -> Strin
         None => String::new(),
     };
     format!("{}:{server}:{bucket}", provider.scheme())
-}
-
-/// What the user should try next.
-fn advice(error: &StoreError, settings: &StoreSettings) -> String {
-    let Location::Bucket { provider, .. } = settings.location else {
-        return "a source with no s3://, gs:// or az:// must be a folder that you can read".into();
-    };
-    let endpoint = settings.endpoint.as_deref().unwrap_or("the default endpoint");
-    let credentials = &settings.credentials;
-    match error {
-        StoreError::NoBucket | StoreError::NotFound => format!("check its name, and that it is at {endpoint}"),
-        StoreError::WrongRegion(Some(region)) => format!("pass --region {region}"),
-        StoreError::WrongRegion(None) => "pass its region with --region".into(),
-        StoreError::Denied(_) if credentials.is_anonymous() => {
-            "the bucket is not public: drop --no-sign-request".into()
-        }
-        StoreError::Denied(_) | StoreError::Credentials(_) => {
-            format!("check {}; for a public bucket, add --no-sign-request", credentials.what_to_check(provider))
-        }
-        StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
-        _ => format!("tried {endpoint}: check --endpoint-url and the network"),
-    }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 
 use super::Traffic;
-use super::backend::{Backend, ByteStream, Get};
+use super::backend::{ByteStream, Get, ReadBackend};
 use super::checksum::Checksum;
 use super::error::{ProtocolError, Result, StoreError};
 use super::object::ObjectVersion;
@@ -18,7 +18,7 @@ const END_OF_BODY_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Yields a range of one version of an object, in order and with no gap, over as many requests as that takes.
 pub struct Download<'a> {
-    backend: &'a dyn Backend,
+    backend: &'a dyn ReadBackend,
     retrier: &'a Retrier,
     traffic: &'a Traffic,
     /// The whole key in the bucket.
@@ -38,7 +38,7 @@ pub struct Download<'a> {
 
 impl<'a> Download<'a> {
     pub(super) fn new(
-        backend: &'a dyn Backend,
+        backend: &'a dyn ReadBackend,
         retrier: &'a Retrier,
         traffic: &'a Traffic,
         key: String,

@@ -111,6 +111,8 @@ pub struct ErrorResponse {
     pub message: String,
     /// Whether the store seems to say that it takes no precondition on this kind of request.
     pub refuses_condition: bool,
+    /// How long the store wants to be left alone.
+    pub retry_after: Option<Duration>,
 }
 
 impl fmt::Display for ErrorResponse {
@@ -168,6 +170,10 @@ impl StoreError {
             Self::Rejected(Cause::Response(response)) | Self::Unavailable(Cause::Response(response)) => Some(response),
             _ => None,
         }
+    }
+
+    pub(super) fn retry_after(&self) -> Option<Duration> {
+        self.response()?.retry_after
     }
 
     /// Whether the store gave this code, for the few that mean something else to one kind of request.

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use http::Method;
 use object_store::gcp::{GoogleCloudStorage, GoogleConfigKey};
 
-use super::backend::{Backend, ByteStream, Get, Part};
+use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
 use super::checksum::Checksum;
+use super::client::token_client_options;
 use super::cloud::{CloudClient, no_retries};
 use super::error::{Result, StoreError};
 use super::http::{Connector, header};
@@ -17,7 +18,6 @@ use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{CONTENT_HEADERS, Headers, RestClient, Signer, encode_key, version_in};
 use super::settings::{StoreSettings, checked_endpoint};
-use super::transport::token_client_options;
 use crate::runtime::Blocking;
 
 const DEFAULT_ENDPOINT: &str = "https://storage.googleapis.com";
@@ -77,7 +77,7 @@ impl GcsBackend {
 }
 
 #[async_trait]
-impl Backend for GcsBackend {
+impl ReadBackend for GcsBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         parse_s3(&self.cloud.list_unparsed(prefix, token, limit).await?)
     }
@@ -102,10 +102,13 @@ impl Backend for GcsBackend {
         self.cloud.checksum(key, version).await
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
     }
+}
 
+#[async_trait]
+impl WriteBackend for GcsBackend {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let size = body.len() as u64;
         let mut headers = self.headers_for(target).await?;

@@ -14,11 +14,11 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
     ReqwestConnector,
 };
-use serde::Deserialize;
 
 use super::checksum::Checksum;
+use super::classify::{classify, error_response};
 use super::credentials::Credentials;
-use super::error::{Cause, ErrorResponse, Result, StoreError, describe};
+use super::error::{Cause, Result, StoreError, describe};
 use super::location::Provider;
 use super::range::RequestedRange;
 use super::transport::Transport;
@@ -27,7 +27,6 @@ use crate::sync::Mutex;
 
 /// Well above a page of 5,000 keys of the greatest length.
 const MAX_DOCUMENT_BYTES: usize = 32 << 20;
-const MAX_MESSAGE_CHARACTERS: usize = 200;
 
 /// A request extension through which this layer hands a value to the request's sender, past object_store.
 ///
@@ -166,97 +165,5 @@ pub async fn read_document(body: HttpResponseBody) -> Result<Bytes> {
     match Limited::new(body, MAX_DOCUMENT_BYTES).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),
         Err(error) => Err(StoreError::Unavailable(Cause::Transport(describe(&*error)))),
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct ErrorDocument {
-    code: String,
-    message: String,
-    region: Option<String>,
-}
-
-/// Decides what an error response means, for every kind of bucket.
-pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> StoreError {
-    let document: ErrorDocument = quick_xml::de::from_reader(body).unwrap_or_default();
-    let code = header(headers, "x-ms-error-code").unwrap_or(&document.code);
-    let region = header(headers, "x-amz-bucket-region").map(str::to_owned).or(document.region);
-    let cause = Cause::Response(error_response(status, code, &document.message));
-    match (status.as_u16(), code) {
-        (_, "NoSuchBucket" | "ContainerNotFound") => StoreError::NoBucket,
-        (_, "InvalidObjectState" | "BlobArchived") => StoreError::Archived,
-        (301, _) | (_, "AuthorizationHeaderMalformed" | "IllegalLocationConstraintException" | "InvalidRegion") => {
-            StoreError::WrongRegion(region)
-        }
-        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => StoreError::Denied(cause),
-        (404, _) => StoreError::NotFound,
-        // Azure has a family of codes for a blob that somebody has leased. The blob itself has not changed.
-        (412, _) if code.starts_with("Lease") => StoreError::Rejected(cause),
-        (412 | 416, _) | (_, "BlobAlreadyExists") => StoreError::Changed,
-        (501, _) => StoreError::Unsupported(cause),
-        (408 | 429 | 500.., _)
-        | (_, "RequestTimeout" | "ConditionalRequestConflict" | "OperationAborted" | "IncompleteBody")
-        | (_, "BadDigest" | "Md5Mismatch" | "PendingCopyOperation" | "XAmzContentSHA256Mismatch") => {
-            StoreError::Unavailable(cause)
-        }
-        _ => StoreError::Rejected(cause),
-    }
-}
-
-fn error_response(status: StatusCode, code: &str, message: &str) -> ErrorResponse {
-    let message: String = message.chars().take(MAX_MESSAGE_CHARACTERS).collect();
-    let refuses_condition = status == StatusCode::BAD_REQUEST && complains_of_condition(code, &message);
-    ErrorResponse { status, code: code.to_owned(), message, refuses_condition }
-}
-
-/// Stores have no common code for a precondition that they do not take, and some say it only in prose.
-/// This is the one place that reads a store's message.
-fn complains_of_condition(code: &str, message: &str) -> bool {
-    const SIGNS: [&str; 5] = ["notimplemented", "unsupportedheader", "condition", "if-match", "generation-match"];
-    let text = format!("{code}: {message}").to_ascii_lowercase();
-    // `PreconditionFailed` means a condition that was understood and does not hold.
-    !text.contains("preconditionfailed") && SIGNS.iter().any(|sign| text.contains(sign))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn error_for(status: u16, code: &str, message: &str) -> StoreError {
-        let body = format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>");
-        classify(StatusCode::from_u16(status).unwrap(), &HeaderMap::new(), body.as_bytes())
-    }
-
-    #[test]
-    fn an_error_keeps_the_status_the_code_and_the_message() {
-        let error = error_for(503, "SlowDown", "Reduce your request rate.");
-        assert_eq!(error.to_string(), "HTTP 503 SlowDown: Reduce your request rate.");
-        assert!(error.has_code("SlowDown"));
-        let StoreError::Unavailable(Cause::Response(response)) = error else { panic!("{error}") };
-        assert_eq!(response.status, StatusCode::SERVICE_UNAVAILABLE);
-        assert_eq!(response.message, "Reduce your request rate.");
-    }
-
-    #[test]
-    fn the_text_leaves_out_what_is_missing_and_cannot_forge_a_log_line() {
-        assert_eq!(error_for(403, "", "").to_string(), "access denied (HTTP 403)");
-        assert_eq!(error_for(409, "Busy", "").to_string(), "HTTP 409 Busy");
-        assert_eq!(error_for(409, "Busy", "one\ntwo").to_string(), "HTTP 409 Busy: one\\ntwo");
-    }
-
-    #[test]
-    fn a_code_matches_only_as_a_whole() {
-        assert!(!error_for(400, "InvalidUri: or not", "InvalidUri").has_code("InvalidUri"));
-    }
-
-    #[test]
-    fn a_refused_condition_is_told_from_a_failed_one() {
-        assert!(error_for(501, "", "").refuses_condition());
-        assert!(error_for(400, "UnsupportedHeader", "").refuses_condition());
-        assert!(error_for(400, "InvalidArgument", "If-Match is not supported here.").refuses_condition());
-        assert!(!error_for(400, "PreconditionFailed", "The condition does not hold.").refuses_condition());
-        assert!(!error_for(400, "InvalidArgument", "The key is too long.").refuses_condition());
-        assert!(!error_for(409, "Conflict", "Another conditional request is running.").refuses_condition());
     }
 }

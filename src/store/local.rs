@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::backend::{Backend, ByteStream, Get, Part};
+use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
 use super::checksum::Checksum;
 use super::error::{Result, StoreError, found};
 use super::object::{
@@ -216,7 +216,7 @@ impl LocalBackend {
 }
 
 #[async_trait]
-impl Backend for LocalBackend {
+impl ReadBackend for LocalBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         let after = token.map_or("", |token| &token.0);
         Pool::Store.run(|io| self.list_page(io, prefix, after, limit.unwrap_or(PAGE_KEYS))).await
@@ -239,7 +239,7 @@ impl Backend for LocalBackend {
             mtime: Some(modified(&stat)),
         };
         let metadata = Metadata { attributes, ..Metadata::default() };
-        Ok(Head { version: version_of(&stat), metadata, version_id: None })
+        Ok(Head { version: version_of(&stat), modified: modified(&stat), metadata, version_id: None })
     }
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
@@ -254,10 +254,13 @@ impl Backend for LocalBackend {
         Ok((body, None))
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
     }
+}
 
+#[async_trait]
+impl WriteBackend for LocalBackend {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         Progress::current().advance(body.len()).await;
         Pool::Store.run(|io| self.write_object(io, target, &body)).await

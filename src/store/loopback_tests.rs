@@ -98,6 +98,8 @@ fn settings(source: &str, endpoint: &str, credentials: Credentials) -> StoreSett
         location: source.parse().unwrap(),
         endpoint: Some(endpoint.to_owned()),
         region: None,
+        addressing_style: None,
+        requester_pays: false,
         credentials,
         identity: None,
         timeout: Duration::from_secs(30),

@@ -1,13 +1,16 @@
 //! The client of one source's store: its keys, credentials, deadlines and retries.
 //!
-//! A request goes from `Store`, which adds the prefix and retries, to a `Backend`, which makes one attempt. The
+//! A request goes from `Store`, which adds the prefix and retries, to a `ReadBackend`, which makes one attempt. The
 //! backends for buckets send it through object_store (`cloud`) or sign it themselves (`rest`). Either way it passes
 //! `http`, which turns error responses into `StoreError`s, and leaves through `transport`. An upload first waits for
 //! an `UploadPermit` (`uplink`), which `scheduler` grants as memory and the link's `window` allow.
 
+mod advice;
 mod azure;
 mod backend;
 mod checksum;
+mod classify;
+mod client;
 mod cloud;
 mod conditions;
 mod connect;
@@ -43,9 +46,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-pub use backend::{Backend, Part};
 #[cfg(test)]
 pub use backend::{ByteStream, Get};
+pub use backend::{Part, ReadBackend, WriteBackend};
 pub use checksum::{Checksum, PartialCrc};
 use conditions::Conditions;
 pub use conditions::Deletion;
@@ -62,7 +65,7 @@ pub use object::{
 pub use rate::RateLimit;
 use retry::{Retrier, WriteKind};
 pub use scheduler::Urgency;
-pub use settings::StoreSettings;
+pub use settings::{AddressingStyle, StoreSettings};
 use uplink::Uplink;
 pub use uplink::{Progress, UploadMemory, UploadPermit};
 
@@ -143,7 +146,7 @@ impl Object {
 /// - A request is retried until the store's timeout, so a caller that gets an error need not try again at once.
 /// - It shares only `limits` with other stores. Dropping it ends its tasks and closes its connections.
 pub struct Store {
-    backend: Box<dyn Backend>,
+    backend: Box<dyn ReadBackend>,
     url: String,
     root_address: String,
     prefix: String,
@@ -160,7 +163,7 @@ impl Store {
     /// Sends no request. `identity` names the bucket among all stores, and `timeout` limits retries.
     /// Its principal is `Principal::NODE`.
     pub fn new(
-        backend: Box<dyn Backend>,
+        backend: Box<dyn ReadBackend>,
         url: String,
         identity: &str,
         prefix: String,
@@ -204,7 +207,7 @@ impl Store {
 
     /// False for a kind of store that has no writes. It says nothing of what the credentials allow.
     pub fn is_writable(&self) -> bool {
-        self.backend.is_writable()
+        self.backend.writer().is_some()
     }
 
     /// Names a key among all stores, whichever prefix is mounted.
@@ -217,11 +220,11 @@ impl Store {
     }
 
     pub fn keeps_name(&self, name: &str) -> bool {
-        self.backend.keeps_name(name)
+        self.backend.writer().is_none_or(|writer| writer.keeps_name(name))
     }
 
     pub fn has_real_folders(&self) -> bool {
-        self.backend.has_real_folders()
+        self.backend.writer().is_some_and(|writer| writer.has_real_folders())
     }
 
     /// Whether the latest requests kept failing.
@@ -297,23 +300,26 @@ impl Store {
     }
 
     pub async fn put(&self, target: &PutTarget, body: Bytes, permit: &UploadPermit) -> Result<ObjectVersion> {
+        let writer = self.writer()?;
         let bytes = body.len() as u64;
         let body = &body;
-        let put = |target| async move { self.backend.put(&target, body.clone()).await };
+        let put = |target| async move { writer.put(&target, body.clone()).await };
         let version = self.write_object(target, WriteKind::Upload { bytes, permit }, put).await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(version)
     }
 
     pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
+        let writer = self.writer()?;
         let target = self.whole_target(target);
-        self.write(WriteKind::Small, || self.backend.begin_upload(&target)).await
+        self.write(WriteKind::Small, || writer.begin_upload(&target)).await
     }
 
     pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part, permit: &UploadPermit) -> Result<PartTag> {
+        let writer = self.writer()?;
         let key = self.whole_key(key);
         let bytes = part.body.len() as u64;
-        let tag = self.write(WriteKind::Upload { bytes, permit }, || self.backend.put_part(&key, upload, part)).await?;
+        let tag = self.write(WriteKind::Upload { bytes, permit }, || writer.put_part(&key, upload, part)).await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(tag)
     }
@@ -325,33 +331,41 @@ impl Store {
         parts: &[PartTag],
         size: u64,
     ) -> Result<ObjectVersion> {
-        let complete = |target| async move { self.backend.complete(&target, upload, parts, size).await };
+        let writer = self.writer()?;
+        let complete = |target| async move { writer.complete(&target, upload, parts, size).await };
         self.write_object(target, WriteKind::Copy { bytes: size }, complete).await
     }
 
     /// An upload that is gone already counts as aborted.
     pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
+        let writer = self.writer()?;
         let key = self.whole_key(key);
-        found(self.write(WriteKind::Small, || self.backend.abort(&key, upload)).await)?;
+        found(self.write(WriteKind::Small, || writer.abort(&key, upload)).await)?;
         Ok(())
     }
 
     pub async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion> {
+        let writer = self.writer()?;
         let from = &self.whole_key(from);
-        let copy = |target| async move { self.backend.copy(from, version, &target).await };
+        let copy = |target| async move { writer.copy(from, version, &target).await };
         self.write_object(target, WriteKind::Copy { bytes: version.size }, copy).await
     }
 
     /// Deletes the object at `key` if `is_meant` accepts it. Each attempt looks at the object anew, and
     /// deletes only the version that it saw. A directory marker holds no data, and is deleted unseen.
     pub async fn delete(&self, key: &str, is_meant: impl Fn(&Head) -> bool) -> Result<Deletion> {
+        let writer = self.writer()?;
         let key = self.whole_key(key);
         if key.ends_with('/') {
-            found(self.write(WriteKind::Small, || self.backend.delete(&key, None)).await)?;
+            found(self.write(WriteKind::Small, || writer.delete(&key, None)).await)?;
             return Ok(Deletion::Gone);
         }
-        let attempt = || self.conditions.delete(&*self.backend, &self.traffic.heads, &key, &is_meant);
+        let attempt = || self.conditions.delete(writer, &self.traffic.heads, &key, &is_meant);
         self.write(WriteKind::Small, attempt).await
+    }
+
+    fn writer(&self) -> Result<&dyn WriteBackend> {
+        self.backend.writer().ok_or_else(|| StoreError::Unsupported("this kind of store cannot be written to".into()))
     }
 
     fn whole_key(&self, key: &str) -> String {
@@ -426,7 +440,8 @@ impl Store {
         F: Future<Output = Result<ObjectVersion>>,
     {
         let target = self.whole_target(target);
-        self.write(kind, || self.conditions.write(&*self.backend, &self.traffic.heads, &target, &request)).await
+        let writer = self.writer()?;
+        self.write(kind, || self.conditions.write(writer, &self.traffic.heads, &target, &request)).await
     }
 }
 

@@ -82,6 +82,8 @@ impl Metadata {
 #[derive(Clone, Debug)]
 pub struct Head {
     pub version: ObjectVersion,
+    /// When the store took it, as a listing would say.
+    pub modified: Timestamp,
     pub metadata: Metadata,
     /// In a bucket that keeps old versions, what reads this one after it has been replaced.
     pub version_id: Option<String>,

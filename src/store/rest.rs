@@ -17,6 +17,7 @@ use super::credentials::AwsCredentials;
 use super::error::{Cause, Result, StoreError};
 use super::http::{header, read_document};
 use super::object::{Head, Metadata, ObjectVersion, Precondition};
+use crate::clock::Timestamp;
 use crate::runtime::Pool;
 
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -149,6 +150,7 @@ impl RestClient {
         let headers = self.headers_of(key).await?;
         Ok(Head {
             version: version_in(&headers, 0),
+            modified: Timestamp::default(),
             metadata: Metadata::from_pairs(|key| header(&headers, &format!("{}{key}", self.metadata_prefix))),
             version_id: None,
         })

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::backend::Backend;
+use super::backend::ReadBackend;
 use super::copy_rate::CopyRate;
 use super::error::{Cause, Result, StoreError};
 use super::uplink::UploadPermit;
@@ -116,7 +116,7 @@ impl Retrier {
     }
 
     /// Retries a read until it succeeds, fails for good, or runs out of time.
-    pub async fn read<T, F>(&self, backend: &dyn Backend, request: impl Fn() -> F) -> Result<T>
+    pub async fn read<T, F>(&self, backend: &dyn ReadBackend, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -210,7 +210,7 @@ impl Attempts<'_> {
     }
 
     /// Returns once it is time to try again, or gives the error back.
-    pub async fn recover_from(&mut self, error: StoreError, backend: &dyn Backend) -> Result<()> {
+    pub async fn recover_from(&mut self, error: StoreError, backend: &dyn ReadBackend) -> Result<()> {
         self.failures += 1;
         let in_time = self.charged_since.elapsed() < self.retrier.timeout;
         match &error {
@@ -220,7 +220,14 @@ impl Attempts<'_> {
                     return Err(error);
                 }
                 let backoff = LONGEST_BACKOFF.min(FIRST_BACKOFF * (1 << self.failures.min(10)));
-                tokio::time::sleep(backoff.mul_f64(0.25 + 0.75 * fastrand::f64())).await;
+                // The jitter is added to what the store asks for, so that its clients do not all return at once.
+                let asked_for = error.retry_after().unwrap_or_default();
+                if self.charged_since.elapsed().saturating_add(asked_for) > self.retrier.timeout && !asked_for.is_zero()
+                {
+                    self.retrier.record_failure(true);
+                    return Err(error);
+                }
+                tokio::time::sleep(asked_for + backoff.mul_f64(0.25 + 0.75 * fastrand::f64())).await;
             }
             StoreError::Denied(_) if in_time && backend.renew_credentials(self.latest_started).await => {}
             _ => return Err(error),

@@ -14,11 +14,12 @@ use object_store::client::HttpResponse;
 use serde::Deserialize;
 
 use super::MAX_PARTS;
-use super::backend::{Backend, ByteStream, Get, Part};
+use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
 use super::checksum::Checksum;
+use super::classify::classify;
 use super::cloud::{CloudClient, no_retries};
 use super::error::{Result, StoreError};
-use super::http::{Connector, classify, header};
+use super::http::{Connector, header};
 use super::listing::{parse_s3, parse_xml};
 use super::location::Provider;
 use super::object::{Head, Metadata, ObjectVersion, Page, PageToken, PartTag, PutOptions, PutTarget, UploadId};
@@ -175,7 +176,7 @@ impl S3Backend {
 }
 
 #[async_trait]
-impl Backend for S3Backend {
+impl ReadBackend for S3Backend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
         let mut request = self.list_request(prefix);
         if let Some(limit) = limit {
@@ -216,10 +217,20 @@ impl Backend for S3Backend {
         Ok(Checksum::offered(response.headers()))
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    async fn renew_credentials(&self, since: Instant) -> bool {
+        match self.rest.signer() {
+            Signer::Aws { credentials, .. } => credentials.renew(since).await,
+            _ => false,
+        }
     }
 
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl WriteBackend for S3Backend {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         if !target.key.ends_with('/') {
             return self.cloud.put(target, body).await;
@@ -279,13 +290,6 @@ impl Backend for S3Backend {
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
         self.rest.delete(key, Headers::if_unchanged(seen)).await
-    }
-
-    async fn renew_credentials(&self, since: Instant) -> bool {
-        match self.rest.signer() {
-            Signer::Aws { credentials, .. } => credentials.renew(since).await,
-            _ => false,
-        }
     }
 }
 

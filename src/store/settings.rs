@@ -2,12 +2,22 @@
 
 use std::time::Duration;
 
+use serde::Deserialize;
 use url::Url;
 
 use super::credentials::Credentials;
 use super::error::{Cause, Result, StoreError};
 use super::location::Location;
 use super::object::PutOptions;
+
+/// Where an S3 request names its bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AddressingStyle {
+    Auto,
+    Path,
+    Virtual,
+}
 
 #[derive(Clone)]
 pub struct StoreSettings {
@@ -16,6 +26,10 @@ pub struct StoreSettings {
     pub endpoint: Option<String>,
     /// `None` leaves it to those variables too, and lets the bucket correct them.
     pub region: Option<String>,
+    /// `None` leaves it to the AWS profile, and then to `Auto`.
+    pub addressing_style: Option<AddressingStyle>,
+    /// Whether requests say that their sender pays for them.
+    pub requester_pays: bool,
     pub credentials: Credentials,
     /// Stands for the endpoint in cache keys, where one store has several addresses.
     pub identity: Option<String>,

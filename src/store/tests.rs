@@ -63,7 +63,7 @@ fn version(etag: &str) -> ObjectVersion {
 }
 
 #[async_trait]
-impl Backend for Arc<Bucket> {
+impl ReadBackend for Arc<Bucket> {
     async fn list(&self, _: &str, _: Option<&PageToken>, _: Option<usize>) -> Result<Page> {
         let write = Write { key: "", is_conditional: false, number: usize::MAX };
         match (self.rule)(&write, &mut self.objects.lock()) {
@@ -74,13 +74,20 @@ impl Backend for Arc<Bucket> {
 
     async fn head(&self, key: &str) -> Result<Head> {
         let version = self.objects.lock().get(key).cloned().ok_or(StoreError::NotFound)?;
-        Ok(Head { version, metadata: Metadata::default(), version_id: None })
+        Ok(Head { version, modified: Timestamp::default(), metadata: Metadata::default(), version_id: None })
     }
 
-    fn is_writable(&self) -> bool {
-        true
+    async fn get(&self, _: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+        unimplemented!()
     }
 
+    fn writer(&self) -> Option<&dyn WriteBackend> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl WriteBackend for Arc<Bucket> {
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let progress = Progress::current();
         for piece in body.chunks(progress.piece_bytes()) {
@@ -102,10 +109,6 @@ impl Backend for Arc<Bucket> {
             .await?;
         self.objects.lock().remove(key);
         Ok(())
-    }
-
-    async fn get(&self, _: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
-        unimplemented!()
     }
 
     async fn begin_upload(&self, _: &PutTarget) -> Result<UploadId> {

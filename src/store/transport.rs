@@ -3,46 +3,18 @@
 
 use std::convert::Infallible;
 use std::error::Error;
-use std::net::SocketAddr;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use http::Method;
 use http_body_util::BodyExt;
-use object_store::ClientOptions;
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody};
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 use super::Progress;
+use super::client::http_client;
 use super::credentials::Credentials;
-use super::error::{Cause, Result, StoreError, describe};
+use super::error::Result;
 use crate::runtime::Blocking;
-
-const USER_AGENT: &str = concat!("tierfs/", env!("CARGO_PKG_VERSION"));
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Less than the 20 s after which S3 closes an idle connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
-
-/// The extra certificates to trust, in PEM.
-fn ca_bundle(io: &Blocking, credentials: &Credentials) -> Result<Vec<u8>> {
-    let Some(path) = credentials.ca_bundle_path() else { return Ok(Vec::new()) };
-    io.run(|| std::fs::read(&path))
-        .map_err(|error| StoreError::Rejected(Cause::UnreadableCaBundle { path, reason: error.to_string() }))
-}
-
-/// For the clients with which object_store fetches tokens.
-pub fn token_client_options(io: &Blocking, credentials: &Credentials) -> Result<ClientOptions> {
-    let mut options = ClientOptions::new()
-        .with_allow_http(true)
-        .with_timeout_disabled()
-        .with_pool_idle_timeout(IDLE_TIMEOUT)
-        .with_user_agent(http::HeaderValue::from_static(USER_AGENT));
-    for certificate in object_store::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?)? {
-        options = options.with_root_certificate(certificate);
-    }
-    Ok(options)
-}
 
 /// Clones share one pool of connections, which close when the last clone is dropped. There is no time limit on a
 /// request, because `Store` keeps time.
@@ -51,26 +23,7 @@ pub struct Transport(reqwest::Client);
 
 impl Transport {
     pub fn new(io: &Blocking, credentials: &Credentials) -> Result<Self> {
-        let unusable = |error: reqwest::Error| StoreError::Rejected(Cause::Other(describe(&error)));
-        let certificates = reqwest::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?).map_err(unusable)?;
-        let mut builder = reqwest::Client::builder()
-            .user_agent(USER_AGENT)
-            .tls_certs_merge(certificates)
-            .connect_timeout(CONNECT_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .dns_resolver(ShufflingResolver)
-            // HTTP/2 would put all requests on one connection, which is slower.
-            .http1_only()
-            // An object is read as it is stored, whichever features of reqwest another crate turns on.
-            .no_gzip()
-            .no_brotli()
-            .no_zstd()
-            .no_deflate();
-        if !credentials.uses_environment() {
-            builder = builder.no_proxy();
-        }
-        // This reads the system's certificates.
-        io.run(|| builder.build()).map(Self).map_err(unusable)
+        http_client(io, credentials).map(Self)
     }
 
     pub async fn execute(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
@@ -109,17 +62,4 @@ fn pieces(body: Bytes, progress: Progress) -> impl Stream<Item = std::result::Re
         progress.advance(piece.len()).await;
         Some((Ok(piece), (rest, progress)))
     })
-}
-
-/// Spreads connections over all of a store's addresses.
-struct ShufflingResolver;
-
-impl Resolve for ShufflingResolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move {
-            let mut addresses: Vec<SocketAddr> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            fastrand::shuffle(&mut addresses);
-            Ok(Box::new(addresses.into_iter()) as Addrs)
-        })
-    }
 }

@@ -45,6 +45,7 @@ pub fn defaults_in(variables: &Variables) -> ServerDefaults {
     ServerDefaults {
         region: variables.get(REGION).map(str::to_owned),
         endpoint: variables.get(ENDPOINT).map(str::to_owned),
+        addressing_style: None,
     }
 }
 
@@ -63,6 +64,7 @@ pub async fn defaults_of_process(profile: Option<&str>) -> ServerDefaults {
     ServerDefaults {
         region: config.region().map(ToString::to_string),
         endpoint: s3_endpoint.or(config.endpoint_url().map(str::to_owned)),
+        addressing_style: None,
     }
 }
 

@@ -20,7 +20,7 @@ const TENANT_ID: &[&str] =
 const AUTHORITY_HOST: &[&str] = &["AZURE_AUTHORITY_HOST", "AZURE_STORAGE_AUTHORITY_HOST"];
 
 pub fn defaults_in(variables: &Variables) -> ServerDefaults {
-    ServerDefaults { region: None, endpoint: variables.get(ENDPOINT).map(str::to_owned) }
+    ServerDefaults { endpoint: variables.get(ENDPOINT).map(str::to_owned), ..ServerDefaults::default() }
 }
 
 /// The builder always gets one whole credential, chosen in object_store's order. With none, it would ask the metadata

@@ -12,7 +12,7 @@ const TOKEN: &str = "GOOGLE_BEARER_TOKEN";
 const ENDPOINT: &str = "GOOGLE_BASE_URL";
 
 pub fn defaults_in(variables: &Variables) -> ServerDefaults {
-    ServerDefaults { region: None, endpoint: variables.get(&[ENDPOINT]).map(str::to_owned) }
+    ServerDefaults { endpoint: variables.get(&[ENDPOINT]).map(str::to_owned), ..ServerDefaults::default() }
 }
 
 /// The builder always gets a key or a token. With neither, it would look in the home folder and then ask the

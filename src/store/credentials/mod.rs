@@ -18,6 +18,7 @@ use variables::Variables;
 
 use super::error::Result;
 use super::location::Provider;
+use super::settings::AddressingStyle;
 
 /// Says where one store finds its credentials, and whose rights they carry.
 ///
@@ -45,6 +46,7 @@ enum CredentialSource {
 pub struct ServerDefaults {
     pub region: Option<String>,
     pub endpoint: Option<String>,
+    pub addressing_style: Option<AddressingStyle>,
 }
 
 impl Credentials {
