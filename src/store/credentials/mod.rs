@@ -2,6 +2,7 @@
 
 mod aws;
 mod azure;
+mod error;
 mod google;
 mod principal;
 mod variables;
@@ -13,6 +14,7 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 
 pub use aws::AwsCredentials;
+pub use error::CredentialsError;
 pub use principal::Principal;
 use variables::Variables;
 
