@@ -89,6 +89,15 @@ impl Credentials {
         matches!(self.source, CredentialSource::Process { .. })
     }
 
+    /// The process's environment variable, or the given one. The value is trimmed, and an empty one counts as unset.
+    pub(super) fn variable(&self, name: &str) -> Option<String> {
+        let value = match &self.source {
+            CredentialSource::Process { .. } => std::env::var(name).ok()?,
+            CredentialSource::Given(variables) => variables.get(name)?.to_owned(),
+        };
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
     /// A file of further certificates to trust.
     pub(super) fn ca_bundle_path(&self) -> Option<PathBuf> {
         if !self.uses_environment() {
