@@ -93,7 +93,7 @@ impl Credentials {
     pub(super) fn variable(&self, name: &str) -> Option<String> {
         let value = match &self.source {
             CredentialSource::Process { .. } => std::env::var(name).ok()?,
-            CredentialSource::Given(variables) => variables.get(name)?.to_owned(),
+            CredentialSource::Given(variables) => variables.get(&[name])?.to_owned(),
         };
         Some(value.trim().to_owned()).filter(|value| !value.is_empty())
     }
