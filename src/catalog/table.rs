@@ -40,6 +40,7 @@ pub enum TableId {
     CleanEnd = 29,
     Migration = 30,
     NativePins = 31,
+    FormerKeys = 32,
 }
 
 pub struct Table<V> {

@@ -247,10 +247,19 @@ pub enum Command {
     #[command(mut_arg("mountpoint", |arg| arg.hide(true)), after_help = examples(
         "# Before mounting, give it the source and the flags of `tierfs mount`.
          tierfs doctor s3://bucket --cache-dir /nvme/tierfs
+         # On a store that is new to you, try writing too.
+         tierfs doctor s3://bucket --endpoint-url https://store.example --write
          # For an existing mount, give it a path in the mount.
          tierfs doctor /mnt/data"
     ))]
-    Doctor(Box<MountArgs>),
+    Doctor {
+        /// Also try each kind of write in a scratch folder of the store, and show what it supports.
+        #[arg(long)]
+        write: bool,
+
+        #[command(flatten)]
+        mount: Box<MountArgs>,
+    },
 
     /// Measure how many emulated accelerators a folder can feed, and how fast it takes a checkpoint.
     #[command(after_help = examples(
@@ -563,5 +572,11 @@ pub fn parse(arguments: Vec<OsString>) -> Cli {
 /// Lets a flag take its value from a `TIERFS_*` variable. An empty variable counts as unset.
 fn with_variable(arg: Arg) -> Arg {
     let name = format!("TIERFS_{}", arg.get_id().as_str().to_uppercase());
-    if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) { arg.env(name).hide_env(true) } else { arg }
+    // `doctor --write` is no setting, and nothing should write to a bucket because of a variable.
+    let is_setting = arg.get_id() != "write";
+    if is_setting && std::env::var_os(&name).is_some_and(|value| !value.is_empty()) {
+        arg.env(name).hide_env(true)
+    } else {
+        arg
+    }
 }

@@ -103,7 +103,7 @@ fn dispatch(command: Command, output: Output) -> CommandResult {
         Command::Report { path, unused_for } => report::report(path.as_deref(), unused_for.0, output),
         Command::Top { path, interval } => top::top(path.as_deref(), interval.0, output),
         Command::Profile(args) => profile::profile(args, output),
-        Command::Doctor(args) => doctor::doctor(*args, output),
+        Command::Doctor { write, mount } => doctor::doctor(*mount, write, output),
         Command::Bench(args) => bench::bench(args, output),
         Command::Size(args) => size::size(args, output),
         Command::Completions { shell } => print_completions(shell),

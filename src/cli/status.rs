@@ -48,6 +48,9 @@ fn lines(status: &Status) -> Vec<String> {
     let mut section = Section::new(title.trim_end_matches('/').to_owned());
     for source in &status.sources {
         section.row("source", describe_source(source));
+        if let Some(gap) = source.conditions.and_then(|conditions| conditions.gap()) {
+            section.row("", gap);
+        }
     }
     if let Some(tree) = &status.tree {
         add_tree(&mut section, tree, has_warm_tier(status));

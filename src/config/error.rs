@@ -88,6 +88,8 @@ pub enum ConfigError {
     PutOptionNotOneWord,
     #[error("--sse-kms-key-id goes with --sse aws:kms")]
     KmsKeyWithoutKms,
+    #[error("--requester-pays needs somebody to pay, and cannot go with --no-sign-request")]
+    AnonymousRequesterPays,
     #[error("--sse is for S3; set the encryption of {url} on the store itself")]
     EncryptionOutsideS3 { url: String },
 

@@ -111,11 +111,15 @@ impl StoreOptions {
         if timeout < SHORTEST_TIMEOUT {
             return Err(ConfigError::StoreTimeoutTooShort);
         }
+        let requester_pays = source.requester_pays.or(self.requester_pays).unwrap_or(false);
+        if requester_pays && source.no_sign_request.or(self.no_sign_request) == Some(true) {
+            return Err(ConfigError::AnonymousRequesterPays);
+        }
         Ok(StoreSettings {
             endpoint: inherit(&source.endpoint_url, &self.endpoint_url),
             region: inherit(&source.region, &self.region),
             addressing_style: source.addressing_style.or(self.addressing_style),
-            requester_pays: source.requester_pays.or(self.requester_pays).unwrap_or(false),
+            requester_pays,
             credentials: self.credentials(source),
             identity: inherit(&source.store_identity, &self.store_identity),
             timeout,

@@ -11,6 +11,7 @@ use crate::cache::DiskReport;
 use crate::group::wire::NodeReport;
 use crate::jobs::{JobReport, NativePinReport};
 use crate::ledger::Transfer;
+use crate::store::ConditionReport;
 use crate::write::Pending;
 
 /// The changes that the store lacks.
@@ -50,6 +51,12 @@ pub struct SourceStatus {
     pub read_only: bool,
     pub reachable: bool,
     pub snapshot_digest: Option<String>,
+    /// What the store is known to do with conditions. A source that is read-only or a folder has none.
+    #[serde(default)]
+    pub conditions: Option<ConditionReport>,
+    /// How tierfs has had to adapt to the store, in words.
+    #[serde(default)]
+    pub quirks: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

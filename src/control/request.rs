@@ -13,6 +13,7 @@ use crate::datasets::DatasetReport;
 use crate::group::wire::TreeAction;
 use crate::jobs::{JobId, JobReport, Spec};
 use crate::ledger::Filter;
+use crate::store::TrialReport;
 use crate::vfs::{Extent, Recording};
 
 /// A command sends one request on a connection. The daemon owes it either a `Reply` or the reason why it refuses.
@@ -67,6 +68,7 @@ requests! {
         UploadedBytes(GetUploadedBytes) -> u64;
         Jobs(ListJobs) -> Vec<JobReport>;
         Ping(PingStores) -> Vec<Ping>;
+        TryWrites(TryWrites) -> Vec<TrialReport>;
         Exports(ListExports) -> Vec<Export>;
         GroupStatus(GetGroupStatus) -> GroupStatus;
     }
@@ -98,6 +100,9 @@ pub struct ListJobs;
 
 /// Has the daemon time a few requests to each source's store.
 pub struct PingStores;
+
+/// Has the daemon try each kind of write on the store of each source that is not read-only.
+pub struct TryWrites;
 
 pub struct ListExports;
 

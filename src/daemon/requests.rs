@@ -18,7 +18,7 @@ use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, S
 use crate::control::request::{
     AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
     ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, ReportDatasets, Request,
-    RetryUploads, SubmitJob, SyncUploads, Unpin, WaitForJob, Watch,
+    RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
 };
 use crate::control::{Exchange, Listener};
 use crate::datasets::{DatasetReport, Datasets};
@@ -27,7 +27,7 @@ use crate::group::wire::{EvictTree, RefreshTree, TreeAction, UnpinTree};
 use crate::jobs::{JobError, JobReport, JobSpec, Jobs};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, Tasks};
-use crate::store::Store;
+use crate::store::{Store, TrialReport, try_writes};
 use crate::vfs::{Recording, Vfs};
 use crate::volume::{VolumePath, Volumes};
 use crate::write::WriteError;
@@ -140,6 +140,7 @@ impl ControlService {
             AnyRequest::UploadedBytes => self.answer(GetUploadedBytes, exchange).await,
             AnyRequest::Jobs => self.answer(ListJobs, exchange).await,
             AnyRequest::Ping => self.answer(PingStores, exchange).await,
+            AnyRequest::TryWrites => self.answer(TryWrites, exchange).await,
             AnyRequest::Exports => self.answer(ListExports, exchange).await,
             AnyRequest::GroupStatus => self.answer(GetGroupStatus, exchange).await,
             AnyRequest::Status(request) => self.answer(request, exchange).await,
@@ -323,6 +324,23 @@ impl Handler<Watch> for ControlService {
 impl Handler<PingStores> for ControlService {
     async fn handle(&self, _: PingStores) -> Result<Vec<Ping>> {
         Ok(join_all(self.volumes.all().iter().map(|volume| ping(&volume.source.store))).await)
+    }
+}
+
+impl Handler<TryWrites> for ControlService {
+    async fn handle(&self, _: TryWrites) -> Result<Vec<TrialReport>> {
+        let mut reports = Vec::new();
+        for volume in self.volumes.all().iter().filter(|volume| !volume.source.read_only) {
+            let (sender, report) = tokio::sync::oneshot::channel();
+            let store = volume.source.store.clone();
+            // As a task it cleans up even if the command has gone.
+            volume.source.tasks.spawn(async move {
+                let report = try_writes(&store, || sender.is_closed()).await;
+                let _ = sender.send(report);
+            });
+            reports.extend(report.await);
+        }
+        Ok(reports)
     }
 }
 

@@ -64,6 +64,8 @@ fn source_status(source: &Source) -> SourceStatus {
         read_only: source.read_only,
         reachable: !source.store.is_down(),
         snapshot_digest: source.snapshot.as_ref().map(|snapshot| snapshot.digest.clone()),
+        conditions: source.store.conditions().filter(|_| !source.read_only),
+        quirks: source.store.quirks(),
     }
 }
 

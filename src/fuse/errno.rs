@@ -20,6 +20,7 @@ impl From<VfsError> for Errno {
                 StoreError::Archived
                 | StoreError::NoBucket
                 | StoreError::WrongRegion(_)
+                | StoreError::Moved { .. }
                 | StoreError::Unsupported(_)
                 | StoreError::Rejected(_)
                 | StoreError::Unavailable(_) => libc::EIO,

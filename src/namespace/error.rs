@@ -15,8 +15,10 @@ pub enum NamespaceError {
     IndexUnwritable,
     #[error("the snapshot's catalog cannot be read; mount again to rebuild it")]
     SnapshotUnreadable,
-    #[error("the store does not support this request (it lists keys out of order)")]
+    #[error("the store listed keys out of order; the next listing allows for that")]
     KeysOutOfOrder,
+    #[error("the store lists keys in no order, and the folder has more than the {0} names that can then be listed")]
+    TooManyUnordered(usize),
     #[error("the listing ended unexpectedly")]
     ListingLost,
     #[error(transparent)]

@@ -38,6 +38,7 @@ mod resolver;
 mod running;
 mod source;
 mod spacing;
+pub mod spelling;
 mod written;
 
 use std::sync::Arc;
@@ -237,7 +238,7 @@ impl Namespace {
 /// Lookup and listing must agree on every name.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_keys(items: Vec<crate::store::Listed>) {
-    for listed in names::Merger::default().feed("", &items, true).unwrap_or_default() {
+    for listed in names::Merger::default().feed("", &items, true, crate::store::KeyOrder::Bytes).unwrap_or_default() {
         assert_eq!(names::pick("", &listed.name, &items), Some(listed));
     }
 }

@@ -10,9 +10,12 @@ use super::error::{NamespaceError, Result};
 use super::info::{FileInfo, Kind};
 use crate::clock::Timestamp;
 pub use crate::paths::{MAX_NAME_BYTES, is_valid_name as is_valid};
-use crate::store::{LINK_SUFFIX, Listed, ObjectVersion};
+use crate::store::{KeyOrder, LINK_SUFFIX, Listed, ObjectVersion};
 
 const MAX_LINK_TARGET_BYTES: u64 = 4095;
+/// A folder whose keys come in no order is sorted in memory, at about 300 bytes a name.
+const MAX_UNORDERED_NAMES: usize = 2_000_000;
+const MAX_SETTLED_AT_ONCE: usize = 5000;
 /// After every position.
 pub const END: &str = crate::paths::LAST_NAME;
 
@@ -64,16 +67,26 @@ pub fn pick(folder: &str, name: &str, items: &[Listed]) -> Option<ListedName> {
 #[derive(Default)]
 pub struct Merger {
     unsettled: BTreeMap<String, ListedName>,
+    has_last_page: bool,
     /// Every name at or before this position has been returned.
     pub settled_to: String,
     /// Keys that cannot be names, or that a folder hides.
     pub skipped: u64,
 }
 
+/// The position that a listing has certainly passed once it has given this name.
+fn passed_with(name: &str, order: KeyOrder) -> &str {
+    match order {
+        KeyOrder::Bytes => name,
+        KeyOrder::Utf16 => name.split(|character| character >= '\u{e000}').next().unwrap_or_default(),
+        KeyOrder::None => "",
+    }
+}
+
 impl Merger {
-    pub fn feed(&mut self, folder: &str, items: &[Listed], is_last: bool) -> Result<Vec<ListedName>> {
+    pub fn feed(&mut self, folder: &str, page: &[Listed], is_last: bool, order: KeyOrder) -> Result<Vec<ListedName>> {
         let mut passed = self.settled_to.as_str();
-        for item in items {
+        for item in page {
             let Some(rest) = item.key.strip_prefix(folder).filter(|rest| !rest.is_empty()) else { continue };
             let Some(listed) = classify(rest, item) else {
                 self.skipped += 1;
@@ -84,16 +97,41 @@ impl Merger {
                 return Err(NamespaceError::KeysOutOfOrder);
             }
             // Without the slash, this also holds for stores that sort a slash before all else.
-            passed = passed.max(rest.trim_end_matches('/'));
+            passed = passed.max(passed_with(rest.trim_end_matches('/'), order));
             let rival = self.unsettled.get(&at).map(|rival| rival.kind);
             self.skipped += u64::from(rival.is_some_and(|rival| rival != listed.kind));
             if rival <= Some(listed.kind) {
                 self.unsettled.insert(at, listed);
             }
         }
-        self.settled_to = if is_last { END } else { passed }.to_owned();
+        if self.unsettled.len() > MAX_UNORDERED_NAMES {
+            return Err(NamespaceError::TooManyUnordered(MAX_UNORDERED_NAMES));
+        }
+        if is_last {
+            self.has_last_page = true;
+            return Ok(self.after_last_page().unwrap_or_default());
+        }
+        self.settled_to = passed.to_owned();
         let later = self.unsettled.split_off(&format!("{}\0", self.settled_to));
         Ok(std::mem::replace(&mut self.unsettled, later).into_values().collect())
+    }
+
+    /// Once it has had the last page, the next of the names that it still holds. With no order, that is all of them.
+    pub fn after_last_page(&mut self) -> Option<Vec<ListedName>> {
+        if !self.has_last_page {
+            return None;
+        }
+        let mut names = Vec::new();
+        while names.len() < MAX_SETTLED_AT_ONCE
+            && let Some((position, name)) = self.unsettled.pop_first()
+        {
+            self.settled_to = position;
+            names.push(name);
+        }
+        if self.unsettled.is_empty() {
+            self.settled_to = END.to_owned();
+        }
+        Some(names)
     }
 }
 
@@ -109,17 +147,23 @@ mod tests {
 
         #[test]
         fn listing_agrees_with_lookup_wherever_pages_end(
-            keys in prop::collection::btree_set(r"[ab. \-\x01]{0,3}(|/|\.rclonelink)", 0..40),
+            keys in prop::collection::btree_set(r"[ab. \-\x01\u{ff01}\u{1f600}]{0,3}(|/|\.rclonelink)", 0..40),
             page_size in 1..6usize,
+            order in prop::sample::select(vec![KeyOrder::Bytes, KeyOrder::Utf16, KeyOrder::None]),
         ) {
             let listed = |key| Listed { key: format!("d/{key}"), version: ObjectVersion::new("e", 1), ..Listed::default() };
-            let items: Vec<Listed> = keys.iter().map(listed).collect();
+            let mut items: Vec<Listed> = keys.iter().map(listed).collect();
+            match order {
+                KeyOrder::Bytes => {}
+                KeyOrder::Utf16 => items.sort_by_key(|item| item.key.encode_utf16().collect::<Vec<_>>()),
+                KeyOrder::None => items.sort_by_key(|item| *blake3::hash(item.key.as_bytes()).as_bytes()),
+            }
             let mut merger = Merger::default();
             let mut names = Vec::new();
             for page in items.chunks(page_size) {
-                names.extend(merger.feed("d/", page, false).unwrap());
+                names.extend(merger.feed("d/", page, false, order).unwrap());
             }
-            names.extend(merger.feed("d/", &[], true).unwrap());
+            names.extend(merger.feed("d/", &[], true, order).unwrap());
 
             prop_assert!(names.windows(2).all(|pair| position(&pair[0].name) < position(&pair[1].name)));
             let marker = usize::from(keys.contains(""));

@@ -92,8 +92,16 @@ impl PageCursor {
     }
 
     async fn next_from_store(&mut self) -> Result<Vec<ListedName>> {
+        if let Some(names) = self.merger.after_last_page() {
+            return Ok(names);
+        }
         let page = self.from_store.next().await?;
-        self.merger.feed(self.from_store.prefix(), &page.items, page.next.is_none())
+        let store = &self.folder.source.store;
+        let names = self.merger.feed(self.from_store.prefix(), &page.items, page.next.is_none(), store.key_order());
+        if let Err(NamespaceError::KeysOutOfOrder) = names {
+            store.record_keys_out_of_order();
+        }
+        names
     }
 
     /// `None` if there is no peer, if it does not answer, or if its page does not follow the one before.

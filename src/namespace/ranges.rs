@@ -299,7 +299,8 @@ mod tests {
         while merger.settled_to != END {
             pages.list_ahead(&budget);
             let page = pages.next().await.unwrap();
-            for listed in merger.feed(PREFIX, &page.items, page.next.is_none()).unwrap() {
+            for listed in merger.feed(PREFIX, &page.items, page.next.is_none(), crate::store::KeyOrder::Bytes).unwrap()
+            {
                 assert!(names.insert(listed.name), "a name came twice");
             }
         }

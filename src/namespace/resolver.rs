@@ -15,7 +15,7 @@ use super::prober::Prober;
 use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::runtime::{Blocking, Pool};
-use crate::store::found;
+use crate::store::{KeyOrder, found};
 
 /// Long enough to cover the lookup of the same system call.
 const REVALIDATED_FOR: Duration = Duration::from_millis(2);
@@ -153,7 +153,9 @@ impl Resolver {
     }
 
     async fn ask_store(&self, path: &SourcePath, asked: Timestamp) -> Result<Resolution> {
-        if let Some(listing) = Pool::Cache.run(|io| self.lister.record_miss(io, &path.parent())).await {
+        let listing = Pool::Cache.run(|io| self.lister.record_miss(io, &path.parent())).await;
+        // With no order, the first page settles no name, and the last may be far off.
+        if let Some(listing) = listing.filter(|_| path.source.store.key_order() != KeyOrder::None) {
             listing.past("", 1).await;
             if let Ok(resolution) = Pool::Cache.run(|io| self.known(io, path, asked)).await {
                 return Ok(resolution);

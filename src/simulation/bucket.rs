@@ -6,26 +6,51 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::clock::Timestamp;
-use crate::store::{Head, Listed, Metadata, ObjectVersion, Page, PageToken};
+use crate::store::{Head, Listed, Metadata, ObjectVersion, Page, PageToken, Support};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
     /// As on S3, where equal bytes have equal ETags. Otherwise each write has a new one.
     pub etags_follow_content: bool,
-    /// If not, a conditional write is refused as unsupported.
-    pub has_conditional_writes: bool,
-    /// If not, the condition is ignored.
-    pub has_conditional_deletes: bool,
+    /// What the store does with the conditions on puts, copies and the ends of multipart uploads.
+    pub on_puts: Support,
+    pub on_copies: Support,
+    pub on_completions: Support,
+    pub on_deletes: Support,
+    /// Whether tierfs must find all that out, as with an S3 store. Otherwise it starts from `Enforced`.
+    pub is_unknown: bool,
+    pub lists_in_order: bool,
     pub page_size: usize,
 }
 
 impl Dialect {
     pub fn random(random: &mut Rng) -> Self {
+        let etags_follow_content = random.bool();
+        let on_writes = if random.u8(..5) > 0 { Support::Enforced } else { Support::Refused };
         Self {
-            etags_follow_content: random.bool(),
-            has_conditional_writes: random.u8(..5) > 0,
-            has_conditional_deletes: random.u8(..3) > 0,
+            etags_follow_content,
+            on_puts: on_writes,
+            on_copies: on_writes,
+            on_completions: on_writes,
+            on_deletes: if random.u8(..3) > 0 { Support::Enforced } else { Support::Ignored },
+            is_unknown: false,
+            lists_in_order: true,
             page_size: [3, 1000, 1000][random.usize(..3)],
+        }
+    }
+
+    /// A store that speaks S3's protocol, and does with each kind of request as it pleases.
+    pub fn of_unknown_store(random: &mut Rng) -> Self {
+        let mut support =
+            || [Support::Enforced, Support::Enforced, Support::Ignored, Support::Refused][random.usize(..4)];
+        Self {
+            on_puts: support(),
+            on_copies: support(),
+            on_completions: support(),
+            on_deletes: support(),
+            is_unknown: true,
+            lists_in_order: random.u8(..3) > 0,
+            ..Self::random(random)
         }
     }
 }
@@ -90,9 +115,14 @@ impl Bucket {
             });
         }
         items.dedup_by(|later, earlier| later.key == earlier.key);
-        items.retain(|item| token.is_none_or(|token| item.key > token.0));
+        let place = |key: &str| match self.dialect.lists_in_order {
+            true => key.to_owned(),
+            false => blake3::hash(key.as_bytes()).to_hex().to_string(),
+        };
+        items.sort_by_cached_key(|item| place(&item.key));
+        items.retain(|item| token.is_none_or(|token| place(&item.key) > token.0));
         let limit = limit.unwrap_or(usize::MAX).min(self.dialect.page_size);
-        let next = (items.len() > limit).then(|| PageToken(items[limit - 1].key.clone()));
+        let next = (items.len() > limit).then(|| PageToken(place(&items[limit - 1].key)));
         items.truncate(limit);
         Page { items, next }
     }

@@ -97,6 +97,11 @@ fn every_invariant_holds() {
 }
 
 #[test]
+fn every_invariant_holds_on_unknown_stores() {
+    check_workload(Workload::WritesToUnknownStore, chosen_seeds(0..300));
+}
+
+#[test]
 fn every_invariant_holds_for_reads() {
     check_workload(Workload::Reads, chosen_seeds(0..60));
 }

@@ -9,13 +9,15 @@ use bytes::Bytes;
 use http::{HeaderMap, Method};
 use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzure};
 
-use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
+use super::backend::{ByteStream, Get, KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
 use super::client::token_client_options;
-use super::cloud::{CloudClient, no_retries};
-use super::error::{CredentialsError, ProtocolError, Result, StoreError};
+use super::cloud::{CloudClient, ReadCondition, no_retries};
+use super::conditions::{Condition, Support};
+use super::error::{CredentialsError, ProtocolError, Result, StoreError, found};
 use super::http::{Connector, header};
-use super::listing::parse_azure;
+use super::labels::{CONTENT_HEADERS, Labels};
+use super::listing::{parse_azure, parse_tags};
 use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, RestClient, Signer, version_in};
@@ -24,9 +26,15 @@ use crate::runtime::Blocking;
 
 const POLL_COPY_EVERY: Duration = Duration::from_millis(250);
 const IS_FOLDER: &str = "x-ms-meta-hdi_isfolder";
+const ACCESS_TIER: &str = "x-ms-access-tier";
+const ENCRYPTION_SCOPE: &str = "x-ms-encryption-scope";
+const SIZE_LIMITS: SizeLimits = SizeLimits { parts: 50_000, object_bytes: 50_000 * (4000 << 20) };
+/// Each blob may have 8 KiB of metadata, and a page must stay within what `read_document` takes.
+const PAGE_KEYS: usize = 3000;
 
 pub struct AzureBackend {
     cloud: CloudClient<MicrosoftAzure>,
+    access_tier: Option<String>,
     rest: RestClient,
 }
 
@@ -55,29 +63,60 @@ impl AzureBackend {
             Signer::Azure { credentials: client.credentials().clone(), account }
         };
         Ok(Self {
-            cloud: CloudClient::new(client, settings.put_options.storage_class.clone()),
+            cloud: CloudClient::new(client),
+            access_tier: settings.put_options.storage_class.clone(),
             rest: RestClient::new(http, format!("{endpoint}/{container}"), signer, "x-ms-meta-"),
         })
     }
 
-    fn headers_for(&self, target: &PutTarget) -> Headers {
-        let mut headers = self.rest.metadata_headers(&target.metadata);
+    /// `headers` are the answer to a HEAD of the key.
+    async fn labels_in(&self, key: &str, headers: &HeaderMap) -> Result<Labels> {
+        let has_own_tier = header(headers, "x-ms-access-tier-inferred") != Some("true");
+        let mut labels = Headers::default();
+        labels.inherit(headers, |name| {
+            let is_own_tier = name == ACCESS_TIER && has_own_tier;
+            self.rest.is_metadata(name) || CONTENT_HEADERS.contains(&name) || name == ENCRYPTION_SCOPE || is_own_tier
+        });
+        if header(headers, "x-ms-tag-count").is_some_and(|count| count != "0") {
+            let response = self.rest.request(Method::GET, key).query("comp", "tags").send().await?;
+            labels.add_if_set("x-ms-tags", parse_tags(&response.body)?.as_deref());
+        }
+        Ok(Labels(labels))
+    }
+
+    fn headers_for_new_blob(&self, target: &PutTarget, labels: &Labels) -> Headers {
+        let mut wanted = self.rest.metadata_headers(&target.metadata);
+        wanted.add_if_set(ACCESS_TIER, self.access_tier.as_deref());
+        labels.fill_in(&mut wanted, &target.key);
+        let mut headers = Headers::default();
+        for (name, value) in wanted.iter() {
+            // Without the prefix they would describe the request's own body.
+            let prefix = if CONTENT_HEADERS.contains(&name) { "x-ms-blob-" } else { "" };
+            headers.add(&format!("{prefix}{name}"), value);
+        }
         headers.add_precondition(&target.expect);
-        headers.add_if_set("x-ms-access-tier", self.cloud.storage_class());
         headers
     }
 
-    /// With a hierarchical namespace a folder is named without its slash, as a file in its place would be.
-    async fn delete_directory(&self, name: &str) -> Result<()> {
-        let current = self.rest.headers_of(name).await?;
-        if header(&current, IS_FOLDER) != Some("true") {
-            return Ok(());
+    /// The headers of the blob that stands for a folder and is named without its slash, as a file in its place would
+    /// be. An account with a hierarchical namespace has only such folders, and other tools make them in any account.
+    async fn folder_blob(&self, name: &str) -> Result<HeaderMap> {
+        let headers = self.rest.headers_of(name).await?;
+        let is_folder = header(&headers, IS_FOLDER).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        if is_folder && header(&headers, "content-length").is_none_or(|length| length == "0") {
+            Ok(headers)
+        } else {
+            Err(StoreError::NotFound)
         }
+    }
+
+    async fn delete_folder_blob(&self, name: &str) -> Result<()> {
+        let Some(current) = found(self.folder_blob(name).await)? else { return Ok(()) };
         let mut headers = Headers::default();
         headers.add_precondition(&Precondition::Version(version_in(&current, 0)));
         match self.rest.delete(name, headers).await {
-            // It holds keys that somebody else wrote, which stay on any store.
-            Err(error) if error.has_code("DirectoryIsNotEmpty") => Ok(()),
+            // It holds keys that somebody else wrote, which stay on any store, or somebody has just written it.
+            Err(error) if error.has_code("DirectoryIsNotEmpty") || error == StoreError::Changed => Ok(()),
             outcome => outcome,
         }
     }
@@ -103,7 +142,7 @@ impl AzureBackend {
         current: &HeaderMap,
     ) -> Result<ObjectVersion> {
         let mut headers = self.rest.metadata_headers(&target.metadata);
-        headers.inherit(current, |name| self.rest.is_metadata(name));
+        headers.inherit(current, |name| self.rest.is_metadata(name) || name == ENCRYPTION_SCOPE);
         headers.add("if-match", version.quoted_etag());
         let request = self.rest.request(Method::PUT, &target.key).query("comp", "metadata").headers(headers);
         Ok(version_in(&request.send().await?.headers, version.size))
@@ -128,19 +167,42 @@ impl AzureBackend {
 #[async_trait]
 impl ReadBackend for AzureBackend {
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page> {
-        parse_azure(&self.cloud.list_unparsed(prefix, token, limit).await?)
+        let mut request = self
+            .rest
+            .request(Method::GET, "")
+            .query("restype", "container")
+            .query("comp", "list")
+            .query("delimiter", "/")
+            // Only its metadata tells a folder's blob from an empty file.
+            .query("include", "metadata")
+            .query("maxresults", &limit.unwrap_or(PAGE_KEYS).to_string());
+        if !prefix.is_empty() {
+            request = request.query("prefix", prefix);
+        }
+        if let Some(token) = token {
+            request = request.query("marker", &token.0);
+        }
+        parse_azure(&request.send().await?.body)
+    }
+
+    fn key_order(&self) -> KeyOrder {
+        KeyOrder::Utf16
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        if key.ends_with('/') { self.rest.head_of_directory_marker(key).await } else { self.cloud.head(key).await }
+        let headers = match (self.rest.headers_of(key).await, key.strip_suffix('/')) {
+            (Err(error), Some(name)) if is_no_such_marker(&error) => self.folder_blob(name).await?,
+            (headers, _) => headers?,
+        };
+        self.rest.head_from(key, &headers)
     }
 
     async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
-        self.cloud.get(get).await
+        self.cloud.get(get, ReadCondition::IfMatch).await
     }
 
     async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
-        self.cloud.checksum(key, version).await
+        self.rest.checksum(key, version).await
     }
 
     fn writer(&self) -> Option<&dyn WriteBackend> {
@@ -150,13 +212,17 @@ impl ReadBackend for AzureBackend {
 
 #[async_trait]
 impl WriteBackend for AzureBackend {
+    async fn labels(&self, key: &str) -> Result<Labels> {
+        self.labels_in(key, &self.rest.headers_of(key).await?).await
+    }
+
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
         let size = body.len() as u64;
-        let mut headers = self.headers_for(target);
+        let mut headers = self.headers_for_new_blob(target, &target.labels);
         headers.add("x-ms-blob-type", "BlockBlob");
         if target.key.ends_with('/') {
             // With a hierarchical namespace, this makes it a directory.
-            headers.add(IS_FOLDER, "true");
+            headers.add_if_missing(IS_FOLDER, "true");
         }
         let request = self.rest.request(Method::PUT, &target.key).headers(headers).body_with_md5(body).await;
         Ok(version_in(&request.send().await?.headers, size))
@@ -167,10 +233,12 @@ impl WriteBackend for AzureBackend {
         Ok(UploadId(format!("{:024x}", fastrand::u64(..))))
     }
 
-    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+    async fn put_part(&self, target: &PutTarget, upload: &UploadId, part: &Part) -> Result<PartTag> {
         let block_id = BASE64_STANDARD.encode(format!("{}{:08x}", upload.0, part.index));
-        let request = self.rest.request(Method::PUT, key).query("comp", "block").query("blockid", &block_id);
-        request.body_with_md5(part.body.clone()).await.send().await?;
+        let mut headers = Headers::default();
+        headers.add_if_set(ENCRYPTION_SCOPE, target.labels.0.get(ENCRYPTION_SCOPE));
+        let request = self.rest.request(Method::PUT, &target.key).query("comp", "block").query("blockid", &block_id);
+        request.headers(headers).body_with_md5(part.body.clone()).await.send().await?;
         Ok(PartTag(block_id))
     }
 
@@ -178,7 +246,7 @@ impl WriteBackend for AzureBackend {
         let blocks: String = parts.iter().map(|id| format!("<Latest>{}</Latest>", id.0)).collect();
         let body = format!("<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>{blocks}</BlockList>");
         let request = self.rest.request(Method::PUT, &to.key).query("comp", "blocklist");
-        let response = request.headers(self.headers_for(to)).body(body.into()).send().await?;
+        let response = request.headers(self.headers_for_new_blob(to, &to.labels)).body(body.into()).send().await?;
         Ok(version_in(&response.headers, size))
     }
 
@@ -195,8 +263,9 @@ impl WriteBackend for AzureBackend {
         if from == target.key {
             return self.set_metadata(target, version, &source).await;
         }
-        let mut headers = self.headers_for(target);
-        headers.inherit(&source, |name| self.rest.is_metadata(name));
+        let mut headers = self.headers_for_new_blob(target, &self.labels_in(from, &source).await?);
+        // A copy has its source's content headers whatever is sent, and takes no encryption scope.
+        headers.retain(|name, _| !name.starts_with("x-ms-blob-") && name != ENCRYPTION_SCOPE);
         headers.add("x-ms-copy-source", self.source_url(from).await?);
         headers.add("x-ms-source-if-match", version.quoted_etag());
         let response = self.rest.request(Method::PUT, &target.key).headers(headers).send().await?;
@@ -204,18 +273,31 @@ impl WriteBackend for AzureBackend {
     }
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
-        let outcome = self.rest.delete(key, Headers::if_unchanged(seen)).await;
-        // An account with a hierarchical namespace takes no key that ends with a slash.
-        if let Some(name) = key.strip_suffix('/')
-            && outcome.as_ref().is_err_and(|error| error.has_code("InvalidUri"))
-        {
-            return self.delete_directory(name).await;
+        let mut headers = Headers::default();
+        headers.add_if_set("if-match", seen.map(|head| head.version.quoted_etag()).as_deref());
+        match (self.rest.delete(key, headers).await, key.strip_suffix('/')) {
+            // A folder may have both kinds of marker.
+            (Ok(()), Some(name)) => self.delete_folder_blob(name).await,
+            (Err(error), Some(name)) if is_no_such_marker(&error) => self.delete_folder_blob(name).await,
+            (outcome, _) => outcome,
         }
-        outcome
+    }
+
+    fn known_support(&self, _: Condition) -> Support {
+        Support::Enforced
+    }
+
+    fn size_limits(&self) -> SizeLimits {
+        SIZE_LIMITS
     }
 
     /// Azure drops a dot at the end of a name, and turns a backslash into a slash.
     fn keeps_name(&self, name: &str) -> bool {
         !name.ends_with('.') && !name.contains('\\')
     }
+}
+
+/// An account with a hierarchical namespace takes no key that ends with a slash.
+fn is_no_such_marker(error: &StoreError) -> bool {
+    *error == StoreError::NotFound || error.has_code("InvalidUri")
 }

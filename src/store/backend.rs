@@ -8,7 +8,9 @@ use futures_util::stream::BoxStream;
 
 use super::LINK_SUFFIX;
 use super::checksum::Checksum;
+use super::conditions::{Condition, Support};
 use super::error::{Result, StoreError, found};
+use super::labels::Labels;
 use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId};
 use crate::clock::Instant;
 
@@ -17,7 +19,24 @@ const PROBE_KEYS: usize = 16;
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
+/// How a store sorts the keys of a listing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyOrder {
+    Bytes,
+    /// By UTF-16 code units. It differs from `Bytes` only among the characters from U+E000 on.
+    Utf16,
+    None,
+}
+
+/// The most that a store takes.
+#[derive(Clone, Copy)]
+pub struct SizeLimits {
+    pub parts: u64,
+    pub object_bytes: u64,
+}
+
 /// A read of part of one version of an object.
+#[derive(Clone)]
 pub struct Get<'a> {
     pub key: &'a str,
     pub version: &'a ObjectVersion,
@@ -63,10 +82,18 @@ pub trait ReadBackend: Send + Sync {
     /// One page of the keys that start with `prefix`, which need not end with a slash.
     ///
     /// Keys that have a slash after the prefix are rolled up into one item, whose key ends with that slash. The items
-    /// of a page may be in any order, but each sorts bytewise after all those of earlier pages. `token` is the `next`
+    /// of a page may be in any order, but each comes after all those of earlier pages in `key_order`. `token` is the `next`
     /// of the page before, and the last page has no `next`. A page holds at most `limit` items, and may hold none.
     /// A prefix that no key has gives an empty page, not `NotFound`.
     async fn list(&self, prefix: &str, token: Option<&PageToken>, limit: Option<usize>) -> Result<Page>;
+
+    /// It may change to `KeyOrder::None` at any page, and then stays so.
+    fn key_order(&self) -> KeyOrder {
+        KeyOrder::Bytes
+    }
+
+    /// Called when a listing has turned out not to be in `key_order`.
+    fn record_keys_out_of_order(&self) {}
 
     /// Whether it implements `list_after`, with which a large folder is listed in parallel.
     fn lists_from_any_key(&self) -> bool {
@@ -82,7 +109,13 @@ pub trait ReadBackend: Send + Sync {
     async fn probe(&self, key: &str) -> Result<Vec<Listed>> {
         let link = format!("{key}{LINK_SUFFIX}");
         let folder = format!("{key}/");
+        if self.key_order() == KeyOrder::None {
+            return probe_unordered(self, key, &link, folder).await;
+        }
         let page = self.list(key, None, Some(PROBE_KEYS)).await?;
+        if page.next.is_some() && self.key_order() == KeyOrder::None {
+            return probe_unordered(self, key, &link, folder).await;
+        }
         if page.next.is_none() || page.items.iter().any(|item| item.key >= folder) {
             return Ok(page.items);
         }
@@ -114,6 +147,16 @@ pub trait ReadBackend: Send + Sync {
         false
     }
 
+    /// True if the store must be asked whether it files some names under others: see `Spelling`.
+    fn may_change_names(&self) -> bool {
+        false
+    }
+
+    /// In words, how it has had to adapt to this store so far.
+    fn quirks(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
     /// Its writing half, if it has one.
     fn writer(&self) -> Option<&dyn WriteBackend> {
         None
@@ -126,17 +169,22 @@ pub trait ReadBackend: Send + Sync {
 ///   an attempt that reports nothing for long is taken to have stalled.
 #[async_trait]
 pub trait WriteBackend: ReadBackend {
+    /// The labels of the current object at a key, for `PutTarget::labels`.
+    async fn labels(&self, _key: &str) -> Result<Labels> {
+        Ok(Labels::default())
+    }
+
     /// Writes a whole object, and returns once it is durable. Readers see either all of it or none.
     ///
-    /// If `target.expect` does not hold, this fails with `Changed`, as do `complete` and `copy`. A store that takes
-    /// no preconditions answers `Unsupported`, and `Store` then checks them with a HEAD.
+    /// If `target.expect` does not hold, this fails with `Changed`, as do `complete` and `copy`. Where the store does
+    /// not see to that, `Store` checks with a HEAD: see `known_support`.
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion>;
 
     /// Starts a multipart upload. Its id and its parts' tags go into the journal, so they must outlive the process.
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId>;
 
     /// Returns once the part is durable. Parts come in any order, and one may come twice.
-    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag>;
+    async fn put_part(&self, target: &PutTarget, upload: &UploadId, part: &Part) -> Result<PartTag>;
 
     /// Joins the parts, whose tags are in order, into an object of `size` bytes.
     async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion>;
@@ -144,12 +192,23 @@ pub trait WriteBackend: ReadBackend {
     /// Discards the parts of an upload. It may answer `NotFound` for one that is gone already.
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()>;
 
-    /// Copies `version` of `from` inside the store. `from` may be the target itself, to change its metadata.
+    /// Copies `version` of `from` inside the store, with its own labels and not the target's. `from` may be the
+    /// target itself, to change its metadata.
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion>;
 
-    /// With `seen`, it deletes the object only if it is still that one. A store that cannot tell may answer
-    /// `Unsupported`.
+    /// Like `copy`, in the way that a large object is copied. It lets `doctor` try that with a small one.
+    async fn copy_as_if_large(&self, from: &str, version: &ObjectVersion, to: &PutTarget) -> Result<ObjectVersion> {
+        self.copy(from, version, to).await
+    }
+
+    /// With `seen`, it deletes the object only if it is still that one.
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()>;
+
+    /// What the store does with a condition, as far as its protocol says. `Store` finds out what is `Unknown`, and
+    /// sends none that is `Refused`.
+    fn known_support(&self, condition: Condition) -> Support;
+
+    fn size_limits(&self) -> SizeLimits;
 
     /// False if the store would file this name under another.
     fn keeps_name(&self, _name: &str) -> bool {
@@ -160,13 +219,20 @@ pub trait WriteBackend: ReadBackend {
     fn has_real_folders(&self) -> bool {
         false
     }
+}
 
-    /// Checks a target's precondition with a request of its own, where the write cannot carry it.
-    async fn check_precondition(&self, target: &PutTarget) -> Result<()> {
-        let current = found(self.head(&target.key).await)?;
-        let holds = target.expect.allows(current.as_ref().map(|head| &head.version));
-        if holds { Ok(()) } else { Err(StoreError::Changed) }
-    }
+/// A store whose listings have no order may also list only whole folders, as a directory bucket does.
+async fn probe_unordered<B>(backend: &B, key: &str, link: &str, folder: String) -> Result<Vec<Listed>>
+where
+    B: ReadBackend + ?Sized,
+{
+    let object = async |key: &str| {
+        let head = found(backend.head(key).await)?;
+        Ok(head.map(|head| Listed { key: key.to_owned(), version: head.version, modified: head.modified }))
+    };
+    let (file, link, in_folder) = tokio::try_join!(object(key), object(link), first_keys(backend, &folder))?;
+    let folder = (!in_folder.is_empty()).then(|| Listed { key: folder, ..Listed::default() });
+    Ok([file, link, folder].into_iter().flatten().collect())
 }
 
 /// The first keys that start with `prefix`. It is empty only if there are none.

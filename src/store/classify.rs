@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
+use url::Url;
 
 use super::error::{Cause, ErrorResponse, StoreError};
 use super::http::header;
@@ -87,6 +88,11 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> StoreEr
     let message = format!("{} {}", document.message, document.details);
     let response = ErrorResponse { retry_after: retry_after(headers), ..error_response(status, code, message.trim()) };
     let cause = Cause::Response(response);
+    if status.is_redirection()
+        && let Some(location) = header(headers, "location").and_then(|location| Url::parse(location).ok())
+    {
+        return StoreError::Moved { origin: location.origin().ascii_serialization(), region };
+    }
     match (status.as_u16(), code) {
         (_, "NoSuchBucket" | "ContainerNotFound") => StoreError::NoBucket,
         (_, "InvalidObjectState" | "BlobArchived") => StoreError::Archived,
@@ -121,13 +127,26 @@ pub fn error_response(status: StatusCode, code: &str, message: &str) -> ErrorRes
     ErrorResponse { status, code: code.to_owned(), message, refuses_condition, retry_after: None }
 }
 
-/// Stores have no common code for a precondition that they do not take, and some say it only in prose.
-/// This is the one place that reads a store's message.
-fn complains_of_condition(code: &str, message: &str) -> bool {
-    const SIGNS: [&str; 5] = ["notimplemented", "unsupportedheader", "condition", "if-match", "generation-match"];
+/// Stores have no common codes for the three complaints below, and some make them only in prose. These are the only
+/// places that read a store's message, and what they find only ever leads to another try.
+fn mentions(code: &str, message: &str, signs: &[&str]) -> bool {
     let text = format!("{code}: {message}").to_ascii_lowercase();
+    signs.iter().any(|sign| text.contains(sign))
+}
+
+fn complains_of_condition(code: &str, message: &str) -> bool {
+    const SIGNS: [&str; 6] =
+        ["notimplemented", "unsupportedheader", "condition", "if-match", "if-none-match", "generation-match"];
     // `PreconditionFailed` means a condition that was understood and does not hold.
-    !text.contains("preconditionfailed") && SIGNS.iter().any(|sign| text.contains(sign))
+    !mentions(code, message, &["preconditionfailed"]) && mentions(code, message, &SIGNS)
+}
+
+pub fn asks_for_checksum(response: &ErrorResponse) -> bool {
+    mentions(&response.code, &response.message, &["content-md5", "contentmd5", "checksum"])
+}
+
+pub fn asks_for_virtual_host(response: &ErrorResponse) -> bool {
+    mentions(&response.code, &response.message, &["virtual", "pathstyle", "path style", "path-style"])
 }
 
 #[cfg(test)]

@@ -5,17 +5,13 @@ use futures_util::{StreamExt, TryStreamExt};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{
-    Attribute, GetOptions, GetResult, ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutResult, RetryConfig,
-    UpdateVersion,
-};
+use object_store::{GetOptions, GetResult, ObjectStore, PutResult, RetryConfig};
 
-use super::backend::{ByteStream, Get, Part};
+use super::backend::{ByteStream, Get};
 use super::checksum::Checksum;
 use super::error::{Cause, ProtocolError, Result, StoreError};
 use super::http::Capture;
-use super::object::{Head, Metadata, ObjectVersion, PageToken, PartTag, Precondition, PutTarget, UploadId};
-use crate::clock::Timestamp;
+use super::object::{ObjectVersion, PageToken, PartTag, UploadId};
 
 /// `Store` does the retrying, so object_store's own is off.
 pub fn no_retries() -> RetryConfig {
@@ -25,7 +21,14 @@ pub fn no_retries() -> RetryConfig {
 /// One of object_store's clients, in the terms of `ReadBackend`. It must have been built with a `Connector`.
 pub struct CloudClient<S> {
     client: S,
-    storage_class: Option<String>,
+}
+
+/// Whether a read asks the store to check the version. The answer's own ETag is compared either way, so the condition
+/// only saves the start of a body that is not wanted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReadCondition {
+    IfMatch,
+    None,
 }
 
 /// A response that is known to be of the version that was asked for.
@@ -35,13 +38,8 @@ struct CheckedResponse {
 }
 
 impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
-    pub fn new(client: S, storage_class: Option<String>) -> Self {
-        Self { client, storage_class }
-    }
-
-    /// The storage class of new objects.
-    pub fn storage_class(&self) -> Option<&str> {
-        self.storage_class.as_deref()
+    pub fn new(client: S) -> Self {
+        Self { client }
     }
 
     /// One page of a listing as the store sent it, for `listing` to parse.
@@ -68,55 +66,16 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
         Err(StoreError::Unavailable(ProtocolError::NoListing.into()))
     }
 
-    pub async fn head(&self, key: &str) -> Result<Head> {
-        let result = self.client.get_opts(&path(key)?, GetOptions { head: true, ..GetOptions::default() }).await?;
-        let value_of = |key: &'static str| result.attributes.get(&Attribute::Metadata(key.into())).map(AsRef::as_ref);
-        Ok(Head {
-            version: version_of(&result),
-            modified: Timestamp::from_parts(result.meta.last_modified.timestamp(), 0),
-            metadata: Metadata::from_pairs(value_of),
-            version_id: result.meta.version.clone(),
-        })
-    }
-
-    pub async fn get(&self, get: Get<'_>) -> Result<(ByteStream, Option<Checksum>)> {
+    pub async fn get(&self, get: Get<'_>, condition: ReadCondition) -> Result<(ByteStream, Option<Checksum>)> {
         let options = GetOptions {
             range: Some(get.range.into()),
             version: get.version_id.map(str::to_owned),
+            if_match: (condition == ReadCondition::IfMatch).then(|| get.version.quoted_etag()),
             ..GetOptions::default()
         };
         let response = self.get_version(get.key, get.version, options).await?;
         let checksum = if get.wants_checksum { response.checksum } else { None };
         Ok((response.result.into_stream().map_err(StoreError::from).boxed(), checksum))
-    }
-
-    pub async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
-        let options = GetOptions { head: true, ..GetOptions::default() };
-        Ok(self.get_version(key, version, options).await?.checksum)
-    }
-
-    pub async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion> {
-        let size = body.len() as u64;
-        let mode = match &target.expect {
-            Precondition::Anything => PutMode::Overwrite,
-            Precondition::Nothing => PutMode::Create,
-            Precondition::Version(version) => {
-                PutMode::Update(UpdateVersion { e_tag: Some(version.quoted_etag()), version: None })
-            }
-        };
-        let options = PutOptions { mode, attributes: self.attributes(&target.metadata), ..PutOptions::default() };
-        let result = self.client.put_opts(&path(&target.key)?, body.into(), options).await?;
-        Ok(written_version(result, size))
-    }
-
-    pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
-        let options = PutMultipartOptions { attributes: self.attributes(&target.metadata), ..Default::default() };
-        Ok(UploadId(self.client.create_multipart_opts(&path(&target.key)?, options).await?))
-    }
-
-    pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
-        let id = self.client.put_part(&path(key)?, &upload.0, part.index, part.body.clone().into()).await?;
-        Ok(PartTag(id.content_id))
     }
 
     /// It carries no precondition.
@@ -140,7 +99,6 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
             return Err(StoreError::Unsupported(ProtocolError::NoEtag.into()));
         }
         let checksum = Capture::<Checksum>::new();
-        options.if_match = Some(version.quoted_etag());
         options.extensions.insert(checksum.clone());
         let result = self.client.get_opts(&path(key)?, options).await?;
         // Some stores ignore If-Match.
@@ -148,17 +106,6 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> CloudClient<S> {
             return Err(StoreError::Changed);
         }
         Ok(CheckedResponse { result, checksum: checksum.take() })
-    }
-
-    fn attributes(&self, metadata: &Metadata) -> object_store::Attributes {
-        let mut attributes = object_store::Attributes::new();
-        for (key, value) in metadata.to_pairs() {
-            attributes.insert(Attribute::Metadata(key.into()), value.into());
-        }
-        if let Some(class) = &self.storage_class {
-            attributes.insert(Attribute::StorageClass, class.clone().into());
-        }
-        attributes
     }
 }
 

@@ -6,17 +6,20 @@ use std::time::Duration;
 use super::advice::advice;
 use super::azure::AzureBackend;
 use super::backend::ReadBackend;
-use super::error::{Result, StoreError, found};
+use super::error::{Cause, Result, StoreError, found};
 use super::gcs::GcsBackend;
 use super::local::LocalBackend;
 use super::location::{Location, Provider};
 use super::retry::Retrier;
-use super::s3::S3Backend;
-use super::settings::{StoreSettings, checked_endpoint};
+use super::s3::{S3Backend, moved_endpoint};
+use super::settings::{AddressingStyle, StoreSettings, checked_endpoint};
 use super::{Limits, Store};
 use crate::runtime::{Blocking, Pool};
 
-const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// A redirect may lead to a host that then names its region.
+const MOST_CORRECTIONS: u32 = 3;
+/// For the second addressing style, whose host name may lead nowhere.
+const SECOND_STYLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot list {url}: {error} ({advice})")]
@@ -58,7 +61,7 @@ async fn connect_to_bucket(
     settings: &mut StoreSettings,
     limits: Limits,
 ) -> Result<Store> {
-    let mut may_change_region = settings.region.is_none();
+    let may_change_region = settings.region.is_none();
     let defaults = settings.credentials.server_defaults(provider).await;
     settings.region = settings.region.take().or(defaults.region);
     settings.endpoint = settings.endpoint.take().or(defaults.endpoint);
@@ -67,22 +70,88 @@ async fn connect_to_bucket(
         // An endpoint that fails the check may hold a password, so it stays out of the advice.
         settings.endpoint = Some(checked_endpoint(&endpoint)?);
     }
-    let backend = loop {
-        let backend = build_backend(provider, bucket, settings).await?;
-        let attempt = || first_request(&*backend, &prefix, settings.known_key.as_deref());
-        match Retrier::new(FIRST_REQUEST_TIMEOUT).read(&*backend, attempt).await {
-            Ok(()) => break backend,
-            Err(StoreError::WrongRegion(Some(region))) if may_change_region => {
-                settings.region = Some(region);
-                may_change_region = false;
-            }
-            Err(StoreError::NotFound) => return Err(StoreError::NoBucket),
-            Err(error) => return Err(error),
-        }
-    };
+    // It is taken before any redirect is followed, so that it does not depend on one.
     let identity = identity(provider, bucket, settings);
+    let mut corrections = 0;
+    let backend = loop {
+        let error = match connect_in_any_style(provider, bucket, &prefix, settings).await {
+            Ok(backend) => break backend,
+            Err(error) => error,
+        };
+        corrections += 1;
+        if corrections > MOST_CORRECTIONS || provider != Provider::S3 {
+            return Err(error);
+        }
+        follow(error, bucket, may_change_region, settings)?;
+    };
     let store = Store::new(backend, settings.location.to_string(), &identity, prefix, settings.timeout, limits);
     Ok(store.with_principal(settings.credentials.principal()))
+}
+
+/// Corrects the region or the endpoint as the store's error says, or gives the error back.
+fn follow(error: StoreError, bucket: &str, may_change_region: bool, settings: &mut StoreSettings) -> Result<()> {
+    let (region, endpoint) = match (&error, &settings.endpoint) {
+        (StoreError::WrongRegion(region), _) | (StoreError::Moved { region, .. }, None) => (region, None),
+        (StoreError::Moved { origin, region }, Some(endpoint)) => match moved_endpoint(endpoint, bucket, origin) {
+            Some(moved) => (region, Some(checked_endpoint(&moved)?)),
+            None => return Err(error),
+        },
+        _ => return Err(error),
+    };
+    let region = region.clone().filter(|region| may_change_region && Some(region) != settings.region.as_ref());
+    if region.is_none() && endpoint.is_none() {
+        return Err(error);
+    }
+    settings.region = region.or(settings.region.take());
+    settings.endpoint = endpoint.or(settings.endpoint.take());
+    Ok(())
+}
+
+/// Unless the settings choose, an S3 endpoint that does not take the bucket's name in the path gets it in the host name.
+async fn connect_in_any_style(
+    provider: Provider,
+    bucket: &str,
+    prefix: &str,
+    settings: &mut StoreSettings,
+) -> Result<Box<dyn ReadBackend>> {
+    let first_error = match try_backend(provider, bucket, prefix, settings).await {
+        Ok(backend) => return Ok(backend),
+        Err(error) => error,
+    };
+    let is_free = settings.addressing_style.is_none_or(|style| style == AddressingStyle::Auto);
+    let may_be_the_style =
+        matches!(first_error, StoreError::Denied(_) | StoreError::Rejected(_) | StoreError::NoBucket)
+            || matches!(first_error, StoreError::Unsupported(_) | StoreError::Unavailable(Cause::Unreachable(_)));
+    if !(provider == Provider::S3 && settings.endpoint.is_some() && is_free && may_be_the_style) {
+        return Err(first_error);
+    }
+    // Stores refuse the path in many ways. If this one has not said that it does, a failure of the other style tells
+    // the user nothing.
+    let is_asked_for = first_error.asks_for_virtual_host();
+    let timeout = if is_asked_for { settings.timeout } else { settings.timeout.min(SECOND_STYLE_TIMEOUT) };
+    let other = StoreSettings { addressing_style: Some(AddressingStyle::Virtual), timeout, ..settings.clone() };
+    match try_backend(provider, bucket, prefix, &other).await {
+        Err(error) if !is_asked_for && !matches!(error, StoreError::WrongRegion(Some(_))) => Err(first_error),
+        outcome => {
+            settings.addressing_style = other.addressing_style;
+            outcome
+        }
+    }
+}
+
+async fn try_backend(
+    provider: Provider,
+    bucket: &str,
+    prefix: &str,
+    settings: &StoreSettings,
+) -> Result<Box<dyn ReadBackend>> {
+    let backend = build_backend(provider, bucket, settings).await?;
+    let attempt = || first_request(&*backend, prefix, settings.known_key.as_deref());
+    match Retrier::new(settings.timeout).first_read(&*backend, attempt).await {
+        Ok(()) => Ok(backend),
+        Err(StoreError::NotFound) => Err(StoreError::NoBucket),
+        Err(error) => Err(error),
+    }
 }
 
 async fn build_backend(provider: Provider, bucket: &str, settings: &StoreSettings) -> Result<Box<dyn ReadBackend>> {

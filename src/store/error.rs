@@ -6,8 +6,9 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use http::StatusCode;
-use object_store::client::HttpError;
+use object_store::client::{HttpError, HttpErrorKind};
 
+use super::classify;
 pub use super::credentials::CredentialsError;
 use crate::paths::printable;
 use crate::runtime::Panicked;
@@ -27,6 +28,9 @@ pub enum StoreError {
     /// It holds the right region, if the store named it.
     #[error("the bucket is in {}", .0.as_ref().map_or("another region".into(), |region| format!("region {region}")))]
     WrongRegion(Option<String>),
+    /// The store redirects requests for the bucket to this origin.
+    #[error("the bucket is at {origin}")]
+    Moved { origin: String, region: Option<String> },
     /// The same request may succeed with other credentials.
     #[error("access denied ({0})")]
     Denied(Cause),
@@ -52,7 +56,10 @@ pub enum Cause {
     Response(ErrorResponse),
     #[error("{0} from the token service")]
     TokenService(StatusCode),
-    /// The connection could not be made, or broke.
+    /// The name is unknown, or the connection or its certificate was refused. Unlike silence, this is an answer.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The connection broke, or was not answered.
     #[error("{0}")]
     Transport(String),
     /// A system call on a local folder failed.
@@ -69,6 +76,8 @@ pub enum Cause {
     UnusableKey(String),
     #[error("the endpoint must look like https://host:port, with no user, password or query")]
     UnusableEndpoint,
+    #[error("this bucket cannot be named in this endpoint's host name: that takes a domain, and a name in lower case")]
+    NoVirtualHost,
     #[error("cannot read AWS_CA_BUNDLE {path:?}: {reason}")]
     UnreadableCaBundle { path: PathBuf, reason: String },
     /// An error of a library or of a caller, of which only the text is known.
@@ -103,7 +112,7 @@ impl From<io::Error> for Cause {
     }
 }
 
-/// An HTTP error as the store sent it. `http::classify` makes these.
+/// An HTTP error as the store sent it. `classify` makes these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ErrorResponse {
     pub status: StatusCode,
@@ -136,6 +145,10 @@ pub enum ProtocolError {
     NoContinuationToken,
     #[error("reading an object that has no ETag")]
     NoEtag,
+    #[error("a part was answered with no ETag")]
+    NoPartTag,
+    #[error("the directory bucket gave no usable session")]
+    NoSession,
     #[error("the store gave no length, as some do when they unpack an object that has a Content-Encoding")]
     NoLength,
     #[error("the response was cut short")]
@@ -172,10 +185,42 @@ impl StoreError {
         }
     }
 
+    /// Whether it may be the ETag in a condition that the store objects to. Google calls it an invalid argument.
+    pub(super) fn may_refuse_etag(&self) -> bool {
+        self.refuses_condition() || self.has_code("InvalidArgument")
+    }
+
+    /// Whether the store itself has answered 403.
+    pub(super) fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Denied(Cause::Response(response)) if response.status == StatusCode::FORBIDDEN)
+    }
+
+    pub(super) fn asks_for_checksum(&self) -> bool {
+        matches!(self, Self::Rejected(Cause::Response(response)) if classify::asks_for_checksum(response))
+    }
+
+    pub(super) fn asks_for_virtual_host(&self) -> bool {
+        match self {
+            Self::Denied(Cause::Response(response)) | Self::Rejected(Cause::Response(response)) => {
+                classify::asks_for_virtual_host(response)
+            }
+            _ => false,
+        }
+    }
+
+    /// Carries the error through object_store. `from` finds it again among the causes.
+    pub(super) fn into_http_error(self) -> HttpError {
+        HttpError::new(HttpErrorKind::Unknown, self)
+    }
+
     fn from_transport(error: &HttpError) -> Self {
         match find_cause::<Self>(error) {
             Some(classified) => classified.clone(),
-            None => Self::Unavailable(Cause::Transport(describe(error.source().unwrap_or(error)))),
+            None => {
+                let text = describe(error.source().unwrap_or(error));
+                let is_refusal = error.kind() == HttpErrorKind::Connect;
+                Self::Unavailable(if is_refusal { Cause::Unreachable(text) } else { Cause::Transport(text) })
+            }
         }
     }
 }

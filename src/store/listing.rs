@@ -1,7 +1,7 @@
-//! Parses listing pages. object_store's own parser fails a whole page for one odd key, and cannot
+//! Parses listing pages and tags. object_store's own parser fails a whole page for one odd key, and cannot
 //! tell the directory marker `name/` from the file `name`.
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -98,6 +98,28 @@ struct AzureBlob {
     name: AzureName,
     #[serde(default)]
     properties: AzureProperties,
+    #[serde(default)]
+    metadata: AzureMetadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AzureMetadata {
+    /// Names of metadata keep the case that their writer gave them.
+    #[serde(alias = "Hdi_isfolder", alias = "HDI_ISFOLDER")]
+    hdi_isfolder: String,
+}
+
+impl AzureBlob {
+    /// Hadoop, blobfuse and azcopy keep a folder as an empty blob that is named without a slash.
+    fn key(&self) -> String {
+        let mut key = if self.name.encoded { percent_decode(&self.name.text) } else { self.name.text.clone() };
+        let is_folder = self.properties.size == 0 && self.metadata.hdi_isfolder.eq_ignore_ascii_case("true");
+        if is_folder && !key.ends_with('/') {
+            key.push('/');
+        }
+        key
+    }
 }
 
 #[derive(Deserialize)]
@@ -123,12 +145,41 @@ struct AzureProperties {
 pub fn parse_azure(body: &[u8]) -> Result<Page> {
     let page: AzurePage = parse_xml(body)?;
     let blobs = page.blobs.blob.into_iter().chain(page.blobs.blob_prefix);
-    let items = blobs.map(|AzureBlob { name, properties }| Listed {
-        key: if name.encoded { percent_decode(&name.text) } else { name.text },
-        version: ObjectVersion::new(&properties.etag, properties.size),
-        modified: timestamp(chrono::DateTime::parse_from_rfc2822(&properties.modified)),
+    let items = blobs.map(|blob| Listed {
+        key: blob.key(),
+        version: ObjectVersion::new(&blob.properties.etag, blob.properties.size),
+        modified: timestamp(chrono::DateTime::parse_from_rfc2822(&blob.properties.modified)),
     });
     Ok(Page { items: items.collect(), next: token(page.next_marker) })
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TagDocument {
+    tag_set: TagSet,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TagSet {
+    #[serde(default)]
+    tag: Vec<Tag>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Tag {
+    key: String,
+    #[serde(default)]
+    value: String,
+}
+
+/// An object's tags on S3 or Azure, as the value of the header that sets them. `None` if it has none.
+pub fn parse_tags(body: &[u8]) -> Result<Option<String>> {
+    let document: TagDocument = parse_xml(body)?;
+    let encode = |text| utf8_percent_encode(text, NON_ALPHANUMERIC);
+    let tags = document.tag_set.tag.iter().map(|tag| format!("{}={}", encode(&tag.key), encode(&tag.value)));
+    Ok(Some(tags.collect::<Vec<_>>().join("&")).filter(|tags| !tags.is_empty()))
 }
 
 #[cfg(test)]

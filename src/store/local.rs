@@ -17,8 +17,9 @@ use futures_util::{StreamExt, stream};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::backend::{ByteStream, Get, Part, ReadBackend, WriteBackend};
+use super::backend::{ByteStream, Get, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
+use super::conditions::{Condition, Support};
 use super::error::{Result, StoreError, found};
 use super::object::{
     Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId, key_from_bytes,
@@ -272,10 +273,10 @@ impl WriteBackend for LocalBackend {
         Ok(upload)
     }
 
-    async fn put_part(&self, key: &str, upload: &UploadId, part: &Part) -> Result<PartTag> {
+    async fn put_part(&self, target: &PutTarget, upload: &UploadId, part: &Part) -> Result<PartTag> {
         Progress::current().advance(part.body.len()).await;
         let write = |io: &Blocking| {
-            let file = self.open_upload(io, key, upload, IfMissing::Fail)?;
+            let file = self.open_upload(io, &target.key, upload, IfMissing::Fail)?;
             io.run(|| file.write_all_at(&part.body, part.offset))?;
             // A part that was acknowledged is not sent again after a crash.
             io.run(|| file.sync_data())?;
@@ -307,6 +308,15 @@ impl WriteBackend for LocalBackend {
 
     async fn delete(&self, key: &str, seen: Option<&Head>) -> Result<()> {
         Pool::Store.run(|io| self.delete_object(io, key, seen)).await
+    }
+
+    fn known_support(&self, _: Condition) -> Support {
+        Support::Enforced
+    }
+
+    /// The filesystem has its own limit, which a write then meets. This one keeps a part small enough for memory.
+    fn size_limits(&self) -> SizeLimits {
+        SizeLimits { parts: 1_000_000, object_bytes: 1 << 50 }
     }
 
     fn has_real_folders(&self) -> bool {

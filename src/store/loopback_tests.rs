@@ -115,7 +115,7 @@ async fn connect(scheme: &str, endpoint: &str, credentials: Credentials) -> std:
 /// For each cloud, one of the two goes through object_store, and the other is signed by `rest`.
 async fn list_and_put(store: &Store) {
     store.list("", None, None).await.unwrap();
-    let target = PutTarget { key: "file".into(), metadata: Metadata::default(), expect: Precondition::Anything };
+    let target = PutTarget::new("file", Precondition::Anything);
     let permit = store.upload_permit(5, Urgency::Batch).await;
     store.put(&target, "hello".into(), &permit).await.unwrap();
 }

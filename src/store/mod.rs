@@ -20,6 +20,7 @@ mod download;
 mod error;
 mod gcs;
 mod http;
+mod labels;
 mod listing;
 mod local;
 mod location;
@@ -33,9 +34,11 @@ mod retry;
 mod s3;
 mod scheduler;
 mod settings;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod trial;
 mod uplink;
 mod window;
 
@@ -48,15 +51,16 @@ use tokio::sync::Semaphore;
 
 #[cfg(test)]
 pub use backend::{ByteStream, Get};
-pub use backend::{Part, ReadBackend, WriteBackend};
+pub use backend::{KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
 pub use checksum::{Checksum, PartialCrc};
-use conditions::Conditions;
-pub use conditions::Deletion;
+use conditions::{Answer, Conditions, Guard};
+pub use conditions::{Condition, ConditionReport, Deletion, Support};
 use connect::ConnectError;
 pub use credentials::{Credentials, Principal};
 use download::Download;
 use error::{ProtocolError, Result};
 pub use error::{StoreError, describe, found};
+pub use labels::Labels;
 pub use location::{Location, LocationError, Provider};
 pub use object::{
     Attributes, Encryption, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, Precondition, PutOptions,
@@ -66,6 +70,8 @@ pub use rate::RateLimit;
 use retry::{Retrier, WriteKind};
 pub use scheduler::Urgency;
 pub use settings::{AddressingStyle, StoreSettings};
+use spelling::Spelling;
+pub use trial::{Outcome, Trial, TrialReport, try_writes};
 use uplink::Uplink;
 pub use uplink::{Progress, UploadMemory, UploadPermit};
 
@@ -75,8 +81,6 @@ use crate::counter::Counter;
 /// A symlink is an object with this ending that holds the target, as rclone stores it.
 pub const LINK_SUFFIX: &str = ".rclonelink";
 pub const MAX_KEY_BYTES: usize = 1024;
-pub const MAX_PARTS: u64 = 10_000;
-pub const MAX_OBJECT_BYTES: u64 = 5 << 40;
 
 const PARALLEL_METADATA_REQUESTS: usize = 96;
 /// A failing upload keeps its memory for this long, even while others wait for it.
@@ -155,6 +159,7 @@ pub struct Store {
     metadata_permits: Semaphore,
     uplink: Arc<Uplink>,
     conditions: Conditions,
+    pub spelling: Spelling,
     pub limits: Limits,
     pub traffic: Traffic,
 }
@@ -172,6 +177,8 @@ impl Store {
     ) -> Self {
         debug_assert!(prefix.is_empty() || prefix.ends_with('/'), "a prefix names a folder");
         Self {
+            conditions: Conditions::new(backend.writer()),
+            spelling: Spelling::new(backend.may_change_names()),
             backend,
             url,
             root_address: format!("{identity}/{prefix}"),
@@ -180,7 +187,6 @@ impl Store {
             retrier: Retrier::new(timeout),
             metadata_permits: Semaphore::new(PARALLEL_METADATA_REQUESTS),
             uplink: Uplink::new(limits.upload_memory.clone(), limits.upload.clone()),
-            conditions: Conditions::default(),
             limits,
             traffic: Traffic::default(),
         }
@@ -220,11 +226,28 @@ impl Store {
     }
 
     pub fn keeps_name(&self, name: &str) -> bool {
-        self.backend.writer().is_none_or(|writer| writer.keeps_name(name))
+        let loses_backslash = name.contains('\\') && self.spelling.keeps_backslashes() == Some(false);
+        !loses_backslash && self.backend.writer().is_none_or(|writer| writer.keeps_name(name))
     }
 
     pub fn has_real_folders(&self) -> bool {
         self.backend.writer().is_some_and(|writer| writer.has_real_folders())
+    }
+
+    /// A store that cannot be written to takes nothing.
+    pub fn size_limits(&self) -> SizeLimits {
+        self.backend.writer().map_or(SizeLimits { parts: 1, object_bytes: 0 }, |writer| writer.size_limits())
+    }
+
+    /// What is known so far. `None` for a store that cannot be written to, and for a folder.
+    pub fn conditions(&self) -> Option<ConditionReport> {
+        (self.is_writable() && !self.has_real_folders()).then(|| self.conditions.report())
+    }
+
+    /// In words, how tierfs has had to adapt to this store so far.
+    pub fn quirks(&self) -> Vec<String> {
+        let composes = (self.spelling.composes() == Some(true)).then_some("names are stored in composed form (NFC)");
+        self.backend.quirks().into_iter().chain(composes).map(str::to_owned).collect()
     }
 
     /// Whether the latest requests kept failing.
@@ -258,6 +281,14 @@ impl Store {
         Ok(Page { items: self.without_prefix(page.items), next: page.next })
     }
 
+    pub fn key_order(&self) -> KeyOrder {
+        self.backend.key_order()
+    }
+
+    pub fn record_keys_out_of_order(&self) {
+        self.backend.record_keys_out_of_order();
+    }
+
     pub fn lists_from_any_key(&self) -> bool {
         self.backend.lists_from_any_key()
     }
@@ -282,6 +313,12 @@ impl Store {
         self.read_metadata(&self.traffic.heads, || self.backend.head(&key)).await
     }
 
+    pub async fn labels(&self, key: &str) -> Result<Labels> {
+        let writer = self.writer()?;
+        let key = self.whole_key(key);
+        self.read_metadata(&self.traffic.heads, || writer.labels(&key)).await
+    }
+
     async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
         let key = self.whole_key(key);
         self.read_metadata(&self.traffic.heads, || self.backend.checksum(&key, version)).await
@@ -304,7 +341,9 @@ impl Store {
         let bytes = body.len() as u64;
         let body = &body;
         let put = |target| async move { writer.put(&target, body.clone()).await };
-        let version = self.write_object(target, WriteKind::Upload { bytes, permit }, put).await?;
+        let version = self
+            .write_object(Condition::of_put(&target.expect), target, WriteKind::Upload { bytes, permit }, put)
+            .await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(version)
     }
@@ -315,11 +354,17 @@ impl Store {
         self.write(WriteKind::Small, || writer.begin_upload(&target)).await
     }
 
-    pub async fn put_part(&self, key: &str, upload: &UploadId, part: &Part, permit: &UploadPermit) -> Result<PartTag> {
+    pub async fn put_part(
+        &self,
+        target: &PutTarget,
+        upload: &UploadId,
+        part: &Part,
+        permit: &UploadPermit,
+    ) -> Result<PartTag> {
         let writer = self.writer()?;
-        let key = self.whole_key(key);
+        let target = self.whole_target(target);
         let bytes = part.body.len() as u64;
-        let tag = self.write(WriteKind::Upload { bytes, permit }, || writer.put_part(&key, upload, part)).await?;
+        let tag = self.write(WriteKind::Upload { bytes, permit }, || writer.put_part(&target, upload, part)).await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(tag)
     }
@@ -333,7 +378,7 @@ impl Store {
     ) -> Result<ObjectVersion> {
         let writer = self.writer()?;
         let complete = |target| async move { writer.complete(&target, upload, parts, size).await };
-        self.write_object(target, WriteKind::Copy { bytes: size }, complete).await
+        self.write_object(Condition::Complete, target, WriteKind::Copy { bytes: size }, complete).await
     }
 
     /// An upload that is gone already counts as aborted.
@@ -348,7 +393,7 @@ impl Store {
         let writer = self.writer()?;
         let from = &self.whole_key(from);
         let copy = |target| async move { writer.copy(from, version, &target).await };
-        self.write_object(target, WriteKind::Copy { bytes: version.size }, copy).await
+        self.write_object(Condition::Copy, target, WriteKind::Copy { bytes: version.size }, copy).await
     }
 
     /// Deletes the object at `key` if `is_meant` accepts it. Each attempt looks at the object anew, and
@@ -360,8 +405,12 @@ impl Store {
             found(self.write(WriteKind::Small, || writer.delete(&key, None)).await)?;
             return Ok(Deletion::Gone);
         }
-        let attempt = || self.conditions.delete(writer, &self.traffic.heads, &key, &is_meant);
-        self.write(WriteKind::Small, attempt).await
+        let guard = self.guard()?;
+        self.write(WriteKind::Small, || guard.delete(&key, &is_meant)).await
+    }
+
+    fn guard(&self) -> Result<Guard<'_>> {
+        Ok(Guard { conditions: &self.conditions, backend: self.writer()?, heads: &self.traffic.heads })
     }
 
     fn writer(&self) -> Result<&dyn WriteBackend> {
@@ -429,9 +478,11 @@ impl Store {
         permit.should_yield_memory() && self.ping().await.is_ok()
     }
 
-    /// Retries a request that makes an object, if the target's precondition holds.
+    /// Retries a request that makes an object, if the target's precondition holds. It may use the request to find out
+    /// what the store does with that kind of condition.
     async fn write_object<F>(
         &self,
+        condition: Condition,
         target: &PutTarget,
         kind: WriteKind<'_>,
         request: impl Fn(PutTarget) -> F,
@@ -439,9 +490,33 @@ impl Store {
     where
         F: Future<Output = Result<ObjectVersion>>,
     {
+        let guard = self.guard()?;
         let target = self.whole_target(target);
-        let writer = self.writer()?;
-        self.write(kind, || self.conditions.write(writer, &self.traffic.heads, &target, &request)).await
+        let write = || self.write(kind, || guard.write(condition, &target, &request));
+        let is_conditional = target.expect != Precondition::Anything;
+        let Some(_question) = is_conditional.then(|| self.conditions.question(condition, kind.bytes())).flatten()
+        else {
+            return write().await;
+        };
+        let (answer, version) = if condition == Condition::Create {
+            let version = write().await?;
+            (self.write(kind, || guard.ask_after(&target, &version, &request)).await?, Some(version))
+        } else {
+            (self.write(kind, || guard.ask_before(&target, &request)).await?, None)
+        };
+        if let Answer::CarriedOut(version) = answer {
+            self.conditions.record(condition, Support::Ignored);
+            return Ok(version);
+        }
+        let version = match version {
+            Some(version) => version,
+            None => write().await?,
+        };
+        // It has now held back a false condition, and taken a true one.
+        if let Answer::HeldBack = answer {
+            self.conditions.record(condition, Support::Enforced);
+        }
+        Ok(version)
     }
 }
 

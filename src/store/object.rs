@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::labels::Labels;
 use crate::clock::Timestamp;
 
 /// Names one state of an object. The ETag is kept without quotes or a weakness mark, so that it is spelled alike from
@@ -164,7 +165,16 @@ impl Precondition {
 pub struct PutTarget {
     pub key: String,
     pub metadata: Metadata,
+    /// Those of the object that it changes. `metadata` and the mount's settings win over them.
+    pub labels: Labels,
     pub expect: Precondition,
+}
+
+impl PutTarget {
+    /// With no metadata and no labels.
+    pub fn new(key: &str, expect: Precondition) -> Self {
+        Self { key: key.to_owned(), metadata: Metadata::default(), labels: Labels::default(), expect }
+    }
 }
 
 /// Names a multipart upload.

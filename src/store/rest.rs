@@ -1,41 +1,30 @@
 //! Signed requests of our own, for what object_store cannot say.
 
-use std::sync::Arc;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use chrono::DateTime;
 use http::{HeaderMap, Method};
 use md5::Digest;
-use object_store::CredentialProvider;
-use object_store::aws::AwsAuthorizer;
 use object_store::azure::{AzureAuthorizer, AzureCredentialProvider};
 use object_store::client::{HttpClient, HttpRequest, HttpResponse};
 use object_store::gcp::GcpCredentialProvider;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
-use super::credentials::AwsCredentials;
-use super::error::{Cause, Result, StoreError};
+use super::checksum::Checksum;
+use super::error::{Cause, ProtocolError, Result, StoreError};
 use super::http::{header, read_document};
 use super::object::{Head, Metadata, ObjectVersion, Precondition};
 use crate::clock::Timestamp;
 use crate::runtime::Pool;
 
+/// Azure answers an unsigned request that names no version in one from 2009. Signing sets the header anew.
+const AZURE_API_VERSION: &str = "2023-11-03";
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
 
-/// Headers that describe an object's content, and so follow it through a copy.
-pub const CONTENT_HEADERS: [&str; 6] = [
-    "content-type",
-    "content-encoding",
-    "content-language",
-    "content-disposition",
-    "cache-control",
-    "x-amz-storage-class",
-];
-
 /// The names and values of a request's headers. Names are in lower case. A value that cannot be sent fails the
 /// request, where `HeaderMap` would need a check at each addition.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Headers(Vec<(String, String)>);
 
 impl Headers {
@@ -49,6 +38,24 @@ impl Headers {
         }
     }
 
+    pub fn add_if_missing(&mut self, name: &str, value: &str) {
+        if self.get(name).is_none() {
+            self.add(name, value);
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.iter().find(|(own_name, _)| *own_name == name).map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&str, &str) -> bool) {
+        self.0.retain(|(name, value)| is_kept(name, value));
+    }
+
     pub fn add_precondition(&mut self, precondition: &Precondition) {
         match precondition {
             Precondition::Anything => {}
@@ -57,43 +64,30 @@ impl Headers {
         }
     }
 
-    /// Some stores give some objects no ETag, and then there is nothing to compare.
-    pub fn if_unchanged(seen: Option<&Head>) -> Self {
-        let mut headers = Self::default();
-        if let Some(head) = seen
-            && !head.version.etag().is_empty()
-        {
-            headers.add("if-match", head.version.quoted_etag());
-        }
-        headers
-    }
-
     /// Adds those of the source's headers that `is_wanted` names and that are not set here.
     pub fn inherit(&mut self, source: &HeaderMap, is_wanted: impl Fn(&str) -> bool) {
-        for name in source.keys() {
-            let name = name.as_str();
-            if is_wanted(name) && !self.0.iter().any(|(own_name, _)| own_name == name) {
-                self.add_if_set(name, header(source, name));
+        for (name, value) in source.iter().filter(|(name, _)| is_wanted(name.as_str())) {
+            if let Ok(value) = std::str::from_utf8(value.as_bytes()) {
+                self.add_if_missing(name.as_str(), value);
             }
         }
     }
 }
 
 pub enum Signer {
+    /// Requests go as they are: unsigned, or to an HTTP client that signs them.
     Anonymous,
-    Aws { credentials: Arc<AwsCredentials>, region: String },
     Google(GcpCredentialProvider),
-    Azure { credentials: AzureCredentialProvider, account: String },
+    Azure {
+        credentials: AzureCredentialProvider,
+        account: String,
+    },
 }
 
 impl Signer {
     async fn sign(&self, request: &mut HttpRequest) -> Result<()> {
         match self {
             Self::Anonymous => {}
-            Self::Aws { credentials, region } => {
-                let credential = credentials.get_credential().await?;
-                AwsAuthorizer::new(&credential, "s3", region).try_authorize(request, None)?;
-            }
             Self::Google(credentials) => {
                 let credential = credentials.get_credential().await?;
                 let value = format!("Bearer {}", credential.bearer).try_into().map_err(unsendable)?;
@@ -108,7 +102,7 @@ impl Signer {
     }
 }
 
-fn unsendable(error: impl Into<http::Error>) -> StoreError {
+pub fn unsendable(error: impl Into<http::Error>) -> StoreError {
     StoreError::Rejected(Cause::Other(error.into().to_string()))
 }
 
@@ -132,7 +126,11 @@ impl RestClient {
 
     /// The empty key stands for the bucket itself.
     pub fn request(&self, method: Method, key: &str) -> RestRequest<'_> {
-        RestRequest { client: self, method, url: self.url(key), headers: Headers::default(), body: Bytes::new() }
+        let mut headers = Headers::default();
+        if self.metadata_prefix.starts_with("x-ms-") {
+            headers.add("x-ms-version", AZURE_API_VERSION);
+        }
+        RestRequest { client: self, method, url: self.url(key), headers, body: Bytes::new() }
     }
 
     pub fn url(&self, key: &str) -> RequestUrl {
@@ -145,15 +143,29 @@ impl RestClient {
         Ok(self.request(Method::HEAD, key).send().await?.headers)
     }
 
-    /// object_store cannot name a key that ends with a slash.
-    pub async fn head_of_directory_marker(&self, key: &str) -> Result<Head> {
-        let headers = self.headers_of(key).await?;
+    /// From the answer to a HEAD. object_store's own cannot name a key that ends with a slash, and fails for an object
+    /// that Google keeps compressed, whose length is in a header of Google's.
+    pub fn head_from(&self, key: &str, headers: &HeaderMap) -> Result<Head> {
+        let first_of = |names: &[&str]| names.iter().find_map(|name| header(headers, name));
+        let size = first_of(&["x-goog-stored-content-length", "content-length"]).and_then(|size| size.parse().ok());
+        let modified = header(headers, "last-modified").and_then(|time| DateTime::parse_from_rfc2822(time).ok());
+        let size = if key.ends_with('/') { Some(0) } else { size };
         Ok(Head {
-            version: version_in(&headers, 0),
-            modified: Timestamp::default(),
-            metadata: Metadata::from_pairs(|key| header(&headers, &format!("{}{key}", self.metadata_prefix))),
-            version_id: None,
+            version: version_in(headers, size.ok_or(StoreError::Rejected(ProtocolError::NoLength.into()))?),
+            modified: Timestamp::from_parts(modified.map_or(0, |time| time.timestamp()), 0),
+            metadata: Metadata::from_pairs(|name| header(headers, &format!("{}{name}", self.metadata_prefix))),
+            version_id: first_of(&["x-amz-version-id", "x-goog-generation", "x-ms-version-id"]).map(str::to_owned),
         })
+    }
+
+    /// The checksum that the store keeps of the whole of one version.
+    pub async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
+        let headers = self.headers_of(key).await?;
+        if self.head_from(key, &headers)?.version == *version {
+            Ok(Checksum::offered(&headers))
+        } else {
+            Err(StoreError::Changed)
+        }
     }
 
     pub async fn delete(&self, key: &str, precondition: Headers) -> Result<()> {
@@ -175,6 +187,7 @@ impl RestClient {
     }
 }
 
+#[derive(Clone)]
 pub struct RequestUrl {
     text: String,
     has_query: bool,
@@ -193,6 +206,7 @@ impl RequestUrl {
 }
 
 #[must_use]
+#[derive(Clone)]
 pub struct RestRequest<'a> {
     client: &'a RestClient,
     method: Method,

@@ -39,6 +39,15 @@ pub enum WriteKind<'a> {
     },
 }
 
+impl WriteKind<'_> {
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::Small => 0,
+            Self::Copy { bytes } | Self::Upload { bytes, .. } => bytes,
+        }
+    }
+}
+
 /// What the requests to one store have shown about it, from which each attempt gets its deadline.
 pub struct Retrier {
     /// How long a failing request is retried.
@@ -115,15 +124,18 @@ impl Retrier {
         Attempts { retrier: self, charged_since: now, latest_started: now, failures: 0, stalls: 0, uncharged: 0 }
     }
 
-    /// Retries a read until it succeeds, fails for good, or runs out of time.
-    pub async fn read<T, F>(&self, backend: &dyn ReadBackend, request: impl Fn() -> F) -> Result<T>
+    /// For the request that proves a connection. A slow answer is waited for as long as the timeout allows. A refused
+    /// connection or an unknown name is far more often a mistake than an outage, and so ends it at once.
+    pub async fn first_read<T, F>(&self, backend: &dyn ReadBackend, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let mut attempts = self.attempts();
         loop {
-            match attempts.read(request()).await {
+            let time_left = self.timeout.saturating_sub(attempts.charged_since.elapsed());
+            match attempts.request(time_left.saturating_sub(attempts.timeout()), request()).await {
                 Ok(answer) => return Ok(answer),
+                Err(error @ StoreError::Unavailable(Cause::Unreachable(_))) => return Err(error),
                 Err(error) => attempts.recover_from(error, backend).await?,
             }
         }

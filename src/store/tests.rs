@@ -111,11 +111,19 @@ impl WriteBackend for Arc<Bucket> {
         Ok(())
     }
 
+    fn known_support(&self, _: Condition) -> Support {
+        Support::Unknown
+    }
+
+    fn size_limits(&self) -> SizeLimits {
+        SizeLimits { parts: 10_000, object_bytes: 1 << 40 }
+    }
+
     async fn begin_upload(&self, _: &PutTarget) -> Result<UploadId> {
         unimplemented!()
     }
 
-    async fn put_part(&self, _: &str, _: &UploadId, _: &Part) -> Result<PartTag> {
+    async fn put_part(&self, _: &PutTarget, _: &UploadId, _: &Part) -> Result<PartTag> {
         unimplemented!()
     }
 
@@ -154,7 +162,7 @@ fn blip() -> Reply {
 }
 
 fn target(key: &str, expect: Precondition) -> PutTarget {
-    PutTarget { key: key.into(), metadata: Metadata::default(), expect }
+    PutTarget::new(key, expect)
 }
 
 async fn upload(store: &Store, key: &str, bytes: u64, urgency: Urgency) -> Result<ObjectVersion> {

@@ -8,7 +8,8 @@ use super::handles::HandleId;
 use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
 use crate::cache::Admission;
-use crate::namespace::{Inode, InodeId, Kind};
+use crate::clock::Timestamp;
+use crate::namespace::{Inode, InodeId, Kind, spelling};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::store::Attributes;
 use crate::volume::Volume;
@@ -31,6 +32,39 @@ pub struct NewName<'a> {
     pub uid: u32,
     pub gid: u32,
     pub link_target: &'a [u8],
+}
+
+/// The name of a change as the store spells it, which the kernel may know as another name of the same file.
+struct StoredName<'a> {
+    volume: &'a Volume,
+    parent: InodeId,
+    given: &'a str,
+    composed: Option<String>,
+}
+
+impl<'a> StoredName<'a> {
+    async fn of(volume: &'a Volume, parent: &Inode, given: &'a str, may_be_new: bool) -> Self {
+        let mut composed = None;
+        let is_plain = given.is_ascii() && !given.contains('\\');
+        if let Some(folder) = (!is_plain && volume.writer().is_ok()).then(|| parent.path()).flatten() {
+            composed = spelling::name_for_change(&volume.namespace.resolver, &folder.child(given), may_be_new).await;
+        }
+        Self { volume, parent: parent.id, given, composed }
+    }
+
+    fn get(&self) -> &str {
+        self.composed.as_deref().unwrap_or(self.given)
+    }
+}
+
+impl Drop for StoredName<'_> {
+    /// The kernel has seen the change happen to one spelling only.
+    fn drop(&mut self) {
+        if let Some(composed) = &self.composed {
+            self.volume.namespace.kernel.invalidate_name(self.parent, composed);
+            self.volume.namespace.kernel.invalidate_name(self.parent, self.given);
+        }
+    }
 }
 
 fn type_bits(kind: Kind) -> u32 {
@@ -58,10 +92,14 @@ impl Changes {
         let volume = self.tree.volume_of(&parent)?;
         let _change = self.tree.begin_change(&parent, None)?;
         let attributes = self.attributes_for(&parent, &new);
+        let name = StoredName::of(&volume, &parent, new.name, true).await;
         let new =
-            NewInode { parent: &parent, name: new.name, kind: new.kind, attributes, link_target: new.link_target };
+            NewInode { parent: &parent, name: name.get(), kind: new.kind, attributes, link_target: new.link_target };
         let began = self.tree.volumes().inodes().rename_count();
-        let entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
+        let mut entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
+        if name.composed.is_some() {
+            entry.expires = Timestamp::now();
+        }
         self.tree.hand_out(&parent, &entry, began).await.ok_or(VfsError::Stale)
     }
 
@@ -90,6 +128,8 @@ impl Changes {
     pub async fn remove(&self, NameAt { parent, name }: NameAt<'_>, is_folder: bool, caller: Caller) -> Result<()> {
         let parent = self.tree.inode(parent)?;
         let volume = self.tree.volume_of(&parent)?;
+        let name = StoredName::of(&volume, &parent, name, false).await;
+        let name = name.get();
         let _change = self.tree.begin_change(&parent, Some(name))?;
         self.preserve_for_readers(&volume, &parent, name).await;
         Ok(volume.writer()?.names.remove(&parent, name, is_folder, &self.tree.owner(caller)).await?)
@@ -102,6 +142,14 @@ impl Changes {
             return Err(WriteError::NeedsCopy.into());
         }
         let volume = self.tree.volume_of(&old_parent)?;
+        let old_name = StoredName::of(&volume, &old_parent, from.name, false).await;
+        let new_name = StoredName::of(&volume, &new_parent, to.name, true).await;
+        let from = NameAt { name: old_name.get(), ..from };
+        let to = NameAt { name: new_name.get(), ..to };
+        if from.parent == to.parent && from.name == to.name {
+            // Two spellings of one name.
+            return Ok(());
+        }
         let _removal = self.tree.begin_change(&old_parent, Some(from.name))?;
         let _change = self.tree.begin_change(&new_parent, Some(to.name))?;
         self.preserve_for_readers(&volume, &new_parent, to.name).await;

@@ -13,7 +13,6 @@ use super::{Result, VfsError};
 use crate::cache::BlockIndex;
 use crate::read::ReadPattern;
 use crate::runtime::Blocking;
-use crate::store::MAX_OBJECT_BYTES;
 use crate::write::WriteHandle;
 
 const PAGES_KEPT_BEHIND_BYTES: u64 = 16 << 20;
@@ -86,7 +85,7 @@ impl FileHandle {
     /// Changes the file, which must then not reach past `end`.
     pub fn change(&self, io: &Blocking, end: u64, change: impl Fn(&File) -> io::Result<()>) -> Result<()> {
         let writing = self.writing.as_ref().ok_or(VfsError::BadHandle)?;
-        if end > MAX_OBJECT_BYTES {
+        if end > self.open.volume.source.store.size_limits().object_bytes {
             return Err(io::Error::from_raw_os_error(libc::EFBIG).into());
         }
         Ok(writing.change(io, change)?)

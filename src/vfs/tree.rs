@@ -8,7 +8,7 @@ use futures_util::future::poll_immediate;
 
 use super::{Caller, Result, Stat, VfsError};
 use crate::clock::Timestamp;
-use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, RenameCount, Resolution};
+use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, RenameCount, Resolution, spelling};
 use crate::volume::{ChangeUnderWay, NodeServices, Volume, Volumes};
 use crate::write::{Owner, Removal, WriteError};
 
@@ -125,30 +125,45 @@ impl MountTree {
                 self.volumes.folders().into_iter().find(|entry| entry.name == name).ok_or(VfsError::NotFound)?;
             return self.hand_out(&parent, &entry, began).await.map(Lookup::Found).ok_or(VfsError::NotFound);
         };
-        let path = folder.child(name);
+        let mut path = folder.child(name);
         let volume = self.volume_of(&parent)?;
         let resolver = &volume.namespace.resolver;
         let may_assume_absent = || {
             let folder = parent.state().clone();
             !path.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
         };
-        let mut finding = pin!(resolver.find_or_assume_absent(&path, may_assume_absent));
         let mut _removal = None;
-        let resolution = match poll_immediate(&mut finding).await {
-            Some(resolution) => resolution?,
-            None => {
-                _removal = self.continue_removal(&volume, caller).await;
-                finding.await?
+        let mut resolution = {
+            let mut finding = pin!(resolver.find_or_assume_absent(&path, may_assume_absent));
+            match poll_immediate(&mut finding).await {
+                Some(resolution) => resolution?,
+                None => {
+                    _removal = self.continue_removal(&volume, caller).await;
+                    finding.await?
+                }
             }
         };
+        if let Resolution::Absent { .. } = resolution
+            && let Some(twin) = spelling::existing_twin(resolver, &path).await?
+        {
+            resolution = resolver.find(&twin, Timestamp::now()).await?;
+            path = twin;
+        }
         let mut entry = match resolution {
             Resolution::Present(entry) => entry,
             Resolution::Absent { expires } => {
-                return Ok(Lookup::Absent { valid_for: self.volumes.kernel().negative_ttl(expires) });
+                let valid_for = self.volumes.kernel().negative_ttl(expires);
+                return Ok(Lookup::Absent {
+                    valid_for: if spelling::may_have_twin(&path) { Duration::ZERO } else { valid_for },
+                });
             }
         };
         if self.node().namespace_settings.attributes_from_objects {
             resolver.load_attributes(&path, &mut entry).await?;
+        }
+        if entry.name != name {
+            // Nothing tells the kernel when the name changes under its other spelling.
+            entry.expires = Timestamp::now();
         }
         let found = self.hand_out(&parent, &entry, began).await;
         Ok(found.map_or(Lookup::Absent { valid_for: Duration::ZERO }, Lookup::Found))

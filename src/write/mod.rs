@@ -16,6 +16,7 @@ mod barrier;
 mod error;
 mod executor;
 mod files;
+mod former_keys;
 mod journal;
 mod names;
 mod quarantine;

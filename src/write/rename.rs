@@ -19,7 +19,7 @@ use crate::clock::Timestamp;
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point};
-use crate::store::{StoreError, Urgency, found};
+use crate::store::{Precondition, StoreError, Urgency, found};
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
 const MAX_RENAMED_ENTRIES: usize = 100_000;
@@ -139,6 +139,13 @@ impl Renamer<'_> {
     fn move_names(&self, io: &Blocking, entries: &[MovingName]) -> Result<Renamed> {
         let step = self.queue.begin_step(io);
         let (renamed, moves) = self.prepare(io, entries)?;
+        for (inode, moved) in renamed.inodes.iter().zip(&moves) {
+            if let Some(staged) = inode.staged()
+                && self.queue.read(|table| table.key(&moved.from).is_some_and(|key| key.base != Precondition::Nothing))
+            {
+                self.queue.former_keys().record(io, staged.id, &moved.from);
+            }
+        }
         let ((), released) = step.edit_and_keep_files(|locked| self.apply(locked, entries, &renamed, moves));
         // Acknowledged bytes are about to go, so what replaces them must be on the disk first.
         let root = &renamed.inodes[0];

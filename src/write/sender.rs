@@ -13,7 +13,7 @@ use crate::cache::{Digest, blocks_of};
 use crate::clock::Timestamp;
 use crate::runtime::{Pool, crash_point};
 use crate::store::{
-    Deletion, Head, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, found,
+    Deletion, Head, Labels, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, found,
 };
 
 /// How often one attempt looks at what is in its way, before it waits and starts over.
@@ -88,7 +88,7 @@ impl<'a> Sender<'a> {
             writer: Some(signature(queue, key)),
             written: Some(Timestamp::now()),
         };
-        let target = PutTarget { key: key.to_string(), metadata, expect: attempt.base.clone() };
+        let target = PutTarget { metadata, ..PutTarget::new(key, attempt.base.clone()) };
         Self { queue, store: &queue.source.store, uploader, attempt, control, target }
     }
 
@@ -189,11 +189,40 @@ impl<'a> Sender<'a> {
         {
             return Ok(unchanged);
         }
+        self.target.labels = snapshot.fitting(self.labels_to_keep(snapshot.former_key.as_deref()).await?).await?;
+        let uploaded = self.upload_snapshot(&snapshot).await?;
+        if snapshot.former_key.is_some() {
+            Pool::Staging.run(|io| self.queue.former_keys().forget(io, uploaded.file.id)).await;
+        }
+        Ok(uploaded)
+    }
+
+    /// The labels of the object that the file was under an earlier name, or else of the one that it replaces.
+    async fn labels_to_keep(&self, former_key: Option<&str>) -> Result<Labels> {
+        let own_key = self.target.key.as_str();
+        let replaced = Some(own_key).filter(|_| self.attempt.base != Precondition::Nothing);
+        for key in former_key.into_iter().chain(replaced) {
+            match self.store.labels(key).await {
+                Ok(labels) if key == own_key => return Ok(labels),
+                Ok(labels) => return Ok(labels.renamed_to(own_key)),
+                Err(StoreError::NotFound) => {}
+                // Whoever may not read an object may still be allowed to replace it. But if only its tags are out of
+                // reach, the upload waits: access rules and expiry may depend on them.
+                Err(error @ StoreError::Denied(_)) if self.store.head(key).await.is_err() => {
+                    tracing::warn!(path = self.queue.path(key).in_mount(), %error, "cannot read its labels to keep them");
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Labels::default())
+    }
+
+    async fn upload_snapshot(&mut self, snapshot: &Snapshot) -> Result<Uploaded> {
         let mut origin = self.attempt.origin();
         for _ in 0..MAX_ROUNDS {
             let outcome = match origin.take() {
-                Some((key, version)) => self.copy_uploaded(&snapshot, key, version).await,
-                None => self.uploader.upload(&snapshot, &self.target).await,
+                Some((key, version)) => self.copy_uploaded(snapshot, key, version).await,
+                None => self.uploader.upload(snapshot, &self.target).await,
             };
             if !outcome.as_ref().is_err_and(is_in_the_way) {
                 return outcome;

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::{Notify, watch};
 
 use super::barrier::Barrier;
+use super::former_keys::FormerKeys;
 use super::journal::{JournalRows, Outbox};
 use super::queue::{Change, ChangeId, ChangeTable, Effect, FileRole, Operation, Owner, Queue, path_of};
 use super::{Result, WriteBack, view};
@@ -104,6 +105,10 @@ impl SharedQueue {
             outbox: Outbox::default(),
             changed: watch::Sender::new(()),
         })
+    }
+
+    pub fn former_keys(&self) -> FormerKeys<'_> {
+        FormerKeys { journal: &self.services.journal, store: &self.source.store }
     }
 
     pub fn staging(&self) -> &Staging {

@@ -81,6 +81,7 @@ impl SourceWriter {
         let uploader = Uploader::load(io, queue.clone())?;
         let recovery = services.unclaimed.lock().take_source(&queue.source.store.address(""));
         let quarantine = recovery.restore(io, &queue);
+        queue.former_keys().sweep(io, |file| queue.read(|table| table.file(file).is_some()));
         if let Err(error) = queue.save_durably_blocking(io) {
             let _ = give_back_changes(io, &queue, &quarantine);
             return Err(error);

@@ -22,8 +22,8 @@ use crate::sync::Mutex;
 
 use crate::runtime::{Blocking, Pool, TaskError, crash_point};
 use crate::store::{
-    Attributes, MAX_OBJECT_BYTES, MAX_PARTS, ObjectVersion, Part, PartTag, PutTarget, Store, StoreError, UploadId,
-    UploadPermit, Urgency,
+    Attributes, Labels, ObjectVersion, Part, PartTag, PutTarget, SizeLimits, Store, StoreError, UploadId, UploadPermit,
+    Urgency,
 };
 
 const SMALLEST_PART_BYTES: u64 = 8 << 20;
@@ -75,14 +75,14 @@ pub struct Uploaded {
 }
 
 /// The size is known before the first part is sent, so no file outgrows the limit on parts.
-fn part_bytes(size: u64) -> u64 {
-    size.div_ceil(max_parts()).next_multiple_of(BLOCK_BYTES).max(SMALLEST_PART_BYTES)
+fn part_bytes(size: u64, limits: SizeLimits) -> u64 {
+    size.div_ceil(max_parts(limits)).next_multiple_of(BLOCK_BYTES).max(SMALLEST_PART_BYTES)
 }
 
 /// A test lowers it, since reaching the real one takes 78 GiB.
-fn max_parts() -> u64 {
+fn max_parts(limits: SizeLimits) -> u64 {
     fail::fail_point!("two-parts", |_| 2);
-    MAX_PARTS
+    limits.parts
 }
 
 fn read_and_hash(io: &Blocking, file: &File, range: Range<u64>, size: u64) -> Result<(Bytes, Vec<Digest>)> {
@@ -105,6 +105,8 @@ pub struct Snapshot {
     may_be_open: bool,
     control: watch::Receiver<Control>,
     pub attributes: Attributes,
+    /// Where the file had an object before it was renamed.
+    pub former_key: Option<String>,
 }
 
 impl Snapshot {
@@ -132,12 +134,15 @@ impl Snapshot {
             }
             _ => Err(AttemptError::Outdated),
         })?;
-        if stamp.size > MAX_OBJECT_BYTES {
-            return Err(StoreError::Rejected("it is larger than 5 TiB, the largest object".into()).into());
+        let largest = queue.source.store.size_limits().object_bytes;
+        if stamp.size > largest {
+            let reason = format!("it is larger than {}, the store's largest object", bytesize::ByteSize(largest));
+            return Err(StoreError::Rejected(reason.into()).into());
         }
         let mtime = Some(Timestamp::from(metadata.modified()?));
         let attributes = Attributes { mtime, ..attempt.change.attributes.unwrap_or_default() };
-        Ok(Self { staged, file, stamp, finality, may_be_open, control, attributes })
+        let former_key = queue.former_keys().get(io, staged.id);
+        Ok(Self { staged, file, stamp, finality, may_be_open, control, attributes, former_key })
     }
 
     pub fn size(&self) -> u64 {
@@ -146,6 +151,15 @@ impl Snapshot {
 
     pub fn is_untouched(&self) -> bool {
         stamp_of_open(&self.file).is_ok_and(|stamp| stamp == self.stamp)
+    }
+
+    /// Those of an object's labels that are still right once it has these bytes.
+    pub async fn fitting(&self, labels: Labels) -> Result<Labels> {
+        if labels == Labels::default() {
+            return Ok(labels);
+        }
+        let start = Pool::Staging.run(|io| read_range(io, &self.file, 0..Labels::START_BYTES.min(self.size()))).await?;
+        Ok(labels.for_new_bytes(&start))
     }
 
     pub async fn digests(&self) -> Result<Vec<Digest>> {
@@ -255,7 +269,7 @@ impl Uploader {
         crash_point("upload-begun");
         let id = UploadId(upload.upload_id.clone());
         let outcome = async {
-            let (tags, digests) = self.send_parts(snapshot, &target.key, &number, &id).await?;
+            let (tags, digests) = self.send_parts(snapshot, target, &number, &id).await?;
             snapshot.check_unchanged(&digests).await?;
             crash_point("parts-sent");
             Ok(snapshot.stored_as(store.complete(target, &id, &tags, snapshot.size()).await?, digests))
@@ -278,7 +292,7 @@ impl Uploader {
     async fn send_parts(
         &self,
         snapshot: &Snapshot,
-        key: &str,
+        target: &PutTarget,
         number: &[u8],
         upload: &UploadId,
     ) -> Result<(Vec<PartTag>, Vec<Digest>)> {
@@ -298,8 +312,9 @@ impl Uploader {
             sent.insert(part.index, part);
             Result::Ok(())
         };
-        for (index, offset) in (0..size).step_by(part_bytes(size) as usize).enumerate() {
-            let range = offset..size.min(offset + part_bytes(size));
+        let part_bytes = part_bytes(size, self.queue.source.store.size_limits());
+        for (index, offset) in (0..size).step_by(part_bytes as usize).enumerate() {
+            let range = offset..size.min(offset + part_bytes);
             let permit = Control::permit(&mut control, &self.queue.source.store, range.end - range.start).await?;
             snapshot.check_still_wanted()?;
             while let Some(Some(outcome)) = sending.next().now_or_never() {
@@ -308,7 +323,7 @@ impl Uploader {
             let part = PartToSend {
                 queue: self.queue.clone(),
                 file: snapshot.file.clone(),
-                key: key.to_owned(),
+                target: target.clone(),
                 upload: upload.clone(),
                 record_key: [number, &(index as u32).to_be_bytes()].concat(),
                 index,
@@ -364,7 +379,7 @@ impl Uploader {
 struct PartToSend {
     queue: Arc<SharedQueue>,
     file: Arc<File>,
-    key: String,
+    target: PutTarget,
     upload: UploadId,
     record_key: Vec<u8>,
     index: usize,
@@ -404,7 +419,7 @@ impl PartToSend {
             return Ok(SentPart { index: self.index, tag, digests });
         }
         let part = Part { index: self.index, offset: self.range.start, body };
-        let tag = self.queue.source.store.put_part(&self.key, &self.upload, &part, &permit).await?;
+        let tag = self.queue.source.store.put_part(&self.target, &self.upload, &part, &permit).await?;
         let record = PartRecord { fingerprint: Fingerprint::of(&digests).0, tag: tag.0.clone() };
         let _ =
             Pool::Staging.run(|io| journal.write(io, Batch::default().put(&PARTS, &self.record_key, &record))).await;
@@ -420,10 +435,14 @@ mod tests {
     #[test]
     fn every_size_up_to_the_largest_object_fits_in_the_part_limit() {
         let mut random = fastrand::Rng::with_seed(3);
-        let edges = [SMALLEST_PART_BYTES * MAX_PARTS, SMALLEST_PART_BYTES * MAX_PARTS + 1, MAX_OBJECT_BYTES];
-        for size in edges.into_iter().chain((0..10_000).map(|_| random.u64(1..=MAX_OBJECT_BYTES))) {
-            let part = part_bytes(size);
-            assert!(size.div_ceil(part) <= MAX_PARTS && part.is_multiple_of(BLOCK_BYTES) && part <= 5 << 30, "{size}");
+        for (parts, largest_part) in [(10_000, 5 << 30), (50_000, 4000 << 20)] {
+            let limits = SizeLimits { parts, object_bytes: parts * largest_part };
+            let edges = [SMALLEST_PART_BYTES * parts, SMALLEST_PART_BYTES * parts + 1, limits.object_bytes];
+            for size in edges.into_iter().chain((0..10_000).map(|_| random.u64(1..=limits.object_bytes))) {
+                let part = part_bytes(size, limits);
+                assert!(size.div_ceil(part) <= parts && part.is_multiple_of(BLOCK_BYTES), "{size}");
+                assert!(part <= largest_part, "{size}");
+            }
         }
     }
 }

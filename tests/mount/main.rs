@@ -25,6 +25,7 @@ mod checkpoints;
 mod clouds;
 mod crashes;
 mod credentials;
+mod dialects;
 mod eviction;
 mod fixtures;
 mod governance;

@@ -15,6 +15,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
+use super::bucket::Dialect;
 use super::client::{Client, Tree};
 use super::link::LinkConditions;
 use super::machine::{Flags, METADATA_TTL, Machine};
@@ -32,6 +33,8 @@ const DRAINS_WITHIN_SECONDS: u32 = 90;
 #[derive(Clone, Copy)]
 pub enum Workload {
     Writes,
+    /// The same writes, to a store whose dialect tierfs has to find out.
+    WritesToUnknownStore,
     Reads,
 }
 
@@ -39,6 +42,10 @@ impl Workload {
     pub async fn run(self, world: Arc<World>) {
         match self {
             Self::Writes => run_writes(world).await,
+            Self::WritesToUnknownStore => {
+                world.bucket.lock().dialect = Dialect::of_unknown_store(&mut world.random("unknown store", 0));
+                run_writes(world).await;
+            }
             Self::Reads => {
                 let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
                 assert!(reading.await.is_ok(), "R3: something never returned");

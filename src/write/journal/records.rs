@@ -16,6 +16,8 @@ pub const QUARANTINE: Table<QuarantineRecord> = Table::new(TableId::Quarantine);
 pub const UPLOADS: Table<UploadRecord> = Table::new(TableId::Uploads);
 /// Keyed by the upload's number and the part's index.
 pub const PARTS: Table<PartRecord> = Table::new(TableId::Parts);
+/// Keyed by a staged file's id in big-endian order. It holds an object's address. A journal may lack these rows.
+pub const FORMER_KEYS: Table<String> = Table::new(TableId::FormerKeys);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VersionRecord {

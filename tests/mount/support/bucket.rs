@@ -7,27 +7,60 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
+use http::HeaderMap;
 use md5::{Digest, Md5};
 use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use s3s::dto::*;
 use s3s::{S3Request, S3Response, S3Result, s3_error};
+use unicode_normalization::UnicodeNormalization;
+
+use super::dialect::{Conditions, Dialect};
 
 const SMALLEST_PART_BYTES: usize = 5 << 20;
+
+pub type Tags = BTreeMap<String, String>;
+
+fn labels_in(headers: &HeaderMap) -> HeaderMap {
+    const STARTS: [&str; 4] =
+        ["x-amz-meta-", "x-amz-server-side-encryption", "x-amz-storage-class", "x-amz-encryption-"];
+    const NAMES: [&str; 4] = ["content-type", "content-encoding", "content-disposition", "cache-control"];
+    let is_label = |name: &str| NAMES.contains(&name) || STARTS.iter().any(|start| name.starts_with(start));
+    headers
+        .iter()
+        .filter(|(name, _)| is_label(name.as_str()))
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
+}
+
+fn tags_in(headers: &HeaderMap) -> Tags {
+    let tags = headers.get("x-amz-tagging").map_or(&[][..], |value| value.as_bytes());
+    url::form_urlencoded::parse(tags).into_owned().collect()
+}
 
 #[derive(Clone, Default)]
 pub struct Stored {
     pub body: Bytes,
     etag: String,
-    metadata: Option<Metadata>,
+    /// The headers that it was written with and that a HEAD gives back: its metadata, content type and so on.
+    pub labels: HeaderMap,
+    pub tags: Tags,
     pub crc32c: Option<String>,
     pub generation: u64,
     pub google_hash: Arc<std::sync::OnceLock<String>>,
 }
 impl Stored {
-    pub fn new(body: Bytes, metadata: Option<Metadata>) -> Self {
+    pub fn new(body: Bytes) -> Self {
         let etag = Md5::digest(&body).iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { body, etag, metadata, generation: fastrand::u64(1..1 << 50), ..Stored::default() }
+        Self { body, etag, generation: fastrand::u64(1..1 << 50), ..Stored::default() }
+    }
+
+    fn written_with(body: Bytes, headers: &HeaderMap) -> Self {
+        Self { labels: labels_in(headers), tags: tags_in(headers), ..Self::new(body) }
+    }
+
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.labels.get(name).map(|value| std::str::from_utf8(value.as_bytes()).unwrap())
     }
 
     fn etag(&self) -> Option<ETag> {
@@ -41,7 +74,8 @@ impl Stored {
 }
 
 pub struct Upload {
-    metadata: Option<Metadata>,
+    /// It has no body yet.
+    object: Stored,
     parts: BTreeMap<i32, Stored>,
 }
 
@@ -55,9 +89,16 @@ pub struct Contents {
     /// As in a versioned bucket where delete markers fill the first page.
     pub first_pages_are_empty: bool,
     pub secrets: HashMap<String, String>,
+    pub dialect: Dialect,
+    /// The token of a directory bucket's only valid session is this number.
+    pub session: u32,
 }
 
 impl Contents {
+    pub fn stored_key(&self, key: &str) -> String {
+        if self.dialect.composes_names { key.nfc().collect() } else { key.to_owned() }
+    }
+
     pub fn keep_version(&mut self, key: &str) {
         self.old_versions.insert(self.objects[key].etag.clone(), self.objects[key].clone());
     }
@@ -77,36 +118,52 @@ async fn collect(body: Option<StreamingBlob>) -> S3Result<Bytes> {
     Ok(body.try_collect::<Vec<Bytes>>().await.map_err(|_| s3_error!(BadDigest))?.concat().into())
 }
 
+fn check_conditions(current: Option<&Stored>, headers: &HeaderMap) -> S3Result<()> {
+    let expected = headers.get("if-match").map(|etag| etag.to_str().unwrap().trim_matches('"'));
+    match (current, expected) {
+        (Some(_), _) if headers.contains_key("if-none-match") => Err(s3_error!(PreconditionFailed)),
+        (Some(object), Some(etag)) if object.etag != etag => Err(s3_error!(PreconditionFailed)),
+        (None, Some(_)) => Err(s3_error!(NoSuchKey)),
+        _ => Ok(()),
+    }
+}
+
 impl Bucket {
     fn get(&self, key: &str) -> S3Result<Stored> {
-        self.0.lock().objects.get(key).cloned().ok_or_else(|| s3_error!(NoSuchKey))
+        let contents = self.0.lock();
+        let missing = if contents.dialect.denies_missing_keys { s3_error!(AccessDenied) } else { s3_error!(NoSuchKey) };
+        contents.objects.get(&contents.stored_key(key)).cloned().ok_or(missing)
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.0.lock().dialect
     }
 
     fn copy_source(&self, source: &CopySource, condition: &Option<ETagCondition>) -> S3Result<Stored> {
-        let CopySource::Bucket { key, .. } = source else { return Err(s3_error!(InvalidArgument)) };
-        self.get(key).and_then(|object| object.check(condition).map(|()| object))
+        let (CopySource::Bucket { key, .. } | CopySource::AccessPoint { key, .. }) = source else {
+            return Err(s3_error!(InvalidArgument));
+        };
+        let object = self.get(key)?;
+        if !self.dialect().ignores_source_conditions {
+            object.check(condition)?;
+        }
+        Ok(object)
     }
 
-    fn put(
-        &self,
-        key: String,
-        object: Stored,
-        if_match: &Option<ETagCondition>,
-        if_absent: bool,
-    ) -> S3Result<Option<ETag>> {
-        let (objects, etag) = (&mut self.0.lock().objects, object.etag());
-        match objects.get(&key) {
-            Some(_) if if_absent => return Err(s3_error!(PreconditionFailed)),
-            Some(old) => old.check(if_match)?,
-            None if if_match.is_some() => return Err(s3_error!(NoSuchKey)),
-            None => {}
+    /// `headers` have the conditions.
+    fn put(&self, key: &str, object: Stored, headers: &HeaderMap, conditions: Conditions) -> S3Result<Option<ETag>> {
+        let mut contents = self.0.lock();
+        let key = contents.stored_key(key);
+        if conditions != Conditions::Ignored {
+            check_conditions(contents.objects.get(&key), headers)?;
         }
-        objects.insert(key, object);
+        let etag = object.etag();
+        contents.objects.insert(key, object);
         Ok(etag)
     }
 
     fn put_part(&self, id: &str, number: i32, body: Bytes) -> S3Result<Option<ETag>> {
-        let (part, uploads) = (Stored::new(body, None), &mut self.0.lock().uploads);
+        let (part, uploads) = (Stored::new(body), &mut self.0.lock().uploads);
         uploads.get_mut(id).ok_or_else(|| s3_error!(NoSuchUpload))?.parts.insert(number, part.clone());
         Ok(part.etag())
     }
@@ -124,13 +181,47 @@ impl s3s::auth::S3Auth for Bucket {
     }
 }
 
+/// The order is that of the keys' hashes, and a token is the last hash of a page.
+fn list_in_no_order(
+    contents: &Contents,
+    input: &ListObjectsV2Input,
+    limit: usize,
+    encode: impl Fn(&str) -> String,
+) -> ListObjectsV2Output {
+    let prefix = input.prefix.clone().unwrap_or_default();
+    let mut by_hash = BTreeMap::new();
+    for (key, object) in contents.objects.range(prefix.clone()..).take_while(|(key, _)| key.starts_with(&prefix)) {
+        let slash = key[prefix.len()..].find('/');
+        let key = slash.map_or(key.as_str(), |slash| &key[..=prefix.len() + slash]);
+        by_hash.insert(blake3::hash(key.as_bytes()).to_string(), (key, slash.is_none().then_some(object)));
+    }
+    let after = input.continuation_token.clone().unwrap_or_default();
+    let mut rest = by_hash.into_iter().filter(|(hash, _)| *hash > after);
+    let page: Vec<_> = rest.by_ref().take(limit).collect();
+    let is_truncated = rest.next().is_some();
+    let objects = page.iter().filter_map(|(_, (key, object))| {
+        let size = Some(object.as_ref()?.body.len() as i64);
+        let e_tag = object.as_ref()?.etag();
+        Some(Object { key: Some(encode(key)), size, e_tag, last_modified: modified(), ..Object::default() })
+    });
+    let folders = page.iter().filter(|(_, (_, object))| object.is_none());
+    ListObjectsV2Output {
+        is_truncated: Some(is_truncated),
+        next_continuation_token: is_truncated.then(|| page.last().map_or("0".into(), |(hash, _)| hash.clone())),
+        contents: Some(objects.collect()),
+        common_prefixes: Some(folders.map(|(_, (key, _))| CommonPrefix { prefix: Some(encode(key)) }).collect()),
+        encoding_type: input.encoding_type.clone(),
+        ..Default::default()
+    }
+}
+
 type Answer<T> = S3Result<S3Response<T>>;
 
 #[async_trait::async_trait]
 impl s3s::S3 for Bucket {
     async fn list_objects_v2(&self, request: S3Request<ListObjectsV2Input>) -> Answer<ListObjectsV2Output> {
         let (input, contents) = (request.input, self.0.lock());
-        if input.bucket != NAME {
+        if !input.bucket.starts_with(NAME) {
             return Err(s3_error!(NoSuchBucket));
         }
         let encode = |key: &str| match input.encoding_type {
@@ -140,6 +231,9 @@ impl s3s::S3 for Bucket {
         let prefix = input.prefix.clone().unwrap_or_default();
         let limit = contents.page_size.unwrap_or(1000).min(input.max_keys.unwrap_or(1000) as usize);
         let limit = if contents.first_pages_are_empty && input.continuation_token.is_none() { 0 } else { limit };
+        if contents.dialect.lists_in_no_order {
+            return Ok(S3Response::new(list_in_no_order(&contents, &input, limit, encode)));
+        }
         let token = input
             .continuation_token
             .as_deref()
@@ -182,15 +276,32 @@ impl s3s::S3 for Bucket {
     async fn head_object(&self, request: S3Request<HeadObjectInput>) -> Answer<HeadObjectOutput> {
         let object = self.get(&request.input.key)?;
         let (content_length, e_tag) = (Some(object.body.len() as i64), object.etag());
-        Ok(S3Response::new(HeadObjectOutput {
+        let mut headers = object.labels.clone();
+        if !object.tags.is_empty() {
+            headers.insert("x-amz-tagging-count", object.tags.len().into());
+        }
+        let output = HeadObjectOutput {
             version_id: Some(object.etag.clone()),
             checksum_crc32c: object.crc32c.filter(|_| request.input.checksum_mode.is_some()),
             content_length,
             e_tag,
             last_modified: modified(),
-            metadata: object.metadata,
             ..Default::default()
-        }))
+        };
+        Ok(S3Response::with_headers(output, headers))
+    }
+
+    async fn get_object_tagging(&self, request: S3Request<GetObjectTaggingInput>) -> Answer<GetObjectTaggingOutput> {
+        let tags = self.get(&request.input.key)?.tags.into_iter();
+        let tag_set = tags.map(|(key, value)| Tag { key: Some(key), value: Some(value) }).collect();
+        Ok(S3Response::new(GetObjectTaggingOutput { tag_set, ..Default::default() }))
+    }
+
+    async fn put_object_tagging(&self, request: S3Request<PutObjectTaggingInput>) -> Answer<PutObjectTaggingOutput> {
+        let tags =
+            request.input.tagging.tag_set.into_iter().map(|tag| (tag.key.unwrap(), tag.value.unwrap_or_default()));
+        self.0.lock().objects.get_mut(&request.input.key).ok_or_else(|| s3_error!(NoSuchKey))?.tags = tags.collect();
+        Ok(S3Response::new(Default::default()))
     }
 
     async fn get_object(&self, request: S3Request<GetObjectInput>) -> Answer<GetObjectOutput> {
@@ -218,27 +329,29 @@ impl s3s::S3 for Bucket {
 
     async fn put_object(&self, request: S3Request<PutObjectInput>) -> Answer<PutObjectOutput> {
         let input = request.input;
-        let object = Stored::new(collect(input.body).await?, input.metadata);
-        let e_tag = self.put(input.key, object, &input.if_match, input.if_none_match.is_some())?;
+        let object = Stored::written_with(collect(input.body).await?, &request.headers);
+        let e_tag = self.put(&input.key, object, &request.headers, self.dialect().on_puts)?;
         Ok(S3Response::new(PutObjectOutput { e_tag, ..Default::default() }))
     }
 
     async fn copy_object(&self, request: S3Request<CopyObjectInput>) -> Answer<CopyObjectOutput> {
         let input = request.input;
         let source = self.copy_source(&input.copy_source, &input.copy_source_if_match)?;
-        let metadata = if input.metadata_directive.is_some() { input.metadata } else { source.metadata };
-        let e_tag = self.put(input.key, Stored::new(source.body, metadata), &None, false)?;
+        let labels = if input.metadata_directive.is_some() { labels_in(&request.headers) } else { source.labels };
+        let tags = if self.dialect().drops_tags_of_copies_and_parts { Tags::new() } else { source.tags };
+        let copy = Stored { labels, tags, ..Stored::new(source.body) };
+        let e_tag = self.put(&input.key, copy, &request.headers, self.dialect().on_copies)?;
         let copy_object_result = Some(CopyObjectResult { e_tag, ..Default::default() });
         Ok(S3Response::new(CopyObjectOutput { copy_object_result, ..Default::default() }))
     }
 
     async fn delete_object(&self, request: S3Request<DeleteObjectInput>) -> Answer<DeleteObjectOutput> {
-        let input = request.input;
-        let objects = &mut self.0.lock().objects;
-        if input.if_match.is_some() {
-            objects.get(&input.key).ok_or_else(|| s3_error!(NoSuchKey))?.check(&input.if_match)?;
+        let mut contents = self.0.lock();
+        let key = contents.stored_key(&request.input.key);
+        if contents.dialect.on_deletes != Conditions::Ignored {
+            check_conditions(contents.objects.get(&key), &request.headers)?;
         }
-        objects.remove(&input.key);
+        contents.objects.remove(&key);
         Ok(S3Response::new(Default::default()))
     }
 
@@ -247,7 +360,11 @@ impl s3s::S3 for Bucket {
         request: S3Request<CreateMultipartUploadInput>,
     ) -> Answer<CreateMultipartUploadOutput> {
         let id = fastrand::u64(..).to_string();
-        self.0.lock().uploads.insert(id.clone(), Upload { metadata: request.input.metadata, parts: BTreeMap::new() });
+        let mut object = Stored::written_with(Bytes::new(), &request.headers);
+        if self.dialect().drops_tags_of_copies_and_parts {
+            object.tags.clear();
+        }
+        self.0.lock().uploads.insert(id.clone(), Upload { object, parts: BTreeMap::new() });
         Ok(S3Response::new(CreateMultipartUploadOutput { upload_id: Some(id), ..Default::default() }))
     }
 
@@ -272,12 +389,12 @@ impl s3s::S3 for Bucket {
         request: S3Request<CompleteMultipartUploadInput>,
     ) -> Answer<CompleteMultipartUploadOutput> {
         let input = request.input;
-        let (metadata, parts) = self
+        let (begun, parts) = self
             .0
             .lock()
             .uploads
             .get(&input.upload_id)
-            .map(|it| (it.metadata.clone(), it.parts.clone()))
+            .map(|it| (it.object.clone(), it.parts.clone()))
             .ok_or_else(|| s3_error!(NoSuchUpload))?;
         let mut bodies: Vec<Bytes> = Vec::new();
         for named in input.multipart_upload.and_then(|upload| upload.parts).unwrap_or_default() {
@@ -290,16 +407,12 @@ impl s3s::S3 for Bucket {
             }
             bodies.push(part.body.clone());
         }
-        let object = Stored {
-            body: bodies.concat().into(),
-            etag: format!("{}-{}", input.upload_id, bodies.len()),
-            metadata,
-            generation: fastrand::u64(1..1 << 50),
-            ..Stored::default()
-        };
-        let e_tag = self.put(input.key, object, &input.if_match, input.if_none_match.is_some())?;
+        let object =
+            Stored { body: bodies.concat().into(), etag: format!("{}-{}", input.upload_id, bodies.len()), ..begun };
+        let e_tag = self.put(&input.key, object, &request.headers, self.dialect().on_completions)?;
+        let e_tag = e_tag.filter(|_| !self.dialect().completes_without_etag);
         self.0.lock().uploads.remove(&input.upload_id);
-        Ok(S3Response::new(CompleteMultipartUploadOutput { e_tag, ..Default::default() }))
+        Ok(S3Response::new(CompleteMultipartUploadOutput { e_tag, key: Some(input.key), ..Default::default() }))
     }
 
     async fn abort_multipart_upload(

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod checkpoint;
+mod dialect;
 mod disks;
 mod google;
 mod group;
@@ -14,6 +15,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use checkpoint::{Layout, SHARDED, TRAINER};
+pub use dialect::{Conditions, DOMAIN, Dialect};
 pub use disks::SmallDisk;
 pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use mount::{DataPath, Mount, Ran};

@@ -21,6 +21,7 @@ use s3s::Body;
 use tokio::runtime::Runtime;
 
 use super::bucket::{self, Bucket, Contents, Stored};
+use super::dialect::{self, Dialect};
 use super::google;
 use super::mount::Mount;
 
@@ -45,6 +46,9 @@ pub enum Verb {
     Complete,
     Abort,
     Delete,
+    GetTags,
+    PutTags,
+    Session,
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +63,7 @@ pub struct Seen {
 
 impl Seen {
     pub fn writes(&self) -> bool {
-        !matches!(self.verb, Verb::List | Verb::Head | Verb::Get)
+        !matches!(self.verb, Verb::List | Verb::Head | Verb::Get | Verb::GetTags | Verb::Session)
     }
 
     fn target(&self) -> (&str, Option<&HeaderValue>) {
@@ -70,6 +74,8 @@ impl Seen {
 #[derive(Clone, Copy)]
 pub enum Fault {
     Error(u16, &'static str),
+    /// A 429 that asks for this many seconds of peace.
+    RetryAfter(u64),
     /// Half of the body, then the connection closes.
     Cut,
     /// Half of the body, then silence.
@@ -89,7 +95,7 @@ type Rule = Box<dyn FnMut(&Seen) -> Option<Fault> + Send>;
 enum Upstream {
     Embedded(Bucket),
     Google(Bucket),
-    /// MinIO or Azurite: its URL, and a client for the test itself.
+    /// A real server: its URL, and a client for the test itself.
     Server(String, Box<dyn ObjectStore>),
 }
 
@@ -145,6 +151,9 @@ fn describe(request: &Request<Bytes>) -> Seen {
         _ if query.contains("comp=blocklist") => Verb::Complete,
         _ if query.contains("comp=block") => Verb::Part,
         _ if query.contains("comp=metadata") => Verb::Copy,
+        (Method::GET, _) if query.starts_with("tagging") || query == "comp=tags" => Verb::GetTags,
+        (Method::PUT, _) if query.starts_with("tagging") => Verb::PutTags,
+        (Method::GET, _) if query == "session" => Verb::Session,
         (Method::GET, _) => Verb::Get,
         (Method::HEAD, _) => Verb::Head,
         (Method::PUT, _) if request.headers().keys().any(|name| name.as_str().ends_with("-copy-source")) => Verb::Copy,
@@ -152,17 +161,28 @@ fn describe(request: &Request<Bytes>) -> Seen {
         (Method::POST, has_id) => [Verb::Begin, Verb::Complete][usize::from(has_id)],
         (_, has_id) => [Verb::Delete, Verb::Abort][usize::from(has_id)],
     };
-    let key = percent_decode_str(
-        request.uri().path().trim_start_matches("/devstoreaccount1").splitn(3, '/').nth(2).unwrap_or_default(),
-    )
-    .decode_utf8_lossy()
-    .into_owned();
+    let path = request.uri().path().trim_start_matches("/devstoreaccount1");
+    let slashes_before_key = if dialect::is_virtual(request) { 1 } else { 2 };
+    let key = path.splitn(slashes_before_key + 1, '/').nth(slashes_before_key).unwrap_or_default();
+    let key = percent_decode_str(key).decode_utf8_lossy().into_owned();
     Seen { verb, key, query: query.to_owned(), headers: request.headers().clone(), bytes: 0 }
 }
 
 fn error<B: From<String>>(status: u16, code: &str) -> Response<B> {
-    let body = format!("<Error><Code>{code}</Code><Message>injected</Message><Region>eu-north-1</Region></Error>");
+    error_saying(status, code, "injected")
+}
+
+pub fn error_saying<B: From<String>>(status: u16, code: &str, message: &str) -> Response<B> {
+    let body = format!("<Error><Code>{code}</Code><Message>{message}</Message><Region>eu-north-1</Region></Error>");
     Response::builder().status(status).body(body.into()).unwrap()
+}
+
+fn aws_credential() -> AwsCredential {
+    AwsCredential { key_id: ACCESS_KEY.into(), secret_key: SECRET_KEY.into(), token: None }
+}
+
+fn azure_credential() -> AzureCredential {
+    AzureCredential::AccessKey(AzureAccessKey::try_new(AZURE_KEY).unwrap())
 }
 
 impl State {
@@ -170,7 +190,16 @@ impl State {
         match &self.upstream {
             Upstream::Embedded(bucket) => {
                 let mut service = s3s::service::S3ServiceBuilder::new(bucket.clone());
-                if checks_signature && !bucket.0.lock().secrets.is_empty() {
+                let dialect = bucket.0.lock().dialect;
+                let session = bucket.0.lock().session.to_string();
+                if let Some(answer) = dialect.intercept(&request, &describe(&request), &session) {
+                    return answer;
+                }
+                if dialect::is_virtual(&request) {
+                    let (_, domain) = request.headers()["host"].to_str().unwrap().split_once('.').unwrap();
+                    service.set_host(s3s::host::SingleDomain::new(domain).unwrap());
+                }
+                if checks_signature && !dialect.is_directory_bucket && !bucket.0.lock().secrets.is_empty() {
                     service.set_auth(bucket.clone());
                 } else {
                     request.headers_mut().remove("authorization");
@@ -181,13 +210,16 @@ impl State {
             Upstream::Google(bucket) => {
                 let key = describe(&request).key;
                 let current = || bucket.0.lock().objects.get(&key).cloned();
-                if let Err((status, code)) = google::admit(&mut request, current().as_ref()) {
+                let source =
+                    google::copy_source(request.headers()).and_then(|key| bucket.0.lock().objects.get(&key).cloned());
+                let is_head = request.method() == Method::HEAD;
+                if let Err((status, code)) = google::admit(&mut request, current().as_ref(), source.as_ref()) {
                     return error(status, code);
                 }
                 request.headers_mut().remove("authorization");
                 let service = s3s::service::S3ServiceBuilder::new(bucket.clone()).build();
                 let (mut head, body) = service.call(request.map(Body::from)).await.unwrap().into_parts();
-                head.headers = google::answer_headers(&head.headers, current().as_ref());
+                head.headers = google::answer_headers(&head.headers, current().as_ref(), is_head);
                 Response::from_parts(head, BodyExt::collect(body).await.unwrap().to_bytes())
             }
             Upstream::Server(url, _) => {
@@ -209,6 +241,11 @@ impl State {
             match fault {
                 Some(Fault::Hold) => tokio::time::sleep(Duration::from_millis(5)).await,
                 Some(Fault::Error(status, code)) => return error(status, code),
+                Some(Fault::RetryAfter(seconds)) => {
+                    let mut response = error(429, "TooManyRequests");
+                    response.headers_mut().insert("retry-after", seconds.into());
+                    return response;
+                }
                 other => break other,
             }
         };
@@ -257,23 +294,47 @@ impl S3 {
         Self::start(Upstream::Embedded(bucket), bucket::NAME.into())
     }
 
+    pub fn speaking(dialect: Dialect) -> Self {
+        let mut s3 = Self::embedded();
+        s3.contents().dialect = dialect;
+        if dialect.refuses_path_style {
+            s3.url = s3.url.replace("127.0.0.1", dialect::DOMAIN);
+        }
+        if dialect.is_directory_bucket {
+            s3.bucket = dialect::DIRECTORY_BUCKET.into();
+        }
+        if dialect.has_moved {
+            let moved_to = s3.url.clone();
+            s3.url = serve(move |request| {
+                let moved = Response::builder().status(301).header("x-amz-bucket-region", "eu-central-1");
+                std::future::ready(
+                    moved.header("location", format!("{moved_to}{}", request.uri())).body(Body::empty()).unwrap(),
+                )
+            });
+        }
+        s3
+    }
+
+    pub fn google() -> Self {
+        Self { scheme: "gs", ..Self::start(Upstream::Google(Bucket::default()), bucket::NAME.into()) }
+    }
+
     /// Whichever store `scripts/test` has chosen.
     pub fn new() -> Self {
         let (bucket, chosen) =
             (format!("test-{}", fastrand::u64(..)), std::env::var("TIERFS_TEST_STORE").unwrap_or_default());
         match chosen.split_once(" http://127.0.0.1:").map(|(kind, port)| (kind, format!("http://127.0.0.1:{port}"))) {
-            Some(("minio", url)) => Self::minio(url, bucket),
+            Some(("minio" | "seaweedfs" | "ceph", url)) => Self::real_s3(url, bucket),
             Some(("azurite", url)) => Self::azurite(url, bucket),
-            _ if chosen == "google" => {
-                Self { scheme: "gs", ..Self::start(Upstream::Google(Bucket::default()), bucket::NAME.into()) }
-            }
+            _ if chosen == "google" => Self::google(),
+            _ if chosen.starts_with("dialect ") => Self::speaking(Dialect::named(&chosen["dialect ".len()..])),
             _ if chosen.is_empty() => Self::embedded(),
             _ => panic!("{chosen:?} is no store on loopback"),
         }
     }
 
     fn azurite(url: String, container: String) -> Self {
-        let credential = AzureCredential::AccessKey(AzureAccessKey::try_new(AZURE_KEY).unwrap());
+        let credential = azure_credential();
         let mut create = Request::put(format!("{url}/{AZURE_ACCOUNT}/{container}?restype=container"))
             .body(Bytes::new().into())
             .unwrap();
@@ -289,11 +350,11 @@ impl S3 {
         Self { url: format!("{}/{AZURE_ACCOUNT}", store.url), scheme: "az", ..store }
     }
 
-    fn minio(url: String, bucket: String) -> Self {
-        let credential = AwsCredential { key_id: ACCESS_KEY.into(), secret_key: SECRET_KEY.into(), token: None };
+    fn real_s3(url: String, bucket: String) -> Self {
+        let credential = aws_credential();
         let mut create = Request::put(format!("{url}/{bucket}")).body(Bytes::new().into()).unwrap();
         AwsAuthorizer::new(&credential, "s3", "us-east-1").try_authorize(&mut create, None).unwrap();
-        assert!(RUNTIME.block_on(CLIENT.execute(create)).expect("MinIO is not running").status().is_success());
+        assert!(RUNTIME.block_on(CLIENT.execute(create)).expect("the server is not running").status().is_success());
         let client = AmazonS3Builder::new().with_endpoint(&url).with_allow_http(true).with_bucket_name(&bucket);
         let client = client.with_access_key_id(ACCESS_KEY).with_secret_access_key(SECRET_KEY).build().unwrap();
         Self::start(Upstream::Server(url, Box::new(client)), bucket)
@@ -326,7 +387,9 @@ impl S3 {
         let body = body.into();
         match &self.state.upstream {
             Upstream::Embedded(_) | Upstream::Google(_) => {
-                drop(self.contents().objects.insert(key.into(), Stored::new(body, None)))
+                let mut contents = self.contents();
+                let key = contents.stored_key(key);
+                contents.objects.insert(key, Stored::new(body));
             }
             Upstream::Server(_, client) => {
                 drop(RUNTIME.block_on(client.put(&Path::parse(key).unwrap(), body.into())).unwrap())
@@ -343,6 +406,33 @@ impl S3 {
                 Some(client.get(&Path::parse(key).unwrap()).await.ok()?.bytes().await.ok()?.to_vec())
             }),
         }
+    }
+
+    /// A request of the test's own, past the faults and in the store's own protocol. `path` follows the bucket's name.
+    #[track_caller]
+    pub fn request(&self, method: Method, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Response<Bytes> {
+        let url = match &self.state.upstream {
+            Upstream::Server(url, _) if self.scheme == "az" => format!("{url}/{AZURE_ACCOUNT}"),
+            Upstream::Server(url, _) => url.clone(),
+            Upstream::Embedded(_) | Upstream::Google(_) => self.url.clone(),
+        };
+        let mut request = Request::builder().method(method).uri(format!("{url}/{}/{path}", self.bucket));
+        for (name, value) in headers {
+            request = request.header(*name, value.as_bytes());
+        }
+        let request = request.header("content-length", body.len());
+        let mut request = request.body(Bytes::copy_from_slice(body).into()).unwrap();
+        match self.scheme {
+            "az" => AzureAuthorizer::new(&azure_credential(), AZURE_ACCOUNT).try_authorize(&mut request).unwrap(),
+            "gs" => drop(
+                request.headers_mut().insert("authorization", format!("Bearer {}", google::TOKEN).parse().unwrap()),
+            ),
+            _ => AwsAuthorizer::new(&aws_credential(), "s3", "us-east-1").try_authorize(&mut request, None).unwrap(),
+        }
+        let (head, body) = RUNTIME.block_on(CLIENT.execute(request)).unwrap().into_parts();
+        let body = RUNTIME.block_on(body.bytes()).unwrap();
+        assert!(head.status.is_success(), "{path}: {} {body:?}", head.status);
+        Response::from_parts(head, body)
     }
 
     pub fn delete(&self, key: &str) {

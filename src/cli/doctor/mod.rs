@@ -1,93 +1,51 @@
 //! `doctor`: tries what a mount needs, and says how to mend what fails.
 
+mod finding;
+mod store;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use rustix::process::{Resource, geteuid, getrlimit};
-use serde::Serialize;
+
+use finding::{Finding, Verdict};
 
 use super::args::MountArgs;
 use super::confined::ConfinedFolder;
 use super::daemon_user::DaemonUser;
 use super::mount_path::MountPath;
-use super::output::{Output, json_name, rate, size};
+use super::output::{Output, rate, size};
 use super::{CommandResult, UsageError};
 use crate::backing::PassthroughCause;
 use crate::cache::network_filesystem;
 use crate::clock::Instant;
-use crate::config::{DiskSettings, Role, SourceSettings};
-use crate::control::protocol::{Ping, Status};
-use crate::control::request::PingStores;
-use crate::store::{Limits, Store};
+use crate::config::{DiskSettings, Role};
+use crate::control::protocol::Status;
+use crate::control::request::{PingStores, TryWrites};
 
 const MIN_DESCRIPTORS: u64 = 16_384;
 const MIN_FREE_BYTES: u64 = 1 << 30;
 const TRIAL_BYTES: usize = 32 << 20;
 const SLOW_DISK_BYTES_PER_SECOND: f64 = 200e6;
-const SLOW_STORE_LATENCY: Duration = Duration::from_millis(150);
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    Warning,
-    Failed,
-}
-
-/// The result of one check. It has a remedy exactly if its verdict is not `Ok`.
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    verdict: Verdict,
-    found: String,
-    remedy: Option<&'static str>,
-}
-
-impl Finding {
-    fn ok(check: &'static str, found: impl Into<String>) -> Self {
-        Self { check, verdict: Verdict::Ok, found: found.into(), remedy: None }
-    }
-
-    fn warning(check: &'static str, found: impl Into<String>, remedy: &'static str) -> Self {
-        Self { check, verdict: Verdict::Warning, found: found.into(), remedy: Some(remedy) }
-    }
-
-    fn failed(check: &'static str, found: impl Into<String>, remedy: &'static str) -> Self {
-        Self { check, verdict: Verdict::Failed, found: found.into(), remedy: Some(remedy) }
-    }
-
-    fn lines(&self) -> Vec<String> {
-        let mut verdict = json_name(self.verdict);
-        if self.verdict != Verdict::Ok {
-            verdict.make_ascii_uppercase();
-        }
-        let mut lines = vec![format!("{verdict:<8} {:<12} {}", self.check, self.found)];
-        if let Some(remedy) = self.remedy {
-            lines.push(format!("{:<21} -> {remedy}", ""));
-        }
-        lines
-    }
-}
-
-pub fn doctor(args: MountArgs, output: Output) -> CommandResult {
+pub fn doctor(args: MountArgs, may_write: bool, output: Output) -> CommandResult {
     let findings = if let Some(path) = &args.options.source
         && !path.contains("://")
         && let Ok(mount) = MountPath::find(Path::new(path))
     {
-        check_mount(&mount)?
+        check_mount(&mount, may_write)?
     } else {
-        check_settings(args)?
+        check_settings(args, may_write)?
     };
-    output.report(&findings, || findings.iter().flat_map(Finding::lines).collect());
+    output.report(&findings, || finding::lines(&findings));
     Ok(findings.iter().all(|finding| finding.verdict != Verdict::Failed))
 }
 
-fn check_mount(mount: &MountPath) -> anyhow::Result<Vec<Finding>> {
+fn check_mount(mount: &MountPath, may_write: bool) -> anyhow::Result<Vec<Finding>> {
     let status = mount.status()?;
     let user = mount.daemon_user()?;
     let mut findings = Vec::new();
@@ -105,19 +63,30 @@ fn check_mount(mount: &MountPath) -> anyhow::Result<Vec<Finding>> {
         }
     }
     for ping in mount.ask(PingStores)? {
-        findings.extend(check_store(ping));
+        findings.extend(store::check_ping(ping));
     }
+    findings.extend(status.sources.iter().flat_map(store::check_experience));
     if let Some(group) = &status.group {
         for warning in &group.warnings {
             findings.push(Finding::warning("group", warning, "see `tierfs status --group`"));
         }
     }
+    if may_write {
+        let read_only = status.sources.iter().filter(|source| source.read_only);
+        findings.extend(read_only.map(|source| store::not_written(&source.url)));
+        findings.extend(mount.ask(TryWrites)?.into_iter().flat_map(store::check_trials));
+    }
     Ok(findings)
 }
 
-fn check_settings(args: MountArgs) -> anyhow::Result<Vec<Finding>> {
+fn check_settings(args: MountArgs, may_write: bool) -> anyhow::Result<Vec<Finding>> {
     let mut options = super::mount::options(args, Role::Mount).map_err(UsageError::Settings)?;
     let has_source = options.source.is_some() || options.sources.is_some() || options.snapshot.is_some();
+    if may_write && !has_source {
+        return Err(
+            UsageError::Settings(anyhow!("--write needs a source, as in `tierfs doctor s3://bucket --write`")).into()
+        );
+    }
     // Settings need a source and a mount point. These two placeholders are never used.
     if !has_source {
         options.source = Some("s3://none".into());
@@ -152,7 +121,7 @@ fn check_settings(args: MountArgs) -> anyhow::Result<Vec<Finding>> {
     }
     if has_source {
         for source in settings.sources {
-            findings.extend(check_store(connect_and_ping(source)?));
+            findings.extend(store::check_source(source, may_write)?);
         }
     } else {
         findings.push(Finding::warning("store", "not checked", "name it, as in `tierfs doctor s3://bucket`"));
@@ -326,33 +295,4 @@ fn check_disk(dir: &Path, user: &DaemonUser) -> Finding {
         Some(remedy) => Finding::warning("cache disk", found, remedy),
         None => Finding::ok("cache disk", found),
     }
-}
-
-fn check_store(ping: Ping) -> Vec<Finding> {
-    let mut times = match ping.times {
-        Ok(times) => times,
-        Err(error) => {
-            let remedy = "check the URL, the network and the credentials; they must allow listing the prefix";
-            return vec![Finding::failed("store", error, remedy)];
-        }
-    };
-    times.sort();
-    let median = times.get(times.len() / 2).copied().unwrap_or_default();
-    let found = format!("{:.1} ms a request", median.as_secs_f64() * 1e3);
-    let latency = if median > SLOW_STORE_LATENCY {
-        Finding::warning("latency", found, "use a bucket in this node's region, and `tierfs warm` before each job")
-    } else {
-        Finding::ok("latency", found)
-    };
-    vec![Finding::ok("credentials", format!("{} can be listed", ping.url)), latency]
-}
-
-fn connect_and_ping(source: SourceSettings) -> io::Result<Ping> {
-    let ping = async {
-        match Store::connect(source.store, Limits::new(None, None, 0)).await {
-            Ok(store) => crate::daemon::ping(&store).await,
-            Err(error) => Ping { url: String::new(), times: Err(error.to_string()) },
-        }
-    };
-    Ok(tokio::runtime::Runtime::new()?.block_on(ping))
 }
