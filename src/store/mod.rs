@@ -1,6 +1,6 @@
 //! The client of one source's store: its keys, credentials, deadlines and retries.
 //!
-//! A request goes from `Store`, which adds the prefix and retries, to a `ReadBackend`, which makes one attempt. The
+//! A request goes from `Store`, which adds the prefix and retries, to a backend, which makes one attempt. The
 //! backends for buckets send it through object_store (`cloud`) or sign it themselves (`rest`). Either way it passes
 //! `http`, which turns error responses into `StoreError`s, and leaves through `transport`. An upload first waits for
 //! an `UploadPermit` (`uplink`), which `scheduler` grants as memory and the link's `window` allow.
@@ -500,6 +500,9 @@ impl Store {
         };
         let (answer, version) = if condition == Condition::Create {
             let version = write().await?;
+            if self.conditions.support(condition) == Support::Refused {
+                return Ok(version);
+            }
             (self.write(kind, || guard.ask_after(&target, &version, &request)).await?, Some(version))
         } else {
             (self.write(kind, || guard.ask_before(&target, &request)).await?, None)

@@ -319,12 +319,12 @@ async fn a_store_that_refuses_conditions_is_asked_only_once() {
     let refuse = || Reply::Fail(StoreError::Unsupported("HTTP 501".into()));
     let (store, bucket) = FAST.start(move |write, _| if write.is_conditional { refuse() } else { Reply::Accept });
     let permit = store.upload_permit(0, Urgency::Batch).await;
-    for key in ["first", "second"] {
-        store.put(&target(key, Precondition::Nothing), Bytes::new(), &permit).await.unwrap();
-        assert_eq!(store.delete(key, |_| true).await, Ok(Deletion::Gone));
-    }
-    // One put and one delete were refused.
-    assert_eq!(bucket.writes.get(), 2 + 4);
+    store.put(&target("first", Precondition::Nothing), Bytes::new(), &permit).await.unwrap();
+    assert_eq!(store.delete("first", |_| true).await, Ok(Deletion::Gone));
+    let before = bucket.writes.get();
+    store.put(&target("second", Precondition::Nothing), Bytes::new(), &permit).await.unwrap();
+    assert_eq!(store.delete("second", |_| true).await, Ok(Deletion::Gone));
+    assert_eq!(bucket.writes.get() - before, 2);
 }
 
 #[tokio::test(start_paused = true)]
