@@ -84,6 +84,9 @@ fn describe_source(source: &SourceStatus) -> String {
     if !source.name.is_empty() {
         text += &format!(" as {}", source.name);
     }
+    if let Some(commit) = &source.commit {
+        text += &format!(", commit {commit}");
+    }
     if source.read_only {
         text += ", read-only";
     }

@@ -36,8 +36,9 @@ const NO_MOUNTPOINT: &str = "/dev/null/none";
 #[command(next_line_help = true)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Options {
-    /// The source is a bucket or a prefix in one (s3://bucket/prefix, gs://... or az://...), or
-    /// a local folder. Leave it out if a config file or a snapshot names it.
+    /// The source is a bucket or a prefix in one (s3://bucket/prefix, gs://... or az://...), a
+    /// repository of the Hugging Face Hub (hf://[datasets/|spaces/]OWNER/NAME[@REVISION][/PATH]),
+    /// or a local folder. Leave it out if a config file or a snapshot names it.
     #[arg(verbatim_doc_comment)]
     pub source: Option<String>,
 

@@ -76,7 +76,19 @@ pub fn choose(
             return Err(ConfigError::DuplicateSource(name.clone()));
         }
     }
-    Ok(listed.to_vec())
+    let mut sources = listed.to_vec();
+    keep_hub_from_bucket_endpoint(&mut sources);
+    Ok(sources)
+}
+
+/// Where a bucket takes the mount's endpoint, that is no Hub, and must not be sent the Hub's token.
+fn keep_hub_from_bucket_endpoint(sources: &mut [SourceOptions]) {
+    let inheriting = |source: &SourceOptions| source.url.trim().parse().ok().filter(|_| source.endpoint_url.is_none());
+    if sources.iter().any(|source| matches!(inheriting(source), Some(Location::Bucket { .. }))) {
+        for source in sources.iter_mut().filter(|source| matches!(inheriting(source), Some(Location::Hub(_)))) {
+            source.endpoint_url = Some(String::new());
+        }
+    }
 }
 
 pub fn location(io: &Blocking, url: &str) -> Result<Location> {
@@ -94,6 +106,13 @@ fn url_of_snapshot(io: &Blocking, path: &Path, given: Option<&str>) -> Result<St
     let recorded =
         io.run(read_url).map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })?;
     let Some(given) = given else { return Ok(recorded) };
-    let given = location(io, given)?.to_string();
+    let given = location(io, given)?;
+    // The recorded URL names a commit, whichever revision it was made from.
+    if let (Location::Hub(given), Ok(Location::Hub(tree))) = (&given, recorded.parse())
+        && tree.is_within(given)
+    {
+        return Ok(recorded);
+    }
+    let given = given.to_string();
     Ok(if is_within(&recorded, &given) { recorded } else { given })
 }

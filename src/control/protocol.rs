@@ -57,6 +57,8 @@ pub struct SourceStatus {
     /// How tierfs has had to adapt to the store, in words.
     #[serde(default)]
     pub quirks: Vec<String>,
+    /// The commit that a repository is shown at.
+    pub commit: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -17,7 +17,7 @@ use crate::group::wire::{
     Recheck, RefreshTree, Replicate, SharedPage, StripeRange, UnpinTree,
 };
 use crate::group::{BlockSink, PeerService, ServiceError, ServiceResult, View, WarmupService};
-use crate::jobs::GroupShares;
+use crate::jobs::{GroupShares, object_for_peer};
 use crate::volume::{VolumeObject, VolumePath, Volumes};
 
 const PARALLEL_INVALIDATIONS: usize = 16;
@@ -73,26 +73,26 @@ struct PeerAnswers {
 }
 
 impl PeerAnswers {
-    fn object_of(&self, range: &StripeRange) -> ServiceResult<VolumeObject> {
-        self.volumes.object_of(range).ok_or_else(|| outside(&range.address))
+    async fn object_of(&self, range: &StripeRange) -> ServiceResult<VolumeObject> {
+        object_for_peer(&self.volumes, range).await.ok_or_else(|| outside(&range.address))
     }
 }
 
 #[async_trait]
 impl PeerService for PeerAnswers {
     async fn send_blocks(&self, GetBlocks { range, effort }: GetBlocks, sink: BlockSink) -> ServiceResult<()> {
-        let VolumeObject { volume, object } = self.object_of(&range)?;
+        let VolumeObject { volume, object } = self.object_of(&range).await?;
         volume.reader.for_peers.serve(object, range.blocks, effort, sink).await.map_err(failed)
     }
 
     async fn recheck(&self, Recheck(range): Recheck) -> ServiceResult<()> {
-        let VolumeObject { volume, object } = self.object_of(&range)?;
+        let VolumeObject { volume, object } = self.object_of(&range).await?;
         volume.reader.for_peers.recheck(&object, range.blocks).await;
         Ok(())
     }
 
     async fn replicate(&self, Replicate(range): Replicate) -> ServiceResult<()> {
-        let VolumeObject { volume, object } = self.object_of(&range)?;
+        let VolumeObject { volume, object } = self.object_of(&range).await?;
         volume.reader.for_peers.replicate(object, range.blocks).await.map_err(failed)
     }
 

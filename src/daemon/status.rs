@@ -66,6 +66,7 @@ fn source_status(source: &Source) -> SourceStatus {
         snapshot_digest: source.snapshot.as_ref().map(|snapshot| snapshot.digest.clone()),
         conditions: source.store.conditions().filter(|_| !source.read_only),
         quirks: source.store.quirks(),
+        commit: source.store.repository().map(|repository| repository.commit().id),
     }
 }
 

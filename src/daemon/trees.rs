@@ -30,6 +30,8 @@ pub enum TreeError {
     PinnedAbove,
     #[error("it is pinned natively; unpin it, refresh it, and pin it again")]
     PinnedNatively,
+    #[error("its revision has moved, and a native pin cannot follow; unpin that, refresh, and pin it again")]
+    HoldsNativePin,
     #[error(transparent)]
     Native(#[from] NativeError),
     #[error(transparent)]
@@ -114,10 +116,27 @@ impl TreeActions {
             if self.volumes.node().cache.pins().is_native(&tree.path.address()) {
                 return Err(TreeError::PinnedNatively);
             }
-            listed += tree.volume.namespace.refresh(&tree.path).await?;
+            listed += match tree.path.source.store.repository() {
+                Some(_) => self.follow_revision(tree).await?,
+                None => tree.volume.namespace.refresh(&tree.path).await?,
+            };
         }
         self.volumes.kernel().caught_up().await;
         Ok(listed)
+    }
+
+    /// All of a source is at one commit, so a refresh of any part of it moves the whole.
+    async fn follow_revision(&self, tree: &VolumePath) -> Result<u64> {
+        let namespace = &tree.volume.namespace;
+        let Some(commit) = namespace.newer_commit().await? else { return Ok(0) };
+        if self.volumes.node().cache.pins().any_native_within(&namespace.source.store.address("")) {
+            return Err(TreeError::HoldsNativePin);
+        }
+        let moved = namespace.move_to(commit).await;
+        if moved.is_err() {
+            self.volumes.kernel().caught_up().await;
+        }
+        Ok(moved?)
     }
 
     /// Uploads the pending changes, and returns those that could not be sent.

@@ -90,6 +90,8 @@ pub enum JobFailure {
     NoSuchFolder(String),
     #[error("cannot write the snapshot in the staging folder: {0}")]
     SnapshotUnwritable(io::Error),
+    #[error("a refresh moved the source to another commit meanwhile; make the snapshot again")]
+    CommitChanged,
     #[error("no folder was named")]
     NoExportFolder,
     #[error("cannot write the list of links: {0}")]

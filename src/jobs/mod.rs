@@ -19,6 +19,7 @@ mod list;
 mod lists_folder;
 mod native;
 mod passes;
+mod peer_object;
 mod pin_list;
 mod progress;
 mod repair;
@@ -44,6 +45,7 @@ pub use export::{ExportLink, Rights};
 #[cfg(any(test, fuzzing))]
 pub use list::fuzz_list;
 pub use native::{Binder, NATIVE_FOLDER, NativeError, NativePinReport, NativePins};
+pub use peer_object::object_for_peer;
 pub use report::{JobId, JobReport, JobState};
 pub use runner::JobRunner;
 pub use scrub::{ScrubSettings, Scrubber};

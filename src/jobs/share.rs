@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 
 use super::error::{FileError, ShareError};
+use super::peer_object::object_for_peer;
 use super::runner::MAX_RUNNING;
 use crate::cache::{Admission, BlockIndex, Cache, CacheKey, Hold, Pin, PinScope, footprint};
 use crate::clock::Instant;
@@ -112,13 +113,13 @@ impl GroupShares {
         self.table.lock().renew(warm_up, Instant::now())
     }
 
-    fn own_ranges(&self, ranges: Vec<StripeRange>) -> Result<Vec<OwnRange>, ShareError> {
+    async fn own_ranges(&self, ranges: Vec<StripeRange>) -> Result<Vec<OwnRange>, ShareError> {
         if ranges.len() > MAX_RANGES_PER_CALL {
             return Err(ShareError::InvalidRanges);
         }
         let mut own = Vec::new();
         for range in ranges {
-            let file = self.volumes.object_of(&range).ok_or(ShareError::InvalidRanges)?;
+            let file = object_for_peer(&self.volumes, &range).await.ok_or(ShareError::InvalidRanges)?;
             own.push(OwnRange { file, range });
         }
         Ok(own)
@@ -174,13 +175,13 @@ impl WarmupService for Arc<GroupShares> {
     /// If a fetch will follow, what is cached counts as just used, and so is the last thing to be evicted for the rest.
     async fn plan(&self, warm_up: u64, step: PlanShare) -> ServiceResult<SharePlan> {
         let share = self.table.lock().begin_or_renew(warm_up, Instant::now(), || self.cache.hold())?;
-        let ranges = self.own_ranges(step.ranges)?;
+        let ranges = self.own_ranges(step.ranges).await?;
         Ok(Pool::Cache.run(|io| self.plan_ranges(io, &share, ranges, step.will_fetch)).await)
     }
 
     async fn check(&self, warm_up: u64, CheckShare(ranges): CheckShare) -> ServiceResult<RangeErrors> {
         self.renewed(warm_up)?;
-        let tasks = self.own_ranges(ranges)?.into_iter().map(|own| spawn_owned(check_range(own))).collect();
+        let tasks = self.own_ranges(ranges).await?.into_iter().map(|own| spawn_owned(check_range(own))).collect();
         Ok(failures_of(tasks).await)
     }
 
@@ -195,7 +196,7 @@ impl WarmupService for Arc<GroupShares> {
             options.limit = Some(share.limit.get_or_init(|| Arc::new(RateLimit::new(bytes_per_second))).clone());
         }
         let start = |own| spawn_owned(self.clone().fetch_range(share.clone(), own, options.clone()));
-        let tasks = self.own_ranges(ranges)?.into_iter().map(start).collect();
+        let tasks = self.own_ranges(ranges).await?.into_iter().map(start).collect();
         Ok(failures_of(tasks).await)
     }
 

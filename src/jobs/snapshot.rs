@@ -49,9 +49,13 @@ impl Snapshotter {
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), JobFailure> {
-        let create = || SnapshotWriter::new(BufWriter::new(File::create(&self.output)?), &self.root.url());
+        let url = self.root.lasting_url();
+        let create = || SnapshotWriter::new(BufWriter::new(File::create(&self.output)?), &url);
         let mut writer = Pool::Background.run(|io| io.run(create)).await.map_err(JobFailure::SnapshotUnwritable)?;
         self.write_tree(&mut writer).await?;
+        if self.root.lasting_url() != url {
+            return Err(JobFailure::CommitChanged);
+        }
         let finished = Pool::Background.run(|io| io.run(|| writer.finish())).await;
         let digest = finished.map_err(JobFailure::SnapshotUnwritable)?;
         self.progress.update(|report| {

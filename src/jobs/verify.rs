@@ -13,7 +13,7 @@ use super::repair::{Repairer, find_damaged};
 use super::select::{FileSelector, Selected, SelectedFile};
 use super::spec::VerifySpec;
 use crate::cache::{Admission, BLOCK_BYTES, BlockIndex, Cache, Condition, Digest, file_hash};
-use crate::clock::Timestamp;
+use crate::clock::{Instant, Timestamp};
 use crate::read::{CachedObject, FetchOptions, MAX_RUN_BLOCKS, Priority};
 use crate::runtime::{Blocking, Panicked, Pool, spawn_owned};
 use crate::store::{LINK_SUFFIX, Object, StoreError};
@@ -276,10 +276,17 @@ impl Verifier {
         let start = run[0].start();
         let end = size.min(start + run.len() as u64 * BLOCK_BYTES);
         cached.object.store.limits.download.take_when_idle(end - start).await;
+        let started = Instant::now();
         let mut download = cached.object.download(start..end).of_version(version_id);
         let mut in_store = Vec::new();
-        for &index in run {
-            in_store.push(Digest::of(&download.read(index.len_in(size)).await?, index, size));
+        while let Some(&index) = run.get(in_store.len()) {
+            match download.read(index.len_in(size)).await {
+                Ok(bytes) => in_store.push(Digest::of(&bytes, index, size)),
+                Err(error) if cached.object.store.wait_out(&error, started).await => {
+                    download = cached.object.download(index.start()..end).of_version(version_id);
+                }
+                Err(error) => return Err(error),
+            }
         }
         let all_agree = |io: &Blocking| {
             let mut pairs = run.iter().zip(in_store);

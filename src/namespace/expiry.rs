@@ -25,8 +25,8 @@ pub struct Unfrozen {
     _tree: Arc<String>,
 }
 
-/// Decides when a record expires. A *frozen* one never does: it is pinned, or from a snapshot, and changes only by
-/// `refresh`.
+/// Decides when a record expires. A *frozen* one never does: it is pinned, or from a snapshot or a commit, and
+/// changes only by `refresh`.
 pub struct ExpiryPolicy {
     settings: NamespaceSettings,
     pins: Arc<Pins>,
@@ -59,7 +59,8 @@ impl ExpiryPolicy {
     }
 
     pub fn is_frozen(&self, path: &SourcePath) -> bool {
-        path.source.snapshot.is_some() || (!self.pins.is_empty() && self.pins.freezes(&path.address()))
+        let is_fixed = path.source.snapshot.is_some() || path.source.store.repository().is_some();
+        is_fixed || (!self.pins.is_empty() && self.pins.freezes(&path.address()))
     }
 
     pub fn leads_to_pin(&self, folder: &SourcePath) -> bool {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::info::FileInfo;
 use super::inode_table::InodeTable;
 use super::kernel::KernelCache;
 use super::metadata::{MetadataCache, Replaced};
@@ -31,11 +32,16 @@ impl Invalidator {
         Self { metadata, running, inodes, kernel, cache }
     }
 
-    pub fn invalidate(&self, io: &Blocking, Replaced { path, info }: Replaced) {
+    /// Has the kernel look a name up again.
+    pub fn invalidate_name(&self, info: &FileInfo) {
         if let Some(inode) = self.inodes.get(info.inode) {
             inode.state().is_replaced = true;
             self.kernel.invalidate(&inode);
         }
+    }
+
+    pub fn invalidate(&self, io: &Blocking, Replaced { path, info }: Replaced) {
+        self.invalidate_name(&info);
         if info.is_folder() {
             self.drop_tree(io, &path, |file| self.invalidate(io, file));
         } else {

@@ -68,6 +68,18 @@ impl Lister {
         self.running.get(folder)
     }
 
+    /// Returns once the listings that are under way now have ended.
+    pub async fn wait_for_running(&self) {
+        let listings = self.running.within(&self.source.path(""));
+        futures_util::future::join_all(listings.iter().map(|listing| listing.past(END, 1))).await;
+    }
+
+    /// Forgets every name of the source, and keeps its cached files.
+    pub fn forget_all(&self, io: &Blocking) {
+        self.invalidator.drop_tree(io, &self.source.path(""), |file| self.invalidator.invalidate_name(&file.info));
+        self.metadata.forget_absences();
+    }
+
     /// When a folder's listing expires, if it has one that was still valid at `asked`.
     pub fn listing_expiry(&self, io: &Blocking, folder: &SourcePath, asked: Timestamp) -> Option<Timestamp> {
         if self.source.snapshot.is_some() {
@@ -159,6 +171,10 @@ impl Lister {
     }
 
     fn peer_lister(&self, folder: &SourcePath) -> Option<PeerLister> {
+        // A peer may be at another commit.
+        if self.source.store.repository().is_some() {
+            return None;
+        }
         let group = self.group.clone().filter(|_| !self.max_shared_age().is_zero())?;
         let peer = group.view().lister(&folder.folder_address())?;
         Some(PeerLister { group, peer })

@@ -11,17 +11,21 @@ use serde::{Deserialize, Serialize};
 
 use super::info::{FileInfo, InodeId, Kind};
 use super::names::{self, ListedName, row_key};
-use super::source::SourcePath;
+use super::source::{Source, SourcePath};
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
 use crate::runtime::Blocking;
+use crate::store::Commit;
 use crate::sync::IoLock;
 
 pub const NAMES: Table<NameRecord> = Table::new(TableId::Names);
 const LISTINGS: Table<ListingRecord> = Table::new(TableId::Listings);
 const SETTINGS: Table<i64> = Table::new(TableId::Settings);
 const TRUSTED_FROM: &[u8] = b"names-trusted-from";
+const COMMITS: Table<Commit> = Table::new(TableId::Settings);
+/// The id of a source follows it.
+const COMMIT_OF: &[u8] = b"commit-of-";
 const CACHED_RECORD_OVERHEAD_BYTES: usize = 350;
 const FOLDER_LOCKS: usize = 256;
 const NAMES_DROPPED_PER_WRITE: usize = 10_000;
@@ -173,6 +177,19 @@ impl MetadataCache {
 
     fn write(&self, io: &Blocking, batch: &Batch) -> catalog::Result<()> {
         self.distrust_on_error(self.index.write(io, batch))
+    }
+
+    /// The commit that all records of a source are from, if that is known.
+    pub fn commit(&self, io: &Blocking, source: &Source) -> Option<Commit> {
+        self.index.get(io, &COMMITS, &[COMMIT_OF, &source.id].concat()).ok()?
+    }
+
+    pub fn set_commit(&self, io: &Blocking, source: &Source, commit: Option<&Commit>) -> catalog::Result<()> {
+        let key = [COMMIT_OF, &source.id].concat();
+        match commit {
+            Some(commit) => self.write(io, Batch::default().put(&COMMITS, &key, commit)),
+            None => self.write(io, Batch::default().delete(&COMMITS, &key)),
+        }
     }
 
     /// Makes all earlier writes survive a power cut.

@@ -15,6 +15,7 @@
 //! Locks are taken in this order: a folder's in the metadata cache, then any one of the others.
 
 mod ahead;
+mod commit;
 mod error;
 mod expiry;
 mod folder;
@@ -111,6 +112,8 @@ pub struct Namespace {
     pub inodes: Arc<InodeTable>,
     pub kernel: Arc<KernelCache>,
     folders: Arc<FolderServices>,
+    /// Held while the source moves to another commit.
+    moving: tokio::sync::Mutex<()>,
 }
 
 impl Namespace {
@@ -172,6 +175,7 @@ impl Namespace {
             inodes: inodes.clone(),
             kernel: kernel.clone(),
             folders,
+            moving: tokio::sync::Mutex::default(),
         })
     }
 

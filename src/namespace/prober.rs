@@ -54,6 +54,12 @@ impl Prober {
         probe
     }
 
+    /// Returns once the probes that are under way now have ended.
+    pub async fn wait_for_running(&self) {
+        let probes: Vec<Probe> = self.running.lock().values().map(|running| running.probe.clone()).collect();
+        futures_util::future::join_all(probes).await;
+    }
+
     async fn run(self: Arc<Self>, path: SourcePath, started: Timestamp) -> Result<NameRecord> {
         let record = self.ask_now(&path).await;
         let mut running = self.running.lock();

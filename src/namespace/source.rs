@@ -133,6 +133,12 @@ impl SourcePath {
         format!("{}/{}", self.source.store.url(), self.relative).trim_end_matches('/').to_owned()
     }
 
+    /// Like `url`, but in a repository it names the commit, and so goes on meaning the same files.
+    pub fn lasting_url(&self) -> String {
+        let Some(repository) = self.source.store.repository() else { return self.url() };
+        format!("{}/{}", repository.url_at_commit(), self.relative).trim_end_matches('/').to_owned()
+    }
+
     /// As seen from the mount point.
     pub fn in_mount(&self) -> String {
         [paths::as_folder(&self.source.name).as_str(), &self.relative].concat().trim_end_matches('/').to_owned()

@@ -36,6 +36,7 @@ const LONG_REQUESTS_PER_CORE: usize = 6;
 /// How many opens a follower may be behind.
 const UNSEEN_OPENS: usize = 8192;
 const REMEMBERED_UNCACHED_READERS: u64 = 4096;
+const REMEMBERED_SPOILED_OBJECTS: u64 = 1024;
 /// How often a reader takes over a fetch that was given up, before it gives up itself.
 const ROUNDS: u32 = 8;
 
@@ -95,6 +96,8 @@ pub struct Fetcher {
     pub(super) downloads: Arc<DownloadStates>,
     /// Who has read the objects that the disk did not take. Their blocks in memory outlast their cache entries.
     pub(super) uncached_readers: moka::sync::Cache<(CacheKey, Principal), ()>,
+    /// Objects that have failed the store's checksum. A peer may keep the wrong bytes, so these come from the store.
+    pub(super) spoiled_in_group: moka::sync::Cache<CacheKey, ()>,
     /// The root addresses of the volumes that have, or have had, other credentials than the node's.
     roots_of_others: RwLock<BTreeSet<String>>,
     group: Option<Arc<Group>>,
@@ -132,6 +135,7 @@ impl Fetcher {
             budgets,
             downloads: Arc::default(),
             uncached_readers: uncached_readers.build(),
+            spoiled_in_group: moka::sync::Cache::new(REMEMBERED_SPOILED_OBJECTS),
             roots_of_others: RwLock::default(),
             group,
             store_requests,
@@ -320,6 +324,9 @@ impl Fetcher {
 
     fn route(&self, file: &CachedObject, index: BlockIndex) -> StripeRoute {
         let Some(group) = &self.group else { return StripeRoute::Fetch { next: None } };
+        if self.spoiled_in_group.contains_key(&file.entry.key()) {
+            return StripeRoute::Fetch { next: None };
+        }
         match group.view().route(&file.object.address(), file.entry.key(), index) {
             // A node that is asked for a block never asks a third to fetch it, so no circle of waits can form.
             StripeRoute::Ask(_) if file.is_for_peer() => StripeRoute::Fetch { next: None },
@@ -381,12 +388,19 @@ impl Fetcher {
 
     async fn fetch_from_origin(&self, batch: &mut FetchBatch<'_>) -> Result<()> {
         let file = batch.file;
+        let started = Instant::now();
         while let Some(blocks) = batch.next_run() {
             file.check_not_corrupt()?;
-            match SnapshotSource::of(file).await? {
-                Some(snapshot) => snapshot.fetch(batch).await?,
-                None => StoreSource { checks_checksums: self.settings.checks_store_checksums }.fetch(batch).await?,
+            let outcome = match SnapshotSource::of(file).await? {
+                Some(snapshot) => snapshot.fetch(batch).await,
+                None => StoreSource { checks_checksums: self.settings.checks_store_checksums }.fetch(batch).await,
+            };
+            if let Err(ReadError::Store(error)) = &outcome
+                && file.object.store.wait_out(error, started).await
+            {
+                continue;
             }
+            outcome?;
             if let Some(group) = self.group.as_ref().filter(|group| group.settings().replicas > 1) {
                 group.replicate(&StripeRange::of(&file.object, blocks));
             }

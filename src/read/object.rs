@@ -167,7 +167,7 @@ impl CachedObject {
         let is_known = self.entry.may_be_read_by(principal)
             || self.fetcher.uncached_readers.contains_key(&(self.entry.key(), principal));
         if !is_known {
-            self.object.download(0..1).read(1).await?;
+            self.object.read(0..1).await?;
         }
         self.record_right_to_read().await;
         Ok(())
@@ -213,6 +213,7 @@ impl CachedObject {
     /// The object does not match the store's own checksum. Neither the cache nor the kernel keeps any of it.
     pub(super) fn declare_corrupt(&self, io: &Blocking, error: ReadError) {
         self.download().set_corruption(error);
+        self.fetcher.spoiled_in_group.insert(self.entry.key(), ());
         self.entry.discard(io);
         self.fetcher.memory.drop_unread(self.entry.key());
         if let Some(entry) = self.namespace.resolver.peek_blocking(io, &self.namespace.source.path(&self.object.key)) {

@@ -1,10 +1,12 @@
 //! What each kind of store provides.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
+use serde::{Deserialize, Serialize};
 
 use super::LINK_SUFFIX;
 use super::checksum::Checksum;
@@ -12,7 +14,7 @@ use super::conditions::{Condition, Support};
 use super::error::{Result, StoreError, found};
 use super::labels::Labels;
 use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId};
-use crate::clock::Instant;
+use crate::clock::{Instant, Timestamp};
 
 /// The keys that a probe asks for at first. This is nearly always enough to get past a name's siblings.
 const PROBE_KEYS: usize = 16;
@@ -142,6 +144,27 @@ pub trait ReadBackend: Send + Sync {
         Ok(None)
     }
 
+    /// The same with no request, from a store whose versions are digests of their bytes.
+    fn checksum_in(&self, _version: &ObjectVersion) -> Option<Checksum> {
+        None
+    }
+
+    /// The cheapest request that shows that the source at `prefix` can be reached.
+    async fn ping(&self, prefix: &str) -> Result<()> {
+        self.list(prefix, None, Some(1)).await?;
+        Ok(())
+    }
+
+    /// For how long a request may wait where the store asks it to, even past the time for retries.
+    fn longest_pause(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Its commits, if it shows one of a repository.
+    fn repository(&self) -> Option<&dyn Repository> {
+        None
+    }
+
     /// Called after a denial. True if the credentials now differ from those in use at `since`.
     async fn renew_credentials(&self, _since: Instant) -> bool {
         false
@@ -161,6 +184,30 @@ pub trait ReadBackend: Send + Sync {
     fn writer(&self) -> Option<&dyn WriteBackend> {
         None
     }
+}
+
+/// One state of a repository. The index stores it, so its form must never change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Commit {
+    pub id: String,
+    /// The branch, tag or commit that was resolved to it.
+    pub revision: String,
+    pub made: Timestamp,
+}
+
+/// A backend whose keys and versions are those of one commit, and change only by `show`.
+#[async_trait]
+pub trait Repository: Send + Sync {
+    fn commit(&self) -> Commit;
+
+    /// The source's URL, with the commit in place of the revision.
+    fn url_at_commit(&self) -> String;
+
+    /// One attempt at finding the commit that the source's revision names now. It does not show that.
+    async fn resolve(&self) -> Result<Commit>;
+
+    /// No `list`, `probe` or `head` that returns after this tells of another commit.
+    fn show(&self, commit: Commit);
 }
 
 /// The writing half of a backend. It owes all that `ReadBackend` does, and:

@@ -121,6 +121,7 @@ impl Crc {
 enum Hasher {
     Crc(Box<Crc>),
     Md5(md5::Md5),
+    Sha1(sha1::Sha1),
     Sha256(sha2::Sha256),
 }
 
@@ -147,10 +148,22 @@ impl Checksum {
         None
     }
 
+    /// From the id in hex that git gives a file of `size` bytes: the SHA-256 of LFS, or else the SHA-1 of its blob.
+    pub(super) fn of_git_object(id: &str, size: u64) -> Option<Self> {
+        let expected = hex::decode(id).ok()?;
+        let (name, hasher) = match expected.len() {
+            20 => ("git SHA-1", Hasher::Sha1(sha1::Sha1::new_with_prefix(format!("blob {size}\0")))),
+            32 => (Algorithm::Sha256.name(), Algorithm::Sha256.hasher()),
+            _ => return None,
+        };
+        Some(Self { name, expected, hasher })
+    }
+
     pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.hasher {
             Hasher::Crc(crc) => crc.digest.update(bytes),
             Hasher::Md5(md5) => md5.update(bytes),
+            Hasher::Sha1(sha) => sha.update(bytes),
             Hasher::Sha256(sha) => sha.update(bytes),
         }
     }
@@ -178,6 +191,7 @@ impl Checksum {
         match self.hasher {
             Hasher::Crc(crc) => crc.so_far().value.to_be_bytes().ends_with(&self.expected),
             Hasher::Md5(md5) => md5.finalize()[..] == self.expected,
+            Hasher::Sha1(sha) => sha.finalize()[..] == self.expected,
             Hasher::Sha256(sha) => sha.finalize()[..] == self.expected,
         }
     }
@@ -186,6 +200,15 @@ impl Checksum {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_git_blob_is_summed_with_its_header() {
+        let mut checksum = Checksum::of_git_object("ce013625030ba8dba906f756967f9e9ca394464a", 6).unwrap();
+        assert!(!checksum.clone().matches());
+        checksum.update(b"hello\n");
+        assert!(checksum.matches());
+        assert!(Checksum::of_git_object("ce0136", 6).is_none());
+    }
 
     #[test]
     fn each_stores_checksum_of_the_standard_check_string_matches() {

@@ -35,6 +35,11 @@ pub async fn connect(mut settings: StoreSettings, limits: Limits) -> std::result
         Location::Bucket { provider, bucket, prefix, .. } => {
             connect_to_bucket(provider, &bucket, prefix, &mut settings, limits).await
         }
+        Location::Hub(location) => {
+            let url = location.to_string();
+            let outcome = super::hub::connect(location, &settings, limits).await;
+            return outcome.map_err(|(error, advice)| ConnectError { url, error, advice });
+        }
     };
     outcome.map_err(|error| ConnectError {
         url: settings.location.to_string(),

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
+use super::hub::{HubLocation, HubUrlError};
 use crate::paths;
 
 /// The domains of Azure's clouds, the public one first. A URL may come from a snapshot file, and with any other domain
@@ -24,6 +25,7 @@ pub enum Location {
         azure_account: Option<AzureAccount>,
     },
     Folder(PathBuf),
+    Hub(HubLocation),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +34,9 @@ pub enum LocationError {
     Empty,
     #[error("a file URL takes an absolute path, as in file:///data")]
     RelativeFileUrl,
-    #[error("unknown scheme {0:?}: use s3://, gs://, az:// or a folder (a server's address goes in --endpoint-url)")]
+    #[error(
+        "unknown scheme {0:?}: use s3://, gs://, az://, hf:// or a folder (a server's address goes in --endpoint-url)"
+    )]
     UnknownScheme(String),
     #[error("the bucket's name is missing, or holds more than letters, digits, '-', '.' and '_'")]
     InvalidBucket,
@@ -50,6 +54,8 @@ pub enum LocationError {
     InvalidAccessPoint,
     #[error("the prefix {0:?} holds '//', '.', '..' or a control character")]
     InvalidPrefix(String),
+    #[error(transparent)]
+    Hub(#[from] HubUrlError),
 }
 
 impl FromStr for Location {
@@ -67,6 +73,7 @@ impl FromStr for Location {
             "s3" | "s3a" => Self::of_bucket(Provider::S3, rest),
             "gs" | "gcs" => Self::of_bucket(Provider::Gcs, rest),
             "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => Self::of_container(rest),
+            "hf" => Ok(Self::Hub(rest.parse()?)),
             "https" => Self::of_azure_web_url(rest),
             _ => Err(LocationError::UnknownScheme(scheme.to_owned())),
         }
@@ -149,6 +156,7 @@ impl fmt::Display for Location {
                 formatter.write_str(url.trim_end_matches('/'))
             }
             Self::Folder(path) => write!(formatter, "file://{}", path.display()),
+            Self::Hub(location) => location.fmt(formatter),
         }
     }
 }

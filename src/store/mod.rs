@@ -21,6 +21,7 @@ mod error;
 mod gcs;
 mod http;
 mod labels;
+mod hub;
 mod listing;
 mod local;
 mod location;
@@ -51,7 +52,7 @@ use tokio::sync::Semaphore;
 
 #[cfg(test)]
 pub use backend::{ByteStream, Get};
-pub use backend::{KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
+pub use backend::{Commit, KeyOrder, Part, ReadBackend, Repository, SizeLimits, WriteBackend};
 pub use checksum::{Checksum, PartialCrc};
 use conditions::{Answer, Conditions, Guard};
 pub use conditions::{Condition, ConditionReport, Deletion, Support};
@@ -130,8 +131,27 @@ impl Object {
         self.store.download(&self.key, &self.version, range)
     }
 
+    /// The bytes of a short range. Unlike a download, it waits out a pause that the store asks for.
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let started = Instant::now();
+        loop {
+            match self.download(range.clone()).read((range.end - range.start) as usize).await {
+                Err(error) if self.store.wait_out(&error, started).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
     pub async fn checksum(&self) -> Result<Option<Checksum>> {
-        self.store.checksum(&self.key, &self.version).await
+        match self.known_checksum() {
+            Some(checksum) => Ok(Some(checksum)),
+            None => self.store.checksum(&self.key, &self.version).await,
+        }
+    }
+
+    /// The store's checksum, if that takes no request.
+    pub fn known_checksum(&self) -> Option<Checksum> {
+        self.store.backend.checksum_in(&self.version)
     }
 
     pub fn address(&self) -> String {
@@ -267,8 +287,29 @@ impl Store {
     /// How long one attempt at the cheapest request takes.
     pub async fn ping(&self) -> Result<Duration> {
         let started = Instant::now();
-        self.retrier.attempts().read(self.backend.list(&self.prefix, None, Some(1))).await?;
+        self.retrier.attempts().read(self.backend.ping(&self.prefix)).await?;
         Ok(started.elapsed())
+    }
+
+    /// Its commits, if it shows one of a repository.
+    pub fn repository(&self) -> Option<&dyn Repository> {
+        self.backend.repository()
+    }
+
+    /// The commit that its `repository`'s revision names now.
+    pub async fn resolve(&self, repository: &dyn Repository) -> Result<Commit> {
+        self.read_metadata(&self.traffic.heads, || repository.resolve()).await
+    }
+
+    /// For a request from `started` whose retries have ended with `error`. If the store has said when it will work, and
+    /// the backend allows so long a pause, this waits until then. True if it has, and the request should be sent again.
+    pub async fn wait_out(&self, error: &StoreError, started: Instant) -> bool {
+        let Some(pause) = error.retry_after().filter(|pause| !pause.is_zero()) else { return false };
+        let is_allowed = started.elapsed().saturating_add(pause) <= self.backend.longest_pause();
+        if is_allowed {
+            tokio::time::sleep(pause).await;
+        }
+        is_allowed
     }
 
     /// One page of the keys that start with `prefix`, rolled up at the next slash.
@@ -436,6 +477,7 @@ impl Store {
     where
         F: Future<Output = Result<T>>,
     {
+        let started = Instant::now();
         let mut attempts = self.retrier.attempts();
         loop {
             // A permit is held for an attempt only, so that an outage's backoff queues nobody.
@@ -443,9 +485,12 @@ impl Store {
             counter.add(1);
             let answer = attempts.read(request()).await;
             drop(permit);
-            match answer {
-                Ok(answer) => return Ok(answer),
-                Err(error) => attempts.recover_from(error, &*self.backend).await?,
+            let Err(error) = answer else { return answer };
+            if let Err(error) = attempts.recover_from(error, &*self.backend).await {
+                if !self.wait_out(&error, started).await {
+                    return Err(error);
+                }
+                attempts = self.retrier.attempts();
             }
         }
     }

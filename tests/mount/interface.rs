@@ -401,7 +401,7 @@ fn elements(array: &Value) -> &[Value] {
 /// A field that can be null has to be seen both null and set. A new one may need a new state in one of these.
 #[test]
 fn json_fields_are_as_released() {
-    let scenarios = [with_jobs, with_stuck_uploads, with_a_group, with_a_busy_mount, with_no_mount];
+    let scenarios = [with_jobs, with_stuck_uploads, with_a_group, with_a_busy_mount, with_no_mount, with_a_hub];
     let items = Mutex::new(Items::default());
     in_parallel(&scenarios, |scenario| {
         let mut fields = JsonFields::default();
@@ -409,6 +409,12 @@ fn json_fields_are_as_released() {
         items.lock().0.append(&mut fields.0.0);
     });
     items.into_inner().assert_matches("json.txt");
+}
+
+fn with_a_hub(fields: &mut JsonFields) {
+    let hub = Hub::new();
+    hub.commit("lab/model", "main", &[("file", b"bytes")]);
+    fields.run(&hub.mount("lab/model").path_is(DataPath::Daemon).started(), "status", "status mnt");
 }
 
 fn with_jobs(fields: &mut JsonFields) {

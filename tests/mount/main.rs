@@ -30,6 +30,7 @@ mod eviction;
 mod fixtures;
 mod governance;
 mod group;
+mod hub;
 mod interface;
 mod kernel;
 mod libraries;

@@ -9,6 +9,13 @@ from pathlib import Path
 import pytest
 from cluster import ACCESS_KEY, SECRET_KEY, Cluster
 
+# As they were before `environment` replaced them: the one test that leaves loopback needs the way out.
+ROUTE_TO_HUB = {
+    name: value
+    for name, value in os.environ.items()
+    if name.startswith(("HF_HUB_", "HF_ENDPOINT")) or name.lower().endswith("_proxy")
+}
+
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": ACCESS_KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
@@ -45,6 +52,13 @@ def environment(tmp_path_factory: pytest.TempPathFactory) -> None:
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "HF_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
     os.environ.update(ENVIRONMENT, HOME=str(home), PATH=f"{home}:{os.environ['PATH']}")
+
+
+@pytest.fixture
+def online(tmp_path: Path) -> dict[str, str]:
+    """An environment in which the Hugging Face Hub can be reached, with no token and an empty cache."""
+    variables = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    return {**variables, **ROUTE_TO_HUB, "HF_HOME": str(tmp_path / "huggingface")}
 
 
 @pytest.fixture

@@ -9,9 +9,12 @@ use futures_util::future::Shared;
 
 use crate::cache::{Block, BlockIndex, Digest};
 use crate::read::object::CachedObject;
-use crate::runtime::{Blocking, OwnedTask};
+use crate::runtime::{Blocking, OwnedTask, Pool};
 use crate::store::{Checksum, PartialCrc, StoreError};
 use crate::sync::Mutex;
+
+/// Several runs' worth, so that the sum catches up with the downloads, and no one of them is held up for long.
+const BLOCKS_SUMMED_AT_ONCE: u64 = 64;
 
 type Offer = Result<Option<Checksum>, StoreError>;
 
@@ -20,6 +23,14 @@ type Offer = Result<Option<Checksum>, StoreError>;
 struct SummedRun {
     end: u64,
     crc: PartialCrc,
+    fingerprint: Fingerprint,
+}
+
+/// A checksum that cannot be joined, as far as the block before `end`.
+#[derive(Clone)]
+struct SummedStart {
+    end: u64,
+    checksum: Checksum,
     fingerprint: Fingerprint,
 }
 
@@ -42,6 +53,9 @@ pub struct ObjectChecksum {
     early_request: OnceLock<Shared<OwnedTask<Offer>>>,
     /// By first block.
     runs: Mutex<BTreeMap<u64, SummedRun>>,
+    start: Mutex<Option<SummedStart>>,
+    /// Held by whoever is making `start` longer.
+    summing: tokio::sync::Mutex<()>,
 }
 
 /// Sums the blocks of one download, which come in order.
@@ -79,6 +93,26 @@ impl ObjectChecksum {
         RunSummer { object: self, file_size, sum: None, fingerprint: Fingerprint::default() }
     }
 
+    /// Sums the blocks that have arrived with no gap before them, while the rest are on their way. Otherwise the reader
+    /// of the last block would wait for a pass over the whole object.
+    pub async fn sum_ahead(&self, file: &CachedObject) {
+        let Some(checksum) = file.object.known_checksum() else { return };
+        let Ok(_summing) = self.summing.try_lock() else { return };
+        let start = self.start.lock().clone();
+        let mut start = start.unwrap_or(SummedStart { end: 0, checksum, fingerprint: Fingerprint::default() });
+        let blocks = (start.end..file.blocks().min(start.end + BLOCKS_SUMMED_AT_ONCE)).map(BlockIndex);
+        let sum = |io: &Blocking| {
+            for index in blocks.take_while(|index| file.entry.has(*index)) {
+                let Some((bytes, digest)) = file.entry.read_with_digest(io, index) else { return };
+                start.checksum.update(&bytes);
+                start.fingerprint = start.fingerprint.with(digest);
+                start.end += 1;
+                *self.start.lock() = Some(start.clone());
+            }
+        };
+        Pool::Cache.run(sum).await;
+    }
+
     /// False also if a block has left the cache, so that there is no telling.
     pub fn is_mismatch(
         &self,
@@ -97,6 +131,11 @@ impl ObjectChecksum {
             blocks.map(BlockIndex).try_fold(Fingerprint::default(), |so_far, index| Some(so_far.with(digest(index)?)))
         };
         let mut next = 0;
+        let start = self.start.lock().clone();
+        if let Some(start) = start.filter(|start| fingerprint(0..start.end) == Some(start.fingerprint)) {
+            checksum = start.checksum;
+            next = start.end;
+        }
         while next < file.blocks() {
             if let Some(run) = runs.get(&next).filter(|run| fingerprint(next..run.end) == Some(run.fingerprint)) {
                 checksum.append(run.crc);

@@ -8,6 +8,7 @@ use super::{BlockSource, FetchBatch, byte_range};
 use crate::cache::{Block, BlockIndex, blocks_of};
 use crate::read::error::{ReadError, Result};
 use crate::read::object::CachedObject;
+use crate::read::scheduler::Priority;
 use crate::runtime::Pool;
 use crate::store::StoreError;
 
@@ -88,18 +89,34 @@ impl StoreSource {
             let block = Block::from_store(index, download.read(index.len_in(file.size())).await?);
             file.record_right_to_read().await;
             summer.add(&block);
-            let pending = file.download().pending_commits.add(file, index);
-            is_checked = pending.completes_file;
-            if pending.completes_file {
-                // The last block is held back, so that reading all of a bad object cannot succeed.
-                pending.wait_for_earlier_ones().await;
-                self.check_whole_object(file, Some(&block)).await?;
-            }
-            batch.commit(block).await;
+            is_checked = self.commit(batch, block).await?;
         }
+        if is_checked { Ok(()) } else { self.end_run(batch).await }
+    }
+
+    /// Commits a block of a large object. True if that was the last, and so the whole has been checked.
+    pub(super) async fn commit(&self, batch: &mut FetchBatch<'_>, block: Block) -> Result<bool> {
+        let file = batch.file;
+        let pending = file.download().pending_commits.add(file, block.index());
+        if pending.completes_file {
+            // The last block is held back, so that reading all of a bad object cannot succeed.
+            pending.wait_for_earlier_ones().await;
+            self.check_whole_object(file, Some(&block)).await?;
+        }
+        batch.commit(block).await;
+        Ok(pending.completes_file)
+    }
+
+    /// After a run whose last block did not complete the object.
+    pub(super) async fn end_run(&self, batch: &FetchBatch<'_>) -> Result<()> {
+        let file = batch.file;
         // A peer or a snapshot may have given the other of the last two blocks meanwhile.
-        if !is_checked && file.entry.missing_blocks() == 0 {
-            self.check_whole_object(file, None).await?;
+        if file.entry.missing_blocks() == 0 {
+            return self.check_whole_object(file, None).await;
+        }
+        // An open waits for the end of its fetch, and a peer for the end of its stripe.
+        if self.checks_checksums && batch.options.priority != Priority::Demand && !file.is_for_peer() {
+            file.download().checksum.sum_ahead(file).await;
         }
         Ok(())
     }
