@@ -129,8 +129,12 @@ impl TreeActions {
     async fn follow_revision(&self, tree: &VolumePath) -> Result<u64> {
         let namespace = &tree.volume.namespace;
         let Some(commit) = namespace.newer_commit().await? else { return Ok(0) };
-        if self.volumes.node().cache.pins().any_native_within(&namespace.source.store.address("")) {
+        let root = namespace.source.store.address("");
+        if self.volumes.node().cache.pins().any_native_within(&root) {
             return Err(TreeError::HoldsNativePin);
+        }
+        if self.volumes.paths_within(&root).len() > 1 || self.volumes.paths_at(&root).len() > 1 {
+            namespace.keep_replaced_files();
         }
         let moved = namespace.move_to(commit).await;
         if moved.is_err() {

@@ -25,6 +25,7 @@ impl Namespace {
         let resolved = repository.commit();
         let is_pinned = pins.freezes(&root.address()) || pins.any_below(&root.address());
         match metadata.commit(io, source) {
+            Some(recorded) if recorded == resolved => return Ok(()),
             Some(recorded) if recorded.id == resolved.id => {}
             Some(recorded) if recorded.revision == resolved.revision && is_pinned => {
                 let url = source.store.url();
@@ -53,6 +54,11 @@ impl Namespace {
         Ok(Some(resolved).filter(|resolved| resolved.id != repository.commit().id))
     }
 
+    /// For a repository that another source shows too: the files that a move leaves behind may be that one's.
+    pub fn keep_replaced_files(&self) {
+        self.invalidator.spare_data();
+    }
+
     /// Shows another commit in all of the source. Returns how many folders were listed. Even after an error, or if the
     /// caller goes away, no name of the old commit is left.
     pub async fn move_to(self: &Arc<Self>, commit: Commit) -> Result<u64> {
@@ -79,7 +85,8 @@ impl Namespace {
         let listed = self.refresh(&root).await;
         let finish = |io: &Blocking| {
             if listed.is_err() {
-                self.folders.lister.forget_all(io);
+                self.invalidator.drop_tree(io, &root, |file| self.invalidator.invalidate_name(&file.info));
+                metadata.forget_absences();
             }
             metadata.set_commit(io, &self.source, Some(&commit))
         };

@@ -1,6 +1,7 @@
 //! What must follow when the store turns out to have replaced or removed something.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::info::FileInfo;
 use super::inode_table::InodeTable;
@@ -19,6 +20,7 @@ pub struct Invalidator {
     inodes: Arc<InodeTable>,
     kernel: Arc<KernelCache>,
     cache: Arc<Cache>,
+    spares_data: AtomicBool,
 }
 
 impl Invalidator {
@@ -29,7 +31,12 @@ impl Invalidator {
         kernel: Arc<KernelCache>,
         cache: Arc<Cache>,
     ) -> Self {
-        Self { metadata, running, inodes, kernel, cache }
+        Self { metadata, running, inodes, kernel, cache, spares_data: false.into() }
+    }
+
+    /// From now on old versions stay in the cache of data, until they are evicted.
+    pub fn spare_data(&self) {
+        self.spares_data.store(true, Relaxed);
     }
 
     /// Has the kernel look a name up again.
@@ -44,7 +51,7 @@ impl Invalidator {
         self.invalidate_name(&info);
         if info.is_folder() {
             self.drop_tree(io, &path, |file| self.invalidate(io, file));
-        } else {
+        } else if !self.spares_data.load(Relaxed) {
             let object = path.object(info.kind, info.version);
             self.cache.invalidate(io, &object.address(), &object.version);
         }

@@ -74,12 +74,6 @@ impl Lister {
         futures_util::future::join_all(listings.iter().map(|listing| listing.past(END, 1))).await;
     }
 
-    /// Forgets every name of the source, and keeps its cached files.
-    pub fn forget_all(&self, io: &Blocking) {
-        self.invalidator.drop_tree(io, &self.source.path(""), |file| self.invalidator.invalidate_name(&file.info));
-        self.metadata.forget_absences();
-    }
-
     /// When a folder's listing expires, if it has one that was still valid at `asked`.
     pub fn listing_expiry(&self, io: &Blocking, folder: &SourcePath, asked: Timestamp) -> Option<Timestamp> {
         if self.source.snapshot.is_some() {

@@ -112,6 +112,7 @@ pub struct Namespace {
     pub inodes: Arc<InodeTable>,
     pub kernel: Arc<KernelCache>,
     folders: Arc<FolderServices>,
+    invalidator: Arc<Invalidator>,
     /// Held while the source moves to another commit.
     moving: tokio::sync::Mutex<()>,
 }
@@ -144,7 +145,7 @@ impl Namespace {
             overlay.clone(),
             metadata.clone(),
             expiry.clone(),
-            invalidator,
+            invalidator.clone(),
             kernel.clone(),
             written,
         ));
@@ -175,6 +176,7 @@ impl Namespace {
             inodes: inodes.clone(),
             kernel: kernel.clone(),
             folders,
+            invalidator,
             moving: tokio::sync::Mutex::default(),
         })
     }

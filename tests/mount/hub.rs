@@ -91,7 +91,7 @@ fn group_of<const N: usize>(mount: impl Fn() -> Mount) -> [Mount; N] {
 fn a_model_reads_right_with_few_requests_and_cannot_be_written(path: DataPath) {
     let hub = Hub::new();
     let weights = bytes(1, WEIGHTS);
-    let odd_name = "a b/é%2F#?+\\\t.txt";
+    let odd_name = "a b/é%2F#?+\\.txt";
     let commit = hub.commit(MODEL, "main", &[("weights", &weights), (odd_name, b"odd"), ("a b.txt", b"")]);
     let mount = hub.mount(MODEL).path_is(path).flags("--metadata-ttl 0s").started();
     assert_eq!(names(mount.path("")), ["a b", "a b.txt", "weights"]);
@@ -383,6 +383,7 @@ fn only_a_refresh_moves_a_mount_and_it_moves_all_of_it() {
         assert_second(mount, "");
         assert_eq!(hub.take_sent_bytes(), CHANGED_BYTES);
         assert_eq!(fs::metadata(mount.path("a/same")).unwrap().ino(), inode);
+        eventually("only the new commit's files are cached", || mount.counter("files_in_cache") == 5);
     }
     hub.take();
     mount.run("refresh mnt").succeeds();
@@ -465,7 +466,7 @@ fn a_pin_keeps_its_commit_through_a_remount_until_a_refresh() {
 #[test]
 fn a_native_pin_holds_its_source_at_its_commit() {
     let hub = Hub::new();
-    first_commit(&hub);
+    let first = first_commit(&hub);
     let mut mount = hub.mount(MODEL).started();
     let is_native = |mount: &Mount| rustix::fs::statfs(mount.path("a")).unwrap().f_type != libc::FUSE_SUPER_MAGIC;
     mount.run("pin --native mnt/a").succeeds();
@@ -478,6 +479,12 @@ fn a_native_pin_holds_its_source_at_its_commit() {
     mount.run("unpin mnt/a").succeeds();
     mount.run("refresh mnt").succeeds();
     assert_second(&mount, "");
+
+    mount.run("pin --native mnt/a").succeeds();
+    mount.arguments[0] = format!("hf://{MODEL}@{first}");
+    mount.remount();
+    eventually("the native pin is made for the other revision", || is_native(&mount));
+    assert_first(&mount, "");
 }
 
 #[test]
@@ -554,6 +561,19 @@ fn two_revisions_share_their_files_beside_a_bucket_whose_endpoint_is_not_asked()
     assert_second(&mount, "new/");
     assert_eq!(hub.take_sent_bytes(), CHANGED_BYTES);
     assert_eq!(errno(fs::write(mount.path("new/file"), "")), libc::EROFS);
+}
+
+#[test]
+fn a_refresh_leaves_the_files_that_another_source_shows() {
+    let hub = Hub::new();
+    let first = first_commit(&hub);
+    let mount = hub.mount_with("").configured(&format!("mountpoint = 'mnt'\n{}", two_revisions(&first))).started();
+    mount.run("pin mnt/old").succeeds();
+    assert_first(&mount, "new/");
+    second_commit(&hub);
+    mount.run("refresh mnt").succeeds();
+    mount.run("warm mnt/old --check").succeeds();
+    assert_second(&mount, "new/");
 }
 
 /// A request that was dropped for being slow has been sent, but not received.

@@ -45,7 +45,7 @@ pub enum HubFault {
     /// It says to wait this many seconds.
     RateLimit(u64),
     Delay(Duration),
-    /// The last byte of the file is wrong.
+    /// A byte in the middle of the file is wrong.
     Corrupt,
     IgnoreRange,
     /// It sends, and names, the bytes that follow those that were asked for.
@@ -358,7 +358,9 @@ impl State {
         let mut bytes = self.by_digest[digest].clone();
         let size = bytes.len();
         if matches!(fault, Some(HubFault::Corrupt)) {
-            bytes = [&bytes[..size - 1], &[!bytes[size - 1]]].concat().into();
+            let mut wrong = bytes.to_vec();
+            wrong[size / 2] ^= 1;
+            bytes = wrong.into();
         }
         let mut response = Response::builder().header("etag", format!("\"{}\"", self.asked.len()));
         let range = header(request, "range").and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
