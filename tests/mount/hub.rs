@@ -293,6 +293,15 @@ fn a_lookup_lists_only_its_folder_and_a_walk_does_not_ask_for_each() {
 }
 
 #[test]
+fn folders_are_listed_even_if_the_whole_tree_cannot_be() {
+    let (hub, paths) = dataset(30, 3);
+    hub.set_page_size(10);
+    hub.fail(|asked| asked.target.contains("recursive=true&cursor").then_some(HubFault::Status(504)));
+    let mount = hub.mount("datasets/lab/set").started();
+    assert_eq!(files_below(&mount.path("")).len(), paths.len());
+}
+
+#[test]
 fn a_rate_limit_is_waited_out_with_no_request_meanwhile() {
     let hub = model_with(&bytes(1, SHARD));
     fail_first(&hub, 1, Ask::Revision, HubFault::RateLimit(1));
@@ -576,7 +585,7 @@ fn a_refresh_leaves_the_files_that_another_source_shows() {
     assert_second(&mount, "new/");
 }
 
-/// A request that was dropped for being slow has been sent, but not received.
+/// By the nodes' own count, since the mock also counts what it sent for a request that was dropped as slow.
 fn assert_downloaded(nodes: &[Mount], expected: usize) {
     assert_eq!(nodes.iter().map(|node| node.counter("downloaded_bytes")).sum::<usize>(), expected);
 }

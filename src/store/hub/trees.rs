@@ -110,10 +110,18 @@ impl Trees {
     /// Gets nearer to knowing a folder, by at most one request. If the listing is complete, it has all of the folder.
     pub async fn advance(&self, client: &HubClient, commit: &str, folder: &str) -> Result<Arc<Listing>> {
         let (subject, listing) = self.choose(commit, folder);
-        if !listing.is_complete() {
-            listing.advance(client).await?;
-            // This counts what it has gained.
-            self.listings.lock().take_up(&subject);
+        if listing.is_complete() {
+            return Ok(listing);
+        }
+        let outcome = listing.advance(client).await;
+        let mut listings = self.listings.lock();
+        // This also counts what it has gained.
+        let kept = listings.take_up(&subject);
+        if outcome.is_err() && subject.is_recursive && listing.page_count() > 0 {
+            // The rest of the tree only saves requests, so the folders go on without it, and must earn the next try.
+            kept.folders_listed = 0;
+        } else {
+            outcome?;
         }
         Ok(listing)
     }
