@@ -187,7 +187,7 @@ pub trait ReadBackend: Send + Sync {
 }
 
 /// One state of a repository. The index stores it, so its form must never change.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Commit {
     pub id: String,
     /// The branch, tag or commit that was resolved to it.

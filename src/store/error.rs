@@ -62,9 +62,6 @@ pub enum Cause {
     /// The connection broke, or was not answered.
     #[error("{0}")]
     Transport(String),
-    /// The server's name is unknown, or it refused the connection.
-    #[error("{0}")]
-    NoServer(String),
     /// The backend knows what the user can do about it.
     #[error("{problem}; {advice}")]
     Advised { problem: String, advice: String },

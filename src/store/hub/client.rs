@@ -1,7 +1,5 @@
 //! Requests to the Hub, and to the hosts that it redirects to.
 
-use std::error::Error;
-use std::io::ErrorKind;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -21,7 +19,7 @@ use super::token::Token;
 use crate::clock::Timestamp;
 use crate::runtime::Blocking;
 use crate::store::classify::error_response;
-use crate::store::client::{UnknownName, http_client};
+use crate::store::client::http_client;
 use crate::store::credentials::Credentials;
 use crate::store::error::{Cause, Result, StoreError, describe};
 use crate::store::http::header;
@@ -237,12 +235,9 @@ pub fn not_the_hubs(why: &str) -> StoreError {
 }
 
 fn unanswered(error: reqwest::Error, host: &str) -> StoreError {
-    let error = error.without_url();
-    let text = format!("{host}: {}", describe(&error));
-    let is_refused = |error: &std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
-    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-    let has_no_server = causes.any(|cause| cause.is::<UnknownName>() || cause.downcast_ref().is_some_and(is_refused));
-    StoreError::Unavailable(if has_no_server { Cause::NoServer(text) } else { Cause::Transport(text) })
+    let is_refusal = error.is_connect() && !error.is_timeout();
+    let text = format!("{host}: {}", describe(&error.without_url()));
+    StoreError::Unavailable(if is_refusal { Cause::Unreachable(text) } else { Cause::Transport(text) })
 }
 
 async fn read_body(response: Response) -> Result<Bytes> {

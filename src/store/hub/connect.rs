@@ -1,19 +1,19 @@
 //! Resolving a revision, and proving that its files can be read, before anything is mounted.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use http::Method;
 
+use super::HubBackend;
 use super::client::HubClient;
 use super::files::{Files, is_head_refused};
 use super::location::HubLocation;
 use super::trees::Trees;
-use super::{History, HubBackend};
 use crate::clock::Instant;
 use crate::runtime::Pool;
 use crate::store::backend::Commit;
 use crate::store::error::{Cause, Result, StoreError};
+use crate::store::retry::Retrier;
 use crate::store::settings::{StoreSettings, checked_endpoint};
 use crate::store::{Limits, Store};
 use crate::sync::Mutex;
@@ -23,8 +23,6 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Three of the Hub's windows, since other requests may use up the first ones.
 const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 /// An error comes with what the user should try next.
 pub async fn connect(
@@ -44,16 +42,16 @@ async fn connect_to(endpoint: &str, location: HubLocation, settings: &StoreSetti
     let client = Pool::Store.run(|io| HubClient::new(io, endpoint, repo.clone(), &settings.credentials)).await?;
     let trees = Trees::new(location.prefix.clone());
     let longest_pause = if settings.timeout >= PATIENT_TIMEOUT { LONGEST_PAUSE } else { Duration::ZERO };
-    let commit = first_answer(settings.timeout, longest_pause, || resolve(&client, &trees, &location)).await?;
 
     // Cache keys and pins hold this, so its form must never change.
     let server = settings.identity.as_deref().unwrap_or(endpoint);
     let identity = format!("hf:{server}:{}/{}", repo.kind.plural(), repo.name);
     let url = location.to_string();
     let prefix = location.prefix.clone();
-    let history = Mutex::new(History { shown: commit, earlier: VecDeque::new() });
+    let history = Mutex::default();
     let backend = HubBackend { location, client, trees, files: Files::new(), history, longest_pause };
     let store = Store::new(Box::new(backend), url, &identity, prefix, settings.timeout, limits);
+    show_first_commit(&store, settings.timeout).await?;
     Ok(store.with_principal(settings.credentials.principal()))
 }
 
@@ -76,30 +74,15 @@ pub async fn resolve(client: &HubClient, trees: &Trees, location: &HubLocation) 
     Ok(Commit { id: revision.commit_id, revision: location.revision().to_owned(), made: revision.made })
 }
 
-/// Nothing is known yet of how fast the Hub is, so one attempt may take all of the time.
-async fn first_answer<T, F>(timeout: Duration, longest_pause: Duration, attempt: impl Fn() -> F) -> Result<T>
-where
-    F: Future<Output = Result<T>>,
-{
+/// Has the store show the commit of its revision, in place of none.
+async fn show_first_commit(store: &Store, timeout: Duration) -> Result<()> {
+    let Some(repository) = store.repository() else { return Ok(()) };
     let started = Instant::now();
-    let mut allowed = timeout;
-    let mut backoff = FIRST_BACKOFF;
     loop {
-        let answer = tokio::time::timeout(allowed.saturating_sub(started.elapsed()), attempt()).await;
-        let error = match answer.unwrap_or(Err(StoreError::Unavailable(Cause::TimedOut(timeout)))) {
-            Err(error @ StoreError::Unavailable(Cause::NoServer(_) | Cause::TimedOut(_))) => return Err(error),
-            Err(error @ StoreError::Unavailable(_)) => error,
-            outcome => return outcome,
-        };
-        let asked_for = error.retry_after().unwrap_or_default();
-        if started.elapsed() + asked_for <= longest_pause {
-            allowed = allowed.saturating_add(asked_for);
+        match Retrier::new(timeout).first_read(&*store.backend, || repository.resolve()).await {
+            Err(error) if store.wait_out(&error, started).await => {}
+            outcome => return outcome.map(|commit| repository.show(commit)),
         }
-        if started.elapsed() + asked_for + backoff >= allowed {
-            return Err(error);
-        }
-        tokio::time::sleep(asked_for + backoff).await;
-        backoff = LONGEST_BACKOFF.min(backoff * 2);
     }
 }
 

@@ -46,7 +46,9 @@ const KEYS_PER_PAGE: usize = 1000;
 /// A file that stays open through this many moves to another commit can still be read.
 const EARLIER_COMMITS: usize = 3;
 
+#[derive(Default)]
 struct History {
+    /// Its id is empty only until `connect` returns.
     shown: Commit,
     /// The ids of those that were shown before, the latest first.
     earlier: VecDeque<String>,
@@ -200,7 +202,7 @@ impl Repository for HubBackend {
         let History { shown, earlier } = &mut *self.history.lock();
         let before = std::mem::replace(shown, commit);
         earlier.push_front(before.id);
-        earlier.retain(|id| *id != shown.id);
+        earlier.retain(|id| !id.is_empty() && *id != shown.id);
         earlier.truncate(EARLIER_COMMITS);
     }
 }
