@@ -16,7 +16,7 @@ use crate::store::Commit;
 impl Namespace {
     /// Makes the records that an earlier mount has left agree with the source. It must run before a name is served.
     ///
-    /// A pin promises that its names change only by `refresh`, so a source with one goes back to the commit that it had.
+    /// A pin promises that its names change only by `refresh`, so a source with one keeps the commit that it had.
     pub fn reconcile_commit(&self, io: &Blocking, pins: &Pins) -> Result<()> {
         let source = &self.source;
         let metadata = &self.folders.metadata;
