@@ -18,8 +18,8 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, Default, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct StoreOptions {
-    /// Send requests to this S3-compatible server or emulator, such as http://minio:9000.
-    /// The default is AWS_ENDPOINT_URL for S3 if that is set, and otherwise the cloud itself.
+    /// Send requests to this S3-compatible server, emulator or Hub mirror, such as http://minio:9000.
+    /// The default is AWS_ENDPOINT_URL or HF_ENDPOINT if that is set, and otherwise the service itself.
     #[arg(long, value_name = "URL", help_heading = HEADING, verbatim_doc_comment)]
     endpoint_url: Option<String>,
 
@@ -42,7 +42,7 @@ pub struct StoreOptions {
     #[arg(long, help_heading = HEADING, verbatim_doc_comment)]
     profile: Option<String>,
 
-    /// Use no credentials, for a public bucket. This is off by default.
+    /// Use no credentials, for a public bucket or repository. This is off by default.
     #[arg(long, boolean(), help_heading = HEADING, verbatim_doc_comment)]
     no_sign_request: Option<bool>,
 

@@ -222,9 +222,6 @@ fn start_volumes(
     for source in sources {
         volumes.start(io, source)?;
     }
-    for volume in volumes.all() {
-        volume.namespace.reconcile_commit(io, volumes.node().cache.pins())?;
-    }
     let unclaimed = volumes.node().write_back.unclaimed_changes();
     if unclaimed > 0 {
         tracing::warn!(

@@ -13,7 +13,7 @@ pub use services::{NodeParts, NodeServices};
 pub use set::{VolumeObject, VolumePath, Volumes};
 pub use under_way::{ChangeUnderWay, ChangesUnderWay};
 
-use crate::namespace::{InodeId, Namespace, NamespaceServices, Source};
+use crate::namespace::{InodeId, Namespace, NamespaceError, NamespaceServices, Source};
 use crate::read::Reader;
 use crate::runtime::{Blocking, Pool};
 use crate::write::{SourceWriter, WriteError};
@@ -30,6 +30,8 @@ pub enum VolumeError {
     InUse(String),
     #[error(transparent)]
     Write(#[from] WriteError),
+    #[error(transparent)]
+    Namespace(#[from] NamespaceError),
 }
 
 /// Whoever uses a volume holds an `Arc` of it meanwhile: a call, an open file, a job. Its own tasks do not, so that
@@ -53,6 +55,7 @@ impl Volume {
         root_inode: InodeId,
     ) -> Result<Self, VolumeError> {
         let namespace = Namespace::new(source.clone(), names);
+        namespace.reconcile_commit(io, node.cache.pins())?;
         let reader = Reader::new(node.fetcher.clone(), namespace.clone());
         let writer = match source.read_only {
             true => None,
