@@ -1,8 +1,12 @@
 //! What to tell a user whose source cannot be reached.
 
-use super::error::StoreError;
-use super::location::Location;
+use super::credentials::Credentials;
+use super::error::{Cause, CredentialsError, StoreError};
+use super::location::{Location, Provider};
 use super::settings::StoreSettings;
+use crate::paths::printable;
+
+const IF_PUBLIC: &str = "for a public bucket, add --no-sign-request";
 
 /// What the user should try next.
 pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
@@ -18,10 +22,48 @@ pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
         StoreError::Denied(_) if credentials.is_anonymous() => {
             "the bucket is not public: drop --no-sign-request".into()
         }
-        StoreError::Denied(_) | StoreError::Credentials(_) => {
-            format!("check {}; for a public bucket, add --no-sign-request", credentials.what_to_check(provider))
-        }
+        StoreError::Denied(_) => for_denial(credentials, provider),
+        StoreError::Credentials(error) => for_failed_login(error, credentials, provider),
+        StoreError::Rejected(Cause::UnreadableCaBundle { .. }) => "it must name a file of certificates in PEM".into(),
+        // A connection is given up for good only over its certificate.
+        StoreError::Rejected(Cause::Transport(_)) => for_certificate(credentials),
         StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
         _ => format!("tried {endpoint}: check --endpoint-url and the network"),
+    }
+}
+
+fn for_denial(credentials: &Credentials, provider: Provider) -> String {
+    let Some(identity) = credentials.identity() else {
+        return format!("{}; {IF_PUBLIC}", credentials.how_to_log_in(provider));
+    };
+    let right = match provider {
+        Provider::S3 => "s3:ListBucket",
+        Provider::Gcs => "storage.objects.list",
+        Provider::Azure => "the right to list blobs, as in the role Storage Blob Data Reader",
+    };
+    printable(&format!("used {}, which needs {right}; if it has that, {}; {IF_PUBLIC}", identity.name, identity.remedy))
+}
+
+fn for_failed_login(error: &CredentialsError, credentials: &Credentials, provider: Provider) -> String {
+    match (error, credentials.identity()) {
+        (CredentialsError::LoginFailed { .. } | CredentialsError::Unprintable, Some(identity)) => {
+            printable(&identity.remedy)
+        }
+        (CredentialsError::NoAccount, _) => "set AZURE_STORAGE_ACCOUNT, or write az://container@account".into(),
+        (CredentialsError::OtherAccount { .. }, _) => {
+            "give each account's source an endpoint of its own, or none".into()
+        }
+        (CredentialsError::NoBillingProject, _) => "set GOOGLE_CLOUD_QUOTA_PROJECT".into(),
+        (CredentialsError::Ambiguous(..), _) => "unset one of them".into(),
+        (CredentialsError::Invalid { .. }, _) => "check that it was copied whole, with nothing added".into(),
+        _ => format!("{}; {IF_PUBLIC}", credentials.how_to_log_in(provider)),
+    }
+}
+
+fn for_certificate(credentials: &Credentials) -> String {
+    let rule = "it must be in date and name the endpoint's host";
+    match credentials.ca_bundle() {
+        Some(bundle) => format!("{rule}, and it or its authority's must be in {} {:?}", bundle.setting(), bundle.path),
+        None => format!("{rule}; to trust a private one, put it or its authority's in a file, and set AWS_CA_BUNDLE"),
     }
 }

@@ -1,27 +1,29 @@
 //! Azure Blob Storage. Writes are our own, for checksums, directory markers, metadata and conditions on
 //! large blobs, and copies that are awaited: Azure may answer one long before it is done.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::{HeaderMap, Method};
-use object_store::azure::{AzureConfigKey, AzureCredential, MicrosoftAzure};
+use object_store::azure::{AzureCredential, MicrosoftAzure};
 
 use super::backend::{ByteStream, Get, KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
-use super::client::token_client_options;
 use super::cloud::{CloudClient, ReadCondition, no_retries};
 use super::conditions::{Condition, Support};
-use super::error::{CredentialsError, ProtocolError, Result, StoreError, found};
+use super::credentials::{AzureAccess, AzureCredentials};
+use super::error::{ProtocolError, Result, StoreError, found};
 use super::http::{Connector, header};
 use super::labels::{CONTENT_HEADERS, Labels};
 use super::listing::{parse_azure, parse_tags};
 use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, RestClient, Signer, version_in};
-use super::settings::{StoreSettings, checked_endpoint};
+use super::settings::StoreSettings;
+use crate::clock::Instant;
 use crate::runtime::Blocking;
 
 const POLL_COPY_EVERY: Duration = Duration::from_millis(250);
@@ -36,36 +38,29 @@ pub struct AzureBackend {
     cloud: CloudClient<MicrosoftAzure>,
     access_tier: Option<String>,
     rest: RestClient,
+    /// `None` if requests go unsigned.
+    credentials: Option<Arc<AzureCredentials>>,
 }
 
 impl AzureBackend {
     /// Sends no request.
     pub fn new(io: &Blocking, container: &str, settings: &StoreSettings) -> Result<Self> {
-        let credentials = &settings.credentials;
-        let builder = credentials.azure_builder()?;
-        let account = builder.get_config_value(&AzureConfigKey::AccountName).ok_or(CredentialsError::NoAccount)?;
-        let endpoint = settings.endpoint.clone().or(builder.get_config_value(&AzureConfigKey::Endpoint));
-        let endpoint = endpoint.unwrap_or_else(|| format!("https://{account}.blob.core.windows.net"));
-        let endpoint = checked_endpoint(&endpoint)?;
-        let connector = Connector::new(io, &endpoint, Provider::Azure, credentials)?;
+        let access = AzureAccess::find(io, settings)?;
+        let endpoint = &access.endpoint;
+        let connector = Connector::new(io, endpoint, Provider::Azure, &settings.credentials)?;
         let http = connector.store_client();
-        let builder = builder
-            .with_container_name(container)
-            .with_endpoint(endpoint.clone())
-            .with_use_emulator(false)
-            .with_client_options(token_client_options(io, credentials)?)
-            .with_retry(no_retries())
-            .with_http_connector(connector);
-        let client = io.run(|| builder.build()).map_err(|error| CredentialsError::Provider(error.to_string()))?;
-        let signer = if credentials.is_anonymous() {
-            Signer::Anonymous
-        } else {
-            Signer::Azure { credentials: client.credentials().clone(), account }
+        let builder = access.builder().with_container_name(container).with_retry(no_retries());
+        let client = builder.with_http_connector(connector).build()?;
+        let credentials = (!settings.credentials.is_anonymous()).then(|| access.credentials.clone());
+        let signer = match credentials.clone() {
+            Some(credentials) => Signer::Azure { credentials, account: access.account.clone() },
+            None => Signer::Anonymous,
         };
         Ok(Self {
             cloud: CloudClient::new(client),
             access_tier: settings.put_options.storage_class.clone(),
             rest: RestClient::new(http, format!("{endpoint}/{container}"), signer, "x-ms-meta-"),
+            credentials,
         })
     }
 
@@ -203,6 +198,11 @@ impl ReadBackend for AzureBackend {
 
     async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
         self.rest.checksum(key, version).await
+    }
+
+    async fn renew_credentials(&self, since: Instant) -> bool {
+        let Some(credentials) = &self.credentials else { return false };
+        credentials.renew(since).await
     }
 
     fn writer(&self) -> Option<&dyn WriteBackend> {

@@ -1,10 +1,13 @@
 //! How every HTTP client is set up: certificates, proxies, name resolution and connections.
 
+mod tls;
+
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use object_store::ClientOptions;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+
+pub use tls::certificate_problem;
 
 use super::credentials::Credentials;
 use super::error::{Cause, Result, StoreError, describe};
@@ -14,34 +17,36 @@ const USER_AGENT: &str = concat!("tierfs/", env!("CARGO_PKG_VERSION"));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Less than the 20 s after which S3 closes an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A metadata service is one hop away, and a machine that has none should not wait long to find that out.
+const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The extra certificates to trust, in PEM.
-fn ca_bundle(io: &Blocking, credentials: &Credentials) -> Result<Vec<u8>> {
-    let Some(path) = credentials.ca_bundle_path() else { return Ok(Vec::new()) };
-    io.run(|| std::fs::read(&path))
-        .map_err(|error| StoreError::Rejected(Cause::UnreadableCaBundle { path, reason: error.to_string() }))
+/// The clients with which logins fetch tokens. Logins are rare, so these keep no connection open.
+pub struct TokenClients {
+    pub remote: reqwest::Client,
+    /// For a service of this machine's own, which a proxy could not reach and whose tokens it must not see.
+    pub metadata: reqwest::Client,
 }
 
-/// For the clients with which object_store fetches tokens.
-pub fn token_client_options(io: &Blocking, credentials: &Credentials) -> Result<ClientOptions> {
-    let mut options = ClientOptions::new()
-        .with_allow_http(true)
-        .with_timeout_disabled()
-        .with_pool_idle_timeout(IDLE_TIMEOUT)
-        .with_user_agent(http::HeaderValue::from_static(USER_AGENT));
-    for certificate in object_store::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?)? {
-        options = options.with_root_certificate(certificate);
+impl TokenClients {
+    pub fn new(io: &Blocking, credentials: &Credentials) -> Result<Self> {
+        let tls = tls::client_config(io, credentials)?;
+        let for_tokens = || builder(tls.clone(), credentials).pool_max_idle_per_host(0);
+        Ok(Self {
+            remote: build(for_tokens())?,
+            metadata: build(for_tokens().no_proxy().connect_timeout(METADATA_CONNECT_TIMEOUT))?,
+        })
     }
-    Ok(options)
 }
 
 /// A client that follows no redirect, since only its caller knows which headers another host may see.
 pub fn http_client(io: &Blocking, credentials: &Credentials) -> Result<reqwest::Client> {
-    let unusable = |error: reqwest::Error| StoreError::Rejected(Cause::Other(describe(&error)));
-    let certificates = reqwest::Certificate::from_pem_bundle(&ca_bundle(io, credentials)?).map_err(unusable)?;
-    let mut builder = reqwest::Client::builder()
+    build(builder(tls::client_config(io, credentials)?, credentials))
+}
+
+fn builder(tls: rustls::ClientConfig, credentials: &Credentials) -> reqwest::ClientBuilder {
+    let builder = reqwest::Client::builder()
         .user_agent(USER_AGENT)
-        .tls_certs_merge(certificates)
+        .tls_backend_preconfigured(tls)
         .connect_timeout(CONNECT_TIMEOUT)
         .pool_idle_timeout(IDLE_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none())
@@ -53,11 +58,11 @@ pub fn http_client(io: &Blocking, credentials: &Credentials) -> Result<reqwest::
         .no_brotli()
         .no_zstd()
         .no_deflate();
-    if !credentials.uses_environment() {
-        builder = builder.no_proxy();
-    }
-    // This reads the system's certificates.
-    io.run(|| builder.build()).map_err(unusable)
+    if credentials.uses_environment() { builder } else { builder.no_proxy() }
+}
+
+fn build(builder: reqwest::ClientBuilder) -> Result<reqwest::Client> {
+    builder.build().map_err(|error| StoreError::Rejected(Cause::Other(describe(&error))))
 }
 
 /// Spreads connections over all of a store's addresses.

@@ -1,18 +1,20 @@
 //! Google Cloud Storage's XML API. Most writes are our own, for checksums, directory markers, and
 //! copies that are conditional and can change metadata.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::{HeaderMap, Method};
-use object_store::gcp::{GoogleCloudStorage, GoogleConfigKey};
+use object_store::gcp::GoogleCloudStorage;
 use serde::Deserialize;
 
 use super::backend::{ByteStream, Get, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
-use super::client::token_client_options;
 use super::cloud::{CloudClient, ReadCondition, no_retries};
 use super::conditions::{Condition, Support};
+use super::credentials::{GoogleAccess, GoogleCredentials};
 use super::error::{Result, StoreError};
 use super::http::{Connector, header};
 use super::labels::{CONTENT_HEADERS, Labels};
@@ -20,10 +22,10 @@ use super::listing::{parse_s3, parse_xml};
 use super::location::Provider;
 use super::object::{Head, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use super::rest::{Headers, RestClient, Signer, encode_key, version_in};
-use super::settings::{StoreSettings, checked_endpoint};
+use super::settings::StoreSettings;
+use crate::clock::Instant;
 use crate::runtime::Blocking;
 
-const DEFAULT_ENDPOINT: &str = "https://storage.googleapis.com";
 const IF_GENERATION: &str = "x-goog-if-generation-match";
 const STORAGE_CLASS: &str = "x-goog-storage-class";
 const KMS_KEY: &str = "x-goog-encryption-kms-key-name";
@@ -34,31 +36,28 @@ pub struct GcsBackend {
     storage_class: Option<String>,
     rest: RestClient,
     bucket: String,
+    /// `None` if requests go unsigned.
+    credentials: Option<Arc<GoogleCredentials>>,
 }
 
 impl GcsBackend {
     /// Sends no request.
     pub fn new(io: &Blocking, bucket: &str, settings: &StoreSettings) -> Result<Self> {
-        let credentials = &settings.credentials;
-        let builder = credentials.google_builder()?;
-        let endpoint = settings.endpoint.clone().or(builder.get_config_value(&GoogleConfigKey::BaseUrl));
-        let endpoint = checked_endpoint(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT))?;
-        let connector = Connector::new(io, &endpoint, Provider::Gcs, credentials)?;
+        let access = GoogleAccess::find(io, settings)?;
+        let endpoint = &access.endpoint;
+        let connector = Connector::new(io, endpoint, Provider::Gcs, &settings.credentials)?;
+        let connector = connector.with_billing_project(access.billing_project.clone());
         let http = connector.store_client();
-        let builder = builder
-            .with_bucket_name(bucket)
-            .with_base_url(&endpoint)
-            .with_client_options(token_client_options(io, credentials)?)
-            .with_retry(no_retries())
-            .with_http_connector(connector);
-        let client = io.run(|| builder.build()).map_err(|error| credentials.google_build_error(error))?;
-        let signer =
-            if credentials.is_anonymous() { Signer::Anonymous } else { Signer::Google(client.credentials().clone()) };
+        let builder = access.builder().with_bucket_name(bucket).with_retry(no_retries());
+        let client = builder.with_http_connector(connector).build()?;
+        let credentials = (!settings.credentials.is_anonymous()).then(|| access.credentials.clone());
+        let signer = credentials.clone().map_or(Signer::Anonymous, |credentials| Signer::Google(credentials));
         Ok(Self {
             cloud: CloudClient::new(client),
             storage_class: settings.put_options.storage_class.clone(),
             rest: RestClient::new(http, format!("{endpoint}/{bucket}"), signer, "x-goog-meta-"),
             bucket: bucket.to_owned(),
+            credentials,
         })
     }
 
@@ -124,6 +123,11 @@ impl ReadBackend for GcsBackend {
 
     async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
         self.rest.checksum(key, version).await
+    }
+
+    async fn renew_credentials(&self, since: Instant) -> bool {
+        let Some(credentials) = &self.credentials else { return false };
+        credentials.renew(since).await
     }
 
     fn writer(&self) -> Option<&dyn WriteBackend> {

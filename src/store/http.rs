@@ -2,6 +2,7 @@
 //! store's own error code, to repair an ignored `Range`, and to hand listings over unparsed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -12,11 +13,11 @@ use http_body_util::{BodyExt, Limited};
 use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
-    ReqwestConnector,
 };
 
 use super::checksum::Checksum;
 use super::classify::{classify, error_response};
+use super::client::certificate_problem;
 use super::credentials::Credentials;
 use super::error::{Cause, Result, StoreError, describe};
 use super::location::Provider;
@@ -52,12 +53,13 @@ impl<T> Capture<T> {
 /// Makes the HTTP clients of one store. They share one pool of connections to it.
 #[derive(Clone, Debug)]
 pub struct Connector {
-    /// It tells requests to the store from object_store's requests for tokens, which come this way too.
+    /// Headers that are meant for the store go to no other host.
     store: Option<Authority>,
     provider: Provider,
     transport: Transport,
-    /// Whether requests for tokens go through object_store's own client, which reads the process's environment.
-    has_token_client: bool,
+    /// The Google project that pays for the requests, if the bucket's owner does not.
+    billing_project: Option<HeaderValue>,
+    has_been_answered: Arc<AtomicBool>,
 }
 
 impl Connector {
@@ -66,38 +68,68 @@ impl Connector {
             store: store_url.parse::<Uri>().ok().and_then(|url| url.into_parts().authority),
             provider,
             transport: Transport::new(io, credentials)?,
-            // For S3, object_store fetches no tokens.
-            has_token_client: provider != Provider::S3 && credentials.uses_environment(),
+            billing_project: None,
+            has_been_answered: Arc::default(),
         })
+    }
+
+    pub fn with_billing_project(self, billing_project: Option<HeaderValue>) -> Self {
+        Self { billing_project, ..self }
     }
 
     /// A client for requests to the store only.
     pub fn store_client(&self) -> HttpClient {
-        HttpClient::new(Inspector { connector: self.clone(), token_client: None })
+        HttpClient::new(Inspector { connector: self.clone() })
+    }
+
+    /// A certificate that is refused from the start is a wrong setting, which no retry mends. One that is refused
+    /// later is an outage like any other.
+    async fn send(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
+        let outcome = self.transport.execute(request).await;
+        if outcome.is_ok() {
+            self.has_been_answered.store(true, Relaxed);
+        }
+        outcome.map_err(|error| match certificate_problem(&error) {
+            Some(problem) if !self.has_been_answered.load(Relaxed) => {
+                wrap(StoreError::Rejected(Cause::Transport(problem)))
+            }
+            _ => error,
+        })
     }
 }
 
 impl HttpConnector for Connector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        if !self.has_token_client {
-            return Ok(self.store_client());
-        }
-        let token_client = ReqwestConnector::default().connect(options)?;
-        Ok(HttpClient::new(Inspector { connector: self.clone(), token_client: Some(token_client) }))
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(self.store_client())
+    }
+}
+
+/// For a client of object_store's that is built only to sign something.
+#[derive(Debug)]
+pub struct NoRequests;
+
+impl HttpConnector for NoRequests {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(Self))
+    }
+}
+
+#[async_trait]
+impl HttpService for NoRequests {
+    async fn call(&self, _: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
+        Err(wrap(StoreError::Unsupported("this client sends no requests".into())))
     }
 }
 
 #[derive(Debug)]
 struct Inspector {
     connector: Connector,
-    /// It has the options that object_store chose for the token service.
-    token_client: Option<HttpClient>,
 }
 
 #[async_trait]
 impl HttpService for Inspector {
     async fn call(&self, mut request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
-        let Connector { store, provider, transport, .. } = &self.connector;
+        let Connector { store, provider, billing_project, .. } = &self.connector;
         let body_capture = request.extensions().get::<Capture<Bytes>>().cloned();
         let checksum_capture = request.extensions().get::<Capture<Checksum>>().cloned();
         let range = RequestedRange::of(request.headers());
@@ -107,18 +139,18 @@ impl HttpService for Inspector {
             // Without this, Google would unpack an object that is stored compressed.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
+        if let Some(project) = billing_project
+            && is_for_store
+        {
+            request.headers_mut().insert("x-goog-user-project", project.clone());
+        }
 
-        let mut response = match &self.token_client {
-            Some(client) if !is_for_store => client.execute(request).await?,
-            _ => transport.execute(request).await?,
-        };
+        let mut response = self.connector.send(request).await?;
         remove_unreadable(response.headers_mut());
 
         let status = response.status();
         if !status.is_success() {
             return Err(wrap(match status.as_u16() {
-                // Azure's token service answers so while it is being updated. It says nothing of any object.
-                404 | 410 if !is_for_store => StoreError::Unavailable(Cause::TokenService(status)),
                 // An answer to HEAD has no body to say ExpiredToken in.
                 400 if is_s3_head => StoreError::Denied(Cause::Response(error_response(status, "", ""))),
                 _ => {

@@ -12,6 +12,9 @@ use crate::sync::Mutex;
 /// An empty listing to the parsers of both S3 and Azure.
 const EMPTY_LISTING: &str = "<Result><IsTruncated>false</IsTruncated><Blobs></Blobs></Result>";
 const AZURE_TOKEN: &str = r#"{"access_token":"issued-token","expires_in":3600}"#;
+/// It also serves as the metadata service's session token.
+const INSTANCE_REGION: &str = "eu-north-1";
+const IS_CHILD: &str = "TIERFS_TEST_IS_CHILD";
 const SCHEMES: [&str; 3] = ["s3", "gs", "az"];
 
 #[derive(Default)]
@@ -66,9 +69,14 @@ fn serve(mut connection: TcpStream, recording: &Recording) -> std::io::Result<()
         }
         let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         input.read_exact(&mut vec![0; length.unwrap_or(0)])?;
-        let body = if request.contains("/oauth2/") { AZURE_TOKEN } else { EMPTY_LISTING };
+        let body = match &request {
+            request if request.contains("/oauth2/") => AZURE_TOKEN,
+            request if request.contains("/latest/") => INSTANCE_REGION,
+            _ => EMPTY_LISTING,
+        };
         recording.requests.lock().push(request);
-        let response = format!("HTTP/1.1 200 OK\r\netag: \"1\"\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        let headers = "etag: \"1\"\r\nx-aws-ec2-metadata-token-ttl-seconds: 21600";
+        let response = format!("HTTP/1.1 200 OK\r\n{headers}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         connection.write_all(response.as_bytes())?;
     }
 }
@@ -213,6 +221,7 @@ async fn given_variables_never_fall_back_to_the_processes() {
         std::fs::write(path, text).unwrap();
     };
     write(".aws/credentials", "[default]\naws_access_key_id = node-credential\naws_secret_access_key = dummy\n");
+    write(".azure/config", "[storage]\naccount = account\nsas_token = sig=node-credential\n");
     write(".config/gcloud/application_default_credentials.json", "reading this would fail the connection");
 
     let child = Command::new(std::env::current_exe().unwrap())
@@ -242,7 +251,8 @@ async fn given_variables_never_fall_back_to_the_processes() {
 
 /// For each cloud, this sends one request that is signed and one that is not.
 async fn connect_with_too_few_variables(url: &str) {
-    let keys_file = format!("{}/.aws/credentials", std::env::var("HOME").unwrap());
+    let home = std::env::var("HOME").unwrap();
+    let keys_file = format!("{home}/.aws/credentials");
     let too_few = variables(&[
         ("AWS_ACCESS_KEY_ID", "alice-credential"),
         ("AWS_PROFILE", "default"),
@@ -250,6 +260,14 @@ async fn connect_with_too_few_variables(url: &str) {
         ("GOOGLE_APPLICATION_CREDENTIALS", &keys_file),
         ("AZURE_STORAGE_ACCOUNT_NAME", "account"),
         ("AZURE_CLIENT_ID", "client"),
+        ("AZURE_TENANT_ID", "tenant"),
+        ("AZURE_AUTHORITY_HOST", url),
+        ("AZURE_FEDERATED_TOKEN_FILE", &keys_file),
+        ("AZURE_CONFIG_DIR", &format!("{home}/.azure")),
+        ("AZURE_USE_AZURE_CLI", "true"),
+        ("IDENTITY_ENDPOINT", url),
+        ("GOOGLE_SERVICE_ACCOUNT", &keys_file),
+        ("GCE_METADATA_HOST", url.trim_start_matches("http://")),
     ]);
     for scheme in SCHEMES {
         let error = connect(scheme, url, given(too_few.clone())).await.err().unwrap();
@@ -257,8 +275,71 @@ async fn connect_with_too_few_variables(url: &str) {
         connect(scheme, url, Credentials::from_variables(too_few.clone(), true)).await.unwrap();
         connect(scheme, url, given(variables_of("alice"))).await.unwrap();
     }
+    let federation = serde_json::json!({
+        "type": "external_account",
+        "audience": "pool",
+        "subject_token_type": "jwt",
+        "token_url": url,
+        "credential_source": { "file": keys_file },
+    });
+    let federation = given(variables(&[("GOOGLE_SERVICE_ACCOUNT_KEY", &federation.to_string())]));
+    let error = connect("gs", url, federation).await.err().unwrap();
+    assert!(error.to_string().contains("GOOGLE_SERVICE_ACCOUNT_KEY is not valid"), "{error}");
     let error = connect("az", url, given(BTreeMap::new())).await.err().unwrap();
     assert!(error.to_string().contains("no account is named"), "{error}");
+}
+
+/// Runs one test of this file again, in a process that has only these variables. Returns what it printed.
+fn output_of_child(test: &str, variables: &[(&str, &str)]) -> String {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", &format!("store::loopback_tests::{test}")]);
+    let child = command.env_clear().env(IS_CHILD, "1").envs(variables.iter().copied()).output().unwrap();
+    assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
+    String::from_utf8(child.stdout).unwrap()
+}
+
+#[tokio::test]
+async fn an_azure_account_keeps_the_identity_that_caches_and_journals_hold() {
+    if std::env::var(IS_CHILD).is_ok() {
+        for source in ["az://data", "az://data@lab"] {
+            let settings = StoreSettings { endpoint: None, ..settings(source, "", Credentials::of_node(None, true)) };
+            // No request is sent, so the public endpoint can be among the cases.
+            credentials::AzureAccess::find(crate::runtime::Blocking::in_test(), &settings).unwrap();
+            print!("<{}>", settings.credentials.azure_account_identity());
+        }
+        return;
+    }
+    let name = ("AZURE_STORAGE_ACCOUNT_NAME", "lab");
+    let endpoint = ("AZURE_STORAGE_ENDPOINT", "http://LocalHost:1/");
+    let ignored =
+        ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=lab;AccountKey=a2V5;BlobEndpoint=http://localhost:1");
+    for (variables, identity) in [
+        (&[name][..], "lab"),
+        (&[name, ("AZURE_STORAGE_ACCOUNT", "other")], "lab"),
+        (&[name, ignored], "lab"),
+        (&[name, endpoint], "http://LocalHost:1/lab"),
+        (&[("AZURE_STORAGE_ACCOUNT", "lab"), endpoint], "http://LocalHost:1/lab"),
+    ] {
+        let output = output_of_child("an_azure_account_keeps_the_identity_that_caches_and_journals_hold", variables);
+        assert!(output.contains(&format!("<{identity}><{identity}>")), "{variables:?}: {output}");
+    }
+}
+
+#[tokio::test]
+async fn the_instances_region_is_asked_for_only_by_the_process_and_only_if_allowed() {
+    if std::env::var(IS_CHILD).is_ok() {
+        assert_eq!(given(std::env::vars().collect()).instance_region().await, None);
+        return print!("<{:?}>", Credentials::of_node(None, false).instance_region().await);
+    }
+    let service = Server::start();
+    let output = |is_disabled| {
+        let variables =
+            [("AWS_EC2_METADATA_SERVICE_ENDPOINT", &*service.url), ("AWS_EC2_METADATA_DISABLED", is_disabled)];
+        output_of_child("the_instances_region_is_asked_for_only_by_the_process_and_only_if_allowed", &variables)
+    };
+    assert!(output("true").contains("<None>"));
+    assert_eq!(service.take_requests(), [""; 0]);
+    assert!(output("false").contains(&format!("<Some({INSTANCE_REGION:?})>")));
 }
 
 #[tokio::test]

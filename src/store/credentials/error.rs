@@ -5,16 +5,58 @@
 pub enum CredentialsError {
     #[error("none were found")]
     NotFound,
-    #[error("looking for them took too long")]
-    TimedOut,
+    /// Like `NotFound`, with what came of the places that were tried.
+    #[error("none were found: {0}")]
+    NoneAnswered(String),
     #[error("the key id or token holds spaces or control characters")]
     Unprintable,
     #[error("no account is named")]
     NoAccount,
-    /// The value of one of the given variables cannot be used.
-    #[error("{variable} is not valid")]
-    Invalid { variable: &'static str },
-    /// The library that looks for credentials failed, and this is its account of why.
-    #[error("{0}")]
-    Provider(String),
+    /// `place` is a variable, or an entry in a file.
+    #[error("{place} is not valid")]
+    Invalid { place: String },
+    #[error("{0} and {1} are both set")]
+    Ambiguous(String, String),
+    #[error("the endpoint is that of the account {of_endpoint}, and the source names the account {of_source}")]
+    OtherAccount { of_endpoint: String, of_source: String },
+    #[error("--requester-pays needs a project to bill, and none is named")]
+    NoBillingProject,
+    /// `reason` is in the words of whatever refused, where it gave any.
+    #[error("cannot log in with {identity}: {reason}")]
+    LoginFailed { identity: String, reason: String },
+}
+
+/// Why one attempt at a login failed. The cache adds whose login it was.
+#[derive(Debug)]
+pub enum LoginError {
+    /// The settings allow no attempt.
+    Unusable(CredentialsError),
+    /// Another attempt would fail too.
+    Refused(String),
+    /// The service is there, and another attempt may succeed.
+    Unavailable(String),
+    /// Nothing took the connection.
+    Unreachable(String),
+}
+
+impl LoginError {
+    /// A service or a parser may quote what it was given.
+    pub fn without_secret(self, secret: &str) -> Self {
+        if secret.is_empty() {
+            return self;
+        }
+        let hide = |reason: String| reason.replace(secret, "[secret]");
+        match self {
+            Self::Unusable(error) => Self::Unusable(error),
+            Self::Refused(reason) => Self::Refused(hide(reason)),
+            Self::Unavailable(reason) => Self::Unavailable(hide(reason)),
+            Self::Unreachable(reason) => Self::Unreachable(hide(reason)),
+        }
+    }
+}
+
+impl From<CredentialsError> for LoginError {
+    fn from(error: CredentialsError) -> Self {
+        Self::Unusable(error)
+    }
 }

@@ -1,30 +1,44 @@
 //! Where a store's credentials come from. No other part of `store` reads the process's environment.
+//!
+//! `aws`, `google` and `azure` each know their cloud's ways of logging in. `cache` decides when to log in again.
 
 mod aws;
 mod azure;
+mod cache;
 mod error;
+mod files;
+mod findings;
 mod google;
 mod principal;
-mod variables;
+mod source;
+mod token;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::aws::AwsCredential;
+use object_store::azure::AzureCredential;
+use object_store::gcp::GcpCredential;
 
-pub use aws::AwsCredentials;
+pub use azure::AzureAccess;
+use cache::CredentialCache;
 pub use error::CredentialsError;
+use findings::Findings;
+pub use findings::Identity;
+pub use google::GoogleAccess;
 pub use principal::Principal;
-use variables::Variables;
+use source::CredentialSource;
 
-use super::error::Result;
 use super::location::Provider;
 use super::settings::AddressingStyle;
 
+pub type AwsCredentials = CredentialCache<AwsCredential>;
+pub type GoogleCredentials = CredentialCache<GcpCredential>;
+pub type AzureCredentials = CredentialCache<AzureCredential>;
+
 /// Says where one store finds its credentials, and whose rights they carry.
 ///
-/// - It is a description only. Each store builds a provider and a cache of its own from it.
+/// - It holds no login. Each store builds a provider and a cache of its own from it, and notes here what it found.
 /// - Its principal is `Principal::NODE` only if it is the mount's own settings, unchanged.
 /// - Its `Debug` text holds no secret.
 #[derive(Clone, Debug)]
@@ -32,15 +46,7 @@ pub struct Credentials {
     source: CredentialSource,
     is_anonymous: bool,
     principal: Principal,
-}
-
-#[derive(Clone, Debug)]
-enum CredentialSource {
-    /// Wherever each cloud's own tools look: variables, the home folder, and then the machine's metadata service.
-    /// `profile` names an AWS profile.
-    Process { profile: Option<String> },
-    /// These variables, and nothing else.
-    Given(Variables),
+    findings: Findings,
 }
 
 /// The region and the endpoint that come with a set of credentials.
@@ -51,28 +57,46 @@ pub struct ServerDefaults {
     pub addressing_style: Option<AddressingStyle>,
 }
 
+/// A file of further certificates to trust.
+pub struct CaBundle {
+    pub path: PathBuf,
+    /// If not, `AWS_CA_BUNDLE` names it.
+    pub is_from_profile: bool,
+}
+
+impl CaBundle {
+    /// The setting that names it.
+    pub fn setting(&self) -> &'static str {
+        if self.is_from_profile { "the profile's ca_bundle" } else { "AWS_CA_BUNDLE" }
+    }
+}
+
 impl Credentials {
+    fn new(source: CredentialSource, is_anonymous: bool, principal: Principal) -> Self {
+        Self { source, is_anonymous, principal, findings: Findings::default() }
+    }
+
     /// The mount's own settings, which use the process's environment and each cloud's default chain.
     pub fn of_node(profile: Option<String>, is_anonymous: bool) -> Self {
-        Self { source: CredentialSource::Process { profile }, is_anonymous, principal: Principal::NODE }
+        Self::new(CredentialSource::of_process(profile), is_anonymous, Principal::NODE)
     }
 
     /// Like `of_node`, for a source whose settings differ from the mount's.
     pub fn of_source(profile: Option<String>, is_anonymous: bool) -> Self {
         let principal = Principal::of_profile(profile.as_deref(), is_anonymous);
-        Self { source: CredentialSource::Process { profile }, is_anonymous, principal }
+        Self::new(CredentialSource::of_process(profile), is_anonymous, principal)
     }
 
     /// Credentials from these variables alone, such as those of a tenant's Kubernetes Secret.
     ///
     /// Nothing comes from the process's environment, which includes its proxy and `AWS_CA_BUNDLE`, from its home
     /// folder, or from a metadata service. Variables that name a file, a profile, a program or a managed identity
-    /// are ignored, since through them a tenant could borrow the node's rights. `aws.rs`, `google.rs` and `azure.rs`
-    /// each list the variables that count.
+    /// are ignored, since through them a tenant could borrow the node's rights. So is a Google key of any kind but a
+    /// service account's.
     #[cfg_attr(not(test), expect(dead_code, reason = "no command gives a volume variables of its own yet"))]
     pub fn from_variables(variables: BTreeMap<String, String>, is_anonymous: bool) -> Self {
         let principal = Principal::of_variables(&variables, is_anonymous);
-        Self { source: CredentialSource::Given(Variables::new(variables)), is_anonymous, principal }
+        Self::new(CredentialSource::Given(variables), is_anonymous, principal)
     }
 
     pub fn principal(&self) -> Principal {
@@ -86,87 +110,75 @@ impl Credentials {
 
     /// Whether the libraries below may look at the process's environment, as they do for a proxy.
     pub(super) fn uses_environment(&self) -> bool {
-        matches!(self.source, CredentialSource::Process { .. })
+        self.source.is_process()
     }
 
     /// The process's environment variable, or the given one. The value is trimmed, and an empty one counts as unset.
     pub(super) fn variable(&self, name: &str) -> Option<String> {
-        let value = match &self.source {
-            CredentialSource::Process { .. } => std::env::var(name).ok()?,
-            CredentialSource::Given(variables) => variables.get(&[name])?.to_owned(),
-        };
-        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+        self.source.variable(name)
     }
 
-    /// A file of further certificates to trust.
-    pub(super) fn ca_bundle_path(&self) -> Option<PathBuf> {
-        if !self.uses_environment() {
-            return None;
+    /// A profile's counts once `server_defaults` has read the profile.
+    pub(super) fn ca_bundle(&self) -> Option<CaBundle> {
+        match self.source.path_in("AWS_CA_BUNDLE") {
+            Some(path) => Some(CaBundle { path, is_from_profile: false }),
+            None => self.findings.profile_ca_bundle().map(|path| CaBundle { path, is_from_profile: true }),
         }
-        std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()).map(PathBuf::from)
     }
 
     /// An endpoint from here becomes part of the store's identity. Given variables must pass theirs this way, or a
     /// server of a tenant's own could stand in for another's bucket in the cache.
     pub(super) async fn server_defaults(&self, provider: Provider) -> ServerDefaults {
-        match (&self.source, provider) {
-            (CredentialSource::Process { profile }, Provider::S3) => {
-                Box::pin(aws::defaults_of_process(profile.as_deref())).await
-            }
-            // Their builders find the endpoint, and stored identities were made without this step.
-            (CredentialSource::Process { .. }, Provider::Gcs | Provider::Azure) => ServerDefaults::default(),
-            (CredentialSource::Given(variables), Provider::S3) => aws::defaults_in(variables),
-            (CredentialSource::Given(variables), Provider::Gcs) => google::defaults_in(variables),
-            (CredentialSource::Given(variables), Provider::Azure) => azure::defaults_in(variables),
-        }
+        let endpoint = match provider {
+            Provider::S3 => return Box::pin(aws::server_defaults(&self.source, &self.findings)).await,
+            // Their backends find the endpoint, and stored identities were made without this step.
+            _ if self.source.is_process() => None,
+            Provider::Gcs => self.variable(google::ENDPOINT),
+            Provider::Azure => self.source.value_of(azure::ENDPOINT),
+        };
+        ServerDefaults { endpoint, ..ServerDefaults::default() }
+    }
+
+    /// The region of the EC2 instance that this runs on. Elsewhere it sends no request.
+    #[cfg_attr(not(test), expect(dead_code, reason = "`connect` does not ask for it yet"))]
+    pub(super) async fn instance_region(&self) -> Option<String> {
+        Box::pin(aws::instance_region(&self.source)).await
     }
 
     pub(super) fn aws_provider(&self, region: &str) -> AwsCredentials {
-        AwsCredentials::new(self.source.clone(), region.to_owned())
+        AwsCredentials::new(aws::AwsLogin::new(self.source.clone(), region), &self.findings)
     }
 
-    pub(super) fn google_builder(&self) -> Result<GoogleCloudStorageBuilder> {
-        let builder = match &self.source {
-            CredentialSource::Process { .. } => GoogleCloudStorageBuilder::from_env(),
-            CredentialSource::Given(variables) => google::builder(variables, self.is_anonymous)?,
-        };
-        Ok(builder.with_skip_signature(self.is_anonymous))
-    }
-
-    /// What to report when a builder from `google_builder` fails to build.
-    pub(super) fn google_build_error(&self, error: object_store::Error) -> super::StoreError {
-        match self.source {
-            CredentialSource::Process { .. } => error.into(),
-            // The parser's own message may quote the key.
-            CredentialSource::Given(_) => google::invalid_key().into(),
-        }
-    }
-
-    pub(super) fn azure_builder(&self) -> Result<MicrosoftAzureBuilder> {
-        let builder = match &self.source {
-            CredentialSource::Process { .. } => MicrosoftAzureBuilder::from_env(),
-            CredentialSource::Given(variables) => azure::builder(variables, self.is_anonymous)?,
-        };
-        Ok(builder.with_skip_signature(self.is_anonymous))
-    }
-
-    /// Tells Azure accounts apart where the settings have no endpoint.
+    /// Tells Azure accounts apart where the settings have no endpoint. It is known once `AzureAccess` has been found
+    /// with these very credentials.
     pub(super) fn azure_account_identity(&self) -> String {
-        self.azure_builder().map(|builder| azure::account_identity(&builder)).unwrap_or_default()
+        let server = self.findings.azure_server();
+        debug_assert!(server.is_some(), "the backend is built before its identity is asked for");
+        server.unwrap_or_default()
     }
 
-    /// The settings to name to a user whose credentials do not work.
-    pub(super) fn what_to_check(&self, provider: Provider) -> String {
-        use CredentialSource::{Given, Process};
-        match (provider, &self.source) {
-            (Provider::S3, Process { profile: Some(profile) }) => format!("profile {profile:?}"),
-            (Provider::S3, Process { .. }) => "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or --profile".into(),
-            (Provider::S3, Given(_)) => "the volume's AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into(),
-            (Provider::Gcs, Process { .. }) => "GOOGLE_APPLICATION_CREDENTIALS".into(),
-            (Provider::Gcs, Given(_)) => "the volume's GOOGLE_SERVICE_ACCOUNT_KEY or GOOGLE_BEARER_TOKEN".into(),
-            (Provider::Azure, Process { .. }) => "AZURE_STORAGE_ACCOUNT_NAME and its key or token".into(),
-            (Provider::Azure, Given(_)) => "the volume's AZURE_STORAGE_ACCOUNT_NAME and its key or token".into(),
-        }
+    /// Who last tried to log in.
+    pub(super) fn identity(&self) -> Option<Identity> {
+        self.findings.identity()
+    }
+
+    /// What to tell a user for whom no credentials were found.
+    pub(super) fn how_to_log_in(&self, provider: Provider) -> String {
+        let profile = self.source.profile().map(str::to_owned).or_else(|| self.variable("AWS_PROFILE"));
+        let text = match (provider, self.source.is_process(), profile) {
+            (Provider::S3, true, Some(profile)) => return format!("check the profile {profile:?}"),
+            (Provider::S3, true, None) => {
+                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, pass --profile, or run `aws login`"
+            }
+            (Provider::S3, false, _) => "check the volume's AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+            (Provider::Gcs, true, _) => {
+                "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
+            }
+            (Provider::Gcs, false, _) => "check the volume's GOOGLE_SERVICE_ACCOUNT_KEY or GOOGLE_BEARER_TOKEN",
+            (Provider::Azure, true, _) => "set AZURE_STORAGE_ACCOUNT and AZURE_STORAGE_KEY, or run `az login`",
+            (Provider::Azure, false, _) => "check the volume's AZURE_STORAGE_ACCOUNT_NAME and its key or token",
+        };
+        text.to_owned()
     }
 }
 
