@@ -24,7 +24,6 @@ pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
         }
         StoreError::Denied(_) => for_denial(credentials, provider),
         StoreError::Credentials(error) => for_failed_login(error, credentials, provider),
-        StoreError::Rejected(Cause::UnreadableCaBundle { .. }) => "it must name a file of certificates in PEM".into(),
         // A connection is given up for good only over its certificate.
         StoreError::Rejected(Cause::Transport(_)) => for_certificate(credentials),
         StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
@@ -54,6 +53,7 @@ fn for_failed_login(error: &CredentialsError, credentials: &Credentials, provide
             "give each account's source an endpoint of its own, or none".into()
         }
         (CredentialsError::NoBillingProject, _) => "set GOOGLE_CLOUD_QUOTA_PROJECT".into(),
+        (CredentialsError::UnusableCaBundle { .. }, _) => "it must name a file of certificates in PEM".into(),
         (CredentialsError::Ambiguous(..), _) => "unset one of them".into(),
         (CredentialsError::Invalid { .. }, _) => "check that it was copied whole, with nothing added".into(),
         _ => format!("{}; {IF_PUBLIC}", credentials.how_to_log_in(provider)),
@@ -63,7 +63,7 @@ fn for_failed_login(error: &CredentialsError, credentials: &Credentials, provide
 fn for_certificate(credentials: &Credentials) -> String {
     let rule = "it must be in date and name the endpoint's host";
     match credentials.ca_bundle() {
-        Some(bundle) => format!("{rule}, and it or its authority's must be in {} {:?}", bundle.setting(), bundle.path),
+        Some(bundle) => format!("{rule}, and it or its authority's must be in {bundle}"),
         None => format!("{rule}; to trust a private one, put it or its authority's in a file, and set AWS_CA_BUNDLE"),
     }
 }

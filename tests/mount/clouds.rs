@@ -134,7 +134,7 @@ fn names_that_azure_would_change_are_refused() {
 fn an_azure_directory_is_removed_even_while_the_token_service_answers_not_found() {
     let (is_updating, refusals) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
     let shared = (is_updating.clone(), refusals.clone());
-    // Its tokens have always expired, so that every request needs a new one.
+    // Its tokens have always expired, so that requests soon need a new one.
     let tokens = serve(move |_| {
         let status = if shared.0.load(SeqCst) && shared.1.fetch_add(1, SeqCst) < 2 { 404 } else { 200 };
         ready(
@@ -146,9 +146,14 @@ fn an_azure_directory_is_removed_even_while_the_token_service_answers_not_found(
     });
     let (mount, deleted) = azure_with_a_directory();
     let mount = mount.variable("IDENTITY_ENDPOINT", tokens).variable("AZURE_STORAGE_ACCOUNT_KEY", "").started();
-    fs::remove_dir(mount.path("dir")).unwrap();
+    assert!(mount.path("dir").is_dir());
     is_updating.store(true, SeqCst);
+    eventually("a request has outlasted the update", || {
+        mount.run("refresh mnt").succeeds();
+        assert_eq!(names(mount.path("")), ["dir"]);
+        refusals.load(SeqCst) > 2
+    });
+    fs::remove_dir(mount.path("dir")).unwrap();
     mount.sync();
-    assert!(refusals.load(SeqCst) > 2);
     assert_eq!(*deleted.lock(), ["/data/dir"]);
 }

@@ -1,4 +1,10 @@
-//! Credentials are found as the AWS CLI finds them. Every service here is a mock on loopback.
+//! Credentials are found as each cloud's own tools find them. This file has AWS's. Every service is a mock on loopback.
+
+mod azure;
+mod certificates;
+mod google;
+mod mocks;
+mod profiles;
 
 use std::fs;
 

@@ -13,7 +13,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 
 use crate::runtime::Blocking;
 use crate::store::credentials::{CaBundle, Credentials};
-use crate::store::error::{Cause, Result, StoreError};
+use crate::store::error::{Cause, CredentialsError, Result, StoreError};
 
 /// The DER of the attribute type 2.5.4.3.
 const COMMON_NAME: [u8; 5] = [0x06, 0x03, 0x55, 0x04, 0x03];
@@ -34,12 +34,8 @@ pub fn client_config(io: &Blocking, credentials: &Credentials) -> Result<ClientC
 
 fn read_bundle(io: &Blocking, bundle: &CaBundle) -> Result<Vec<CertificateDer<'static>>> {
     let path = &bundle.path;
-    let unreadable = |reason: String| {
-        StoreError::Rejected(match bundle.is_from_profile {
-            true => Cause::Other(format!("cannot read the profile's ca_bundle {path:?}: {reason}")),
-            false => Cause::UnreadableCaBundle { path: path.clone(), reason },
-        })
-    };
+    let unreadable =
+        |reason: String| StoreError::from(CredentialsError::UnusableCaBundle { bundle: bundle.to_string(), reason });
     let bytes = io.run(|| std::fs::read(path)).map_err(|error| unreadable(error.to_string()))?;
     // Files that were joined with `cat` may each have had a byte order mark.
     let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");

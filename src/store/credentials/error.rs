@@ -21,6 +21,8 @@ pub enum CredentialsError {
     OtherAccount { of_endpoint: String, of_source: String },
     #[error("--requester-pays needs a project to bill, and none is named")]
     NoBillingProject,
+    #[error("cannot read {bundle}: {reason}")]
+    UnusableCaBundle { bundle: String, reason: String },
     /// `reason` is in the words of whatever refused, where it gave any.
     #[error("cannot log in with {identity}: {reason}")]
     LoginFailed { identity: String, reason: String },

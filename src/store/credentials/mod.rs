@@ -14,6 +14,7 @@ mod source;
 mod token;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use object_store::aws::AwsCredential;
@@ -61,13 +62,13 @@ pub struct ServerDefaults {
 pub struct CaBundle {
     pub path: PathBuf,
     /// If not, `AWS_CA_BUNDLE` names it.
-    pub is_from_profile: bool,
+    is_from_profile: bool,
 }
 
-impl CaBundle {
-    /// The setting that names it.
-    pub fn setting(&self) -> &'static str {
-        if self.is_from_profile { "the profile's ca_bundle" } else { "AWS_CA_BUNDLE" }
+impl fmt::Display for CaBundle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let setting = if self.is_from_profile { "the profile's ca_bundle" } else { "AWS_CA_BUNDLE" };
+        write!(formatter, "{setting} {:?}", self.path)
     }
 }
 

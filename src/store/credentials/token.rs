@@ -13,6 +13,7 @@ use super::error::{CredentialsError, LoginError};
 use super::fits_in_header;
 use crate::clock::Timestamp;
 use crate::store::classify::classify;
+use crate::store::client::certificate_problem;
 use crate::store::error::{Cause, StoreError, describe};
 
 const MAX_ANSWER_BYTES: usize = 1 << 20;
@@ -77,6 +78,11 @@ fn unanswered(error: reqwest::Error) -> LoginError {
         return LoginError::Refused("its settings cannot be put in a request".into());
     }
     let host = error.url().and_then(|url| url.host_str()).unwrap_or("the service").to_owned();
+    if let Some(problem) = certificate_problem(&error) {
+        return LoginError::Unreachable(format!(
+            "{host}: {problem}; a private one goes in the file AWS_CA_BUNDLE names"
+        ));
+    }
     let is_connect = error.is_connect();
     let reason = format!("no answer from {host}: {}", describe(&error.without_url()));
     if is_connect { LoginError::Unreachable(reason) } else { LoginError::Unavailable(reason) }
