@@ -54,6 +54,7 @@ fn for_failed_login(error: &CredentialsError, credentials: &Credentials, provide
         }
         (CredentialsError::NoBillingProject, _) => "set GOOGLE_CLOUD_QUOTA_PROJECT".into(),
         (CredentialsError::UnusableCaBundle { .. }, _) => "it must name a file of certificates in PEM".into(),
+        (CredentialsError::NotAFileName { .. }, _) => "save them in a file, and give its path".into(),
         (CredentialsError::Ambiguous(..), _) => "unset one of them".into(),
         (CredentialsError::Invalid { .. }, _) => "check that it was copied whole, with nothing added".into(),
         _ => format!("{}; {IF_PUBLIC}", credentials.how_to_log_in(provider)),

@@ -15,6 +15,8 @@ pub enum CredentialsError {
     /// `place` is a variable, or an entry in a file.
     #[error("{place} is not valid")]
     Invalid { place: String },
+    #[error("{place} must name a file, and seems to hold the contents of one")]
+    NotAFileName { place: String },
     #[error("{0} and {1} are both set")]
     Ambiguous(String, String),
     #[error("the endpoint is that of the account {of_endpoint}, and the source names the account {of_source}")]

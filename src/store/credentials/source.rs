@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use super::error::CredentialsError;
 use super::fits_in_header;
 
+/// A key or a token is longer than this, and a path hardly ever.
+const LONGEST_PATH: usize = 512;
+
 /// Its `Debug` text shows no variable's value.
 #[derive(Clone)]
 pub enum CredentialSource {
@@ -90,6 +93,14 @@ impl CredentialSource {
 
     pub fn path_in_home(&self, path: &str) -> Option<PathBuf> {
         self.resolve(&format!("~/{path}"))
+    }
+
+    /// The file of secrets that a variable names. Errors show the path, so it must not be the secret itself.
+    pub fn secret_file(&self, setting: &Setting) -> Result<PathBuf, CredentialsError> {
+        if setting.value.len() > LONGEST_PATH || setting.value.contains(['"', '\n']) {
+            return Err(CredentialsError::NotAFileName { place: setting.place.clone() });
+        }
+        self.resolve(&setting.value).ok_or_else(|| setting.invalid())
     }
 
     /// Every path passes through here, so given variables can name no file.

@@ -177,6 +177,12 @@ fn the_clis_login_is_used_where_the_machine_has_no_identity_or_where_it_is_asked
 }
 
 #[test]
+fn a_machine_with_no_credentials_is_told_how_to_log_in() {
+    let ran = mount_with_no_network(mount_of_lab(&container_of("lab")));
+    assert_blames_the_login(ran, &["none were found", "AZURE_STORAGE_KEY", "az login"]);
+}
+
+#[test]
 fn two_accounts_in_one_mount_each_get_their_own_secret_and_their_own_cache() {
     let lab = Service::bucket_for("sig=lab-hunter2");
     let shop = container_of("shop");

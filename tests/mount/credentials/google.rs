@@ -245,6 +245,19 @@ fn a_file_that_is_no_key_is_named_and_not_quoted() {
 }
 
 #[test]
+fn a_key_that_stands_where_its_files_name_belongs_is_not_shown() {
+    let key = user(&Service::issuing(TOKEN)).to_string();
+    let mount = mount_of(&Service::bucket_for(TOKEN)).variable("GOOGLE_APPLICATION_CREDENTIALS", key);
+    assert_refused(&mount, &["GOOGLE_APPLICATION_CREDENTIALS must name a file"]);
+}
+
+#[test]
+fn a_machine_with_no_credentials_is_told_how_to_log_in() {
+    let ran = mount_with_no_network(mount_of(&Service::bucket_for(TOKEN)));
+    assert_blames_the_login(ran, &["no usable credentials", "GOOGLE_APPLICATION_CREDENTIALS"]);
+}
+
+#[test]
 fn a_requester_who_pays_names_a_project_in_every_request() {
     let tokens = Service::issuing(TOKEN);
     let mut key = user(&tokens);

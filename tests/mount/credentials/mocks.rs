@@ -119,6 +119,16 @@ pub fn without_credentials(arguments: &str) -> Mount {
         .variable("AZURE_AUTHORITY_HOST", &no_identity.url)
 }
 
+/// Tries the metadata services' own addresses, in an empty network namespace, where they lead nowhere.
+pub fn mount_with_no_network(mut mount: Mount) -> Ran {
+    for name in ["GCE_METADATA_HOST", "GCE_METADATA_IP", "IDENTITY_ENDPOINT"] {
+        mount.set(name, "");
+    }
+    let mut command = mount.program("unshare");
+    command.args(["--net", "env", "PATH=/nowhere", env!("CARGO_BIN_EXE_tierfs"), "mount"]);
+    Ran::of(command.args(&mount.arguments), b"")
+}
+
 /// Replaces a file in the home folder, saved as an editor on Windows would save it.
 pub fn save(mount: &Mount, name: &str, text: &str) {
     let path = mount.file(name);
@@ -144,7 +154,8 @@ pub fn assert_refused(mount: &Mount, saying: &[&str]) {
 #[track_caller]
 pub fn assert_blames_the_login(ran: Ran, saying: &[&str]) {
     let complaint = ran.exits(1, saying).err;
+    eprintln!("{complaint}");
     for words in [HIDDEN, "network", "--endpoint-url", "no such", "future attempts"] {
-        assert!(!complaint.contains(words), "{complaint}");
+        assert!(!complaint.contains(words), "it says {words:?}");
     }
 }

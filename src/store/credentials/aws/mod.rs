@@ -77,6 +77,9 @@ impl AwsLogin {
             Place::Profile => {
                 let profile = Profile::read(&self.source).await;
                 findings.record_identity(format!("the profile {:?}", profile.name), profile.remedy());
+                if let Some(reason) = profile.syntax_error() {
+                    return Err(LoginError::Refused(reason));
+                }
                 let provider = ProfileFileCredentialsProvider::builder().configure(&config);
                 Box::new(provider.profile_files(profile.files).profile_name(profile.name).build())
             }

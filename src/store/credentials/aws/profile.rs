@@ -1,6 +1,6 @@
 //! The selected profile of the AWS config and credentials files.
 
-use aws_config::profile::ProfileSet;
+use aws_config::profile::{ProfileFileLoadError, ProfileSet};
 use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_runtime::env_config::property::PropertiesKey;
 use aws_types::os_shim_internal::{Env, Fs};
@@ -13,8 +13,7 @@ use crate::store::credentials::source::CredentialSource;
 pub struct Profile {
     pub name: String,
     pub files: EnvConfigFiles,
-    /// `None` if the files cannot be parsed. A login through the profile then says why.
-    sections: Option<ProfileSet>,
+    sections: Result<ProfileSet, ProfileFileLoadError>,
 }
 
 impl Profile {
@@ -36,11 +35,19 @@ impl Profile {
         let name = source.profile().map(str::to_owned).or_else(|| source.variable("AWS_PROFILE"));
         let name = name.unwrap_or_else(|| "default".to_owned());
         let sections = aws_config::profile::load(&Fs::real(), &Env::real(), &files, Some(name.clone().into())).await;
-        Self { name, files, sections: sections.ok() }
+        Self { name, files, sections }
+    }
+
+    /// Why the files cannot be parsed. It gives a line's number, and quotes nothing.
+    pub fn syntax_error(&self) -> Option<String> {
+        let ProfileFileLoadError::ParseError(error) = self.sections.as_ref().err()? else { return None };
+        let error = error.to_string();
+        let place = error.trim_start_matches("error parsing").split_whitespace().collect::<Vec<_>>().join(" ");
+        Some(format!("the AWS config or credentials file has an error {place}"))
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.sections.as_ref()?.get(key).filter(|value| !value.is_empty())
+        self.sections.as_ref().ok()?.get(key).filter(|value| !value.is_empty())
     }
 
     /// From the lines that are indented below `s3 =`.
@@ -52,7 +59,7 @@ impl Profile {
     pub fn s3_endpoint(&self) -> Option<&str> {
         let section = PropertiesKey::builder().section_key("services").section_name(self.get("services")?);
         let key = section.property_name("s3").sub_property_name("endpoint_url").build().ok()?;
-        let endpoint = self.sections.as_ref()?.other_sections().get(&key)?;
+        let endpoint = self.sections.as_ref().ok()?.other_sections().get(&key)?;
         Some(endpoint.as_str()).filter(|endpoint| !endpoint.is_empty())
     }
 

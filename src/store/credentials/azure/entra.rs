@@ -3,13 +3,14 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::time::Duration;
 
 use http::StatusCode;
 
 use crate::store::client::TokenClients;
 use crate::store::credentials::cache::Lifetime;
 use crate::store::credentials::error::{CredentialsError, LoginError};
-use crate::store::credentials::files::read_for_login;
+use crate::store::credentials::files::{is_machine_made_by, read_for_login};
 use crate::store::credentials::findings::Findings;
 use crate::store::credentials::source::{CredentialSource, Setting};
 use crate::store::credentials::token::{Answer, Token};
@@ -19,6 +20,7 @@ const RESOURCE: &str = "https://storage.azure.com";
 const SCOPE: &str = "https://storage.azure.com/.default";
 const DEFAULT_AUTHORITY_HOST: &str = "https://login.microsoftonline.com";
 const DEFAULT_IDENTITY_ENDPOINT: &str = "http://169.254.169.254/metadata/identity/oauth2/token";
+const UNEXPECTED_SERVICE_TIMEOUT: Duration = Duration::from_secs(3);
 
 const CLIENT_ID: &[&str] = &["AZURE_CLIENT_ID", "AZURE_STORAGE_CLIENT_ID"];
 const CLIENT_SECRET: &[&str] = &["AZURE_CLIENT_SECRET", "AZURE_STORAGE_CLIENT_SECRET"];
@@ -39,7 +41,7 @@ pub struct Application {
 enum Proof {
     Secret(Setting),
     /// Kubernetes replaces this file as its token ages.
-    TokenFile(PathBuf),
+    TokenFile(Result<PathBuf, CredentialsError>),
 }
 
 impl Application {
@@ -48,7 +50,8 @@ impl Application {
     }
 
     pub fn with_token_file(source: &CredentialSource) -> Option<Self> {
-        Self::new(source, Proof::TokenFile(source.path_in(TOKEN_FILE)?))
+        let setting = source.first_of(&[TOKEN_FILE]).filter(|_| source.is_process())?;
+        Self::new(source, Proof::TokenFile(source.secret_file(&setting)))
     }
 
     fn new(source: &CredentialSource, proof: Proof) -> Option<Self> {
@@ -73,7 +76,7 @@ impl Application {
                 let remedy = "check that the client has a federated credential for this workload";
                 findings.record_identity(format!("{client}, by {TOKEN_FILE}"), remedy);
                 form.push(("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"));
-                ("client_assertion", read_for_login(path).await?)
+                ("client_assertion", read_for_login(&path.clone()?).await?)
             }
         };
         form.push((field, &secret));
@@ -128,9 +131,18 @@ impl ManagedIdentity {
         if let Some(header) = &self.header {
             request = request.header("x-identity-header", header.printable()?);
         }
+        let is_expected = has_worked || self.named_endpoint.is_some() || is_machine_made_by("microsoft").await;
+        if !is_expected {
+            // Whatever has this address here must not keep the Azure CLI's login from being tried.
+            let answer = Answer::to(request.timeout(UNEXPECTED_SERVICE_TIMEOUT)).await;
+            return answer.and_then(Answer::into_token).map_err(|error| match error {
+                LoginError::Unavailable(reason) => LoginError::Unreachable(reason),
+                error => error,
+            });
+        }
         let answer = Answer::to(request).await?;
-        // Azure's service answers so while it is being updated. Other clouds' services at its address always do.
-        let is_updating = answer.status == StatusCode::NOT_FOUND && (has_worked || self.named_endpoint.is_some());
+        // Azure's service answers so while it is being updated.
+        let is_updating = answer.status == StatusCode::NOT_FOUND;
         let secret = self.header.as_ref().map_or("", |header| &header.value);
         answer.into_token().map_err(|error| match error.without_secret(secret) {
             LoginError::Refused(reason) if is_updating => LoginError::Unavailable(reason),

@@ -8,6 +8,7 @@ use object_store::azure::{AzureAccessKey, AzureCredential, split_sas};
 use super::account::Account;
 use super::entra::{Application, Fabric, ManagedIdentity, token_of_cli};
 use super::secrets::{Secret, SecretKind, SecretRank, Secrets, own_key_variable};
+use crate::paths::printable;
 use crate::runtime::Pool;
 use crate::store::client::TokenClients;
 use crate::store::credentials::cache::{Issued, Lifetime, Login};
@@ -134,11 +135,13 @@ impl AzureLogin {
         for method in [Method::ManagedIdentity, Method::Cli] {
             let reason = match self.attempt(method, &[], findings).await {
                 None => continue,
-                Some(Err(LoginError::Refused(reason) | LoginError::Unreachable(reason))) => reason,
+                Some(Err(LoginError::Refused(reason))) => reason,
+                // Off Azure this is the usual case, and the details would only point at the network.
+                Some(Err(LoginError::Unreachable(_))) => "there is none".to_owned(),
                 Some(outcome) => return outcome,
             };
             let identity = findings.identity().map(|identity| identity.name).unwrap_or_default();
-            notes.push(crate::paths::printable(&format!("{identity}: {reason}")));
+            notes.push(printable(&format!("{identity}: {reason}")));
         }
         if notes.is_empty() {
             return Err(CredentialsError::NotFound.into());

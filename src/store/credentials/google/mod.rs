@@ -98,7 +98,7 @@ impl Origin {
             (None, _) => {}
         }
         if let Some(named) = key_file.or_else(|| source.first_of(&[APPLICATION_FILE])) {
-            let path = source.resolve(&named.value).ok_or_else(|| named.invalid())?;
+            let path = source.secret_file(&named)?;
             return Ok(Self::File { path, variable: Some(named.place) });
         }
         let folders = [source.path_in("CLOUDSDK_CONFIG"), source.path_in_home(".config/gcloud")];
