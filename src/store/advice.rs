@@ -38,7 +38,7 @@ fn for_denial(credentials: &Credentials, provider: Provider) -> String {
     let right = match provider {
         Provider::S3 => "s3:ListBucket",
         Provider::Gcs => "storage.objects.list",
-        Provider::Azure => "the right to list blobs, as in the role Storage Blob Data Reader",
+        Provider::Azure => "the right to list blobs (for an identity, the role Storage Blob Data Reader)",
     };
     printable(&format!("used {}, which needs {right}; if it has that, {}; {IF_PUBLIC}", identity.name, identity.remedy))
 }

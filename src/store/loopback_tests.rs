@@ -343,6 +343,19 @@ async fn the_instances_region_is_asked_for_only_by_the_process_and_only_if_allow
 }
 
 #[tokio::test]
+async fn a_profile_gives_its_addressing_style() {
+    if std::env::var(IS_CHILD).is_ok() {
+        let defaults = Credentials::of_node(Some("lab".into()), false).server_defaults(Provider::S3).await;
+        return print!("<{:?}>", defaults.addressing_style);
+    }
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "[profile lab]\ns3 =\n  max_queue_size = 5\n  addressing_style = virtual\n").unwrap();
+    let variables = [("AWS_CONFIG_FILE", config.path().to_str().unwrap()), ("AWS_EC2_METADATA_DISABLED", "true")];
+    let output = output_of_child("a_profile_gives_its_addressing_style", &variables);
+    assert!(output.contains("<Some(Virtual)>"), "{output}");
+}
+
+#[tokio::test]
 async fn a_dropped_store_leaves_no_task_and_no_connection() {
     let server = Server::start();
     let runtime = tokio::runtime::Handle::current().metrics();

@@ -1,5 +1,9 @@
 //! Why a login failed.
 
+const HIDDEN: &str = "[secret]";
+/// This much of a secret's start does not appear by chance.
+const TELLING_CHARACTERS: usize = 16;
+
 /// Why there is nothing to sign requests with. It never holds a secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CredentialsError {
@@ -49,7 +53,7 @@ impl LoginError {
         if secret.is_empty() {
             return self;
         }
-        let hide = |reason: String| reason.replace(secret, "[secret]");
+        let hide = |reason: String| with_secret_hidden(&reason, secret);
         match self {
             Self::Unusable(error) => Self::Unusable(error),
             Self::Refused(reason) => Self::Refused(hide(reason)),
@@ -62,5 +66,27 @@ impl LoginError {
 impl From<CredentialsError> for LoginError {
     fn from(error: CredentialsError) -> Self {
         Self::Unusable(error)
+    }
+}
+
+/// A long message is cut short, perhaps in the middle of the secret. Then all that follows the secret's start goes.
+fn with_secret_hidden(text: &str, secret: &str) -> String {
+    let text = text.replace(secret, HIDDEN);
+    let start: String = secret.chars().take(TELLING_CHARACTERS).collect();
+    match text.split_once(&start) {
+        Some((before, _)) => format!("{before}{HIDDEN}"),
+        None => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_even_if_only_its_start_is_quoted() {
+        let secret = "0123456789abcdefghijklmnop";
+        assert_eq!(with_secret_hidden(&format!("{secret} is old"), secret), "[secret] is old");
+        assert_eq!(with_secret_hidden(&format!("cannot use {}", &secret[..20]), secret), "cannot use [secret]");
     }
 }

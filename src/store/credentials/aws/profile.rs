@@ -1,5 +1,7 @@
 //! The selected profile of the AWS config and credentials files.
 
+use std::error::Error;
+
 use aws_config::profile::{ProfileFileLoadError, ProfileSet};
 use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_runtime::env_config::property::PropertiesKey;
@@ -40,8 +42,7 @@ impl Profile {
 
     /// Why the files cannot be parsed. It gives a line's number, and quotes nothing.
     pub fn syntax_error(&self) -> Option<String> {
-        let ProfileFileLoadError::ParseError(error) = self.sections.as_ref().err()? else { return None };
-        let error = error.to_string();
+        let error = self.sections.as_ref().err()?.source()?.to_string();
         let place = error.trim_start_matches("error parsing").split_whitespace().collect::<Vec<_>>().join(" ");
         Some(format!("the AWS config or credentials file has an error {place}"))
     }
