@@ -304,8 +304,8 @@ async fn an_azure_account_keeps_the_identity_that_caches_and_journals_hold() {
         for source in ["az://data", "az://data@lab"] {
             let settings = StoreSettings { endpoint: None, ..settings(source, "", Credentials::of_node(None, true)) };
             // No request is sent, so the public endpoint can be among the cases.
-            credentials::AzureAccess::find(crate::runtime::Blocking::in_test(), &settings).unwrap();
-            print!("<{}>", settings.credentials.azure_account_identity());
+            let identity = credentials::AzureAccess::identity(crate::runtime::Blocking::in_test(), &settings);
+            print!("<{}>", identity.unwrap());
         }
         return;
     }

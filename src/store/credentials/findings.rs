@@ -25,7 +25,6 @@ pub struct Findings(Arc<Mutex<Found>>);
 struct Found {
     identity: Option<Identity>,
     profile_ca_bundle: Option<PathBuf>,
-    azure_server: Option<String>,
 }
 
 impl Findings {
@@ -49,15 +48,6 @@ impl Findings {
 
     pub fn record_profile_ca_bundle(&self, path: Option<PathBuf>) {
         self.0.lock().profile_ca_bundle = path;
-    }
-
-    /// What stands for the Azure account in the store's identity.
-    pub fn azure_server(&self) -> Option<String> {
-        self.0.lock().azure_server.clone()
-    }
-
-    pub fn record_azure_server(&self, server: String) {
-        self.0.lock().azure_server = Some(server);
     }
 }
 

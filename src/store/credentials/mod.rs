@@ -150,12 +150,10 @@ impl Credentials {
         AwsCredentials::new(aws::AwsLogin::new(self.source.clone(), region), &self.findings)
     }
 
-    /// Tells Azure accounts apart where the settings have no endpoint. It is known once `AzureAccess` has been found
-    /// with these very credentials.
+    /// Tells apart the accounts that `AZURE_STORAGE_ACCOUNT_NAME` names. `AzureAccess::identity` knows every account.
     pub(super) fn azure_account_identity(&self) -> String {
-        let server = self.findings.azure_server();
-        debug_assert!(server.is_some(), "the backend is built before its identity is asked for");
-        server.unwrap_or_default()
+        let name = self.variable("AZURE_STORAGE_ACCOUNT_NAME").unwrap_or_default();
+        azure::released_identity(&self.source, &name).unwrap_or(name)
     }
 
     /// Who last tried to log in.

@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use object_store::azure::MicrosoftAzureBuilder;
 
 use account::Account;
-pub use account::ENDPOINT;
+pub use account::{ENDPOINT, released_identity};
 use login::AzureLogin;
 use secrets::Secrets;
 
@@ -39,7 +39,6 @@ impl AzureAccess {
         let credentials = &settings.credentials;
         let source = &credentials.source;
         let account = Account::find(settings, &Secrets::read(io, source))?;
-        credentials.findings.record_azure_server(account.identity.clone());
         let encryption_key = source.first_of(&["AZURE_STORAGE_ENCRYPTION_KEY"]).filter(|_| account.is_default);
         let login = AzureLogin::new(account.clone(), source.clone(), TokenClients::new(io, credentials)?);
         Ok(Self {
@@ -49,6 +48,12 @@ impl AzureAccess {
             is_anonymous: credentials.is_anonymous,
             encryption_key: encryption_key.map(checked_encryption_key).transpose()?,
         })
+    }
+
+    /// Tells accounts apart in a store's identity, where the settings have no endpoint.
+    #[cfg_attr(not(test), expect(dead_code, reason = "`connect` does not ask for it yet"))]
+    pub fn identity(io: &Blocking, settings: &StoreSettings) -> Result<String> {
+        Ok(Account::find(settings, &Secrets::read(io, &settings.credentials.source))?.identity)
     }
 
     /// A builder that looks for no credentials of its own.
