@@ -118,7 +118,9 @@ fn azure_with_a_directory() -> (Mount, Arc<Mutex<Vec<String>>>) {
         } else if request.method() == Method::DELETE {
             seen.lock().push(path.to_owned());
         }
-        let body = format!("<EnumerationResults><Blobs>{folder}</Blobs></EnumerationResults>");
+        let listing = format!("<EnumerationResults><Blobs>{folder}</Blobs></EnumerationResults>");
+        // The blob that stands for a directory is empty.
+        let body = if request.method() == Method::GET { listing } else { String::new() };
         ready(answer.header("x-ms-meta-hdi_isfolder", "true").body(body.into()).unwrap())
     });
     (Mount::with_arguments(&format!("az://data mnt --endpoint-url {url}")), deleted)
