@@ -11,7 +11,7 @@ const IF_PUBLIC: &str = "for a public bucket, add --no-sign-request";
 /// What the user should try next.
 pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
     let Location::Bucket { provider, .. } = settings.location else {
-        return "a source with no s3://, gs:// or az:// must be a folder that you can read".into();
+        return "a source with no s3://, gs://, az:// or hf:// must be a folder that you can read".into();
     };
     let endpoint = settings.endpoint.as_deref().unwrap_or("the default endpoint");
     let credentials = &settings.credentials;
@@ -19,14 +19,29 @@ pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
         StoreError::NoBucket | StoreError::NotFound => format!("check its name, and that it is at {endpoint}"),
         StoreError::WrongRegion(Some(region)) => format!("pass --region {region}"),
         StoreError::WrongRegion(None) => "pass its region with --region".into(),
+        StoreError::Moved { origin, .. } => printable(&format!("if you trust that host, pass --endpoint-url {origin}")),
+        StoreError::Rejected(Cause::NoVirtualHost) => "use --addressing-style path, or another --endpoint-url".into(),
+        _ if error.asks_for_virtual_host() => {
+            "pass --addressing-style virtual, and an endpoint that is a domain".into()
+        }
+        _ if error.asks_for_payer() => "add --requester-pays, if you want to pay for the requests".into(),
         StoreError::Denied(_) if credentials.is_anonymous() => {
             "the bucket is not public: drop --no-sign-request".into()
+        }
+        // S3 does not say that a payer is what it lacks.
+        StoreError::Denied(_)
+            if provider == Provider::S3 && !settings.requester_pays && error.has_code("AccessDenied") =>
+        {
+            format!("{}; for one whose requester pays, add --requester-pays", for_denial(credentials, provider))
         }
         StoreError::Denied(_) => for_denial(credentials, provider),
         StoreError::Credentials(error) => for_failed_login(error, credentials, provider),
         // A connection is given up for good only over its certificate.
         StoreError::Rejected(Cause::Transport(_)) => for_certificate(credentials),
         StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
+        StoreError::Unavailable(Cause::Unreachable(_)) if settings.endpoint.is_none() && provider == Provider::S3 => {
+            "check --region, which a directory bucket needs, and the network".into()
+        }
         _ => format!("tried {endpoint}: check --endpoint-url and the network"),
     }
 }

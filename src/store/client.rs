@@ -76,14 +76,9 @@ impl Resolve for ShufflingResolver {
                 let loopback = [SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), (Ipv6Addr::LOCALHOST, 0).into()];
                 return Ok(Box::new(loopback.into_iter()) as Addrs);
             }
-            let lookup = tokio::net::lookup_host((name.as_str(), 0)).await;
-            let mut addresses: Vec<SocketAddr> = lookup.map_err(UnknownName)?.collect();
+            let mut addresses: Vec<SocketAddr> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
             fastrand::shuffle(&mut addresses);
             Ok(Box::new(addresses.into_iter()) as Addrs)
         })
     }
 }
-
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct UnknownName(std::io::Error);

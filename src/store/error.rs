@@ -165,7 +165,9 @@ pub enum ProtocolError {
 impl StoreError {
     fn response(&self) -> Option<&ErrorResponse> {
         match self {
-            Self::Rejected(Cause::Response(response)) | Self::Unavailable(Cause::Response(response)) => Some(response),
+            Self::Rejected(Cause::Response(response))
+            | Self::Unavailable(Cause::Response(response))
+            | Self::Denied(Cause::Response(response)) => Some(response),
             _ => None,
         }
     }
@@ -203,12 +205,12 @@ impl StoreError {
     }
 
     pub(super) fn asks_for_virtual_host(&self) -> bool {
-        match self {
-            Self::Denied(Cause::Response(response)) | Self::Rejected(Cause::Response(response)) => {
-                classify::asks_for_virtual_host(response)
-            }
-            _ => false,
-        }
+        self.response().is_some_and(classify::asks_for_virtual_host)
+    }
+
+    /// Google's code for a bucket whose requester pays.
+    pub(super) fn asks_for_payer(&self) -> bool {
+        self.has_code("UserProjectMissing")
     }
 
     /// Carries the error through object_store. `from` finds it again among the causes.

@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
+    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
 };
 
 use super::checksum::Checksum;
@@ -49,6 +49,10 @@ impl<T> Capture<T> {
         self.0.lock().take()
     }
 }
+
+/// A request extension that says that object_store will not see the response.
+#[derive(Clone)]
+pub struct OwnRequest;
 
 /// Makes the HTTP clients of one store. They share one pool of connections to it.
 #[derive(Clone, Debug)]
@@ -91,7 +95,7 @@ impl Connector {
         }
         outcome.map_err(|error| match certificate_problem(&error) {
             Some(problem) if !self.has_been_answered.load(Relaxed) => {
-                wrap(StoreError::Rejected(Cause::Transport(problem)))
+                StoreError::Rejected(Cause::Transport(problem)).into_http_error()
             }
             _ => error,
         })
@@ -117,7 +121,7 @@ impl HttpConnector for NoRequests {
 #[async_trait]
 impl HttpService for NoRequests {
     async fn call(&self, _: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
-        Err(wrap(StoreError::Unsupported("this client sends no requests".into())))
+        Err(StoreError::Unsupported("this client sends no requests".into()).into_http_error())
     }
 }
 
@@ -132,6 +136,7 @@ impl HttpService for Inspector {
         let Connector { store, provider, billing_project, .. } = &self.connector;
         let body_capture = request.extensions().get::<Capture<Bytes>>().cloned();
         let checksum_capture = request.extensions().get::<Capture<Checksum>>().cloned();
+        let is_own_request = request.extensions().get::<OwnRequest>().is_some();
         let range = RequestedRange::of(request.headers());
         let is_for_store = request.uri().authority() == store.as_ref();
         let is_s3_head = *provider == Provider::S3 && request.method() == Method::HEAD;
@@ -146,37 +151,36 @@ impl HttpService for Inspector {
         }
 
         let mut response = self.connector.send(request).await?;
-        remove_unreadable(response.headers_mut());
+        // Our own requests send such values back as labels, which the signer for Azure cannot take.
+        if !is_own_request || *provider == Provider::Azure {
+            remove_unreadable(response.headers_mut());
+        }
 
         let status = response.status();
         if !status.is_success() {
-            return Err(wrap(match status.as_u16() {
+            let error = match status.as_u16() {
                 // An answer to HEAD has no body to say ExpiredToken in.
                 400 if is_s3_head => StoreError::Denied(Cause::Response(error_response(status, "", ""))),
                 _ => {
                     let (head, body) = response.into_parts();
                     classify(status, &head.headers, &read_document(body).await.unwrap_or_default())
                 }
-            }));
+            };
+            return Err(error.into_http_error());
         }
         if let Some(capture) = checksum_capture {
             capture.set(Checksum::offered(response.headers()));
         }
         if let Some(capture) = body_capture {
-            let body = read_document(response.into_body()).await.map_err(wrap)?;
+            let body = read_document(response.into_body()).await.map_err(StoreError::into_http_error)?;
             capture.set(Some(body));
-            return Err(wrap(StoreError::Rejected("captured".into())));
+            return Err(StoreError::Rejected("captured".into()).into_http_error());
         }
         match range {
-            Some(range) if status == StatusCode::OK => range.cut(response).map_err(wrap),
+            Some(range) if status == StatusCode::OK => range.cut(response).map_err(StoreError::into_http_error),
             _ => Ok(response),
         }
     }
-}
-
-/// Carries an error through object_store. `StoreError::from` finds it again among the causes.
-fn wrap(error: StoreError) -> HttpError {
-    HttpError::new(HttpErrorKind::Unknown, error)
 }
 
 /// object_store fails a whole read for one value that is not ASCII, such as a name to download under.

@@ -12,7 +12,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_e
 
 use super::checksum::Checksum;
 use super::error::{Cause, ProtocolError, Result, StoreError};
-use super::http::{header, read_document};
+use super::http::{OwnRequest, header, read_document};
 use super::object::{Head, Metadata, ObjectVersion, Precondition};
 use crate::clock::Timestamp;
 use crate::runtime::Pool;
@@ -249,12 +249,13 @@ impl RestRequest<'_> {
 
     /// Returns once the response's headers have arrived.
     pub async fn send_streaming(self) -> Result<HttpResponse> {
-        let mut builder = http::Request::builder().method(&self.method).uri(self.url.into_string());
+        let mut builder =
+            http::Request::builder().method(&self.method).uri(self.url.into_string()).extension(OwnRequest);
         if self.method == Method::PUT || self.method == Method::POST {
             builder = builder.header("content-length", self.body.len());
         }
         for (name, value) in self.headers.0 {
-            builder = builder.header(name, value);
+            builder = builder.header(name, value.into_bytes());
         }
         let mut request = builder.body(self.body.into()).map_err(unsendable)?;
         self.client.signer.sign(&mut request).await?;

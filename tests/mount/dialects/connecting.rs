@@ -170,3 +170,12 @@ fn an_azure_url_names_its_account() {
         );
     }
 }
+
+#[test]
+fn an_aws_profile_can_choose_the_addressing_style() {
+    let s3 = without_path_style();
+    let mount = Mount::of(&s3).variable("AWS_CONFIG_FILE", "config");
+    std::fs::write(mount.file("config"), "[default]\ns3 =\n  addressing_style = virtual\n").unwrap();
+    let _mount = mount.started();
+    assert!(s3.take().iter().all(|seen| seen.headers["host"].to_str().unwrap().starts_with("data.")));
+}
