@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::advice::advice;
 use super::azure::AzureBackend;
 use super::backend::ReadBackend;
+use super::credentials::AzureAccess;
 use super::error::{Cause, Result, StoreError, found};
 use super::gcs::GcsBackend;
 use super::local::LocalBackend;
@@ -71,12 +72,15 @@ async fn connect_to_bucket(
     settings.region = settings.region.take().or(defaults.region);
     settings.endpoint = settings.endpoint.take().or(defaults.endpoint);
     settings.addressing_style = settings.addressing_style.or(defaults.addressing_style);
+    if provider == Provider::S3 && settings.region.is_none() && settings.endpoint.is_none() {
+        settings.region = settings.credentials.instance_region().await;
+    }
     if let Some(endpoint) = settings.endpoint.take() {
         // An endpoint that fails the check may hold a password, so it stays out of the advice.
         settings.endpoint = Some(checked_endpoint(&endpoint)?);
     }
     // It is taken before any redirect is followed, so that it does not depend on one.
-    let identity = identity(provider, bucket, settings);
+    let identity = identity(provider, bucket, settings).await?;
     let mut corrections = 0;
     let backend = loop {
         let error = match connect_in_any_style(provider, bucket, &prefix, settings).await {
@@ -177,12 +181,12 @@ async fn first_request(backend: &dyn ReadBackend, prefix: &str, known_key: Optio
 }
 
 /// Names the bucket among all stores. Cache keys and the journal hold it, so its form must never change.
-fn identity(provider: Provider, bucket: &str, settings: &StoreSettings) -> String {
+async fn identity(provider: Provider, bucket: &str, settings: &StoreSettings) -> Result<String> {
     let server = match settings.identity.as_ref().or(settings.endpoint.as_ref()) {
         Some(server) => server.clone(),
         // A container's name is unique only within its account.
-        None if provider == Provider::Azure => settings.credentials.azure_account_identity(),
+        None if provider == Provider::Azure => Pool::Store.run(|io| AzureAccess::identity(io, settings)).await?,
         None => String::new(),
     };
-    format!("{}:{server}:{bucket}", provider.scheme())
+    Ok(format!("{}:{server}:{bucket}", provider.scheme()))
 }

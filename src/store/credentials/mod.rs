@@ -141,19 +141,12 @@ impl Credentials {
     }
 
     /// The region of the EC2 instance that this runs on. Elsewhere it sends no request.
-    #[cfg_attr(not(test), expect(dead_code, reason = "`connect` does not ask for it yet"))]
     pub(super) async fn instance_region(&self) -> Option<String> {
         Box::pin(aws::instance_region(&self.source)).await
     }
 
     pub(super) fn aws_provider(&self, region: &str) -> AwsCredentials {
         AwsCredentials::new(aws::AwsLogin::new(self.source.clone(), region), &self.findings)
-    }
-
-    /// Tells apart the accounts that `AZURE_STORAGE_ACCOUNT_NAME` names. `AzureAccess::identity` knows every account.
-    pub(super) fn azure_account_identity(&self) -> String {
-        let name = self.variable("AZURE_STORAGE_ACCOUNT_NAME").unwrap_or_default();
-        azure::released_identity(&self.source, &name).unwrap_or(name)
     }
 
     /// Who last tried to log in.

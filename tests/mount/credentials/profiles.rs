@@ -53,6 +53,21 @@ fn configured_endpoints_can_be_ignored() {
 }
 
 #[test]
+fn the_instances_region_is_used_where_nothing_names_a_region_or_an_endpoint() {
+    let metadata = serve(|_| async {
+        let response = http::Response::builder().header("x-aws-ec2-metadata-token-ttl-seconds", "21600");
+        response.body("eu-north-1".to_owned().into()).unwrap()
+    });
+    for (flags, region) in [("", "eu-north-1"), ("--region us-west-2", "us-west-2")] {
+        let proxy = Service::answering(502, "");
+        let mount = with_config("", &proxy).flags(flags).variable("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata);
+        let mut command = mount.command("mount");
+        Ran::of(command.args(&mount.arguments).env_remove("AWS_EC2_METADATA_DISABLED"), b"").exits(1, &[]);
+        proxy.assert_was_sent(&["CONNECT", &format!("s3.{region}.amazonaws.com")]);
+    }
+}
+
+#[test]
 fn keys_come_from_aws_login() {
     let s3 = S3::embedded();
     let mount = without_keys(&s3).variable("AWS_ENDPOINT_URL", Service::answering(400, "").url);

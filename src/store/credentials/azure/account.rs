@@ -91,7 +91,7 @@ fn endpoint_in_connection_string(secrets: &[Secret]) -> Result<Option<(String, S
 }
 
 /// What caches and journals already hold for this account: object_store's two variables, exactly as they are written.
-pub fn released_identity(source: &CredentialSource, name: &str) -> Option<String> {
+fn released_identity(source: &CredentialSource, name: &str) -> Option<String> {
     let builder = source.is_process().then(MicrosoftAzureBuilder::from_env)?;
     let account = builder.get_config_value(&AzureConfigKey::AccountName).filter(|account| account.trim() == name)?;
     let endpoint = builder.get_config_value(&AzureConfigKey::Endpoint).unwrap_or_default();

@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use object_store::azure::MicrosoftAzureBuilder;
 
 use account::Account;
-pub use account::{ENDPOINT, released_identity};
+pub use account::ENDPOINT;
 use login::AzureLogin;
 use secrets::Secrets;
 
@@ -51,7 +51,6 @@ impl AzureAccess {
     }
 
     /// Tells accounts apart in a store's identity, where the settings have no endpoint.
-    #[cfg_attr(not(test), expect(dead_code, reason = "`connect` does not ask for it yet"))]
     pub fn identity(io: &Blocking, settings: &StoreSettings) -> Result<String> {
         Ok(Account::find(settings, &Secrets::read(io, &settings.credentials.source))?.identity)
     }
