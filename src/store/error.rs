@@ -1,7 +1,6 @@
 //! Why a request failed. `StoreError` says what the caller can do about it, and `Cause` says what happened.
 
 use std::error::Error;
-use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -54,8 +53,6 @@ pub enum Cause {
     /// The store answered with an error.
     #[error("{0}")]
     Response(ErrorResponse),
-    #[error("{0} from the token service")]
-    TokenService(StatusCode),
     /// The name is unknown, or the connection or its certificate was refused. Unlike silence, this is an answer.
     #[error("{0}")]
     Unreachable(String),
@@ -81,8 +78,6 @@ pub enum Cause {
     UnusableEndpoint,
     #[error("this bucket cannot be named in this endpoint's host name: that takes a domain, and a name in lower case")]
     NoVirtualHost,
-    #[error("cannot read AWS_CA_BUNDLE {path:?}: {reason}")]
-    UnreadableCaBundle { path: PathBuf, reason: String },
     /// An error of a library or of a caller, of which only the text is known.
     #[error("{0}")]
     Other(String),

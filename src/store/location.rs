@@ -45,7 +45,7 @@ pub enum LocationError {
          or https://account.blob.core.windows.net/container"
     )]
     InvalidAzureAccount,
-    #[error("an Azure URL takes no query: put a shared access signature in AZURE_STORAGE_SAS_TOKEN")]
+    #[error("an Azure URL takes no query: put a shared access signature in AZURE_STORAGE_SAS_TOKEN_<ACCOUNT>")]
     AzureQuery,
     #[error(
         "an access point is written as in s3://arn:aws:s3:REGION:ACCOUNT:accesspoint/NAME; \

@@ -12,7 +12,7 @@ use super::trees::Trees;
 use crate::clock::Instant;
 use crate::runtime::Pool;
 use crate::store::backend::Commit;
-use crate::store::error::{Cause, Result, StoreError};
+use crate::store::error::{Cause, CredentialsError, Result, StoreError};
 use crate::store::retry::Retrier;
 use crate::store::settings::{StoreSettings, checked_endpoint};
 use crate::store::{Limits, Store};
@@ -91,6 +91,9 @@ fn with_advice(error: StoreError, endpoint: &str) -> (StoreError, String) {
         StoreError::Denied(Cause::Advised { problem, advice })
         | StoreError::Rejected(Cause::Advised { problem, advice }) => {
             return (StoreError::Rejected(problem.into()), advice);
+        }
+        StoreError::Credentials(CredentialsError::UnusableCaBundle { .. }) => {
+            "it must name a file of certificates in PEM".into()
         }
         StoreError::Credentials(_) => "check HF_TOKEN and the token file, or add --no-sign-request".into(),
         _ if error.has_code("TooManyRequests") => "try again then, or raise --store-timeout".into(),
