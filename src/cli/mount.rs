@@ -46,7 +46,7 @@ pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
     if options.mountpoint.is_none() && has_sources && role == Role::Mount {
         options.mountpoint = options.source.take_if(|argument| !argument.contains("://")).map(Into::into);
     }
-    Ok(options.or(from_file))
+    Ok(options.over_file(from_file))
 }
 
 pub fn mount(args: MountArgs, role: Role) -> CommandResult {

@@ -151,6 +151,16 @@ impl Options {
         self.group.anchor_paths(file);
     }
 
+    /// These options, from flags and variables, over those of the config file.
+    pub fn over_file(mut self, mut file: Self) -> Self {
+        let variable = std::env::var("TIERFS_ENDPOINT_URL").unwrap_or_default();
+        let has_own_source = self.source.is_some() || self.snapshot.is_some();
+        let has_one_source = has_own_source || file.sources.is_none();
+        self.store.mark_endpoint(|endpoint| has_one_source && endpoint != variable);
+        file.store.mark_endpoint(|_| has_one_source && !has_own_source);
+        self.or(file)
+    }
+
     /// Takes from `other` whatever is not set here.
     pub fn or(self, other: Self) -> Self {
         first_set!(self, other, {

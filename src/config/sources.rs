@@ -76,19 +76,7 @@ pub fn choose(
             return Err(ConfigError::DuplicateSource(name.clone()));
         }
     }
-    let mut sources = listed.to_vec();
-    keep_hub_from_bucket_endpoint(&mut sources);
-    Ok(sources)
-}
-
-/// Where a bucket takes the mount's endpoint, that is no Hub, and must not be sent the Hub's token.
-fn keep_hub_from_bucket_endpoint(sources: &mut [SourceOptions]) {
-    let inheriting = |source: &SourceOptions| source.url.trim().parse().ok().filter(|_| source.endpoint_url.is_none());
-    if sources.iter().any(|source| matches!(inheriting(source), Some(Location::Bucket { .. }))) {
-        for source in sources.iter_mut().filter(|source| matches!(inheriting(source), Some(Location::Hub(_)))) {
-            source.endpoint_url = Some(String::new());
-        }
-    }
+    Ok(listed.to_vec())
 }
 
 pub fn location(io: &Blocking, url: &str) -> Result<Location> {

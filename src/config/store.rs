@@ -23,6 +23,11 @@ pub struct StoreOptions {
     #[arg(long, value_name = "URL", help_heading = HEADING, verbatim_doc_comment)]
     endpoint_url: Option<String>,
 
+    /// Whether `endpoint_url` was given together with the source, and not for whatever may be mounted.
+    #[arg(skip)]
+    #[serde(skip)]
+    is_endpoint_deliberate: Option<bool>,
+
     /// Use this S3 region, such as eu-west-1. By default tierfs finds it from the bucket.
     #[arg(long, help_heading = HEADING, verbatim_doc_comment)]
     region: Option<String>,
@@ -88,9 +93,14 @@ pub struct StoreOptions {
 impl StoreOptions {
     pub fn or(self, other: Self) -> Self {
         first_set!(self, other, {
-            endpoint_url, region, profile, no_sign_request, store_identity, store_timeout, download_limit, upload_limit,
+            endpoint_url, is_endpoint_deliberate, region, profile, no_sign_request, store_identity, store_timeout, download_limit, upload_limit,
             store_checksums, sse, sse_kms_key_id, storage_class, addressing_style, requester_pays,
         })
+    }
+
+    /// For options that are about to be merged: records where the endpoint is from, if they have one.
+    pub fn mark_endpoint(&mut self, is_deliberate: impl FnOnce(&str) -> bool) {
+        self.is_endpoint_deliberate = self.endpoint_url.as_deref().map(is_deliberate);
     }
 
     pub fn download_limit(&self) -> Option<u64> {
@@ -115,8 +125,10 @@ impl StoreOptions {
         if requester_pays && source.no_sign_request.or(self.no_sign_request) == Some(true) {
             return Err(ConfigError::AnonymousRequesterPays);
         }
+        // The Hub's token goes to the endpoint, which must therefore not be one that was meant for buckets.
+        let may_inherit = !matches!(location, Location::Hub(_)) || self.is_endpoint_deliberate == Some(true);
         Ok(StoreSettings {
-            endpoint: inherit(&source.endpoint_url, &self.endpoint_url),
+            endpoint: inherit(&source.endpoint_url, if may_inherit { &self.endpoint_url } else { &None }),
             region: inherit(&source.region, &self.region),
             addressing_style: source.addressing_style.or(self.addressing_style),
             requester_pays,

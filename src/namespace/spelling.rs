@@ -39,8 +39,8 @@ pub async fn existing_twin(resolver: &Resolver, path: &SourcePath) -> super::err
 }
 
 /// The name that a change to `path` must use in place of its own, if any. With `may_be_new`, the store is asked if
-/// need be, also whether it keeps the name at all. Otherwise the lookup that found the name has done that.
-pub async fn name_for_change(resolver: &Resolver, path: &SourcePath, may_be_new: bool) -> Option<String> {
+/// need be, by writing a trial object, and also whether it keeps the name at all. Otherwise the lookup that found the name has done that.
+pub async fn ask_how_stored(resolver: &Resolver, path: &SourcePath, may_be_new: bool) -> Option<String> {
     let spelling = &path.source.store.spelling;
     let twin = composed(path);
     let is_in_doubt = path.name().contains('\\') && spelling.keeps_backslashes().is_none();

@@ -38,9 +38,11 @@ pub fn advice(error: &StoreError, settings: &StoreSettings) -> String {
         StoreError::Credentials(error) => for_failed_login(error, credentials, provider),
         // A connection is given up for good only over its certificate.
         StoreError::Rejected(Cause::Transport(_)) => for_certificate(credentials),
+        StoreError::Unavailable(Cause::Response(_)) => format!("{endpoint} is failing or busy: try again later"),
+        StoreError::Rejected(Cause::Response(_)) => format!("check the source's name, and that it is at {endpoint}"),
         StoreError::Rejected(_) if settings.endpoint.is_none() => "check --endpoint-url".into(),
         StoreError::Unavailable(Cause::Unreachable(_)) if settings.endpoint.is_none() && provider == Provider::S3 => {
-            "check --region, which a directory bucket needs, and the network".into()
+            format!("tried {endpoint}: check the network, and --region, which a directory bucket needs")
         }
         _ => format!("tried {endpoint}: check --endpoint-url and the network"),
     }

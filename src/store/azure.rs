@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::{HeaderMap, Method};
 use object_store::azure::{AzureCredential, MicrosoftAzure};
+use sha2::{Digest, Sha256};
 
 use super::backend::{ByteStream, Get, KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
@@ -27,6 +28,8 @@ use crate::clock::Instant;
 use crate::runtime::Blocking;
 
 const POLL_COPY_EVERY: Duration = Duration::from_millis(250);
+/// An unsigned request that names no version is answered in one from 2009. Signing sets the header anew.
+const API_VERSION: &str = "2023-11-03";
 const IS_FOLDER: &str = "x-ms-meta-hdi_isfolder";
 const ACCESS_TIER: &str = "x-ms-access-tier";
 const ENCRYPTION_SCOPE: &str = "x-ms-encryption-scope";
@@ -56,10 +59,18 @@ impl AzureBackend {
             Some(credentials) => Signer::Azure { credentials, account: access.account.clone() },
             None => Signer::Anonymous,
         };
+        let mut rest = RestClient::new(http, format!("{endpoint}/{container}"), signer, "x-ms-meta-");
+        rest.on_every_request.add("x-ms-version", API_VERSION);
+        if let Some(key) = &access.encryption_key {
+            let digest = Sha256::digest(BASE64_STANDARD.decode(key).unwrap_or_default());
+            rest.on_heads_and_puts.add("x-ms-encryption-key", key);
+            rest.on_heads_and_puts.add("x-ms-encryption-key-sha256", BASE64_STANDARD.encode(digest));
+            rest.on_heads_and_puts.add("x-ms-encryption-algorithm", "AES256");
+        }
         Ok(Self {
             cloud: CloudClient::new(client),
             access_tier: settings.put_options.storage_class.clone(),
-            rest: RestClient::new(http, format!("{endpoint}/{container}"), signer, "x-ms-meta-"),
+            rest,
             credentials,
         })
     }

@@ -243,6 +243,16 @@ pub trait WriteBackend: ReadBackend {
     /// target itself, to change its metadata.
     async fn copy(&self, from: &str, version: &ObjectVersion, target: &PutTarget) -> Result<ObjectVersion>;
 
+    /// Whether the write that has made `target` must be followed by `restore_labels`.
+    fn may_have_dropped_labels(&self, _target: &PutTarget) -> bool {
+        false
+    }
+
+    /// Gives `version` the labels that its write has asked for, if the store has dropped them.
+    async fn restore_labels(&self, _target: &PutTarget, _version: &ObjectVersion) -> Result<()> {
+        Ok(())
+    }
+
     /// Like `copy`, in the way that a large object is copied. It lets `doctor` try that with a small one.
     async fn copy_as_if_large(&self, from: &str, version: &ObjectVersion, to: &PutTarget) -> Result<ObjectVersion> {
         self.copy(from, version, to).await

@@ -44,6 +44,12 @@ impl Condition {
         if *expect == Precondition::Nothing { Self::Create } else { Self::Replace }
     }
 
+    /// Whether a store that carries out the question for a write with this precondition has shown that it ignores
+    /// conditions. MinIO enforces them, and still lets any version be expected of a key that has no object.
+    pub fn is_settled_by(self, expect: &Precondition) -> bool {
+        self == Self::Create || *expect != Precondition::Nothing
+    }
+
     /// What a user of a mount knows such requests as.
     pub fn in_words(self) -> &'static str {
         match self {
@@ -62,10 +68,12 @@ impl Condition {
 pub enum Support {
     #[default]
     Unknown,
+    /// It has been needed, but by no request that could settle it.
+    Unproven,
     Enforced,
     /// It carries the request out although the condition is false.
     Ignored,
-    /// It fails the request although the condition is true, so the condition is left out.
+    /// It does not take the condition, even a true one, so that is left out.
     Refused,
 }
 
@@ -73,6 +81,10 @@ impl Support {
     /// Whether only a HEAD stands between a request and another writer's object.
     pub fn is_lacking(self) -> bool {
         matches!(self, Self::Ignored | Self::Refused)
+    }
+
+    fn is_open(self) -> bool {
+        matches!(self, Self::Unknown | Self::Unproven)
     }
 }
 
@@ -91,15 +103,23 @@ impl ConditionReport {
     /// What the store leaves open, if anything is known to be.
     pub fn gap(&self) -> Option<String> {
         let supports = [self.create, self.replace, self.complete, self.copy, self.delete];
-        let lacking = Condition::ALL.into_iter().zip(supports).filter(|(_, support)| support.is_lacking());
-        let kinds: Vec<&str> = lacking.map(|(condition, _)| condition.in_words()).collect();
-        if kinds.is_empty() {
-            return None;
-        }
+        let kinds = |is_meant: fn(Support) -> bool| {
+            let meant = Condition::ALL.into_iter().zip(supports).filter(|(_, support)| is_meant(*support));
+            let words: Vec<&str> = meant.map(|(condition, _)| condition.in_words()).collect();
+            (!words.is_empty()).then(|| words.join(", "))
+        };
+        let doubt = |kinds| format!("may not enforce conditions on {kinds} (`tierfs doctor --write` finds out)");
+        let finding = match (kinds(Support::is_lacking), kinds(|support| support == Support::Unproven)) {
+            (None, None) => return None,
+            (Some(lacking), None) => format!("does not enforce conditions on {lacking}"),
+            (None, Some(unproven)) => doubt(unproven),
+            (Some(lacking), Some(unproven)) => {
+                format!("does not enforce conditions on {lacking}, and {}", doubt(unproven))
+            }
+        };
         Some(format!(
-            "the store does not enforce conditions on {}: tierfs looks just before each, but what another writer \
-             stores under that name between the look and the end of the request is lost",
-            kinds.join(", ")
+            "the store {finding}: tierfs looks just before each, but what another writer stores under that name \
+             between the look and the end of the request is then lost"
         ))
     }
 }
@@ -178,7 +198,8 @@ impl Conditions {
     pub fn record(&self, condition: Condition, support: Support) {
         let mut all = self.0.lock();
         let known = &mut all[condition as usize].support;
-        if *known == support || *known == Support::Refused || (known.is_lacking() && !support.is_lacking()) {
+        let is_worse = support.is_lacking() && *known != support && *known != Support::Refused;
+        if !known.is_open() && !is_worse {
             return;
         }
         *known = support;
@@ -189,12 +210,21 @@ impl Conditions {
     }
 
     /// `None` unless the answer is still wanted, and a request for an object of this size should get it.
-    pub fn question(&self, condition: Condition, bytes: u64) -> Option<Question<'_>> {
+    pub fn question(&self, condition: Condition, expect: &Precondition, bytes: u64) -> Option<Question<'_>> {
         let is_put = matches!(condition, Condition::Create | Condition::Replace);
         let is_cheap = bytes <= if is_put { LARGEST_PUT_TO_ASK_WITH } else { LARGEST_OBJECT_TO_ASK_WITH };
         let mut all = self.0.lock();
         let known = &mut all[condition as usize];
-        if !is_cheap || known.support != Support::Unknown || known.is_being_asked || known.questions == MOST_QUESTIONS {
+        if *expect == Precondition::Anything || !known.support.is_open() {
+            return None;
+        }
+        if !is_cheap {
+            known.support = Support::Unproven;
+            return None;
+        }
+        // It would give the same answer as before, which has proved nothing.
+        let is_in_vain = known.support == Support::Unproven && known.questions > 0 && !condition.is_settled_by(expect);
+        if is_in_vain || known.is_being_asked || known.questions == MOST_QUESTIONS {
             return None;
         }
         known.is_being_asked = true;
@@ -233,20 +263,22 @@ impl Guard<'_> {
             return request(target.clone()).await;
         }
         let support = self.conditions.support(condition);
+        // Conditions on a copy's destination are new to S3, and a store may hold them against the source. For any other
+        // request a failed condition is final even if a HEAD disagrees, since it may be the HEAD that is out of date.
+        let may_be_misread = condition == Condition::Copy && support.is_open();
         if support != Support::Refused {
             if self.conditions.needs_head(condition) {
                 self.check(&target.key, &target.expect).await?;
             }
             let mut outcome = request(target.clone()).await;
-            if support == Support::Unknown && outcome == Err(StoreError::Changed) {
-                // The store may misread the condition. But the object may also have come and gone, so it gets a
-                // second chance.
+            if may_be_misread && outcome == Err(StoreError::Changed) {
+                // The object may have come and gone, so the condition gets a second chance.
                 self.check(&target.key, &target.expect).await?;
                 outcome = request(target.clone()).await;
             }
             match outcome {
                 Err(error) if error.refuses_condition() => {}
-                Err(StoreError::Changed) if support == Support::Unknown => {}
+                Err(StoreError::Changed) if may_be_misread => {}
                 outcome => return outcome,
             }
         }
@@ -289,23 +321,19 @@ impl Guard<'_> {
     pub async fn delete(&self, key: &str, is_meant: &impl Fn(&Head) -> bool) -> Result<Deletion> {
         let support = self.conditions.support(Condition::Delete);
         let mut is_conditional = support != Support::Refused;
-        let mut question = self.conditions.question(Condition::Delete, 0);
+        let mut question = self.conditions.question(Condition::Delete, &Precondition::Version(no_such_version()), 0);
         let mut was_held_back = false;
-        let mut failed_on = Vec::new();
         for _ in 0..HEADS_PER_DELETE_ATTEMPT {
             self.heads.add(1);
             let Some(head) = found(self.backend.head(key).await)? else { return Ok(Deletion::Gone) };
             if !is_meant(&head) {
                 return Ok(Deletion::Spared);
             }
-            // A store that twice denies the version that it shows misreads the condition.
-            if support == Support::Unknown && failed_on == [head.version.clone(), head.version.clone()] {
-                is_conditional = false;
-            }
             if let Some(_question) = question.take() {
                 let never_seen = Head { version: no_such_version(), ..head.clone() };
                 match self.backend.delete(key, Some(&never_seen)).await {
                     Err(StoreError::NotFound) => return Ok(Deletion::Gone),
+                    Err(error) if error.refuses_condition() => is_conditional = false,
                     outcome => match Answer::of(outcome)? {
                         Answer::CarriedOut(()) => {
                             self.conditions.record(Condition::Delete, Support::Ignored);
@@ -325,7 +353,7 @@ impl Guard<'_> {
                     }
                     return Ok(Deletion::Gone);
                 }
-                Err(StoreError::Changed) => failed_on.push(head.version),
+                Err(StoreError::Changed) => {}
                 Err(error) if is_conditional && error.refuses_condition() => is_conditional = false,
                 Err(error) => return Err(error),
             }

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use url::Url;
+
 use super::advice::advice;
 use super::azure::AzureBackend;
 use super::backend::ReadBackend;
@@ -137,6 +139,11 @@ async fn connect_in_any_style(
     // Stores refuse the path in many ways. If this one has not said that it does, a failure of the other style tells
     // the user nothing.
     let is_asked_for = first_error.asks_for_virtual_host();
+    // Below a name with no dot, such as `storage`, the bucket's host might be anybody's.
+    let url = settings.endpoint.as_deref().and_then(|endpoint| Url::parse(endpoint).ok());
+    if !is_asked_for && !url.is_some_and(|url| url.domain().is_some_and(|domain| domain.contains('.'))) {
+        return Err(first_error);
+    }
     let timeout = if is_asked_for { settings.timeout } else { settings.timeout.min(SECOND_STYLE_TIMEOUT) };
     let other = StoreSettings { addressing_style: Some(AddressingStyle::Virtual), timeout, ..settings.clone() };
     match try_backend(provider, bucket, prefix, &other).await {

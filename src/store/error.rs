@@ -190,9 +190,26 @@ impl StoreError {
         self.refuses_condition() || self.has_code("InvalidArgument")
     }
 
+    /// Says what a denied request was for, where the user could not tell.
+    pub(super) fn while_doing(mut self, what: &str) -> Self {
+        if let Self::Denied(Cause::Response(response)) = &mut self {
+            response.message = format!("{}, while {what}", response.message.trim_end_matches('.'));
+        }
+        self
+    }
+
+    pub(super) fn has_status(&self, status: StatusCode) -> bool {
+        self.response().is_some_and(|response| response.status == status)
+    }
+
+    /// Whether it is a 400 that gives no reason.
+    pub(super) fn is_bare_bad_request(&self) -> bool {
+        self.has_status(StatusCode::BAD_REQUEST) && self.has_code("")
+    }
+
     /// Whether the store itself has answered 403.
     pub(super) fn is_forbidden(&self) -> bool {
-        matches!(self, Self::Denied(Cause::Response(response)) if response.status == StatusCode::FORBIDDEN)
+        self.has_status(StatusCode::FORBIDDEN)
     }
 
     pub(super) fn asks_for_checksum(&self) -> bool {

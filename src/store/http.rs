@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http::header::ACCEPT_ENCODING;
 use http::uri::Authority;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use object_store::ClientOptions;
 use object_store::client::{
@@ -16,7 +16,7 @@ use object_store::client::{
 };
 
 use super::checksum::Checksum;
-use super::classify::{classify, error_response};
+use super::classify::classify;
 use super::client::certificate_problem;
 use super::credentials::Credentials;
 use super::error::{Cause, Result, StoreError, describe};
@@ -139,7 +139,6 @@ impl HttpService for Inspector {
         let is_own_request = request.extensions().get::<OwnRequest>().is_some();
         let range = RequestedRange::of(request.headers());
         let is_for_store = request.uri().authority() == store.as_ref();
-        let is_s3_head = *provider == Provider::S3 && request.method() == Method::HEAD;
         if *provider == Provider::Gcs && is_for_store && request.method().is_safe() && body_capture.is_none() {
             // Without this, Google would unpack an object that is stored compressed.
             request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
@@ -158,14 +157,8 @@ impl HttpService for Inspector {
 
         let status = response.status();
         if !status.is_success() {
-            let error = match status.as_u16() {
-                // An answer to HEAD has no body to say ExpiredToken in.
-                400 if is_s3_head => StoreError::Denied(Cause::Response(error_response(status, "", ""))),
-                _ => {
-                    let (head, body) = response.into_parts();
-                    classify(status, &head.headers, &read_document(body).await.unwrap_or_default())
-                }
-            };
+            let (head, body) = response.into_parts();
+            let error = classify(status, &head.headers, &read_document(body).await.unwrap_or_default());
             return Err(error.into_http_error());
         }
         if let Some(capture) = checksum_capture {

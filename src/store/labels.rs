@@ -4,7 +4,8 @@ use super::rest::Headers;
 
 const CONTENT_TYPE: &str = "content-type";
 const CONTENT_ENCODING: &str = "content-encoding";
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// How the content starts in each encoding that has a mark.
+const ENCODING_MARKS: [(&str, &[u8]); 2] = [("gzip", b"\x1f\x8b"), ("zstd", b"\x28\xb5\x2f\xfd")];
 
 /// The headers that every store keeps with an object and sends with its content.
 pub const CONTENT_HEADERS: [&str; 6] =
@@ -24,13 +25,18 @@ pub struct Labels(pub(super) Headers);
 
 impl Labels {
     /// How many of a file's first bytes `for_new_bytes` looks at.
-    pub const START_BYTES: u64 = GZIP_MAGIC.len() as u64;
+    pub const START_BYTES: u64 = 4;
 
-    /// Leaves out what would make the new content look damaged, or keep it from being read.
-    pub fn for_new_bytes(mut self, start: &[u8]) -> Self {
+    /// Leaves out what would make the new content look damaged, or keep it from being read. An encoding with no
+    /// mark is kept only if `is_size_unchanged`, as after `touch`.
+    pub fn for_new_bytes(mut self, start: &[u8], is_size_unchanged: bool) -> Self {
+        let has_encoding = |encoding: &str| match ENCODING_MARKS.iter().find(|(name, _)| *name == encoding) {
+            Some((_, mark)) => start.starts_with(mark),
+            None => is_size_unchanged,
+        };
         self.0.retain(|name, value| {
             let is_digest = DIGESTS_OF_OTHER_TOOLS.iter().any(|ending| name.ends_with(ending));
-            let is_false_encoding = name == CONTENT_ENCODING && value == "gzip" && !start.starts_with(&GZIP_MAGIC);
+            let is_false_encoding = name == CONTENT_ENCODING && !has_encoding(value);
             !is_digest && !is_false_encoding && !OFFLINE_CLASSES.contains(&(name, value))
         });
         self
@@ -95,8 +101,10 @@ mod tests {
     #[test]
     fn new_bytes_do_not_inherit_what_was_true_only_of_the_old() {
         let is_kept =
-            |name, value, start: &[u8]| Labels::in_test(name, value).for_new_bytes(start) != Labels::default();
-        assert!(is_kept(CONTENT_ENCODING, "gzip", &GZIP_MAGIC));
+            |name, value, start: &[u8]| Labels::in_test(name, value).for_new_bytes(start, false) != Labels::default();
+        assert!(is_kept(CONTENT_ENCODING, "gzip", b"\x1f\x8b"));
+        assert!(!is_kept(CONTENT_ENCODING, "br", b"{}"));
+        assert_ne!(Labels::in_test(CONTENT_ENCODING, "br").for_new_bytes(b"", true), Labels::default());
         assert!(!is_kept(CONTENT_ENCODING, "gzip", b"{}"));
         assert!(!is_kept("x-amz-meta-md5chksum", "AAAA", b""));
         assert!(!is_kept("x-amz-storage-class", "DEEP_ARCHIVE", b""));

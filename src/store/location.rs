@@ -47,6 +47,8 @@ pub enum LocationError {
     InvalidAzureAccount,
     #[error("an Azure URL takes no query: put a shared access signature in AZURE_STORAGE_SAS_TOKEN_<ACCOUNT>")]
     AzureQuery,
+    #[error("a repository of the Hub is written as hf://[datasets/|spaces/]OWNER/NAME[@REVISION][/PATH]")]
+    HubPage,
     #[error(
         "an access point is written as in s3://arn:aws:s3:REGION:ACCOUNT:accesspoint/NAME; \
          multi-region access points and Outposts are not supported"
@@ -74,6 +76,7 @@ impl FromStr for Location {
             "gs" | "gcs" => Self::of_bucket(Provider::Gcs, rest),
             "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => Self::of_container(rest),
             "hf" => Ok(Self::Hub(rest.parse()?)),
+            "https" if ["huggingface.co", "hf.co"].contains(&split_at_slash(rest).0) => Err(LocationError::HubPage),
             "https" => Self::of_azure_web_url(rest),
             _ => Err(LocationError::UnknownScheme(scheme.to_owned())),
         }
@@ -105,6 +108,9 @@ impl Location {
 
     /// From `container/prefix` or `container@account/prefix`.
     fn of_container(text: &str) -> Result<Self, LocationError> {
+        if text.split_once('?').is_some_and(|(_, query)| query.contains("sig=")) {
+            return Err(LocationError::AzureQuery);
+        }
         let (authority, prefix) = split_at_slash(text);
         let Some((container, host)) = authority.split_once('@') else { return Self::of_bucket(Provider::Azure, text) };
         let account = AzureAccount::parse(host).ok_or(LocationError::InvalidAzureAccount)?;
@@ -265,8 +271,11 @@ mod tests {
     fn a_url_cannot_send_credentials_elsewhere_and_its_signature_is_never_shown() {
         assert!(normal_form("abfss://data@lab.dfs.example.org").unwrap_err().contains("Azure account"));
         assert!(normal_form("https://minio.example.org/data").unwrap_err().contains("--endpoint-url"));
-        let error = normal_form("https://lab.blob.core.windows.net/data?sig=hunter2").unwrap_err();
-        assert!(error.contains("AZURE_STORAGE_SAS_TOKEN") && !error.contains("hunter2"), "{error}");
+        assert!(normal_form("https://huggingface.co/lab/model").unwrap_err().contains("hf://[datasets/"));
+        for url in ["https://lab.blob.core.windows.net/data?sig=hunter2", "az://data/set?sv=1&sig=hunter2"] {
+            let error = normal_form(url).unwrap_err();
+            assert!(error.contains("AZURE_STORAGE_SAS_TOKEN") && !error.contains("hunter2"), "{error}");
+        }
     }
 
     #[test]

@@ -311,12 +311,13 @@ async fn an_azure_account_keeps_the_identity_that_caches_and_journals_hold() {
     }
     let name = ("AZURE_STORAGE_ACCOUNT_NAME", "lab");
     let endpoint = ("AZURE_STORAGE_ENDPOINT", "http://LocalHost:1/");
-    let ignored =
+    let elsewhere =
         ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=lab;AccountKey=a2V5;BlobEndpoint=http://localhost:1");
     for (variables, identity) in [
         (&[name][..], "lab"),
         (&[name, ("AZURE_STORAGE_ACCOUNT", "other")], "lab"),
-        (&[name, ignored], "lab"),
+        // Earlier releases ignored that endpoint, so what they left pending is not for that server.
+        (&[name, elsewhere], "http://localhost:1"),
         (&[name, endpoint], "http://LocalHost:1/lab"),
         (&[("AZURE_STORAGE_ACCOUNT", "lab"), endpoint], "http://LocalHost:1/lab"),
     ] {

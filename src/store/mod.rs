@@ -437,6 +437,22 @@ impl Store {
         self.write_object(Condition::Copy, target, WriteKind::Copy { bytes: version.size }, copy).await
     }
 
+    /// Must follow a copy or a multipart upload that is known to have made `version`, even if its answer was lost.
+    pub async fn restore_labels(&self, target: &PutTarget, version: &ObjectVersion) -> Result<()> {
+        let writer = self.writer()?;
+        let target = self.whole_target(target);
+        if !writer.may_have_dropped_labels(&target) {
+            return Ok(());
+        }
+        self.write(WriteKind::Small, || writer.restore_labels(&target, version)).await
+    }
+
+    /// Whether a copy is known to fail if its source is not the version that was named. Some stores ignore that
+    /// condition, but none that enforces the newer one on the destination.
+    pub fn pins_copy_sources(&self) -> bool {
+        self.conditions.support(Condition::Copy) == Support::Enforced
+    }
+
     /// Deletes the object at `key` if `is_meant` accepts it. Each attempt looks at the object anew, and
     /// deletes only the version that it saw. A directory marker holds no data, and is deleted unseen.
     pub async fn delete(&self, key: &str, is_meant: impl Fn(&Head) -> bool) -> Result<Deletion> {
@@ -538,9 +554,7 @@ impl Store {
         let guard = self.guard()?;
         let target = self.whole_target(target);
         let write = || self.write(kind, || guard.write(condition, &target, &request));
-        let is_conditional = target.expect != Precondition::Anything;
-        let Some(_question) = is_conditional.then(|| self.conditions.question(condition, kind.bytes())).flatten()
-        else {
+        let Some(_question) = self.conditions.question(condition, &target.expect, kind.bytes()) else {
             return write().await;
         };
         let (answer, version) = if condition == Condition::Create {
@@ -553,7 +567,8 @@ impl Store {
             (self.write(kind, || guard.ask_before(&target, &request)).await?, None)
         };
         if let Answer::CarriedOut(version) = answer {
-            self.conditions.record(condition, Support::Ignored);
+            let support = if condition.is_settled_by(&target.expect) { Support::Ignored } else { Support::Unproven };
+            self.conditions.record(condition, support);
             return Ok(version);
         }
         let version = match version {

@@ -17,8 +17,6 @@ use super::object::{Head, Metadata, ObjectVersion, Precondition};
 use crate::clock::Timestamp;
 use crate::runtime::Pool;
 
-/// Azure answers an unsigned request that names no version in one from 2009. Signing sets the header anew.
-const AZURE_API_VERSION: &str = "2023-11-03";
 const QUERY_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH_ESCAPES: &AsciiSet = &QUERY_ESCAPES.remove(b'/');
 
@@ -113,11 +111,21 @@ pub struct RestClient {
     signer: Signer,
     /// What the names of the headers with user metadata start with.
     metadata_prefix: &'static str,
+    pub on_every_request: Headers,
+    /// Only for objects, and not for the bucket.
+    pub on_heads_and_puts: Headers,
 }
 
 impl RestClient {
     pub fn new(http: HttpClient, bucket_url: String, signer: Signer, metadata_prefix: &'static str) -> Self {
-        Self { http, bucket_url, signer, metadata_prefix }
+        Self {
+            http,
+            bucket_url,
+            signer,
+            metadata_prefix,
+            on_every_request: Headers::default(),
+            on_heads_and_puts: Headers::default(),
+        }
     }
 
     pub fn signer(&self) -> &Signer {
@@ -126,9 +134,9 @@ impl RestClient {
 
     /// The empty key stands for the bucket itself.
     pub fn request(&self, method: Method, key: &str) -> RestRequest<'_> {
-        let mut headers = Headers::default();
-        if self.metadata_prefix.starts_with("x-ms-") {
-            headers.add("x-ms-version", AZURE_API_VERSION);
+        let mut headers = self.on_every_request.clone();
+        if !key.is_empty() && (method == Method::HEAD || method == Method::PUT) {
+            headers.0.extend(self.on_heads_and_puts.0.clone());
         }
         RestRequest { client: self, method, url: self.url(key), headers, body: Bytes::new() }
     }
@@ -262,8 +270,23 @@ impl RestRequest<'_> {
         Ok(self.client.http.execute(request).await?)
     }
 
-    pub async fn send(self) -> Result<RestResponse> {
-        let (head, body) = self.send_streaming().await?.into_parts();
+    /// An object may have got a label that is not ASCII in another way than through this protocol, and a store may
+    /// refuse it here. The write then goes without it, since it could otherwise never be made.
+    pub async fn send(mut self) -> Result<RestResponse> {
+        let response = if self.headers.iter().all(|(_, value)| value.is_ascii()) {
+            self.send_streaming().await?
+        } else {
+            match self.clone().send_streaming().await {
+                Err(error) if error.has_code("InvalidArgument") => {
+                    self.headers.retain(|_, value| value.is_ascii());
+                    let response = self.send_streaming().await?;
+                    tracing::warn!(%error, "an object has lost a label that is not ASCII, which the store refused");
+                    response
+                }
+                outcome => outcome?,
+            }
+        };
+        let (head, body) = response.into_parts();
         Ok(RestResponse { headers: head.headers, body: read_document(body).await? })
     }
 }

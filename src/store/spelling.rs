@@ -60,9 +60,17 @@ impl Spelling {
         }
         let Some(rest) = object_at_or_below(store, composed).await? else { return Ok(false) };
         let twin = format!("{given}{rest}");
-        let answers = found(store.head(&twin).await)?.is_some();
+        let version_at = async |key: &str| Result::Ok(found(store.head(key).await)?.map(|head| head.version));
+        let before = version_at(&twin).await?;
         // An object that somebody has just written under the other spelling answers too, but it is also listed.
-        let composes = answers && store.probe(&twin).await?.iter().all(|item| item.key != twin);
+        let is_listed = store.probe(&twin).await?.iter().any(|item| item.key == twin);
+        let after = version_at(&twin).await?;
+        let original = version_at(&format!("{composed}{rest}")).await?;
+        if original.is_none() || before != after {
+            // An object has come or gone meanwhile, so the answers prove nothing.
+            return Ok(false);
+        }
+        let composes = after == original && !is_listed;
         Ok(*self.composes.get_or_init(|| composes))
     }
 }

@@ -19,7 +19,8 @@ use super::http::header;
 use crate::runtime::Blocking;
 
 const MOST_REDIRECTS: u32 = 5;
-const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "x-amz-security-token", "x-amz-s3session-token"];
+const CREDENTIAL_HEADERS: [&str; 4] =
+    ["authorization", "x-ms-encryption-key", "x-amz-security-token", "x-amz-s3session-token"];
 
 /// Clones share one pool of connections, which close when the last clone is dropped. There is no time limit on a
 /// request, because `Store` keeps time.
@@ -80,7 +81,8 @@ fn temporary_location(url: &Url, response: &HttpResponse) -> Option<Url> {
     if !is_temporary || response.headers().contains_key("x-amz-bucket-region") {
         return None;
     }
-    url.join(header(response.headers(), "location")?).ok()
+    let next = url.join(header(response.headers(), "location")?).ok()?;
+    (next.scheme() == url.scheme() || next.scheme() == "https").then_some(next)
 }
 
 /// The URL is left out because it may carry a token.

@@ -84,7 +84,7 @@ pub async fn try_writes(store: &Store, is_interrupted: impl Fn() -> bool + Sync)
         && record("condition: complete", scratch.condition(Condition::Complete).await)
         && record("condition: copy", scratch.condition(Condition::Copy).await)
         && record("condition: delete", scratch.condition(Condition::Delete).await);
-    let left = |error| (Outcome::Fails, format!("{}/{} may be left: {error}", store.url(), scratch.folder));
+    let left = |error| (Outcome::Limited, format!("{}/{} may be left: {error}", store.url(), scratch.folder));
     record("clean up", Ok(scratch.clean_up().await.unwrap_or_else(left)));
     TrialReport { url: store.url().to_owned(), trials }
 }
@@ -255,6 +255,9 @@ impl Scratch<'_> {
             return limited("an empty folder is not kept");
         }
         let mode = found(self.store.head(&key).await)?.and_then(|head| head.metadata.attributes.mode);
+        if let Err(error @ StoreError::Rejected(_)) = self.store.delete(&key, |_| true).await {
+            return limited(&format!("an empty folder cannot be removed once it is in the store: {error}"));
+        }
         if mode.is_some() { works("") } else { limited("a folder is kept, and its mode and time are not") }
     }
 
@@ -290,9 +293,18 @@ impl Scratch<'_> {
     }
 
     async fn delete(&self) -> Result<Finding> {
-        self.put("deleted", Precondition::Anything, content(1)).await?;
-        self.store.delete(&self.key("deleted"), |_| true).await?;
-        if found(self.version("deleted").await)?.is_none() { works("") } else { fails("the object is still there") }
+        self.put("gone/file", Precondition::Anything, content(1)).await?;
+        self.store.delete(&self.key("gone/file"), |_| true).await?;
+        if found(self.version("gone/file").await)?.is_some() {
+            return fails("the object is still there");
+        }
+        let folder = self.key("gone/");
+        match self.store.delete(&folder, |_| true).await {
+            Ok(_) | Err(StoreError::Rejected(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let is_listed = self.store.probe(&self.key("gone")).await?.iter().any(|item| item.key == folder);
+        if is_listed { limited("a folder is still listed after all of it has been deleted") } else { works("") }
     }
 
     /// The true form of each condition has been sent by now, so the store has had its chance to refuse it.
@@ -319,7 +331,7 @@ impl Scratch<'_> {
         match conditions.support(condition) {
             Support::Ignored => limited(&format!("ignored, {risk}")),
             Support::Refused => limited(&format!("refused, {risk}")),
-            Support::Enforced | Support::Unknown => works(&format!("enforced for {guarded}")),
+            Support::Enforced | Support::Unknown | Support::Unproven => works(&format!("enforced for {guarded}")),
         }
     }
 
@@ -387,9 +399,14 @@ impl Scratch<'_> {
             next += 1;
         }
         // If nothing could be written, deleting may well be denied too.
+        let mut outcome = works(&format!("{} is gone", self.folder));
         for folder in folders.iter().rev().filter(|_| has_objects) {
-            self.store.delete(folder, |_| true).await?;
+            match self.store.delete(folder, |_| true).await {
+                Ok(_) => {}
+                Err(error @ StoreError::Rejected(_)) => outcome = Err(error),
+                Err(error) => return Err(error),
+            }
         }
-        works(&format!("{} is gone", self.folder))
+        outcome
     }
 }

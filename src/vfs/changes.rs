@@ -47,7 +47,7 @@ impl<'a> StoredName<'a> {
         let mut composed = None;
         let is_plain = given.is_ascii() && !given.contains('\\');
         if let Some(folder) = (!is_plain && volume.writer().is_ok()).then(|| parent.path()).flatten() {
-            composed = spelling::name_for_change(&volume.namespace.resolver, &folder.child(given), may_be_new).await;
+            composed = spelling::ask_how_stored(&volume.namespace.resolver, &folder.child(given), may_be_new).await;
         }
         Self { volume, parent: parent.id, given, composed }
     }

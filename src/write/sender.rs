@@ -29,6 +29,12 @@ pub enum Sent {
     Spared,
 }
 
+enum Copied {
+    Made(ObjectVersion),
+    /// Somebody else has put the same bytes there.
+    Found(ObjectVersion),
+}
+
 /// Marks an object as written at this key from this staging folder.
 fn signature(queue: &SharedQueue, key: &str) -> String {
     let text = format!("{} {}", queue.staging().folder.id, queue.source.store.address(key));
@@ -73,6 +79,8 @@ pub struct Sender<'a> {
     attempt: &'a Attempt,
     control: watch::Receiver<Control>,
     target: PutTarget,
+    /// Whether an upload's latest request was a copy of its earlier object.
+    has_copied_last: bool,
 }
 
 impl<'a> Sender<'a> {
@@ -89,7 +97,7 @@ impl<'a> Sender<'a> {
             written: Some(Timestamp::now()),
         };
         let target = PutTarget { metadata, ..PutTarget::new(key, attempt.base.clone()) };
-        Self { queue, store: &queue.source.store, uploader, attempt, control, target }
+        Self { queue, store: &queue.source.store, uploader, attempt, control, target, has_copied_last: false }
     }
 
     pub async fn send(mut self) -> Result<Sent> {
@@ -189,8 +197,13 @@ impl<'a> Sender<'a> {
         {
             return Ok(unchanged);
         }
-        self.target.labels = snapshot.fitting(self.labels_to_keep(snapshot.former_key.as_deref()).await?).await?;
-        let uploaded = self.upload_snapshot(&snapshot).await?;
+        let labels = self.labels_to_keep(snapshot.former_key.as_deref()).await?;
+        self.target.labels = snapshot.fitting(labels, &self.attempt.base).await?;
+        let mut uploaded = self.upload_snapshot(&snapshot).await?;
+        self.store.restore_labels(&self.target, &uploaded.version).await?;
+        if let Some((from, version)) = self.attempt.origin().filter(|_| self.has_copied_last) {
+            uploaded.version = self.version_to_record(from, version, uploaded.version).await?;
+        }
         if snapshot.former_key.is_some() {
             Pool::Staging.run(|io| self.queue.former_keys().forget(io, uploaded.file.id)).await;
         }
@@ -208,7 +221,9 @@ impl<'a> Sender<'a> {
                 Err(StoreError::NotFound) => {}
                 // Whoever may not read an object may still be allowed to replace it. But if only its tags are out of
                 // reach, the upload waits: access rules and expiry may depend on them.
-                Err(error @ StoreError::Denied(_)) if self.store.head(key).await.is_err() => {
+                Err(error @ StoreError::Denied(_))
+                    if matches!(self.store.head(key).await, Err(StoreError::Denied(_))) =>
+                {
                     tracing::warn!(path = self.queue.path(key).in_mount(), %error, "cannot read its labels to keep them");
                 }
                 Err(error) => return Err(error.into()),
@@ -220,6 +235,7 @@ impl<'a> Sender<'a> {
     async fn upload_snapshot(&mut self, snapshot: &Snapshot) -> Result<Uploaded> {
         let mut origin = self.attempt.origin();
         for _ in 0..MAX_ROUNDS {
+            self.has_copied_last = origin.is_some();
             let outcome = match origin.take() {
                 Some((key, version)) => self.copy_uploaded(snapshot, key, version).await,
                 None => self.uploader.upload(snapshot, &self.target).await,
@@ -255,11 +271,45 @@ impl<'a> Sender<'a> {
         Ok(snapshot.stored_as(self.store.copy(key, version, &self.target).await?, digests))
     }
 
+    /// What the mount takes the copy of `original` for, which decides what its cache serves for it.
+    ///
+    /// A store that ignores the condition on a copy's source may have copied the bytes of another writer who came just
+    /// before. Unless that is ruled out, the original's cached bytes must not pass for the version `copied`.
+    async fn version_to_record(
+        &self,
+        from: &str,
+        original: &ObjectVersion,
+        copied: ObjectVersion,
+    ) -> Result<ObjectVersion> {
+        if copied == *original || self.store.pins_copy_sources() {
+            return Ok(copied);
+        }
+        if from == self.target.key {
+            Pool::Cache.run(|io| self.queue.services.cache.invalidate(io, &self.store.address(from), original)).await;
+            return Ok(copied);
+        }
+        let is_unchanged = found(self.store.head(from).await)?.is_some_and(|head| head.version == *original);
+        // With the original's version, all goes on as if that writer had replaced the copy just after it was made.
+        Ok(if is_unchanged { copied } else { original.clone() })
+    }
+
     async fn copy(&mut self) -> Result<ObjectVersion> {
         let (from, seen) = self.attempt.origin().ok_or(StoreError::NotFound)?;
-        let mut version = seen.clone();
+        let mut original = seen.clone();
+        match self.copy_or_find(from, seen, &mut original).await? {
+            Copied::Made(version) => {
+                self.store.restore_labels(&self.target, &version).await?;
+                self.version_to_record(from, &original, version).await
+            }
+            Copied::Found(version) => Ok(version),
+        }
+    }
+
+    /// `version` is the one that it copies. That moves on from `seen` if the origin is rewritten with the same bytes.
+    async fn copy_or_find(&mut self, from: &str, seen: &ObjectVersion, version: &mut ObjectVersion) -> Result<Copied> {
         for _ in 0..MAX_ROUNDS {
-            let outcome = self.store.copy(from, &version, &self.target).await.map_err(AttemptError::from);
+            let outcome =
+                self.store.copy(from, version, &self.target).await.map(Copied::Made).map_err(AttemptError::from);
             if !outcome.as_ref().is_err_and(is_in_the_way) {
                 return outcome;
             }
@@ -267,14 +317,14 @@ impl<'a> Sender<'a> {
             let origin = found(self.store.head(from).await)?;
             let current = found(self.store.head(&self.target.key).await)?;
             if let Some(head) = current.as_ref().filter(|head| self.is_own_result(head)) {
-                return Ok(head.version.clone());
+                return Ok(Copied::Made(head.version.clone()));
             }
             let entry = self.queue.services.cache.entry(&self.object(from, seen)).await;
             let cached = Pool::Cache.run(move |io| entry.digests(io)).await;
             let is_usable = match (&origin, &cached) {
                 (Some(head), _) if head.version.size != version.size => false,
                 // Nothing of ours replaces an origin but a copy onto itself, whose answer may have been lost.
-                (Some(head), _) if head.version == version || is_ours(self.queue, from, head) => true,
+                (Some(head), _) if head.version == *version || is_ours(self.queue, from, head) => true,
                 (Some(head), Some(digests)) => match self.has_bytes(from, head, digests).await? {
                     Some(is_equal) => is_equal,
                     None => continue,
@@ -283,7 +333,7 @@ impl<'a> Sender<'a> {
             };
             let origin = origin.filter(|_| is_usable);
             if let Some(origin) = &origin {
-                version = origin.version.clone();
+                *version = origin.version.clone();
                 if self.may_replace(current.as_ref()) {
                     self.expect(current.as_ref());
                     continue;
@@ -295,13 +345,13 @@ impl<'a> Sender<'a> {
             };
             let Some(head) = current.filter(|head| head.version.size == version.size) else { return outcome };
             let digests = match cached {
-                _ if head.version == *seen => return Ok(head.version),
+                _ if head.version == *seen => return Ok(Copied::Found(head.version)),
                 Some(cached) => cached,
                 None if origin.is_none() => return outcome,
-                None => self.digests_of(&self.object(from, &version), None).await?,
+                None => self.digests_of(&self.object(from, version), None).await?,
             };
             match self.has_bytes(&self.target.key, &head, &digests).await? {
-                Some(true) => return Ok(head.version),
+                Some(true) => return Ok(Copied::Found(head.version)),
                 Some(false) => return outcome,
                 None => {}
             }

@@ -22,8 +22,8 @@ use crate::sync::Mutex;
 
 use crate::runtime::{Blocking, Pool, TaskError, crash_point};
 use crate::store::{
-    Attributes, Labels, ObjectVersion, Part, PartTag, PutTarget, SizeLimits, Store, StoreError, UploadId, UploadPermit,
-    Urgency,
+    Attributes, Labels, ObjectVersion, Part, PartTag, Precondition, PutTarget, SizeLimits, Store, StoreError, UploadId,
+    UploadPermit, Urgency,
 };
 
 const SMALLEST_PART_BYTES: u64 = 8 << 20;
@@ -154,12 +154,13 @@ impl Snapshot {
     }
 
     /// Those of an object's labels that are still right once it has these bytes.
-    pub async fn fitting(&self, labels: Labels) -> Result<Labels> {
+    pub async fn fitting(&self, labels: Labels, replaced: &Precondition) -> Result<Labels> {
         if labels == Labels::default() {
             return Ok(labels);
         }
         let start = Pool::Staging.run(|io| read_range(io, &self.file, 0..Labels::START_BYTES.min(self.size()))).await?;
-        Ok(labels.for_new_bytes(&start))
+        let is_size_unchanged = matches!(replaced, Precondition::Version(version) if version.size == self.size());
+        Ok(labels.for_new_bytes(&start, is_size_unchanged))
     }
 
     pub async fn digests(&self) -> Result<Vec<Digest>> {

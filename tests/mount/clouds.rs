@@ -98,7 +98,7 @@ fn a_token_that_has_expired_is_renewed_after_a_head() {
     save("old")(&mount);
     let mount = mount.flags("--attributes object").started();
     s3.fail(|seen| {
-        (seen.verb == Verb::Head && seen.headers["x-amz-security-token"] == "old")
+        (seen.verb != Verb::List && seen.headers["x-amz-security-token"] == "old")
             .then_some(Fault::Error(400, "ExpiredToken"))
     });
     save("new")(&mount);

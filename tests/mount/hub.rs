@@ -649,3 +649,25 @@ fn a_file_that_is_put_together_from_peers_is_checked_too() {
         eventually("the file is fetched anew", || fs::read(node.path("weights")).is_ok_and(|read| read == weights));
     }
 }
+
+#[test]
+fn an_endpoint_that_is_set_for_buckets_is_not_asked_about_a_repository() {
+    let hub = model_with(b"weights");
+    let s3 = S3::embedded();
+    let by_variable = hub.mount(MODEL).variable("TIERFS_ENDPOINT_URL", &s3.url);
+    let by_file = hub.mount(MODEL).configured(&format!("endpoint-url = '{}'", s3.url));
+    for mount in [by_variable, by_file] {
+        assert_eq!(mount.started().read("weights"), b"weights");
+    }
+    assert_eq!(s3.take().len(), 0);
+}
+
+#[test]
+fn a_404_that_is_not_the_hubs_own_makes_nothing_absent() {
+    let hub = model_with(b"weights");
+    let mount = hub.mount(MODEL).started();
+    hub.fail(|_| Some(HubFault::Status(404)));
+    assert_eq!(errno(std::fs::read(mount.path("weights"))), libc::EIO);
+    hub.heal();
+    assert_eq!(mount.read("weights"), b"weights");
+}

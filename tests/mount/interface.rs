@@ -562,6 +562,7 @@ fn with_a_busy_mount(fields: &mut JsonFields) {
         daemon_path_mount(&s3).flags("--warm-tier-dir warm --warm-tier-size 10MiB").configured(DATASETS).started();
     fields.run(&mount, "status", "status mnt");
     fields.run(&mount, "doctor", "doctor mnt");
+    fields.run(&mount, "doctor", "doctor mnt --write");
     fields.run(&mount, "top", "top mnt --interval 100ms");
     mount.shell("TIERFS_JOB=training cat mnt/set/file").succeeds();
     fields.run(&mount, "report", "report mnt");

@@ -117,7 +117,10 @@ fn is_conditional_delete(seen: &Seen) -> bool {
 fn a_delete_is_conditional_and_each_retry_looks_first() {
     let s3 = S3::new();
     s3.put("file", "old");
+    s3.put("first", "old");
     let mount = Mount::new(&s3, "");
+    // The first delete is also sent with a false condition.
+    mount.shell("rm mnt/first; $TIERFS sync mnt").succeeds();
     let mut has_failed = false;
     s3.fail(move |seen| {
         let fails = seen.verb == Verb::Delete && !has_failed;

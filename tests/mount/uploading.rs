@@ -245,6 +245,9 @@ fn a_write_whose_answer_was_lost_is_no_conflict_with_itself() {
 fn the_store_catches_bytes_damaged_on_the_way() {
     let s3 = S3::new();
     let mount = Mount::new(&s3, "");
+    // The first PUT is sent twice, to see whether its condition is enforced.
+    mount.shell("echo > mnt/first; $TIERFS sync mnt").succeeds();
+    s3.take();
     let mut unlucky = vec![Verb::Put, Verb::Part];
     s3.fail(move |seen| unlucky.extract_if(.., |verb| *verb == seen.verb).next().map(|_| Fault::FlipByte));
     mount.write("small", "small");

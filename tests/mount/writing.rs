@@ -340,7 +340,7 @@ fn what_cannot_be_done_is_refused_at_once_with_the_usual_errno() {
     assert_eq!(errno(fs::hard_link(&a, mount.path("link"))), libc::EPERM);
     assert_eq!(rustix::fs::renameat_with(CWD, &a, CWD, &b, RenameFlags::NOREPLACE), Err(rustix::io::Errno::EXIST));
     assert_eq!(rustix::fs::renameat_with(CWD, &a, CWD, &b, RenameFlags::EXCHANGE), Err(rustix::io::Errno::INVAL));
-    assert_eq!(errno(read_write(&mount, "a").set_len(6 << 40)), libc::EFBIG);
+    assert_eq!(errno(read_write(&mount, "a").set_len(200 << 40)), libc::EFBIG);
     assert!(rustix::fs::statx(CWD, &a, rustix::fs::AtFlags::empty(), rustix::fs::StatxFlags::BTIME).is_ok());
     assert_eq!(errno(fs::write(Mount::new(&s3, "--read-only").path("new"), "")), libc::EROFS);
 }

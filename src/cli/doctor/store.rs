@@ -75,10 +75,11 @@ pub fn check_trials(TrialReport { url, trials }: TrialReport) -> Vec<Finding> {
         let mut finding = match outcome {
             Outcome::Works => Finding::ok(&operation, detail),
             Outcome::Limited if operation.starts_with("condition") => Finding::warning(&operation, detail, ONE_WRITER),
+            Outcome::Limited if operation == "clean up" => Finding::warning(&operation, detail, "remove it yourself"),
             Outcome::Limited => Finding::warning(&operation, detail, "a mount works, with this limit"),
             Outcome::Fails => {
-                let remedy =
-                    "if it was denied, grant the permissions in docs/stores.md; otherwise mount with --read-only";
+                let remedy = "see the store's reason: it may want another --sse or --storage-class, or the permissions \
+                              in docs/stores.md; or mount with --read-only";
                 Finding::failed(&operation, detail, remedy)
             }
         };

@@ -125,7 +125,9 @@ impl HubClient {
             Err(error) if error == self.refusals().missing_commit() => {
                 return Err(self.refusals().unknown_revision(revision));
             }
-            Err(StoreError::NotFound) => return Err(self.refusals().unknown_repository_or_revision(revision)),
+            Err(error) if error == StoreError::NotFound || error.has_status(StatusCode::NOT_FOUND) => {
+                return Err(self.refusals().unknown_repository_or_revision(revision));
+            }
             Err(error) => return Err(error),
         };
         let has_moved = *response.url() != url && self.is_hub(response.url());

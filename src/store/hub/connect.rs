@@ -67,7 +67,7 @@ pub async fn resolve(client: &HubClient, trees: &Trees, location: &HubLocation) 
         let key = tree.largest_file().unwrap_or(".gitattributes".into());
         match client.follow_on_hub(Method::HEAD, client.file_url(&revision.commit_id, &key)?).await {
             Ok(_) | Err(StoreError::NotFound) => {}
-            Err(error) if is_head_refused(&error) => {}
+            Err(error) if is_head_refused(&error) || error.has_status(http::StatusCode::NOT_FOUND) => {}
             Err(error) => return Err(error),
         }
     }

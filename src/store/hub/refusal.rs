@@ -39,7 +39,8 @@ impl Refusals<'_> {
                 let advice = format!("check {}/{}, and that the token may read it", self.endpoint, self.repo);
                 StoreError::Denied(advised(response.to_string(), advice))
             }
-            (404, _) => StoreError::NotFound,
+            // Any other 404 may be a proxy's, and must not make a folder look empty.
+            (404, "EntryNotFound") => StoreError::NotFound,
             (408 | 500.., _) => StoreError::Unavailable(Cause::Response(response)),
             _ => StoreError::Rejected(Cause::Response(response)),
         }

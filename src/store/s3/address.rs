@@ -85,7 +85,11 @@ pub fn moved_endpoint(endpoint: &str, bucket: &str, moved_to: &str) -> Option<St
     let mut new = Url::parse(moved_to).ok()?;
     let is_as_secure = new.scheme() == old.scheme() || new.scheme() == "https";
     let is_same_owner = match (old.domain(), new.domain()) {
-        (Some(old), Some(new)) => old.rsplit('.').take(2).eq(new.rsplit('.').take(2)),
+        (Some(old), Some(new)) => {
+            // Only below `s3.` is it certain that the rest of the name is the store's, and not a suffix like `co.uk`.
+            let own_domain = old.strip_prefix("s3.").filter(|rest| rest.contains('.')).unwrap_or(old);
+            new == old || new.ends_with(&format!(".{own_domain}"))
+        }
         _ => old.host() == new.host(),
     };
     if let Some(server) = new.domain().and_then(|host| host.strip_prefix(&format!("{bucket}."))).map(str::to_owned) {
@@ -139,5 +143,6 @@ mod tests {
         for refused in ["https://s3.other.example", "http://s3.eu-1.store.example", "https://s3.store.example"] {
             assert_eq!(moved(refused), None, "{refused}");
         }
+        assert_eq!(moved_endpoint("https://store.co.uk", "data", "https://other.co.uk"), None);
     }
 }

@@ -4,7 +4,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
 
 use super::dialect::Quirk;
-use super::requests::{Requests, TAGGING, send_for_receipt};
+use super::requests::{Requests, send_for_receipt};
+use super::tags::TAGGING;
 use crate::store::conditions::LARGEST_OBJECT_TO_ASK_WITH;
 use crate::store::error::{Result, StoreError, found};
 use crate::store::http::header;
@@ -47,6 +48,7 @@ impl<'a> Copier<'a> {
             labels = labels.renamed_to(&target.key);
         }
         let headers = requests.headers_for_new_object(target, &labels);
+        requests.tags.record(target, &headers);
         let modified = header(&source, "last-modified").map(str::to_owned);
         Ok(Self { requests, from, version, modified, target, headers })
     }
@@ -61,14 +63,7 @@ impl<'a> Copier<'a> {
             let send = move |condition| send_for_receipt(request.clone().headers(source.clone()).headers(condition));
             self.requests.conditionally(&self.target.key, &self.target.expect, send)
         };
-        let copied = ObjectVersion::new(&self.with_pinned_source(copy).await?.e_tag, self.version.size);
-        self.requests.restore_tags(&self.target.key, &copied, &self.headers).await?;
-        if copied != *self.version && self.from != self.target.key && self.has_source_changed().await {
-            // If the store ignores the condition, the copy may have the newer bytes, and the cache must not file the
-            // older ones under its ETag. This makes it look as if the other writer had come just after the copy.
-            return Ok(self.version.clone());
-        }
-        Ok(copied)
+        Ok(ObjectVersion::new(&self.with_pinned_source(copy).await?.e_tag, self.version.size))
     }
 
     async fn has_source_changed(&self) -> bool {
@@ -153,8 +148,6 @@ impl<'a> Copier<'a> {
         if version_in(&source?, self.version.size) != *self.version || !is_as_expected {
             return Err(StoreError::Changed);
         }
-        let copied = self.requests.complete(self.target, upload, parts, self.version.size).await?;
-        self.requests.restore_tags(&self.target.key, &copied, &self.headers).await?;
-        Ok(copied)
+        self.requests.complete(self.target, upload, parts, self.version.size).await
     }
 }

@@ -9,6 +9,7 @@ mod copy;
 mod dialect;
 mod requests;
 mod signer;
+mod tags;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -24,12 +25,13 @@ use copy::{COPY_PART_BYTES, Copier};
 use dialect::{Dialect, Quirk};
 use requests::Requests;
 use signer::S3Signer;
+use tags::{SentTags, has_tags, tag_document};
 
 use super::backend::{ByteStream, Get, KeyOrder, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
 use super::cloud::{CloudClient, ReadCondition, no_retries};
 use super::conditions::{Condition, Support};
-use super::error::{ProtocolError, Result, StoreError};
+use super::error::{ProtocolError, Result, StoreError, found};
 use super::http::{Connector, header};
 use super::labels::Labels;
 use super::location::Provider;
@@ -71,7 +73,8 @@ impl S3Backend {
             dialect.record(Quirk::UnorderedListings);
         }
         let rest = RestClient::new(signer.client(), address.url.clone(), Signer::Anonymous, "x-amz-meta-");
-        let requests = Requests { rest, address, dialect, put_options: settings.put_options.clone() };
+        let requests =
+            Requests { rest, address, dialect, tags: SentTags::default(), put_options: settings.put_options.clone() };
         Ok(Self { cloud: CloudClient::new(client), requests, signer })
     }
 
@@ -84,10 +87,10 @@ impl S3Backend {
         if !dialect.has(Quirk::NoEtagOnReads) {
             match read(ReadCondition::IfMatch).await {
                 Err(error) if error.may_refuse_etag() => {}
-                outcome => return self.requests.unless_absent(key, outcome).await,
+                outcome => return self.requests.explained(key, outcome).await,
             }
         }
-        let answer = self.requests.unless_absent(key, read(ReadCondition::None).await).await?;
+        let answer = self.requests.explained(key, read(ReadCondition::None).await).await?;
         dialect.record(Quirk::NoEtagOnReads);
         Ok(answer)
     }
@@ -211,9 +214,23 @@ impl WriteBackend for S3Backend {
     }
 
     async fn complete(&self, to: &PutTarget, upload: &UploadId, parts: &[PartTag], size: u64) -> Result<ObjectVersion> {
-        let version = self.requests.complete(to, upload, parts, size).await?;
-        self.requests.restore_tags(&to.key, &version, &to.labels.0).await?;
-        Ok(version)
+        self.requests.tags.record(to, &to.labels.0);
+        self.requests.complete(to, upload, parts, size).await
+    }
+
+    fn may_have_dropped_labels(&self, target: &PutTarget) -> bool {
+        self.requests.tags.of(target).is_some()
+    }
+
+    async fn restore_labels(&self, target: &PutTarget, version: &ObjectVersion) -> Result<()> {
+        let Some(tags) = self.requests.tags.of(target) else { return Ok(()) };
+        let Some(headers) = found(self.requests.headers_of(&target.key).await)? else { return Ok(()) };
+        if !has_tags(&headers) && version_in(&headers, version.size) == *version {
+            let request = self.requests.rest.request(Method::PUT, &target.key).query("tagging", "");
+            request.body_with_md5(tag_document(&tags)).await.send().await?;
+        }
+        self.requests.tags.forget(target);
+        Ok(())
     }
 
     async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {

@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 use super::address::BucketAddress;
 use super::dialect::{Dialect, Quirk};
+use super::tags::{SentTags, TAGGING, has_tags};
 use crate::store::classify::classify;
 use crate::store::error::{Result, StoreError, found};
-use crate::store::http::header;
 use crate::store::labels::{CONTENT_HEADERS, Labels};
 use crate::store::listing::{parse_s3, parse_tags, parse_xml};
 use crate::store::object::{ObjectVersion, Page, PartTag, Precondition, PutOptions, PutTarget, UploadId};
@@ -20,12 +20,12 @@ const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
 const BUCKET_KEY: &str = "x-amz-server-side-encryption-bucket-key-enabled";
 const STORAGE_CLASS: &str = "x-amz-storage-class";
 const OTHER_LABELS: [&str; 5] = [ENCRYPTION, KMS_KEY, BUCKET_KEY, STORAGE_CLASS, "x-amz-website-redirect-location"];
-pub const TAGGING: &str = "x-amz-tagging";
 
 pub struct Requests {
     pub rest: RestClient,
     pub address: BucketAddress,
     pub dialect: Dialect,
+    pub tags: SentTags,
     pub put_options: PutOptions,
 }
 
@@ -48,9 +48,29 @@ impl Requests {
         Ok(page)
     }
 
+    /// Finds out what a refusal to read `key` means, where it does not say.
+    pub async fn explained<T>(&self, key: &str, outcome: Result<T>) -> Result<T> {
+        let outcome = match outcome {
+            Err(error) if error.is_bare_bad_request() => Err(self.reason_for_bad_head(key, error).await),
+            outcome => outcome,
+        };
+        self.unless_absent(key, outcome).await
+    }
+
+    /// An answer to HEAD has no body, and a 400 may mean an expired token, throttling, or a key that only its owner
+    /// has. The answer to a GET says which.
+    async fn reason_for_bad_head(&self, key: &str, error: StoreError) -> StoreError {
+        match (self.rest.request(Method::GET, key).header("range", "bytes=0-0").send_streaming().await, error) {
+            // It has passed, or this is an empty object, which has no first byte.
+            (Ok(_) | Err(StoreError::Changed), StoreError::Rejected(cause)) => StoreError::Unavailable(cause),
+            (Err(explained), _) => explained,
+            (Ok(_), error) => error,
+        }
+    }
+
     /// Under a policy that allows listing only some prefixes, a store denies a request for a key that has no object.
     /// A listing tells that from a real denial.
-    pub async fn unless_absent<T>(&self, key: &str, outcome: Result<T>) -> Result<T> {
+    async fn unless_absent<T>(&self, key: &str, outcome: Result<T>) -> Result<T> {
         if !outcome.as_ref().is_err_and(StoreError::is_forbidden) || self.address.is_directory_bucket {
             return outcome;
         }
@@ -70,7 +90,7 @@ impl Requests {
     }
 
     pub async fn headers_of(&self, key: &str) -> Result<HeaderMap> {
-        self.unless_absent(key, self.rest.headers_of(key).await).await
+        self.explained(key, self.rest.headers_of(key).await).await
     }
 
     /// `headers` are the answer to a HEAD of the key.
@@ -80,7 +100,8 @@ impl Requests {
         let mut labels = Headers::default();
         labels.inherit(headers, is_label);
         if has_tags(headers) {
-            let response = self.rest.request(Method::GET, key).query("tagging", "").send().await?;
+            let response = self.rest.request(Method::GET, key).query("tagging", "").send().await;
+            let response = response.map_err(|error| error.while_doing("reading its tags, to keep them"))?;
             labels.add_if_set(TAGGING, parse_tags(&response.body)?.as_deref());
         }
         Ok(Labels(labels))
@@ -176,19 +197,6 @@ impl Requests {
         if is_ours { Ok(head.version) } else { Err(StoreError::Changed) }
     }
 
-    /// Ceph drops the tags of a multipart upload and of a copy, and then they are set apart. `sent` are the headers
-    /// that `version` was made with.
-    pub async fn restore_tags(&self, key: &str, version: &ObjectVersion, sent: &Headers) -> Result<()> {
-        let Some(tags) = sent.get(TAGGING) else { return Ok(()) };
-        let Some(headers) = found(self.headers_of(key).await)? else { return Ok(()) };
-        if has_tags(&headers) || version_in(&headers, version.size) != *version {
-            return Ok(());
-        }
-        let request = self.rest.request(Method::PUT, key).query("tagging", "");
-        request.body_with_md5(tag_document(tags)).await.send().await?;
-        Ok(())
-    }
-
     pub async fn abort(&self, key: &str, upload: &UploadId) -> Result<()> {
         self.rest.request(Method::DELETE, key).query("uploadId", &upload.0).send().await?;
         Ok(())
@@ -202,20 +210,6 @@ fn is_in_order(page: &Page) -> bool {
     let folders = || keys().filter(|key| key.ends_with('/'));
     let are_folders_in_order = folders().is_sorted() || folders().map(|key| &key[..key.len() - 1]).is_sorted();
     are_folders_in_order && keys().filter(|key| !key.ends_with('/')).is_sorted()
-}
-
-fn has_tags(headers: &HeaderMap) -> bool {
-    header(headers, "x-amz-tagging-count").is_some_and(|count| count != "0")
-}
-
-/// From the value of the header that sets tags.
-fn tag_document(tags: &str) -> Bytes {
-    let mut body = String::from("<Tagging><TagSet>");
-    for (key, value) in url::form_urlencoded::parse(tags.as_bytes()) {
-        body += &format!("<Tag><Key>{}</Key><Value>{}</Value></Tag>", partial_escape(key), partial_escape(value));
-    }
-    body += "</TagSet></Tagging>";
-    body.into()
 }
 
 fn list_of_parts(parts: &[PartTag]) -> Bytes {

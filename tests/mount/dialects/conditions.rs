@@ -20,8 +20,10 @@ fn treating_all(conditions: Conditions) -> Dialect {
 
 /// Sends each kind of conditional request once.
 fn write_in_every_way(mount: &Mount) {
-    mount.write("large", bytes(1, 9 * MIB));
-    mount.shell("cd mnt; echo 1 > a; $TIERFS sync .; echo 2 > a; $TIERFS sync .; mv a b; $TIERFS sync .").succeeds();
+    for (seed, command) in [(1, "echo 1 > a; echo 1 > b"), (2, "echo 2 > a"), (2, "mv a b")] {
+        mount.write("large", bytes(seed, 9 * MIB));
+        mount.shell(&format!("cd mnt; {command}; $TIERFS sync .")).succeeds();
+    }
 }
 
 fn assert_rivals_are_spared(s3: &S3, mount: &Mount, round: &str) {
@@ -43,12 +45,9 @@ fn assert_rivals_are_spared(s3: &S3, mount: &Mount, round: &str) {
 
 #[test]
 fn each_way_of_treating_conditions_is_found_out_and_spares_a_rival() {
-    for (conditions, expected) in [
-        (Conditions::Enforced, "enforced"),
-        (Conditions::Ignored, "ignored"),
-        (Conditions::Refused, "refused"),
-        (Conditions::Misread, "refused"),
-    ] {
+    for (conditions, expected) in
+        [(Conditions::Enforced, "enforced"), (Conditions::Ignored, "ignored"), (Conditions::Refused, "refused")]
+    {
         let s3 = S3::speaking(treating_all(conditions));
         let mount = Mount::new(&s3, "--negative-ttl 0s");
         assert_eq!(source_status(&mount)["conditions"]["create"], "unknown");
@@ -149,19 +148,54 @@ fn a_rename_never_copies_a_replaced_source_where_the_condition_on_it_is_ignored(
 
 #[test]
 fn a_source_that_is_replaced_during_its_copy_does_not_leave_old_bytes_in_the_cache() {
-    let s3 =
-        S3::speaking(Dialect { ignores_source_conditions: true, on_copies: Conditions::Ignored, ..Dialect::default() });
-    s3.put("from", "ours");
+    for outcome in [None, Some(Fault::LoseAnswer)] {
+        let s3 = S3::speaking(Dialect::named("wasabi"));
+        s3.put("from", "ours");
+        let mount = Mount::new(&s3, "");
+        assert_eq!(mount.read("from"), b"ours");
+        s3.hold_writes();
+        fs::rename(mount.path("from"), mount.path("to")).unwrap();
+        eventually("the copy is on its way", || s3.has_seen(Verb::Copy, "to"));
+        s3.put("from", "them");
+        s3.fail(move |seen| outcome.filter(|_| seen.verb == Verb::Copy));
+        mount.shell("$TIERFS sync mnt; $TIERFS refresh mnt").succeeds();
+        assert_eq!(mount.read("to"), s3.get("to").unwrap());
+        s3.assert_has("from", "them");
+    }
+}
+
+#[test]
+fn a_failed_condition_is_final_although_a_head_is_out_of_date() {
+    let s3 = S3::embedded();
     let mount = Mount::new(&s3, "");
-    assert_eq!(mount.read("from"), b"ours");
-    s3.hold_writes();
-    fs::rename(mount.path("from"), mount.path("to")).unwrap();
-    eventually("the copy is on its way", || s3.has_seen(Verb::Copy, "to"));
-    s3.put("from", "them");
+    let mut file = fs::File::create(mount.path("file")).unwrap();
+    s3.put("file", "the rival's");
+    s3.fail(|seen| (seen.verb == Verb::Head).then_some(Fault::Error(404, "NoSuchKey")));
+    file.write_all(b"ours").unwrap();
+    drop(file);
+    eventually("it has tried several times", || s3.count(Verb::Put) > 4);
     s3.heal();
-    mount.shell("$TIERFS sync mnt; $TIERFS refresh mnt").succeeds();
-    assert_eq!(mount.read("to"), s3.get("to").unwrap());
-    s3.assert_has("from", "them");
+    mount.run("sync mnt").exits(1, &["in conflict"]);
+    s3.assert_has("file", "the rival's");
+}
+
+#[test]
+fn a_rename_works_where_a_true_condition_on_its_destination_fails() {
+    let s3 = S3::speaking(Dialect { on_copies: Conditions::Misread, ..Dialect::default() });
+    let mount = Mount::new(&s3, "");
+    write_in_every_way(&mount);
+    s3.assert_has("b", "2\n");
+    assert_eq!(source_status(&mount)["conditions"]["copy"], "refused");
+}
+
+#[test]
+fn status_says_when_only_files_that_are_too_large_to_ask_with_have_been_written() {
+    let s3 = S3::speaking(treating_all(Conditions::Ignored));
+    let mount = Mount::new(&s3, "");
+    mount.write("file", bytes(1, 2 * MIB));
+    mount.sync();
+    assert_eq!(s3.count(Verb::Put), 1);
+    assert!(mount.run("status mnt").succeeds().out.contains("may not enforce conditions on new small files"));
 }
 
 #[test]
@@ -174,4 +208,16 @@ fn whoever_may_write_and_list_but_not_read_can_create_and_overwrite() {
     s3.assert_has("new", "1\n");
     s3.assert_has("old", "2\n");
     assert!(mount.log().contains("cannot read its labels"));
+}
+
+#[test]
+fn a_new_large_file_does_not_prove_that_conditions_are_ignored() {
+    let s3 = S3::speaking(treating_all(Conditions::Ignored));
+    let mount = Mount::new(&s3, "");
+    for (seed, support) in [(1, "unproven"), (2, "ignored")] {
+        mount.write("large", bytes(seed, 9 * MIB));
+        mount.sync();
+        assert_eq!(source_status(&mount)["conditions"]["complete"], support);
+        assert!(mount.run("status mnt").succeeds().out.contains("enforce conditions on files above 8 MiB"));
+    }
 }

@@ -80,7 +80,7 @@ const S3_LABELS: [(&str, &str); 4] = [
     ("x-amz-server-side-encryption", "aws:kms"),
     ("x-amz-server-side-encryption-aws-kms-key-id", "the-objects-key"),
     ("x-amz-storage-class", "STANDARD_IA"),
-    ("content-disposition", "attachment; filename=é.json"),
+    ("content-disposition", "attachment; filename=a.json"),
 ];
 
 fn put_labelled(s3: &S3, key: &str, body: impl Into<bytes::Bytes>, labels: &[(&'static str, &str)]) {
@@ -165,7 +165,7 @@ fn an_overwrite_waits_rather_than_drop_tags_that_it_may_not_read() {
     put_labelled(&s3, "file", "old", &[]);
     let mount = Mount::new(&s3, "");
     s3.fail(|seen| (seen.verb == Verb::GetTags).then_some(Fault::Error(403, "AccessDenied")));
-    mount.shell("echo new > mnt/file; $TIERFS sync mnt").exits(1, &["AccessDenied"]);
+    mount.shell("echo new > mnt/file; $TIERFS sync mnt").exits(1, &["AccessDenied", "reading its tags"]);
     s3.assert_has("file", "old");
     s3.heal();
     mount.sync();
@@ -182,4 +182,69 @@ fn an_object_that_google_keeps_compressed_can_be_changed_and_renamed() {
     assert_eq!(s3.keys(), ["moved"]);
     s3.assert_has("moved", b"\x1f\x8bpackedmore");
     assert_labelled(&s3, "moved", &gzip, "both");
+}
+
+#[test]
+fn a_label_that_is_not_ascii_is_sent_again_and_left_out_only_if_the_store_refuses_it() {
+    let s3 = S3::embedded();
+    put_labelled(&s3, "file", "old", &[("content-disposition", "inline; filename=é"), ("cache-control", "no-cache")]);
+    let mount = Mount::new(&s3, "");
+    mount.shell("echo new > mnt/file; $TIERFS sync mnt").succeeds();
+    let is_sent =
+        |seen: &Seen| seen.headers.get("content-disposition").is_some_and(|it| it.as_bytes().ends_with("é".as_bytes()));
+    assert!(s3.take().iter().any(is_sent));
+    assert_labelled(&s3, "file", &[("cache-control", "no-cache")], "the refusal");
+    assert!(mount.log().contains("not ASCII"));
+}
+
+#[test]
+fn a_throttled_head_does_not_cost_an_object_its_labels() {
+    let s3 = S3::embedded();
+    put_labelled(&s3, "file", "old", &S3_LABELS);
+    let mount = Mount::new(&s3, "");
+    let mut throttled = 0..5;
+    s3.fail(move |seen| {
+        let is_throttled = matches!(seen.verb, Verb::Head | Verb::Get) && throttled.next().is_some();
+        is_throttled.then_some(Fault::Error(400, "ThrottlingException"))
+    });
+    mount.shell("echo new > mnt/file; $TIERFS sync mnt").succeeds();
+    assert_labelled(&s3, "file", &S3_LABELS, "throttling");
+}
+
+#[test]
+fn tags_that_the_store_drops_come_back_although_answers_are_lost() {
+    let s3 = S3::speaking(Dialect::named("spaces"));
+    let mut failed = std::collections::HashSet::new();
+    s3.fail(move |seen| {
+        let fault = match seen.verb {
+            Verb::Copy | Verb::Complete => Fault::LoseAnswer,
+            Verb::PutTags => Fault::Error(503, "SlowDown"),
+            _ => return None,
+        };
+        failed.insert((seen.key.clone(), seen.verb == Verb::PutTags)).then_some(fault)
+    });
+    change_in_every_way(
+        &s3,
+        |key| put_labelled(&s3, key, "hello", &[]),
+        |key, change| assert_labelled(&s3, key, &[], change),
+    );
+}
+
+#[test]
+fn azure_gets_the_users_own_key_with_each_look_and_write() {
+    let requests = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
+    let seen = requests.clone();
+    let url = serve(move |request| {
+        if request.method() != Method::GET {
+            seen.lock().push((request.method().clone(), request.headers().contains_key("x-ms-encryption-key-sha256")));
+        }
+        let blob =
+            "<Blob><Name>file</Name><Properties><Etag>1</Etag><Content-Length>1</Content-Length></Properties></Blob>";
+        let listing = format!("<EnumerationResults><Blobs>{blob}</Blobs></EnumerationResults>");
+        std::future::ready(http::Response::builder().header("etag", "1").body(listing.into()).unwrap())
+    });
+    let mount = Mount::with_arguments(&format!("az://data mnt --endpoint-url {url}"));
+    let mount = mount.variable("AZURE_STORAGE_ENCRYPTION_KEY", format!("{}=", "A".repeat(43))).started();
+    mount.shell("echo new > mnt/file; $TIERFS sync mnt").succeeds();
+    assert_eq!(*requests.lock(), [(Method::HEAD, true), (Method::PUT, true)]);
 }

@@ -73,7 +73,8 @@ fn uploads_carry_the_encryption_and_the_storage_class() {
     mount.sync();
     let creations: Vec<_> =
         s3.take().into_iter().filter(|seen| matches!(seen.verb, Verb::Put | Verb::Begin | Verb::Copy)).collect();
-    assert_eq!(creations.len(), 4);
+    let keys: std::collections::BTreeSet<&str> = creations.iter().map(|seen| seen.key.as_str()).collect();
+    assert_eq!(keys, ["folder/", "large", "moved", "small"].into());
     for Seen { headers, key, .. } in creations {
         let values = ["server-side-encryption", "server-side-encryption-aws-kms-key-id", "storage-class"].map(|name| {
             headers.get(format!("x-amz-{name}")).map(|it| it.to_str().unwrap().to_owned()).unwrap_or_default()

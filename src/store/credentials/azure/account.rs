@@ -3,7 +3,7 @@
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 
 use super::connection_string::{PUBLIC_DOMAIN, account_of_endpoint};
-use super::secrets::{Secret, SecretRank, Secrets};
+use super::secrets::{Secret, Secrets};
 use crate::store::credentials::error::CredentialsError;
 use crate::store::credentials::source::{CredentialSource, Setting};
 use crate::store::error::Result;
@@ -54,12 +54,10 @@ impl Account {
         {
             return account(&endpoint, endpoint.clone());
         }
-        let Some((endpoint, rank)) = endpoint_in_connection_string(&secrets.of_account(&name))? else {
+        let Some(endpoint) = endpoint_in_connection_string(&secrets.of_account(&name))? else {
             return account(&public_endpoint, name.clone());
         };
-        // Earlier releases ignored a connection string beside the account's name, and stored the name alone.
-        let was_ignored = released.is_some() && rank == SecretRank::OfCli;
-        let identity = if was_ignored || endpoint == public_endpoint { name.clone() } else { endpoint.clone() };
+        let identity = if endpoint == public_endpoint { name.clone() } else { endpoint.clone() };
         account(&endpoint, identity)
     }
 }
@@ -83,11 +81,11 @@ fn checked_name(name: &Setting) -> std::result::Result<String, CredentialsError>
 }
 
 /// A connection string says where its account is only if it is the account's first secret.
-fn endpoint_in_connection_string(secrets: &[Secret]) -> Result<Option<(String, SecretRank)>> {
+fn endpoint_in_connection_string(secrets: &[Secret]) -> Result<Option<String>> {
     let Some(secret) = secrets.first() else { return Ok(None) };
     let Some(endpoint) = secret.connection_string().and_then(|parsed| parsed.endpoint) else { return Ok(None) };
     let endpoint = checked_endpoint(&endpoint).map_err(|_| secret.setting.invalid())?;
-    Ok(Some((endpoint, secret.rank)))
+    Ok(Some(endpoint))
 }
 
 /// What caches and journals already hold for this account: object_store's two variables, exactly as they are written.

@@ -33,7 +33,7 @@ enum Method {
 }
 
 /// Those that take a setting, in the order in which they are tried. What object_store reads comes in its order, and
-/// before what only the Azure CLI reads, so that no mount changes its identity with a new release.
+/// before what only the Azure CLI reads, so that a login that was set up for an earlier release still wins.
 const CONFIGURED_METHODS: [Method; 7] = [
     Method::Secret(SecretRank::OwnVariable),
     Method::Fabric,

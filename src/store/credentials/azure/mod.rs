@@ -30,7 +30,8 @@ pub struct AzureAccess {
     pub endpoint: String,
     pub credentials: Arc<AzureCredentials>,
     is_anonymous: bool,
-    encryption_key: Option<String>,
+    /// The user's own key for the blobs, in base64.
+    pub encryption_key: Option<String>,
 }
 
 impl AzureAccess {
