@@ -71,7 +71,7 @@ fn on_any_store_a_new_object_gets_a_content_type_from_its_name() {
     assert_eq!(header_of(&s3, "a.json", "content-type").unwrap(), "application/json");
     assert_eq!(header_of(&s3, "large.mp4", "content-type").unwrap(), "video/mp4");
     // A copy on Azure has its source's type.
-    if s3.scheme != "az" {
+    if s3.scheme != "az" && !s3.is_seaweedfs() {
         assert_eq!(header_of(&s3, "b.png", "content-type").unwrap(), "image/png");
     }
 }

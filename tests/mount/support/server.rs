@@ -360,6 +360,12 @@ impl S3 {
         Self::start(Upstream::Server(url, Box::new(client)), bucket)
     }
 
+    /// It keeps nothing with a folder, and gives a copy its source's content type.
+    pub fn is_seaweedfs(&self) -> bool {
+        let chosen = std::env::var("TIERFS_TEST_STORE").unwrap_or_default();
+        matches!(self.state.upstream, Upstream::Server(..)) && chosen.starts_with("seaweedfs")
+    }
+
     /// Also answers at the same URL inside a network namespace.
     pub fn appear_in(&self, network: &std::path::Path) {
         let bind = || {
