@@ -124,13 +124,13 @@ fn failed_cut_and_stalled_gets_give_exact_bytes(path: DataPath) {
     s3.put("other", "fine");
     let mount = Mount::on(&s3, path, "");
     let mut faults = [Fault::Error(500, "InternalError"), Fault::Cut, Fault::Stall].into_iter();
-    s3.fail(move |seen| if seen.key == "large" { faults.next() } else { None });
+    s3.fail(move |seen| if seen.verb == Verb::Get && seen.key == "large" { faults.next() } else { None });
     assert_same(&mount.read("large"), &data);
     assert!(mount.counter("retries") >= 3);
 
     mount.run("evict mnt").succeeds();
     s3.put("stuck", "late");
-    s3.fail(|seen| (seen.key == "stuck").then_some(Fault::Hold));
+    s3.fail(|seen| (seen.verb == Verb::Get && seen.key == "stuck").then_some(Fault::Hold));
     std::thread::scope(|scope| {
         s3.take();
         let stuck = scope.spawn(|| mount.read("stuck"));

@@ -414,7 +414,7 @@ impl S3 {
         }
     }
 
-    /// A request of the test's own, past the faults and in the store's own protocol. `path` follows the bucket's name.
+    /// A request of the test's own, past the dialect and in the store's own protocol. `path` follows the bucket's name.
     #[track_caller]
     pub fn request(&self, method: Method, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Response<Bytes> {
         let url = match &self.state.upstream {
@@ -427,6 +427,13 @@ impl S3 {
             request = request.header(*name, value.as_bytes());
         }
         let request = request.header("content-length", body.len());
+        if let Upstream::Embedded(bucket) = &self.state.upstream {
+            let request = request.header("host", "127.0.0.1").body(Body::from(body.to_vec())).unwrap();
+            let service = s3s::service::S3ServiceBuilder::new(bucket.clone()).build();
+            let (head, body) = RUNTIME.block_on(service.call(request)).unwrap().into_parts();
+            assert!(head.status.is_success(), "{path}: {}", head.status);
+            return Response::from_parts(head, RUNTIME.block_on(BodyExt::collect(body)).unwrap().to_bytes());
+        }
         let mut request = request.body(Bytes::copy_from_slice(body).into()).unwrap();
         match self.scheme {
             "az" => AzureAuthorizer::new(&azure_credential(), AZURE_ACCOUNT).try_authorize(&mut request).unwrap(),
