@@ -364,10 +364,11 @@ fn a_large_rename_is_copied_in_parts_inside_the_store() {
     let mount = Mount::new(&s3, "");
     fs::rename(mount.path("from"), mount.path("to")).unwrap();
     mount.sync();
-    assert_eq!(
-        (s3.keys(), s3.count(Verb::Copy), s3.count(Verb::Get)),
-        (vec!["to".to_owned()], if s3.scheme == "s3" { 2 } else { 1 }, 0)
-    );
+    assert_eq!((s3.keys(), s3.count(Verb::Get)), (vec!["to".to_owned()], 0));
+    // These two refuse the first form of the copy.
+    if !s3.dialect().cannot_copy_parts && s3.dialect().on_completions != Conditions::Refused {
+        assert_eq!(s3.count(Verb::Copy), if s3.scheme == "s3" { 2 } else { 1 });
+    }
     s3.assert_has("to", data);
 }
 

@@ -360,6 +360,11 @@ impl S3 {
         Self::start(Upstream::Server(url, Box::new(client)), bucket)
     }
 
+    /// The default one, unless this is the embedded server and it has been given another.
+    pub fn dialect(&self) -> Dialect {
+        if let Upstream::Embedded(bucket) = &self.state.upstream { bucket.0.lock().dialect } else { Dialect::default() }
+    }
+
     /// It keeps nothing with a folder, and gives a copy its source's content type.
     pub fn is_seaweedfs(&self) -> bool {
         let chosen = std::env::var("TIERFS_TEST_STORE").unwrap_or_default();
