@@ -41,6 +41,7 @@ pub enum TableId {
     Migration = 30,
     NativePins = 31,
     FormerKeys = 32,
+    Steps = 33,
 }
 
 pub struct Table<V> {

@@ -74,6 +74,16 @@ pub enum Command {
         force: bool,
     },
 
+    /// Hand a live mount to the program that is now installed. Programs see only a pause.
+    #[command(after_help = examples(
+        "# After an upgrade. If the new program does not start, the old one serves on, and this exits 1.
+         tierfs restart /mnt/data"
+    ))]
+    Restart {
+        /// Restart the daemon of this mount point. For a node that runs `tierfs serve`, give its cache folder.
+        mountpoint: PathBuf,
+    },
+
     /// Show how much of a tree is cached, and the state of its mount.
     #[command(after_help = examples(
         "# See how much of a dataset is cached.

@@ -21,6 +21,7 @@ mod output;
 mod profile;
 mod recording;
 mod report;
+mod restart;
 mod size;
 mod snapshot;
 mod status;
@@ -85,6 +86,7 @@ fn dispatch(command: Command, output: Output) -> CommandResult {
         Command::Mount(args) => mount::mount(*args, Role::Mount),
         Command::Serve(args) => mount::mount(*args, Role::CacheNode),
         Command::Unmount { mountpoint, force } => unmount::unmount(&mountpoint, force, output),
+        Command::Restart { mountpoint } => restart::restart(&mountpoint, output),
         Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
         Command::Status { path: Some(path), scan_time, .. } => status::of_path(&path, scan_time.0, output),
         Command::Status { path: None, .. } => status::of_every_mount(output),

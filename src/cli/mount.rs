@@ -1,4 +1,5 @@
-//! `mount` and `serve`: in the foreground, or as a child that says when it serves.
+//! `mount` and `serve`. One command line starts three kinds of process: the command, the supervisor, which in the
+//! foreground is the command itself, and each daemon.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -11,8 +12,9 @@ use super::output::complain;
 use super::{CommandResult, UsageError};
 use crate::config::{self, Options, Role, Settings};
 use crate::daemon;
+use crate::supervisor::{self, Cause, Keeper, Launch, Report, SupervisorLink};
 
-/// It is set for the child, whose standard output is then a pipe that takes one `StartReport` as a line of JSON.
+/// It is set for a supervisor in the background, whose standard output then takes one `StartReport` as a line of JSON.
 const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
 /// These are read again later, when the daemon has left its working folder.
 const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
@@ -49,16 +51,31 @@ pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
     Ok(options.over_file(from_file))
 }
 
-pub fn mount(args: MountArgs, role: Role) -> CommandResult {
+fn settings(args: MountArgs, role: Role) -> anyhow::Result<Settings> {
     let options = options(args, role).map_err(UsageError::Settings)?;
-    let settings = options.settings(role).map_err(|error| UsageError::Settings(error.into()))?;
-    if std::env::var_os(CHILD_VARIABLE).is_some() {
-        serve_as_child(settings)
-    } else if settings.foreground {
-        serve_in_foreground(settings)
-    } else {
-        start_child(&settings)
+    Ok(options.settings(role).map_err(|error| UsageError::Settings(error.into()))?)
+}
+
+pub fn mount(args: MountArgs, role: Role) -> CommandResult {
+    if let Some(link) = SupervisorLink::inherit() {
+        run_daemon(args, role, link)
     }
+    let keeper = Keeper::inherit();
+    if std::env::var_os(CHILD_VARIABLE).is_some() {
+        supervise_in_background(keeper)
+    }
+    // A live mount that systemd has kept must not be lost to a mistake in the config file.
+    if keeper.is_empty() {
+        let settings = settings(args, role)?;
+        if !settings.foreground {
+            return start_child(&settings);
+        }
+    }
+    daemon::exit(supervisor::run(launch(true), keeper, || {})?)
+}
+
+fn launch(is_foreground: bool) -> Launch {
+    Launch { arguments: super::command_line().unwrap_or_default().into_iter().skip(1).collect(), is_foreground }
 }
 
 fn print_warnings(warnings: &[String]) {
@@ -67,28 +84,36 @@ fn print_warnings(warnings: &[String]) {
     }
 }
 
-fn serve_in_foreground(settings: Settings) -> ! {
-    let warnings = daemon::folder_warnings(&settings);
-    let on_ready = || {
-        // The log is standard error, so at other levels the warnings are there already.
-        if !tracing::enabled!(tracing::Level::WARN) {
-            print_warnings(&warnings);
+fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
+    let serve = || {
+        let start = link.wait_for_turn()?;
+        let _ = std::env::set_current_dir(&start.working_dir);
+        let settings = settings(args, role)?;
+        if !start.is_foreground {
+            let _ = std::env::set_current_dir("/");
         }
+        let is_on_terminal = start.is_foreground && start.cause == Cause::Mount;
+        let warnings = if is_on_terminal { daemon::folder_warnings(&settings) } else { Vec::new() };
+        let on_ready = || {
+            // The log is standard error, so at other levels the warnings are there already.
+            if !tracing::enabled!(tracing::Level::WARN) {
+                print_warnings(&warnings);
+            }
+        };
+        daemon::run(settings, link.clone(), start, on_ready)
     };
-    match daemon::run(settings, false, on_ready) {
-        Ok(is_drained) => daemon::exit((!is_drained).into()),
-        Err(error) => {
-            complain(format!("{error:#}"));
-            daemon::exit(1)
-        }
-    }
+    let (report, status) = match serve() {
+        Ok(is_drained) => (Report::Ended((!is_drained).into()), (!is_drained).into()),
+        Err(error) => (Report::Failed(format!("{error:#}")), 1),
+    };
+    link.report(&report);
+    daemon::exit(status)
 }
 
-fn serve_as_child(settings: Settings) -> ! {
+fn supervise_in_background(keeper: Keeper) -> ! {
     let _ = rustix::process::setsid();
-    let _ = std::env::set_current_dir("/");
-    match daemon::run(settings, true, || tell_parent(StartReport::Serving(()))) {
-        Ok(is_drained) => daemon::exit((!is_drained).into()),
+    match supervisor::run(launch(false), keeper, || tell_parent(StartReport::Serving(()))) {
+        Ok(status) => daemon::exit(status),
         Err(error) => {
             tell_parent(StartReport::Failed(format!("{error:#}")));
             daemon::exit(1)
@@ -102,8 +127,8 @@ fn tell_parent(report: StartReport) {
 
 /// This program again, with the same arguments.
 fn child_command() -> anyhow::Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.arg0("tierfs").args(super::command_line().unwrap_or_default().iter().skip(1));
+    let mut command = Command::new(supervisor::installed_program()?);
+    command.arg0("tierfs").args(launch(false).arguments);
     command.env(CHILD_VARIABLE, "1");
     for name in PATH_VARIABLES {
         if let Some(path) = std::env::var_os(name)
@@ -131,10 +156,7 @@ fn start_child(settings: &Settings) -> CommandResult {
             return Ok(true);
         }
         Ok(StartReport::Failed(reason)) => reason,
-        Err(_) => {
-            let log = settings.cache_dir().join(daemon::LOG_FILE);
-            format!("the daemon died while starting; see {}", log.display())
-        }
+        Err(_) => "the supervisor died while starting".to_owned(),
     };
     child.wait()?;
     bail!(failure)

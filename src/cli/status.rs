@@ -62,6 +62,12 @@ fn lines(status: &Status) -> Vec<String> {
         None => section.row("passthrough", "on"),
         Some(reason) => section.row("passthrough", format!("off: {reason}")),
     }
+    if status.daemon_restarts > 0 {
+        section.row(
+            "daemon",
+            format!("restarted {}; the counts are from the last", counted(status.daemon_restarts, "time")),
+        );
+    }
     add_traffic(&mut section, &status.counters);
     add_damage(&mut section, &status.counters);
     for folder in &status.exports {

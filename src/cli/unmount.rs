@@ -31,7 +31,7 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> CommandResult 
             let mount =
                 root.mount().with_context(|| format!("no daemon is running on {}", root.resolved().display()))?;
             complain("its daemon was not running; the next mount resumes whatever was pending");
-            if control::is_hung_in_exit(&mount.cache_dir) {
+            if control::is_hung_in_exit(&mount.cache_dir, &mount.mountpoint) {
                 table::abort(mount);
             }
             unmount_without_daemon(&root)

@@ -20,10 +20,17 @@ use super::{NOT_ALLOWED, SOCKET, deleted_socket, open_cache_dir, path_of_descrip
 /// This is enough for a list of millions of pending uploads.
 const MAX_REPLY_BYTES: u64 = 1 << 30;
 
+/// A command is sent to this many daemons in turn, if each dies before it has answered.
+const MAX_REPEATS: u32 = 100;
+/// A mount with a daemon answers `statfs` well within this.
+const STATFS_TIMEOUT: Duration = Duration::from_secs(2);
+
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
     #[error("its daemon is not running; mount it again to recover, or `tierfs unmount` it")]
     Dead,
+    #[error("its daemon was restarted before it had answered, so this may or may not have been done")]
+    Restarted,
     /// The daemon may be dead, or alive where this process cannot see it.
     #[error("{0} is gone, so there is no telling which writes are lost; `tierfs unmount --force` unmounts it")]
     SocketGone(PathBuf),
@@ -70,14 +77,24 @@ pub fn socket_owner(folder: &Path) -> Option<u32> {
     SocketFile::open(folder).ok()?.owner
 }
 
-/// A daemon that is killed in the midst of a notification cannot end: that thread waits for a folder's
-/// lock, whose holder waits for the daemon. Its socket and its mount then stay open, and never answer.
-pub fn is_hung_in_exit(cache_dir: &Path) -> bool {
+/// A daemon that is killed in the midst of a notification cannot end: that thread waits for a folder's lock, whose
+/// holder waits for a daemon. If no supervisor is left to start one, the mount stays open, and never answers.
+pub fn is_hung_in_exit(cache_dir: &Path, mountpoint: &Path) -> bool {
     let Ok(socket) = SocketFile::open(cache_dir) else { return false };
     if socket.owner.is_none() {
         return false;
     }
-    socket.connect().and_then(|stream| PeerProcess::of(&stream)).is_ok_and(|daemon| daemon.is_zombie())
+    match socket.connect() {
+        // That thread of an earlier release keeps the socket open too.
+        Ok(stream) => PeerProcess::of(&stream).is_ok_and(|daemon| daemon.is_zombie()),
+        Err(error) => error.kind() == io::ErrorKind::ConnectionRefused && !answers(mountpoint.to_owned()),
+    }
+}
+
+fn answers(mountpoint: PathBuf) -> bool {
+    let (answered, answer) = std::sync::mpsc::channel();
+    std::thread::spawn(move || answered.send(rustix::fs::statfs(mountpoint)));
+    answer.recv_timeout(STATFS_TIMEOUT).is_ok()
 }
 
 /// Sends requests to the daemon of one cache folder.
@@ -85,6 +102,7 @@ pub fn is_hung_in_exit(cache_dir: &Path) -> bool {
 /// Invariant: nothing is sent unless the cache folder, the socket's file and the process that listens all belong to
 /// `owner`, and the caller is `owner` or root. Any user can make a mount that names any folder, so each connection
 /// is checked.
+#[derive(Clone)]
 pub struct ControlClient {
     cache_dir: PathBuf,
     owner: u32,
@@ -102,14 +120,20 @@ impl ControlClient {
 
     /// Sends a request, and the list that goes with it, without waiting for the reply.
     pub fn send<R: Request>(&self, request: R, list: Option<&mut dyn Read>) -> Result<PendingReply<R>, ControlError> {
+        let request = request.into();
+        let stream = self.write(&request, list)?;
+        Ok(PendingReply { client: self.clone(), request, stream, kind: PhantomData })
+    }
+
+    fn write(&self, request: &AnyRequest, list: Option<&mut dyn Read>) -> Result<UnixStream, ControlError> {
         let mut stream = self.connect()?;
-        match write_request(&mut stream, &request.into(), list) {
+        match write_request(&mut stream, request, list) {
             // The daemon has hung up, and its reply says why.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             outcome => outcome?,
         }
         let _ = stream.shutdown(Shutdown::Write);
-        Ok(PendingReply { stream, request: PhantomData })
+        Ok(stream)
     }
 
     /// The ids that the daemon runs with.
@@ -165,8 +189,10 @@ fn write_request(stream: &mut UnixStream, request: &AnyRequest, list: Option<&mu
 
 /// The reply to a request of type `R` that has been sent.
 pub struct PendingReply<R> {
+    client: ControlClient,
+    request: AnyRequest,
     stream: UnixStream,
-    request: PhantomData<R>,
+    kind: PhantomData<R>,
 }
 
 impl<R: Request> PendingReply<R> {
@@ -180,11 +206,20 @@ impl<R: Request> PendingReply<R> {
         peeked != Err(Errno::AGAIN)
     }
 
-    pub fn wait(self) -> Result<R::Reply, ControlError> {
-        let mut line = Vec::new();
-        match BufReader::new(self.stream.take(MAX_REPLY_BYTES)).read_until(b'\n', &mut line) {
-            Ok(0) | Err(_) => Err(ControlError::Dead),
-            Ok(_) => message::decode::<Result<R::Reply, String>>(&line)?.map_err(ControlError::Refused),
+    /// If the daemon dies first, the request goes to the next one, which finds it in the socket's queue.
+    pub fn wait(mut self) -> Result<R::Reply, ControlError> {
+        for _ in 0..MAX_REPEATS {
+            let mut line = Vec::new();
+            let read = BufReader::new((&self.stream).take(MAX_REPLY_BYTES)).read_until(b'\n', &mut line);
+            let is_cut = !line.ends_with(b"\n") && (line.len() as u64) < MAX_REPLY_BYTES;
+            if read.is_ok() && !is_cut {
+                return message::decode::<Result<R::Reply, String>>(&line)?.map_err(ControlError::Refused);
+            }
+            if !self.request.is_repeatable() {
+                return Err(self.client.connect().map_or(ControlError::Dead, |_| ControlError::Restarted));
+            }
+            self.stream = self.client.write(&self.request, None).map_err(|_| ControlError::Dead)?;
         }
+        Err(ControlError::Restarted)
     }
 }

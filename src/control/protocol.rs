@@ -91,6 +91,21 @@ pub struct Status {
     pub counters: Counters,
     pub version: String,
     pub pid: u32,
+    /// The same as `pid`. A daemon that has no supervisor, being from an earlier release, sends none of these three.
+    #[serde(default)]
+    pub daemon_pid: u32,
+    #[serde(default)]
+    pub daemon_restarts: u64,
+    #[serde(default)]
+    pub supervisor_pid: Option<u32>,
+}
+
+/// The daemon that has taken a mount over.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restarted {
+    pub version: String,
+    pub daemon_pid: u32,
+    pub daemon_restarts: u64,
 }
 
 /// The daemon's totals since it started, and a few present sizes. The fields are in the order of the JSON report.
@@ -99,6 +114,7 @@ pub struct Status {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
+    pub backing_files: u64,
     pub cache_hits: u64,
     pub cache_misses: u64,
     pub changes_for_other_sources: u64,
@@ -112,6 +128,7 @@ pub struct Counters {
     pub evicted_files: u64,
     pub files_in_cache: u64,
     pub get_requests: u64,
+    pub handover_bytes: u64,
     pub head_requests: u64,
     pub hot_passthrough_bytes: u64,
     pub hot_read_bytes: u64,

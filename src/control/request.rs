@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Status};
+use super::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Restarted, Status};
 use crate::cache::Evicted;
 use crate::datasets::DatasetReport;
 use crate::group::wire::TreeAction;
@@ -90,6 +90,15 @@ requests! {
         Uploads(ListUploads) -> Backlog;
         Sync(SyncUploads) -> Backlog;
         Leave(Leave) -> Backlog;
+        Restart(Restart) -> Restarted;
+    }
+}
+
+impl AnyRequest {
+    /// Whether it does no harm to carry it out twice. A job would run twice, and a second discard would find the
+    /// changes that the first has brought back into view.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(self, Self::Submit(_) | Self::Discard(_))
     }
 }
 
@@ -225,6 +234,13 @@ pub struct SyncUploads {
 pub struct Leave {
     /// If it is set, the daemon unmounts and exits without draining. Otherwise the command must unmount.
     pub now: bool,
+}
+
+/// A daemon that hands the mount over does not reply. The request then goes to the next one, which does.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restart {
+    /// The mount's `daemon_restarts` before the request was first sent.
+    pub earlier_restarts: u64,
 }
 
 /// A request about a tree that a whole cache group can carry out too.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use serde::Serialize;
@@ -30,7 +30,7 @@ pub enum ReceiveError {
 /// The daemon's socket. Commands can reach it even after its name has been deleted.
 pub struct Listener {
     socket: UnixListener,
-    _inode: OwnedFd,
+    inode: OwnedFd,
 }
 
 /// The caller holds the cache folder's lock, so a socket that is there is a dead one.
@@ -39,10 +39,21 @@ pub fn listen(cache_dir: &Path) -> io::Result<Listener> {
     let _ = fs::remove_file(&path);
     let folder = open_cache_dir(cache_dir)?;
     let socket = UnixListener::bind(path_of_descriptor(&folder).join(SOCKET))?;
-    Ok(Listener { socket, _inode: deleted_socket::keep_reachable(&path)? })
+    Ok(Listener { socket, inode: deleted_socket::keep_reachable(&path)? })
 }
 
 impl Listener {
+    /// The socket and its inode, from which another process can make the same listener.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.socket.as_fd(), self.inode.as_fd()]
+    }
+
+    pub fn from_descriptors([socket, inode]: [OwnedFd; 2]) -> io::Result<Self> {
+        let socket = std::os::unix::net::UnixListener::from(socket);
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket: UnixListener::from_std(socket)?, inode })
+    }
+
     pub async fn accept(&self) -> io::Result<Exchange> {
         let (stream, _) = self.socket.accept().await?;
         Ok(Exchange { stream: BufReader::new(stream) })

@@ -308,6 +308,9 @@ fn peer_metrics() -> Vec<Metric> {
 
 fn process_metrics() -> Vec<Metric> {
     vec![
+        counter("daemon_restarts_total", &[], "Daemons that the mount has had before this one.", |status, series| {
+            series.add(status.daemon_restarts)
+        }),
         gauge("open_files", &[], "Open handles.", |status, series| series.add(status.counters.open_files)),
         gauge("inodes", &[], "Inodes that the kernel holds.", |status, series| series.add(status.counters.inodes)),
         gauge("resident_memory_bytes", &[], "The daemon's memory.", |status, series| {
@@ -353,6 +356,9 @@ pub(super) mod tests {
             counters,
             version: "1.0".into(),
             pid: 1,
+            daemon_pid: 1,
+            daemon_restarts: 0,
+            supervisor_pid: None,
         }
     }
 

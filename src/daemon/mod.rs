@@ -3,6 +3,7 @@
 //! | type | does |
 //! |---|---|
 //! | `Node` | builds the parts from the settings, and closes them |
+//! | `Succession`, `Supervised` | take over from the daemon before, and deal with the supervisor |
 //! | `Shutdown` | knows whether the daemon is stopping, and who waits for that |
 //! | `ControlService`, `PeerAnswers`, `Monitor` | answer commands, peers and `--metrics` |
 //! | `StatusReporter`, `TreeActions`, `GroupCommands` | what those three have in common |
@@ -20,6 +21,8 @@ mod readiness;
 mod requests;
 mod shutdown;
 mod status;
+mod succession;
+mod supervised;
 #[cfg(test)]
 mod tests;
 mod trees;
@@ -31,11 +34,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
-use sd_notify::NotifyState;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
 
-pub use logs::LOG_FILE;
 pub use node::Node;
 pub use process::exit;
 pub use requests::ping;
@@ -46,19 +47,22 @@ use crate::backing::PassthroughOff;
 use crate::config::Settings;
 use crate::control::request::GetUploadedBytes;
 use crate::control::{self, ControlClient, ControlError, protocol::Backlog};
-use crate::fuse::{self, table};
+use crate::fuse::{self, ReadySession, table};
 use crate::runtime::{self, Pool};
+use crate::supervisor::{Report, Start, SupervisorLink};
 use housekeeping::Housekeeper;
 use monitor::Monitor;
 use readiness::Readiness;
 use requests::ControlService;
 use shutdown::Shutdown;
 use status::StatusReporter;
+use succession::Succession;
+use supervised::Supervised;
 
 const UPLOADS_NAMED_AT_EXIT: usize = 100;
 
 /// Serves a mount until it ends. True if nothing is left to upload. The caller must then `exit`.
-pub fn run(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
+pub fn run(settings: Settings, link: SupervisorLink, start: Start, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
     process::prepare();
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 32);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -66,51 +70,71 @@ pub fn run(settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> a
         .max_blocking_threads(runtime::max_blocking_threads())
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(settings, logs_to_file, on_ready));
+    let outcome = runtime.block_on(serve(settings, link, start, on_ready));
     // FUSE threads may still be using it.
     std::mem::forget(runtime);
     outcome
 }
 
-async fn serve(mut settings: Settings, logs_to_file: bool, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
+async fn serve(
+    mut settings: Settings,
+    link: SupervisorLink,
+    start: Start,
+    on_ready: impl FnOnce(),
+) -> anyhow::Result<bool> {
+    let mut succession = Succession::begin(link.clone(), start.kept, &settings)?;
+    let handover = succession.handover.clone();
+    let logs_to_file = !start.is_foreground;
     let cache_dir = settings.cache_dir().to_owned();
     let monitor_port = OptionFuture::from(settings.metrics.map(bind_monitor)).await.transpose()?;
     let warnings = folder_warnings(&settings);
     let mount = settings.mount.take();
     // A cache node goes by its cache folder.
     let mountpoint = mount.as_ref().map_or(&cache_dir, |mount| &mount.mountpoint).clone();
-    if mount.is_some() {
+    if mount.is_some() && !handover.is_inherited() {
         prepare_mountpoint(&mountpoint)?;
     }
-    let (node, invalidations) = Node::open(settings, logs_to_file).await?;
+    let (node, invalidations) = Node::open(settings, logs_to_file, handover.clone()).await?;
     for warning in warnings {
         tracing::warn!("{warning}");
     }
-    let control_socket = control::listen(&cache_dir).context("cannot make the control socket")?;
-    let mut signals = StopSignals::listen()?;
+    let control_socket = succession.control_socket(&cache_dir)?;
+    let control = control_socket.descriptors()[0].try_clone_to_owned()?;
+    let supervised = Supervised::new(link.clone(), start.cause, handover.predecessors());
+    let mut stops = supervised.stops();
+    supervised.listen_for_signals(&node.tasks)?;
     let binder = mount.as_ref().map(|mount| fuse::MountBinder {
         mountpoint: mountpoint.clone(),
         cache_dir: cache_dir.clone(),
         allow_other: mount.allow_other,
         volumes: node.volumes.clone(),
     });
-    let unmounted = match mount {
-        Some(mount) => Some(fuse::mount(mount, node.vfs.clone(), invalidations)?),
+    // Nothing may fail after this, since returning would close the files that programs have open.
+    let (unmounted, pulse) = match mount {
+        Some(mount) => {
+            let (connection, record) = succession.connection(&mount)?;
+            let session = ReadySession::new(mount, connection, record, node.vfs.clone(), handover).await?;
+            Some(session.run(invalidations)).unzip()
+        }
         None => {
             // Whoever waits for the kernel to catch up must not wait for a receiver that nobody reads.
             drop(invalidations);
             node.vfs.files.set_passthrough(Err(PassthroughOff::NoMount));
-            None
+            node.volumes.finish_take_over();
+            (None, None)
         }
     };
+    node.tasks.spawn(supervised.clone().follow_orders(node.volumes.clone(), node.datasets.clone(), control));
+    node.tasks.spawn(supervised.clone().send_signs_of_life(pulse));
 
     let shutdown = Arc::new(Shutdown::default());
-    let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone()));
+    let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone(), Some(supervised.clone())));
     peers::join_group(&node, reporter.clone()).await;
     if let Some(binder) = binder {
         node.jobs.start_native_pins(Arc::new(binder)).await;
     }
-    node.tasks.spawn(ControlService::new(&node, reporter.clone(), shutdown.clone()).serve(control_socket));
+    node.tasks
+        .spawn(ControlService::new(&node, reporter.clone(), shutdown.clone(), Some(supervised)).serve(control_socket));
     let housekeeper = Housekeeper::new(&node);
     runtime::spawn_thread(move |io| housekeeper.run(io));
     match node.vfs.files.passthrough_off() {
@@ -121,21 +145,21 @@ async fn serve(mut settings: Settings, logs_to_file: bool, on_ready: impl FnOnce
         let readiness = Readiness::new(&node, reporter, shutdown.clone());
         node.tasks.spawn(Monitor::new(Arc::new(readiness)).serve(port, node.tasks.clone()));
     }
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
     on_ready();
+    link.report_serving(logs_to_file.then(|| cache_dir.join(logs::LOG_FILE)).as_deref());
 
     tokio::select! {
         Some(outcome) = OptionFuture::from(unmounted) => match outcome {
             Ok(Err(error)) => tracing::info!(%error, "unmounted"),
             _ => tracing::info!("unmounted"),
         },
-        () = signals.next() => tracing::info!("stopping on a signal; a second one skips the drain"),
+        _ = stops.changed() => tracing::info!("stopping on a signal; a second one skips the drain"),
         () = shutdown.asked_to_skip_drain() => {}
     }
     shutdown.begin();
-    let _ = sd_notify::notify(&[NotifyState::Stopping, NotifyState::Status("uploading what is pending")]);
+    link.report(&Report::Stopping);
     Pool::Background.run(|io| io.run(|| unmount_if_ours(&mountpoint, &cache_dir))).await;
-    let left = drain(&node, &shutdown, &mut signals).await;
+    let left = drain(&node, &shutdown, &mut stops).await;
     node.close(left.pending_uploads == 0).await;
     shutdown.finish(&left).await;
     Ok(left.pending_uploads == 0 || shutdown.skips_drain())
@@ -147,7 +171,7 @@ async fn bind_monitor(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 fn prepare_mountpoint(mountpoint: &Path) -> Result<(), fuse::MountError> {
     if let Some(old) = table::mounted_at(mountpoint)
-        && control::is_hung_in_exit(&old.cache_dir)
+        && control::is_hung_in_exit(&old.cache_dir, mountpoint)
     {
         table::abort(&old);
     }
@@ -170,12 +194,12 @@ fn unmount_if_ours(mountpoint: &Path, cache_dir: &Path) {
 }
 
 /// Uploads what is pending, unless the user says not to wait. Returns what is left for the next mount.
-async fn drain(node: &Node, shutdown: &Shutdown, signals: &mut StopSignals) -> Backlog {
+async fn drain(node: &Node, shutdown: &Shutdown, stops: &mut watch::Receiver<u32>) -> Backlog {
     let everything = node.volumes.paths("");
     let drained = tokio::select! {
         biased;
         () = shutdown.asked_to_skip_drain() => None,
-        () = signals.next() => None,
+        _ = stops.changed() => None,
         left = TreeActions::sync(&everything) => Some(left),
     };
     // A file that was closed a moment ago still counts as open, and `Node::close` seals only closed ones.
@@ -188,22 +212,4 @@ async fn drain(node: &Node, shutdown: &Shutdown, signals: &mut StopSignals) -> B
         tracing::warn!(path = pending.path, state = %pending.state, reason = pending.reason, "left for the next mount");
     }
     left
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
 }

@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::config::{Settings, SourceSettings};
 use crate::datasets::{Dataset, Datasets};
 use crate::group::Group;
+use crate::handover::Handover;
 use crate::jobs::{JobError, JobId, JobSpec, Jobs};
 use crate::ledger::Ledger;
 use crate::namespace::{ImportedSnapshot, KernelInvalidation, Source};
@@ -68,8 +69,14 @@ struct Storage {
 }
 
 impl Storage {
-    fn open(io: &Blocking, settings: &Settings, folders: Folders, sources: &[Arc<Source>]) -> anyhow::Result<Self> {
-        let journal = Journal::open(io, folders.staging, settings.memory.journal)
+    fn open(
+        io: &Blocking,
+        settings: &Settings,
+        folders: Folders,
+        sources: &[Arc<Source>],
+        handover: Arc<Handover>,
+    ) -> anyhow::Result<Self> {
+        let journal = Journal::open(io, folders.staging, settings.memory.journal, handover)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
         let index = Arc::new(open_index(io, &settings.cache_dir().join("index"), settings.memory.index)?);
         let cache_settings = CacheSettings {
@@ -95,6 +102,7 @@ impl Node {
     pub async fn open(
         mut settings: Settings,
         logs_to_file: bool,
+        handover: Arc<Handover>,
     ) -> anyhow::Result<(Self, Receiver<KernelInvalidation>)> {
         let cache_dir = settings.cache_dir().to_owned();
         let folders = Pool::Background.run(|io| Folders::claim(io, &settings)).await?;
@@ -107,7 +115,7 @@ impl Node {
         let sources = try_join_all(std::mem::take(&mut settings.sources).into_iter().map(connect)).await?;
         check_datasets(&settings.datasets, &sources)?;
 
-        let storage = Pool::Background.run(|io| Storage::open(io, &settings, folders, &sources)).await?;
+        let storage = Pool::Background.run(|io| Storage::open(io, &settings, folders, &sources, handover)).await?;
         let index = storage.index.clone();
         let journal = storage.journal.catalog.clone();
         let mut group = None;

@@ -10,8 +10,10 @@ pub fn prepare() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     // SAFETY: ignoring a signal installs no handler. SIGIO comes if a writer meets one of our brief
-    // leases, and SIGXFSZ with a write that should just fail; both would end the process.
+    // leases, and SIGXFSZ with a write that should just fail; both would end the process. So would
+    // SIGUSR2, which is meant for the supervisor.
     unsafe {
+        libc::signal(libc::SIGUSR2, libc::SIG_IGN);
         libc::signal(libc::SIGIO, libc::SIG_IGN);
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }

@@ -11,14 +11,15 @@ use super::members::{GroupCommands, NotDoneEverywhere};
 use super::node::Node;
 use super::shutdown::Shutdown;
 use super::status::{self, StatusReporter, backlog};
+use super::supervised::{RestartError, Supervised};
 use super::trees::{TreeActions, TreeError};
 use crate::cache::Evicted;
 use crate::catalog::CatalogError;
-use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Status};
+use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Restarted, Status};
 use crate::control::request::{
     AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
     ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, ReportDatasets, Request,
-    RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
+    Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
 };
 use crate::control::{Exchange, Listener};
 use crate::datasets::{DatasetReport, Datasets};
@@ -46,6 +47,10 @@ enum RequestError {
     NoGroup,
     #[error("too many are watching this mount")]
     TooManyWatchers,
+    #[error("the mount is ending")]
+    Stopping,
+    #[error(transparent)]
+    Restart(#[from] RestartError),
     #[error("cannot take the list")]
     List(#[source] io::Error),
     #[error(transparent)]
@@ -100,11 +105,17 @@ pub struct ControlService {
     group: Option<GroupCommands>,
     reporter: Arc<StatusReporter>,
     shutdown: Arc<Shutdown>,
+    supervised: Option<Arc<Supervised>>,
     tasks: Tasks,
 }
 
 impl ControlService {
-    pub fn new(node: &Node, reporter: Arc<StatusReporter>, shutdown: Arc<Shutdown>) -> Arc<Self> {
+    pub fn new(
+        node: &Node,
+        reporter: Arc<StatusReporter>,
+        shutdown: Arc<Shutdown>,
+        supervised: Option<Arc<Supervised>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             volumes: node.volumes.clone(),
             vfs: node.vfs.clone(),
@@ -114,6 +125,7 @@ impl ControlService {
             group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, reporter.clone())),
             reporter,
             shutdown,
+            supervised,
             tasks: node.tasks.clone(),
         })
     }
@@ -158,6 +170,7 @@ impl ControlService {
             AnyRequest::Release(request) => self.answer(request, exchange).await,
             AnyRequest::Uploads(request) => self.answer(request, exchange).await,
             AnyRequest::Sync(request) => self.answer(request, exchange).await,
+            AnyRequest::Restart(request) => self.answer(request, exchange).await,
             AnyRequest::InGroup { action, path, job } => match action {
                 TreeAction::Evict => self.answer(InGroup::<Evict>::new(path, job), exchange).await,
                 TreeAction::Unpin => self.answer(InGroup::<Unpin>::new(path, job), exchange).await,
@@ -230,6 +243,15 @@ impl Handler<GetStatus> for ControlService {
 impl Handler<GetUploadedBytes> for ControlService {
     async fn handle(&self, _: GetUploadedBytes) -> Result<u64> {
         Ok(status::sum_over_stores(&self.volumes, |store| store.traffic.uploaded_bytes.get()))
+    }
+}
+
+impl Handler<Restart> for ControlService {
+    async fn handle(&self, request: Restart) -> Result<Restarted> {
+        if self.shutdown.has_begun() {
+            return Err(RequestError::Stopping);
+        }
+        Ok(self.supervised.as_ref().ok_or(RestartError::NoSupervisor)?.restart(&request).await?)
     }
 }
 

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::node::Node;
+use super::supervised::Supervised;
 use super::{members, process};
+use crate::backing::BackingFile;
 use crate::control::protocol::{Backlog, Counters, SourceStatus, Status};
 use crate::group::wire::NodeReport;
 use crate::jobs::Jobs;
@@ -76,11 +78,12 @@ pub struct StatusReporter {
     volumes: Arc<Volumes>,
     vfs: Arc<Vfs>,
     jobs: Arc<Jobs>,
+    supervised: Option<Arc<Supervised>>,
 }
 
 impl StatusReporter {
-    pub fn new(node: &Node, mountpoint: PathBuf) -> Self {
-        Self { mountpoint, volumes: node.volumes.clone(), vfs: node.vfs.clone(), jobs: node.jobs.clone() }
+    pub fn new(node: &Node, mountpoint: PathBuf, supervised: Option<Arc<Supervised>>) -> Self {
+        Self { mountpoint, volumes: node.volumes.clone(), vfs: node.vfs.clone(), jobs: node.jobs.clone(), supervised }
     }
 
     /// `trees` are what `path` stands for. Their files are not counted.
@@ -106,6 +109,9 @@ impl StatusReporter {
             disks: cache.disks,
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
+            daemon_pid: std::process::id(),
+            daemon_restarts: node.handover.predecessors(),
+            supervisor_pid: self.supervised.as_ref().and_then(|supervised| supervised.supervisor_pid()),
         }
     }
 
@@ -168,6 +174,8 @@ impl StatusReporter {
             demoted_files: cache.demoted_files.get(),
             promoted_files: cache.promoted_files.get(),
             files_in_cache,
+            backing_files: BackingFile::count() as u64,
+            handover_bytes: node.handover.used_bytes(),
             changes_for_other_sources: node.write_back.unclaimed_changes(),
             skipped_checkpoints: node.write_back.skipped_checkpoints(),
             pins: node.cache.pins().count() as u64,

@@ -76,7 +76,7 @@ fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let mut first_settings = settings(root);
     let mount = first_settings.mount.take().unwrap();
-    let (node, invalidations) = runtime.block_on(Node::open(first_settings, false)).unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(first_settings, false, Default::default())).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
     let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();
     let stop = || runtime.block_on(node.volumes.stop("leaving"));
@@ -115,7 +115,7 @@ fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
     fs::write(root.path().join("staying/large"), vec![1; 8 << 20]).unwrap();
     let settings = settings(root.path());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, _) = Node::open(settings, false).await.unwrap();
+        let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
         let files = FileSet::trees(vec!["staying/large".into()]);
         let slow = JobSpec::Warm(WarmSpec { files, bytes_per_second: Some(1000), ..WarmSpec::default() });
         let runner = node.jobs.runner();
@@ -162,7 +162,7 @@ fn closing_a_file_ends_its_fetches_although_readers_hold_every_permit() {
         version: ObjectVersion::new("etag", 2000 * BLOCK_BYTES),
     };
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, _) = Node::open(settings, false).await.unwrap();
+        let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
         on_own_thread(|io| node.volumes.start(io, source.clone())).unwrap();
         let volume = node.volumes.of(&source).unwrap();
         let busy = volume.reader.cached_object(object("busy")).await;
@@ -193,7 +193,7 @@ fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
     let mut settings = settings(root.path());
     let mount = settings.mount.take().unwrap();
     let source = source_that_only_reads(settings.sources.pop().unwrap());
-    let (node, invalidations) = runtime.block_on(Node::open(settings, false)).unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(settings, false, Default::default())).unwrap();
     runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
     let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();

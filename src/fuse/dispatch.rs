@@ -9,10 +9,12 @@ use futures_util::FutureExt;
 use tokio::runtime::{EnterGuard, Handle};
 
 use super::interrupts::{Interrupts, WaitingCaller};
+use super::unanswered::{self, UnansweredRequests};
 use crate::vfs::{RequestKind, RequestSpan, Vfs};
 
 /// A request that is being answered.
 pub struct Ticket {
+    id: u64,
     span: RequestSpan,
     /// For a request that changes nothing, and so can end with its caller.
     may_end_with: Option<WaitingCaller>,
@@ -29,17 +31,19 @@ pub struct Dispatcher {
     vfs: Arc<Vfs>,
     runtime: Handle,
     interrupts: Arc<Interrupts>,
+    pub unanswered: Arc<UnansweredRequests>,
 }
 
 impl Dispatcher {
-    pub fn new(vfs: Arc<Vfs>, runtime: Handle) -> Self {
-        Self { vfs, runtime, interrupts: Arc::default() }
+    pub fn new(vfs: Arc<Vfs>, runtime: Handle, unanswered: Arc<UnansweredRequests>) -> Self {
+        Self { vfs, runtime, interrupts: Arc::default(), unanswered }
     }
 
     pub fn begin(&self, operation: RequestKind, request: &Request) -> Ticket {
         let caller = WaitingCaller { request: request.request_id(), thread: request.pid() };
         let may_end_with = (operation != RequestKind::Change).then_some(caller);
-        Ticket { span: self.vfs.activity.begin(operation, request.pid()), may_end_with }
+        self.unanswered.record_arrival(request);
+        Ticket { id: unanswered::id_of(request), span: self.vfs.activity.begin(operation, request.pid()), may_end_with }
     }
 
     /// While this lives, the current thread can start tasks.
@@ -66,11 +70,12 @@ impl Dispatcher {
     }
 
     /// For a request that may keep a disk busy for long, and so must not occupy a FUSE thread.
-    pub fn serve_aside<F>(&self, Ticket { span, may_end_with }: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
+    pub fn serve_aside<F>(&self, Ticket { id, span, may_end_with }: Ticket, request: impl FnOnce(Arc<Vfs>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let request = request(self.vfs.clone()).map(|()| drop(span));
+        let record = self.unanswered.record_wait(id);
+        let request = request(self.vfs.clone()).map(|()| drop((span, record)));
         match may_end_with {
             Some(caller) => self.runtime.spawn(self.interrupts.unless_killed(caller, request)),
             None => self.runtime.spawn(request),

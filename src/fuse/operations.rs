@@ -9,19 +9,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags,
+    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use super::caller;
 use super::dispatch::Dispatcher;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
+use super::{caller, connection, unanswered};
+use crate::backing::Registrations;
 use crate::clock::Timestamp;
+use crate::handover::records::ConnectionRecord;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::runtime::on_own_thread;
 use crate::store::Attributes;
@@ -29,9 +30,6 @@ use crate::vfs::{
     Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, RequestKind, Vfs, VfsError,
 };
 
-/// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
-const MAX_BACKGROUND_REQUESTS: u16 = 1024;
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// A bucket has no size, and download tools check for free space.
 const REPORTED_FREE_BYTES: u64 = 1 << 50;
 const HASH_ATTRIBUTE: &str = "user.tierfs.blake3";
@@ -42,10 +40,9 @@ pub struct Operations {
     pub vfs: Arc<Vfs>,
     pub mountpoint: PathBuf,
     pub dispatcher: Dispatcher,
-    /// `None` if passthrough is not wanted.
-    pub stack_depth: Option<u32>,
+    pub terms: ConnectionRecord,
+    pub registrations: Arc<Registrations>,
     pub skips_opens: bool,
-    pub kernel_has_passthrough: Arc<AtomicBool>,
 }
 
 /// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
@@ -54,7 +51,12 @@ fn text(name: &OsStr) -> String {
 }
 
 fn caller_of(request: &Request) -> Caller {
-    Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() }
+    Caller {
+        uid: request.uid().unwrap_or(u32::MAX),
+        thread: request.pid(),
+        request: unanswered::id_of(request),
+        is_resent: unanswered::is_resent(request),
+    }
 }
 
 /// What `mknod`, `mkdir` and `symlink` ask for.
@@ -98,7 +100,8 @@ impl Operations {
                 gid: owner.gid,
                 link_target: &target,
             };
-            let mut made = vfs.changes.create(new, caller).await;
+            let receipt = vfs.changes.receipt(caller);
+            let mut made = vfs.changes.create(new, caller, &receipt).await;
             if let (Ok(found), Kind::File) = (&made, kind) {
                 // Nothing will open and close it, and it is the close that queues a file.
                 made = vfs
@@ -115,34 +118,16 @@ impl Operations {
         let name = text(name);
         let caller = caller_of(request);
         self.serve(RequestKind::Change, request, |vfs| async move {
-            replies::done(
-                reply,
-                vfs.changes.remove(NameAt { parent: InodeId(parent.0), name: &name }, is_folder, caller).await,
-            )
+            let at = NameAt { parent: InodeId(parent.0), name: &name };
+            let receipt = vfs.changes.receipt(caller);
+            replies::done(reply, vfs.changes.remove(at, is_folder, caller, &receipt).await);
         });
     }
 }
 
 impl Filesystem for Operations {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_READDIRPLUS_AUTO
-            | InitFlags::FUSE_ATOMIC_O_TRUNC
-            | InitFlags::FUSE_ASYNC_DIO
-            | InitFlags::FUSE_CACHE_SYMLINKS
-            // Without it, the kernel asks for an extended attribute before every write.
-            | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
-        let _ = config.add_capabilities(wanted & config.capabilities());
-        self.skips_opens &= config.capabilities().contains(InitFlags::FUSE_NO_OPEN_SUPPORT);
-        let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
-        let _ = config.set_max_write(MAX_REQUEST_BYTES);
-        if let Some(depth) = self.stack_depth {
-            let agreed = config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
-                && config.set_max_stack_depth(depth).is_ok();
-            self.kernel_has_passthrough.store(agreed, Relaxed);
-        }
-        Ok(())
+        connection::apply_terms(&self.terms, config)
     }
 
     fn destroy(&self) {
@@ -169,7 +154,8 @@ impl Filesystem for Operations {
         });
     }
 
-    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
+    fn forget(&self, request: &Request, ino: INodeNo, lookups: u64) {
+        self.dispatcher.unanswered.record_arrival(request);
         self.vfs.tree.forget(InodeId(ino.0), lookups);
     }
 
@@ -304,7 +290,8 @@ impl Filesystem for Operations {
         self.serve_aside(RequestKind::Change, request, |vfs| async move {
             let from = NameAt { parent: InodeId(parent.0), name: &name };
             let to = NameAt { parent: InodeId(new_parent.0), name: &new_name };
-            replies::done(reply, vfs.changes.rename(from, to, flags.is_empty(), caller).await);
+            let receipt = vfs.changes.receipt(caller);
+            replies::done(reply, vfs.changes.rename(from, to, flags.is_empty(), caller, &receipt).await);
         });
     }
 
@@ -315,6 +302,10 @@ impl Filesystem for Operations {
         }
         let mode = OpenMode(flags.0);
         let caller = caller_of(request);
+        if let Some(opened) = self.vfs.files.opened_already(caller) {
+            return replies::opened(reply, &opened, mode);
+        }
+        let registrations = self.registrations.clone();
         let open = |vfs: Arc<Vfs>| async move {
             // At the open, because passthrough writes are never seen.
             if mode.writes()
@@ -323,13 +314,9 @@ impl Filesystem for Operations {
             {
                 return reply.error(error.into());
             }
-            let opened = match vfs.files.open(InodeId(ino.0), mode, caller, &reply).await {
-                Ok(opened) => opened,
-                Err(error) => return reply.error(error.into()),
-            };
-            match replies::open_flags(&opened, mode) {
-                (flags, Some(backing)) => reply.opened_passthrough(FileHandle(opened.handle.0), flags, backing),
-                (flags, None) => reply.opened(FileHandle(opened.handle.0), flags),
+            match vfs.files.open(InodeId(ino.0), mode, caller, &registrations).await {
+                Ok(opened) => replies::opened(reply, &opened, mode),
+                Err(error) => reply.error(error.into()),
             }
         };
         if mode.writes() {
@@ -356,6 +343,12 @@ impl Filesystem for Operations {
         let caller = caller_of(request);
         // A file that is created read-only still has to be closed by a writer to be queued.
         let mode = OpenMode(flags & !libc::O_ACCMODE | libc::O_RDWR);
+        if let Some(opened) = self.vfs.files.opened_already(caller)
+            && let Ok(stat) = self.vfs.tree.stat(opened.inode)
+        {
+            return replies::created(reply, &stat, &opened, mode);
+        }
+        let registrations = self.registrations.clone();
         self.dispatcher.serve(self.dispatcher.begin(RequestKind::Open, request).uninterruptible(), |vfs| async move {
             let new = NewName {
                 parent,
@@ -366,7 +359,8 @@ impl Filesystem for Operations {
                 gid: owner.gid,
                 link_target: b"",
             };
-            let stat = match vfs.changes.create(new, caller).await {
+            let receipt = vfs.changes.receipt(caller);
+            let stat = match vfs.changes.create(new, caller, &receipt).await {
                 Ok(found) => found.stat,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
@@ -374,21 +368,12 @@ impl Filesystem for Operations {
                 }
                 Err(error) => return reply.error(error.into()),
             };
-            let opened = match vfs.files.open(stat.inode, mode, caller, &reply).await {
-                Ok(opened) => opened,
+            match vfs.files.open(stat.inode, mode, caller, &registrations).await {
+                Ok(opened) => replies::created(reply, &stat, &opened, mode),
                 Err(error) => {
                     vfs.tree.forget(stat.inode, 1);
-                    return reply.error(error.into());
+                    reply.error(error.into());
                 }
-            };
-            let valid_for = ttl(stat.valid_for);
-            let attributes = attributes(&stat);
-            let handle = FileHandle(opened.handle.0);
-            match replies::open_flags(&opened, mode) {
-                (flags, Some(backing)) => {
-                    reply.created_passthrough(&valid_for, &attributes, GENERATION, handle, flags, backing)
-                }
-                (flags, None) => reply.created(&valid_for, &attributes, GENERATION, handle, flags),
             }
         });
     }
@@ -499,8 +484,8 @@ impl Filesystem for Operations {
         });
     }
 
-    fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        match self.vfs.folders.open(InodeId(ino.0)) {
+    fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        match self.vfs.folders.open(InodeId(ino.0), caller_of(request)) {
             Ok(handle) => reply.opened(FileHandle(handle.0), FopenFlags::empty()),
             Err(error) => reply.error(error.into()),
         }

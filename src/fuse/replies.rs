@@ -1,15 +1,12 @@
 //! The results of `vfs`, in the kernel's terms.
 
-use std::fs::File;
-use std::io;
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
-    BackingId, Errno, FileAttr, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyEmpty,
+    Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyEmpty,
     ReplyEntry, ReplyOpen,
 };
 
-use crate::backing::{BackingFile, Registrar};
 use crate::namespace::Kind;
 use crate::vfs::{Found, Lookup, OpenMode, Opened, Result, Stat};
 
@@ -94,24 +91,35 @@ pub fn done(reply: ReplyEmpty, outcome: Result<()>) {
     }
 }
 
-pub fn open_flags(opened: &Opened, mode: OpenMode) -> (FopenFlags, Option<&BackingId>) {
-    let backing = opened.backing.as_deref().map(BackingFile::id);
+fn open_flags(opened: &Opened, mode: OpenMode) -> FopenFlags {
     let mut flags = FopenFlags::empty();
     flags.set(FopenFlags::FOPEN_NOFLUSH, !mode.writes());
     flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
     // An inode's bytes change only through this kernel. With passthrough the flag is an error.
-    flags.set(FopenFlags::FOPEN_KEEP_CACHE, backing.is_none() && opened.keeps_pages);
-    (flags, backing)
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, opened.backing.is_none() && opened.keeps_pages);
+    flags
 }
 
-impl Registrar for ReplyOpen {
-    fn register(&self, file: &File) -> io::Result<BackingId> {
-        self.open_backing(file)
-    }
+pub fn opened(reply: ReplyOpen, opened: &Opened, mode: OpenMode) {
+    let handle = FileHandle(opened.handle.0);
+    let flags = open_flags(opened, mode);
+    let Some(backing) = &opened.backing else { return reply.opened(handle, flags) };
+    // SAFETY: `backing` keeps the id open, and gets it back below.
+    let id = unsafe { reply.wrap_backing(backing.id()) };
+    reply.opened_passthrough(handle, flags, &id);
+    id.into_raw();
 }
 
-impl Registrar for ReplyCreate {
-    fn register(&self, file: &File) -> io::Result<BackingId> {
-        self.open_backing(file)
-    }
+pub fn created(reply: ReplyCreate, stat: &Stat, opened: &Opened, mode: OpenMode) {
+    let valid_for = ttl(stat.valid_for);
+    let attributes = attributes(stat);
+    let handle = FileHandle(opened.handle.0);
+    let flags = open_flags(opened, mode);
+    let Some(backing) = &opened.backing else {
+        return reply.created(&valid_for, &attributes, GENERATION, handle, flags);
+    };
+    // SAFETY: `backing` keeps the id open, and gets it back below.
+    let id = unsafe { reply.wrap_backing(backing.id()) };
+    reply.created_passthrough(&valid_for, &attributes, GENERATION, handle, flags, &id);
+    id.into_raw();
 }

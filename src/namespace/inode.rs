@@ -31,13 +31,18 @@ impl InodeContent {
         Self::Elsewhere(Box::new(StoredAt { key: key.to_owned(), version }))
     }
 
+    /// `None` while it is staged.
+    pub fn version(&self) -> Option<&ObjectVersion> {
+        match self {
+            Self::Clean(version) => Some(version),
+            Self::Elsewhere(stored) => Some(&stored.version),
+            Self::Staged(_) => None,
+        }
+    }
+
     /// `staged` is what `Inode::inspect` has found.
     pub fn size(&self, staged: Option<&Metadata>) -> u64 {
-        match self {
-            Self::Clean(version) => version.size,
-            Self::Elsewhere(stored) => stored.version.size,
-            Self::Staged(_) => staged.map_or(0, Metadata::len),
-        }
+        self.version().map_or_else(|| staged.map_or(0, Metadata::len), |version| version.size)
     }
 }
 
@@ -48,6 +53,10 @@ pub struct StoredAt {
 }
 
 impl StoredAt {
+    pub(super) fn key(&self) -> &str {
+        &self.key
+    }
+
     pub(super) fn object_in(&self, source: &Source) -> Object {
         Object { store: source.store.clone(), key: self.key.clone(), version: self.version.clone() }
     }
@@ -89,6 +98,7 @@ struct SharedFolder {
     names_refresh: DueTime,
 }
 
+/// Whoever changes it must have the inode's record written again: see `InodeTable::save`.
 #[derive(Clone)]
 pub struct InodeState {
     /// `None` for the root of the mount or of a source. Only `InodeTable` changes these two.
@@ -109,6 +119,13 @@ pub struct InodeState {
     pub written_in: bool,
     /// It has been written on passthrough, past any pages that `fadvise` had put in the mount's own cache.
     pub has_stale_pages: bool,
+    pub was_fsynced: bool,
+}
+
+impl InodeState {
+    pub(super) fn link(&self) -> Option<&Link> {
+        self.link.as_ref()
+    }
 }
 
 /// One version of a file, or a folder.
@@ -144,6 +161,7 @@ impl Inode {
             made_here: false,
             written_in: false,
             has_stale_pages: false,
+            was_fsynced: false,
         };
         Self::with_state(inode, kind, source, state)
     }
@@ -168,20 +186,27 @@ impl Inode {
         Self::with_state(id, self.kind, self.source.clone(), state)
     }
 
-    /// `state` must be this inode's.
-    pub(super) fn set_link(&self, state: &mut InodeState, parent: &Arc<Self>, name: &str) {
+    /// `state` must be this inode's. False if it had that link already.
+    pub(super) fn set_link(&self, state: &mut InodeState, parent: &Arc<Self>, name: &str) -> bool {
         if state.link.as_ref().is_some_and(|link| Arc::ptr_eq(&link.parent, parent) && *link.name == *name) {
-            return;
+            return false;
         }
         state.link = Some(Link { parent: parent.clone(), name: name.into() });
         if let Some(folder) = &self.folder {
             folder.link.store(state.link.clone().map(Arc::new));
         }
+        true
     }
 
     /// `None` for the root of the mount or of a source.
     pub fn link(&self) -> Option<Link> {
         self.read_link(Link::clone)
+    }
+
+    /// False for one that has been unlinked.
+    pub fn has_name_that(&self, fits: impl FnOnce(&str) -> bool) -> bool {
+        let state = self.state();
+        !state.unlinked && state.link.as_ref().is_some_and(|link| fits(&link.name))
     }
 
     pub fn parent(&self) -> Option<Arc<Self>> {
@@ -268,11 +293,8 @@ impl Inode {
 
     pub fn info(&self) -> FileInfo {
         self.inspect(|state, staged| {
-            let version = match &state.content {
-                InodeContent::Clean(version) => version.clone(),
-                InodeContent::Elsewhere(stored) => stored.version.clone(),
-                InodeContent::Staged(_) => ObjectVersion::new("", state.content.size(staged)),
-            };
+            let of_staged_file = || ObjectVersion::new("", state.content.size(staged));
+            let version = state.content.version().cloned().unwrap_or_else(of_staged_file);
             FileInfo {
                 inode: self.id,
                 kind: self.kind,

@@ -1,17 +1,20 @@
 //! The inodes that the kernel knows.
 //!
-//! A shard's lock is never held together with an inode's, or with another shard's.
+//! A shard's lock is taken before an inode's, and never together with another shard's.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 
 use super::info::{DirEntry, FileInfo, InodeId, Kind};
 use super::inode::{Inode, RenameCount};
+use super::inode_record::record_of;
 use super::kernel::KernelCache;
 use super::source::Source;
 use crate::clock::Timestamp;
+use crate::handover::{Handover, Record, StepId};
 use crate::sync::{SHARDS, Sharded};
 
 /// Once a shard is over its limit, this many new inodes in it make one request to the kernel.
@@ -19,10 +22,42 @@ const NEW_INODES_PER_REQUEST: usize = 16;
 /// It names more than that, so the shard gets back to its limit even if some are in use.
 const INODES_PER_REQUEST: usize = 2 * NEW_INODES_PER_REQUEST;
 
+/// By then, a `forget` that the kernel had queued has been served.
+const FORGETS_ARRIVE_WITHIN: Duration = Duration::from_secs(1);
+const INODES_PER_QUESTION: usize = 1000;
+
 struct Known {
     inode: Arc<Inode>,
     /// How many lookups the kernel has yet to forget. It is never zero.
     lookups: u64,
+    /// It has the inode's state and `lookups`, for the next daemon.
+    record: Record,
+    revision: u64,
+    /// All of its lookups were counted by an earlier daemon.
+    is_inherited: bool,
+}
+
+impl Known {
+    fn new(inode: Arc<Inode>) -> Self {
+        Self { inode, lookups: 1, record: Record::default(), revision: 0, is_inherited: false }
+    }
+
+    fn set_lookups(&mut self, lookups: u64) {
+        self.lookups = lookups;
+        self.record.set_counter(lookups);
+    }
+
+    /// Returns the record that the new one replaces.
+    fn save(&mut self, handover: &Handover, step: Option<StepId>) -> Record {
+        if !handover.keeps_records() {
+            return Record::default();
+        }
+        self.revision += 1;
+        let kept = record_of(&self.inode, &self.inode.state(), self.revision);
+        // The state has what an earlier step changed, so it must not count without that step.
+        let step = step.or(self.record.step());
+        std::mem::replace(&mut self.record, handover.keep_in_step(kept.id, &kept, self.lookups, step))
+    }
 }
 
 #[derive(Default)]
@@ -61,16 +96,41 @@ pub struct InodeTable {
     shards: Sharded<Shard>,
     shard_limit: usize,
     kernel: Arc<KernelCache>,
+    handover: Arc<Handover>,
     renames: AtomicU64,
 }
 
 impl InodeTable {
     /// `whole_mount` is the source that has no folder of its own, if there is one.
-    pub fn new(whole_mount: Option<Arc<Source>>, limit: usize, kernel: Arc<KernelCache>) -> Self {
-        let root = Known { inode: Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)), lookups: 1 };
+    pub fn new(
+        whole_mount: Option<Arc<Source>>,
+        limit: usize,
+        kernel: Arc<KernelCache>,
+        handover: Arc<Handover>,
+    ) -> Self {
+        let root = Known::new(Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)));
         let shards = Sharded::<Shard>::default();
         shards.lock(InodeId::ROOT.0).known.insert(InodeId::ROOT, root);
-        Self { shards, shard_limit: limit / SHARDS, kernel, renames: AtomicU64::new(0) }
+        Self { shards, shard_limit: limit / SHARDS, kernel, handover, renames: AtomicU64::new(0) }
+    }
+
+    /// For an inode that the kernel got from an earlier daemon.
+    pub(super) fn adopt(&self, inode: Arc<Inode>, revision: u64, record: Record) {
+        let id = inode.id;
+        let known = Known { inode, lookups: record.counter(), record, revision, is_inherited: true };
+        self.shards.lock(id.0).known.insert(id, known);
+    }
+
+    /// Tells the next daemon of a change to an inode's state that does not concern the journal.
+    pub fn save(&self, id: InodeId) {
+        if let Some(known) = self.shards.lock(id.0).known.get_mut(&id) {
+            known.save(&self.handover, None);
+        }
+    }
+
+    /// The same for a change by a step of write-back. What it returns must be kept until the journal has that step.
+    pub fn save_in_step(&self, id: InodeId, step: StepId) -> Option<Record> {
+        Some(self.shards.lock(id.0).known.get_mut(&id)?.save(&self.handover, Some(step)))
     }
 
     /// This counts as a use of it.
@@ -89,31 +149,36 @@ impl InodeTable {
     pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
         let id = entry.info.inode;
         let mut shard = self.shards.lock(id.0);
-        let mut surplus = Vec::new();
-        let inode = if let Some(known) = shard.known.to_back(&id) {
-            known.lookups += 1;
-            known.inode.clone()
-        } else {
+        let is_new = shard.known.to_back(&id).is_none();
+        if is_new {
             let inode = match &entry.local {
                 Some(inode) => inode.clone(),
                 None if self.rename_count() != lookup_began => return None,
                 None => Inode::new(parent.source.clone(), entry.info.clone()),
             };
-            shard.known.insert(id, Known { inode: inode.clone(), lookups: 1 });
-            surplus = shard.surplus(self.shard_limit);
-            inode
-        };
-        drop(shard);
-        if !surplus.is_empty() {
-            self.kernel.ask_to_forget(surplus);
+            shard.known.insert(id, Known { lookups: 0, ..Known::new(inode) });
         }
+        let known = shard.known.get_mut(&id)?;
+        known.set_lookups(known.lookups + 1);
+        known.is_inherited = false;
+        let inode = known.inode.clone();
+        let mut has_changed = is_new;
         if parent.source.is_some() {
             let mut state = inode.state();
             // It may have no name yet, be older than its parent's inode, or have moved with a folder.
             if state.renamed_at <= lookup_began {
-                inode.set_link(&mut state, parent, &entry.name);
+                has_changed |= inode.set_link(&mut state, parent, &entry.name);
             }
+            has_changed |= state.attributes.is_none() && entry.info.attributes.is_some();
             state.attributes = state.attributes.or(entry.info.attributes);
+        }
+        if has_changed {
+            known.save(&self.handover, None);
+        }
+        let surplus = if is_new { shard.surplus(self.shard_limit) } else { Vec::new() };
+        drop(shard);
+        if !surplus.is_empty() {
+            self.kernel.ask_to_forget(surplus);
         }
         Some(inode)
     }
@@ -143,9 +208,35 @@ impl InodeTable {
     pub fn forget(&self, id: InodeId, lookups: u64) {
         let mut shard = self.shards.lock(id.0);
         let Some(known) = shard.known.get_mut(&id).filter(|_| id != InodeId::ROOT) else { return };
-        known.lookups = known.lookups.saturating_sub(lookups);
-        if known.lookups == 0 {
-            shard.known.remove(&id);
+        if known.lookups > lookups {
+            return known.set_lookups(known.lookups - lookups);
+        }
+        let forgotten = shard.known.remove(&id);
+        // That may remove a staged file.
+        drop(shard);
+        drop(forgotten);
+    }
+
+    /// A daemon that dies loses the `forget` that it has just read, and may have counted a lookup that the kernel never
+    /// got. Such an inode would stay for ever, so this asks the kernel about each inherited one.
+    pub async fn drop_forgotten(&self) {
+        let mut inherited = Vec::new();
+        for shard in self.shards.each() {
+            inherited.extend(shard.known.iter().filter(|(_, known)| known.is_inherited).map(|(id, _)| *id));
+        }
+        let mut forgotten = Vec::new();
+        for ids in inherited.chunks(INODES_PER_QUESTION) {
+            forgotten.extend(self.kernel.unknown_among(ids.to_vec()).await);
+        }
+        // A late `forget` would otherwise be taken off the lookups of the inode's next life.
+        tokio::time::sleep(FORGETS_ARRIVE_WITHIN).await;
+        for id in forgotten {
+            let mut shard = self.shards.lock(id.0);
+            // One that is in use may be about to be handed out by a request that was sent again.
+            let is_unused = |known: &Known| known.is_inherited && Arc::strong_count(&known.inode) == 1;
+            let removed = if shard.known.get(&id).is_some_and(is_unused) { shard.known.remove(&id) } else { None };
+            drop(shard);
+            drop(removed);
         }
     }
 

@@ -43,6 +43,7 @@ impl Invalidator {
     pub fn invalidate_name(&self, info: &FileInfo) {
         if let Some(inode) = self.inodes.get(info.inode) {
             inode.state().is_replaced = true;
+            self.inodes.save(inode.id);
             self.kernel.invalidate(&inode);
         }
     }

@@ -26,8 +26,12 @@ pub enum KernelInvalidation {
     Pages(InodeId, Range<u64>),
     /// Inodes that it should forget, unless something uses them.
     Unused(Vec<Arc<Inode>>),
+    /// Answered with those of the inodes that it does not hold.
+    Question(Vec<InodeId>, oneshot::Sender<Vec<InodeId>>),
     /// Answered once all that came before has been passed on.
     Barrier(oneshot::Sender<()>),
+    /// The same, and nothing is passed on after it.
+    Stop(oneshot::Sender<()>),
 }
 
 /// The kernel's own cache of one mount's names and pages. Telling it blocks, so a thread does that from a queue. The
@@ -57,6 +61,13 @@ impl KernelCache {
         let _ = self.queue.send(KernelInvalidation::Unused(inodes));
     }
 
+    /// Those of the inodes that the kernel does not hold. It will ask again for the attributes of the others.
+    pub(super) async fn unknown_among(&self, inodes: Vec<InodeId>) -> Vec<InodeId> {
+        let (answer, unknown) = oneshot::channel();
+        let _ = self.queue.send(KernelInvalidation::Question(inodes, answer));
+        unknown.await.unwrap_or_default()
+    }
+
     pub fn invalidate_name(&self, parent: InodeId, name: &str) {
         let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned() });
     }
@@ -81,6 +92,13 @@ impl KernelCache {
             *end = expires.plus(KERNEL_TICKS).max(*end);
         }
         ttl
+    }
+
+    /// For the end of the process. Returns once no notification is under way, and none will be.
+    pub async fn stop(&self) {
+        let (stop, stopped) = oneshot::channel();
+        let _ = self.queue.send(KernelInvalidation::Stop(stop));
+        let _ = stopped.await;
     }
 
     /// Returns once the kernel has been told of every name that has been invalidated so far, or after a few seconds.

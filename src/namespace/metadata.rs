@@ -147,6 +147,11 @@ impl MetadataCache {
         InodeId(self.next_inode.fetch_add(1, Relaxed).unsigned_abs())
     }
 
+    /// The clock may have been set back since an earlier daemon of this mount gave out its ids.
+    pub fn skip_inodes_through(&self, used: InodeId) {
+        self.next_inode.fetch_max(used.0 as i64 + 1, Relaxed);
+    }
+
     pub fn is_trusted(&self, seen: Timestamp) -> bool {
         seen.0 >= self.trusted_from.load(Relaxed)
     }

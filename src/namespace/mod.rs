@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `MetadataCache` | node | what the store last said about each name and folder |
 //! | `InodeTable`, `KernelCache` | mount | the inodes that the kernel holds, and telling it to forget names |
+//! | `InheritedInodes` | mount | those that it got from an earlier daemon, until their volumes start |
 //! | `Resolver`, `Prober` | volume | finding one name, and asking the store about it |
 //! | `Refresher` | volume | keeping names that are in use from expiring |
 //! | `Lister`, `RunningListings`, `ListAhead` | volume | listings that are under way, and which to start next |
@@ -21,7 +22,9 @@ mod expiry;
 mod folder;
 mod imported;
 mod info;
+mod inherited;
 mod inode;
+mod inode_record;
 mod inode_table;
 mod invalidator;
 mod kernel;
@@ -54,6 +57,7 @@ use folder::FolderServices;
 pub use folder::{FolderReader, Freshness, Walk};
 pub use imported::ImportedSnapshot;
 pub use info::{DirEntry, FileInfo, InodeId, Kind};
+pub use inherited::InheritedInodes;
 pub use inode::{Inode, InodeContent, RenameCount};
 pub use inode_table::InodeTable;
 use invalidator::Invalidator;

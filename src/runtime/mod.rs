@@ -78,11 +78,15 @@ pub fn remove_file(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
 }
 
-/// Tests kill the daemon at these steps. In a normal build this is empty.
+/// Tests kill the daemon at these steps: with `return(daemon)` it alone, and with `return` its supervisor too. In a
+/// normal build this is empty.
 pub fn crash_point(_step: &str) {
     #[cfg(test)]
     simulated::crash_point(_step);
-    fail::fail_point!(_step, |_| {
-        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    fail::fail_point!(_step, |victim: Option<String>| {
+        use rustix::process::{Signal, getpid, getppid, kill_process};
+        for process in getppid().filter(|_| victim.is_none()).into_iter().chain([getpid()]) {
+            let _ = kill_process(process, Signal::KILL);
+        }
     });
 }

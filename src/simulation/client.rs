@@ -18,7 +18,7 @@ use crate::runtime::{Blocking, simulated};
 use crate::store::Attributes;
 use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NameAt, NewName, OpenMode, Result, Stat, Vfs, VfsError};
 use crate::volume::{Volume, Volumes};
-use crate::write::{Pending, SourceWriter, WriteError};
+use crate::write::{Pending, Receipt, SourceWriter, WriteError};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
@@ -145,7 +145,7 @@ impl Client {
     }
 
     fn caller(&self) -> Caller {
-        Caller { uid: self.uid, thread: THREAD }
+        Caller { uid: self.uid, thread: THREAD, ..Caller::default() }
     }
 
     pub fn write_back(&self) -> &SourceWriter {
@@ -184,7 +184,7 @@ impl Client {
 
     /// Runs `meanwhile` after a listing has found the names at the top, and before the kernel is given their inodes.
     pub async fn overlap_lookups(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
-        let handle = self.vfs.folders.open(InodeId::ROOT)?;
+        let handle = self.vfs.folders.open(InodeId::ROOT, self.caller())?;
         let batch = self.vfs.folders.read(handle, FIRST_NAME_OFFSET, 100, false, self.caller()).await?;
         meanwhile.await;
         for entry in &batch.entries {
@@ -208,7 +208,7 @@ impl Client {
         }
         let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
         let new = NewName { parent: held.stat().inode, name, kind, permissions, uid: self.uid, gid: 0, link_target };
-        held.path.push(self.vfs.changes.create(new, self.caller()).await?.stat);
+        held.path.push(self.vfs.changes.create(new, self.caller(), &Receipt::default()).await?.stat);
         Ok(held)
     }
 
@@ -293,7 +293,12 @@ impl Client {
         let parent = held.path[held.path.len() - 2].inode;
         self.vfs
             .changes
-            .remove(NameAt { parent, name: paths::split(path).1 }, held.stat().kind == Kind::Folder, self.caller())
+            .remove(
+                NameAt { parent, name: paths::split(path).1 },
+                held.stat().kind == Kind::Folder,
+                self.caller(),
+                &Receipt::default(),
+            )
             .await
     }
 
@@ -321,7 +326,7 @@ impl Client {
         }
         let old = NameAt { parent: source.path[source.path.len() - 2].inode, name: paths::split(from).1 };
         let new = NameAt { parent: folder.stat().inode, name: paths::split(to).1 };
-        self.vfs.changes.rename(old, new, true, self.caller()).await
+        self.vfs.changes.rename(old, new, true, self.caller(), &Receipt::default()).await
     }
 
     pub async fn chmod(&self, path: &str, mode: u32) -> Result<()> {
@@ -356,7 +361,7 @@ impl Client {
 
     pub async fn list(&self, path: &str) -> Result<Vec<String>> {
         let held = self.find(path).await?;
-        let handle = self.vfs.folders.open(held.stat().inode)?;
+        let handle = self.vfs.folders.open(held.stat().inode, self.caller())?;
         let mut names = Vec::new();
         loop {
             let batch = self

@@ -242,7 +242,7 @@ impl Machine {
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
-        let journal = Journal::new(Staging::open(io, staging).unwrap(), journal, false);
+        let journal = Journal::new(Staging::open(io, staging, Arc::default()).unwrap(), journal, false);
         let index = Arc::new(index);
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
         let cache_settings = CacheSettings {

@@ -33,6 +33,7 @@ pub struct StagedFile {
     /// A write that the daemon did not see may have failed.
     pub may_be_cut: AtomicBool,
     has_leases: bool,
+    is_unwanted: AtomicBool,
 }
 
 /// Takes a read lease, which closing the file ends. The kernel refuses it while anything can write to the file.
@@ -65,6 +66,7 @@ impl StagedFile {
             passthrough_users: 0.into(),
             may_be_cut: false.into(),
             has_leases,
+            is_unwanted: false.into(),
         }
     }
 
@@ -103,6 +105,12 @@ impl StagedFile {
         self.passthrough_users.load(SeqCst) > 0
     }
 
+    /// Has it removed when its last user lets go. Until then it keeps its name, by which the next daemon finds it if a
+    /// program still has it open.
+    pub fn remove_when_unused(&self) {
+        self.is_unwanted.store(true, SeqCst);
+    }
+
     /// Removes its name from the staging area. The space is freed when the last user lets go.
     pub fn detach(&self, io: &Blocking) {
         let name = self.name.read().clone();
@@ -129,5 +137,14 @@ impl StagedFile {
     /// Whether anything can still write to it.
     pub fn may_change(&self, io: &Blocking) -> bool {
         self.has_writers() || self.is_mapped(io)
+    }
+}
+
+impl Drop for StagedFile {
+    fn drop(&mut self) {
+        let name = self.name.read().clone();
+        if self.is_unwanted.load(SeqCst) && name.descriptor.is_none() {
+            let _ = crate::runtime::remove_file(&name.path);
+        }
     }
 }

@@ -17,6 +17,8 @@ pub use file::{StagedFile, StagedId, stamp_of_open};
 
 use crate::cache::OwnedFolder;
 use crate::clock::Timestamp;
+use crate::handover::records::FullDiskRecord;
+use crate::handover::{Handover, Record};
 use crate::runtime::{Blocking, sync_file};
 use crate::sync::IoLock;
 
@@ -35,6 +37,17 @@ struct UnseenWriters {
     files: Vec<Arc<StagedFile>>,
     had_space_at: Timestamp,
     was_full: bool,
+    /// From when the disk is first found full until no such file is open. A full disk may take no row of the journal.
+    full_disk: Option<Record>,
+    /// When the disk last had space, if it was or may have been full while an earlier daemon served, or none did.
+    inherited_doubt: Option<Timestamp>,
+}
+
+/// A write that fails still sets the ctime.
+fn mark_if_written_since(io: &Blocking, file: &StagedFile, had_space_at: Timestamp) {
+    if file.stamp(io).is_ok_and(|stamp| stamp.changed >= had_space_at.minus(CLOCK_TICK)) {
+        file.may_be_cut.store(true, SeqCst);
+    }
 }
 
 pub struct Staging {
@@ -42,12 +55,13 @@ pub struct Staging {
     /// Whether a read lease tells if a file is mapped for writing. Without that, writes must go
     /// through the daemon, where the kernel reports the end of a mapping as a close.
     pub has_leases: bool,
+    pub handover: Arc<Handover>,
     /// Held through each look at the disk, so that the looks are judged in the order that they were made in.
     unseen_writers: IoLock<UnseenWriters>,
 }
 
 impl Staging {
-    pub fn open(io: &Blocking, folder: OwnedFolder) -> io::Result<Self> {
+    pub fn open(io: &Blocking, folder: OwnedFolder, handover: Arc<Handover>) -> io::Result<Self> {
         io.run(|| fs::create_dir_all(folder.path.join("files")))?;
         let has_leases = has_leases(io, &folder.path.join(crate::cache::FORMAT_FILE));
         if !has_leases {
@@ -56,7 +70,31 @@ impl Staging {
                 "the staging folder has no file leases, so writes go through the daemon"
             );
         }
-        Ok(Self { folder, has_leases, unseen_writers: IoLock::default() })
+        let staging = Self { folder, has_leases, handover, unseen_writers: IoLock::default() };
+        if staging.handover.is_inherited() {
+            staging.inherit_full_disk(io);
+        }
+        Ok(staging)
+    }
+
+    /// Writers on passthrough go on while no daemon watches. This must come before anything frees space.
+    fn inherit_full_disk(&self, io: &Blocking) {
+        let mut writers = self.unseen_writers.exclusive(io);
+        if let Some((kept, record)) = self.handover.inherit::<FullDiskRecord>().pop() {
+            writers.inherited_doubt = Some(Timestamp(kept.had_space_at));
+            writers.full_disk = Some(record);
+        } else if self.is_full(io) {
+            writers.inherited_doubt = Some(Timestamp::LONG_AGO);
+            writers.full_disk = Some(self.handover.keep(0, &FullDiskRecord { had_space_at: Timestamp::LONG_AGO.0 }));
+        }
+    }
+
+    /// Like `add_unseen_writer`, for a handle that an earlier daemon has opened.
+    pub fn add_inherited_writer(&self, io: &Blocking, file: &Arc<StagedFile>) {
+        self.add_unseen_writer(io, file);
+        if let Some(had_space_at) = self.unseen_writers.exclusive(io).inherited_doubt {
+            mark_if_written_since(io, file, had_space_at);
+        }
     }
 
     pub fn files_folder(&self) -> PathBuf {
@@ -109,9 +147,12 @@ impl Staging {
     }
 
     pub fn remove_unseen_writer(&self, io: &Blocking, file: &Arc<StagedFile>) {
-        let files = &mut self.unseen_writers.exclusive(io).files;
-        if let Some(at) = files.iter().position(|other| Arc::ptr_eq(other, file)) {
-            files.swap_remove(at);
+        let mut writers = self.unseen_writers.exclusive(io);
+        if let Some(at) = writers.files.iter().position(|other| Arc::ptr_eq(other, file)) {
+            writers.files.swap_remove(at);
+        }
+        if writers.files.is_empty() {
+            writers.full_disk = None;
         }
     }
 
@@ -125,10 +166,11 @@ impl Staging {
         let now = Timestamp::now();
         let is_full = self.is_full(io);
         if is_full || writers.was_full {
-            let since = writers.had_space_at.minus(CLOCK_TICK);
-            // A write that fails still sets the ctime.
-            for file in writers.files.iter().filter(|file| file.stamp(io).is_ok_and(|stamp| stamp.changed >= since)) {
-                file.may_be_cut.store(true, SeqCst);
+            let had_space_at = writers.had_space_at;
+            let keep = || self.handover.keep(0, &FullDiskRecord { had_space_at: had_space_at.0 });
+            writers.full_disk.get_or_insert_with(keep);
+            for file in &writers.files {
+                mark_if_written_since(io, file, had_space_at);
             }
         }
         writers.was_full = is_full;

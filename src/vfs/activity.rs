@@ -78,6 +78,11 @@ impl Activity {
         RequestSpan { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
     }
 
+    /// How many requests this process has finished.
+    pub fn finished(&self) -> u64 {
+        LATENCIES.iter().map(Histogram::get_sample_count).sum()
+    }
+
     pub(super) fn record_use(&self, inode: &Inode, record: impl Fn(&mut Recorder, &FileInUse)) {
         if self.is_watched.load(Relaxed) {
             // The size of a staged file takes a system call, which must not be made under the watchers' lock.

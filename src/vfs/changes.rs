@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use super::files::OpenFiles;
 use super::handles::HandleId;
+use super::open_inode::OpenInode;
 use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
 use crate::cache::Admission;
 use crate::clock::Timestamp;
 use crate::namespace::{Inode, InodeId, Kind, spelling};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
+use crate::runtime::Pool;
 use crate::store::Attributes;
 use crate::volume::Volume;
-use crate::write::{NameIn, NewInode, Rename, WriteError};
+use crate::write::{NameIn, NewInode, Receipt, Rename, WriteError};
 
 const LOOK_FOR_CLOSE_EVERY: Duration = Duration::from_millis(20);
 
@@ -75,6 +77,32 @@ fn type_bits(kind: Kind) -> u32 {
     }
 }
 
+/// A file that loses its name stays readable through its handles. So its object is kept until it is wholly cached, or
+/// they are closed.
+async fn preserve(open: &Arc<OpenInode>) {
+    let (Some(object), Ok(writer)) = (open.inode.object(), open.volume.writer()) else { return };
+    let file = open.open_object(object, OpenPurpose::Other).await.file.clone();
+    if file.entry.missing_blocks() == 0 {
+        return;
+    }
+    let Some(in_use) = writer.names.keep_object(&open.inode).await else { return };
+    let handles = Arc::downgrade(open);
+    open.volume.source.tasks.spawn(async move {
+        let options = FetchOptions::new(Priority::ReadAhead, Admission::Required);
+        let closed = async {
+            while handles.strong_count() > 0 {
+                tokio::time::sleep(LOOK_FOR_CLOSE_EVERY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = file.cache_whole(&options) => {}
+            () = closed => {}
+        }
+        drop(in_use);
+    });
+}
+
 /// Applies POSIX's rules to a change, and hands it to the writer of its volume.
 pub struct Changes {
     tree: Arc<MountTree>,
@@ -86,15 +114,26 @@ impl Changes {
         Self { tree, files }
     }
 
+    /// For a request that makes, removes or renames a name. Keep it until the request has been answered.
+    pub fn receipt(&self, caller: Caller) -> Receipt {
+        self.tree.node().write_back.receipts.for_request(caller.request)
+    }
+
     /// A file must be opened for writing next. It is uploaded once it is closed.
-    pub async fn create(&self, new: NewName<'_>, caller: Caller) -> Result<Found> {
+    pub async fn create(&self, new: NewName<'_>, caller: Caller, receipt: &Receipt) -> Result<Found> {
         let parent = self.tree.inode(new.parent)?;
         let volume = self.tree.volume_of(&parent)?;
         let _change = self.tree.begin_change(&parent, None)?;
         let attributes = self.attributes_for(&parent, &new);
         let name = StoredName::of(&volume, &parent, new.name, true).await;
-        let new =
-            NewInode { parent: &parent, name: name.get(), kind: new.kind, attributes, link_target: new.link_target };
+        let new = NewInode {
+            parent: &parent,
+            name: name.get(),
+            kind: new.kind,
+            attributes,
+            link_target: new.link_target,
+            receipt,
+        };
         let began = self.tree.volumes().inodes().rename_count();
         let mut entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
         if name.composed.is_some() {
@@ -125,17 +164,34 @@ impl Changes {
         Attributes { mode: Some(type_bits(new.kind) | permissions), uid: Some(new.uid), gid: Some(gid), mtime: None }
     }
 
-    pub async fn remove(&self, NameAt { parent, name }: NameAt<'_>, is_folder: bool, caller: Caller) -> Result<()> {
+    pub async fn remove(
+        &self,
+        NameAt { parent, name }: NameAt<'_>,
+        is_folder: bool,
+        caller: Caller,
+        receipt: &Receipt,
+    ) -> Result<()> {
         let parent = self.tree.inode(parent)?;
         let volume = self.tree.volume_of(&parent)?;
         let name = StoredName::of(&volume, &parent, name, false).await;
         let name = name.get();
         let _change = self.tree.begin_change(&parent, Some(name))?;
         self.preserve_for_readers(&volume, &parent, name).await;
-        Ok(volume.writer()?.names.remove(&parent, name, is_folder, &self.tree.owner(caller)).await?)
+        Ok(volume
+            .writer()?
+            .names
+            .remove(NameIn { folder: &parent, name }, is_folder, &self.tree.owner(caller), receipt)
+            .await?)
     }
 
-    pub async fn rename(&self, from: NameAt<'_>, to: NameAt<'_>, may_replace: bool, caller: Caller) -> Result<()> {
+    pub async fn rename(
+        &self,
+        from: NameAt<'_>,
+        to: NameAt<'_>,
+        may_replace: bool,
+        caller: Caller,
+        receipt: &Receipt,
+    ) -> Result<()> {
         let old_parent = self.tree.inode(from.parent)?;
         let new_parent = self.tree.inode(to.parent)?;
         if old_parent.source.as_ref().map(Arc::as_ptr) != new_parent.source.as_ref().map(Arc::as_ptr) {
@@ -152,12 +208,15 @@ impl Changes {
         }
         let _removal = self.tree.begin_change(&old_parent, Some(from.name))?;
         let _change = self.tree.begin_change(&new_parent, Some(to.name))?;
-        self.preserve_for_readers(&volume, &new_parent, to.name).await;
+        if !receipt.is_done_already() {
+            self.preserve_for_readers(&volume, &new_parent, to.name).await;
+        }
         let rename = Rename {
             from: NameIn { folder: &old_parent, name: from.name },
             to: NameIn { folder: &new_parent, name: to.name },
             may_replace,
             owner: &self.tree.owner(caller),
+            receipt,
         };
         let renamed = volume.writer()?.rename(rename).await;
         if let Err(WriteError::NotPublished { .. } | WriteError::Disk(_) | WriteError::Journal(_)) = renamed {
@@ -168,33 +227,20 @@ impl Changes {
         Ok(renamed?)
     }
 
-    /// A file that loses its name stays readable through its handles. So its object is kept until it is wholly cached,
-    /// or they are closed.
     async fn preserve_for_readers(&self, volume: &Volume, parent: &Inode, name: &str) {
-        let (Some(folder), Ok(writer)) = (parent.path(), volume.writer()) else { return };
+        let Some(folder) = parent.path() else { return };
         let entry = volume.namespace.resolver.peek(&folder.child(name)).await;
-        let Some(open) = entry.and_then(|entry| self.files.open_inode(entry.info.inode)) else { return };
-        let Some(object) = open.inode.object() else { return };
-        let file = open.open_object(object, OpenPurpose::Other).await.file.clone();
-        if file.entry.missing_blocks() == 0 {
-            return;
+        if let Some(open) = entry.and_then(|entry| self.files.open_inode(entry.info.inode)) {
+            preserve(&open).await;
         }
-        let Some(in_use) = writer.names.keep_object(&open.inode).await else { return };
-        let open = Arc::downgrade(&open);
-        volume.source.tasks.spawn(async move {
-            let options = FetchOptions::new(Priority::ReadAhead, Admission::Required);
-            let closed = async {
-                while open.strong_count() > 0 {
-                    tokio::time::sleep(LOOK_FOR_CLOSE_EVERY).await;
-                }
-            };
-            tokio::select! {
-                biased;
-                _ = file.cache_whole(&options) => {}
-                () = closed => {}
-            }
-            drop(in_use);
-        });
+    }
+
+    /// Does for a file that has lost its name under an earlier daemon what that daemon was doing.
+    pub(super) async fn preserve_unlinked(&self, open: &Arc<OpenInode>) {
+        preserve(open).await;
+        if let Ok(writer) = open.volume.writer() {
+            Pool::Cache.run(|io| writer.names.invalidate_cached(io, &open.inode)).await;
+        }
     }
 
     /// Clears the set-id bits, as a change of owner or a write by anyone but root must.

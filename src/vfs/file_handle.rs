@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 
 use super::open_inode::InodeUse;
-use super::{Result, VfsError};
+use super::{HandleId, Result, VfsError};
 use crate::cache::BlockIndex;
+use crate::handover::records::{FileHandleRecord, WritingRecord};
+use crate::handover::{Handover, Record};
 use crate::read::ReadPattern;
 use crate::runtime::Blocking;
 use crate::write::WriteHandle;
@@ -35,12 +37,16 @@ pub struct FileHandle {
     pub writing: Option<WriteHandle>,
     /// `O_SYNC`, on a path where the kernel sends no FSYNC of its own.
     pub syncs_each_write: bool,
+    /// Its reads and writes come to the daemon, although the inode has a backing file.
+    pub is_direct: bool,
     /// The id of the thread that opened it.
     opener: u32,
     pattern: ReadPattern,
     /// Where the latest read ended, and how far the pages behind it have been dropped.
     read_to: AtomicU64,
     dropped_to: AtomicU64,
+    /// It is dropped last, so that the journal calls no file open that has neither a handle nor a request for one.
+    pub record: Record,
 }
 
 impl FileHandle {
@@ -49,11 +55,34 @@ impl FileHandle {
             open,
             writing: None,
             syncs_each_write: false,
+            is_direct: false,
             opener,
             pattern: ReadPattern::default(),
             read_to: 0.into(),
             dropped_to: 0.into(),
+            record: Record::default(),
         }
+    }
+
+    /// Tells the next daemon of it, before the kernel is told.
+    pub fn keep(mut self, id: HandleId, request: u64, backing: Option<u32>, handover: &Handover) -> Self {
+        let writing = self.writing.as_ref().map(|writing| WritingRecord {
+            is_log: writing.is_log(),
+            is_passthrough: writing.is_passthrough(),
+            syncs_each_write: self.syncs_each_write,
+        });
+        let inode = self.open.inode.id.0;
+        let kept = FileHandleRecord {
+            id: id.0,
+            inode,
+            request,
+            thread: self.opener,
+            backing,
+            is_direct: self.is_direct,
+            writing,
+        };
+        self.record = handover.keep(id.0, &kept);
+        self
     }
 
     /// Less than `range` comes back only at the end of the file.

@@ -1,5 +1,6 @@
 //! Opening files, and the calls on their handles.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -16,9 +17,11 @@ use crate::backing::{BackingFile, NoPassthrough, PassthroughOff, Registrar};
 use crate::cache::{Admission, BlockIndex, file_hash};
 use crate::counter::Counter;
 use crate::datasets::Datasets;
+use crate::handover::Record;
+use crate::handover::records::FileHandleRecord;
 use crate::namespace::{InodeContent, InodeId, Kind};
 use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
-use crate::runtime::{Blocking, Pool};
+use crate::runtime::{Blocking, Pool, crash_point};
 use crate::write::{Owner, WriteError, WriteMode};
 
 const MAX_LINK_BYTES: u64 = 4096;
@@ -38,6 +41,7 @@ impl OpenMode {
 }
 
 pub struct Opened {
+    pub inode: InodeId,
     pub handle: HandleId,
     /// With one, the kernel reads and writes that file by itself.
     pub backing: Option<Arc<BackingFile>>,
@@ -74,10 +78,10 @@ pub struct OpenFiles {
 impl OpenFiles {
     pub(super) fn new(tree: Arc<MountTree>, activity: Arc<Activity>, datasets: Arc<Datasets>) -> Self {
         Self {
+            handles: HandleTable::new(&tree.node().handover),
             tree,
             activity,
             datasets,
-            handles: HandleTable::default(),
             inodes: Arc::default(),
             passthrough: OnceLock::new(),
             stats: OpenStats::default(),
@@ -126,7 +130,54 @@ impl OpenFiles {
         };
         let DataRoute { backing, is_direct } = route;
         let keeps_pages = self.record_open(&handle, mode, caller, backing.is_some());
-        Ok(Opened { handle: self.handles.insert(handle), backing, is_direct, keeps_pages })
+        handle.is_direct = is_direct;
+        let backing_id = backing.as_deref().map(BackingFile::id);
+        let handle = self.handles.insert(|id| handle.keep(id, caller.request, backing_id, &self.tree.node().handover));
+        crash_point("opened");
+        Ok(Opened { inode: id, handle, backing, is_direct, keeps_pages })
+    }
+
+    /// What an earlier daemon has opened for the same request.
+    pub fn opened_already(&self, caller: Caller) -> Option<Opened> {
+        let id = self.handles.opened_already(caller)?;
+        let handle = self.handles.get(id).ok()?;
+        let FileHandle { open, is_direct, .. } = &*handle;
+        Some(Opened {
+            inode: open.inode.id,
+            handle: id,
+            backing: open.backing(),
+            is_direct: *is_direct,
+            keeps_pages: false,
+        })
+    }
+
+    /// Opens a handle of an earlier daemon again, under its old id and on its old data path.
+    pub(super) fn reopen(
+        &self,
+        io: &Blocking,
+        kept: &FileHandleRecord,
+        record: Record,
+        backings: &BTreeMap<u32, Arc<BackingFile>>,
+    ) -> Result<(HandleId, Arc<OpenInode>)> {
+        let mut handle = self.new_handle(InodeId(kept.inode), kept.thread)?;
+        let open = Arc::clone(&handle.open);
+        let backing = kept.backing.map(|id| backings.get(&id).cloned().ok_or(VfsError::BadHandle)).transpose()?;
+        open.inherit_data_path(io, backing);
+        if let Some(writing) = kept.writing {
+            handle.writing = Some(open.volume.writer()?.files.reopen(io, &open.inode, writing)?);
+            handle.syncs_each_write = writing.syncs_each_write;
+        }
+        handle.is_direct = kept.is_direct;
+        handle.record = record;
+        self.handles.insert_inherited(HandleId(kept.id), kept.request, handle);
+        Ok((HandleId(kept.id), open))
+    }
+
+    /// Closes what an earlier daemon has opened for a request that has failed after all.
+    pub fn release_opened_by(&self, request: u64) {
+        if let Some(handle) = self.handles.inherited_from(request) {
+            self.release(handle);
+        }
     }
 
     /// A handle for reading that the kernel has not asked for, and knows nothing of.
@@ -146,8 +197,12 @@ impl OpenFiles {
         self.activity.record_use(inode, |recorder, used| recorder.record_open(used, mode.writes(), is_passthrough));
         self.datasets.record_use(inode, || self.tree.owner(caller).job);
         let mut state = inode.state();
-        state.has_stale_pages |= is_passthrough && mode.writes();
+        let becomes_stale = is_passthrough && mode.writes() && !std::mem::replace(&mut state.has_stale_pages, true);
         let drops_pages = !is_passthrough && std::mem::take(&mut state.has_stale_pages);
+        drop(state);
+        if becomes_stale {
+            self.tree.volumes().inodes().save(inode.id);
+        }
         !drops_pages && !self.activity.sees_every_read()
     }
 
@@ -208,7 +263,10 @@ impl OpenFiles {
         let syncs = mode.has(libc::O_SYNC | libc::O_DSYNC);
         let needs_daemon = syncs || !allows_passthrough;
         let Ok(backing) = open.choose_data_path(self.passthrough_rules(registrar, needs_daemon)).await else {
-            writer.names.move_to_new_inode(&open.inode, content_before.ok_or(WriteError::Busy)?).await?;
+            // An earlier daemon may have staged it for this very request.
+            let from_queue = || writer.names.content_before_staging(&open.inode).filter(|_| caller.is_resent);
+            let content_before = content_before.or_else(from_queue).ok_or(WriteError::Busy)?;
+            writer.names.move_to_new_inode(&open.inode, content_before).await?;
             return Err(VfsError::Stale);
         };
         if let Some(writing) = handle.writing.as_mut().filter(|_| backing.is_some() && !needs_daemon) {
@@ -320,7 +378,10 @@ impl OpenFiles {
 
     pub fn release(&self, handle: HandleId) {
         fail::fail_point!("release", |_| ());
-        self.handles.remove(handle);
+        // A call that is under way may keep the handle beyond the kernel's release, which is then not sent again.
+        if let Some(handle) = self.handles.remove(handle) {
+            handle.record.set_counter(1);
+        }
     }
 
     /// After an unmount, for which the kernel drops the releases that it has not delivered yet. Files may still be open
@@ -358,7 +419,7 @@ async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Optio
     }
     let Some(object) = inode.object() else { return Ok(None) };
     // Readers on passthrough see the new bytes only if their very file is taken over.
-    let keeps_file = !truncates || open.has_passthrough();
+    let keeps_file = !truncates || open.backing().is_some();
     let from = if keeps_file { Some(open.open_object(object.clone(), OpenPurpose::Other).await) } else { None };
     match open.volume.writer()?.files.stage(inode, object.clone(), from.as_deref(), owner).await {
         Err(WriteError::Store(error)) => open.recover(&object, error.into()).await?,

@@ -1,5 +1,6 @@
 //! Reading folders at the offsets that the kernel asks for.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -7,6 +8,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::handles::{HandleId, HandleTable};
 use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat};
+use crate::handover::records::{FolderHandleRecord, FolderNamesRecord};
+use crate::handover::{Handover, MAX_RECORD_BYTES, Record};
 use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, RenameCount, SourcePath};
 use crate::runtime::Pool;
 use crate::volume::Volume;
@@ -20,7 +23,17 @@ struct FolderHandle {
     inode: Arc<Inode>,
     /// `None` for the root of a mount with several sources.
     volume: Option<Arc<Volume>>,
-    cursor: tokio::sync::Mutex<Option<Cursor>>,
+    progress: tokio::sync::Mutex<Progress>,
+    _record: Record,
+}
+
+/// Counting names again would skip some of a folder that is being emptied, so the next daemon is told the very names.
+#[derive(Default)]
+struct Progress {
+    cursor: Option<Cursor>,
+    /// By offset: the names of an earlier daemon's cursor.
+    inherited: BTreeMap<u64, String>,
+    records: Vec<Record>,
 }
 
 /// Where a handle has got to. Entries are never kept between calls, since a stale one would bring a removed name back.
@@ -59,6 +72,18 @@ impl Cursor {
         Ok(())
     }
 
+    fn keep_names(&self, handle: HandleId, handover: &Handover) -> Vec<Record> {
+        let mut parts: Vec<FolderNamesRecord> = Vec::new();
+        for (name, offset) in self.names.iter().zip(self.offset..) {
+            let Some(name) = name else { continue };
+            match parts.last_mut().filter(|part| part.names.len() < MAX_RECORD_BYTES / 4) {
+                Some(part) => part.names.extend([name, "/"]),
+                None => parts.push(FolderNamesRecord { handle: handle.0, offset, names: [name, "/"].concat() }),
+            }
+        }
+        parts.iter().map(|part| handover.keep(handle.0, part)).collect()
+    }
+
     async fn next(&mut self, limit: usize) -> Result<Vec<DirEntry>> {
         let batch = self.reader.next(limit).await?;
         self.names.extend(batch.iter().map(|entry| Some(entry.name.clone())));
@@ -81,13 +106,49 @@ pub struct OpenFolders {
 
 impl OpenFolders {
     pub(super) fn new(tree: Arc<MountTree>) -> Self {
-        Self { tree, handles: HandleTable::default() }
+        Self { handles: HandleTable::new(&tree.node().handover), tree }
     }
 
-    pub fn open(&self, id: InodeId) -> Result<HandleId> {
+    fn find(&self, id: InodeId) -> Result<(Arc<Inode>, Option<Arc<Volume>>)> {
         let inode = self.tree.inode(id)?;
         let volume = if inode.source.is_some() { Some(self.tree.volume_of(&inode)?) } else { None };
-        Ok(self.handles.insert(FolderHandle { inode, volume, cursor: Default::default() }))
+        Ok((inode, volume))
+    }
+
+    pub fn open(&self, id: InodeId, caller: Caller) -> Result<HandleId> {
+        if let Some(handle) = self.handles.opened_already(caller) {
+            return Ok(handle);
+        }
+        let (inode, volume) = self.find(id)?;
+        Ok(self.handles.insert(|handle| {
+            let kept = FolderHandleRecord { id: handle.0, inode: id.0, request: caller.request };
+            let record = self.tree.node().handover.keep(handle.0, &kept);
+            FolderHandle { inode, volume, progress: Default::default(), _record: record }
+        }))
+    }
+
+    /// Opens the handles of an earlier daemon again.
+    pub(super) fn reopen_all(&self) {
+        let handover = &self.tree.node().handover;
+        let mut progress = BTreeMap::<u64, Progress>::new();
+        for (kept, record) in handover.inherit::<FolderNamesRecord>() {
+            let progress = progress.entry(kept.handle).or_default();
+            progress.inherited.extend((kept.offset..).zip(kept.names.split_terminator('/').map(str::to_owned)));
+            progress.records.push(record);
+        }
+        for (kept, record) in handover.inherit::<FolderHandleRecord>() {
+            let Ok((inode, volume)) = self.find(InodeId(kept.inode)) else { continue };
+            let progress = progress.remove(&kept.id).unwrap_or_default().into();
+            let handle = FolderHandle { inode, volume, progress, _record: record };
+            self.handles.insert_inherited(HandleId(kept.id), kept.request, handle);
+        }
+    }
+
+    /// Closes what an earlier daemon has opened for a request that has failed after all.
+    pub fn release_opened_by(&self, request: u64) {
+        if let Some(handle) = self.handles.inherited_from(request) {
+            self.release(handle);
+        }
     }
 
     pub fn release(&self, handle: HandleId) {
@@ -104,13 +165,13 @@ impl OpenFolders {
     /// Up to `limit` names that follow `offset`, and none only at the end.
     pub async fn read(
         &self,
-        handle: HandleId,
+        id: HandleId,
         offset: u64,
         limit: usize,
         with_attributes: bool,
         caller: Caller,
     ) -> Result<FolderBatch> {
-        let handle = self.handles.get(handle)?;
+        let handle = self.handles.get(id)?;
         let offset = offset.saturating_sub(FIRST_NAME_OFFSET);
         let began = self.tree.volumes().inodes().rename_count();
         let folder = handle.inode.clone();
@@ -119,18 +180,20 @@ impl OpenFolders {
             return Ok(FolderBatch { entries, folder, began });
         };
         let _removal = self.tree.continue_removal(volume, caller).await;
-        let mut kept = handle.cursor.lock().await;
+        let mut progress = handle.progress.lock().await;
         // After an error or an interruption the handle has none, and starts over.
-        let mut cursor = match kept.take_if(|cursor| cursor.seek_nearby(offset)) {
-            Some(cursor) => cursor,
-            None => {
-                *kept = None;
-                Cursor { reader: start_listing(volume, &path).await, names: vec![None], offset: 0 }
-            }
-        };
+        let mut cursor =
+            match progress.cursor.take().and_then(|mut cursor| cursor.seek_nearby(offset).then_some(cursor)) {
+                Some(cursor) => cursor,
+                None => Cursor { reader: start_listing(volume, &path).await, names: vec![None], offset: 0 },
+            };
+        if let Some(name) = progress.inherited.get(&offset) {
+            cursor.go_on_after(name.clone(), offset);
+        }
         cursor.skip_to(offset).await?;
         let mut entries = cursor.next(limit).await?;
-        *kept = Some(cursor);
+        let records = cursor.keep_names(id, &self.tree.node().handover);
+        *progress = Progress { cursor: Some(cursor), inherited: BTreeMap::new(), records };
         if with_attributes && self.tree.node().namespace_settings.attributes_from_objects {
             let complete = |entry| with_its_attributes(volume, &path, entry);
             entries = stream::iter(entries).map(complete).buffered(PARALLEL_HEADS).try_collect().await?;

@@ -20,6 +20,7 @@ mod handles;
 mod open_inode;
 mod recording;
 mod stat;
+mod take_over;
 mod tree;
 mod unopened;
 
@@ -37,6 +38,7 @@ use folders::OpenFolders;
 pub use handles::HandleId;
 pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
 pub use stat::Stat;
+pub use take_over::take_over;
 use tree::MountTree;
 pub use tree::{Found, Lookup};
 use unopened::UnopenedReads;
@@ -53,6 +55,10 @@ pub struct Caller {
     pub uid: u32,
     /// Every caller from another PID namespace has the id 0.
     pub thread: u32,
+    /// The kernel's id of the request.
+    pub request: u64,
+    /// An earlier daemon has got the request too, and may have carried it out.
+    pub is_resent: bool,
 }
 
 /// One mount, as the kernel calls it.

@@ -164,8 +164,28 @@ impl OpenInode {
         Err(VfsError::Stale)
     }
 
-    pub fn has_passthrough(&self) -> bool {
-        matches!(self.state.lock().data_path, DataPath::Passthrough(_))
+    pub fn backing(&self) -> Option<Arc<BackingFile>> {
+        match &self.state.lock().data_path {
+            DataPath::Passthrough(backing) => Some(backing.clone()),
+            DataPath::Undecided | DataPath::Daemon => None,
+        }
+    }
+
+    /// The kernel holds it to what an earlier daemon has chosen.
+    pub fn inherit_data_path(&self, io: &Blocking, backing: Option<Arc<BackingFile>>) {
+        let staged = self.inode.staged();
+        let is_backing = |staged: &StagedFile, backing: &BackingFile| {
+            staged.metadata(io).is_ok_and(|metadata| backing.is_same_file(&metadata))
+        };
+        match (&staged, backing) {
+            // That daemon was about to move the staged file to a new inode, which the open that is sent again does.
+            (Some(staged), Some(backing)) if !is_backing(staged, &backing) => {
+                self.state.lock().data_path = DataPath::Passthrough(backing);
+            }
+            (_, backing) => {
+                self.decide(&DataPath::Undecided, staged.map(|staged| staged.id), &Ok(backing));
+            }
+        }
     }
 
     /// Chooses for one more open. The first open decides for all.

@@ -170,6 +170,7 @@ impl MountTree {
     }
 
     pub fn forget(&self, id: InodeId, lookups: u64) {
+        fail::fail_point!("forget", |_| ());
         self.volumes.inodes().forget(id, lookups);
     }
 }

@@ -57,9 +57,14 @@ impl Volume {
         let namespace = Namespace::new(source.clone(), names);
         namespace.reconcile_commit(io, node.cache.pins())?;
         let reader = Reader::new(node.fetcher.clone(), namespace.clone());
+        let inherited = node.inherited.lock().adopt(&source, &names.inodes);
+        // The earlier daemon may have died before it had told the kernel.
+        for inode in inherited.iter().filter(|inode| inode.state().is_replaced) {
+            names.kernel.invalidate(inode);
+        }
         let writer = match source.read_only {
             true => None,
-            false => Some(SourceWriter::start(io, &node.write_back, namespace.clone())?),
+            false => Some(SourceWriter::start(io, &node.write_back, namespace.clone(), inherited)?),
         };
         Ok(Self { source, namespace, reader, writer, root_inode })
     }

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use crate::cache::Cache;
 use crate::catalog::Catalog;
 use crate::group::Group;
+use crate::handover::Handover;
 use crate::ledger::Ledger;
-use crate::namespace::{MetadataCache, NamespaceSettings};
+use crate::namespace::{InheritedInodes, MetadataCache, NamespaceSettings};
 use crate::read::{Fetcher, ReadSettings};
 use crate::runtime::Blocking;
-use crate::write::{Journal, Peers, WriteBack, WriteError, WriteSettings};
+use crate::sync::Mutex;
+use crate::write::{Inheritance, Journal, Peers, WriteBack, WriteError, WriteSettings};
 
 /// What the services are made from.
 pub struct NodeParts {
@@ -37,15 +39,25 @@ pub struct NodeServices {
     pub(super) index: Arc<Catalog>,
     pub(super) metadata: Arc<MetadataCache>,
     pub namespace_settings: NamespaceSettings,
+    pub handover: Arc<Handover>,
+    pub(super) inherited: Mutex<InheritedInodes>,
 }
 
 impl NodeServices {
     pub fn open(io: &Blocking, parts: NodeParts) -> Result<Arc<Self>, WriteError> {
         let NodeParts { cache, group, peers, ledger, journal, index, names, namespace, read, write } = parts;
+        let handover = journal.staging.handover.clone();
+        let committed = journal.committed_steps(io)?;
+        let inherited = InheritedInodes::load(&handover, &committed, &journal.staging);
+        let inheritance = Inheritance { committed: &committed, unlinked_files: inherited.unlinked_files() };
+        let metadata = MetadataCache::open(io, names, namespace.memory_bytes);
+        metadata.skip_inodes_through(inherited.highest_id());
         Ok(Arc::new(Self {
-            metadata: MetadataCache::open(io, names, namespace.memory_bytes),
+            metadata,
             fetcher: Fetcher::new(read, cache.clone(), group.clone()),
-            write_back: WriteBack::open(io, write, journal, cache.clone(), peers, ledger.clone())?,
+            write_back: WriteBack::open(io, write, journal, cache.clone(), peers, ledger.clone(), inheritance)?,
+            handover,
+            inherited: Mutex::new(inherited),
             cache,
             group,
             ledger,

@@ -65,12 +65,17 @@ impl Volumes {
             settings: node.namespace_settings,
             index: node.index.clone(),
             metadata: node.metadata.clone(),
-            inodes: Arc::new(InodeTable::new(whole_mount, node.namespace_settings.max_inodes, kernel.clone())),
+            inodes: Arc::new(InodeTable::new(
+                whole_mount,
+                node.namespace_settings.max_inodes,
+                kernel.clone(),
+                node.handover.clone(),
+            )),
             kernel,
             cache: node.cache.clone(),
             group: node.group.clone(),
         };
-        let starting = IoLock::new(InodeId(InodeId::ROOT.0 + 1));
+        let starting = IoLock::new(InodeId(node.inherited.lock().highest_root().0 + 1));
         let changes_under_way = ChangesUnderWay::default();
         (Arc::new(Self { node, names, starting, list: ReadMostly::default(), changes_under_way }), invalidations)
     }
@@ -98,12 +103,22 @@ impl Volumes {
             return Err(VolumeError::NameTaken(source.name.clone()));
         }
         let has_small_id = next_root_inode.0 < InodeId::FIRST_OF_A_NAME.0;
-        let root_inode = if has_small_id { *next_root_inode } else { self.node.metadata.new_inode() };
+        let new_id = || if has_small_id { *next_root_inode } else { self.node.metadata.new_inode() };
+        let root_inode = self.node.inherited.lock().root_of(&source).unwrap_or_else(new_id);
         next_root_inode.0 += 1;
         let volume = Volume::start(io, &self.node, &self.names, source, root_inode)?;
         self.list.write().push(Arc::new(volume));
         self.tell_group();
         Ok(())
+    }
+
+    /// For when the volumes have started, and the handles of an earlier daemon are open again. The kernel gets ESTALE
+    /// for the inodes that no volume has taken up.
+    pub fn finish_take_over(&self) {
+        let unclaimed = std::mem::take(&mut *self.node.inherited.lock());
+        drop(unclaimed);
+        self.node.handover.finish_take_over();
+        self.node.write_back.finish_take_over();
     }
 
     /// Stops one volume, once nothing is using it. If that takes more than a moment, it is refused, and the volume

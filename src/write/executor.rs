@@ -56,6 +56,7 @@ impl Executor {
     }
 
     async fn run(self: Arc<Self>) {
+        self.queue.services.handles_known.cancelled().await;
         loop {
             let (attempts, effects) = self
                 .queue
@@ -188,6 +189,9 @@ impl Executor {
     fn adopt_result(&self, queue: &Queue, attempt: &Attempt, sent: &Sent) -> AttemptOutcome {
         let table = queue.table();
         let inode = view::inode_at(&self.queue, &attempt.change.key).filter(|_| table.is_current(attempt.id));
+        if let Some(inode) = &inode {
+            self.queue.records.record_change(inode);
+        }
         match sent {
             Sent::Uploaded(uploaded) => {
                 let mut finality = uploaded.finality;

@@ -18,10 +18,11 @@ use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError};
 use crate::cache::{Admission, Digest, Stamp, blocks_of};
 use crate::clock::Instant;
+use crate::handover::records::WritingRecord;
 use crate::namespace::{Inode, InodeContent, InodeId};
 use crate::read::{FetchOptions, OpenObject, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
-use crate::staging::{StagedFile, stamp_of_open};
+use crate::staging::{StagedFile, StagedId, stamp_of_open};
 use crate::store::{Attributes, Object, Precondition, Urgency};
 use crate::sync::{IoLock, Mutex};
 
@@ -51,6 +52,14 @@ impl WriteHandle {
     pub fn set_passthrough(&mut self, io: &Blocking) {
         self.is_passthrough = true;
         self.files.queue.staging().add_unseen_writer(io, &self.staged);
+    }
+
+    pub fn is_log(&self) -> bool {
+        self.is_log
+    }
+
+    pub fn is_passthrough(&self) -> bool {
+        self.is_passthrough
     }
 
     pub fn is_only_writer(&self) -> bool {
@@ -154,7 +163,7 @@ pub struct Files {
     queue: Arc<SharedQueue>,
     /// Held exclusively while a folder moves, and shared by whatever turns an inode into a key.
     pub paths: RwLock<()>,
-    /// Renaming one of these is as durable as an fsync.
+    /// Renaming one of these is as durable as an fsync. The inode knows it too, but only until the kernel forgets it.
     fsynced: moka::sync::Cache<InodeId, ()>,
     /// Held through a round of sealing, so that the last one at unmount outlasts one that is under way.
     sealing: IoLock,
@@ -238,6 +247,7 @@ impl Files {
                 // A copy that has finished meanwhile may have changed the version.
                 let base = Precondition::Version(inode.object().unwrap_or(object).version);
                 inode.state().content = InodeContent::Staged(staged.clone());
+                self.queue.records.record_change(inode);
                 let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return false };
                 let change = self.queue.draft(&path.key(inode.kind), Operation::Upload(staged.id), owner, inode);
                 locked.files.insert(staged.id, staged.clone());
@@ -247,7 +257,7 @@ impl Files {
             })
             .await;
         if !has_name {
-            Pool::Staging.run(|io| staged.detach(io)).await;
+            staged.remove_when_unused();
         }
         Ok(())
     }
@@ -298,6 +308,7 @@ impl Files {
                 return false;
             }
             state.content = InodeContent::Staged(new.clone());
+            self.queue.records.record_change(inode);
             locked.files.insert(new.id, new.clone());
             locked.queue.staged().stage(change, Precondition::Anything, None);
             true
@@ -358,6 +369,45 @@ impl Files {
         Ok(Some(handle))
     }
 
+    /// Opens again a handle that an earlier daemon of the mount had.
+    pub fn reopen(self: &Arc<Self>, io: &Blocking, inode: &Inode, kept: WritingRecord) -> io::Result<WriteHandle> {
+        let WritingRecord { is_log, is_passthrough, .. } = kept;
+        let staged = inode.staged().ok_or(io::ErrorKind::NotFound)?;
+        let file = staged.open(io, true)?;
+        let stamp_at_close = self.queue.edit_blocking(io, |locked| {
+            staged.writers.fetch_add(1, SeqCst);
+            staged.rewriters.fetch_add((!is_log).into(), SeqCst);
+            let table = locked.queue.table();
+            let state = table.file(staged.id)?;
+            if state.is_open {
+                return state.closing_at;
+            }
+            // That daemon had closed the file, and not yet dropped the handle's record.
+            let owner = table[locked.queue.current_of(staged.id)?].owner.clone();
+            locked.queue.staged().open(staged.id, Opening { is_log, truncates: false }, &owner);
+            None
+        });
+        if is_passthrough {
+            self.queue.staging().add_inherited_writer(io, &staged);
+        }
+        let stamp_at_close = Mutex::new(stamp_at_close);
+        Ok(WriteHandle { file: Some(file), staged, files: self.clone(), is_log, is_passthrough, stamp_at_close })
+    }
+
+    /// Closes the files that an earlier daemon was opening for a request which has not come again. They never had a
+    /// handle, so nothing has been written to them.
+    pub fn close_unclaimed(&self, io: &Blocking, files: &[StagedId]) {
+        for staged in files.iter().filter_map(|id| self.queue.staged_file(*id)) {
+            let step = self.queue.begin_step(io);
+            let stamp = staged.stamp(io).ok();
+            step.edit(|locked| {
+                if !staged.has_writers() && locked.queue.table().file(staged.id).is_some_and(|file| file.is_open) {
+                    locked.queue.staged().close(staged.id, stamp);
+                }
+            });
+        }
+    }
+
     /// The kernel has stopped using a staged file for passthrough, so it may now become clean.
     pub fn record_unused(&self, io: &Blocking, staged: &StagedFile) {
         staged.passthrough_users.fetch_sub(1, SeqCst);
@@ -365,11 +415,15 @@ impl Files {
     }
 
     pub fn was_fsynced(&self, inode: &Inode) -> bool {
-        self.fsynced.contains_key(&inode.id)
+        let is_known_to_inode = inode.state().was_fsynced;
+        is_known_to_inode || self.fsynced.contains_key(&inode.id)
     }
 
     pub fn record_fsync(&self, inode: &Inode) {
         self.fsynced.insert(inode.id, ());
+        if !std::mem::replace(&mut inode.state().was_fsynced, true) {
+            self.queue.namespace.inodes.save(inode.id);
+        }
     }
 
     pub async fn fsync(&self, inode: &Inode) -> Result<()> {

@@ -10,6 +10,7 @@
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
 //! | `Waiter`, `Barrier` | waiting for the store, and for peers |
 //! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
+//! | `StepRecords`, `Receipts`, `Survivors` | what steps leave for the next daemon of the mount, and taking that up |
 
 mod backpressure;
 mod barrier;
@@ -21,6 +22,7 @@ mod journal;
 mod names;
 mod quarantine;
 mod queue;
+mod receipts;
 mod recovery;
 mod rename;
 mod report;
@@ -28,12 +30,16 @@ mod sender;
 mod settings;
 mod shared_queue;
 mod source_writer;
+mod step_records;
+mod survivors;
 mod uploader;
 mod view;
 mod waiter;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+
+use tokio_util::sync::CancellationToken;
 
 use backpressure::Backpressure;
 pub use barrier::Peers;
@@ -47,6 +53,7 @@ pub use journal::fuzz_record;
 pub use names::{NewInode, Removal};
 use queue::Sequence;
 pub use queue::{Owner, UploadStatus};
+pub use receipts::{Receipt, Receipts};
 use recovery::Recovery;
 pub use rename::{NameIn, Rename};
 pub use report::{Action, Pending};
@@ -55,11 +62,15 @@ pub use source_writer::SourceWriter;
 
 use crate::cache::Cache;
 use crate::counter::Counter;
+use crate::handover::CommittedSteps;
 use crate::ledger::Ledger;
 use crate::runtime::Blocking;
-use crate::staging::Staging;
+use crate::staging::{StagedFile, Staging};
 use crate::store::Store;
 use crate::sync::Mutex;
+
+/// After a take-over, the kernel has sent every unanswered request again well within this.
+pub const RESENT_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
 
 type Result<T> = std::result::Result<T, WriteError>;
 
@@ -80,6 +91,18 @@ pub struct WriteBack {
     /// In all queues together.
     pending_changes: AtomicUsize,
     skipped_checkpoints: Counter,
+    pub receipts: Receipts,
+    /// During a take-over: the staged files that only an inode with no name needs.
+    orphans: Mutex<Vec<Arc<StagedFile>>>,
+    /// Cancelled once it is known which files are open. Nothing is sent before that.
+    handles_known: CancellationToken,
+}
+
+/// What earlier daemons of the mount have left for write-back.
+pub struct Inheritance<'a> {
+    pub committed: &'a CommittedSteps,
+    /// Programs may have these open, although they have no name.
+    pub unlinked_files: &'a [Arc<StagedFile>],
 }
 
 impl WriteBack {
@@ -91,9 +114,16 @@ impl WriteBack {
         cache: Arc<Cache>,
         peers: Option<Arc<dyn Peers>>,
         ledger: Arc<Ledger>,
+        inheritance: Inheritance<'_>,
     ) -> Result<Arc<Self>> {
         let sequence = Sequence::default();
-        let recovery = Recovery::after_last_mount(io, &journal, &sequence)?;
+        let mut orphans = inheritance.unlinked_files.to_vec();
+        let recovery = Recovery::after_last_mount(io, &journal, &sequence, &mut orphans)?;
+        let receipts = Receipts::inherit(&journal.staging.handover, inheritance.committed);
+        let handles_known = CancellationToken::new();
+        if !journal.staging.handover.is_inherited() {
+            handles_known.cancel();
+        }
         Ok(Arc::new(Self {
             settings,
             journal,
@@ -106,7 +136,19 @@ impl WriteBack {
             stores: Mutex::default(),
             pending_changes: AtomicUsize::new(0),
             skipped_checkpoints: Counter::default(),
+            receipts,
+            orphans: Mutex::new(orphans),
+            handles_known,
         }))
+    }
+
+    /// After a take-over, once the handles of the earlier daemon are open again.
+    pub fn finish_take_over(&self) {
+        let orphans = std::mem::take(&mut *self.orphans.lock());
+        for file in orphans {
+            file.remove_when_unused();
+        }
+        self.handles_known.cancel();
     }
 
     pub fn staging(&self) -> &Staging {

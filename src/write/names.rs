@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use super::files::Files;
 use super::queue::{ChangeId, ChangeTable, FileRole, Operation, Origin, OriginVersion, Owner, is_anybody_removing};
+use super::receipts::Receipt;
+use super::rename::NameIn;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, barrier};
@@ -51,6 +53,7 @@ pub struct NewInode<'a> {
     pub kind: Kind,
     pub attributes: Attributes,
     pub link_target: &'a [u8],
+    pub receipt: &'a Receipt,
 }
 
 pub fn check_key(path: &SourcePath, kind: Kind) -> Result<()> {
@@ -125,6 +128,7 @@ impl Names {
         state.written_in = true;
         let had_own_time = state.attributes.as_mut().and_then(|attributes| attributes.mtime.take()).is_some();
         drop(state);
+        self.queue.records.record_change(folder);
         let Some(path) = folder.path() else { return };
         let key = path.key(Kind::Folder);
         let queue = &mut locked.queue;
@@ -145,13 +149,17 @@ impl Names {
 
     /// Makes a file (to be opened next), a folder, or a symlink.
     pub async fn create(&self, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
+        if new.receipt.is_done_already() {
+            let path = child_of(new.parent, new.name)?;
+            return self.queue.namespace.resolver.peek(&path).await.ok_or(WriteError::NotFound);
+        }
         self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         let _paths_are_stable = self.files.paths.read().await;
         Pool::Staging.run(|io| self.create_now(io, new, owner)).await
     }
 
     fn create_now(&self, io: &Blocking, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
-        let NewInode { parent, name, kind, attributes, link_target } = new;
+        let NewInode { parent, name, kind, attributes, link_target, receipt } = new;
         let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
         check_key(&path, kind)?;
@@ -173,6 +181,7 @@ impl Names {
         self.queue.edit_blocking(io, |locked| {
             let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
             let change = self.queue.draft(&path.key(kind), operation, owner, &inode);
+            self.queue.records.record_request(receipt, change.file());
             if let Some(staged) = staged {
                 locked.files.insert(staged.id, staged);
             }
@@ -225,8 +234,11 @@ impl Names {
     }
 
     /// Unlinks a file or link, or removes an empty folder.
-    pub async fn remove(&self, parent: &Arc<Inode>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
-        let path = child_of(parent, name)?;
+    pub async fn remove(&self, at: NameIn<'_>, is_folder: bool, owner: &Owner, receipt: &Receipt) -> Result<()> {
+        if receipt.is_done_already() {
+            return Ok(());
+        }
+        let path = child_of(at.folder, at.name)?;
         let _earlier_removal = if is_folder { self.continue_removal(|| owner.clone()).await } else { None };
         if is_folder {
             self.check_empty(&path).await?;
@@ -236,10 +248,18 @@ impl Names {
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         }
         let _paths_are_stable = self.files.paths.read().await;
-        Pool::Staging.run(|io| self.remove_now(io, parent, name, is_folder, owner)).await
+        Pool::Staging.run(|io| self.remove_now(io, at, is_folder, owner, receipt)).await
     }
 
-    fn remove_now(&self, io: &Blocking, parent: &Arc<Inode>, name: &str, is_folder: bool, owner: &Owner) -> Result<()> {
+    fn remove_now(
+        &self,
+        io: &Blocking,
+        at: NameIn<'_>,
+        is_folder: bool,
+        owner: &Owner,
+        receipt: &Receipt,
+    ) -> Result<()> {
+        let NameIn { folder: parent, name } = at;
         let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
         let step = self.queue.begin_step(io);
@@ -252,6 +272,8 @@ impl Names {
             locked.queue.set_removing(owner, true);
             pin_content(&inode, &key);
             inode.state().unlinked = true;
+            self.queue.records.record_change(&inode);
+            self.queue.records.record_request(receipt, None);
             namespace.local.hide(&path);
             if is_folder {
                 locked.name_updates.push(NameUpdate::FolderRemoved(path));
@@ -303,6 +325,7 @@ impl Names {
             };
             state.attributes = Some(merged);
             state.changed = Timestamp::now();
+            self.queue.records.record_change(inode);
             let stays_local = staged.is_none() && (merged == old || self.queue.role_of(&key) == FileRole::Scratch);
             if state.unlinked || path.is_root() || stays_local {
                 return Ok(());
@@ -327,6 +350,15 @@ impl Names {
         Some(KeyInUse { queue: self.queue.clone(), key })
     }
 
+    /// What the content of a staged inode was before it was staged, if that was in the store.
+    pub fn content_before_staging(&self, inode: &Inode) -> Option<InodeContent> {
+        let key = inode.path()?.key(inode.kind);
+        match self.queue.read(|table| Some(table.key(&key)?.base.clone()))? {
+            Precondition::Version(version) => Some(InodeContent::elsewhere(&key, version)),
+            Precondition::Anything | Precondition::Nothing => None,
+        }
+    }
+
     /// Hands a staged file to a new inode, and leaves `inode` as it was before it was staged. This is
     /// for when the kernel has tied the old inode to another backing file.
     pub async fn move_to_new_inode(&self, inode: &Arc<Inode>, before: InodeContent) -> Result<()> {
@@ -340,6 +372,7 @@ impl Names {
                 let mut state = inode.state();
                 state.content = before;
                 state.unlinked = true;
+                self.queue.records.record_change(inode);
                 Ok(())
             })
             .await

@@ -12,17 +12,20 @@ use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
 use super::queue::{ChangeId, FileRole, Recovered, Replacement, Sequence, markers_that_need, path_of};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
+use super::survivors::Survivors;
 use super::view;
 use crate::cache::Stamp;
 use crate::clock::boot_id;
 use crate::namespace::{FileInfo, Kind};
 use crate::runtime::Blocking;
-use crate::staging::StagedId;
+use crate::staging::{StagedFile, StagedId};
 use crate::store::Precondition;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Disposition {
     Resume,
+    /// It is open, and its writer has outlived the daemon.
+    StaysOpen,
     /// It holds bytes that an fsync acknowledged, so it stays in view, but is not published.
     Hold,
     Quarantine,
@@ -107,8 +110,14 @@ impl Recovery {
         Ok(recovery)
     }
 
-    /// Also clears the staging folder of files that no record names.
-    pub fn after_last_mount(io: &Blocking, journal: &Journal, sequence: &Sequence) -> Result<Self> {
+    /// Also clears the staging folder of files that no record names. Those of them that are `in_use` stay, and only
+    /// they are left in that list.
+    pub fn after_last_mount(
+        io: &Blocking,
+        journal: &Journal,
+        sequence: &Sequence,
+        in_use: &mut Vec<Arc<StagedFile>>,
+    ) -> Result<Self> {
         let recovery = Self::read(io, journal)?;
         let mut known: BTreeSet<u64> = recovery.quarantined.iter().map(|row| row.file.0).collect();
         for Row { id, record, .. } in &recovery.changes {
@@ -117,6 +126,7 @@ impl Recovery {
                 known.insert(file.id);
             }
         }
+        in_use.retain(|file| known.insert(file.id.0));
         io.run(|| sweep_staging(journal, &known))?;
         Ok(recovery)
     }
@@ -159,7 +169,7 @@ impl Recovery {
     }
 
     /// Gives a source's queue its changes back, and returns its quarantined files. They must be from `take_source`.
-    pub fn restore(self, io: &Blocking, queue: &Arc<SharedQueue>) -> Quarantine {
+    pub fn restore(self, io: &Blocking, queue: &Arc<SharedQueue>, survivors: &Survivors) -> Quarantine {
         let root = queue.source.store.address("");
         let earlier = self.quarantined.into_iter().map(|QuarantineRow { address, file, record }| Quarantined {
             key: address[root.len()..].into(),
@@ -172,10 +182,13 @@ impl Recovery {
         let stamps = stamps_of_staged_files(io, queue, &self.changes);
         step.edit(|locked| {
             let mut restorer =
-                Restorer { queue, locked, quarantine: &quarantine, stamps, dispositions: BTreeMap::new() };
+                Restorer { queue, locked, quarantine: &quarantine, survivors, stamps, dispositions: BTreeMap::new() };
             restorer.load(&root, &self.changes, namesakes);
             restorer.handle_losses();
             locked.queue.resume();
+            if queue.staging().handover.is_inherited() {
+                locked.queue.resume_under_programs();
+            }
             for row in &self.changes {
                 locked.name_updates.push(NameUpdate::Show(row.address[root.len()..].to_owned()));
             }
@@ -215,6 +228,7 @@ struct Restorer<'a> {
     queue: &'a SharedQueue,
     locked: &'a mut Locked,
     quarantine: &'a Quarantine,
+    survivors: &'a Survivors,
     stamps: BTreeMap<StagedId, Stamp>,
     /// For each staged file: what becomes of it, and whether it was open at the crash.
     dispositions: BTreeMap<StagedId, (Disposition, bool)>,
@@ -240,17 +254,34 @@ impl Restorer<'_> {
             changes.push(recovered);
         }
         self.locked.queue.load(changes);
+        // A later daemon of this mount must not find them open, and take their writers for alive.
+        for (file, (disposition, was_open)) in &self.dispositions {
+            if *was_open && *disposition != Disposition::StaysOpen {
+                self.locked.queue.save_file(*file);
+            }
+        }
     }
 
     fn inspect_file(&mut self, record: &FileRecord, recovered: &mut Recovered) {
         let id = StagedId(record.id);
         let staging = self.queue.staging();
-        self.locked.files.entry(id).or_insert_with(|| staging.file(id));
+        self.locked.files.entry(id).or_insert_with(|| self.survivors.file(id).unwrap_or_else(|| staging.file(id)));
         let stamp = self.stamps.get(&id).copied();
-        let role = recovered.change.role;
-        let (disposition, _) =
-            *self.dispositions.entry(id).or_insert_with(|| (disposition_of(record, stamp, role), record.is_open));
+        let disposition = match record.is_open && stamp.is_some() && self.survivors.may_be_writing(id) {
+            true => Disposition::StaysOpen,
+            false => disposition_of(record, stamp, recovered.change.role),
+        };
+        let (disposition, _) = *self.dispositions.entry(id).or_insert((disposition, record.is_open));
         let Some(state) = &mut recovered.file else { return };
+        if disposition == Disposition::StaysOpen {
+            state.is_modified = state.whole_at != stamp;
+            state.ordered_at = state.closing_at.or(state.whole_at);
+            state.opens = 1;
+            if self.queue.services.journal.may_lack_records || staging.handover.may_lack_records() {
+                state.damage.get_or_insert("a write to it may have failed unrecorded before a restart".into());
+            }
+            return;
+        }
         state.is_open = false;
         state.closing_at = None;
         state.is_sealed &= state.whole_at == stamp;

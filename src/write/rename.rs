@@ -11,10 +11,11 @@ use super::backpressure::has_space;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
 use super::queue::{ChangeId, FileRole, Move, Owner, replaces_checkpoint};
+use super::receipts::Receipt;
 use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
-use super::{Durability, Result, WriteError, barrier};
+use super::{Durability, Result, WriteError, barrier, view};
 use crate::clock::Timestamp;
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
 use crate::paths;
@@ -37,6 +38,7 @@ pub struct Rename<'a> {
     pub to: NameIn<'a>,
     pub may_replace: bool,
     pub owner: &'a Owner,
+    pub receipt: &'a Receipt,
 }
 
 /// One name that moves.
@@ -70,8 +72,10 @@ pub struct Renamer<'a> {
 
 impl Renamer<'_> {
     pub async fn run(&self) -> Result<()> {
-        let renamed = self.rename_here().await?;
-        crash_point("renamed");
+        let renamed = match self.rename.receipt.is_done_already() {
+            true => self.renamed_earlier()?,
+            false => self.rename_here().await.inspect(|_| crash_point("renamed"))?,
+        };
         let durability = self.queue.services.settings.fsync;
         let fsynced: Vec<_> = renamed.inodes.iter().filter(|inode| self.files.was_fsynced(inode)).collect();
         let save = |io: &Blocking| {
@@ -107,6 +111,17 @@ impl Renamer<'_> {
     fn source_paths(&self) -> Result<(SourcePath, SourcePath)> {
         let Rename { from, to, .. } = self.rename;
         Ok((child_of(from.folder, from.name)?, child_of(to.folder, to.name)?))
+    }
+
+    /// An earlier daemon has moved the names, and it only remains to wait for those that the store still lacks.
+    fn renamed_earlier(&self) -> Result<Renamed> {
+        let (_, to) = self.source_paths()?;
+        let keys: Vec<Arc<str>> = self.queue.read(|table| {
+            let changes = SharedQueue::changes_within(table, &to.relative).into_iter();
+            changes.filter(|id| table.is_current(*id)).map(|id| table[id].key.clone()).collect()
+        });
+        let inodes = keys.iter().filter_map(|key| view::inode_at(self.queue, key)).collect();
+        Ok(Renamed { inodes, replaced: None, must_be_durable: true })
     }
 
     async fn rename_here(&self) -> Result<Renamed> {
@@ -332,8 +347,10 @@ impl Renamer<'_> {
 
     fn apply(&self, locked: &mut Locked, entries: &[MovingName], renamed: &Renamed, mut moves: Vec<Move>) {
         let namespace = &self.queue.namespace;
-        let Rename { from, to, owner, .. } = self.rename;
+        let Rename { from, to, owner, receipt, .. } = self.rename;
         let root = &renamed.inodes[0];
+        self.queue.records.record_request(receipt, None);
+        self.queue.records.record_change(root);
         if let Some(replaced) = &renamed.replaced {
             let key = entries[0].to.key(replaced.kind);
             let state = replaced.staged().and_then(|staged| locked.queue.table().file(staged.id));
@@ -347,6 +364,7 @@ impl Renamer<'_> {
             }
             pin_content(replaced, &key);
             replaced.state().unlinked = true;
+            self.queue.records.record_change(replaced);
         }
         for ((inode, moving), keys) in renamed.inodes.iter().zip(entries).zip(&moves) {
             // The content changes before the name, since readers look at the name first.

@@ -13,10 +13,11 @@ use super::barrier::Barrier;
 use super::former_keys::FormerKeys;
 use super::journal::{JournalRows, Outbox};
 use super::queue::{Change, ChangeId, ChangeTable, Effect, FileRole, Operation, Owner, Queue, path_of};
+use super::step_records::StepRecords;
 use super::{Result, WriteBack, view};
 use crate::clock::{Instant, Timestamp};
 use crate::namespace::{Inode, Namespace, Source, SourcePath};
-use crate::runtime::{Blocking, Pool};
+use crate::runtime::{Blocking, Pool, crash_point};
 use crate::staging::{StagedFile, StagedId, Staging};
 use crate::sync::{ExclusiveIoGuard, IoLock, Mutex};
 
@@ -69,6 +70,7 @@ pub struct SharedQueue {
     pub services: Arc<WriteBack>,
     pub barrier: Barrier,
     pub wake_executor: Notify,
+    pub records: StepRecords,
     step_order: IoLock,
     locked: Mutex<Locked>,
     outbox: Outbox,
@@ -97,6 +99,7 @@ impl SharedQueue {
         Arc::new(Self {
             source: namespace.source.clone(),
             namespace,
+            records: StepRecords::new(services.staging().handover.clone()),
             services,
             barrier: Barrier::default(),
             wake_executor: Notify::new(),
@@ -205,7 +208,7 @@ impl SharedQueue {
         }
         self.staging().watch_for_full_disk(io);
         for file in released.files {
-            file.detach(io);
+            file.remove_when_unused();
         }
     }
 
@@ -263,6 +266,10 @@ impl Step<'_> {
         }
         for effect in effects {
             queue.apply(io, effect, &mut released);
+        }
+        queue.records.end_step(&queue.namespace.inodes, &mut rows);
+        if rows.step.is_some() {
+            crash_point("step-recorded");
         }
         let has_waiting_rows = queue.outbox.add(rows);
         let has_effects_for_executor = !queue.locked.lock().for_executor.is_empty();

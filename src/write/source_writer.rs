@@ -13,13 +13,15 @@ use super::recovery::Recovery;
 use super::rename::{Rename, Renamer};
 use super::report::{self, Pending};
 use super::shared_queue::SharedQueue;
+use super::survivors::Survivors;
 use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
-use super::{Result, WriteBack, WriteError, barrier};
+use super::{RESENT_WITHIN, Result, WriteBack, WriteError, barrier};
 use crate::clock::Instant;
 use crate::group::wire::{Blocker, Scope};
-use crate::namespace::Namespace;
+use crate::namespace::{Inode, Namespace};
 use crate::runtime::{Blocking, Pool};
+use crate::staging::StagedId;
 use crate::store::Urgency;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
@@ -41,6 +43,7 @@ async fn abort_abandoned_uploads(executor: Arc<Executor>) {
 }
 
 async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
+    queue.services.handles_known.cancelled().await;
     loop {
         tokio::time::sleep(MAINTAIN_EVERY).await;
         let seal = |io: &Blocking| {
@@ -51,6 +54,12 @@ async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
         };
         Pool::Staging.run(seal).await;
     }
+}
+
+async fn close_unclaimed_files(queue: Arc<SharedQueue>, files: Arc<Files>, open: Vec<StagedId>) {
+    queue.services.handles_known.cancelled().await;
+    tokio::time::sleep(RESENT_WITHIN).await;
+    Pool::Staging.run(|io| files.close_unclaimed(io, &open)).await;
 }
 
 /// The failed changes at or below `tree`. Unless `only_failed`, also any change of a file at exactly that path.
@@ -76,11 +85,19 @@ fn give_back_changes(io: &Blocking, queue: &SharedQueue, quarantine: &Quarantine
 
 impl SourceWriter {
     /// Takes the source's changes from the journal, and starts draining. After an error they are still there to take.
-    pub fn start(io: &Blocking, services: &Arc<WriteBack>, namespace: Arc<Namespace>) -> Result<Self> {
+    /// `inherited` are the source's inodes that the kernel got from earlier daemons.
+    pub fn start(
+        io: &Blocking,
+        services: &Arc<WriteBack>,
+        namespace: Arc<Namespace>,
+        inherited: Vec<Arc<Inode>>,
+    ) -> Result<Self> {
         let queue = SharedQueue::new(namespace, services.clone());
         let uploader = Uploader::load(io, queue.clone())?;
         let recovery = services.unclaimed.lock().take_source(&queue.source.store.address(""));
-        let quarantine = recovery.restore(io, &queue);
+        let survivors = Survivors::new(inherited, services.receipts.new_files());
+        let quarantine = recovery.restore(io, &queue, &survivors);
+        survivors.show(io, &queue);
         queue.former_keys().sweep(io, |file| queue.read(|table| table.file(file).is_some()));
         if let Err(error) = queue.save_durably_blocking(io) {
             let _ = give_back_changes(io, &queue, &quarantine);
@@ -91,6 +108,13 @@ impl SourceWriter {
         let executor = Executor::start(queue.clone(), uploader);
         queue.source.tasks.spawn(abort_abandoned_uploads(executor.clone()));
         queue.source.tasks.spawn(seal_closed_files(queue.clone(), files.clone()));
+        let open: Vec<StagedId> = queue.read(|table| {
+            let files = table.ids().into_iter().filter_map(|id| table[id].file());
+            files.filter(|file| table.file(*file).is_some_and(|state| state.is_open)).collect()
+        });
+        if !open.is_empty() {
+            queue.source.tasks.spawn(close_unclaimed_files(queue.clone(), files.clone(), open));
+        }
         Ok(Self { names: Names::new(queue.clone(), files.clone()), files, queue, executor, quarantine })
     }
 

@@ -57,6 +57,7 @@ pub fn follow_origin(queue: &SharedQueue, id: ChangeId) {
             && let Some(inode) = inode_at(queue, &table[id].key)
         {
             inode.state().content = content;
+            queue.records.record_change(&inode);
         }
     });
 }
@@ -98,6 +99,7 @@ pub fn show(io: &Blocking, queue: &SharedQueue, key: &str) {
         }
         if shown.kind != Kind::Folder {
             shown.state().unlinked = true;
+            queue.records.record_change(&shown);
             queue.namespace.kernel.invalidate(&shown);
         }
     }

@@ -17,6 +17,7 @@ use super::Result;
 
 use crate::cache::OwnedFolder;
 use crate::catalog::{self, Batch, Catalog, CatalogError};
+use crate::handover::{CommittedSteps, Handover};
 use crate::runtime::Blocking;
 use crate::staging::Staging;
 use crate::sync::IoLock;
@@ -42,7 +43,7 @@ fn version_in(format_file: &Path) -> Option<u32> {
 
 impl Journal {
     /// Migrates an older journal, and refuses a newer one without touching it.
-    pub fn open(io: &Blocking, folder: OwnedFolder, memory_bytes: u64) -> Result<Self> {
+    pub fn open(io: &Blocking, folder: OwnedFolder, memory_bytes: u64, handover: Arc<Handover>) -> Result<Self> {
         let path = folder.path.join("journal");
         let format_file = folder.path.join(FORMAT_FILE);
         let stated = version_in(&format_file);
@@ -50,7 +51,7 @@ impl Journal {
             return Err(CatalogError::Newer { path, found, known: VERSION }.into());
         }
         let is_new = !path.exists();
-        let staging = Staging::open(io, folder)?;
+        let staging = Staging::open(io, folder, handover)?;
         let open = || Catalog::open(io, &path, memory_bytes, VERSION);
         let catalog = open().or_else(|error| if staging.give_up_ballast(io) { open() } else { Err(error) })?;
         if catalog.version(io)? < VERSION {
@@ -72,6 +73,19 @@ impl Journal {
             writes: AtomicU64::new(0),
             synced: IoLock::new(0),
         }
+    }
+
+    /// Says which records of the hand-over state count.
+    pub fn committed_steps(&self, io: &Blocking) -> catalog::Result<CommittedSteps> {
+        let mut steps = CommittedSteps::default();
+        for (key, step) in self.catalog.rows(io, &records::STEPS, b"")? {
+            if let Ok(stream) = key.try_into()
+                && step.mount == self.staging.handover.mount_id()
+            {
+                steps.0.insert(u16::from_be_bytes(stream), step.number);
+            }
+        }
+        Ok(steps)
     }
 
     /// Survives a crash of the daemon, but maybe not a power cut.

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::records::{CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, row_key};
+use super::records::{CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, STEPS, StepRecord, row_key};
 use super::{Journal, convert};
 use crate::catalog::{self, Batch};
+use crate::handover::{Record, StepId};
 use crate::runtime::Blocking;
 use crate::store::Store;
 use crate::sync::{IoLock, Mutex};
@@ -15,11 +16,15 @@ use crate::write::queue::Queue;
 pub struct JournalRows {
     changes: BTreeMap<Vec<u8>, Option<ChangeRecord>>,
     pub quarantine: BTreeMap<Vec<u8>, Option<QuarantineRecord>>,
+    /// The last of these steps that has made records in the hand-over state.
+    pub step: Option<StepId>,
+    /// The records that those replace. They go with these rows, and so count until the rows have been written.
+    pub replaced: Vec<Record>,
 }
 
 impl JournalRows {
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.quarantine.is_empty()
+        self.changes.is_empty() && self.quarantine.is_empty() && self.step.is_none()
     }
 
     /// Takes the records that are out of date from the queue of `store`.
@@ -37,10 +42,15 @@ impl JournalRows {
     fn add(&mut self, newer: Self) {
         self.changes.extend(newer.changes);
         self.quarantine.extend(newer.quarantine);
+        self.step = newer.step.or(self.step);
+        self.replaced.extend(newer.replaced);
     }
 
-    fn batch(&self) -> Batch {
+    fn batch(&self, mount: u64) -> Batch {
         let mut batch = Batch::default();
+        if let Some(StepId { stream, number }) = self.step {
+            batch.put(&STEPS, &stream.to_be_bytes(), &StepRecord { mount, number });
+        }
         for (key, record) in &self.quarantine {
             match record {
                 Some(record) => batch.put(&QUARANTINE, key, record),
@@ -97,5 +107,5 @@ impl Outbox {
 fn write(io: &Blocking, journal: &Journal, rows: &JournalRows) -> catalog::Result<()> {
     fail::fail_point!("journal-save", |_| Err(catalog::CatalogError::Full("a test says so".into())));
     crate::runtime::race_point("journal-write");
-    journal.write(io, &rows.batch())
+    journal.write(io, &rows.batch(journal.staging.handover.mount_id()))
 }

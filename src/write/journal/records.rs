@@ -18,6 +18,15 @@ pub const UPLOADS: Table<UploadRecord> = Table::new(TableId::Uploads);
 pub const PARTS: Table<PartRecord> = Table::new(TableId::Parts);
 /// Keyed by a staged file's id in big-endian order. It holds an object's address. A journal may lack these rows.
 pub const FORMER_KEYS: Table<String> = Table::new(TableId::FormerKeys);
+/// Keyed by a stream's number in big-endian order. A journal may lack these rows, and they mean nothing to a later mount.
+pub const STEPS: Table<StepRecord> = Table::new(TableId::Steps);
+
+/// The last step of a stream that has left records in the hand-over state of a mount.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepRecord {
+    pub mount: u64,
+    pub number: u64,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VersionRecord {

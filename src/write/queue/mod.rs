@@ -286,11 +286,20 @@ impl Queue {
         restore::undo_deletes(&mut self.table, lost, reused)
     }
 
-    /// Makes every change that a crash has left due, as if it had just been closed if it had not.
+    /// Has the records of a file's changes written again.
+    pub fn save_file(&mut self, file: StagedId) {
+        self.table.edit_file(file, |_| {});
+    }
+
+    /// Makes every change that a crash has left due, as if it had just been closed if it had not. A file that is still
+    /// open is left to its writer.
     pub fn resume(&mut self) {
+        let is_open = |table: &ChangeTable, id: ChangeId| table.file_of(&table[id]).is_some_and(|file| file.is_open);
         for id in self.table.ids() {
             if self.table[id].role == FileRole::Scratch {
                 scheduler::mark_clean(&mut self.table, id);
+            } else if is_open(&self.table, id) {
+                staged::resume_open(&mut self.table, id);
             } else if self.table[id].dirty_since.is_none() && self.table.is_current(id) {
                 scheduler::mark_clean(&mut self.table, id);
                 mark_dirty(&mut self.table, id, Duration::ZERO);
@@ -301,7 +310,27 @@ impl Queue {
             if self.table[id].is_delete() && self.table[id].is_marker() && planner::clears_the_way(&self.table, id) {
                 batches::hold_until_removal_ends(&mut self.table, id);
             }
-            staged::retract_marker_if_overwritten(&mut self.table, id);
+            if !is_open(&self.table, id) {
+                staged::retract_marker_if_overwritten(&mut self.table, id);
+            }
+        }
+    }
+
+    /// After `resume`, if the programs have outlived the daemon. They could do nothing during the pause, so it must not
+    /// count as time in which a save or an `rm -r` has come to rest (W2).
+    pub fn resume_under_programs(&mut self) {
+        let now = self.table.now;
+        for id in self.table.ids() {
+            let change = &self.table[id];
+            let is_recent = self.table.wall_clock.since(change.closed_at) < scheduler::LONGEST_REMOVAL;
+            if change.plan.is_some() || change.dirty_since.is_none() || !is_recent {
+                continue;
+            }
+            if change.is_delete() {
+                let owner = change.owner.clone();
+                self.table.account_mut(&owner).last_removal = Some(now);
+            }
+            self.table.edit_in_memory(id, |change| change.due = change.due.map(|due| due.max(now + SETTLE)));
         }
     }
 }

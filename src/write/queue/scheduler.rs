@@ -14,7 +14,7 @@ use crate::store::{Precondition, Urgency};
 /// As many again can run for callers of `fsync`, so that they never wait for a turn.
 const PARALLEL_CHANGES: usize = 96;
 /// An owner who never stops removing files still has each delete sent after this.
-const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
+pub const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
 pub struct Scheduler {
     has_peers: bool,

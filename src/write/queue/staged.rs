@@ -244,6 +244,25 @@ impl<'a> StagedFileEvents<'a> {
     }
 }
 
+/// Puts back what the journal does not record of a change whose file has stayed open through a restart.
+pub fn resume_open(table: &mut ChangeTable, id: ChangeId) {
+    let Some((file, state)) = table[id].file().zip(table.file_of(&table[id]).cloned()) else { return };
+    let until = table.now + RELEASE_FOLLOWS_WITHIN;
+    if state.closing_at.is_some() {
+        table.edit_file(file, |state| state.confirm_close_by = Some(until));
+    }
+    // If it has no whole state that the store lacks, only the close of a duplicate can have made it dirty.
+    let published = table.key(&table[id].key).and_then(|key| key.published.as_deref());
+    let is_owed = state.whole_at.is_some() && published.is_none_or(|published| published.file != file);
+    table.edit_in_memory(id, |change| {
+        if change.dirty_since.is_none() && !state.is_log {
+            change.due = None;
+        } else if change.dirty_since.is_some() && !is_owed {
+            change.dirty_until = Some(until);
+        }
+    });
+}
+
 /// The change that the mount shows a staged file by.
 pub fn current_of(table: &ChangeTable, file: StagedId) -> Option<ChangeId> {
     table.changes_of_file(file).rev().find(|id| table.is_current(*id))

@@ -20,7 +20,7 @@ pub use dialect::{Conditions, DOMAIN, Dialect};
 pub use disks::SmallDisk;
 pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use hub::{Ask, HUB_TOKEN, Hub, HubFault, Visibility};
-pub use mount::{DataPath, Mount, Ran};
+pub use mount::{DataPath, Mount, Ran, pid_of, thread_states};
 pub use network::Network;
 pub use observer::{Objects, Observer, assert_objects, objects};
 pub use server::{ACCESS_KEY, Fault, RUNTIME, S3, SECRET_KEY, Seen, Verb, serve};

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use super::{ACCESS_KEY, S3, SECRET_KEY, eventually};
@@ -49,6 +49,17 @@ impl Ran {
     }
 }
 
+pub fn pid_of(number: &Value) -> Pid {
+    Pid::from_raw(number.as_i64().unwrap() as i32).unwrap()
+}
+
+/// As `ps` spells them. A process that has gone has none.
+pub fn thread_states(process: Pid) -> Vec<char> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+    stats.filter_map(|stat| stat.rsplit_once(") ")?.1.chars().next()).collect()
+}
+
 pub struct Mount {
     pub home: tempfile::TempDir,
     /// What follows `tierfs mount`. Commands run in the home folder, where the mount point is `mnt`.
@@ -59,7 +70,9 @@ pub struct Mount {
     /// It runs `serve`, and commands take its cache folder.
     pub is_cache_node: bool,
     wants_passthrough: bool,
-    daemon: Option<Child>,
+    supervisor: Option<Child>,
+    /// The one that the supervisor has started first.
+    first_daemon: Option<Pid>,
 }
 
 impl Mount {
@@ -74,7 +87,8 @@ impl Mount {
             network: None,
             is_cache_node: false,
             wants_passthrough: false,
-            daemon: None,
+            supervisor: None,
+            first_daemon: None,
         };
         // With no credentials, each cloud's client would look for a metadata server.
         mount
@@ -190,8 +204,9 @@ impl Mount {
                 Some(self.run(&format!("status {} --json --scan-time 0s", self.target()))).filter(|ran| ran.code == 0);
             status.is_some()
         });
-        self.daemon = Some(daemon);
+        self.supervisor = Some(daemon);
         let status = status.unwrap().json();
+        self.first_daemon = Some(pid_of(&status["pid"]));
         if self.wants_passthrough && status["passthrough"] != true {
             let complaint =
                 format!("NO PASSTHROUGH ({}), so this test ran on the daemon path", status["passthrough_off_reason"]);
@@ -205,29 +220,52 @@ impl Mount {
         if self.is_cache_node { "cache" } else { "mnt" }
     }
 
+    /// The process that serves, or the one that last did. It sends no request.
+    pub fn daemon_pid(&self) -> Pid {
+        let Some(supervisor) = &self.supervisor else { return pid_of(&self.glance()["daemon_pid"]) };
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", supervisor.id())).unwrap();
+        Pid::from_raw(children.split_whitespace().last().expect("it has no daemon").parse().unwrap()).unwrap()
+    }
+
     /// From files and from the kernel's requests. What it receives from sockets is not counted.
     pub fn bytes_read_by_daemon(&self) -> usize {
-        let counts = fs::read_to_string(format!("/proc/{}/io", self.daemon.as_ref().unwrap().id())).unwrap();
+        let counts = fs::read_to_string(format!("/proc/{}/io", self.daemon_pid())).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
     }
 
+    /// It goes to the process that was started. A stop or a continue goes to its daemon too, as from a terminal.
     pub fn signal(&self, signal: Signal) {
-        let daemon = Pid::from_child(self.daemon.as_ref().unwrap());
-        rustix::process::kill_process(daemon, signal).unwrap();
-        if signal == Signal::STOP {
-            // One thread takes the signal and stops the rest, which serve on until it gets a core.
-            let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-            assert!(rustix::process::waitid(WaitId::Pid(daemon), changes).unwrap().unwrap().stopped());
+        let daemon = [Signal::STOP, Signal::CONT].contains(&signal).then(|| self.daemon_pid());
+        for process in daemon.into_iter().chain([Pid::from_child(self.supervisor.as_ref().unwrap())]) {
+            rustix::process::kill_process(process, signal).unwrap();
         }
+        if let Some(daemon) = daemon.filter(|_| signal == Signal::STOP) {
+            // One thread takes the signal and stops the rest, which serve on until it gets a core.
+            eventually("it has stopped", || thread_states(daemon).iter().all(|state| *state == 'T'));
+        }
+    }
+
+    /// Kills the daemon alone, and returns when the next one answers.
+    pub fn crash(&self) {
+        let before = self.glance();
+        rustix::process::kill_process(pid_of(&before["daemon_pid"]), Signal::KILL).unwrap();
+        eventually("another daemon serves", || self.glance()["daemon_pid"] != before["daemon_pid"]);
     }
 
     /// `None` if a signal ended it.
     pub fn wait_for_exit(&mut self) -> Option<i32> {
-        eventually("the daemon exits", || self.daemon.as_mut().unwrap().try_wait().unwrap().is_some());
-        self.daemon.take().unwrap().wait().unwrap().code()
+        eventually("the daemon exits", || self.supervisor.as_mut().unwrap().try_wait().unwrap().is_some());
+        self.wait_for_daemon();
+        self.supervisor.take().unwrap().wait().unwrap().code()
     }
 
-    /// Leaves a dead mount behind, as a crash does.
+    /// A daemon dies a moment after a supervisor that is killed.
+    fn wait_for_daemon(&self) {
+        let is_running = |daemon| thread_states(daemon).iter().any(|state| !"ZD".contains(*state));
+        eventually("the daemon has ended", || !self.first_daemon.is_some_and(is_running));
+    }
+
+    /// Kills the supervisor and so the daemon, which leaves a dead mount behind.
     pub fn kill(&mut self) {
         self.signal(Signal::KILL);
         self.wait_for_exit();
@@ -311,8 +349,13 @@ impl Mount {
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        match self.daemon.take() {
-            Some(mut daemon) => drop((daemon.kill(), daemon.wait())),
+        match self.supervisor.take() {
+            Some(mut supervisor) => {
+                let _ = (supervisor.kill(), supervisor.wait());
+                if !std::thread::panicking() {
+                    self.wait_for_daemon();
+                }
+            }
             None if self.is_mounted() => drop(self.run("unmount mnt --force")),
             None => {}
         }

@@ -1,0 +1,126 @@
+//! One daemon's turn at serving the connection.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use fuser::{InitFlags, Session};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use tokio::sync::oneshot;
+
+use super::MountSettings;
+use super::connection::{Connection, MountRequest};
+use super::dispatch::Dispatcher;
+use super::notify::KernelNotifier;
+use super::operations::Operations;
+use super::unanswered::UnansweredRequests;
+use crate::backing::{BackingFile, PassthroughOff, Registrar, Registrations};
+use crate::handover::{Handover, Record};
+use crate::namespace::KernelInvalidation;
+use crate::vfs::{self, Vfs};
+
+/// Negotiation succeeds without privilege, so only a real registration tells.
+fn probe_passthrough(registrations: &Arc<Registrations>, cache_dir: &Path) -> Result<BackingFile, PassthroughOff> {
+    let flags = rustix::fs::OFlags::TMPFILE | rustix::fs::OFlags::RDWR | rustix::fs::OFlags::CLOEXEC;
+    let file = rustix::fs::open(cache_dir, flags, rustix::fs::Mode::RUSR)
+        .map(File::from)
+        .or_else(|_| File::open(cache_dir.join(crate::cache::FORMAT_FILE)));
+    file.and_then(|file| registrations.register(&file)).map_err(|error| match error.raw_os_error() {
+        Some(libc::EPERM) => PassthroughOff::LacksPrivilege,
+        _ => PassthroughOff::Refused(error),
+    })
+}
+
+/// With SCHED_BATCH, a FUSE thread that wakes does not push a loader off its core, so requests get
+/// served several to a wake-up. Threads that this one starts inherit it.
+fn stop_preempting() {
+    // SAFETY: all zeros is a valid sched_param, and it outlives the call. Pid 0 is this thread.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+}
+
+/// Tells whether the FUSE threads are all stuck.
+pub struct Pulse {
+    device: OwnedFd,
+    vfs: Arc<Vfs>,
+    finished: u64,
+}
+
+impl Pulse {
+    /// False if requests are waiting to be read, and none has been finished since the last call.
+    pub fn beats(&mut self) -> bool {
+        let mut device = [PollFd::new(&self.device, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut device, Some(&Timespec::default()));
+        let finished_before = std::mem::replace(&mut self.finished, self.vfs.activity.finished());
+        self.finished > finished_before || !device[0].revents().contains(PollFlags::IN)
+    }
+}
+
+/// A session that has everything back that the kernel holds, and has not read a request yet.
+pub struct ReadySession {
+    session: Session<Operations>,
+    unanswered: Arc<UnansweredRequests>,
+    pulse: Pulse,
+    is_inherited: bool,
+}
+
+impl ReadySession {
+    /// `record` is that of the connection's terms.
+    pub async fn new(
+        settings: MountSettings,
+        connection: Connection,
+        record: Record,
+        vfs: Arc<Vfs>,
+        handover: Arc<Handover>,
+    ) -> io::Result<Self> {
+        let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
+        let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
+        let operations = Operations {
+            vfs: vfs.clone(),
+            mountpoint: settings.mountpoint.clone(),
+            dispatcher: Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current(), unanswered.clone()),
+            terms: connection.terms,
+            registrations: registrations.clone(),
+            skips_opens: settings.skips_opens && connection.offers(InitFlags::FUSE_NO_OPEN_SUPPORT),
+        };
+        // More than the cores, because a thread waits while its hit is read from the disk.
+        let threads = (4 * std::thread::available_parallelism().map_or(2, usize::from)).clamp(8, 64);
+        let session = connection.session(operations, &MountRequest::new(&settings), threads)?;
+
+        let probe = settings.passthrough.and_then(|()| match connection.has_passthrough() {
+            true => probe_passthrough(&registrations, &settings.cache_dir),
+            false => Err(PassthroughOff::KernelTooOld),
+        });
+        let is_inherited = handover.is_inherited();
+        if is_inherited {
+            let backings = registrations.inherit(probe.as_ref().ok());
+            vfs::take_over(&vfs, &backings).await;
+            // Most were only kept for a later open, and there may be very many.
+            std::thread::spawn(|| drop(backings));
+        }
+        vfs.files.set_passthrough(probe.map(drop));
+        Ok(Self { session, unanswered, pulse: Pulse { device: connection.device, vfs, finished: 0 }, is_inherited })
+    }
+
+    /// Starts serving. The receiver gets the outcome when the filesystem has been unmounted.
+    pub fn run(self, invalidations: Receiver<KernelInvalidation>) -> (oneshot::Receiver<io::Result<()>>, Pulse) {
+        let Self { session, unanswered, pulse, is_inherited } = self;
+        if is_inherited {
+            // At the last moment, since a caller who is killed before its request is read again leaves its handle behind.
+            for request in unanswered.settle(session.as_fd()) {
+                pulse.vfs.files.release_opened_by(request);
+                pulse.vfs.folders.release_opened_by(request);
+            }
+        }
+        let notifier = KernelNotifier::start(session.notifier(), session.as_fd().as_raw_fd());
+        std::thread::spawn(move || notifier.run(invalidations));
+        let (ended, outcome) = oneshot::channel();
+        std::thread::spawn(move || {
+            stop_preempting();
+            ended.send(session.run())
+        });
+        (outcome, pulse)
+    }
+}

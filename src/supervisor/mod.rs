@@ -1,0 +1,196 @@
+//! The supervisor: a small process that mounts, holds what must outlive a daemon, and starts the next one.
+//!
+//! | type | does |
+//! |---|---|
+//! | `Supervisor` | decides which daemon runs next |
+//! | `Shift` | follows one daemon from its start until it has gone |
+//! | `Daemon`, `SupervisorLink` | are the two ends of the channel between the processes |
+//! | `Keeper` | holds the descriptors |
+//! | `Tries` | says when to give up |
+//!
+//! It reads no settings and touches no path in its mount, which has no daemon for some of the time. A restart is a crash
+//! that is announced, so the daemon has one way of taking over.
+
+mod channel;
+mod child;
+mod keeper;
+mod link;
+mod protocol;
+mod shift;
+mod signals;
+mod tries;
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::bail;
+use sd_notify::NotifyState;
+
+pub use child::Launch;
+pub use keeper::Keeper;
+pub use link::{STATE, Start, SupervisorLink};
+pub use protocol::{CONTROL, Cause, DEVICE, KeptDescriptors, Order, Report};
+
+use crate::fuse::table::{self, MountedAt};
+use child::Daemon;
+use shift::{Death, End, Shift};
+use signals::Signals;
+use tries::{MAX_TRIES, Tries};
+
+/// Past this, a daemon that has gone has a thread that waits in the kernel.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The path that this program was started by, with no symlink followed, so that it leads to whatever is installed.
+pub fn installed_program() -> io::Result<PathBuf> {
+    std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))
+}
+
+/// Runs daemons until the mount ends, and returns the exit status. An error means that none has served.
+pub fn run(launch: Launch, keeper: Keeper, on_serving: impl FnOnce() + 'static) -> anyhow::Result<u8> {
+    let installed = installed_program()?;
+    let working_dir = std::env::current_dir().unwrap_or_default();
+    if !launch.is_foreground {
+        std::env::set_current_dir("/")?;
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let mut supervisor = Supervisor {
+            has_served: !keeper.is_empty(),
+            launch,
+            installed,
+            working_dir,
+            keeper,
+            signals: Signals::listen()?,
+            mount: None,
+            stops: 0,
+            is_stopping: false,
+            must_reload: false,
+            on_serving: Some(Box::new(on_serving)),
+            departed: Vec::new(),
+        };
+        if supervisor.has_served {
+            start_log(None);
+        }
+        supervisor.run().await
+    })
+}
+
+/// The file is opened for each line, since the daemon rotates it.
+fn start_log(file: Option<PathBuf>) {
+    let colours = file.is_none() && io::stderr().is_terminal();
+    let writer = move || -> Box<dyn Write> {
+        match file.as_ref().and_then(|path| File::options().append(true).open(path).ok()) {
+            Some(file) => Box::new(file),
+            None => Box::new(io::stderr()),
+        }
+    };
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).with_target(false);
+    let _ = subscriber.with_writer(writer).with_ansi(colours).log_internal_errors(false).try_init();
+}
+
+struct Supervisor {
+    launch: Launch,
+    installed: PathBuf,
+    working_dir: PathBuf,
+    keeper: Keeper,
+    signals: Signals,
+    /// `None` if an earlier supervisor has mounted.
+    mount: Option<MountedAt>,
+    /// Whether any daemon has. Until then a failure is the end.
+    has_served: bool,
+    /// How often it has been told to stop. Each daemon is told in turn.
+    stops: u32,
+    /// A daemon has begun to end the mount, so any later one must finish that.
+    is_stopping: bool,
+    /// A reload has been asked for while no daemon served.
+    must_reload: bool,
+    on_serving: Option<Box<dyn FnOnce()>>,
+    /// Daemons that have gone, and whose last thread has not.
+    departed: Vec<Daemon>,
+}
+
+impl Supervisor {
+    async fn run(&mut self) -> anyhow::Result<u8> {
+        let mut tries = Tries::default();
+        let mut cause = if self.has_served { Cause::Restart } else { Cause::Mount };
+        let mut next = self.prepare_installed().await;
+        loop {
+            let end = match next {
+                Ok(daemon) => Shift::new(self, daemon).run(cause.clone()).await,
+                Err(reason) => End::Died(Death { reason, served_for: None, was_killed: false }),
+            };
+            let death = match end {
+                End::Unmounted(status) => return Ok(self.finish(status).await),
+                End::LeftToSystemd => return Ok(0),
+                End::Replaced(daemon) => {
+                    next = Ok(daemon);
+                    cause = Cause::Restart;
+                    continue;
+                }
+                End::Died(death) => death,
+            };
+            if !self.has_served {
+                self.mount.iter().for_each(|mount| drop(mount.unmount(true)));
+                bail!(death.reason);
+            }
+            let reason = death.reason;
+            let Some(delay) = tries.record_death(death.served_for.unwrap_or_default(), death.was_killed) else {
+                tracing::error!(reason, "giving up after {MAX_TRIES} daemons in a row have failed; mount it again");
+                return Ok(self.finish(1).await);
+            };
+            cause = if cause == Cause::Restart && death.served_for.is_none() {
+                tracing::error!(reason, "the installed program has failed to start; going back to the one before");
+                Cause::FailedRestart(reason)
+            } else {
+                tracing::error!(reason, "the daemon has died; starting another");
+                Cause::Crash
+            };
+            tokio::time::sleep(delay).await;
+            // Not the installed one, which nobody has asked for yet.
+            let program = self.keeper.program().unwrap_or_else(|| self.installed.clone());
+            next = Daemon::prepare(&program, &self.launch, self.keeper.descriptors()).await;
+        }
+    }
+
+    async fn prepare_installed(&self) -> Result<Daemon, String> {
+        let prepared = Daemon::prepare(&self.installed, &self.launch, self.keeper.descriptors()).await;
+        prepared.map_err(|reason| format!("{}: {reason}", self.installed.display()))
+    }
+
+    fn is_under_systemd(&self) -> bool {
+        self.launch.is_foreground && keeper::is_under_systemd()
+    }
+
+    fn record_serving(&mut self, daemon: &Daemon, log_file: Option<PathBuf>) {
+        self.has_served = true;
+        if let Some(program) = daemon.program() {
+            self.keeper.keep(protocol::PROGRAM, program.into());
+        }
+        if let Some(on_serving) = self.on_serving.take() {
+            start_log(log_file);
+            if self.is_under_systemd() {
+                self.keeper.store_with_systemd();
+            }
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+            on_serving();
+        }
+    }
+
+    /// When this process ends, the kernel fails every call on the mount, unless a departed daemon still has the device.
+    /// A mount that has been given up stays in place, so that nothing is written to the bare folder under it.
+    async fn finish(&mut self, status: u8) -> u8 {
+        self.keeper.close_all();
+        for daemon in &mut self.departed {
+            if daemon.exit_within(EXIT_TIMEOUT).await.is_none()
+                && let Some(mount) = self.mount.take()
+            {
+                table::abort(&mount);
+            }
+        }
+        status
+    }
+}

@@ -1,0 +1,4 @@
+//! A job outlives the daemon.
+
+mod supervising;
+mod surviving;
