@@ -3,6 +3,7 @@
 //! From Linux 6.9 the kernel sends them again when it is asked to. Before that, all that the next daemon can do is to
 //! fail them, for which it must know their ids.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -44,13 +45,13 @@ fn can_resend(connection: &Connection) -> bool {
 pub struct UnansweredRequests {
     can_resend: bool,
     handover: Arc<Handover>,
-    /// The connection's record.
-    latest: Record,
+    /// The connection's record. A daemon that takes over a drain needs it too, so it outlasts the session.
+    latest: ManuallyDrop<Record>,
 }
 
 impl UnansweredRequests {
     pub fn new(connection: &Connection, record: Record, handover: Arc<Handover>) -> Self {
-        Self { can_resend: can_resend(connection), handover, latest: record }
+        Self { can_resend: can_resend(connection), handover, latest: ManuallyDrop::new(record) }
     }
 
     pub fn record_arrival(&self, request: &Request) {

@@ -2,23 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::sleep;
 
+use super::kernel::{Daemon, Kernel};
 use super::world::{World, brief};
 use crate::backing::NoPassthrough;
 use crate::clock::Timestamp;
+use crate::group::wire::{Blocker, Scope};
 use crate::jobs::{JobReport, JobSpec, Jobs};
 use crate::namespace::{InodeId, Kind};
 use crate::paths;
 use crate::runtime::{Blocking, simulated};
 use crate::store::Attributes;
-use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NameAt, NewName, OpenMode, Result, Stat, Vfs, VfsError};
-use crate::volume::{Volume, Volumes};
-use crate::write::{Pending, Receipt, SourceWriter, WriteError};
+use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NameAt, NewName, OpenMode, Result, Stat, VfsError};
+use crate::volume::Volumes;
+use crate::write::{Pending, WriteError};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
@@ -50,16 +53,12 @@ pub struct Client {
     world: Arc<World>,
     node: usize,
     uid: u32,
-    vfs: Arc<Vfs>,
-    pub volumes: Arc<Volumes>,
-    pub jobs: Arc<Jobs>,
-    /// The volume that is the whole mount, if one is.
-    volume: Option<Arc<Volume>>,
+    kernel: Rc<Kernel>,
 }
 
 /// An inode that the kernel holds, with the folders above it. Dropping it forgets them.
 struct Held {
-    vfs: Arc<Vfs>,
+    kernel: Rc<Kernel>,
     /// The root comes first.
     path: Vec<Stat>,
 }
@@ -72,8 +71,8 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        for stat in self.path.iter().rev() {
-            self.vfs.tree.forget(stat.inode, 1);
+        for inode in self.path.iter().rev().map(|stat| stat.inode) {
+            self.kernel.notify(move |vfs| vfs.tree.forget(inode, 1));
         }
     }
 }
@@ -99,26 +98,34 @@ pub struct OpenFile {
 }
 
 impl OpenFile {
-    pub fn append(&self, bytes: &[u8]) -> Result<()> {
-        let end = self.held.vfs.tree.stat(self.held.stat().inode)?.size;
-        self.held.vfs.files.write(Blocking::in_test(), self.handle, end, bytes).map(drop)
+    async fn ask<T>(&self, call: impl AsyncFn(&Daemon) -> T) -> T {
+        self.held.kernel.ask(Caller::default(), async |daemon, _, _| call(daemon).await).await
+    }
+
+    pub async fn append(&self, bytes: &[u8]) -> Result<()> {
+        let end = self.ask(async |daemon| daemon.vfs.tree.stat(self.held.stat().inode)).await?.size;
+        self.ask(async |daemon| daemon.vfs.files.write(Blocking::in_test(), self.handle, end, bytes).map(drop)).await
     }
 
     pub async fn read(&self, range: std::ops::Range<u64>) -> Result<Bytes> {
-        Ok(self.held.vfs.files.read(self.handle, range).await?.concat().into())
+        Ok(self.ask(async |daemon| daemon.vfs.files.read(self.handle, range.clone()).await).await?.concat().into())
     }
 
     pub async fn fsync(&self) -> Result<()> {
-        self.held.vfs.files.fsync(self.held.stat().inode).await
+        self.ask(async |daemon| daemon.vfs.files.fsync(self.held.stat().inode).await).await
+    }
+
+    async fn flush(&self, has_another: bool) -> Result<()> {
+        self.ask(async |daemon| daemon.vfs.files.flush(self.handle, THREAD, |_| ready(has_another)).await).await
     }
 
     /// Closes a duplicate of the descriptor.
     pub async fn close_duplicate(&self) -> Result<()> {
-        self.held.vfs.files.flush(self.handle, THREAD, |_| ready(true)).await
+        self.flush(true).await
     }
 
     pub async fn close(self) -> Result<()> {
-        let flushed = self.held.vfs.files.flush(self.handle, THREAD, |_| ready(false)).await;
+        let flushed = self.flush(false).await;
         if self.is_released_late {
             simulated::spawn(async move {
                 sleep(Duration::from_millis(fastrand::u64(..LONGEST_RELEASE_DELAY_MILLIS))).await;
@@ -131,13 +138,28 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        self.held.vfs.files.release(self.handle);
+        let handle = self.handle;
+        self.held.kernel.notify(move |vfs| vfs.files.release(handle));
     }
 }
 
 impl Client {
-    pub fn new(world: Arc<World>, node: usize, vfs: Arc<Vfs>, volumes: Arc<Volumes>, jobs: Arc<Jobs>) -> Self {
-        Self { world, node, uid: 0, vfs, volume: volumes.all().pop(), volumes, jobs }
+    pub fn new(world: Arc<World>, node: usize, kernel: Rc<Kernel>) -> Self {
+        Self { world, node, uid: 0, kernel }
+    }
+
+    /// This and `jobs` are for workloads whose daemon lives as long as their programs.
+    pub fn volumes(&self) -> Arc<Volumes> {
+        self.kernel.daemon().unwrap().volumes.clone()
+    }
+
+    pub fn jobs(&self) -> Arc<Jobs> {
+        self.kernel.daemon().unwrap().jobs.clone()
+    }
+
+    /// A request whose answer is never lost, or a command.
+    async fn send<T>(&self, call: impl AsyncFn(&Daemon, Caller) -> T) -> T {
+        self.kernel.send(self.caller(), call).await
     }
 
     pub fn as_user(&self, uid: u32) -> Self {
@@ -148,8 +170,23 @@ impl Client {
         Caller { uid: self.uid, thread: THREAD, ..Caller::default() }
     }
 
-    pub fn write_back(&self) -> &SourceWriter {
-        self.volume.as_ref().unwrap().writer().unwrap()
+    pub async fn pending(&self) -> Vec<Pending> {
+        self.send(async |daemon, _| daemon.volumes.all()[0].writer().unwrap().pending("").await).await
+    }
+
+    pub async fn discard(&self, tree: &str) -> std::result::Result<usize, WriteError> {
+        self.send(async |daemon, _| daemon.volumes.all()[0].writer()?.discard(tree).await).await
+    }
+
+    /// A peer's question. A ticket names a daemon of this mount, and a moment that means nothing to any other.
+    pub async fn flush_for_peer(&self, scope: &Scope, ticket: Option<(u64, u64)>) -> ((u64, u64), Option<Blocker>) {
+        self.send(async |daemon, _| {
+            let number = daemon.volumes.node().handover.predecessors();
+            let moment = ticket.filter(|(daemon, _)| *daemon == number).map(|(_, moment)| moment);
+            let (moment, blocker) = daemon.volumes.flush_for_peer(scope, moment).await;
+            ((number, moment), blocker)
+        })
+        .await
     }
 
     fn log(&self, line: impl FnOnce() -> String) {
@@ -162,12 +199,17 @@ impl Client {
     }
 
     async fn find(&self, path: &str) -> Result<Held> {
-        let mut held = Held { vfs: self.vfs.clone(), path: vec![self.vfs.tree.stat(InodeId::ROOT)?] };
+        let root = self.send(async |daemon, _| daemon.vfs.tree.stat(InodeId::ROOT)).await?;
+        let mut held = Held { kernel: self.kernel.clone(), path: vec![root] };
         for name in path.split_terminator('/') {
             if held.stat().kind != Kind::Folder {
                 return Err(WriteError::NotFolder.into());
             }
-            match self.vfs.tree.lookup(held.stat().inode, name, self.caller(), || Some(false)).await? {
+            let parent = held.stat().inode;
+            match self
+                .send(async |daemon, caller| daemon.vfs.tree.lookup(parent, name, caller, || Some(false)).await)
+                .await?
+            {
                 Lookup::Found(found) => held.path.push(found.stat),
                 Lookup::Absent { .. } => return Err(VfsError::NotFound),
             }
@@ -184,15 +226,16 @@ impl Client {
 
     /// Runs `meanwhile` after a listing has found the names at the top, and before the kernel is given their inodes.
     pub async fn overlap_lookups(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
-        let handle = self.vfs.folders.open(InodeId::ROOT, self.caller())?;
-        let batch = self.vfs.folders.read(handle, FIRST_NAME_OFFSET, 100, false, self.caller()).await?;
+        let vfs = self.kernel.daemon().unwrap().vfs.clone();
+        let handle = vfs.folders.open(InodeId::ROOT, self.caller())?;
+        let batch = vfs.folders.read(handle, FIRST_NAME_OFFSET, 100, false, self.caller()).await?;
         meanwhile.await;
         for entry in &batch.entries {
-            if let Some(found) = self.vfs.folders.enter(&batch, entry).await {
-                self.vfs.tree.forget(found.stat.inode, 1);
+            if let Some(found) = vfs.folders.enter(&batch, entry).await {
+                vfs.tree.forget(found.stat.inode, 1);
             }
         }
-        self.vfs.folders.release(handle);
+        vfs.folders.release(handle);
         Ok(())
     }
 
@@ -207,8 +250,12 @@ impl Client {
             return Err(WriteError::Exists.into());
         }
         let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
-        let new = NewName { parent: held.stat().inode, name, kind, permissions, uid: self.uid, gid: 0, link_target };
-        held.path.push(self.vfs.changes.create(new, self.caller(), &Receipt::default()).await?.stat);
+        let parent = held.stat().inode;
+        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target };
+        let made = self.kernel.ask(self.caller(), async |daemon, caller, receipt| {
+            daemon.vfs.changes.create(new(), caller, receipt).await
+        });
+        held.path.push(made.await?.stat);
         Ok(held)
     }
 
@@ -219,7 +266,13 @@ impl Client {
             None if flags & libc::O_CREAT == 0 => return Err(VfsError::NotFound),
             None => self.make(path, Kind::File, b"").await?,
         };
-        let opened = self.vfs.files.open(held.stat().inode, OpenMode(flags), self.caller(), &NoPassthrough).await?;
+        let inode = held.stat().inode;
+        let opening =
+            self.kernel.ask(self.caller(), async |daemon, caller, _| match daemon.vfs.files.opened_already(caller) {
+                Some(opened) => Ok(opened),
+                None => daemon.vfs.files.open(inode, OpenMode(flags), caller, &NoPassthrough).await,
+            });
+        let opened = opening.await?;
         Ok(OpenFile { held, handle: opened.handle, is_released_late: self.world.has_late_releases })
     }
 
@@ -237,9 +290,9 @@ impl Client {
         self.world.oracle.lock().record_content(self.node, bytes);
         let file = self.open(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC).await?;
         let (first, second) = bytes.split_at(bytes.len() / 2);
-        file.append(first)?;
+        file.append(first).await?;
         sleep(Duration::from_millis(1)).await;
-        file.append(second)?;
+        file.append(second).await?;
         if fsyncs {
             // A child process that starts meanwhile closes its copy of the descriptor.
             let child = async {
@@ -255,9 +308,9 @@ impl Client {
         self.log(|| format!("extend {path} {}{}", brief(bytes), if is_log { " as a log" } else { "" }));
         let file = self.open(path, libc::O_WRONLY | if is_log { libc::O_APPEND } else { 0 }).await?;
         let (first, second) = bytes.split_at(if is_log { 0 } else { bytes.len() / 2 });
-        file.append(first)?;
+        file.append(first).await?;
         sleep(Duration::from_millis(fastrand::u64(..40))).await;
-        file.append(second)?;
+        file.append(second).await?;
         file.close().await
     }
 
@@ -291,14 +344,12 @@ impl Client {
         let _changing = self.changing(path);
         let held = self.find(path).await?;
         let parent = held.path[held.path.len() - 2].inode;
-        self.vfs
-            .changes
-            .remove(
-                NameAt { parent, name: paths::split(path).1 },
-                held.stat().kind == Kind::Folder,
-                self.caller(),
-                &Receipt::default(),
-            )
+        let at = NameAt { parent, name: paths::split(path).1 };
+        let is_folder = held.stat().kind == Kind::Folder;
+        self.kernel
+            .ask(self.caller(), async |daemon, caller, receipt| {
+                daemon.vfs.changes.remove(at, is_folder, caller, receipt).await
+            })
             .await
     }
 
@@ -326,7 +377,11 @@ impl Client {
         }
         let old = NameAt { parent: source.path[source.path.len() - 2].inode, name: paths::split(from).1 };
         let new = NameAt { parent: folder.stat().inode, name: paths::split(to).1 };
-        self.vfs.changes.rename(old, new, true, self.caller(), &Receipt::default()).await
+        self.kernel
+            .ask(self.caller(), async |daemon, caller, receipt| {
+                daemon.vfs.changes.rename(old, new, true, caller, receipt).await
+            })
+            .await
     }
 
     pub async fn chmod(&self, path: &str, mode: u32) -> Result<()> {
@@ -334,21 +389,26 @@ impl Client {
         let _changing = self.changing(path);
         let held = self.find(path).await?;
         let attributes = Attributes { mode: Some(mode), ..Attributes::default() };
-        self.vfs.changes.set_attributes(held.stat().inode, None, None, attributes, self.caller()).await.map(drop)
+        let inode = held.stat().inode;
+        let setting = self.kernel.ask(self.caller(), async |daemon, caller, _| {
+            daemon.vfs.changes.set_attributes(inode, None, None, attributes, caller).await
+        });
+        setting.await.map(drop)
     }
 
     pub async fn fsync_folder(&self, path: &str) -> Result<()> {
         self.log(|| format!("fsync the folder {path:?}"));
         let held = self.find(path).await?;
-        self.vfs.folders.fsync(held.stat().inode).await
+        self.send(async |daemon, _| daemon.vfs.folders.fsync(held.stat().inode).await).await
     }
 
     pub async fn ping(&self) {
-        self.volume.as_ref().unwrap().source.store.ping().await.unwrap();
+        self.send(async |daemon, _| daemon.volumes.all()[0].source.store.ping().await).await.unwrap();
     }
 
     pub async fn run_job(&self, spec: JobSpec) -> JobReport {
-        let runner = self.jobs.runner();
+        let jobs = self.jobs();
+        let runner = jobs.runner();
         let id = runner.submit(Blocking::in_test(), spec, None).unwrap().id;
         runner.wait(id, Duration::from_secs(3600)).await.unwrap()
     }
@@ -356,25 +416,32 @@ impl Client {
     /// `tierfs sync`. Returns what is left.
     pub async fn sync(&self, path: &str) -> Vec<Pending> {
         self.log(|| format!("sync {path:?}"));
-        self.write_back().sync(path).await
+        self.send(async |daemon, _| daemon.volumes.all()[0].writer().unwrap().sync(path).await).await
     }
 
     pub async fn list(&self, path: &str) -> Result<Vec<String>> {
         let held = self.find(path).await?;
-        let handle = self.vfs.folders.open(held.stat().inode, self.caller())?;
+        let handle = self
+            .kernel
+            .ask(self.caller(), async |daemon, caller, _| daemon.vfs.folders.open(held.stat().inode, caller))
+            .await?;
         let mut names = Vec::new();
         loop {
-            let batch = self
-                .vfs
-                .folders
-                .read(handle, FIRST_NAME_OFFSET + names.len() as u64, 100, false, self.caller())
-                .await?
-                .entries;
+            let offset = FIRST_NAME_OFFSET + names.len() as u64;
+            let reading = self.kernel.ask(self.caller(), async |daemon, caller, _| {
+                daemon
+                    .vfs
+                    .folders
+                    .read(handle, offset, 100, false, caller)
+                    .await
+                    .map(|batch| batch.entries.into_iter().map(|entry| entry.name).collect::<Vec<_>>())
+            });
+            let batch = reading.await?;
             if batch.is_empty() {
-                self.vfs.folders.release(handle);
+                self.kernel.notify(move |vfs| vfs.folders.release(handle));
                 return Ok(names);
             }
-            names.extend(batch.into_iter().map(|entry| entry.name));
+            names.extend(batch);
         }
     }
 
@@ -382,10 +449,12 @@ impl Client {
         let held = self.find(path).await?;
         match held.stat().kind {
             Kind::Folder => Ok(Entry::Folder),
-            Kind::Symlink => Ok(Entry::Link(self.vfs.files.read_link(held.stat().inode).await?.into())),
+            Kind::Symlink => Ok(Entry::Link(
+                self.send(async |daemon, _| daemon.vfs.files.read_link(held.stat().inode).await).await?.into(),
+            )),
             Kind::File => {
                 let file = self.open(path, libc::O_RDONLY).await?;
-                Ok(Entry::File(self.vfs.files.read(file.handle, 0..file.held.stat().size).await?.concat().into()))
+                Ok(Entry::File(file.read(0..file.held.stat().size).await?))
             }
         }
     }

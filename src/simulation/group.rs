@@ -44,16 +44,16 @@ impl Others {
 
 struct Flushed {
     /// Asking again with this keeps later writes out of the question.
-    moment: u64,
+    ticket: (u64, u64),
     blocker: Option<Blocker>,
 }
 
 /// Returns `None` if the peer's daemon is dead, or dies before it answers.
-fn ask(peer: usize, scope: Scope, moment: Option<u64>) -> impl Future<Output = Option<Flushed>> + Send {
+fn ask(peer: usize, scope: Scope, ticket: Option<(u64, u64)>) -> impl Future<Output = Option<Flushed>> + Send {
     let machine = members().into_iter().find(|machine| machine.node == peer);
     let flush = async move |client: Client| {
-        let (moment, blocker) = client.volumes.flush_for_peer(&scope, moment).await;
-        Flushed { moment, blocker }
+        let (ticket, blocker) = client.flush_for_peer(&scope, ticket).await;
+        Flushed { ticket, blocker }
     };
     let asked = machine.map(|machine| machine.run(flush));
     async { asked?.await }
@@ -65,16 +65,16 @@ impl Peers for Others {
         let peers: Vec<usize> = members().iter().map(|machine| machine.node).filter(|node| *node != self.me).collect();
         for peer in peers {
             let id = NodeId::from_u64(peer as u64);
-            let mut moment = None;
+            let mut ticket = None;
             loop {
                 sleep(Duration::from_millis(fastrand::u64(1..5))).await;
-                let blocker = match ask(peer, scope.clone(), moment).await {
+                let blocker = match ask(peer, scope.clone(), ticket).await {
                     Some(flushed) => {
-                        moment = Some(flushed.moment);
+                        ticket = Some(flushed.ticket);
                         flushed.blocker
                     }
                     None => {
-                        moment = None;
+                        ticket = None;
                         Some(Blocker { what: format!("node {peer}"), stuck_reason: Some("it cannot be asked".into()) })
                     }
                 };

@@ -6,22 +6,27 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
 use super::client::Client;
 use super::group;
+use super::kernel::{Daemon, Kernel};
 use super::link::{Link, LinkConditions};
 use super::world::World;
 use crate::cache::{Cache, CacheDisk, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
 use crate::catalog::{Catalog, MemoryDb};
+use crate::clock::Instant;
 use crate::datasets::Datasets;
 use crate::globs::Globs;
+use crate::handover::Handover;
 use crate::jobs::Jobs;
 use crate::ledger::Ledger;
 use crate::namespace::{Access, NamespaceSettings, Source};
@@ -30,12 +35,15 @@ use crate::runtime::simulated::{self, Process};
 use crate::runtime::{Blocking, Tasks};
 use crate::staging::Staging;
 use crate::store::{Limits, Principal, Store};
-use crate::vfs::Vfs;
+use crate::vfs::{self, Vfs};
 use crate::volume::{NodeParts, NodeServices, Volumes};
 use crate::write::{Durability, Journal, Peers, WriteSettings};
 
 pub const METADATA_TTL: Duration = Duration::from_secs(20);
 pub static MARKERS: LazyLock<Globs> = LazyLock::new(|| Globs::new(&crate::config::MARKERS).unwrap());
+/// In one mount, so that a slow upload gets its time at last.
+const MOST_RESTARTS: usize = 15;
+const SUPERVISOR_LOOKS_EVERY: Duration = Duration::from_millis(30);
 const ACCESS: Access = Access { uid: 0, gid: 0, file_mode: 0o644, folder_mode: 0o755 };
 
 #[derive(Clone, Copy, Debug)]
@@ -115,6 +123,12 @@ impl Disk {
         }
     }
 
+    /// The destructors of a daemon that has died write to the old catalogs.
+    fn take_from_daemon(&mut self) {
+        self.journal = self.journal.after_crash().into();
+        self.index = self.index.after_crash().into();
+    }
+
     fn cut_power(&mut self, random: &mut Rng) {
         self.journal = self.journal.after_power_cut(random).into();
         self.index = self.index.after_power_cut(random).into();
@@ -138,7 +152,7 @@ impl Disk {
     }
 }
 
-/// One run of the daemon.
+/// One mount with its programs. Without a supervisor, it has one daemon, which is the same process.
 struct Run {
     world: Arc<World>,
     node: usize,
@@ -152,10 +166,47 @@ struct Run {
 impl Run {
     fn kill(&self) {
         if !self.is_dead.replace(true) {
-            let mut disk = self.disk.borrow_mut();
-            disk.journal = disk.journal.after_crash().into();
-            disk.index = disk.index.after_crash().into();
+            self.disk.borrow_mut().take_from_daemon();
         }
+    }
+}
+
+/// One of the daemons of a mount that has a supervisor. It also dies with the mount.
+struct Supervised {
+    mount: Rc<Run>,
+    is_dead: Cell<bool>,
+    dies_after: Cell<Option<u32>>,
+}
+
+impl Supervised {
+    fn kill(&self, at: &str) {
+        if !self.is_dead() {
+            self.mount.world.log(|| format!("the daemon of node {} alone dies at {at:?}", self.mount.node));
+            self.is_dead.set(true);
+            self.mount.disk.borrow_mut().take_from_daemon();
+        }
+    }
+}
+
+impl Process for Supervised {
+    fn boot_id(&self) -> String {
+        self.mount.boot_id()
+    }
+
+    fn is_dead(&self) -> bool {
+        self.is_dead.get() || self.mount.is_dead()
+    }
+
+    fn reach(&self, step: &str) {
+        if self.dies_after.get() == Some(0) {
+            return self.kill(step);
+        }
+        self.dies_after.set(self.dies_after.get().map(|left| left - 1));
+        self.mount.reach(step);
+    }
+
+    fn sync_file(&self, file: &File) -> io::Result<()> {
+        self.mount.sync_file(file)
     }
 }
 
@@ -169,7 +220,8 @@ impl Process for Run {
     }
 
     fn reach(&self, step: &str) {
-        if step.starts_with("cache-") && !self.has_cache_crash_points {
+        let is_of_hand_over = ["opened", "step-recorded", "answering"].contains(&step);
+        if is_of_hand_over || step.starts_with("cache-") && !self.has_cache_crash_points {
             return;
         }
         if self.dies_after.get() == Some(0) {
@@ -192,19 +244,24 @@ pub struct Machine {
     pub conditions: Arc<Mutex<LinkConditions>>,
     world: Arc<World>,
     disk: Rc<RefCell<Disk>>,
-    daemon: RefCell<Option<(Rc<Run>, Client)>>,
+    mounted: RefCell<Option<(Rc<Run>, Rc<Kernel>)>>,
+    /// Its supervisor kills no more daemons.
+    is_healed: Cell<bool>,
+    this: Weak<Self>,
 }
 
 impl Machine {
     pub fn start(world: &Arc<World>, node: usize, flags: Flags, conditions: LinkConditions) -> Rc<Self> {
         world.log(|| format!("node {node} has {flags:?} and {conditions:?}"));
-        let machine = Rc::new(Self {
+        let machine = Rc::new_cyclic(|this| Self {
             node,
             flags,
             conditions: Arc::new(Mutex::new(conditions)),
             world: world.clone(),
             disk: Rc::new(RefCell::new(Disk::new())),
-            daemon: RefCell::default(),
+            mounted: RefCell::default(),
+            is_healed: Cell::new(false),
+            this: this.clone(),
         });
         if flags.is_in_group {
             group::join(&machine);
@@ -222,12 +279,64 @@ impl Machine {
             has_cache_crash_points: self.flags.cache.has_crash_points,
             dies_after: Cell::new(None),
         });
-        let client = simulated::enter(Some(run.clone()), || self.assemble());
-        self.daemon.replace(Some((run, client)));
+        let kernel = Kernel::new(run.clone(), self.world.has_supervisors);
+        self.mounted.replace(Some((run.clone(), kernel.clone())));
+        if !self.world.has_supervisors {
+            kernel.set_daemon(Some(self.start_daemon(run, Arc::default())));
+            return;
+        }
+        let state = Handover::new_file().unwrap();
+        let first = self.start_supervised(&run, &kernel, &state);
+        simulated::spawn_in(Some(run.clone()), Self::supervise(self.this.clone(), run, kernel, state, first));
     }
 
-    /// As `daemon::Node::open` does, with no sockets and no kernel.
-    fn assemble(&self) -> Client {
+    fn start_supervised(&self, mount: &Rc<Run>, kernel: &Kernel, state: &File) -> Rc<Supervised> {
+        let process =
+            Rc::new(Supervised { mount: mount.clone(), is_dead: Cell::new(false), dies_after: Cell::new(None) });
+        // A start that dies is left to the mount tests.
+        let dies_after = mount.dies_after.take();
+        let handover = Handover::open(state.try_clone().unwrap()).unwrap();
+        kernel.set_daemon(Some(self.start_daemon(process.clone(), handover)));
+        mount.dies_after.set(dies_after);
+        process
+    }
+
+    /// Has each daemon die at a seeded crash point or moment, and starts the next.
+    async fn supervise(this: Weak<Self>, mount: Rc<Run>, kernel: Rc<Kernel>, state: File, mut daemon: Rc<Supervised>) {
+        let mut random = mount.world.random("supervisor", mount.node + 1000 * mount.world.steps_offered());
+        let is_healed = || this.upgrade().is_none_or(|machine| machine.is_healed.get());
+        for _ in 0..MOST_RESTARTS {
+            daemon.dies_after.set(Some(random.u32(..60)));
+            let deadline = Instant::now() + Duration::from_millis(random.u64(..8000));
+            while !daemon.is_dead() && !is_healed() && Instant::now() < deadline {
+                sleep(SUPERVISOR_LOOKS_EVERY).await;
+            }
+            daemon.dies_after.set(None);
+            if is_healed() && !daemon.is_dead() {
+                return;
+            }
+            daemon.kill("no step");
+            simulated::reap();
+            // The requests that it was serving let go of it meanwhile.
+            sleep(SUPERVISOR_LOOKS_EVERY + Duration::from_millis(random.u64(..300))).await;
+            free_daemon(&kernel);
+            let Some(machine) = this.upgrade() else { return };
+            daemon = machine.start_supervised(&mount, &kernel, &state);
+        }
+    }
+
+    fn start_daemon(&self, process: Rc<dyn Process>, handover: Arc<Handover>) -> Daemon {
+        simulated::enter(Some(process.clone()), || {
+            let daemon = self.assemble(process, handover.clone());
+            if handover.is_inherited() {
+                vfs::take_over(&daemon.vfs, &BTreeMap::new()).now_or_never().expect("a take-over waits for nothing");
+            }
+            daemon
+        })
+    }
+
+    /// As `daemon::Node::open` does, with no sockets.
+    fn assemble(&self, process: Rc<dyn Process>, handover: Arc<Handover>) -> Daemon {
         let io = Blocking::in_test();
         let disk = self.disk.borrow();
         let cache_flags = self.flags.cache;
@@ -242,7 +351,7 @@ impl Machine {
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
-        let journal = Journal::new(Staging::open(io, staging, Arc::default()).unwrap(), journal, false);
+        let journal = Journal::new(Staging::open(io, staging, handover).unwrap(), journal, false);
         let index = Arc::new(index);
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
         let cache_settings = CacheSettings {
@@ -304,7 +413,7 @@ impl Machine {
         }
         let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, 1000, Tasks::default()).unwrap();
         let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
-        Client::new(self.world.clone(), self.node, vfs, volumes, jobs)
+        Daemon { process, vfs, volumes, jobs }
     }
 
     /// The whole bucket, over a link of its own.
@@ -321,40 +430,36 @@ impl Machine {
         program: P,
     ) -> impl Future<Output = Option<T>> + use<T, P> {
         let (finished, outcome) = oneshot::channel();
-        if let Some((run, client)) = self.daemon.borrow().clone() {
+        if let Some((run, kernel)) = self.mounted.borrow().clone() {
+            let client = Client::new(self.world.clone(), self.node, kernel);
             simulated::spawn_in(Some(run), async move { drop(finished.send(program(client).await)) });
         }
         async { outcome.await.ok() }
     }
 
     pub fn is_dead(&self) -> bool {
-        self.daemon.borrow().as_ref().is_none_or(|(run, _)| run.is_dead())
+        self.mounted.borrow().as_ref().is_none_or(|(run, _)| run.is_dead())
     }
 
     /// The daemon is to die inside one of its next steps. `None` calls that off.
     pub fn die_after(&self, crash_points: Option<u32>) {
-        if let Some((run, _)) = &*self.daemon.borrow() {
+        if let Some((run, _)) = &*self.mounted.borrow() {
             run.dies_after.set(crash_points);
         }
     }
 
     pub fn kill(&self) {
-        if let Some((run, _)) = &*self.daemon.borrow() {
+        if let Some((run, _)) = &*self.mounted.borrow() {
             run.kill();
         }
         simulated::reap();
     }
 
-    /// For dropping what belonged to a daemon that has died, which must change nothing on the disk.
-    pub fn as_dead_daemon(&self, work: impl FnOnce()) {
-        let run = self.daemon.borrow().as_ref().map(|(run, _)| run.clone() as Rc<dyn Process>);
-        simulated::enter(run, work);
-    }
-
     fn free_daemon(&self) {
         self.kill();
-        self.as_dead_daemon(|| drop(self.daemon.take()));
-        simulated::reap();
+        if let Some((_, kernel)) = self.mounted.take() {
+            free_daemon(&kernel);
+        }
     }
 
     /// Kills the daemon, unless it is dead already, and mounts again.
@@ -370,6 +475,7 @@ impl Machine {
     }
 
     pub fn heal(&self) {
+        self.is_healed.set(true);
         self.die_after(None);
         *self.conditions.lock() = LinkConditions::default();
     }
@@ -386,6 +492,14 @@ impl Machine {
     pub fn staged_files(&self) -> usize {
         fs::read_dir(self.disk.borrow().folder.path().join("staging/files")).unwrap().count()
     }
+}
+
+/// It must be dead.
+fn free_daemon(kernel: &Kernel) {
+    if let Some(daemon) = kernel.set_daemon(None) {
+        simulated::enter(Some(daemon.process.clone()), || drop(daemon));
+    }
+    simulated::reap();
 }
 
 impl Drop for Machine {

@@ -8,6 +8,7 @@
 mod bucket;
 mod client;
 mod group;
+mod kernel;
 mod link;
 mod machine;
 mod model;
@@ -38,7 +39,8 @@ struct Run {
 }
 
 fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
-    let world = World::new(seed, left_out.clone(), is_traced);
+    let world =
+        World::with_supervisors(seed, left_out.clone(), is_traced, matches!(workload, Workload::WritesThroughRestarts));
     let failure = simulated::run(seed, workload.run(world.clone())).err();
     Run { failure, steps: world.steps_offered(), trace: world.take_trace() }
 }
@@ -99,6 +101,11 @@ fn every_invariant_holds() {
 #[test]
 fn every_invariant_holds_on_unknown_stores() {
     check_workload(Workload::WritesToUnknownStore, chosen_seeds(0..300));
+}
+
+#[test]
+fn every_invariant_holds_through_restarts() {
+    check_workload(Workload::WritesThroughRestarts, chosen_seeds(0..300));
 }
 
 #[test]

@@ -45,7 +45,7 @@ impl Tenant {
 
     async fn start(&self, machine: &Machine) -> Result<(), VolumeError> {
         let source = machine.new_source(self.name, Principal::in_test(self.name), self.conditions.clone());
-        machine.run(async move |client: Client| client.volumes.start(Blocking::in_test(), source)).await.unwrap()
+        machine.run(async move |client: Client| client.volumes().start(Blocking::in_test(), source)).await.unwrap()
     }
 
     /// Whether anything still holds its store, as each of its tasks does.
@@ -79,12 +79,12 @@ async fn read(machine: &Machine, path: &'static str) -> Result<Entry, VfsError> 
 }
 
 async fn stop(machine: &Machine, name: &'static str) -> Result<(), VolumeError> {
-    machine.run(async move |client: Client| client.volumes.stop(name).await).await.unwrap()
+    machine.run(async move |client: Client| client.volumes().stop(name).await).await.unwrap()
 }
 
 async fn downloaded_bytes(machine: &Machine, name: &'static str) -> u64 {
     let ask =
-        async move |client: Client| client.volumes.paths(name)[0].volume.source.store.traffic.downloaded_bytes.get();
+        async move |client: Client| client.volumes().paths(name)[0].volume.source.store.traffic.downloaded_bytes.get();
     machine.run(ask).await.unwrap()
 }
 
@@ -131,7 +131,7 @@ fn a_volume_with_an_open_file_refuses_to_stop_and_goes_on_serving() {
         assert!(matches!(tenant.start(&machine).await, Err(VolumeError::NameTaken(_))));
         let stop_while_open = async move |client: Client| {
             let file = client.open("a/data", libc::O_RDONLY).await.unwrap();
-            assert!(matches!(client.volumes.stop("a").await, Err(VolumeError::InUse(_))));
+            assert!(matches!(client.volumes().stop("a").await, Err(VolumeError::InUse(_))));
             assert_eq!(file.read(0..1000).await.unwrap(), data);
         };
         machine.run(stop_while_open).await.unwrap();

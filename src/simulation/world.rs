@@ -19,6 +19,8 @@ pub struct World {
     pub oracle: Mutex<Oracle>,
     /// The kernel's RELEASE comes a while after `close` has returned, as it does on a busy machine.
     pub has_late_releases: bool,
+    /// Daemons also die by themselves, and the next one takes the mount over under the programs.
+    pub has_supervisors: bool,
     left_out: BTreeSet<usize>,
     steps_offered: AtomicUsize,
     trace: Option<Mutex<Vec<String>>>,
@@ -26,7 +28,12 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, left_out: BTreeSet<usize>, is_traced: bool) -> Arc<Self> {
+        Self::with_supervisors(seed, left_out, is_traced, false)
+    }
+
+    pub fn with_supervisors(seed: u64, left_out: BTreeSet<usize>, is_traced: bool, has_supervisors: bool) -> Arc<Self> {
         Arc::new(Self {
+            has_supervisors,
             seed,
             bucket: Mutex::new(Bucket::new(Dialect::random(&mut stream(seed, "dialect", 0)))),
             oracle: Mutex::default(),

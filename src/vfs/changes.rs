@@ -139,7 +139,12 @@ impl Changes {
         if name.composed.is_some() {
             entry.expires = Timestamp::now();
         }
-        self.tree.hand_out(&parent, &entry, began).await.ok_or(VfsError::Stale)
+        let was_known = receipt.is_done_already() && self.tree.inode(entry.info.inode).is_ok();
+        let found = self.tree.hand_out(&parent, &entry, began).await.ok_or(VfsError::Stale)?;
+        if receipt.record_lookup() && was_known {
+            self.tree.forget(found.stat.inode, 1);
+        }
+        Ok(found)
     }
 
     fn attributes_for(&self, parent: &Inode, new: &NewName<'_>) -> Attributes {

@@ -21,6 +21,14 @@ impl Receipt {
     pub fn is_done_already(&self) -> bool {
         self.is_inherited
     }
+
+    /// For a request that makes a name, once its lookup has been counted. True if an earlier daemon had done that too.
+    pub fn record_lookup(&self) -> bool {
+        let record = self.record.lock();
+        let was_counted = record.counter() > 0;
+        record.set_counter(1);
+        was_counted
+    }
 }
 
 /// The receipts that earlier daemons have left, by request.

@@ -31,27 +31,6 @@ fn a_waiting_program_can_be_killed_and_other_signals_leave_it_waiting() {
 }
 
 #[test]
-fn a_daemon_that_is_killed_during_a_notification_can_be_mounted_over() {
-    let s3 = S3::embedded();
-    s3.put("file", "old");
-    let mut mount = Mount::new(&s3, "--store-timeout 1h");
-    let (_held, threads) = (File::open(mount.path("file")).unwrap(), format!("/proc/{}/task", mount.glance()["pid"]));
-    let mut waiting = stalled(&s3, &mount, "exec cat mnt/stalled");
-    s3.put("file", "new");
-    mount.run("refresh mnt/file").succeeds();
-    eventually("the notification waits for the folder", || {
-        let waits = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("wchan")).unwrap_or_default();
-        fs::read_dir(&threads).unwrap().flatten().map(waits).any(|at| at.contains("fuse") || at.contains("rwsem"))
-    });
-    mount.signal(Signal::KILL);
-    s3.heal();
-    eventually("it is known to be dead", || mount.run("status mnt").err.contains("not running"));
-    mount.try_mount().succeeds();
-    assert!(!waiting.wait().unwrap().success());
-    assert_eq!((mount.wait_for_exit(), mount.read("file")), (None, b"new".to_vec()));
-}
-
-#[test]
 fn pages_from_fadvise_do_not_outlive_a_passthrough_write() {
     let s3 = S3::new();
     s3.put("file", "old");

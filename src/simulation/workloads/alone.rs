@@ -191,7 +191,7 @@ impl Session {
                 file.close_duplicate().await.unwrap();
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(..1500))).await;
             }
-            file.append(&first).unwrap();
+            file.append(&first).await.unwrap();
             if closes_duplicate {
                 file.close_duplicate().await.unwrap();
             }
@@ -217,7 +217,7 @@ impl Session {
             self.tree = after;
         }
         let closing = self.machine.run(async move |_| {
-            file.append(&rest).unwrap();
+            file.append(&rest).await.unwrap();
             file.close().await.unwrap();
         });
         if closing.await.is_none() {
@@ -252,9 +252,8 @@ impl Session {
             return;
         }
         let failure = if random.bool() { Failure::Crash } else { Failure::PowerCut };
-        if let Some(HalfWritten { file, path, .. }) = self.half_written.take() {
+        if let Some(HalfWritten { path, .. }) = self.half_written.take() {
             self.in_doubt.extend(path);
-            self.machine.as_dead_daemon(|| drop(file));
         }
         self.machine.fail(failure, random);
         for path in super::pending(&self.machine).await.iter().filter(|change| change.state.needs_a_person()) {

@@ -87,7 +87,7 @@ impl Node {
         let is_plain_file = |change: &Pending| change.action == Action::Upload && NAMES.contains(&change.path.as_str());
         let drops_plain_file =
             pending(&self.machine).await.iter().any(|change| is_plain_file(change) && is_within(&change.path, tree));
-        let outcome = self.run(async move |client| client.write_back().discard(tree).await).await;
+        let outcome = self.run(async move |client| client.discard(tree).await).await;
         self.world.log(|| format!("discard {tree:?}: {outcome:?}"));
         // No store can take back a request, so a discarded file may still arrive and clash with a folder.
         if drops_plain_file {

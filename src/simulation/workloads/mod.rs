@@ -35,13 +35,15 @@ pub enum Workload {
     Writes,
     /// The same writes, to a store whose dialect tierfs has to find out.
     WritesToUnknownStore,
+    /// The same writes, by programs that must not notice when their daemon is killed and replaced.
+    WritesThroughRestarts,
     Reads,
 }
 
 impl Workload {
     pub async fn run(self, world: Arc<World>) {
         match self {
-            Self::Writes => run_writes(world).await,
+            Self::Writes | Self::WritesThroughRestarts => run_writes(world).await,
             Self::WritesToUnknownStore => {
                 world.bucket.lock().dialect = Dialect::of_unknown_store(&mut world.random("unknown store", 0));
                 run_writes(world).await;
@@ -78,7 +80,7 @@ async fn pause(random: &mut Rng) {
 }
 
 async fn pending(machine: &Machine) -> Vec<Pending> {
-    machine.run(async |client: Client| client.write_back().pending("").await).await.unwrap_or_default()
+    machine.run(async |client: Client| client.pending().await).await.unwrap_or_default()
 }
 
 /// Does what an operator would about conflicts and interrupted files. Returns their paths.
@@ -89,7 +91,7 @@ async fn discard_stuck(world: &World, machine: &Machine) -> Vec<String> {
         paths.push(stuck.path);
     }
     for path in paths.clone() {
-        machine.run(async move |client: Client| client.write_back().discard(&path).await).await;
+        machine.run(async move |client: Client| client.discard(&path).await).await;
     }
     paths
 }

@@ -320,7 +320,7 @@ impl Session {
         self.world.log(|| "refresh".into());
         let began = Timestamp::now();
         let refresh = async |client: Client| {
-            TreeActions::new(client.volumes.clone(), &client.jobs).refresh(&client.volumes.paths("")).await.is_ok()
+            TreeActions::new(client.volumes(), &client.jobs()).refresh(&client.volumes().paths("")).await.is_ok()
         };
         if self.machine.run(refresh).await == Some(true) {
             self.refreshed = began;
@@ -330,8 +330,8 @@ impl Session {
     async fn evict(&self, tree: &'static str) {
         self.world.log(|| format!("evict {tree:?}"));
         let evict = async move |client: Client| {
-            TreeActions::new(client.volumes.clone(), &client.jobs)
-                .evict(&client.volumes.paths(tree), None)
+            TreeActions::new(client.volumes(), &client.jobs())
+                .evict(&client.volumes().paths(tree), None)
                 .await
                 .unwrap();
         };
@@ -342,7 +342,7 @@ impl Session {
         self.world.log(|| "unpin".into());
         self.is_pinned_and_warm = false;
         let unpin = async |client: Client| {
-            TreeActions::new(client.volumes.clone(), &client.jobs).unpin(&client.volumes.paths("")).await.unwrap();
+            TreeActions::new(client.volumes(), &client.jobs()).unpin(&client.volumes().paths("")).await.unwrap();
         };
         self.machine.run(unpin).await;
     }
@@ -366,7 +366,8 @@ impl Session {
     async fn keep_house(&self) {
         let keep_house = async |client: Client| {
             let io = Blocking::in_test();
-            let maintenance = &client.volumes.node().cache.maintenance;
+            let volumes = client.volumes();
+            let maintenance = &volumes.node().cache.maintenance;
             maintenance.enforce_limits(io);
             maintenance.trim(io);
             maintenance.promote_opened_files(io);
@@ -380,7 +381,8 @@ impl Session {
         sleep(QUIET_AFTER).await;
         self.keep_house().await;
         let audit = async |client: Client| {
-            let cache = &client.volumes.node().cache;
+            let volumes = client.volumes();
+            let cache = &volumes.node().cache;
             crate::cache::audit(Blocking::in_test(), cache);
             for disk in cache.totals().disks {
                 assert!(disk.used_bytes <= disk.limit_bytes, "R5: {disk:?} is over its limit");

@@ -26,7 +26,7 @@ fn machines(world: &Arc<World>) -> Vec<Rc<Machine>> {
 async fn discard_conflicts(world: &World, machine: &Machine) {
     for stuck in pending(machine).await.into_iter().filter(|change| change.state.needs_a_person()) {
         let path = stuck.path.clone();
-        let outcome = machine.run(async move |client: Client| client.write_back().discard(&path).await).await;
+        let outcome = machine.run(async move |client: Client| client.discard(&path).await).await;
         world.log(|| format!("node {}: discard {} ({:?}): {outcome:?}", machine.node, stuck.path, stuck.reason));
         if let Some(Err(WriteError::ChangeNeeded { needed_by, .. })) = outcome {
             let outcome = machine.run(async move |client: Client| client.remove_tree(&needed_by).await).await;

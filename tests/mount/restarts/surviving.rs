@@ -209,7 +209,11 @@ fn a_request_that_was_in_flight_takes_effect_exactly_once() {
         let s3 = S3::embedded();
         s3.put("stored", "old\n");
         // A step that was cut short is made again, and must then get through.
-        let passes = if matches!(step, "step-recorded" | "sealed" | "closed") { "1*off->" } else { "" };
+        let passes = match step {
+            "step-recorded" => "4*off->",
+            "sealed" | "closed" => "1*off->",
+            _ => "",
+        };
         let mount = Mount::of(&s3).path_is(path).variable("FAILPOINTS", format!("{step}={passes}return(daemon)"));
         let mount = mount.started();
         for call in calls.into_iter().chain(["sync moved/renamed"]) {
@@ -253,22 +257,51 @@ fn waiting_reader(s3: &S3, mount: &Mount) -> std::process::Child {
     reader
 }
 
+/// Leaves the daemon in a notification that waits for a page, which a reader has locked until the store answers.
+fn stuck_in_notification(s3: &S3, mount: &Mount) -> std::process::Child {
+    s3.put("large", bytes(1, 64 * MIB));
+    let _held = File::open(mount.path("large")).unwrap();
+    s3.take();
+    s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Hold));
+    let mut reader = mount.program("dd");
+    let reader = reader.args(["if=mnt/large", "bs=4k", "skip=10000", "count=1", "status=none"]).stdout(Stdio::piped());
+    let reader = reader.spawn().unwrap();
+    let is_far = |seen: &Seen| seen.headers.get("range").is_some_and(|range| range == "bytes=40894464-41943039");
+    eventually("its read is at the store", || s3.take().iter().any(is_far));
+    File::options().write(true).open(&mount.cache_files()[0]).unwrap().write_all(b"damage").unwrap();
+    assert_eq!(mount.run("verify mnt/large").code, 1);
+    let threads = format!("/proc/{}/task", mount.daemon_pid());
+    eventually("the notification waits for the page", || {
+        let waits = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("wchan")).unwrap_or_default();
+        fs::read_dir(&threads).unwrap().flatten().map(waits).any(|at| at.contains("folio") || at.contains("page"))
+    });
+    reader
+}
+
 #[test]
 fn a_daemon_that_is_killed_during_a_notification_is_replaced() {
     let s3 = S3::embedded();
-    s3.put("file", "old");
     let mount = Mount::new(&s3, "--store-timeout 1h");
-    let _held = File::open(mount.path("file")).unwrap();
-    let reader = waiting_reader(&s3, &mount);
-    s3.put("file", "new");
-    mount.run("refresh mnt/file").succeeds();
+    let reader = stuck_in_notification(&s3, &mount);
     let daemon = mount.daemon_pid();
-    eventually("the notification waits for the folder", || thread_states(daemon).contains(&'D'));
     mount.crash();
+    assert!(thread_states(daemon).contains(&'D'));
     s3.heal();
-    assert_eq!(reader.wait_with_output().unwrap().stdout, b"hello");
-    eventually("the new version shows", || mount.read("file") == b"new");
+    assert_same(&reader.wait_with_output().unwrap().stdout, &bytes(1, 64 * MIB)[40_960_000..][..4096]);
     eventually("the old daemon is gone", || thread_states(daemon).is_empty());
+}
+
+#[test]
+fn a_whole_mount_that_is_killed_during_a_notification_can_be_mounted_over() {
+    let s3 = S3::embedded();
+    let mut mount = Mount::new(&s3, "--store-timeout 1h");
+    let mut reader = stuck_in_notification(&s3, &mount);
+    mount.kill();
+    s3.heal();
+    eventually("it is known to be dead", || mount.run("status mnt").err.contains("not running"));
+    mount.try_mount().succeeds();
+    assert!(!reader.wait().unwrap().success());
+    assert_same(&mount.read("large"), &bytes(1, 64 * MIB));
 }
 
 #[test]
