@@ -40,6 +40,7 @@ mod model;
 mod native;
 mod operating;
 mod reading;
+mod restarts;
 mod scale;
 mod soak;
 mod support;

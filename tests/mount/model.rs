@@ -13,13 +13,13 @@ use crate::support::*;
 on_both_paths!(reads_follow_outside_changes, writes_renames_and_remounts_match_a_local_disk);
 
 #[derive(Debug, PartialEq)]
-enum Seen {
+pub enum Seen {
     File(usize, blake3::Hash),
     Link(PathBuf),
     Folder,
 }
 
-fn tree(root: &Path) -> BTreeMap<PathBuf, Seen> {
+pub fn tree(root: &Path) -> BTreeMap<PathBuf, Seen> {
     let (mut tree, mut folders) = (BTreeMap::new(), vec![root.to_owned()]);
     while let Some(folder) = folders.pop() {
         for path in names(&folder).iter().map(|name| folder.join(name)) {
@@ -50,7 +50,7 @@ fn random_bytes(random: &mut Rng) -> Vec<u8> {
 }
 
 /// What an operation returned, in a form that two filesystems can agree on.
-fn outcome(result: io::Result<Vec<u8>>) -> Result<blake3::Hash, Option<i32>> {
+pub fn outcome(result: io::Result<Vec<u8>>) -> Result<blake3::Hash, Option<i32>> {
     result.map(|bytes| blake3::hash(&bytes)).map_err(|error| error.raw_os_error())
 }
 
@@ -113,7 +113,7 @@ fn reads_follow_outside_changes(path: DataPath) {
 }
 
 /// One random operation. `held` are files that stay open across steps.
-fn change(random: &mut Rng, root: &Path, held: &mut Vec<File>) -> (String, io::Result<Vec<u8>>) {
+pub fn change(random: &mut Rng, root: &Path, held: &mut Vec<File>) -> (String, io::Result<Vec<u8>>) {
     let (name, other, choice) = (random_path(random), random_path(random), random.u8(..20));
     let (path, content) = (root.join(&name), random_bytes(random));
     let mut options = File::options();

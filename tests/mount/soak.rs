@@ -1,5 +1,5 @@
 //! Everything at once, for as long as `scripts/soak` asks: readers, checkpoints, warm-ups and eviction
-//! on three peers, under store errors, stalls, a full disk and kills.
+//! on three peers, under store errors, stalls, a full disk, kills of a node, and crashes and restarts of a daemon.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -7,15 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::support::*;
 
 const CHECKPOINTS_KEPT: usize = 2;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
 
 fn shard(step: usize) -> Vec<u8> {
     bytes(step as u64, [100, 200 * KIB, 9 * MIB][step % 3])
@@ -23,13 +19,22 @@ fn shard(step: usize) -> Vec<u8> {
 
 /// Resident bytes, descriptors, and bytes on the disk beyond the cached files.
 fn footprint(node: &Mount) -> [usize; 3] {
-    let status = node.glance();
-    let others = files_below(&node.file("cache")).into_iter().filter(|file| !file.starts_with(node.file("cache/data")));
+    let footprint = Footprint::of(node);
     [
-        status["counters"]["resident_bytes"].as_u64().unwrap() as usize,
-        fs::read_dir(format!("/proc/{}/fd", status["pid"])).unwrap().count(),
-        others.filter_map(|file| file.metadata().ok()).map(|it| it.len() as usize).sum(),
+        footprint.daemon_memory + footprint.supervisor_memory + footprint.handover_bytes,
+        footprint.daemon_descriptors + footprint.supervisor_descriptors + footprint.backing_files,
+        footprint.other_bytes,
     ]
+}
+
+fn replace_daemon(node: &Mount, by_crash: bool) {
+    if by_crash {
+        node.crash();
+    } else {
+        let old = node.daemon_pid();
+        node.run("restart mnt").succeeds();
+        assert_ne!(node.daemon_pid(), old);
+    }
 }
 
 fn save_and_rotate(node: &Mount, step: usize) {
@@ -70,7 +75,9 @@ fn random_faults_leave_every_byte_right_and_nothing_growing() {
         (32..50, _) if seen.writes() => Some(Fault::LoseAnswer),
         _ => None,
     });
-    let (started, done, mut footprints) = (Instant::now(), [(); 5].map(|()| AtomicUsize::new(0)), Vec::new());
+    let (started, done, mut footprints) = (Instant::now(), [(); 6].map(|()| AtomicUsize::new(0)), Vec::new());
+    // Held while a daemon is replaced, and by what needs one daemon from its start to its end.
+    let same_daemon = Mutex::new(());
     let read = |node: &Mount, random: &mut Rng| {
         let dataset = &datasets[usize::from(random.u8(..50) == 0)];
         dataset.read(node, random.usize(..dataset.files));
@@ -84,8 +91,25 @@ fn random_faults_leave_every_byte_right_and_nothing_growing() {
         }
         3 => {
             let (command, class) = (["warm", "warm --group", "evict", "verify"][random.usize(..4)], random.usize(..10));
-            let ran = [&writer, &on_full_disk][round % 2].run(&format!("{command} mnt/small/class{class}"));
-            assert!(ran.code == 0 || command.starts_with("warm"), "{command}: {}", ran.err);
+            let node = [&writer, &on_full_disk][round % 2];
+            let daemon_pid = || {
+                let _guard = same_daemon.lock();
+                node.daemon_pid()
+            };
+            let asked = daemon_pid();
+            let ran = node.run(&format!("{command} mnt/small/class{class}"));
+            // A job may end with the daemon that runs it.
+            assert!(ran.code == 0 || command.starts_with("warm") || daemon_pid() != asked, "{command}: {}", ran.err);
+        }
+        4 => {
+            let _guard = same_daemon.lock();
+            // Six rounds give each node both kinds.
+            let by_crash = round.is_multiple_of(2);
+            match round % 3 {
+                0 => replace_daemon(&writer, by_crash),
+                1 => replace_daemon(&victim.read(), by_crash),
+                _ => replace_daemon(&on_full_disk, by_crash),
+            }
         }
         _ if random.bool() => {
             let mut victim = victim.write();
@@ -106,21 +130,23 @@ fn random_faults_leave_every_byte_right_and_nothing_growing() {
                     work(worker, &mut random, done.load(SeqCst));
                     done.fetch_add(1, SeqCst);
                     // These pace the load; nothing depends on them.
-                    std::thread::sleep(Duration::from_millis([10, 20, 500, 500, 3000][worker]));
+                    std::thread::sleep(Duration::from_millis([10, 20, 500, 500, 1500, 3000][worker]));
                 }
             });
         }
         while started.elapsed() < length {
             let before = done[0].load(SeqCst);
             eventually("reads go on", || done[0].load(SeqCst) > before || started.elapsed() >= length);
+            let guard = same_daemon.lock();
             footprints.push(footprint(&writer));
+            drop(guard);
             s3.take();
             std::thread::sleep(Duration::from_secs(1));
         }
     });
     let most = |part: &[[usize; 3]]| [0, 1, 2].map(|figure| part.iter().map(|it| it[figure]).max().unwrap());
     let (early, late) = (most(&footprints[..footprints.len().div_ceil(2)]), most(&footprints[footprints.len() / 2..]));
-    println!("rounds of reads, reads, checkpoints, commands and faults: {done:?}");
+    println!("rounds of reads, reads, checkpoints, commands, restarts and faults: {done:?}");
     println!("the most memory, descriptors and other disk: {early:?} in the first half, {late:?} in the second");
     assert!(late[0] < 256 * MIB && late[1] < early[1] + 200 && late[2] < early[2] + 64 * MIB);
     assert!(s3.keys().iter().filter(|key| key.ends_with("shard")).count() <= CHECKPOINTS_KEPT);

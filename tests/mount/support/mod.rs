@@ -4,13 +4,16 @@ mod bucket;
 mod checkpoint;
 mod dialect;
 mod disks;
+mod footprint;
 mod google;
 mod group;
 mod hub;
 mod mount;
 mod network;
 mod observer;
+mod private_root;
 mod server;
+mod systemd;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -18,12 +21,15 @@ use std::time::{Duration, Instant};
 pub use checkpoint::{Layout, SHARDED, TRAINER};
 pub use dialect::{Conditions, DOMAIN, Dialect};
 pub use disks::SmallDisk;
+pub use footprint::Footprint;
 pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use hub::{Ask, HUB_TOKEN, Hub, HubFault, Visibility};
 pub use mount::{DataPath, Mount, Ran};
 pub use network::Network;
 pub use observer::{Objects, Observer, assert_objects, objects};
+pub use private_root::{INSTALLED, PrivateRoot};
 pub use server::{ACCESS_KEY, Fault, RUNTIME, S3, SECRET_KEY, Seen, Verb, serve};
+pub use systemd::Systemd;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -32,6 +38,11 @@ pub fn bytes(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes
+}
+
+/// A number from the environment, with which a longer or different run is asked for.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 /// Waits on a condition, never on a length of time.

@@ -233,6 +233,17 @@ impl Mount {
         self.wait_for_exit();
     }
 
+    pub fn daemon_pid(&self) -> Pid {
+        Pid::from_raw(self.glance()["daemon_pid"].as_i64().unwrap() as i32).unwrap()
+    }
+
+    /// Kills only the daemon, and returns when the next one answers.
+    pub fn crash(&self) {
+        let killed = self.daemon_pid();
+        rustix::process::kill_process(killed, Signal::KILL).unwrap();
+        eventually("another daemon answers", || self.daemon_pid() != killed);
+    }
+
     pub fn unmount(&mut self) {
         // A process that another thread is starting holds our descriptors for a moment.
         eventually("it unmounts", || {
@@ -248,7 +259,9 @@ impl Mount {
     }
 
     pub fn is_mounted(&self) -> bool {
-        fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&format!(" {} ", self.file("mnt").display()))
+        fs::read_to_string("/proc/thread-self/mountinfo")
+            .unwrap()
+            .contains(&format!(" {} ", self.file("mnt").display()))
     }
 
     pub fn detach(&self) {

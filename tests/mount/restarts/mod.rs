@@ -1,0 +1,4 @@
+//! A mount outlives its daemon.
+
+mod deploying;
+mod kills;
