@@ -154,17 +154,24 @@ class Bench:
                     run(f"ip -n tierfs-bench-{node} route {verb} blackhole 192.0.2.1")
 
             readers = [pool.submit(keep_reading, name) for name in ["small", "small", "small", "shards"]]
-            pid = self.status(1)["pid"]
+            status = self.status(1)
+
+            def signal_node(number: signal.Signals) -> None:
+                # The supervisor would replace a daemon that alone was paused or killed.
+                for process in ["supervisor_pid", "daemon_pid"]:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(status[process], number)
+
             events: dict[str, Callable[[], object]] = {
                 "no fault": lambda: None,
-                "a node is paused": lambda: os.kill(pid, signal.SIGSTOP),
-                "it resumes": lambda: os.kill(pid, signal.SIGCONT),
+                "a node is paused": lambda: signal_node(signal.SIGSTOP),
+                "it resumes": lambda: signal_node(signal.SIGCONT),
                 "a node is cut off": lambda: run("ip link set port1 nomaster"),
                 "it is connected again": lambda: run("ip link set port1 master switch"),
                 "the reader is cut off from every peer": lambda: isolate_reader("add"),
                 "the reader is connected again": lambda: isolate_reader("del"),
                 "etcd is stopped": etcd.kill,
-                "a node is killed": lambda: os.kill(pid, signal.SIGKILL),
+                "a node is killed": lambda: signal_node(signal.SIGKILL),
                 "it restarts": lambda: self.mount(1, owner),
             }
             try:

@@ -136,7 +136,7 @@ def mounted(line: str) -> Iterator[None]:
     drop_page_cache()
     variables = {name: value for name, value in ENVIRONMENT.items() if name != "AWS_CA_BUNDLE"}
     quiet = subprocess.DEVNULL
-    # A group of its own, because JuiceFS serves from a child process.
+    # A group of its own, because tierfs and JuiceFS serve from a child process.
     with subprocess.Popen(line.split(), env=variables, stdout=quiet, stderr=quiet, process_group=0) as daemon:
         try:
             while not os.path.ismount("mnt"):

@@ -26,6 +26,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy
+import psutil
 import torch
 from torch.distributed import TCPStore
 
@@ -50,6 +51,14 @@ def wait_until(what: str, condition: Callable[[], object]) -> None:
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.05)
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        # Its first thread shows as a zombie while the others are still ending.
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Bucket:
@@ -95,22 +104,23 @@ class Bucket:
 
 
 class Node:
-    """A daemon with its own cache folder and mount point."""
+    """A mount with its own cache folder and mount point."""
 
     def __init__(self, bucket: Bucket, root: Path, folder: Path, flags: Sequence[str]) -> None:
         self.bucket, self.root, self.flags = bucket, root, flags
         self.cache, self.log = folder / "cache", folder / "tierfs.log"
         root.mkdir(exist_ok=True)
         folder.mkdir()
-        self.daemon: subprocess.Popen[bytes] | None = None
+        self.supervisor: subprocess.Popen[bytes] | None = None
+        self.dying: list[psutil.Process] = []
 
     def mount(self) -> None:
         store = [f"s3://{self.bucket.name}", self.root, "--endpoint-url", self.bucket.endpoint]
         command = ["tierfs", "mount", *store, "--cache-dir", self.cache, "--cache-size", "1GiB", "--foreground"]
         with self.log.open("ab") as log:
-            self.daemon = daemon = subprocess.Popen([*command, *self.flags], stdout=log, stderr=log)
-        wait_until("it is mounted", lambda: self._is_mounted() or daemon.poll() is not None)
-        assert daemon.poll() is None, self.log.read_text()
+            self.supervisor = supervisor = subprocess.Popen([*command, *self.flags], stdout=log, stderr=log)
+        wait_until("it is mounted", lambda: self._is_mounted() or supervisor.poll() is not None)
+        assert supervisor.poll() is None, self.log.read_text()
 
     def _is_mounted(self) -> bool:
         return f" {self.root} " in Path("/proc/self/mountinfo").read_text()
@@ -130,20 +140,33 @@ class Node:
         left = json.loads(done.stdout)
         assert left["pending_uploads"] == left["interrupted_uploads"], f"{self.root}: {done.stderr}"
 
+    def status(self) -> dict[str, Any]:
+        return json.loads(self.tierfs("status", "--json", "--scan-time", "0s"))
+
     def counters(self) -> dict[str, int]:
-        return json.loads(self.tierfs("status", "--json", "--scan-time", "0s"))["counters"]
+        return self.status()["counters"]
+
+    def crash(self) -> None:
+        """Kills only the daemon, and returns when the next one answers."""
+        killed = self.status()["daemon_pid"]
+        os.kill(killed, signal.SIGKILL)
+        wait_until("another daemon answers", lambda: self.status()["daemon_pid"] != killed)
 
     def unmount(self) -> None:
         self.tierfs("unmount")
-        self.daemon.wait(DEADLINE_SECONDS)
+        self.supervisor.wait(DEADLINE_SECONDS)
 
     def kill(self) -> None:
-        if self.daemon:
-            self.daemon.kill()
+        """Ends the whole mount. The daemon dies with its supervisor, but a moment later."""
+        if self.supervisor and self.supervisor.poll() is None:
+            self.dying = psutil.Process(self.supervisor.pid).children()
+            self.supervisor.kill()
 
     def clear_mount_point(self) -> None:
-        if self.daemon:
-            self.daemon.wait(DEADLINE_SECONDS)
+        if self.supervisor:
+            self.supervisor.wait(DEADLINE_SECONDS)
+        # Until it has gone, a daemon may still write in the cache folder.
+        wait_until("the daemon has ended", lambda: all(map(is_gone, self.dying)))
         if self._is_mounted():
             subprocess.run(["fusermount3", "-u", "-z", self.root], check=True, timeout=DEADLINE_SECONDS)
 
