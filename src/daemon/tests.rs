@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,10 +12,10 @@ use futures_util::FutureExt;
 use super::node::Node;
 use crate::cache::{Admission, BLOCK_BYTES};
 use crate::config::{self, Role, Settings, SourceSettings};
-use crate::fuse::{self, table};
+use crate::fuse::{Connection, MountRequest, MountSettings, ReadySession, table};
 use crate::jobs::JobSpec;
 use crate::jobs::spec::{FileSet, WarmSpec};
-use crate::namespace::Source;
+use crate::namespace::{KernelInvalidation, Source};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::on_own_thread;
 use crate::store::{
@@ -69,6 +70,17 @@ async fn connect(SourceSettings { name, store, read_only, access, .. }: SourceSe
     Source::new(name, store, read_only, access, None)
 }
 
+/// Mounts with no supervisor.
+async fn serve(
+    mount: MountSettings,
+    node: &Node,
+    invalidations: Receiver<KernelInvalidation>,
+) -> tokio::sync::oneshot::Receiver<std::io::Result<()>> {
+    let connection = Connection::mount(&MountRequest::new(&mount)).unwrap();
+    let session = ReadySession::new(mount, connection, Default::default(), node.vfs.clone(), Arc::default()).await;
+    session.unwrap().run(invalidations).0
+}
+
 #[test]
 fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
     let root = folders();
@@ -78,7 +90,7 @@ fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
     let mount = first_settings.mount.take().unwrap();
     let (node, invalidations) = runtime.block_on(Node::open(first_settings, false, Default::default())).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
-    let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();
+    let unmounted = runtime.block_on(serve(mount, &node, invalidations));
     let stop = || runtime.block_on(node.volumes.stop("leaving"));
 
     let mut holder = mounted.shell("exec 3<leaving/file && echo && read _");
@@ -196,7 +208,7 @@ fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
     let (node, invalidations) = runtime.block_on(Node::open(settings, false, Default::default())).unwrap();
     runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
-    let unmounted = runtime.block_on(async { fuse::mount(mount, node.vfs.clone(), invalidations) }).unwrap();
+    let unmounted = runtime.block_on(serve(mount, &node, invalidations));
 
     assert_eq!(mounted.output_of("touch staying/new 2>&1"), "");
     assert!(mounted.output_of("LC_ALL=C touch leaving/new 2>&1").ends_with("Read-only file system\n"));

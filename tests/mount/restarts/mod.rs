@@ -1,4 +1,6 @@
 //! A job outlives the daemon.
 
+mod deploying;
+mod kills;
 mod supervising;
 mod surviving;

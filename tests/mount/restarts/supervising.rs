@@ -160,12 +160,13 @@ fn in_the_foreground_both_are_in_the_callers_group_and_its_signal_counts_once() 
 fn a_crash_during_the_drain_does_not_end_it() {
     let s3 = S3::embedded();
     let mut mount = Mount::new(&s3, "");
+    let daemon = mount.daemon_pid();
     s3.hold_writes();
     mount.write("file", "drained");
     mount.signal(Signal::TERM);
     eventually("it drains", || !mount.is_mounted() && s3.has_seen(Verb::Put, "file"));
     s3.go_down();
-    kill_process(mount.daemon_pid(), Signal::KILL).unwrap();
+    kill_process(daemon, Signal::KILL).unwrap();
     s3.heal();
     assert_eq!(mount.wait_for_exit(), Some(0));
     s3.assert_has("file", "drained");

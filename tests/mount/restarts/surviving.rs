@@ -237,8 +237,9 @@ fn saves_during_the_pause_go_to_the_bucket() {
     let s3 = S3::new();
     let mount = Mount::new(&s3, "");
     // With its supervisor stopped, the mount has no daemon for as long as the test likes.
+    let daemon = mount.daemon_pid();
     mount.signal(Signal::STOP);
-    kill_process(mount.daemon_pid(), Signal::KILL).unwrap();
+    kill_process(daemon, Signal::KILL).unwrap();
     let mut job = mount.program("sh").args(["-ec", "mkdir -p mnt/run; echo saved > mnt/run/ck"]).spawn().unwrap();
     assert!(mount.is_mounted());
     mount.signal(Signal::CONT);

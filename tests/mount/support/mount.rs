@@ -220,36 +220,42 @@ impl Mount {
         if self.is_cache_node { "cache" } else { "mnt" }
     }
 
-    /// The process that serves, or the one that last did. It sends no request.
     pub fn daemon_pid(&self) -> Pid {
-        let Some(supervisor) = &self.supervisor else { return pid_of(&self.glance()["daemon_pid"]) };
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", supervisor.id())).unwrap();
-        Pid::from_raw(children.split_whitespace().last().expect("it has no daemon").parse().unwrap()).unwrap()
+        pid_of(&self.glance()["daemon_pid"])
+    }
+
+    /// The supervisor's. It asks nobody, so it also works while they are stopped.
+    fn children(&self) -> Vec<Pid> {
+        let children = format!("/proc/{0}/task/{0}/children", self.supervisor.as_ref().unwrap().id());
+        let children = fs::read_to_string(children).unwrap();
+        children.split_whitespace().filter_map(|child| Pid::from_raw(child.parse().unwrap())).collect()
     }
 
     /// From files and from the kernel's requests. What it receives from sockets is not counted.
     pub fn bytes_read_by_daemon(&self) -> usize {
-        let counts = fs::read_to_string(format!("/proc/{}/io", self.daemon_pid())).unwrap();
+        let counts = fs::read_to_string(format!("/proc/{}/io", self.children()[0])).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
     }
 
     /// It goes to the process that was started. A stop or a continue goes to its daemon too, as from a terminal.
     pub fn signal(&self, signal: Signal) {
-        let daemon = [Signal::STOP, Signal::CONT].contains(&signal).then(|| self.daemon_pid());
-        for process in daemon.into_iter().chain([Pid::from_child(self.supervisor.as_ref().unwrap())]) {
+        let daemons = if [Signal::STOP, Signal::CONT].contains(&signal) { self.children() } else { Vec::new() };
+        for process in daemons.iter().copied().chain([Pid::from_child(self.supervisor.as_ref().unwrap())]) {
             rustix::process::kill_process(process, signal).unwrap();
         }
-        if let Some(daemon) = daemon.filter(|_| signal == Signal::STOP) {
+        if signal == Signal::STOP {
             // One thread takes the signal and stops the rest, which serve on until it gets a core.
-            eventually("it has stopped", || thread_states(daemon).iter().all(|state| *state == 'T'));
+            eventually("it has stopped", || {
+                daemons.iter().flat_map(|daemon| thread_states(*daemon)).all(|state| state == 'T')
+            });
         }
     }
 
     /// Kills the daemon alone, and returns when the next one answers.
     pub fn crash(&self) {
-        let before = self.glance();
-        rustix::process::kill_process(pid_of(&before["daemon_pid"]), Signal::KILL).unwrap();
-        eventually("another daemon serves", || self.glance()["daemon_pid"] != before["daemon_pid"]);
+        let killed = self.daemon_pid();
+        rustix::process::kill_process(killed, Signal::KILL).unwrap();
+        eventually("another daemon answers", || self.daemon_pid() != killed);
     }
 
     /// `None` if a signal ended it.
@@ -286,7 +292,9 @@ impl Mount {
     }
 
     pub fn is_mounted(&self) -> bool {
-        fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&format!(" {} ", self.file("mnt").display()))
+        fs::read_to_string("/proc/thread-self/mountinfo")
+            .unwrap()
+            .contains(&format!(" {} ", self.file("mnt").display()))
     }
 
     pub fn detach(&self) {
