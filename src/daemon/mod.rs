@@ -20,6 +20,7 @@ mod process;
 mod readiness;
 mod requests;
 mod shutdown;
+mod sources;
 mod status;
 mod succession;
 mod supervised;

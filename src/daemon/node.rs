@@ -9,17 +9,18 @@ use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
 
 use super::logs;
+use super::sources::connect;
 use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule, open_index};
 use crate::catalog::Catalog;
-use crate::config::{Settings, SourceSettings};
+use crate::config::Settings;
 use crate::datasets::{Dataset, Datasets};
 use crate::group::Group;
 use crate::handover::Handover;
 use crate::jobs::{JobError, JobId, JobSpec, Jobs};
 use crate::ledger::Ledger;
-use crate::namespace::{ImportedSnapshot, KernelInvalidation, Source};
+use crate::namespace::{KernelInvalidation, Source};
 use crate::runtime::{Blocking, Pool, Tasks};
-use crate::store::{Limits, Store};
+use crate::store::Limits;
 use crate::vfs::Vfs;
 use crate::volume::{NodeParts, NodeServices, Volumes};
 use crate::write::{Journal, Peers};
@@ -172,25 +173,6 @@ impl Node {
         };
         Pool::Background.run(close).await;
     }
-}
-
-async fn connect(
-    settings: SourceSettings,
-    limits: Limits,
-    cache_dir: &Path,
-    snapshot_memory_bytes: u64,
-) -> anyhow::Result<Arc<Source>> {
-    let SourceSettings { name, mut store, read_only, access, snapshot: snapshot_path } = settings;
-    let mut snapshot = None;
-    if let Some(path) = snapshot_path {
-        let import =
-            |io: &Blocking| ImportedSnapshot::open(io, &path, &cache_dir.join("snapshot"), snapshot_memory_bytes);
-        let imported = Pool::Background.run(import).await;
-        let imported = imported.with_context(|| format!("cannot use the snapshot {}", path.display()))?;
-        store.known_key = Some(imported.first_key.clone().unwrap_or("any".into()));
-        snapshot = Some(Arc::new(imported));
-    }
-    Ok(Source::new(name, Store::connect(store, limits).await?, read_only, access, snapshot))
 }
 
 /// A mount has at most one snapshot, and then no other source.
