@@ -36,6 +36,7 @@ const RUNNING_FILE: &str = "RUNNING";
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 /// RocksDB takes this much of the disk for its log at once, which a small cache disk must be able to spare.
 const MAX_WRITE_BUFFER_BYTES: u64 = 7 << 20;
+const READ_ONLY_MEMORY_BYTES: u64 = 4 << 20;
 /// A file is compacted once three quarters of this many rows in a row are deleted ones.
 const DELETIONS_FOR_COMPACTION: usize = 128 << 10;
 
@@ -155,6 +156,25 @@ impl Catalog {
         let marked = fs::write(&running, boot_id()).and_then(|()| fs::File::open(&running)?.sync_all());
         marked.map_err(|error| CatalogError::Failed { path: path.into(), reason: error.to_string() })?;
         Ok(catalog)
+    }
+
+    /// Opens a catalog only to read it. Unlike `open`, it leaves the record of how the last run ended as it is, and
+    /// works while the catalog is open elsewhere.
+    pub fn open_read_only(io: &Blocking, path: &Path) -> Result<Self> {
+        let mut options = options(READ_ONLY_MEMORY_BYTES);
+        options.create_if_missing(false);
+        let db = io.run(|| DB::open_for_read_only(&options, path, false));
+        let db = db.map_err(|error| CatalogError::Failed { path: path.into(), reason: error.into_string() })?;
+        Ok(Self {
+            path: path.into(),
+            options,
+            db: IoLock::new(Some(db)),
+            reopened: Mutex::new(None),
+            lost_writes_earlier: false,
+            write_failed: false.into(),
+            #[cfg(test)]
+            memory: None,
+        })
     }
 
     pub fn version(&self, io: &Blocking) -> Result<u32> {

@@ -94,10 +94,12 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
         }
         let is_on_terminal = start.is_foreground && start.cause == Cause::Mount;
         let warnings = if is_on_terminal { daemon::folder_warnings(&settings) } else { Vec::new() };
+        let cache_dir = settings.cache_dir().to_owned();
         let on_ready = || {
             // The log is standard error, so at other levels the warnings are there already.
-            if !tracing::enabled!(tracing::Level::WARN) {
+            if is_on_terminal && !tracing::enabled!(tracing::Level::WARN) {
                 print_warnings(&warnings);
+                super::status::warn_of_unreachable_sources(&cache_dir);
             }
         };
         daemon::run(settings, link.clone(), start, on_ready)
@@ -150,6 +152,7 @@ fn start_child(settings: &Settings) -> CommandResult {
     BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
     let failure = match serde_json::from_str(&line) {
         Ok(StartReport::Serving(())) => {
+            super::status::warn_of_unreachable_sources(settings.cache_dir());
             if settings.group.is_some() {
                 super::group::print_warnings(settings.cache_dir());
             }

@@ -39,6 +39,17 @@ pub fn of_every_mount(output: Output) -> CommandResult {
     Ok(statuses.len() == mounts.len())
 }
 
+/// For a mount that has just started.
+pub fn warn_of_unreachable_sources(cache_dir: &Path) {
+    let Ok(status) = MountPath::find(cache_dir).and_then(|node| node.status()) else { return };
+    for source in status.sources.iter().filter(|source| !source.reachable) {
+        complain(format!(
+            "warning: {} is unreachable, so only what is cached is served until it is back; `tierfs doctor` says why",
+            source.url
+        ));
+    }
+}
+
 pub fn has_warm_tier(status: &Status) -> bool {
     status.disks.iter().any(|disk| disk.tier == Tier::Warm)
 }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `Node` | builds the parts from the settings, and closes them |
 //! | `Succession`, `Supervised` | take over from the daemon before, and deal with the supervisor |
+//! | `SourceRecord` | remembers a source, so that `sources::connect` can do without its store |
 //! | `Shutdown` | knows whether the daemon is stopping, and who waits for that |
 //! | `ControlService`, `PeerAnswers`, `Monitor` | answer commands, peers and `--metrics` |
 //! | `StatusReporter`, `TreeActions`, `GroupCommands` | what those three have in common |
@@ -20,6 +21,7 @@ mod process;
 mod readiness;
 mod requests;
 mod shutdown;
+mod source_record;
 mod sources;
 mod status;
 mod succession;

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
 
 use super::logs;
-use super::sources::connect;
+use super::sources::{INDEX_FOLDER, connect};
 use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule, open_index};
 use crate::catalog::Catalog;
 use crate::config::Settings;
@@ -79,7 +79,7 @@ impl Storage {
     ) -> anyhow::Result<Self> {
         let journal = Journal::open(io, folders.staging, settings.memory.journal, handover)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
-        let index = Arc::new(open_index(io, &settings.cache_dir().join("index"), settings.memory.index)?);
+        let index = Arc::new(open_index(io, &settings.cache_dir().join(INDEX_FOLDER), settings.memory.index)?);
         let cache_settings = CacheSettings {
             disks: folders.disks,
             rules: rules_by_address(&settings.rules, sources)?,
@@ -112,7 +112,8 @@ impl Node {
         logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
 
         let limits = Limits::new(settings.download_limit, settings.upload_limit, settings.memory.uploads);
-        let connect = |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot);
+        let connect =
+            |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot, settings.takes_over);
         let sources = try_join_all(std::mem::take(&mut settings.sources).into_iter().map(connect)).await?;
         check_datasets(&settings.datasets, &sources)?;
 

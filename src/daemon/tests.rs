@@ -1,9 +1,12 @@
 //! Starting and stopping a node's parts in this process. No command starts or stops a single volume yet.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
@@ -12,6 +15,7 @@ use futures_util::FutureExt;
 use super::node::Node;
 use crate::cache::{Admission, BLOCK_BYTES};
 use crate::config::{self, Role, Settings, SourceSettings};
+use crate::counter::Counter;
 use crate::fuse::{Connection, MountRequest, MountSettings, ReadySession, table};
 use crate::jobs::JobSpec;
 use crate::jobs::spec::{FileSet, WarmSpec};
@@ -19,9 +23,10 @@ use crate::namespace::{KernelInvalidation, Source};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::on_own_thread;
 use crate::store::{
-    ByteStream, Checksum, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, ReadBackend, Store, StoreError,
+    ByteStream, Checksum, Credentials, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, ReadBackend, Store,
+    StoreError,
 };
-use crate::volume::VolumeError;
+use crate::volume::{Volume, VolumeError};
 
 const CONFIG: &str = "mountpoint = 'mnt'\ncache-dir = 'cache'\ncache-size = '64MiB'\n\
     [[sources]]\nname = 'staying'\nurl = 'file://ROOT/staying'\n\
@@ -216,4 +221,121 @@ fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
     drop(mounted);
     runtime.block_on(unmounted).unwrap().unwrap();
     runtime.block_on(node.close(true));
+}
+
+/// A server on loopback that is an empty bucket and a Hub with one empty repository, or else denies everything.
+#[derive(Default)]
+struct Remote {
+    requests: Counter,
+    denies: AtomicBool,
+    /// The id of the branch's commit is this number.
+    commit: Counter,
+}
+
+impl Remote {
+    /// Returns its URL too.
+    fn start() -> (Arc<Self>, String) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let remote = Arc::new(Self::default());
+        let serving = remote.clone();
+        std::thread::spawn(move || {
+            for connection in listener.incoming() {
+                let _ = serving.answer(connection.unwrap());
+            }
+        });
+        (remote, url)
+    }
+
+    fn commit_id(&self) -> String {
+        format!("{:040}", self.commit.get())
+    }
+
+    fn answer(&self, mut connection: TcpStream) -> std::io::Result<()> {
+        self.requests.add(1);
+        let request: String =
+            BufReader::new(&connection).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let (status, body) = match request {
+            _ if self.denies.load(SeqCst) => (403, String::new()),
+            _ if request.contains("/revision/") => (200, format!(r#"{{"sha":"{}","gated":false}}"#, self.commit_id())),
+            _ if request.contains("/tree/") => (200, "[]".into()),
+            _ => (200, "<Result><IsTruncated>false</IsTruncated></Result>".into()),
+        };
+        write!(connection, "HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    }
+}
+
+/// Opens a node with one source, has `work` use that, and closes it.
+fn with_source<T>(
+    root: &Path,
+    url: &str,
+    endpoint: &str,
+    takes_over: bool,
+    work: impl AsyncFnOnce(&Volume) -> T,
+) -> anyhow::Result<T> {
+    let mut settings = settings(root);
+    settings.takes_over = takes_over;
+    settings.sources.truncate(1);
+    let store = &mut settings.sources[0].store;
+    store.location = url.parse().unwrap();
+    store.endpoint = Some(endpoint.to_owned());
+    let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_BEARER_TOKEN"];
+    store.credentials = Credentials::from_variables(keys.map(|name| (name.into(), "dummy".into())).into(), false);
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let (node, invalidations) = Node::open(settings, false).await?;
+        drop(invalidations);
+        let outcome = work(&node.volumes.all()[0]).await;
+        node.close(true).await;
+        Ok(outcome)
+    })
+}
+
+#[test]
+fn a_take_over_sends_no_request_and_so_cannot_be_refused() {
+    for url in ["s3://data", "gs://data", "hf://lab/model"] {
+        let root = folders();
+        let (remote, endpoint) = Remote::start();
+        let open = |takes_over| with_source(root.path(), url, &endpoint, takes_over, async |_| ());
+        // With no record, it connects as any mount does.
+        open(true).unwrap();
+        let requests = remote.requests.get();
+        assert!(requests > 0, "{url}");
+
+        remote.denies.store(true, SeqCst);
+        open(true).unwrap();
+        assert_eq!(remote.requests.get(), requests, "{url}");
+        assert!(open(false).is_err(), "{url}");
+
+        remote.denies.store(false, SeqCst);
+        let ping = async |volume: &Volume| volume.source.store.ping().await;
+        with_source(root.path(), url, &endpoint, true, ping).unwrap().unwrap();
+    }
+}
+
+#[test]
+fn a_take_over_keeps_the_commit_that_was_shown() {
+    let root = folders();
+    let (remote, endpoint) = Remote::start();
+    let shown = async |volume: &Volume| volume.source.store.repository().unwrap().commit().id;
+    let commit_after = |takes_over| with_source(root.path(), "hf://lab/model", &endpoint, takes_over, shown).unwrap();
+    let refresh = async |volume: &Volume| {
+        remote.commit.add(1);
+        let newer = volume.namespace.newer_commit().await.unwrap().unwrap();
+        volume.namespace.move_to(newer).await
+    };
+    with_source(root.path(), "hf://lab/model", &endpoint, false, refresh).unwrap().unwrap();
+    let refreshed = remote.commit_id();
+    remote.commit.add(1);
+    assert_eq!(commit_after(true), refreshed);
+
+    fs::remove_dir_all(root.path().join("cache/sources")).unwrap();
+    assert_eq!(commit_after(true), refreshed);
+
+    fail::cfg("moving-commit", "return").unwrap();
+    with_source(root.path(), "hf://lab/model", &endpoint, true, refresh).unwrap().unwrap_err();
+    fail::remove("moving-commit");
+    let half_moved = remote.commit_id();
+    remote.commit.add(1);
+    assert_eq!(commit_after(true), half_moved);
+    assert_eq!(commit_after(false), remote.commit_id());
 }

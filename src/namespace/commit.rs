@@ -16,13 +16,20 @@ use crate::store::Commit;
 impl Namespace {
     /// Makes the records that an earlier mount has left agree with the source. It must run before a name is served.
     ///
-    /// A pin promises that its names change only by `refresh`, so a source with one keeps the commit that it had.
+    /// A pin promises that its names change only by `refresh`, so a source with one keeps the commit that it had. So
+    /// does one whose store is down, or whose mount is being taken over.
     pub fn reconcile_commit(&self, io: &Blocking, pins: &Pins) -> Result<()> {
         let source = &self.source;
         let metadata = &self.folders.metadata;
         let Some(repository) = source.store.repository().filter(|_| source.snapshot.is_none()) else { return Ok(()) };
         let root = source.path("");
-        let resolved = repository.commit();
+        let mut resolved = repository.commit();
+        if source.store.keeps_commit()
+            && let Some(shown) = metadata.shown_commit(io, source).filter(|shown| shown.revision == resolved.revision)
+        {
+            repository.show(shown.clone());
+            resolved = shown;
+        }
         let is_pinned = pins.freezes(&root.address()) || pins.any_below(&root.address());
         match metadata.commit(io, source) {
             Some(recorded) if recorded == resolved => return Ok(()),
@@ -34,7 +41,7 @@ impl Namespace {
                 return Ok(());
             }
             _ => {
-                metadata.set_commit(io, source, None)?;
+                metadata.begin_move(io, source, &resolved)?;
                 metadata.drop_listings(io, &root);
                 // The cached files stay, for the commits that have them.
                 metadata.drop_names(io, &root, drop);
@@ -43,7 +50,7 @@ impl Namespace {
                 }
             }
         }
-        Ok(metadata.set_commit(io, source, Some(&resolved))?)
+        Ok(metadata.set_commit(io, source, &resolved)?)
     }
 
     /// The commit that the source's revision names now, if that is not the one that is shown.
@@ -76,8 +83,9 @@ impl Namespace {
         let root = self.source.path("");
         let _moving = self.moving.lock().await;
         // After a crash in between, the next mount drops the records.
-        Pool::Cache.run(|io| metadata.set_commit(io, &self.source, None)).await?;
+        Pool::Cache.run(|io| metadata.begin_move(io, &self.source, &commit)).await?;
         repository.show(commit.clone());
+        fail::fail_point!("moving-commit", |_| Err(TaskError::Stopped.into()));
 
         // These may be about to record what the old commit had, in folders that the refresh would not know of.
         self.refresher.prober.wait_for_running().await;
@@ -88,7 +96,7 @@ impl Namespace {
                 self.invalidator.drop_tree(io, &root, |file| self.invalidator.invalidate_name(&file.info));
                 metadata.forget_absences();
             }
-            metadata.set_commit(io, &self.source, Some(&commit))
+            metadata.set_commit(io, &self.source, &commit)
         };
         Pool::Cache.run(finish).await?;
         listed

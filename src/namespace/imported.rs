@@ -100,6 +100,13 @@ impl ImportedSnapshot {
         Ok(Self { catalog: catalog.into(), digest: import.digest, first_key: import.first_key })
     }
 
+    /// The snapshot that was last loaded into `folder`, whatever has become of its file.
+    pub fn reopen(io: &Blocking, folder: &Path, memory_bytes: u64) -> Option<Self> {
+        let catalog = Catalog::open_index(io, folder, memory_bytes, VERSION).ok()?;
+        let import = catalog.get(io, &IMPORT, b"").ok()??;
+        Some(Self { catalog: catalog.into(), digest: import.digest, first_key: import.first_key })
+    }
+
     /// `None` if the snapshot does not have this version of the object.
     pub fn block(
         &self,

@@ -24,8 +24,9 @@ const LISTINGS: Table<ListingRecord> = Table::new(TableId::Listings);
 const SETTINGS: Table<i64> = Table::new(TableId::Settings);
 const TRUSTED_FROM: &[u8] = b"names-trusted-from";
 const COMMITS: Table<Commit> = Table::new(TableId::Settings);
-/// The id of a source follows it.
+/// The id of a source follows each of these.
 const COMMIT_OF: &[u8] = b"commit-of-";
+const MOVING_TO: &[u8] = b"moving-to-";
 const CACHED_RECORD_OVERHEAD_BYTES: usize = 350;
 const FOLDER_LOCKS: usize = 256;
 const NAMES_DROPPED_PER_WRITE: usize = 10_000;
@@ -99,6 +100,19 @@ pub struct MetadataCache {
     next_inode: AtomicI64,
     trusted_from: AtomicI64,
     has_failed: AtomicBool,
+}
+
+/// What an index has of a source that is not running.
+pub struct IndexedSource {
+    pub commit: Option<Commit>,
+}
+
+impl IndexedSource {
+    /// `None` if it has no name of the source. No name is decoded, so the index may be of any version.
+    pub fn find(io: &Blocking, index: &Catalog, source_id: [u8; 8]) -> Option<Self> {
+        index.scan(io, &Table::<()>::new(TableId::Names), &source_id).expecting(1).next()?.ok()?;
+        Some(Self { commit: index.get(io, &COMMITS, &[COMMIT_OF, &source_id].concat()).ok()? })
+    }
 }
 
 fn name_key(path: &SourcePath) -> Vec<u8> {
@@ -189,12 +203,25 @@ impl MetadataCache {
         self.index.get(io, &COMMITS, &[COMMIT_OF, &source.id].concat()).ok()?
     }
 
-    pub fn set_commit(&self, io: &Blocking, source: &Source, commit: Option<&Commit>) -> catalog::Result<()> {
-        let key = [COMMIT_OF, &source.id].concat();
-        match commit {
-            Some(commit) => self.write(io, Batch::default().put(&COMMITS, &key, commit)),
-            None => self.write(io, Batch::default().delete(&COMMITS, &key)),
-        }
+    /// The commit that was shown last, even if the records had not all moved to it.
+    pub fn shown_commit(&self, io: &Blocking, source: &Source) -> Option<Commit> {
+        let moving_to = || self.index.get(io, &COMMITS, &[MOVING_TO, &source.id].concat()).ok()?;
+        self.commit(io, source).or_else(moving_to)
+    }
+
+    /// From now until `set_commit`, the records of the source may be from any commit.
+    pub fn begin_move(&self, io: &Blocking, source: &Source, to: &Commit) -> catalog::Result<()> {
+        let mut batch = Batch::default();
+        batch.delete(&COMMITS, &[COMMIT_OF, &source.id].concat());
+        batch.put(&COMMITS, &[MOVING_TO, &source.id].concat(), to);
+        self.write(io, &batch)
+    }
+
+    pub fn set_commit(&self, io: &Blocking, source: &Source, commit: &Commit) -> catalog::Result<()> {
+        let mut batch = Batch::default();
+        batch.put(&COMMITS, &[COMMIT_OF, &source.id].concat(), commit);
+        batch.delete(&COMMITS, &[MOVING_TO, &source.id].concat());
+        self.write(io, &batch)
     }
 
     /// Makes all earlier writes survive a power cut.

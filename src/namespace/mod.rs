@@ -64,7 +64,7 @@ use invalidator::Invalidator;
 pub use kernel::{KernelCache, KernelInvalidation};
 use lister::Lister;
 pub use local::LocalChanges;
-pub use metadata::MetadataCache;
+pub use metadata::{IndexedSource, MetadataCache};
 pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 use overlay::Overlay;
 use peers::NameSharing;

@@ -42,11 +42,15 @@ impl Source {
         snapshot: Option<Arc<ImportedSnapshot>>,
     ) -> Arc<Self> {
         let read_only = read_only || !store.is_writable();
-        // The name is part of it, so that one bucket mounted twice never shares an inode.
-        let hash = blake3::hash(format!("{name}\0{}", store.address("")).as_bytes());
-        let id =
-            if snapshot.is_some() { imported::SOURCE_ID } else { std::array::from_fn(|index| hash.as_bytes()[index]) };
+        let id = if snapshot.is_some() { imported::SOURCE_ID } else { Self::id_of(&name, &store.address("")) };
         Arc::new(Self { name, store: Arc::new(store), read_only, access, snapshot, tasks: Tasks::default(), id })
+    }
+
+    /// The id of a source that has no snapshot. The name is part of it, so that one bucket mounted twice never shares
+    /// an inode.
+    pub fn id_of(name: &str, root_address: &str) -> [u8; 8] {
+        let hash = blake3::hash(format!("{name}\0{root_address}").as_bytes());
+        std::array::from_fn(|index| hash.as_bytes()[index])
     }
 
     pub fn path(self: &Arc<Self>, relative: &str) -> SourcePath {

@@ -149,6 +149,11 @@ pub trait ReadBackend: Send + Sync {
         None
     }
 
+    /// Gets the credentials ahead of the first request, for a backend whose login must not use up that request's time.
+    async fn log_in(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The cheapest request that shows that the source at `prefix` can be reached.
     async fn ping(&self, prefix: &str) -> Result<()> {
         self.list(prefix, None, Some(1)).await?;

@@ -9,7 +9,8 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,7 +21,7 @@ use rustix::io::Errno;
 use super::backend::{ByteStream, Get, Part, ReadBackend, SizeLimits, WriteBackend};
 use super::checksum::Checksum;
 use super::conditions::{Condition, Support};
-use super::error::{Result, StoreError, found};
+use super::error::{Cause, Result, StoreError, found};
 use super::object::{
     Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId, key_from_bytes,
 };
@@ -39,7 +40,18 @@ const SAFE_OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags:
 
 /// No key reaches anything outside `root`.
 pub struct LocalBackend {
-    root: OpenFolder,
+    root: Root,
+}
+
+enum Root {
+    Open(OpenFolder),
+    /// It was missing at the start, and is opened once the same folder is back. Any other that appears at its path may
+    /// be the bare mount point of its filesystem, in which every name would be absent and uploads would be hidden.
+    Awaited {
+        path: PathBuf,
+        inode: u64,
+        folder: OnceLock<OpenFolder>,
+    },
 }
 
 /// What to do when a folder on the way to a key does not exist.
@@ -57,12 +69,41 @@ enum LocalObject {
 
 impl LocalBackend {
     pub fn open(io: &Blocking, root: &Path) -> std::io::Result<Self> {
-        let root = io.run(|| fs::open(root, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))?;
-        Ok(Self { root: OpenFolder(root) })
+        Ok(Self { root: Root::Open(OpenFolder::at(io, root)?) })
+    }
+
+    /// For a folder that is missing. Every request fails as in an outage until the one with this inode number is there.
+    pub fn awaiting(path: PathBuf, inode: u64) -> Self {
+        Self { root: Root::Awaited { path, inode, folder: OnceLock::new() } }
+    }
+
+    pub fn root_inode(&self, io: &Blocking) -> Result<u64> {
+        Ok(self.root(io)?.inode(io)?)
+    }
+
+    /// Its error is never `NotFound`, which would speak of a key.
+    fn root(&self, io: &Blocking) -> Result<&OpenFolder> {
+        let (path, inode, folder) = match &self.root {
+            Root::Open(folder) => return Ok(folder),
+            Root::Awaited { path, inode, folder } => (path, *inode, folder),
+        };
+        if let Some(folder) = folder.get() {
+            return Ok(folder);
+        }
+        let unavailable = |error: std::io::Error| StoreError::Unavailable(error.into());
+        let opened = OpenFolder::at(io, path).map_err(unavailable)?;
+        if opened.inode(io).map_err(unavailable)? != inode {
+            let problem = "the folder is not the one that was mounted last".to_owned();
+            return Err(StoreError::Unavailable(Cause::Advised {
+                problem,
+                advice: "mount again to use it".to_owned(),
+            }));
+        }
+        Ok(folder.get_or_init(|| opened))
     }
 
     fn open_folder(&self, io: &Blocking, path: &str, if_missing: IfMissing) -> Result<OpenFolder> {
-        let mut folder = self.root.open_child(io, ".")?;
+        let mut folder = self.root(io)?.open_child(io, ".")?;
         for name in path.split_terminator('/') {
             if name == ".." {
                 return Err(StoreError::NotFound);
@@ -335,6 +376,14 @@ struct FoundEntry<'a> {
 }
 
 impl OpenFolder {
+    fn at(io: &Blocking, path: &Path) -> std::io::Result<Self> {
+        Ok(Self(io.run(|| fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))?))
+    }
+
+    fn inode(&self, io: &Blocking) -> std::io::Result<u64> {
+        Ok(io.run(|| fs::fstat(&self.0))?.st_ino)
+    }
+
     fn open_child(&self, io: &Blocking, name: &str) -> Result<Self> {
         Ok(Self(io.run(|| fs::openat(&self.0, name, OFlags::DIRECTORY | SAFE_OPEN, Mode::empty()))?))
     }

@@ -30,6 +30,7 @@ mod loopback_tests;
 mod object;
 mod range;
 mod rate;
+mod replaceable;
 mod rest;
 mod retry;
 mod s3;
@@ -56,7 +57,7 @@ pub use backend::{Commit, KeyOrder, Part, ReadBackend, Repository, SizeLimits, W
 pub use checksum::{Checksum, PartialCrc};
 use conditions::{Answer, Conditions, Guard};
 pub use conditions::{Condition, ConditionReport, Deletion, Support};
-use connect::ConnectError;
+pub use connect::{ConnectError, Discovered, StoreBuilder};
 pub use credentials::{Credentials, Principal};
 use download::Download;
 use error::{ProtocolError, Result};
@@ -68,6 +69,7 @@ pub use object::{
     PutTarget, UploadId,
 };
 pub use rate::RateLimit;
+use replaceable::ReplaceableBackend;
 use retry::{Retrier, WriteKind};
 pub use scheduler::Urgency;
 pub use settings::{AddressingStyle, StoreSettings};
@@ -170,11 +172,12 @@ impl Object {
 /// - A request is retried until the store's timeout, so a caller that gets an error need not try again at once.
 /// - It shares only `limits` with other stores. Dropping it ends its tasks and closes its connections.
 pub struct Store {
-    backend: Box<dyn ReadBackend>,
+    backend: ReplaceableBackend,
     url: String,
     root_address: String,
     prefix: String,
     principal: Principal,
+    keeps_commit: bool,
     retrier: Retrier,
     metadata_permits: Semaphore,
     uplink: Arc<Uplink>,
@@ -199,11 +202,12 @@ impl Store {
         Self {
             conditions: Conditions::new(backend.writer()),
             spelling: Spelling::new(backend.may_change_names()),
-            backend,
+            backend: ReplaceableBackend::new(backend),
             url,
             root_address: format!("{identity}/{prefix}"),
             prefix,
             principal: Principal::NODE,
+            keeps_commit: false,
             retrier: Retrier::new(timeout),
             metadata_permits: Semaphore::new(PARALLEL_METADATA_REQUESTS),
             uplink: Uplink::new(limits.upload_memory.clone(), limits.upload.clone()),
@@ -219,7 +223,17 @@ impl Store {
 
     /// Succeeds only once the store has answered a request for the source.
     pub async fn connect(settings: StoreSettings, limits: Limits) -> std::result::Result<Self, ConnectError> {
-        connect::connect(settings, limits).await
+        let (store, _) = StoreBuilder::new(settings, limits).await?.connect().await?;
+        Ok(store)
+    }
+
+    /// For a repository that is to go on with the commit that was last shown, whichever its revision names now.
+    pub fn keeping_commit(self) -> Self {
+        Self { keeps_commit: true, ..self }
+    }
+
+    pub fn keeps_commit(&self) -> bool {
+        self.keeps_commit
     }
 
     pub fn url(&self) -> &str {
@@ -273,6 +287,11 @@ impl Store {
     /// Whether the latest requests kept failing.
     pub fn is_down(&self) -> bool {
         self.retrier.is_down()
+    }
+
+    /// For a store that has been found down or up by requests that were not its own. It holds until one of those tells.
+    pub fn set_down(&self, is_down: bool) {
+        self.retrier.set_down(is_down);
     }
 
     /// `is_down` is out of date when no request has been sent for a while. This is not.

@@ -90,6 +90,10 @@ impl Retrier {
         self.is_down.load(Relaxed)
     }
 
+    pub fn set_down(&self, is_down: bool) {
+        if is_down { self.record_failure(true) } else { self.record_success() }
+    }
+
     pub fn has_just_failed(&self) -> bool {
         self.last_failure.lock().is_some_and(|at| at.elapsed() < LONGEST_BACKOFF)
     }

@@ -38,6 +38,7 @@ mod lifecycle;
 mod listing;
 mod model;
 mod native;
+mod offline;
 mod operating;
 mod reading;
 mod restarts;

@@ -1,7 +1,7 @@
 //! Which certificates are trusted: the system's, and those in the CA bundle.
 
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use crate::runtime::Blocking;
+use crate::runtime::{self, Blocking};
 use crate::store::credentials::{CaBundle, Credentials};
 use crate::store::error::{Cause, CredentialsError, Result, StoreError};
 
@@ -23,10 +23,17 @@ pub fn client_config(io: &Blocking, credentials: &Credentials) -> Result<ClientC
     let certificates = bundle.as_ref().map(|bundle| read_bundle(io, bundle)).transpose()?.unwrap_or_default();
     let unusable = |error: rustls::Error| StoreError::Rejected(Cause::Other(format!("cannot set up TLS: {error}")));
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    // This reads the system's certificates.
-    let verifier = io.run(|| Verifier::new(certificates, &provider)).map_err(unusable)?;
+    let verifier = Arc::new(Verifier::new(certificates, &provider));
+    if credentials.is_proven() {
+        // Reading the system's certificates is most of the time that building a client takes, and a daemon that takes
+        // over a mount must not keep its programs waiting. If it fails, so does each handshake.
+        let verifier = verifier.clone();
+        runtime::spawn_thread(move |io| drop(io.run(|| verifier.usual())));
+    } else {
+        io.run(|| verifier.usual()).map_err(unusable)?;
+    }
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(verifier);
     let mut config = builder.with_no_client_auth();
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(config)
@@ -51,23 +58,27 @@ fn read_bundle(io: &Blocking, bundle: &CaBundle) -> Result<Vec<CertificateDer<'s
 /// marked as an authority's. `openssl req -x509` marks every certificate so.
 #[derive(Debug)]
 struct Verifier {
-    usual: rustls_platform_verifier::Verifier,
+    usual: OnceLock<std::result::Result<rustls_platform_verifier::Verifier, rustls::Error>>,
+    provider: Arc<CryptoProvider>,
     bundle: Vec<CertificateDer<'static>>,
     /// It trusts only the bundle. Unlike `usual`, it logs no error for a certificate that is then accepted.
     of_bundle: Option<Arc<WebPkiServerVerifier>>,
 }
 
 impl Verifier {
-    fn new(
-        bundle: Vec<CertificateDer<'static>>,
-        provider: &Arc<CryptoProvider>,
-    ) -> std::result::Result<Self, rustls::Error> {
-        let usual = rustls_platform_verifier::Verifier::new_with_extra_roots(bundle.clone(), provider.clone())?;
+    fn new(bundle: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(bundle.iter().cloned());
         // This fails if the bundle is empty.
         let of_bundle = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build().ok();
-        Ok(Self { usual, bundle, of_bundle })
+        Self { usual: OnceLock::new(), provider: provider.clone(), bundle, of_bundle }
+    }
+
+    /// The first call reads the system's certificates, and any other waits for that.
+    fn usual(&self) -> std::result::Result<&rustls_platform_verifier::Verifier, rustls::Error> {
+        let load =
+            || rustls_platform_verifier::Verifier::new_with_extra_roots(self.bundle.clone(), self.provider.clone());
+        self.usual.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 }
 
@@ -89,7 +100,7 @@ impl ServerCertVerifier for Verifier {
                 return check_name(certificate, name).map(|()| ServerCertVerified::assertion());
             }
         }
-        self.usual.verify_server_cert(certificate, intermediates, name, ocsp_response, now)
+        self.usual()?.verify_server_cert(certificate, intermediates, name, ocsp_response, now)
     }
 
     fn verify_tls12_signature(
@@ -98,7 +109,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> std::result::Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls12_signature(message, certificate, signature)
+        self.usual()?.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -107,11 +118,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> std::result::Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls13_signature(message, certificate, signature)
+        self.usual()?.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.usual.supported_verify_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }
 

@@ -209,10 +209,11 @@ impl<T: PartialEq> Shared<T> {
         }
         let before = self.state.lock().current.as_ref().map(|current| current.loaded.clone());
         let loaded_at = Instant::now();
-        match self.log_in(before.is_none()).await {
+        let is_first = before.is_none() && !self.findings.is_proven();
+        match self.log_in(is_first).await {
             Ok(issued) => Ok(self.keep(issued, before, loaded_at, occasion)),
             Err(error) => {
-                let error = self.store_error(error, before.is_none());
+                let error = self.store_error(error, is_first);
                 if before.is_some() {
                     tracing::warn!(%error, "cannot renew the credentials");
                 }

@@ -25,6 +25,7 @@ pub struct Findings(Arc<Mutex<Found>>);
 struct Found {
     identity: Option<Identity>,
     profile_ca_bundle: Option<PathBuf>,
+    is_proven: bool,
 }
 
 impl Findings {
@@ -48,6 +49,15 @@ impl Findings {
 
     pub fn record_profile_ca_bundle(&self, path: Option<PathBuf>) {
         self.0.lock().profile_ca_bundle = path;
+    }
+
+    /// Whether an earlier mount has connected with the same settings.
+    pub fn is_proven(&self) -> bool {
+        self.0.lock().is_proven
+    }
+
+    pub fn record_proven(&self) {
+        self.0.lock().is_proven = true;
     }
 }
 

@@ -149,6 +149,15 @@ impl Credentials {
         AwsCredentials::new(aws::AwsLogin::new(self.source.clone(), region), &self.findings)
     }
 
+    /// Says that an earlier mount has connected with these, so that no login with them counts as a first one.
+    pub(super) fn record_proven(&self) {
+        self.findings.record_proven();
+    }
+
+    pub(super) fn is_proven(&self) -> bool {
+        self.findings.is_proven()
+    }
+
     /// Who last tried to log in.
     pub(super) fn identity(&self) -> Option<Identity> {
         self.findings.identity()

@@ -85,6 +85,10 @@ impl HubLocation {
         self.revision.as_deref().unwrap_or(DEFAULT_REVISION)
     }
 
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
     pub(super) fn at(&self, revision: &str) -> Self {
         Self { revision: Some(revision.to_owned()), ..self.clone() }
     }

@@ -28,7 +28,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use client::HubClient;
-pub use connect::connect;
+pub use connect::{build_backend, build_backend_at, identity, show_first_commit, with_advice};
 use files::Files;
 pub use location::{HubLocation, HubUrlError};
 use trees::Trees;
@@ -48,7 +48,7 @@ const EARLIER_COMMITS: usize = 3;
 
 #[derive(Default)]
 struct History {
-    /// Its id is empty only until `connect` returns.
+    /// Its id is empty only until its `StoreBuilder` hands it out.
     shown: Commit,
     /// The ids of those that were shown before, the latest first.
     earlier: VecDeque<String>,

@@ -51,12 +51,12 @@ pub struct S3Backend {
 }
 
 impl S3Backend {
-    /// Finds the credentials, and sends no request to the store.
+    /// Sends no request.
     pub async fn new(bucket: &str, settings: &StoreSettings) -> Result<Self> {
         let address = BucketAddress::new(bucket, settings)?;
         let connector =
             Pool::Store.run(|io| Connector::new(io, &address.url, Provider::S3, &settings.credentials)).await?;
-        let signer = S3Signer::new(connector.store_client(), &address, settings).await?;
+        let signer = S3Signer::new(connector.store_client(), &address, settings);
         let client = AmazonS3Builder::new()
             .with_bucket_name(bucket)
             .with_endpoint(&address.url)
@@ -168,6 +168,10 @@ impl ReadBackend for S3Backend {
     async fn checksum(&self, key: &str, version: &ObjectVersion) -> Result<Option<Checksum>> {
         let response = self.request_version(Method::HEAD, key, version).await?;
         Ok(Checksum::offered(response.headers()))
+    }
+
+    async fn log_in(&self) -> Result<()> {
+        self.signer.log_in().await
     }
 
     async fn renew_credentials(&self, since: Instant) -> bool {

@@ -69,19 +69,26 @@ struct SessionKeys {
 }
 
 impl S3Signer {
-    /// Finds the credentials, and sends no request to the store.
-    pub async fn new(http: HttpClient, address: &BucketAddress, settings: &StoreSettings) -> Result<Self> {
+    /// It looks for the credentials when they are first needed.
+    pub fn new(http: HttpClient, address: &BucketAddress, settings: &StoreSettings) -> Self {
         if settings.credentials.is_anonymous() {
-            return Ok(Self { http, keys: None });
+            return Self { http, keys: None };
         }
         let credentials = settings.credentials.aws_provider(&address.region);
-        credentials.get_credential().await?;
         let sessions = address
             .is_directory_bucket
             .then(|| Sessions { url: format!("{}?session", address.url), current: Default::default() });
         let keys =
             Keys { credentials, region: address.region.clone(), requester_pays: settings.requester_pays, sessions };
-        Ok(Self { http, keys: Some(Arc::new(keys)) })
+        Self { http, keys: Some(Arc::new(keys)) }
+    }
+
+    /// Finds the credentials, and sends no request to the store.
+    pub async fn log_in(&self) -> Result<()> {
+        if let Some(keys) = &self.keys {
+            keys.credentials.get_credential().await?;
+        }
+        Ok(())
     }
 
     pub fn client(&self) -> HttpClient {

@@ -14,6 +14,7 @@ use aws_config::web_identity_token::WebIdentityTokenCredentialsProvider;
 use aws_credential_types::Credentials as Keys;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError as ProviderError;
+use aws_smithy_runtime_api::client::result::ConnectorError;
 use object_store::aws::AwsCredential;
 
 use profile::Profile;
@@ -24,7 +25,7 @@ use super::error::{CredentialsError, LoginError};
 use super::findings::Findings;
 use super::fits_in_header;
 use super::source::CredentialSource;
-use crate::store::error::describe;
+use crate::store::error::{describe, find_cause};
 
 /// AWS's own key ids have this length.
 const LONGEST_SHOWN_KEY_ID: usize = 20;
@@ -102,8 +103,21 @@ impl AwsLogin {
         };
         match provider.provide_credentials().await {
             Ok(keys) => Ok(Some(keys)),
+            Err(error) if self.is_outage(&error, findings).await => Err(LoginError::Unreachable(reason_for(&error))),
             Err(ProviderError::CredentialsNotLoaded(_)) => Ok(None),
             Err(error) => Err(LoginError::Refused(reason_for(&error))),
+        }
+    }
+
+    /// Whether the service that issues the keys has not answered. The SDK takes a silent metadata service for a machine
+    /// that has none, which it is unless this is an instance on which the settings have worked.
+    async fn is_outage(&self, error: &ProviderError, findings: &Findings) -> bool {
+        let is_unanswered = find_cause::<ConnectorError>(error).is_some();
+        match error {
+            ProviderError::CredentialsNotLoaded(_) => {
+                is_unanswered && findings.is_proven() && server::has_metadata_service(&self.source).await
+            }
+            _ => is_unanswered,
         }
     }
 

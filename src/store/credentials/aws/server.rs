@@ -50,13 +50,15 @@ fn endpoint(source: &CredentialSource, profile: &Profile) -> Option<String> {
     source.value_of(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]).or(of_profile.map(str::to_owned))
 }
 
+/// Whether there should be one that `source` may ask. It sends no request.
+pub async fn has_metadata_service(source: &CredentialSource) -> bool {
+    let is_named = source.variable("AWS_EC2_METADATA_SERVICE_ENDPOINT").is_some();
+    source.is_process() && (is_named || is_machine_made_by("amazon").await)
+}
+
 /// The SDK heeds `AWS_EC2_METADATA_DISABLED`.
 pub async fn instance_region(source: &CredentialSource) -> Option<String> {
-    if !source.is_process() {
-        return None;
-    }
-    let is_service_named = source.variable("AWS_EC2_METADATA_SERVICE_ENDPOINT").is_some();
-    if !is_service_named && !is_machine_made_by("amazon").await {
+    if !has_metadata_service(source).await {
         return None;
     }
     let provider = ImdsRegionProvider::builder().build();
