@@ -148,7 +148,7 @@ impl Node {
                 Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, max_listed_files, job_tasks.clone())?;
             let scrubbing = jobs.clone();
             job_tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
-            let first_warm_up = start_warm_up(io, &jobs, settings.warm)?;
+            let first_warm_up = start_warm_up(io, &jobs, settings.warm, settings.takes_over)?;
             let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
             let tasks = Tasks::default();
@@ -222,14 +222,17 @@ fn start_volumes(
     Ok((volumes, invalidations))
 }
 
-/// Starts the job of `--warm`, unless that of the last mount has been resumed.
-fn start_warm_up(io: &Blocking, jobs: &Jobs, paths: Vec<String>) -> Result<Option<JobId>, JobError> {
+/// Starts the job of `--warm`, unless that of the last mount has been resumed. A daemon that `takes_over` goes on
+/// with the job that its mount has, even if that has ended.
+fn start_warm_up(io: &Blocking, jobs: &Jobs, paths: Vec<String>, takes_over: bool) -> Result<Option<JobId>, JobError> {
     if paths.is_empty() {
         return Ok(None);
     }
-    let resumed = jobs.runner().reports().into_iter().find(|job| !job.state.has_ended() && job.paths == paths);
+    let earlier = jobs.runner().reports().into_iter().filter(|job| job.paths == paths);
+    let resumed = earlier.filter(|job| takes_over || !job.state.has_ended()).max_by_key(|job| job.id);
     let report = match resumed {
         Some(report) => report,
+        None if takes_over => return Ok(None),
         None => jobs.runner().submit(io, JobSpec::warm(paths), None)?,
     };
     Ok(Some(report.id))

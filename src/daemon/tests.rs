@@ -339,3 +339,20 @@ fn a_take_over_keeps_the_commit_that_was_shown() {
     assert_eq!(commit_after(true), half_moved);
     assert_eq!(commit_after(false), remote.commit_id());
 }
+
+#[test]
+fn a_take_over_does_not_warm_again() {
+    let root = folders();
+    let jobs_after = |takes_over| {
+        let settings = Settings { takes_over, warm: vec!["staying".into()], ..settings(root.path()) };
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let (node, _) = Node::open(settings, false).await.unwrap();
+            let runner = node.jobs.runner();
+            let report = runner.wait(node.first_warm_up.unwrap(), Duration::from_secs(60)).await.unwrap();
+            assert!(report.state.has_ended());
+            node.close(true).await;
+            runner.reports().len()
+        })
+    };
+    assert_eq!([false, true, false].map(jobs_after), [1, 1, 2]);
+}
