@@ -282,7 +282,7 @@ fn with_source<T>(
     let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_BEARER_TOKEN"];
     store.credentials = Credentials::from_variables(keys.map(|name| (name.into(), "dummy".into())).into(), false);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, invalidations) = Node::open(settings, false).await?;
+        let (node, invalidations) = Node::open(settings, false, Default::default()).await?;
         drop(invalidations);
         let outcome = work(&node.volumes.all()[0]).await;
         node.close(true).await;
@@ -346,7 +346,7 @@ fn a_take_over_does_not_warm_again() {
     let jobs_after = |takes_over| {
         let settings = Settings { takes_over, warm: vec!["staying".into()], ..settings(root.path()) };
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let (node, _) = Node::open(settings, false).await.unwrap();
+            let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
             let runner = node.jobs.runner();
             let report = runner.wait(node.first_warm_up.unwrap(), Duration::from_secs(60)).await.unwrap();
             assert!(report.state.has_ended());
