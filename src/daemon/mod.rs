@@ -87,6 +87,7 @@ async fn serve(
 ) -> anyhow::Result<bool> {
     let mut succession = Succession::begin(link.clone(), start.kept, &settings)?;
     let handover = succession.handover.clone();
+    settings.takes_over = handover.is_inherited();
     let logs_to_file = !start.is_foreground;
     let cache_dir = settings.cache_dir().to_owned();
     let monitor_port = OptionFuture::from(settings.metrics.map(bind_monitor)).await.transpose()?;

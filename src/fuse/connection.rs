@@ -6,11 +6,11 @@
 use std::ffi::OsString;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use fuser::{Filesystem, InitFlags, KernelConfig, MountOption, Request, Session, SessionACL};
+use fuser::{Filesystem, INodeNo, InitFlags, KernelConfig, MountOption, Request, Session, SessionACL};
 use rustix::io::DupFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
@@ -20,10 +20,11 @@ use crate::handover::records::ConnectionRecord;
 
 /// Read-ahead that waits on the store must not use up the slots that RELEASE needs too.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
+pub const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The default of 128 KiB makes eight requests of every block.
 const KERNEL_READ_AHEAD_KIB: &str = "1024";
 const STACKED_FILESYSTEMS: [rustix::fs::FsWord; 2] = [libc::OVERLAYFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC];
+const FUSE_STATFS: u32 = 17;
 const FUSE_INIT: u32 = 26;
 const FUSE_MAJOR_VERSION: u32 = 7;
 
@@ -141,40 +142,68 @@ impl Connection {
         self.terms.requested & InitFlags::FUSE_PASSTHROUGH.bits() != 0
     }
 
-    /// The request as the kernel lays it out: its header, and then its own fields with their padding.
     fn init_request(&self) -> Vec<u8> {
         let ConnectionRecord { minor_version, offered, .. } = self.terms;
         let flags = offered | InitFlags::FUSE_INIT_EXT.bits();
-        let mut words = [0; 26];
-        words[0] = size_of_val(&words) as u32;
-        words[1] = FUSE_INIT;
-        words[10..15].copy_from_slice(&[
+        let mut fields = [0; 16];
+        fields[..5].copy_from_slice(&[
             FUSE_MAJOR_VERSION,
             minor_version,
             MAX_REQUEST_BYTES,
             flags as u32,
             (flags >> 32) as u32,
         ]);
-        words.into_iter().flat_map(u32::to_ne_bytes).collect()
+        made_up_request(FUSE_INIT, 0, &fields)
     }
 
-    /// A session that is ready to run. The filesystem's `init` must call `apply_terms`.
+    /// A session that is ready to run, with a stand-in for the device. The filesystem's `init` must call `apply_terms`.
+    /// Each of its threads can then read one `statfs`.
     pub fn session<F: Filesystem>(
         &self,
         filesystem: F,
         request: &MountRequest,
         threads: usize,
-    ) -> io::Result<Session<F>> {
+    ) -> io::Result<(Session<F>, StandIn)> {
         let (kernel, stand_in) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         rustix::io::write(&kernel, &self.init_request())?;
+        for thread in 0..threads as u64 {
+            rustix::io::write(&kernel, &made_up_request(FUSE_STATFS, 1 + thread, &[]))?;
+        }
         let mut config = request.config();
         // They all read one descriptor. A request that was read from a clone would fail when its daemon died.
         config.n_threads = Some(threads);
         let session = Session::from_fd(filesystem, stand_in, config.acl, config)?;
+        let descriptor = session.as_fd().as_raw_fd();
+        Ok((session, StandIn { _kernel: kernel, descriptor }))
+    }
+}
+
+/// As the kernel lays it out. The kernel's own ids never get as high as this one's.
+fn made_up_request(opcode: u32, number: u64, fields: &[u32]) -> Vec<u8> {
+    const HEADER_BYTES: usize = 40;
+    let mut request = Vec::new();
+    request.extend([(HEADER_BYTES + size_of_val(fields)) as u32, opcode].map(u32::to_ne_bytes).as_flattened());
+    request.extend([(1 << 62) + 2 * number, INodeNo::ROOT.0].map(u64::to_ne_bytes).as_flattened());
+    request.extend([rustix::process::geteuid().as_raw(), 0, 0, 0].map(u32::to_ne_bytes).as_flattened());
+    request.extend(fields.iter().copied().flat_map(u32::to_ne_bytes));
+    request
+}
+
+/// The socket that a session reads until it gets the device.
+pub struct StandIn {
+    _kernel: OwnedFd,
+    /// The session's.
+    pub descriptor: RawFd,
+}
+
+impl StandIn {
+    /// # Safety
+    ///
+    /// The session's descriptor must still be open.
+    pub unsafe fn replace_with(self, device: &OwnedFd) -> io::Result<()> {
         // SAFETY: the descriptor is open, and the session stays its only owner, since this one is never dropped.
-        let mut descriptor = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(session.as_fd().as_raw_fd()) });
-        rustix::io::dup3(&self.device, &mut descriptor, DupFlags::CLOEXEC)?;
-        Ok(session)
+        let mut descriptor = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(self.descriptor) });
+        Ok(rustix::io::dup3(device, &mut descriptor, DupFlags::CLOEXEC)?)
     }
 }

@@ -13,6 +13,7 @@ mod self_access;
 mod session;
 pub mod table;
 mod unanswered;
+mod warm_up;
 
 use std::fs::File;
 use std::io;

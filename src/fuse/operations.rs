@@ -19,6 +19,7 @@ use fuser::{
 
 use super::dispatch::Dispatcher;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
+use super::warm_up::WarmUp;
 use super::{caller, connection, unanswered};
 use crate::backing::Registrations;
 use crate::clock::Timestamp;
@@ -43,6 +44,7 @@ pub struct Operations {
     pub terms: ConnectionRecord,
     pub registrations: Arc<Registrations>,
     pub skips_opens: bool,
+    pub warm_up: Arc<WarmUp>,
 }
 
 /// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
@@ -585,10 +587,11 @@ impl Filesystem for Operations {
         }
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
         let block = 4096;
         let free = REPORTED_FREE_BYTES / u64::from(block);
         reply.statfs(free, free, free, free, free, block, MAX_NAME_BYTES as u32, block);
+        self.warm_up.hold_if_under_way(request);
     }
 
     /// Python asks every file that it opens whether it is a terminal, so this must be quick.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -12,11 +12,12 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::oneshot;
 
 use super::MountSettings;
-use super::connection::{Connection, MountRequest};
+use super::connection::{Connection, MAX_REQUEST_BYTES, MountRequest, StandIn};
 use super::dispatch::Dispatcher;
 use super::notify::KernelNotifier;
 use super::operations::Operations;
 use super::unanswered::UnansweredRequests;
+use super::warm_up::WarmUp;
 use crate::backing::{BackingFile, PassthroughOff, Registrar, Registrations};
 use crate::handover::{Handover, Record};
 use crate::namespace::KernelInvalidation;
@@ -61,6 +62,10 @@ impl Pulse {
 /// A session that has everything back that the kernel holds, and has not read a request yet.
 pub struct ReadySession {
     session: Session<Operations>,
+    stand_in: StandIn,
+    threads: usize,
+    warm_up: Arc<WarmUp>,
+    arrivals: Receiver<()>,
     unanswered: Arc<UnansweredRequests>,
     pulse: Pulse,
     is_inherited: bool,
@@ -77,7 +82,11 @@ impl ReadySession {
     ) -> io::Result<Self> {
         let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
         let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
+        // Only a write is larger than a page.
+        let (warm_up, arrivals) = WarmUp::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
+        let warm_up = Arc::new(warm_up);
         let operations = Operations {
+            warm_up: warm_up.clone(),
             vfs: vfs.clone(),
             mountpoint: settings.mountpoint.clone(),
             dispatcher: Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current(), unanswered.clone()),
@@ -87,7 +96,7 @@ impl ReadySession {
         };
         // More than the cores, because a thread waits while its hit is read from the disk.
         let threads = (4 * std::thread::available_parallelism().map_or(2, usize::from)).clamp(8, 64);
-        let session = connection.session(operations, &MountRequest::new(&settings), threads)?;
+        let (session, stand_in) = connection.session(operations, &MountRequest::new(&settings), threads)?;
 
         let probe = settings.passthrough.and_then(|()| match connection.has_passthrough() {
             true => probe_passthrough(&registrations, &settings.cache_dir),
@@ -101,26 +110,36 @@ impl ReadySession {
             std::thread::spawn(|| drop(backings));
         }
         vfs.files.set_passthrough(probe.map(drop));
-        Ok(Self { session, unanswered, pulse: Pulse { device: connection.device, vfs, finished: 0 }, is_inherited })
+        let pulse = Pulse { device: connection.device, vfs, finished: 0 };
+        Ok(Self { session, stand_in, threads, warm_up, arrivals, unanswered, pulse, is_inherited })
     }
 
     /// Starts serving. The receiver gets the outcome when the filesystem has been unmounted.
     pub fn run(self, invalidations: Receiver<KernelInvalidation>) -> (oneshot::Receiver<io::Result<()>>, Pulse) {
-        let Self { session, unanswered, pulse, is_inherited } = self;
-        if is_inherited {
-            // At the last moment, since a caller who is killed before its request is read again leaves its handle behind.
-            for request in unanswered.settle(session.as_fd()) {
-                pulse.vfs.files.release_opened_by(request);
-                pulse.vfs.folders.release_opened_by(request);
-            }
-        }
-        let notifier = KernelNotifier::start(session.notifier(), session.as_fd().as_raw_fd());
-        std::thread::spawn(move || notifier.run(invalidations));
+        let Self { session, stand_in, threads, warm_up, arrivals, unanswered, pulse, is_inherited } = self;
+        let notifier = session.notifier();
+        let descriptor = stand_in.descriptor;
         let (ended, outcome) = oneshot::channel();
         std::thread::spawn(move || {
             stop_preempting();
             ended.send(session.run())
         });
+        WarmUp::wait_for(&arrivals, threads);
+        // SAFETY: the notifier keeps the session's descriptor open.
+        if let Err(error) = unsafe { stand_in.replace_with(&pulse.device) } {
+            // The session then finds its socket closed, and ends.
+            tracing::error!(%error, "cannot give the device to the session");
+        }
+        let notifier = KernelNotifier::start(notifier, descriptor);
+        std::thread::spawn(move || notifier.run(invalidations));
+        if is_inherited {
+            // At the last moment, since a caller who is killed before its request is read again leaves its handle behind.
+            for request in unanswered.settle(pulse.device.as_fd()) {
+                pulse.vfs.files.release_opened_by(request);
+                pulse.vfs.folders.release_opened_by(request);
+            }
+        }
+        warm_up.end();
         (outcome, pulse)
     }
 }

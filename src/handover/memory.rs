@@ -11,8 +11,8 @@ use crate::sync::Mutex;
 
 pub const WORD_BYTES: usize = size_of::<u64>();
 /// The file grows and is mapped by this much at a time. Only pages that have been written take memory.
-pub const SEGMENT_WORDS: usize = (4 << 20) / WORD_BYTES;
-const MAX_SEGMENTS: usize = 1 << 15;
+pub const SEGMENT_WORDS: usize = (8 << 20) / WORD_BYTES;
+const MAX_SEGMENTS: usize = 1 << 12;
 
 pub struct SharedMemory {
     file: File,

@@ -80,7 +80,7 @@ pub struct AttributesRecord {
     pub mtime: Option<i64>,
 }
 
-/// An inode that the kernel holds. The counter is the number of its lookups.
+/// An inode that the kernel holds, or a folder above one. The counter is the number of its lookups.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct InodeRecord {
     pub id: u64,

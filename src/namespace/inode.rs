@@ -11,6 +11,7 @@ use arc_swap::ArcSwapOption;
 use super::info::{FileInfo, InodeId, Kind};
 use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
+use crate::handover::Record;
 use crate::runtime::without_waiting;
 use crate::staging::StagedFile;
 use crate::store::{Attributes, Object, ObjectVersion};
@@ -96,6 +97,8 @@ struct SharedFolder {
     link: ArcSwapOption<Link>,
     /// Until then, no name in it needs a refresh.
     names_refresh: DueTime,
+    /// Its record, once the kernel has forgotten it. That of an inode below it is of no use without.
+    last_record: Mutex<Record>,
 }
 
 /// Whoever changes it must have the inode's record written again: see `InodeTable::save`.
@@ -167,8 +170,11 @@ impl Inode {
     }
 
     fn with_state(id: InodeId, kind: Kind, source: Option<Arc<Source>>, state: InodeState) -> Arc<Self> {
-        let shared =
-            || SharedFolder { link: ArcSwapOption::from_pointee(state.link.clone()), names_refresh: DueTime::new() };
+        let shared = || SharedFolder {
+            link: ArcSwapOption::from_pointee(state.link.clone()),
+            names_refresh: DueTime::new(),
+            last_record: Mutex::default(),
+        };
         let folder = (kind == Kind::Folder).then(|| Box::new(shared()));
         Arc::new(Self { id, kind, source, refresh: DueTime::new(), folder, state: Mutex::new(state) })
     }
@@ -218,6 +224,14 @@ impl Inode {
         match &self.folder {
             Some(folder) => folder.link.load().as_deref().map(read),
             None => self.state().link.as_ref().map(read),
+        }
+    }
+
+    /// For when the kernel holds it no longer. A folder keeps the record for as long as it lives.
+    pub(super) fn retire(&self, record: Record) {
+        if let Some(folder) = &self.folder {
+            record.set_counter(0);
+            *folder.last_record.lock() = record;
         }
     }
 

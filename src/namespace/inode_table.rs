@@ -32,31 +32,18 @@ struct Known {
     lookups: u64,
     /// It has the inode's state and `lookups`, for the next daemon.
     record: Record,
-    revision: u64,
     /// All of its lookups were counted by an earlier daemon.
     is_inherited: bool,
 }
 
 impl Known {
     fn new(inode: Arc<Inode>) -> Self {
-        Self { inode, lookups: 1, record: Record::default(), revision: 0, is_inherited: false }
+        Self { inode, lookups: 1, record: Record::default(), is_inherited: false }
     }
 
     fn set_lookups(&mut self, lookups: u64) {
         self.lookups = lookups;
         self.record.set_counter(lookups);
-    }
-
-    /// Returns the record that the new one replaces.
-    fn save(&mut self, handover: &Handover, step: Option<StepId>) -> Record {
-        if !handover.keeps_records() {
-            return Record::default();
-        }
-        self.revision += 1;
-        let kept = record_of(&self.inode, &self.inode.state(), self.revision);
-        // The state has what an earlier step changed, so it must not count without that step.
-        let step = step.or(self.record.step());
-        std::mem::replace(&mut self.record, handover.keep_in_step(kept.id, &kept, self.lookups, step))
     }
 }
 
@@ -65,9 +52,21 @@ struct Shard {
     /// The one that was used longest ago comes first.
     known: LinkedHashMap<InodeId, Known>,
     new_over_limit: usize,
+    /// That of the latest record of any of its inodes.
+    revision: u64,
 }
 
 impl Shard {
+    /// Writes an inode's record, and returns the one that it replaces.
+    fn save(&mut self, id: InodeId, handover: &Handover, step: Option<StepId>) -> Option<Record> {
+        let known = self.known.get_mut(&id).filter(|_| handover.keeps_records())?;
+        self.revision += 1;
+        let kept = record_of(&known.inode, &known.inode.state(), self.revision);
+        // The state has what an earlier step changed, so it must not count without that step.
+        let step = step.or(known.record.step());
+        Some(std::mem::replace(&mut known.record, handover.keep_in_step(id.0, &kept, known.lookups, step)))
+    }
+
     /// After an inode has been added: those that the kernel should now be asked to forget.
     fn surplus(&mut self, limit: usize) -> Vec<Arc<Inode>> {
         self.new_over_limit += usize::from(self.known.len() > limit);
@@ -117,20 +116,22 @@ impl InodeTable {
     /// For an inode that the kernel got from an earlier daemon.
     pub(super) fn adopt(&self, inode: Arc<Inode>, revision: u64, record: Record) {
         let id = inode.id;
-        let known = Known { inode, lookups: record.counter(), record, revision, is_inherited: true };
-        self.shards.lock(id.0).known.insert(id, known);
+        let mut shard = self.shards.lock(id.0);
+        shard.revision = shard.revision.max(revision);
+        match record.counter() {
+            0 => inode.retire(record),
+            lookups => drop(shard.known.insert(id, Known { inode, lookups, record, is_inherited: true })),
+        }
     }
 
     /// Tells the next daemon of a change to an inode's state that does not concern the journal.
     pub fn save(&self, id: InodeId) {
-        if let Some(known) = self.shards.lock(id.0).known.get_mut(&id) {
-            known.save(&self.handover, None);
-        }
+        self.shards.lock(id.0).save(id, &self.handover, None);
     }
 
     /// The same for a change by a step of write-back. What it returns must be kept until the journal has that step.
     pub fn save_in_step(&self, id: InodeId, step: StepId) -> Option<Record> {
-        Some(self.shards.lock(id.0).known.get_mut(&id)?.save(&self.handover, Some(step)))
+        self.shards.lock(id.0).save(id, &self.handover, Some(step))
     }
 
     /// This counts as a use of it.
@@ -173,7 +174,7 @@ impl InodeTable {
             state.attributes = state.attributes.or(entry.info.attributes);
         }
         if has_changed {
-            known.save(&self.handover, None);
+            shard.save(id, &self.handover, None);
         }
         let surplus = if is_new { shard.surplus(self.shard_limit) } else { Vec::new() };
         drop(shard);
@@ -212,9 +213,11 @@ impl InodeTable {
             return known.set_lookups(known.lookups - lookups);
         }
         let forgotten = shard.known.remove(&id);
-        // That may remove a staged file.
+        // Dropping it may remove a staged file.
         drop(shard);
-        drop(forgotten);
+        if let Some(Known { inode, record, .. }) = forgotten {
+            inode.retire(record);
+        }
     }
 
     /// A daemon that dies loses the `forget` that it has just read, and may have counted a lookup that the kernel never

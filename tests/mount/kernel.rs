@@ -1,6 +1,6 @@
 //! Corners of the kernel's side of FUSE.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::process::Child;
 

@@ -230,7 +230,8 @@ impl Session {
         if self.open_path().is_none() {
             assert!(left.is_empty(), "W4: sync leaves {left:?}");
             assert_stored(&self.world, &self.tree);
-            assert_eq!(self.machine.staged_files(), 0, "leak: sync keeps closed files staged");
+            let unlinked = usize::from(self.half_written.is_some());
+            assert_eq!(self.machine.staged_files(), unlinked, "leak: sync keeps closed files staged");
             self.fsynced.extend(self.tree.keys().cloned());
         }
     }
