@@ -109,6 +109,7 @@ pub struct Pinned {
 /// reserved.
 pub struct SpaceAccounts {
     disks: Vec<DiskSpace>,
+    /// By class. It grows as files come under new ones.
     class_bytes: Vec<u64>,
     pinned: Pinned,
     evictions: Vec<PendingEviction>,
@@ -120,7 +121,7 @@ impl SpaceAccounts {
     pub fn new(disks: usize, rules: Arc<Rules>) -> Self {
         Self {
             disks: vec![DiskSpace::default(); disks],
-            class_bytes: vec![0; rules.classes().count()],
+            class_bytes: Vec::new(),
             pinned: Pinned::default(),
             evictions: Vec::new(),
             rules,
@@ -128,23 +129,21 @@ impl SpaceAccounts {
         }
     }
 
-    /// Counts files that an earlier mount left. They have no class if their rule is no longer there.
-    pub fn restore(&mut self, disk: DiskIndex, class: Option<Class>, totals: &Totals) {
+    /// Counts files that an earlier mount left. Their rule may no longer be in force.
+    pub fn restore(&mut self, disk: DiskIndex, class: Class, totals: &Totals) {
         self.disks[disk.position()].used += totals.bytes;
         self.disks[disk.position()].files += totals.files;
         self.pinned.files += totals.pinned_files;
         self.pinned.bytes += totals.pinned_bytes;
-        if let Some(class) = class {
-            self.class_bytes[class.position()] += totals.bytes;
-        }
+        *self.bytes_of_mut(class) += totals.bytes;
     }
 
-    /// For a file that an earlier mount had under another rule.
+    /// For a file whose row has it under another rule.
     pub fn reclassify(&mut self, from: Option<Class>, to: Class, bytes: u64) {
         if let Some(from) = from {
-            self.class_bytes[from.position()] -= bytes;
+            *self.bytes_of_mut(from) -= bytes;
         }
-        self.class_bytes[to.position()] += bytes;
+        *self.bytes_of_mut(to) += bytes;
     }
 
     pub fn pinned(&self) -> Pinned {
@@ -155,9 +154,15 @@ impl SpaceAccounts {
         self.disks[disk.position()]
     }
 
-    #[cfg(test)]
     pub fn bytes_of(&self, class: Class) -> u64 {
-        self.class_bytes[class.position()]
+        self.class_bytes.get(class.position()).copied().unwrap_or(0)
+    }
+
+    fn bytes_of_mut(&mut self, class: Class) -> &mut u64 {
+        if self.class_bytes.len() <= class.position() {
+            self.class_bytes.resize(class.position() + 1, 0);
+        }
+        &mut self.class_bytes[class.position()]
     }
 
     pub fn set_limit(&mut self, disk: DiskIndex, limit: u64) {
@@ -200,7 +205,7 @@ impl SpaceAccounts {
     pub fn update<T>(&mut self, account: &mut Account, change: impl FnOnce(&mut Account) -> T) -> T {
         if let Some(disk) = account.disk {
             self.disks[disk.position()].files -= 1;
-            self.class_bytes[account.class.position()] -= account.bytes;
+            *self.bytes_of_mut(account.class) -= account.bytes;
             if account.is_pinned() {
                 self.pinned.files -= 1;
                 self.pinned.bytes -= account.bytes;
@@ -212,7 +217,7 @@ impl SpaceAccounts {
             let disk = &mut self.disks[disk.position()];
             debug_assert!(account.bytes <= disk.used, "an entry has space that was not reserved");
             disk.files += 1;
-            self.class_bytes[account.class.position()] += account.bytes;
+            *self.bytes_of_mut(account.class) += account.bytes;
             if account.is_pinned() {
                 self.pinned.files += 1;
                 self.pinned.bytes += account.bytes;
@@ -261,7 +266,7 @@ impl SpaceAccounts {
     pub fn shortage(&self, scope: Scope, extra: u64) -> Option<Shortage> {
         let (used, limit) = match scope {
             Scope::Disk(disk) => (self.space(disk).used, self.space(disk).capacity),
-            Scope::Quota(class) => (self.class_bytes[class.position()], self.rules.get(class).quota_bytes?),
+            Scope::Quota(class) => (self.bytes_of(class), self.rules.get(class).quota_bytes?),
         };
         let bytes = (used + extra).saturating_sub(limit);
         (bytes > 0).then(|| self.short_by(scope, bytes))
@@ -286,7 +291,7 @@ mod tests {
     /// A disk with three files of 100 bytes.
     fn disk(limit: u64, free_inodes: u64) -> SpaceAccounts {
         let mut accounts = SpaceAccounts::new(1, Arc::new(Rules::new(Vec::new())));
-        accounts.restore(DISK, Some(Class(0)), &Totals { files: 3, bytes: 300, ..Totals::default() });
+        accounts.restore(DISK, Class(0), &Totals { files: 3, bytes: 300, ..Totals::default() });
         accounts.set_limit(DISK, limit);
         accounts.fit_to_filesystem(DISK, Space { total_bytes: 0, free_bytes: 1000, free_inodes: Some(free_inodes) });
         accounts

@@ -50,8 +50,9 @@ impl Entries {
         let mut accounts = SpaceAccounts::new(disks.indexes().count(), rules.clone());
         for (of, totals) in index.writer(io).totals() {
             disks.record_used_id(totals.highest_id);
-            if let Some(disk) = disks.with_folder(of.folder_id) {
-                accounts.restore(disk, rules.class_with(of.rule), &totals);
+            if let Some(disk) = disks.with_folder(of.folder_id).filter(|_| totals.files > 0) {
+                // A rule that is gone gets a class too, since it may come back before its files have been refiled.
+                accounts.restore(disk, rules.find_or_add(of.rule), &totals);
             }
         }
         Arc::new(Self {
@@ -96,6 +97,23 @@ impl Entries {
         if !is_up_to_date {
             // The pins are read again under the lock, so an older answer never replaces a newer one.
             self.update(file, |account| account.pin = self.pins.scope_of(&file.address));
+        }
+    }
+
+    /// Makes the accounts of the working set show the rules as they are. Any other entry follows them as it enters.
+    pub fn apply_rules(self: &Arc<Self>, io: &Blocking) {
+        for file in self.working_set.shards().flat_map(|shard| self.working_set.all_in(shard)) {
+            let class = self.rules.class_of(&file.address);
+            let must_go = self.rules.get(class).never_cache;
+            if !must_go && file.account().class == class {
+                continue;
+            }
+            // This waits for an entry that is being restored, which counts on its class staying the same.
+            let guard = self.guard_blocking(io, file.name());
+            self.update(guard.file(), |account| account.class = class);
+            if must_go {
+                guard.invalidate();
+            }
         }
     }
 

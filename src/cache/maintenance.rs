@@ -32,9 +32,10 @@ impl Maintenance {
         Self { entries, evictor, reconciler }
     }
 
-    /// Gives each disk its size, in the order of the disks.
-    pub(super) fn set_limits(&self, io: &Blocking, sizes: &[DiskSize]) {
+    /// Gives each disk its size, in the order of the disks. One with `None` keeps its limit.
+    pub(super) fn set_limits(&self, io: &Blocking, sizes: &[Option<DiskSize>]) {
         for (disk, size) in self.entries.disks.indexes().zip(sizes) {
+            let Some(size) = size else { continue };
             let filesystem = io.run(|| self.entries.disks.get(disk).folder.space()).unwrap_or_default();
             let mut accounts = self.entries.accounts();
             let limit = match *size {

@@ -134,7 +134,7 @@ pub enum Verify {
     Always,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DiskSize {
     Bytes(u64),
     PercentOfDisk(f64),
@@ -201,7 +201,7 @@ impl Cache {
         ledger: Arc<Ledger>,
     ) -> catalog::Result<Arc<Self>> {
         let CacheSettings { disks, eviction, is_in_group, expected_digests, verify, .. } = settings;
-        let sizes: Vec<DiskSize> = disks.iter().map(|disk| disk.size).collect();
+        let sizes: Vec<_> = disks.iter().map(|disk| Some(disk.size)).collect();
         let filer = Filer {
             folder_ids: disks.iter().map(|disk| disk.folder.id).collect(),
             rules: Arc::new(Rules::new(settings.rules)),
@@ -453,6 +453,16 @@ impl Cache {
         devices.iter().all(|device| *device == devices[0])
     }
 
+    /// `sizes` are in the order of the disks, with `None` for one that stays as it is. `Maintenance` evicts the excess.
+    pub fn resize(&self, io: &Blocking, sizes: &[Option<DiskSize>]) {
+        self.maintenance.set_limits(io, sizes);
+    }
+
+    /// New files follow them at once, and the cached ones in the background.
+    pub fn set_rules(&self, rules: Vec<Rule>) {
+        self.reconciler.set_rules(rules);
+    }
+
     /// New blocks follow it at once, and the cached ones in the background.
     pub fn set_placement(&self, placement: Arc<dyn Placement>) {
         self.reconciler.set_placement(placement);
@@ -547,10 +557,10 @@ impl Cache {
     }
 
     /// The tree whose quota an object counts against, and that quota.
-    pub fn quota_over(&self, address: &str) -> Option<(&str, u64)> {
+    pub fn quota_over(&self, address: &str) -> Option<(String, u64)> {
         let rules = &self.entries.rules;
-        let rule = rules.get(rules.class_of(address));
-        Some((&rule.tree, rule.quota_bytes?))
+        let class = rules.class_of(address);
+        rules.get(class).quota_bytes.map(|quota| (rules.tree_of(class), quota))
     }
 
     pub fn checks_every_read(&self) -> bool {

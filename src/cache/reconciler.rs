@@ -1,9 +1,9 @@
 //! Bringing the rows of the index into line with the pins, the rules, the placement and the disks.
 //!
-//! A change of pins touches the rows of its trees. A mount after a crash or with other settings, a new placement, and a
-//! failed disk take a pass over all rows, in the background. The cache serves meanwhile: each disk's totals are exact,
-//! and an entry is checked against the pins and rules when it enters the working set. Until the pass ends, the order of
-//! evictions may be off, and so may the bytes that count against a rule's quota.
+//! A change of pins touches the rows of its trees. A mount after a crash or with other settings, new rules, a new
+//! placement, and a failed disk take a pass over all rows, in the background. The cache serves meanwhile: each disk's
+//! totals are exact, and an entry is checked against the pins and rules when it enters the working set. Until the pass
+//! ends, the order of evictions may be off, and so may the bytes that count against a rule's quota.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use super::entries::{ENTRIES_PER_WRITE, Entries};
 use super::index::{Fingerprints, StoredEntry};
 use super::ownership::{Ownership, Placement};
 use super::policy::Eviction;
+use super::rules::Rule;
 use crate::catalog;
 use crate::runtime::{Blocking, spawn_thread};
 use crate::sync::{EventCount, Mutex};
@@ -22,6 +23,8 @@ use crate::sync::{EventCount, Mutex};
 struct Work {
     /// Trees to refile. The empty one is a pass over all rows.
     trees: Vec<String>,
+    /// The working set has yet to follow them. A pass is asked for too, and comes after that.
+    has_new_rules: bool,
     wants_sweep: bool,
     has_thread: bool,
     /// Changes of pins that have not yet reached every row.
@@ -80,6 +83,16 @@ impl Reconciler {
         self.ownership.set_placement(placement);
         self.request(|work| {
             if work.placement.replace(fingerprint) != Some(fingerprint) {
+                work.add_pass();
+            }
+        });
+    }
+
+    pub fn set_rules(self: &Arc<Self>, rules: Vec<Rule>) {
+        // They change under the lock, so that nobody finds new quotas while no pass is running.
+        self.request(|work| {
+            if self.entries.rules.replace(rules) {
+                work.has_new_rules = true;
                 work.add_pass();
             }
         });
@@ -154,8 +167,13 @@ impl Reconciler {
         for folder_id in &index.filer().folder_ids {
             hasher.update(&folder_id.to_le_bytes());
         }
-        for rule in rules.classes().map(|class| rules.get(class)) {
-            hasher.update(rule.tree.as_bytes()).update(&[0, rule.never_cache.into(), rule.max_age.is_some().into()]);
+        for class in rules.classes() {
+            let rule = rules.get(class);
+            hasher.update(rules.tree_of(class).as_bytes()).update(&[
+                0,
+                rule.never_cache.into(),
+                rule.max_age.is_some().into(),
+            ]);
         }
         pins.add_to_hash(&mut hasher);
         hasher.finalize().into()
@@ -179,6 +197,11 @@ impl Reconciler {
         let warn = |error: &catalog::CatalogError| tracing::warn!(%error, "cannot check the cache's index");
         loop {
             let mut work = self.work.lock();
+            if std::mem::take(&mut work.has_new_rules) {
+                drop(work);
+                self.entries.apply_rules(io);
+                continue;
+            }
             let trees = std::mem::take(&mut work.trees);
             if !trees.is_empty() {
                 drop(work);

@@ -558,6 +558,33 @@ fn the_rows_follow_rules_pins_a_policy_and_disks_that_have_changed_since_the_las
 }
 
 #[test]
+fn files_in_memory_and_in_the_index_follow_rules_that_change_under_them() {
+    let fixture = Fixture::new();
+    let mut cache = fixture.open(&[]);
+    for name in (0..20).flat_map(|number| ["capped", "never"].map(|tree| format!("{tree}/{number}"))) {
+        fill(&cache, small_file(&cache, name));
+    }
+    cache = fixture.remount(cache);
+    let open = small_file(&cache, "never/0");
+    fill(&cache, small_file(&cache, "capped/new"));
+    let capped = |files| Rule { tree: "store/capped".into(), quota_bytes: Some(files * SMALL), ..Rule::default() };
+    let files_under = |rules| {
+        cache.set_rules(rules);
+        cache.reconciler.wait(IO(), Duration::from_secs(60));
+        cache.maintenance.enforce_limits(IO());
+        cache.totals().files()
+    };
+    let never = Rule { tree: "store/never".into(), never_cache: true, ..Rule::default() };
+    assert_eq!(files_under(vec![capped(10), never]), 11);
+    drop(open);
+    audit(IO(), &cache);
+    assert_eq!(files_under(Vec::new()), 10);
+    audit(IO(), &cache);
+    assert_eq!(files_under(vec![capped(3)]), 3);
+    audit(IO(), &cache);
+}
+
+#[test]
 fn a_mount_that_ends_between_a_file_and_its_row_has_the_next_one_sweep() {
     let fixture = Fixture::new();
     let cache = fixture.open(&[]);
@@ -639,7 +666,7 @@ fn an_index_that_takes_no_writes_stops_neither_eviction_nor_the_bound_on_memory(
     fixture.index.refuse_writes(true);
     (0..100).for_each(|name| assert!(read(&cache, name)));
     assert!(files_in_memory(&cache) <= 2 * WORKING_SET_FILES);
-    cache.maintenance.set_limits(IO(), &[DiskSize::Bytes(50 * SMALL)]);
+    cache.resize(IO(), &[Some(DiskSize::Bytes(50 * SMALL))]);
     cache.maintenance.enforce_limits(IO());
     assert_eq!(cache.entries.disks.files_on(IO(), disk::DiskIndex(0)).count(), 50);
     fixture.index.refuse_writes(false);

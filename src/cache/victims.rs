@@ -16,7 +16,7 @@ use super::policy::{Nanos, QueueActivity, Usage};
 use super::rules::Class;
 use crate::catalog;
 use crate::runtime::Blocking;
-use crate::sync::{ExclusiveIoGuard, IoLock};
+use crate::sync::{ExclusiveIoGuard, IoLock, ReadMostly};
 
 /// How many rows one search moves or sets aside before it lets others have their turn.
 const ROWS_PER_SEARCH: usize = 512;
@@ -70,17 +70,22 @@ pub struct Victims {
     entries: Arc<Entries>,
     turn: IoLock<u64>,
     /// By class: when a file that had been fetched ahead was last opened for the first time. Zero for never.
-    fetched_ahead_hits: Vec<AtomicI64>,
+    fetched_ahead_hits: ReadMostly<Vec<AtomicI64>>,
 }
 
 impl Victims {
     pub fn new(entries: Arc<Entries>) -> Self {
-        let fetched_ahead_hits = entries.rules.classes().map(|_| AtomicI64::new(0)).collect();
-        Self { entries, turn: IoLock::new(0), fetched_ahead_hits }
+        Self { entries, turn: IoLock::new(0), fetched_ahead_hits: ReadMostly::default() }
     }
 
     pub fn record_fetched_ahead_hit(&self, class: Class, now: Nanos) {
-        let last_hit = &self.fetched_ahead_hits[class.position()];
+        if self.fetched_ahead_hits.read().len() <= class.position() {
+            let mut hits = self.fetched_ahead_hits.write();
+            let classes = hits.len().max(class.position() + 1);
+            hits.resize_with(classes, AtomicI64::default);
+        }
+        let hits = self.fetched_ahead_hits.read();
+        let last_hit = &hits[class.position()];
         if now.abs_diff(last_hit.load(Relaxed)) >= CLOCK_STEP.unsigned_abs() {
             last_hit.store(now, Relaxed);
         }
@@ -193,7 +198,8 @@ impl Victims {
             return Verdict::InUse;
         }
         let Some(disk) = account.disk.filter(|_| !self.entries.is_kept(&account)) else { return Verdict::Kept };
-        let fetched_ahead_last_hit = self.fetched_ahead_hits[account.class.position()].load(Relaxed);
+        let fetched_ahead_last_hit =
+            self.fetched_ahead_hits.read().get(account.class.position()).map_or(0, |hit| hit.load(Relaxed));
         Verdict::Evictable(Victim {
             file: file.clone(),
             disk,

@@ -74,6 +74,16 @@ pub enum Command {
         force: bool,
     },
 
+    /// Read the config file again, and apply it to the running mount.
+    #[command(after_help = examples(
+        "# List what has changed. If the file is wrong, this exits 1 and changes nothing. SIGHUP reloads too.
+         tierfs reload /mnt/data"
+    ))]
+    Reload {
+        /// Reload this mount point. For a node that runs `tierfs serve`, give its cache folder.
+        mountpoint: PathBuf,
+    },
+
     /// Hand a live mount to the program that is now installed. Programs see only a pause.
     #[command(after_help = examples(
         "# After an upgrade. If the new program does not start, the old one serves on, and this exits 1.

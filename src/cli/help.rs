@@ -14,7 +14,7 @@ struct CommandGroup {
 }
 
 const COMMAND_GROUPS: [CommandGroup; 8] = [
-    CommandGroup { heading: "Mounting", commands: &["mount", "unmount", "restart", "doctor"] },
+    CommandGroup { heading: "Mounting", commands: &["mount", "unmount", "reload", "restart", "doctor"] },
     CommandGroup { heading: "Caching", commands: &["warm", "pin", "unpin", "evict", "refresh", "jobs"] },
     CommandGroup { heading: "Uploads", commands: &["sync", "uploads"] },
     CommandGroup { heading: "Datasets", commands: &["verify", "snapshot", "export", "ledger", "report"] },

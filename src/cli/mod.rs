@@ -20,6 +20,7 @@ mod mount_path;
 mod output;
 mod profile;
 mod recording;
+mod reload;
 mod report;
 mod restart;
 mod size;
@@ -86,6 +87,7 @@ fn dispatch(command: Command, output: Output) -> CommandResult {
         Command::Mount(args) => mount::mount(*args, Role::Mount),
         Command::Serve(args) => mount::mount(*args, Role::CacheNode),
         Command::Unmount { mountpoint, force } => unmount::unmount(&mountpoint, force, output),
+        Command::Reload { mountpoint } => reload::reload(&mountpoint, output),
         Command::Restart { mountpoint } => restart::restart(&mountpoint, output),
         Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
         Command::Status { path: Some(path), scan_time, .. } => status::of_path(&path, scan_time.0, output),

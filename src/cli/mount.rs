@@ -3,6 +3,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
@@ -10,8 +11,9 @@ use anyhow::{Context, bail, ensure};
 use super::args::MountArgs;
 use super::output::complain;
 use super::{CommandResult, UsageError};
-use crate::config::{self, Options, Role, Settings};
+use crate::config::{InForce, Options, Role, Settings};
 use crate::daemon;
+use crate::runtime::on_own_thread;
 use crate::supervisor::{self, Cause, Keeper, Launch, Report, SupervisorLink};
 
 /// It is set for a supervisor in the background, whose standard output then takes one `StartReport` as a line of JSON.
@@ -29,34 +31,28 @@ enum StartReport {
     Failed(String),
 }
 
-/// The flags, laid over the config file.
-pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
-    let mut options = args.options;
+/// The flags and the config file. Relative paths start from `working_folder`.
+fn read_config(args: MountArgs, role: Role, working_folder: PathBuf) -> anyhow::Result<InForce> {
     ensure!(
-        role == Role::Mount || options.mountpoint.is_none(),
+        role == Role::Mount || args.options.mountpoint.is_none(),
         "serve takes one source and no mount point; list several in a --config file"
     );
-    let from_file = match &args.config {
-        Some(path) => config::read_file(path)?,
-        None => Options::default(),
-    };
-    // A config file or a snapshot names the sources, so a lone argument is the mount point.
-    let has_sources = from_file.source.is_some()
-        || from_file.sources.is_some()
-        || options.snapshot.is_some()
-        || from_file.snapshot.is_some();
-    if options.mountpoint.is_none() && has_sources && role == Role::Mount {
-        options.mountpoint = options.source.take_if(|argument| !argument.contains("://")).map(Into::into);
-    }
-    Ok(options.over_file(from_file))
+    Ok(on_own_thread(|io| InForce::read(io, role, args.options, args.config.as_deref(), working_folder))?)
 }
 
-fn settings(args: MountArgs, role: Role) -> anyhow::Result<Settings> {
-    let options = options(args, role).map_err(UsageError::Settings)?;
-    Ok(options.settings(role).map_err(|error| UsageError::Settings(error.into()))?)
+/// The flags, laid over the config file.
+pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
+    Ok(read_config(args, role, std::env::current_dir().unwrap_or_default())?.options()?)
+}
+
+fn settings(args: MountArgs, role: Role, working_folder: PathBuf) -> anyhow::Result<(InForce, Settings)> {
+    let config = read_config(args, role, working_folder).map_err(UsageError::Settings)?;
+    let settings = on_own_thread(|io| config.settings(io)).map_err(|error| UsageError::Settings(error.into()))?;
+    Ok((config, settings))
 }
 
 pub fn mount(args: MountArgs, role: Role) -> CommandResult {
+    daemon::ignore_hangups();
     if let Some(link) = SupervisorLink::inherit() {
         run_daemon(args, role, link)
     }
@@ -66,7 +62,7 @@ pub fn mount(args: MountArgs, role: Role) -> CommandResult {
     }
     // A live mount that systemd has kept must not be lost to a mistake in the config file.
     if keeper.is_empty() {
-        let settings = settings(args, role)?;
+        let (_, settings) = settings(args, role, std::env::current_dir().unwrap_or_default())?;
         if !settings.foreground {
             return start_child(&settings);
         }
@@ -88,7 +84,7 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
     let serve = || {
         let start = link.wait_for_turn()?;
         let _ = std::env::set_current_dir(&start.working_dir);
-        let settings = settings(args, role)?;
+        let (config, settings) = settings(args, role, start.working_dir.clone())?;
         if !start.is_foreground {
             let _ = std::env::set_current_dir("/");
         }
@@ -102,7 +98,7 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
                 super::status::warn_of_unreachable_sources(&cache_dir);
             }
         };
-        daemon::run(settings, link.clone(), start, on_ready)
+        daemon::run(config, settings, link.clone(), start, on_ready)
     };
     let (report, status) = match serve() {
         Ok(is_drained) => (Report::Ended((!is_drained).into()), (!is_drained).into()),

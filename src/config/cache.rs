@@ -6,14 +6,13 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
-use super::file::{ConfigFile, read_key};
-use super::paths::{path_in_mount, resolve};
+use super::file::ConfigFile;
+use super::paths::Paths;
 use super::syntax::{Switch, first_set, one_or_many};
 use super::values::{Rate, SizeOrShare, Span};
 use super::{ConfigError, Result};
 use crate::cache::{DiskSize, EncryptionKey, Eviction, MAX_DISKS, Tier, Verify};
 use crate::jobs::ScrubSettings;
-use crate::runtime::Blocking;
 
 const HEADING: &str = "Cache";
 const DEFAULT_SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 86_400);
@@ -26,7 +25,7 @@ enum Passthrough {
     Off,
 }
 
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct CacheOptions {
     /// Keep the cache in this folder, which must be new or empty when first used. Repeat the
@@ -97,7 +96,7 @@ pub struct CacheOptions {
 }
 
 /// One `[[disks]]` table.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct DiskOptions {
     dir: PathBuf,
@@ -146,7 +145,7 @@ impl CacheOptions {
 
     /// The setting that turns passthrough off, if one does.
     pub fn passthrough_off_reason(&self) -> Option<&'static str> {
-        if self.passthrough == Some(Passthrough::Off) {
+        if self.turns_passthrough_off() {
             Some("--passthrough off")
         } else if self.verify() == Verify::Always {
             Some("--verify always checks every read")
@@ -162,26 +161,34 @@ impl CacheOptions {
         }
     }
 
-    pub fn paths_to_warm(&self, io: &Blocking, mountpoint: &Path) -> Result<Vec<String>> {
-        self.warm.iter().flatten().map(|path| path_in_mount(io, path, mountpoint)).collect()
+    pub fn paths_to_warm(&self, paths: &Paths, mountpoint: &Path) -> Result<Vec<String>> {
+        self.warm.iter().flatten().map(|path| paths.in_mount(path, mountpoint)).collect()
     }
 
-    pub fn key(&self, io: &Blocking) -> Result<Option<EncryptionKey>> {
+    pub fn key_file(&self) -> Option<&Path> {
+        self.cache_key_file.as_deref()
+    }
+
+    pub fn turns_passthrough_off(&self) -> bool {
+        self.passthrough == Some(Passthrough::Off)
+    }
+
+    pub fn key(&self, paths: &Paths) -> Result<Option<EncryptionKey>> {
         let Some(path) = &self.cache_key_file else { return Ok(None) };
-        match EncryptionKey::new(&read_key(io, path)?) {
+        match EncryptionKey::new(&paths.read_key(path)?) {
             Ok(key) => Ok(Some(key)),
             Err(reason) => Err(ConfigError::UnusableSecret { path: path.clone(), reason: reason.into() }),
         }
     }
 
     /// The hot tier comes first, and has at least one disk.
-    pub fn disks(&self, io: &Blocking, mountpoint: &Path) -> Result<Vec<DiskSettings>> {
+    pub fn disks(&self, paths: &Paths, mountpoint: &Path) -> Result<Vec<DiskSettings>> {
         let mut hot = self.disks_in(Tier::Hot, &self.cache_dir);
         if hot.is_empty() {
             hot.push(DiskOptions { dir: default_cache_dir(mountpoint)?, size: None, tier: Tier::Hot });
         }
-        let mut disks = share_size(io, hot, self.cache_size)?;
-        disks.extend(share_size(io, self.disks_in(Tier::Warm, &self.warm_tier_dir), self.warm_tier_size)?);
+        let mut disks = share_size(paths, hot, self.cache_size)?;
+        disks.extend(share_size(paths, self.disks_in(Tier::Warm, &self.warm_tier_dir), self.warm_tier_size)?);
         if disks.len() > MAX_DISKS {
             return Err(ConfigError::TooManyDisks);
         }
@@ -197,7 +204,7 @@ impl CacheOptions {
 }
 
 /// The disks that have no size of their own share that of their tier.
-fn share_size(io: &Blocking, disks: Vec<DiskOptions>, tier_size: Option<SizeOrShare>) -> Result<Vec<DiskSettings>> {
+fn share_size(paths: &Paths, disks: Vec<DiskOptions>, tier_size: Option<SizeOrShare>) -> Result<Vec<DiskSettings>> {
     let sharers = disks.iter().filter(|disk| disk.size.is_none()).count();
     let mut settings = Vec::new();
     for disk in disks {
@@ -206,7 +213,7 @@ fn share_size(io: &Blocking, disks: Vec<DiskOptions>, tier_size: Option<SizeOrSh
             (None, Some(shared)) => shared.for_one_of(sharers),
             (None, None) => DiskSize::HalfOfFree,
         };
-        settings.push(DiskSettings { dir: resolve(io, &disk.dir)?, tier: disk.tier, size });
+        settings.push(DiskSettings { dir: paths.resolve(&disk.dir)?, tier: disk.tier, size });
     }
     Ok(settings)
 }
@@ -233,7 +240,8 @@ mod tests {
             cache-size = '100B'
             disks = [{ dir = '/none/w', tier = 'warm' }, { dir = '/none/b' }, { dir = '/none/c', size = '7B' }]";
         let options: CacheOptions = toml::from_str(text).unwrap();
-        let disks = on_own_thread(|io| options.disks(io, Path::new("/mnt"))).unwrap();
+        let disks =
+            on_own_thread(|io| options.disks(&Paths::new(io, Path::new("/"), None), Path::new("/mnt"))).unwrap();
         let dirs: Vec<_> = disks.iter().map(|disk| disk.dir.to_str().unwrap()).collect();
         assert_eq!(dirs, ["/none/a", "/none/b", "/none/c", "/none/w"]);
         let sizes: Vec<_> = disks.iter().map(|disk| disk.size).collect();

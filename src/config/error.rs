@@ -1,6 +1,7 @@
 //! What can be wrong with the settings. Each message names the way out where there is one.
 
 use std::error::Error;
+use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -15,6 +16,22 @@ pub type Result<T> = std::result::Result<T, ConfigError>;
 /// The error of the module that checked a file's contents.
 pub type Reason = Box<dyn Error + Send + Sync>;
 
+/// Where in a config file something is. What has been taken out of the file has no line.
+#[derive(Debug)]
+pub struct Place {
+    pub path: PathBuf,
+    pub line: Option<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            Some(line) => write!(formatter, "{}, line {line}", self.path.display()),
+            None => self.path.display().fmt(formatter),
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error("cannot read {path}: {error}")]
@@ -28,6 +45,20 @@ pub enum ConfigError {
     /// The file holds the group's secret or the cache's key.
     #[error("{path}: {reason}")]
     UnusableSecret { path: PathBuf, reason: Reason },
+
+    #[error("{0} lies in the mount itself, where the daemon cannot read it: keep it outside the mount point")]
+    FileInMount(PathBuf),
+
+    #[error("{place}: {error}")]
+    At { place: Place, error: Box<ConfigError> },
+    #[error("there is no config file to read, since tierfs was started without --config")]
+    NoConfigFile,
+    #[error("{0} is not a regular file, so it cannot be read again")]
+    NotAFile(PathBuf),
+    #[error("{0} cannot change while tierfs runs: undo that, or unmount and mount again")]
+    NeedsUnmount(&'static str),
+    #[error("the config that was handed over is unusable: {0}")]
+    HandOver(String),
 
     #[error("no mount point was given")]
     NoMountpoint,
@@ -65,6 +96,10 @@ pub enum ConfigError {
     TooManyDatasets,
     #[error("two datasets are named {0:?}")]
     DuplicateDataset(String),
+    #[error("the rule for {0:?} does not start with the name of a source")]
+    RuleOutsideSources(String),
+    #[error("the path of the dataset {0:?} does not start with the name of a source")]
+    DatasetOutsideSources(String),
 
     #[error("nothing to mount: run `tierfs mount SOURCE MOUNTPOINT`, or list [[sources]] in a --config file")]
     NoSource,

@@ -9,14 +9,15 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::keys::{keys_of, nearest};
-use super::{ConfigError, Options, Result};
-use crate::runtime::{Blocking, on_own_thread};
+use super::{ConfigError, Result};
+use crate::runtime::Blocking;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-pub fn read(path: &Path) -> Result<Options> {
-    let text = on_own_thread(|io| read_text(io, path))?;
-    Options::from_file(&ConfigFile::parse(path, &text)?)
+#[cfg(any(test, feature = "measure"))]
+pub fn read(path: &Path) -> Result<super::Options> {
+    let text = crate::runtime::on_own_thread(|io| read_text(io, path))?;
+    super::Options::from_file(&ConfigFile::parse(path, &text)?)
 }
 
 /// Reads UTF-8, or UTF-16 if a BOM says so, and drops the BOM.
@@ -63,6 +64,22 @@ impl<'a> ConfigFile<'a> {
     pub fn part<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(toml::Deserializer::from(self.table.clone()))
             .map_err(|error| syntax_error(self.path, self.text, &error))
+    }
+
+    pub fn values(&self) -> Result<toml::Table> {
+        self.part()
+    }
+
+    /// The line of a top-level key.
+    pub fn line_of(&self, key: &str) -> Option<usize> {
+        let key = self.table.get_ref().keys().find(|other| other.get_ref() == key)?;
+        Some(line_at(self.text, key.span().start))
+    }
+
+    /// The line on which one of the `[[name]]` tables begins.
+    pub fn line_of_table(&self, name: &str, index: usize) -> Option<usize> {
+        let DeValue::Array(entries) = self.table.get_ref().get(name)?.get_ref() else { return None };
+        Some(line_at(self.text, entries.get(index)?.span().start))
     }
 
     pub fn check_top_level_keys(&self, valid: &[&'static str]) -> Result<()> {

@@ -22,7 +22,7 @@ enum AttributeSource {
     Object,
 }
 
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct FileOptions {
     /// Refuse all writes, which also makes small files faster to read. This is off by default.

@@ -10,12 +10,12 @@ use serde::Deserialize;
 use url::Url;
 
 use super::address::{HostAndPort, is_plain_name, listen_address};
-use super::file::{ConfigFile, read_text};
+use super::file::ConfigFile;
+use super::paths::Paths;
 use super::syntax::{BooleanFlag, first_set, one_or_many, text_or_number};
 use super::values::Span;
 use super::{ConfigError, MemoryPlan, Result};
 use crate::group::{DEFAULT_PORT, EtcdLogin, EtcdSettings, GroupSettings, MAX_REPLICAS, Secret};
-use crate::runtime::Blocking;
 
 const HEADING: &str = "Cache group";
 const MAX_NAME_BYTES: usize = 64;
@@ -24,7 +24,7 @@ const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_millis(750);
 const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(60);
 const DEFAULT_PEER_GRACE: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct GroupOptions {
     /// Join a cache group, a set of nodes that pool their cache disks, with the secret in this
@@ -132,8 +132,8 @@ impl GroupOptions {
             || self.consumer == Some(true)
     }
 
-    pub fn settings(&self, io: &Blocking, memory: &MemoryPlan) -> Result<GroupSettings> {
-        let secret = self.secret(io)?;
+    pub fn settings(&self, paths: &Paths, memory: &MemoryPlan) -> Result<GroupSettings> {
+        let secret = self.secret(paths)?;
         let name = self.group.as_deref().unwrap_or("default").trim().to_owned();
         if !is_plain_name(&name, MAX_NAME_BYTES) {
             return Err(ConfigError::GroupName(name));
@@ -150,7 +150,7 @@ impl GroupOptions {
         Ok(GroupSettings {
             advertise: self.advertised_address(listen.port())?.map(|address| address.text),
             peers: self.peer_addresses()?,
-            etcd: self.etcd_settings(io)?,
+            etcd: self.etcd_settings(paths)?,
             is_consumer: self.consumer.unwrap_or(false),
             grace: Span::or_default(self.peer_grace, DEFAULT_PEER_GRACE),
             sending_memory_bytes: memory.peers,
@@ -162,9 +162,9 @@ impl GroupOptions {
         })
     }
 
-    fn secret(&self, io: &Blocking) -> Result<Secret> {
+    fn secret(&self, paths: &Paths) -> Result<Secret> {
         let path = self.group_secret_file.as_ref().ok_or(ConfigError::NoGroupSecret)?;
-        Secret::new(&read_text(io, path)?)
+        Secret::new(&paths.read_text(path)?)
             .map_err(|reason| ConfigError::UnusableSecret { path: path.clone(), reason: reason.into() })
     }
 
@@ -187,9 +187,9 @@ impl GroupOptions {
         items(&self.peers).map(|text| Ok(HostAndPort::parse("--peers", text, DEFAULT_PORT)?.text)).collect()
     }
 
-    fn etcd_settings(&self, io: &Blocking) -> Result<Option<EtcdSettings>> {
+    fn etcd_settings(&self, paths: &Paths) -> Result<Option<EtcdSettings>> {
         let urls: Vec<Url> = items(&self.etcd).map(etcd_url).collect::<Result<_>>()?;
-        let read = |path: &Option<PathBuf>| path.as_deref().map(|path| read_text(io, path)).transpose();
+        let read = |path: &Option<PathBuf>| path.as_deref().map(|path| paths.read_text(path)).transpose();
         let login = match (&self.etcd_user, read(&self.etcd_password_file)?) {
             (Some(user), Some(password)) => {
                 Some(EtcdLogin { user: user.clone(), password: password.trim().to_owned() })

@@ -5,14 +5,20 @@
 //!
 //! To add a setting, add a field to its part and to that part's `or`. It is then a flag, a `TIERFS_*` variable and a
 //! key in the file.
+//!
+//! `InForce` is what a running daemon's settings come from. `changes` says when an edit of each key takes effect, which
+//! for a new key is at the next restart.
 
 mod address;
 mod cache;
+mod changes;
 mod error;
 mod file;
 mod files;
 mod group;
+mod in_force;
 mod keys;
+mod layout;
 mod memory;
 mod options;
 mod paths;
@@ -27,8 +33,12 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 pub use cache::DiskSettings;
-use error::{ConfigError, Result};
-pub use file::{as_text, read as read_file};
+use error::Result;
+pub use error::{ConfigError, Place};
+pub use file::as_text;
+#[cfg(any(test, feature = "measure"))]
+pub use file::read as read_file;
+pub use in_force::{InForce, Revision};
 pub use memory::MemoryPlan;
 pub use options::Options;
 pub use sources::SourceSettings;
@@ -42,6 +52,7 @@ use crate::fuse::MountSettings;
 use crate::group::GroupSettings;
 use crate::jobs::ScrubSettings;
 use crate::namespace::{Access, NamespaceSettings};
+use crate::paths::is_within;
 use crate::read::ReadSettings;
 use crate::write::WriteSettings;
 
@@ -95,4 +106,20 @@ impl Settings {
     pub fn cache_dir(&self) -> &Path {
         &self.disks[0].dir
     }
+
+    /// Checks that each rule and each dataset is about a tree that the mount has.
+    pub fn check_trees(&self) -> Result<()> {
+        if let Some(rule) = self.rules.iter().find(|rule| !has_tree(&self.sources, &rule.tree)) {
+            return Err(ConfigError::RuleOutsideSources(rule.tree.clone()));
+        }
+        match self.datasets.iter().find(|dataset| !has_tree(&self.sources, &dataset.path)) {
+            Some(dataset) => Err(ConfigError::DatasetOutsideSources(dataset.name.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether a path from the mount point is the root, or lies in one of the sources.
+fn has_tree(sources: &[SourceSettings], tree: &str) -> bool {
+    tree.is_empty() || sources.iter().any(|source| is_within(tree, &source.name))
 }

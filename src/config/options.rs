@@ -1,7 +1,7 @@
 //! Every setting of a mount, as given. The same structs serve flags, `TIERFS_*` variables and the file.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Deserialize;
@@ -12,7 +12,8 @@ use super::file::ConfigFile;
 use super::files::{self, FileOptions};
 use super::group::GroupOptions;
 use super::keys::keys_of;
-use super::paths::{check_apart, resolve};
+use super::layout::Layout;
+use super::paths::{Paths, check_apart};
 use super::sources::{self, SourceOptions, SourceSettings};
 use super::store::StoreOptions;
 use super::syntax::{BooleanFlag, first_set, text_or_number};
@@ -32,7 +33,7 @@ const NO_MOUNTPOINT: &str = "/dev/null/none";
 // A setting is `None` until somebody gives it, so that `or` can layer flags over the file. Defaults come in last, in
 // `settings`. The order of the fields is that of `--help`. Their doc comments are its text, and one on this struct or
 // on a part would become the description of the command.
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[command(next_line_help = true)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Options {
@@ -125,7 +126,7 @@ impl Options {
     }
 
     /// The top-level keys of a config file.
-    fn keys() -> Vec<&'static str> {
+    pub(super) fn keys() -> Vec<&'static str> {
         [
             keys_of::<Self>(),
             keys_of::<StoreOptions>(),
@@ -152,7 +153,13 @@ impl Options {
     }
 
     /// These options, from flags and variables, over those of the config file.
-    pub fn over_file(mut self, mut file: Self) -> Self {
+    pub(super) fn over_file(mut self, mut file: Self, role: Role) -> Self {
+        // A config file or a snapshot names the sources, so a lone argument is the mount point.
+        let has_sources =
+            file.source.is_some() || file.sources.is_some() || self.snapshot.is_some() || file.snapshot.is_some();
+        if self.mountpoint.is_none() && has_sources && role == Role::Mount {
+            self.mountpoint = self.source.take_if(|argument| !argument.contains("://")).map(Into::into);
+        }
         let variable = std::env::var("TIERFS_ENDPOINT_URL").unwrap_or_default();
         let has_own_source = self.source.is_some() || self.snapshot.is_some();
         let has_one_source = has_own_source || file.sources.is_none();
@@ -169,26 +176,62 @@ impl Options {
         })
     }
 
-    /// Checks the options and fills in the defaults. It reads the files that they name, so no task may call it.
+    /// Checks the options and fills in the defaults, for a process that has not left its working folder. It reads the
+    /// files that they name, so no task may call it.
     pub fn settings(self, role: Role) -> Result<Settings> {
-        on_own_thread(|io| self.check(io, role))
+        let working_folder = std::env::current_dir().unwrap_or_default();
+        on_own_thread(|io| self.check(&self.paths(io, &working_folder), role))
     }
 
-    fn check(&self, io: &Blocking, role: Role) -> Result<Settings> {
+    pub(super) fn paths<'a>(&self, io: &'a Blocking, working_folder: &'a Path) -> Paths<'a> {
+        Paths::new(io, working_folder, self.mountpoint.as_deref())
+    }
+
+    /// It reads no file, so it works even if one that the options name has gone.
+    pub(super) fn layout(&self, paths: &Paths, role: Role) -> Result<Layout> {
+        let resolve = |path: Option<&Path>| path.map(|path| paths.resolve(path)).transpose();
+        let mountpoint = self.mountpoint(paths, role)?;
+        let disks = self.cache.disks(paths, &mountpoint)?;
+        Ok(Layout {
+            source: self.source.as_deref().map(|url| sources::location(paths, url)).transpose()?,
+            snapshot: resolve(self.snapshot.as_deref())?,
+            staging_dir: self.writes.staging_dir(paths, &disks[0].dir)?,
+            disks: disks.into_iter().map(|disk| (disk.dir, disk.tier)).collect(),
+            cache_key_file: resolve(self.cache.key_file())?,
+            is_in_foreground: self.foreground == Some(true),
+            is_in_group: self.is_in_group(role),
+            is_read_only: self.files.is_read_only(),
+            allows_other_users: self.files.allows_other_users(),
+            skips_opens: self.files.skips_opens(),
+            turns_passthrough_off: self.cache.turns_passthrough_off(),
+            verify: self.cache.verify(),
+            mountpoint,
+        })
+    }
+
+    fn mountpoint(&self, paths: &Paths, role: Role) -> Result<PathBuf> {
+        match role {
+            Role::Mount => paths.resolve(self.mountpoint.as_ref().ok_or(ConfigError::NoMountpoint)?),
+            Role::CacheNode => Ok(NO_MOUNTPOINT.into()),
+        }
+    }
+
+    fn is_in_group(&self, role: Role) -> bool {
+        self.group.asks_for_group() || role == Role::CacheNode
+    }
+
+    pub(super) fn check(&self, paths: &Paths, role: Role) -> Result<Settings> {
         if role == Role::CacheNode && !self.cache.names_a_folder() {
             return Err(ConfigError::CacheNodeWithoutFolder);
         }
-        let sources = self.source_settings(io, role)?;
-        let is_in_group = self.group.asks_for_group() || role == Role::CacheNode;
+        let sources = self.source_settings(paths, role)?;
+        let is_in_group = self.is_in_group(role);
         let memory = MemoryPlan::new(memory::budget(self.memory)?, is_in_group);
-        let group = if is_in_group { Some(self.group.settings(io, &memory)?) } else { None };
+        let group = if is_in_group { Some(self.group.settings(paths, &memory)?) } else { None };
 
-        let mountpoint = match role {
-            Role::Mount => resolve(io, self.mountpoint.as_ref().ok_or(ConfigError::NoMountpoint)?)?,
-            Role::CacheNode => NO_MOUNTPOINT.into(),
-        };
-        let disks = self.cache.disks(io, &mountpoint)?;
-        let staging_dir = self.writes.staging_dir(io, &disks[0].dir)?;
+        let mountpoint = self.mountpoint(paths, role)?;
+        let disks = self.cache.disks(paths, &mountpoint)?;
+        let staging_dir = self.writes.staging_dir(paths, &disks[0].dir)?;
         let mut data_dirs: Vec<PathBuf> = disks.iter().map(|disk| disk.dir.clone()).collect();
         data_dirs.push(staging_dir.clone());
         check_apart(&mountpoint, &data_dirs, &sources)?;
@@ -206,17 +249,17 @@ impl Options {
             download_limit: self.store.download_limit(),
             upload_limit: self.store.upload_limit(),
             disks,
-            rules: trees::rules(io, rules, datasets, &mountpoint)?,
+            rules: trees::rules(paths, rules, datasets, &mountpoint)?,
             eviction: self.cache.eviction(),
             verify: self.cache.verify(),
-            warm: self.cache.paths_to_warm(io, &mountpoint)?,
+            warm: self.cache.paths_to_warm(paths, &mountpoint)?,
             namespace: self.files.namespace_settings(&memory),
             read: self.read_settings(&memory),
             write: self.writes.settings(&memory)?,
             access: self.files.access(&SourceOptions::default()),
-            cache_key: self.cache.key(io)?,
+            cache_key: self.cache.key(paths)?,
             scrub: self.cache.scrub(),
-            datasets: trees::datasets(io, datasets, &mountpoint)?,
+            datasets: trees::datasets(paths, datasets, &mountpoint)?,
             job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
             metrics: self.metrics_address()?,
             memory,
@@ -227,7 +270,7 @@ impl Options {
         })
     }
 
-    fn source_settings(&self, io: &Blocking, role: Role) -> Result<Vec<SourceSettings>> {
+    fn source_settings(&self, paths: &Paths, role: Role) -> Result<Vec<SourceSettings>> {
         let snapshot = self.snapshot.as_deref();
         if snapshot.is_some() && self.files.takes_attributes_from_objects() {
             return Err(ConfigError::SnapshotWithObjectAttributes);
@@ -235,12 +278,12 @@ impl Options {
         let all_are_read_only = self.files.is_read_only() || snapshot.is_some() || role == Role::CacheNode;
         let listed = self.sources.as_deref().unwrap_or_default();
         let mut settings = Vec::new();
-        for source in sources::choose(io, self.source.as_deref(), snapshot, listed)? {
+        for source in sources::choose(paths, self.source.as_deref(), snapshot, listed)? {
             settings.push(SourceSettings {
-                store: self.store.settings(&source, sources::location(io, &source.url)?)?,
+                store: self.store.settings(&source, sources::location(paths, &source.url)?, paths.working_folder)?,
                 read_only: all_are_read_only || source.read_only == Some(true),
                 access: self.files.access(&source),
-                snapshot: snapshot.map(|path| resolve(io, path)).transpose()?,
+                snapshot: snapshot.map(|path| paths.resolve(path)).transpose()?,
                 name: source.name,
             });
         }
@@ -301,7 +344,6 @@ impl Options {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
-    use std::path::Path;
 
     use clap::{Command, FromArgMatches};
 

@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::error::Reason;
-use super::paths::resolve;
+use super::paths::Paths;
 use super::values::Permissions;
 use super::{ConfigError, Result};
 use crate::namespace::{Access, is_valid_name};
 use crate::paths::is_within;
-use crate::runtime::Blocking;
 use crate::snapshot::SnapshotReader;
 use crate::store::{AddressingStyle, Encryption, Location, StoreSettings};
 
+#[derive(Clone)]
 pub struct SourceSettings {
     /// Its folder in the mount. It is empty for a source that is the whole mount.
     pub name: String,
@@ -26,7 +26,7 @@ pub struct SourceSettings {
 }
 
 /// One `[[sources]]` table. What is left out is taken from the mount's own settings.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct SourceOptions {
     pub name: String,
@@ -50,13 +50,13 @@ pub struct SourceOptions {
 
 /// Either the one source that is given by `url` or `snapshot`, or else those that are `listed`.
 pub fn choose(
-    io: &Blocking,
+    paths: &Paths,
     url: Option<&str>,
     snapshot: Option<&Path>,
     listed: &[SourceOptions],
 ) -> Result<Vec<SourceOptions>> {
     let only_url = match snapshot {
-        Some(snapshot) => Some(url_of_snapshot(io, snapshot, url)?),
+        Some(snapshot) => Some(url_of_snapshot(paths, snapshot, url)?),
         None => url.map(str::to_owned),
     };
     if let Some(url) = only_url {
@@ -79,22 +79,23 @@ pub fn choose(
     Ok(listed.to_vec())
 }
 
-pub fn location(io: &Blocking, url: &str) -> Result<Location> {
+pub fn location(paths: &Paths, url: &str) -> Result<Location> {
     match url.trim().parse().map_err(ConfigError::SourceUrl)? {
-        Location::Folder(folder) => Ok(Location::Folder(resolve(io, &folder)?)),
+        Location::Folder(folder) => Ok(Location::Folder(paths.resolve(&folder)?)),
         bucket => Ok(bucket),
     }
 }
 
 /// A source that is given says where the tree has moved to, unless the recorded one lies within it.
-fn url_of_snapshot(io: &Blocking, path: &Path, given: Option<&str>) -> Result<String> {
+fn url_of_snapshot(paths: &Paths, path: &Path, given: Option<&str>) -> Result<String> {
+    let file = paths.to_open(path)?;
     let read_url = || -> std::result::Result<String, Reason> {
-        Ok(SnapshotReader::new(BufReader::new(File::open(path)?))?.source_url)
+        Ok(SnapshotReader::new(BufReader::new(File::open(&file)?))?.source_url)
     };
     let recorded =
-        io.run(read_url).map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })?;
+        paths.io.run(read_url).map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })?;
     let Some(given) = given else { return Ok(recorded) };
-    let given = location(io, given)?;
+    let given = location(paths, given)?;
     // The recorded URL names a commit, whichever revision it was made from.
     if let (Location::Hub(given), Ok(Location::Hub(tree))) = (&given, recorded.parse())
         && tree.is_within(given)

@@ -1,5 +1,6 @@
 //! The settings under "Store": how to reach the store, and how to keep what is uploaded.
 
+use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
@@ -15,7 +16,7 @@ const HEADING: &str = "Store";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct StoreOptions {
     /// Send requests to this S3-compatible server, emulator or Hub mirror, such as http://minio:9000.
@@ -116,7 +117,7 @@ impl StoreOptions {
     }
 
     /// A source's own settings, over these.
-    pub fn settings(&self, source: &SourceOptions, location: Location) -> Result<StoreSettings> {
+    pub fn settings(&self, source: &SourceOptions, location: Location, working_folder: &Path) -> Result<StoreSettings> {
         let timeout = Span::or_default(self.store_timeout, DEFAULT_TIMEOUT);
         if timeout < SHORTEST_TIMEOUT {
             return Err(ConfigError::StoreTimeoutTooShort);
@@ -132,7 +133,7 @@ impl StoreOptions {
             region: inherit(&source.region, &self.region),
             addressing_style: source.addressing_style.or(self.addressing_style),
             requester_pays,
-            credentials: self.credentials(source),
+            credentials: self.credentials(source).with_working_folder(working_folder),
             identity: inherit(&source.store_identity, &self.store_identity),
             timeout,
             put_options: self.put_options(source, &location)?,

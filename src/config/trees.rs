@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::paths::path_in_mount;
+use super::paths::Paths;
 use super::values::{Size, Span};
 use super::{ConfigError, Result};
 use crate::cache::{MAX_RULES, Rule};
 use crate::datasets::Dataset;
 use crate::paths::is_within;
-use crate::runtime::Blocking;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct RuleOptions {
     path: String,
@@ -25,7 +24,7 @@ pub struct RuleOptions {
     never_cache: bool,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct DatasetOptions {
     name: Option<String>,
@@ -38,7 +37,7 @@ pub struct DatasetOptions {
 
 /// The given rules, and those that the datasets' `max-age` amount to.
 pub fn rules(
-    io: &Blocking,
+    paths: &Paths,
     given: &[RuleOptions],
     datasets: &[DatasetOptions],
     mountpoint: &Path,
@@ -49,7 +48,7 @@ pub fn rules(
     let mut rules = Vec::new();
     for rule in given {
         rules.push(Rule {
-            tree: path_in_mount(io, &rule.path, mountpoint)?,
+            tree: paths.in_mount(&rule.path, mountpoint)?,
             priority: rule.priority,
             quota_bytes: rule.quota.map(|size| size.0),
             max_age: rule.max_age.map(|span| span.0),
@@ -58,7 +57,7 @@ pub fn rules(
     }
     for dataset in datasets {
         if let Some(Span(max_age)) = dataset.max_age {
-            limit_age(&mut rules, &path_in_mount(io, &dataset.path, mountpoint)?, max_age);
+            limit_age(&mut rules, &paths.in_mount(&dataset.path, mountpoint)?, max_age);
         }
     }
     Ok(rules)
@@ -78,13 +77,13 @@ fn limit_age(rules: &mut Vec<Rule>, tree: &str, max_age: Duration) {
     }
 }
 
-pub fn datasets(io: &Blocking, given: &[DatasetOptions], mountpoint: &Path) -> Result<Vec<Dataset>> {
+pub fn datasets(paths: &Paths, given: &[DatasetOptions], mountpoint: &Path) -> Result<Vec<Dataset>> {
     if given.len() > MAX_RULES {
         return Err(ConfigError::TooManyDatasets);
     }
     let mut datasets: Vec<Dataset> = Vec::new();
     for dataset in given {
-        let path = path_in_mount(io, dataset.path.trim(), mountpoint)?;
+        let path = paths.in_mount(dataset.path.trim(), mountpoint)?;
         let name = dataset.name.clone().unwrap_or_else(|| format!("/{path}"));
         if datasets.iter().any(|other| other.name == name) {
             return Err(ConfigError::DuplicateDataset(name));

@@ -62,7 +62,7 @@ macro_rules! from_text {
 from_text!(Size, SizeOrShare, Rate, Span);
 
 /// A number of bytes.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Size(pub u64);
 
@@ -80,7 +80,7 @@ impl FromStr for Size {
 }
 
 /// A size, or a percentage of something that the setting names.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Text")]
 pub enum SizeOrShare {
     Bytes(u64),
@@ -113,7 +113,7 @@ impl SizeOrShare {
 }
 
 /// Bytes per second.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Rate(pub u64);
 
@@ -140,7 +140,7 @@ fn without_unit_of_bits(amount: &str) -> Option<&str> {
 }
 
 /// A length of time. `forever` is `Duration::MAX`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Span(pub Duration);
 
@@ -162,7 +162,7 @@ impl FromStr for Span {
 }
 
 /// The permission bits of a mode.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Text")]
 pub struct Permissions(pub u32);
 

@@ -7,12 +7,11 @@ use clap::Args;
 use serde::Deserialize;
 
 use super::file::ConfigFile;
-use super::paths::resolve;
+use super::paths::Paths;
 use super::syntax::{first_set, one_or_many};
 use super::values::Span;
 use super::{ConfigError, MemoryPlan, Result};
 use crate::globs::Globs;
-use crate::runtime::Blocking;
 use crate::write::{Durability, WriteSettings};
 
 const HEADING: &str = "Writes";
@@ -33,7 +32,7 @@ const LIVE_LOGS: [&str; 2] = ["*.log", "*.tfevents.*"];
 const DEFAULT_LOG_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_LOG_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Default, Args, Deserialize)]
+#[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct WriteOptions {
     /// Choose where a file's data is when fsync returns: in the store, or on the local disk.
@@ -84,10 +83,10 @@ impl WriteOptions {
         file.anchor(&mut self.staging_dir);
     }
 
-    pub fn staging_dir(&self, io: &Blocking, cache_dir: &Path) -> Result<PathBuf> {
+    pub fn staging_dir(&self, paths: &Paths, cache_dir: &Path) -> Result<PathBuf> {
         match &self.staging_dir {
-            Some(dir) => resolve(io, dir),
-            None => resolve(io, &cache_dir.join("staging")),
+            Some(dir) => paths.resolve(dir),
+            None => paths.resolve(&cache_dir.join("staging")),
         }
     }
 

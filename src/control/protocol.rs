@@ -2,6 +2,7 @@
 //!
 //! A reply is only as trustworthy as the daemon's user. A command never opens a path from one with greater rights.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize, Serializer};
@@ -13,6 +14,63 @@ use crate::jobs::{JobReport, NativePinReport};
 use crate::ledger::Transfer;
 use crate::store::ConditionReport;
 use crate::write::Pending;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    /// The path of the file that was read.
+    pub config: String,
+    pub changes: Vec<Change>,
+}
+
+/// What a reload has made of one setting.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Changed,
+    Added,
+    Removed,
+    /// A source has been removed, and another added under its name.
+    Replaced,
+    /// A source's credentials have been read again, and are new.
+    Renewed,
+    NeedsRestart,
+    /// The file has changed, but a flag or a variable sets the same.
+    Overridden,
+}
+
+/// One line of what a reload reports. It holds no secret.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    pub action: Action,
+    /// A key of the file, as in `cache-size` or `sources.runs.profile`, or a source, as in `sources.runs`.
+    pub setting: String,
+    /// As the file has it. `None` for tables, for URLs, and for a key that has been taken out.
+    pub value: Option<String>,
+}
+
+impl Change {
+    /// The name is empty for a source that is the whole mount.
+    pub fn of_source(action: Action, name: &str) -> Self {
+        let setting = if name.is_empty() { "source".to_owned() } else { format!("sources.{name}") };
+        Self { action, setting, value: None }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let setting = &self.setting;
+        let with_value = self.value.as_ref().map_or(setting.clone(), |value| format!("{setting} = {value}"));
+        match self.action {
+            Action::Changed => write!(formatter, "changed {with_value}"),
+            Action::Added => write!(formatter, "added {setting}"),
+            Action::Removed => write!(formatter, "removed {setting}"),
+            Action::Replaced => write!(formatter, "replaced {setting}"),
+            Action::Renewed => write!(formatter, "renewed the credentials of {setting}"),
+            Action::NeedsRestart => write!(formatter, "{with_value} takes effect at the next `tierfs restart`"),
+            Action::Overridden => write!(formatter, "{with_value} has no effect: a flag or a variable overrides it"),
+        }
+    }
+}
 
 /// The changes that the store lacks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

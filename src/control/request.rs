@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Restarted, Status};
+use super::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Reloaded, Restarted, Status};
 use crate::cache::Evicted;
 use crate::datasets::DatasetReport;
 use crate::group::wire::TreeAction;
@@ -69,6 +69,7 @@ requests! {
         Jobs(ListJobs) -> Vec<JobReport>;
         Ping(PingStores) -> Vec<Ping>;
         TryWrites(TryWrites) -> Vec<TrialReport>;
+        Reload(Reload) -> Reloaded;
         Exports(ListExports) -> Vec<Export>;
         GroupStatus(GetGroupStatus) -> GroupStatus;
     }
@@ -102,7 +103,7 @@ impl AnyRequest {
     }
 }
 
-/// Asks how many bytes the daemon has sent to the stores. The count only grows.
+/// Asks how many bytes the daemon has sent to the stores. The count falls only when a source is removed.
 pub struct GetUploadedBytes;
 
 pub struct ListJobs;
@@ -112,6 +113,9 @@ pub struct PingStores;
 
 /// Has the daemon try each kind of write on the store of each source that is not read-only.
 pub struct TryWrites;
+
+/// Has the daemon read its config file again, and apply it.
+pub struct Reload;
 
 pub struct ListExports;
 

@@ -8,6 +8,7 @@
 //! | `Shutdown` | knows whether the daemon is stopping, and who waits for that |
 //! | `ControlService`, `PeerAnswers`, `Monitor` | answer commands, peers and `--metrics` |
 //! | `StatusReporter`, `TreeActions`, `GroupCommands` | what those three have in common |
+//! | `Reloader`, `SourcePlan` | apply a changed config file |
 //! | `Housekeeper` | work that is done by the clock |
 
 mod housekeeping;
@@ -19,6 +20,8 @@ mod node;
 mod peers;
 mod process;
 mod readiness;
+mod reload;
+mod reload_sources;
 mod requests;
 mod shutdown;
 mod source_record;
@@ -38,16 +41,17 @@ use std::sync::Arc;
 use anyhow::Context;
 use futures_util::future::OptionFuture;
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 pub use node::Node;
-pub use process::exit;
+pub use process::{exit, ignore_hangups};
 pub use requests::ping;
 pub use trees::TreeActions;
 pub use warnings::folder_warnings;
 
 use crate::backing::PassthroughOff;
-use crate::config::Settings;
+use crate::config::{InForce, Settings};
 use crate::control::request::GetUploadedBytes;
 use crate::control::{self, ControlClient, ControlError, protocol::Backlog};
 use crate::fuse::{self, ReadySession, table};
@@ -56,6 +60,7 @@ use crate::supervisor::{Report, Start, SupervisorLink};
 use housekeeping::Housekeeper;
 use monitor::Monitor;
 use readiness::Readiness;
+use reload::{Reloader, Running};
 use requests::ControlService;
 use shutdown::Shutdown;
 use status::StatusReporter;
@@ -65,7 +70,14 @@ use supervised::Supervised;
 const UPLOADS_NAMED_AT_EXIT: usize = 100;
 
 /// Serves a mount until it ends. True if nothing is left to upload. The caller must then `exit`.
-pub fn run(settings: Settings, link: SupervisorLink, start: Start, on_ready: impl FnOnce()) -> anyhow::Result<bool> {
+/// `settings` are those of `config`.
+pub fn run(
+    config: InForce,
+    settings: Settings,
+    link: SupervisorLink,
+    start: Start,
+    on_ready: impl FnOnce(),
+) -> anyhow::Result<bool> {
     process::prepare();
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 32);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -73,18 +85,22 @@ pub fn run(settings: Settings, link: SupervisorLink, start: Start, on_ready: imp
         .max_blocking_threads(runtime::max_blocking_threads())
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(settings, link, start, on_ready));
+    let outcome = runtime.block_on(serve(config, settings, link, start, on_ready));
     // FUSE threads may still be using it.
     std::mem::forget(runtime);
     outcome
 }
 
 async fn serve(
+    config: InForce,
     mut settings: Settings,
     link: SupervisorLink,
     start: Start,
     on_ready: impl FnOnce(),
 ) -> anyhow::Result<bool> {
+    // One that comes during the start is acted on after it.
+    let hangups = signal(SignalKind::hangup())?;
+    let running = Running::new(config, &settings);
     let mut succession = Succession::begin(link.clone(), start.kept, &settings)?;
     let handover = succession.handover.clone();
     let logs_to_file = !start.is_foreground;
@@ -136,8 +152,10 @@ async fn serve(
     if let Some(binder) = binder {
         node.jobs.start_native_pins(Arc::new(binder)).await;
     }
-    node.tasks
-        .spawn(ControlService::new(&node, reporter.clone(), shutdown.clone(), Some(supervised)).serve(control_socket));
+    let reloader = Arc::new(Reloader::new(&node, running, |_| {}));
+    node.tasks.spawn(reloader.clone().reload_when_signalled(hangups, supervised.clone()));
+    let service = ControlService::new(&node, reporter.clone(), shutdown.clone(), reloader.clone(), Some(supervised));
+    node.tasks.spawn(service.serve(control_socket));
     let housekeeper = Housekeeper::new(&node);
     runtime::spawn_thread(move |io| housekeeper.run(io));
     match node.vfs.files.passthrough_off() {
@@ -161,6 +179,7 @@ async fn serve(
     }
     shutdown.begin();
     link.report(&Report::Stopping);
+    reloader.stop().await;
     Pool::Background.run(|io| io.run(|| unmount_if_ours(&mountpoint, &cache_dir))).await;
     let left = drain(&node, &shutdown, &mut stops).await;
     node.close(left.pending_uploads == 0).await;

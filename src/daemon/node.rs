@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use futures_util::future::try_join_all;
 
 use super::logs;
@@ -13,7 +13,7 @@ use super::sources::{INDEX_FOLDER, connect};
 use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule, open_index};
 use crate::catalog::Catalog;
 use crate::config::Settings;
-use crate::datasets::{Dataset, Datasets};
+use crate::datasets::Datasets;
 use crate::group::Group;
 use crate::handover::Handover;
 use crate::jobs::{JobError, JobId, JobSpec, Jobs};
@@ -34,6 +34,7 @@ pub struct Node {
     pub vfs: Arc<Vfs>,
     pub jobs: Arc<Jobs>,
     pub datasets: Arc<Datasets>,
+    pub limits: Limits,
     /// The job of `--warm`.
     pub first_warm_up: Option<JobId>,
     /// The tasks that answer commands, peers and scrapes. They run until the process ends.
@@ -82,7 +83,7 @@ impl Storage {
         let index = Arc::new(open_index(io, &settings.cache_dir().join(INDEX_FOLDER), settings.memory.index)?);
         let cache_settings = CacheSettings {
             disks: folders.disks,
-            rules: rules_by_address(&settings.rules, sources)?,
+            rules: rules_by_address(&settings.rules, sources),
             eviction: settings.eviction,
             verify: settings.verify,
             working_set_files: settings.memory.working_set_files,
@@ -105,6 +106,7 @@ impl Node {
         logs_to_file: bool,
         handover: Arc<Handover>,
     ) -> anyhow::Result<(Self, Receiver<KernelInvalidation>)> {
+        settings.check_trees()?;
         let cache_dir = settings.cache_dir().to_owned();
         let folders = Pool::Background.run(|io| Folders::claim(io, &settings)).await?;
         let folder_id = folders.disks[0].folder.id;
@@ -115,7 +117,6 @@ impl Node {
         let connect =
             |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot, settings.takes_over);
         let sources = try_join_all(std::mem::take(&mut settings.sources).into_iter().map(connect)).await?;
-        check_datasets(&settings.datasets, &sources)?;
 
         let storage = Pool::Background.run(|io| Storage::open(io, &settings, folders, &sources, handover)).await?;
         let index = storage.index.clone();
@@ -152,7 +153,10 @@ impl Node {
             let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
             let tasks = Tasks::default();
-            Ok((Self { volumes, vfs, jobs, datasets, first_warm_up, tasks, job_tasks, index, journal }, invalidations))
+            Ok((
+                Self { volumes, vfs, jobs, datasets, limits, first_warm_up, tasks, job_tasks, index, journal },
+                invalidations,
+            ))
         };
         Pool::Background.run(start).await
     }
@@ -182,25 +186,13 @@ fn snapshot_digests(sources: &[Arc<Source>]) -> Option<Arc<dyn ExpectedDigests>>
 }
 
 /// Rules name paths in the mount, and the cache knows files by address.
-fn rules_by_address(rules: &[Rule], sources: &[Arc<Source>]) -> anyhow::Result<Vec<Rule>> {
+pub(super) fn rules_by_address(rules: &[Rule], sources: &[Arc<Source>]) -> Vec<Rule> {
     let mut by_address = Vec::new();
     for rule in rules {
-        let paths: Vec<_> = sources.iter().filter_map(|source| source.path_in_mount(&rule.tree)).collect();
-        ensure!(!paths.is_empty(), "the rule for {:?} does not start with the name of a source", rule.tree);
-        by_address.extend(paths.iter().map(|path| Rule { tree: path.address(), ..rule.clone() }));
+        let paths = sources.iter().filter_map(|source| source.path_in_mount(&rule.tree));
+        by_address.extend(paths.map(|path| Rule { tree: path.address(), ..rule.clone() }));
     }
-    Ok(by_address)
-}
-
-fn check_datasets(datasets: &[Dataset], sources: &[Arc<Source>]) -> anyhow::Result<()> {
-    for dataset in datasets {
-        ensure!(
-            sources.iter().any(|source| source.path_in_mount(&dataset.path).is_some()),
-            "the path of the dataset {:?} does not start with the name of a source",
-            dataset.name
-        );
-    }
-    Ok(())
+    by_address
 }
 
 fn start_volumes(

@@ -30,6 +30,12 @@ pub fn prepare() {
     }
 }
 
+/// SIGHUP asks for a reload, and must not end a process that is not listening for it yet. Children inherit this.
+pub fn ignore_hangups() {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+}
+
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: malloc_trim is thread-safe, and touches only memory that is free.

@@ -9,17 +9,18 @@ use futures_util::future::join_all;
 
 use super::members::{GroupCommands, NotDoneEverywhere};
 use super::node::Node;
+use super::reload::{ReloadError, Reloader};
 use super::shutdown::Shutdown;
 use super::status::{self, StatusReporter, backlog};
 use super::supervised::{RestartError, Supervised};
 use super::trees::{TreeActions, TreeError};
 use crate::cache::Evicted;
 use crate::catalog::CatalogError;
-use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Restarted, Status};
+use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Reloaded, Restarted, Status};
 use crate::control::request::{
     AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
-    ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, ReportDatasets, Request,
-    Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
+    ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, Reload, ReportDatasets,
+    Request, Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
 };
 use crate::control::{Exchange, Listener};
 use crate::datasets::{DatasetReport, Datasets};
@@ -61,6 +62,8 @@ enum RequestError {
     Group(#[from] GroupError),
     #[error(transparent)]
     Job(#[from] JobError),
+    #[error(transparent)]
+    Reload(#[from] ReloadError),
     #[error(transparent)]
     Tree(#[from] TreeError),
     #[error(transparent)]
@@ -105,6 +108,7 @@ pub struct ControlService {
     group: Option<GroupCommands>,
     reporter: Arc<StatusReporter>,
     shutdown: Arc<Shutdown>,
+    reloader: Arc<Reloader>,
     supervised: Option<Arc<Supervised>>,
     tasks: Tasks,
 }
@@ -114,6 +118,7 @@ impl ControlService {
         node: &Node,
         reporter: Arc<StatusReporter>,
         shutdown: Arc<Shutdown>,
+        reloader: Arc<Reloader>,
         supervised: Option<Arc<Supervised>>,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -125,6 +130,7 @@ impl ControlService {
             group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, reporter.clone())),
             reporter,
             shutdown,
+            reloader,
             supervised,
             tasks: node.tasks.clone(),
         })
@@ -155,6 +161,7 @@ impl ControlService {
             AnyRequest::TryWrites => self.answer(TryWrites, exchange).await,
             AnyRequest::Exports => self.answer(ListExports, exchange).await,
             AnyRequest::GroupStatus => self.answer(GetGroupStatus, exchange).await,
+            AnyRequest::Reload => self.answer(Reload, exchange).await,
             AnyRequest::Status(request) => self.answer(request, exchange).await,
             AnyRequest::WaitForJob(request) => self.answer(request, exchange).await,
             AnyRequest::CancelJob(request) => self.answer(request, exchange).await,
@@ -363,6 +370,12 @@ impl Handler<TryWrites> for ControlService {
             reports.extend(report.await);
         }
         Ok(reports)
+    }
+}
+
+impl Handler<Reload> for ControlService {
+    async fn handle(&self, _: Reload) -> Result<Reloaded> {
+        Ok(self.reloader.reload().await?)
     }
 }
 

@@ -49,7 +49,7 @@ pub async fn connect(
     if let Some(path) = snapshot_path {
         let import = |io: &Blocking| open_snapshot(io, &path, cache_dir, snapshot_memory_bytes, resumes);
         let imported = Pool::Background.run(import).await?;
-        builder.set_known_key(imported.first_key.clone().unwrap_or("any".into()));
+        builder.set_known_key(known_key(&imported));
         snapshot = Some(Arc::new(imported));
     }
     let known = match remembered {
@@ -67,6 +67,37 @@ pub async fn connect(
         source.tasks.spawn(wait_for_store(Arc::downgrade(&source.store), builder, record, known));
     }
     Ok(source)
+}
+
+/// What a store that has answered a reload leaves for the next daemon. A reload that is refused must not write it, since
+/// it would replace the record of the settings that stay in force.
+pub struct UnsavedRecord(SourceRecord, Discovered);
+
+impl UnsavedRecord {
+    pub fn save(&self, io: &Blocking) {
+        self.0.write(io, self.1.clone());
+    }
+}
+
+/// For a source that a reload adds or changes, whose store must answer. `snapshot` is the one that it has already.
+pub async fn connect_store(
+    settings: &SourceSettings,
+    snapshot: Option<&ImportedSnapshot>,
+    limits: Limits,
+    cache_dir: &Path,
+) -> Result<(Store, UnsavedRecord), ConnectError> {
+    let mut builder = StoreBuilder::new(settings.store.clone(), limits).await?;
+    let source_id = Source::id_of(&settings.name, &builder.root_address());
+    let record = SourceRecord::new(cache_dir, source_id, snapshot.is_some(), builder.fingerprint());
+    if let Some(snapshot) = snapshot {
+        builder.set_known_key(known_key(snapshot));
+    }
+    let (store, discovered) = builder.connect().await?;
+    Ok((store, UnsavedRecord(record, discovered)))
+}
+
+fn known_key(snapshot: &ImportedSnapshot) -> String {
+    snapshot.first_key.clone().unwrap_or("any".into())
 }
 
 /// A mount that `resumes` shows the snapshot that it had, even if the file has been replaced since.
@@ -120,6 +151,8 @@ async fn wait_for_store(store: Weak<Store>, builder: StoreBuilder, record: Sourc
         pause = LONGEST_PAUSE.min(2 * pause);
         let Some(store) = store.upgrade() else { return };
         match builder.check(&store).await {
+            // A reload has reached the store with other settings, and has made their record.
+            _ if store.has_switched() => return,
             Ok(corrected) => {
                 Pool::Background.run(|io| record.write(io, corrected.unwrap_or(known))).await;
                 store.set_down(false);

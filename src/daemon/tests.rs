@@ -1,4 +1,4 @@
-//! Starting and stopping a node's parts in this process. No command starts or stops a single volume yet.
+//! Starting and stopping a node's parts in this process.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

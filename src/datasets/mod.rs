@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 pub use report::DatasetReport;
@@ -59,7 +60,8 @@ impl Use {
 
 struct Declared {
     dataset: Dataset,
-    used: Mutex<Use>,
+    /// It is passed on when the dataset is declared anew.
+    used: Arc<Mutex<Use>>,
     /// A hash of the second and the training job of each use that has just been recorded, so that the same use again
     /// takes no lock.
     recent_uses: [AtomicU64; RECENT_USES],
@@ -80,29 +82,43 @@ impl Declared {
 
 pub struct Datasets {
     journal: Arc<Catalog>,
-    declared: Vec<Declared>,
+    declared: ArcSwap<Vec<Declared>>,
 }
 
 impl Datasets {
     pub fn load(io: &Blocking, datasets: Vec<Dataset>, journal: Arc<Catalog>) -> Self {
+        let loaded = Self { declared: ArcSwap::default(), journal };
+        loaded.declare(io, datasets);
+        loaded
+    }
+
+    /// Puts these in place of the datasets so far. A dataset's use goes by its name. One caller at a time.
+    pub fn declare(&self, io: &Blocking, datasets: Vec<Dataset>) {
+        let before = self.declared.load_full();
+        if !before.is_empty() {
+            self.save(io);
+        }
         let with_use = |dataset: Dataset| {
-            let json = journal.get(io, &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
-            Declared {
-                dataset,
-                used: Mutex::new(serde_json::from_str(&json).unwrap_or_default()),
-                recent_uses: Default::default(),
-            }
+            let used = match before.iter().find(|declared| declared.dataset.name == dataset.name) {
+                Some(declared) => declared.used.clone(),
+                None => {
+                    let json = self.journal.get(io, &USES, dataset.name.as_bytes()).ok().flatten().unwrap_or_default();
+                    Arc::new(Mutex::new(serde_json::from_str(&json).unwrap_or_default()))
+                }
+            };
+            Declared { dataset, used, recent_uses: Default::default() }
         };
-        Self { declared: datasets.into_iter().map(with_use).collect(), journal }
+        self.declared.store(Arc::new(datasets.into_iter().map(with_use).collect()));
     }
 
     /// Called at each open.
     pub fn record_use(&self, inode: &Inode, job: impl Fn() -> Option<Arc<str>>) {
-        if self.declared.is_empty() {
+        let all = self.declared.load();
+        if all.is_empty() {
             return;
         }
         let Some(path) = inode.path().map(|path| path.in_mount()) else { return };
-        for declared in self.declared.iter().filter(|declared| paths::is_within(&path, &declared.dataset.path)) {
+        for declared in all.iter().filter(|declared| paths::is_within(&path, &declared.dataset.path)) {
             declared.record_use(job());
         }
     }
@@ -113,7 +129,8 @@ impl Datasets {
             |dataset: &Dataset| paths::is_within(&dataset.path, path) || paths::is_within(path, &dataset.path);
         let unused_since = Timestamp::now().minus(unused_for);
         let mut reports = Vec::new();
-        for Declared { dataset, used, .. } in self.declared.iter().filter(|declared| overlaps(&declared.dataset)) {
+        let all = self.declared.load_full();
+        for Declared { dataset, used, .. } in all.iter().filter(|declared| overlaps(&declared.dataset)) {
             let used = used.lock().clone();
             reports.push(report::sum_up(dataset.clone(), used, unused_since, volumes).await);
         }
@@ -126,7 +143,7 @@ impl Datasets {
 
     pub fn save(&self, io: &Blocking) {
         let mut batch = Batch::default();
-        for Declared { dataset, used, .. } in &self.declared {
+        for Declared { dataset, used, .. } in self.declared.load().iter() {
             let mut used = used.lock();
             if std::mem::take(&mut used.is_unsaved) {
                 batch.put(&USES, dataset.name.as_bytes(), &serde_json::json!(*used).to_string());

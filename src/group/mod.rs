@@ -102,6 +102,8 @@ struct Unstarted {
 /// `announce` and `earlier_writes` wait. Every task of every part belongs to `tasks`.
 pub struct Group {
     settings: GroupSettings,
+    /// The entries of `--peers`, which start as those of `settings`.
+    seeds: watch::Sender<Vec<String>>,
     stats: Arc<GroupStats>,
     membership: Arc<Membership>,
     heartbeats: Arc<Heartbeats>,
@@ -163,6 +165,7 @@ impl Group {
                 invalidation_sender,
             })),
             joined: CancellationToken::new(),
+            seeds: watch::Sender::new(settings.peers.clone()),
             settings,
             stats,
             membership,
@@ -189,7 +192,7 @@ impl Group {
             self.tasks.spawn(etcd.clone().run(self.membership.clone(), self.warnings.clone()));
         }
         let mut discovery = Discovery::new(
-            self.settings.peers.clone(),
+            self.seeds.subscribe(),
             self.etcd.clone(),
             self.membership.clone(),
             self.heartbeats.clone(),
@@ -232,6 +235,23 @@ impl Group {
     /// Peers wait for this node's writes only around its writable roots, so a root must stay while it has pending ones.
     pub fn set_roots(&self, roots: Vec<Root>) {
         self.membership.set_roots(roots);
+        self.request_heartbeats();
+    }
+
+    /// Changes the size of this node's cache, and with it its share of the stripes.
+    pub fn set_capacity(&self, capacity: u64) {
+        if !self.settings.is_consumer && self.me().weight != capacity {
+            self.membership.set_weight(capacity);
+            self.request_heartbeats();
+        }
+    }
+
+    /// Changes where members are looked for, from the next round of discovery on. Those that are known stay members.
+    pub fn set_seeds(&self, seeds: Vec<String>) {
+        self.seeds.send_replace(seeds);
+    }
+
+    fn request_heartbeats(&self) {
         for peer in self.membership.peers() {
             peer.request_heartbeat();
         }

@@ -52,6 +52,14 @@ impl Warnings {
         });
     }
 
+    /// Ends the warnings about every entry of `--peers` but these.
+    pub fn retain_peer_names(&self, names: &[String]) {
+        self.0.lock().retain(|key, _| match key {
+            WarningKey::PeerName(name) => names.contains(name),
+            WarningKey::Address(_) | WarningKey::Etcd => true,
+        });
+    }
+
     pub fn lines(&self) -> Vec<String> {
         self.0.lock().iter().map(|(key, reason)| format!("{key}: {reason}")).collect()
     }

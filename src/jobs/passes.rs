@@ -145,7 +145,7 @@ impl Passes {
             budget.record_pinned(footprint(cached_bytes));
         }
         if let Some((tree, quota)) = self.cache.quota_over(&address) {
-            budget.record_under_quota(tree, quota, footprint(size));
+            budget.record_under_quota(&tree, quota, footprint(size));
         }
         self.progress.update(|report| {
             report.record_file(size);

@@ -147,7 +147,8 @@ impl Fetcher {
         })
     }
 
-    pub(super) fn record_store(&self, store: &Store) {
+    /// It must hear of a store before a volume reads with that store's credentials.
+    pub fn record_store(&self, store: &Store) {
         if store.principal() != Principal::NODE {
             self.roots_of_others.write().insert(store.address(""));
         }

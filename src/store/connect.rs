@@ -159,7 +159,7 @@ impl StoreBuilder {
             return Err(ConnectError::new(error, &self.settings));
         }
         let (other, discovered) = self.connect_quickly().await?;
-        store.backend.replace(other.backend);
+        store.backend.correct(&other.backend);
         Ok(Some(discovered))
     }
 

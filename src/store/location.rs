@@ -14,7 +14,7 @@ use crate::paths;
 const AZURE_DOMAINS: [&str; 3] = ["core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net"];
 
 /// Where a source is. A bucket's `prefix` is empty or ends with a slash.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Location {
     Bucket {
         provider: Provider,

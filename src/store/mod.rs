@@ -30,13 +30,13 @@ mod loopback_tests;
 mod object;
 mod range;
 mod rate;
-mod replaceable;
 mod rest;
 mod retry;
 mod s3;
 mod scheduler;
 mod settings;
 mod spelling;
+mod switchable;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -48,6 +48,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
@@ -69,11 +70,11 @@ pub use object::{
     PutTarget, UploadId,
 };
 pub use rate::RateLimit;
-use replaceable::ReplaceableBackend;
 use retry::{Retrier, WriteKind};
 pub use scheduler::Urgency;
 pub use settings::{AddressingStyle, StoreSettings};
 use spelling::Spelling;
+use switchable::SwitchableBackend;
 pub use trial::{Outcome, Trial, TrialReport, try_writes};
 use uplink::Uplink;
 pub use uplink::{Progress, UploadMemory, UploadPermit};
@@ -105,6 +106,13 @@ impl Limits {
             upload: Arc::new(RateLimit::new(upload_rate)),
             upload_memory: Arc::new(UploadMemory::new(upload_memory_bytes)),
         }
+    }
+
+    /// It also applies to the transfers that are under way.
+    pub fn set_rates(&self, download_rate: Option<u64>, upload_rate: Option<u64>) {
+        self.download.set(download_rate);
+        self.upload.set(upload_rate);
+        self.upload_memory.set_rate_limit(upload_rate);
     }
 }
 
@@ -172,11 +180,11 @@ impl Object {
 /// - A request is retried until the store's timeout, so a caller that gets an error need not try again at once.
 /// - It shares only `limits` with other stores. Dropping it ends its tasks and closes its connections.
 pub struct Store {
-    backend: ReplaceableBackend,
+    backend: Box<SwitchableBackend>,
     url: String,
     root_address: String,
     prefix: String,
-    principal: Principal,
+    principal: ArcSwap<Principal>,
     keeps_commit: bool,
     retrier: Retrier,
     metadata_permits: Semaphore,
@@ -202,11 +210,11 @@ impl Store {
         Self {
             conditions: Conditions::new(backend.writer()),
             spelling: Spelling::new(backend.may_change_names()),
-            backend: ReplaceableBackend::new(backend),
+            backend: Box::new(SwitchableBackend::new(backend)),
             url,
             root_address: format!("{identity}/{prefix}"),
             prefix,
-            principal: Principal::NODE,
+            principal: ArcSwap::from_pointee(Principal::NODE),
             keeps_commit: false,
             retrier: Retrier::new(timeout),
             metadata_permits: Semaphore::new(PARALLEL_METADATA_REQUESTS),
@@ -218,7 +226,7 @@ impl Store {
 
     /// For a backend whose requests have other rights than the node's.
     pub fn with_principal(self, principal: Principal) -> Self {
-        Self { principal, ..self }
+        Self { principal: ArcSwap::from_pointee(principal), ..self }
     }
 
     /// Succeeds only once the store has answered a request for the source.
@@ -242,7 +250,26 @@ impl Store {
 
     /// Whose rights its requests have.
     pub fn principal(&self) -> Principal {
-        self.principal
+        **self.principal.load()
+    }
+
+    /// Sends its requests as `other` would from now on, the retries of those under way too. `other` must have the same
+    /// URL and address.
+    pub fn switch_to(&self, other: &Self) {
+        debug_assert!(self.url == other.url && self.root_address == other.root_address, "it is another source");
+        self.backend.switch_to(&other.backend);
+        self.principal.store(other.principal.load_full());
+        self.set_down(other.is_down());
+    }
+
+    /// Whether its settings are no longer those that it was built with.
+    pub fn has_switched(&self) -> bool {
+        self.backend.has_switched()
+    }
+
+    /// Logs in again, which reads the files of the credentials anew. True if that has given others.
+    pub async fn renew_credentials(&self) -> bool {
+        self.backend.renew_credentials(Instant::now()).await
     }
 
     /// False for a kind of store that has no writes. It says nothing of what the credentials allow.

@@ -116,7 +116,7 @@ impl Encryption {
 }
 
 /// How new objects are kept. `None` leaves it to the bucket.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct PutOptions {
     pub encryption: Option<Encryption>,
     pub kms_key_id: Option<String>,

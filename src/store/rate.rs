@@ -1,6 +1,9 @@
 //! A bandwidth limit.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
+
+use tokio::sync::Notify;
 
 use crate::clock::Instant;
 use crate::sync::Mutex;
@@ -11,7 +14,9 @@ const BURST: Duration = Duration::from_millis(50);
 /// Callers are served in order of arrival. A caller waits for the bytes before its own, not for its own, so a lone
 /// request is never delayed.
 pub struct RateLimit {
-    bytes_per_second: Option<u64>,
+    /// Zero for no limit.
+    bytes_per_second: AtomicU64,
+    rate_changed: Notify,
     /// It counts the urgent bytes too.
     all: Schedule,
     urgent: Schedule,
@@ -31,21 +36,20 @@ impl Schedule {
     fn reserve(&self, bytes: u64, rate: u64) -> Instant {
         let mut paid_until = self.0.lock();
         let start = (*paid_until).max(Instant::now() - BURST);
-        *paid_until = start + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
+        *paid_until = start + Duration::from_secs_f64(bytes as f64 / rate as f64);
         start
     }
 }
 
-async fn wait_until(start: Instant) {
-    if start > Instant::now() {
-        tokio::time::sleep_until(start).await;
-    }
+fn stored(bytes_per_second: Option<u64>) -> u64 {
+    bytes_per_second.map_or(0, |rate| rate.max(1))
 }
 
 impl RateLimit {
     pub fn new(bytes_per_second: Option<u64>) -> Self {
         Self {
-            bytes_per_second,
+            bytes_per_second: stored(bytes_per_second).into(),
+            rate_changed: Notify::new(),
             all: Schedule::new(),
             urgent: Schedule::new(),
             background: tokio::sync::Mutex::new(()),
@@ -53,26 +57,46 @@ impl RateLimit {
     }
 
     pub fn bytes_per_second(&self) -> Option<u64> {
-        self.bytes_per_second
+        Some(self.bytes_per_second.load(SeqCst)).filter(|rate| *rate > 0)
+    }
+
+    /// What was owed at the old rate is forgiven, and those who wait queue again at the new one.
+    pub(super) fn set(&self, bytes_per_second: Option<u64>) {
+        if self.bytes_per_second.swap(stored(bytes_per_second), SeqCst) != stored(bytes_per_second) {
+            *self.all.0.lock() = Instant::now();
+            *self.urgent.0.lock() = Instant::now();
+            self.rate_changed.notify_waiters();
+        }
+    }
+
+    /// `reserve` takes the rate, and returns when the bytes may go.
+    async fn wait_for_turn(&self, reserve: impl Fn(u64) -> Instant) {
+        while self.is_limited() {
+            // It is made before the rate is read, so that it misses no change.
+            let rate_changed = self.rate_changed.notified();
+            let Some(start) = self.bytes_per_second().map(&reserve) else { return };
+            if start <= Instant::now() || tokio::time::timeout_at(start, rate_changed).await.is_err() {
+                return;
+            }
+        }
     }
 
     pub fn is_limited(&self) -> bool {
-        self.bytes_per_second.is_some()
+        self.bytes_per_second().is_some()
     }
 
     /// Waits until all that was taken before has been paid for.
     pub async fn take(&self, bytes: u64) {
-        if let Some(rate) = self.bytes_per_second {
-            wait_until(self.all.reserve(bytes, rate)).await;
-        }
+        self.wait_for_turn(|rate| self.all.reserve(bytes, rate)).await;
     }
 
     /// Like `take`, but waits only for other urgent bytes. Later callers of `take` make up for it.
     pub async fn take_urgently(&self, bytes: u64) {
-        if let Some(rate) = self.bytes_per_second {
+        let reserve = |rate| {
             self.all.reserve(bytes, rate);
-            wait_until(self.urgent.reserve(bytes, rate)).await;
-        }
+            self.urgent.reserve(bytes, rate)
+        };
+        self.wait_for_turn(reserve).await;
     }
 
     /// Like `take`, but builds no queue for readers to wait behind. For background work.

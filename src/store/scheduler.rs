@@ -119,6 +119,12 @@ impl UploadScheduler {
         id
     }
 
+    pub fn set_rate_limit(&mut self, rate_limit: Option<u64>) {
+        for link in self.links.values_mut() {
+            link.window.set_limits(self.memory_limit, rate_limit);
+        }
+    }
+
     pub fn remove_link(&mut self, link: LinkId) {
         debug_assert!(self.requests.values().all(|request| request.link != link), "a request outlives its link");
         self.links.remove(&link);

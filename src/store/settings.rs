@@ -40,6 +40,27 @@ pub struct StoreSettings {
     pub known_key: Option<String>,
 }
 
+impl StoreSettings {
+    /// Whether a store that was connected with these would behave as one that was with `other`. A setting that its kind
+    /// of store ignores makes no difference.
+    pub fn connects_like(&self, other: &Self) -> bool {
+        let reaches_alike =
+            |provider| self.endpoint == other.endpoint && self.credentials.log_in_alike(&other.credentials, provider);
+        let has_same_options = match &self.location {
+            Location::Folder(_) => true,
+            Location::Hub(_) => reaches_alike(None),
+            Location::Bucket { provider, .. } => {
+                reaches_alike(Some(*provider))
+                    && self.region == other.region
+                    && self.addressing_style == other.addressing_style
+                    && self.requester_pays == other.requester_pays
+                    && self.put_options == other.put_options
+            }
+        };
+        has_same_options && self.location == other.location && self.identity == other.identity
+    }
+}
+
 /// The endpoint in its normal form, with no slash at the end. It is checked here because object_store panics on a URL
 /// that it cannot parse.
 pub fn checked_endpoint(endpoint: &str) -> Result<String> {

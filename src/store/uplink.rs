@@ -40,6 +40,11 @@ impl UploadMemory {
         Self(Mutex::new(UploadQueue { scheduler: UploadScheduler::new(bytes), wakers: BTreeMap::new() }))
     }
 
+    /// Fits the window of each link to another upload limit.
+    pub(super) fn set_rate_limit(&self, bytes_per_second: Option<u64>) {
+        self.update(|scheduler| scheduler.set_rate_limit(bytes_per_second));
+    }
+
     /// Makes a change, and wakes the requests that it lets in.
     fn update<T>(&self, change: impl FnOnce(&mut UploadScheduler) -> T) -> T {
         let mut state = self.0.lock();

@@ -105,10 +105,13 @@ fn time_to_send(bytes: u64, rate: f64, longest: Duration) -> Duration {
     Duration::try_from_secs_f64(bytes as f64 / rate).map_or(longest, |time| time.min(longest))
 }
 
+fn largest_bytes(memory_bytes: u64, rate_limit: Option<u64>) -> u64 {
+    memory_bytes.min(rate_limit.map_or(u64::MAX, |rate| bytes_in_target_duration(rate as f64)))
+}
+
 impl SendWindow {
     pub fn new(memory_bytes: u64, rate_limit: Option<u64>) -> Self {
-        let within_limit = rate_limit.map_or(u64::MAX, |rate| bytes_in_target_duration(rate as f64));
-        let largest_bytes = memory_bytes.min(within_limit);
+        let largest_bytes = largest_bytes(memory_bytes, rate_limit);
         Self {
             bytes: INITIAL_BYTES.min(largest_bytes),
             largest_bytes,
@@ -118,6 +121,11 @@ impl SendWindow {
             transfers: BTreeMap::new(),
             next_id: 0,
         }
+    }
+
+    pub fn set_limits(&mut self, memory_bytes: u64, rate_limit: Option<u64>) {
+        self.largest_bytes = largest_bytes(memory_bytes, rate_limit);
+        self.bytes = self.bytes.min(self.largest_bytes);
     }
 
     /// It may be less than one request.

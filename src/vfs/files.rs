@@ -19,7 +19,7 @@ use crate::counter::Counter;
 use crate::datasets::Datasets;
 use crate::handover::Record;
 use crate::handover::records::FileHandleRecord;
-use crate::namespace::{InodeContent, InodeId, Kind};
+use crate::namespace::{InodeContent, InodeId, Kind, SourcePath};
 use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point};
 use crate::write::{Owner, WriteError, WriteMode};
@@ -103,6 +103,12 @@ impl OpenFiles {
 
     pub fn count(&self) -> usize {
         self.handles.count()
+    }
+
+    /// Where the open files are. One that has been unlinked is nowhere.
+    pub fn paths(&self) -> Vec<SourcePath> {
+        let handles = self.handles.ids().into_iter().filter_map(|id| self.handles.get(id).ok());
+        handles.filter_map(|handle| handle.open.inode.path()).collect()
     }
 
     pub fn stats(&self) -> &OpenStats {

@@ -155,6 +155,12 @@ impl OpenFolders {
         self.handles.remove(handle);
     }
 
+    /// Where the open folders are, but for the root of a mount with several sources.
+    pub fn paths(&self) -> Vec<SourcePath> {
+        let handles = self.handles.ids().into_iter().filter_map(|id| self.handles.get(id).ok());
+        handles.filter_map(|handle| handle.inode.path()).collect()
+    }
+
     /// What `.` and `..` stand for.
     pub fn dots(&self, batch: &FolderBatch) -> [Stat; 2] {
         let parent = batch.folder.parent();

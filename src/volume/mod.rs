@@ -35,7 +35,7 @@ pub enum VolumeError {
 }
 
 /// Whoever uses a volume holds an `Arc` of it meanwhile: a call, an open file, a job. Its own tasks do not, so that
-/// `Volumes::stop` can tell when it is idle.
+/// `Volumes::stop_all` can tell when it is idle.
 pub struct Volume {
     pub source: Arc<Source>,
     pub namespace: Arc<Namespace>,

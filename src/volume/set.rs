@@ -121,31 +121,51 @@ impl Volumes {
         self.node.write_back.finish_take_over();
     }
 
-    /// Stops one volume, once nothing is using it. If that takes more than a moment, it is refused, and the volume
-    /// serves on undisturbed. When this returns, every task of the volume has ended.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a source from a running mount yet"))]
-    pub async fn stop(&self, name: &str) -> Result<(), VolumeError> {
+    /// Stops these volumes, once nothing is using any of them and `may_stop` agrees to each. If that takes more than a
+    /// moment, it is refused, and all of them serve on undisturbed. When this returns, all their tasks have ended.
+    ///
+    /// `when_withdrawn` runs once they can no longer be reached, and before anything of them has been taken apart. An
+    /// error after that leaves them stopped.
+    pub async fn stop_all(
+        &self,
+        names: &[&str],
+        may_stop: impl Fn(&Volume) -> bool,
+        when_withdrawn: impl Future<Output = ()>,
+    ) -> Result<(), VolumeError> {
         let asked = Instant::now();
-        loop {
-            match self.take_if_idle(name) {
-                Ok(volume) => {
-                    self.tell_group();
-                    return volume.stop().await;
-                }
+        let volumes = loop {
+            match self.take_if_idle(names, &may_stop) {
                 Err(VolumeError::InUse(_)) if asked.elapsed() < STOP_TIMEOUT => tokio::time::sleep(LOOK_EVERY).await,
-                Err(error) => return Err(error),
+                outcome => break outcome?,
             }
+        };
+        when_withdrawn.await;
+        self.tell_group();
+        let mut outcome = Ok(());
+        for volume in volumes {
+            outcome = outcome.and(volume.stop().await);
         }
+        outcome
     }
 
-    fn take_if_idle(&self, name: &str) -> Result<Volume, VolumeError> {
+    /// Stops one volume, whatever it has not uploaded.
+    #[cfg(test)]
+    pub async fn stop(&self, name: &str) -> Result<(), VolumeError> {
+        self.stop_all(&[name], |_| true, async {}).await
+    }
+
+    fn take_if_idle(&self, names: &[&str], may_stop: impl Fn(&Volume) -> bool) -> Result<Vec<Volume>, VolumeError> {
         let mut list = self.list.write();
-        let position = list.iter().position(|volume| volume.source.name == name);
-        let position = position.ok_or_else(|| VolumeError::Unknown(name.to_owned()))?;
-        Arc::try_unwrap(list.remove(position)).map_err(|volume| {
-            list.insert(position, volume);
-            VolumeError::InUse(name.to_owned())
-        })
+        for name in names {
+            let volume = list.iter().find(|volume| volume.source.name == *name);
+            let volume = volume.ok_or_else(|| VolumeError::Unknown(name.to_string()))?;
+            // A volume that only the list holds stays so while the list is locked.
+            if Arc::strong_count(volume) > 1 || !may_stop(volume) {
+                return Err(VolumeError::InUse(name.to_string()));
+            }
+        }
+        let taken = list.extract_if(.., |volume| names.contains(&volume.source.name.as_str()));
+        Ok(taken.filter_map(Arc::into_inner).collect())
     }
 
     /// For the end of the process, when files may still be open. It ends the tasks of all volumes, and puts on the disk

@@ -131,6 +131,11 @@ impl SourceWriter {
         saved.and(give_back_changes(io, &self.queue, &self.quarantine))
     }
 
+    /// Whether its queue has anything, be it only a scratch file.
+    pub fn has_changes(&self) -> bool {
+        self.queue.read(ChangeTable::len) > 0
+    }
+
     pub async fn rename(&self, rename: Rename<'_>) -> Result<()> {
         Renamer { queue: &self.queue, files: &self.files, names: &self.names, rename }.run().await
     }

@@ -401,7 +401,8 @@ fn elements(array: &Value) -> &[Value] {
 /// A field that can be null has to be seen both null and set. A new one may need a new state in one of these.
 #[test]
 fn json_fields_are_as_released() {
-    let scenarios = [with_jobs, with_stuck_uploads, with_a_group, with_a_busy_mount, with_no_mount, with_a_hub];
+    let scenarios =
+        [with_jobs, with_stuck_uploads, with_a_group, with_a_busy_mount, with_no_mount, with_a_hub, with_a_reload];
     let items = Mutex::new(Items::default());
     in_parallel(&scenarios, |scenario| {
         let mut fields = JsonFields::default();
@@ -409,6 +410,24 @@ fn json_fields_are_as_released() {
         items.lock().0.append(&mut fields.0.0);
     });
     items.into_inner().assert_matches("json.txt");
+}
+
+fn with_a_reload(fields: &mut JsonFields) {
+    let s3 = S3::embedded();
+    let source = |name, prefix| format!("[[sources]]\nname = '{name}'\nurl = 's3://{}/{prefix}'\n", s3.bucket);
+    let keys = |key| format!("[default]\naws_access_key_id = {key}\naws_secret_access_key = {SECRET_KEY}\n");
+    let mount = Mount::with_arguments(&format!("mnt --endpoint-url {} --profile default", s3.url));
+    let mount = mount.variable("AWS_SHARED_CREDENTIALS_FILE", "keys").variable("TIERFS_CACHE_DIR", "cache");
+    fs::write(mount.file("keys"), keys(ACCESS_KEY)).unwrap();
+    let before = [source("kept", "a"), source("replaced", "b"), source("removed", "c")].concat();
+    let mount = mount.path_is(DataPath::Daemon).configured(&before).started();
+
+    s3.contents().secrets.insert("rotated".into(), SECRET_KEY.into());
+    fs::write(mount.file("keys"), keys("rotated")).unwrap();
+    let after = [source("kept", "a"), source("replaced", "d"), source("added", "e")].concat();
+    fs::write(mount.file("config.toml"), format!("cache-size = '1GiB'\nfsync = 'local'\nprofile = 'lab'\n{after}"))
+        .unwrap();
+    fields.run(&mount, "reload", "reload mnt");
 }
 
 fn with_a_hub(fields: &mut JsonFields) {

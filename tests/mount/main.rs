@@ -41,6 +41,7 @@ mod native;
 mod offline;
 mod operating;
 mod reading;
+mod reloading;
 mod restarts;
 mod scale;
 mod soak;

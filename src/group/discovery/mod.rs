@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use etcd::EtcdRegistry;
@@ -29,7 +30,7 @@ const PARALLEL_HEARTBEATS: usize = 256;
 /// One task owns this, so it needs no lock.
 pub struct Discovery {
     /// The entries of `--peers`.
-    names: Vec<String>,
+    names: watch::Receiver<Vec<String>>,
     /// The addresses that each name last stood for. They stay while DNS fails.
     resolved: HashMap<String, Vec<String>>,
     /// Who has answered at each listed address. The address is left alone for as long as that member is reachable.
@@ -42,7 +43,7 @@ pub struct Discovery {
 
 impl Discovery {
     pub fn new(
-        names: Vec<String>,
+        names: watch::Receiver<Vec<String>>,
         etcd: Option<Arc<EtcdRegistry>>,
         membership: Arc<Membership>,
         heartbeats: Arc<Heartbeats>,
@@ -85,8 +86,11 @@ impl Discovery {
     }
 
     async fn resolve_names(&mut self) {
-        let outcomes = join_all(self.names.iter().map(|name| resolve(name))).await;
-        for (name, outcome) in self.names.iter().zip(outcomes) {
+        let names = self.names.borrow().clone();
+        self.resolved.retain(|name, _| names.contains(name));
+        self.warnings.retain_peer_names(&names);
+        let outcomes = join_all(names.iter().map(|name| resolve(name))).await;
+        for (name, outcome) in names.iter().zip(outcomes) {
             let key = WarningKey::PeerName(name.clone());
             match outcome {
                 Ok(addresses) => {

@@ -112,6 +112,11 @@ impl Membership {
         self.update_view();
     }
 
+    pub fn set_weight(&self, weight: u64) {
+        self.me.lock().weight = weight;
+        self.update_view();
+    }
+
     pub fn set_stage(&self, stage: MemberStage) {
         self.me.lock().stage = stage;
     }

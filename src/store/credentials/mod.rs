@@ -15,7 +15,7 @@ mod token;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use object_store::aws::AwsCredential;
 use object_store::azure::AzureCredential;
@@ -98,6 +98,20 @@ impl Credentials {
     pub fn from_variables(variables: BTreeMap<String, String>, is_anonymous: bool) -> Self {
         let principal = Principal::of_variables(&variables, is_anonymous);
         Self::new(CredentialSource::Given(variables), is_anonymous, principal)
+    }
+
+    /// Has relative paths in the process's variables start from `folder`.
+    pub fn with_working_folder(mut self, folder: &Path) -> Self {
+        if let CredentialSource::Process { working_folder, .. } = &mut self.source {
+            *working_folder = folder.to_owned();
+        }
+        self
+    }
+
+    /// Whether the two log in the same way at a provider, or at the Hub for `None`. Only S3 has profiles.
+    pub(super) fn log_in_alike(&self, other: &Self, provider: Option<Provider>) -> bool {
+        let is_same_profile = provider != Some(Provider::S3) || self.source.profile() == other.source.profile();
+        is_same_profile && self.is_anonymous == other.is_anonymous && self.principal == other.principal
     }
 
     pub fn principal(&self) -> Principal {

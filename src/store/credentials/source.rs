@@ -45,7 +45,7 @@ impl Setting {
 
 impl CredentialSource {
     pub fn of_process(profile: Option<String>) -> Self {
-        Self::Process { profile, working_folder: std::env::current_dir().unwrap_or_default() }
+        Self::Process { profile, working_folder: PathBuf::new() }
     }
 
     /// Whether a login may use the process's files, programs and metadata services.
