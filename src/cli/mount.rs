@@ -14,7 +14,7 @@ use super::{CommandResult, UsageError};
 use crate::config::{InForce, Options, Role, Settings};
 use crate::daemon;
 use crate::runtime::on_own_thread;
-use crate::supervisor::{self, Cause, Keeper, Launch, Report, SupervisorLink};
+use crate::supervisor::{self, Cause, Keeper, Launch, Report, Start, SupervisorLink};
 
 /// It is set for a supervisor in the background, whose standard output then takes one `StartReport` as a line of JSON.
 const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
@@ -45,10 +45,18 @@ pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
     Ok(read_config(args, role, std::env::current_dir().unwrap_or_default())?.options()?)
 }
 
-fn settings(args: MountArgs, role: Role, working_folder: PathBuf) -> anyhow::Result<(InForce, Settings)> {
-    let config = read_config(args, role, working_folder).map_err(UsageError::Settings)?;
-    let settings = on_own_thread(|io| config.settings(io)).map_err(|error| UsageError::Settings(error.into()))?;
-    Ok((config, settings))
+fn settings(args: MountArgs, role: Role) -> anyhow::Result<Settings> {
+    let config = read_config(args, role, std::env::current_dir().unwrap_or_default()).map_err(UsageError::Settings)?;
+    Ok(on_own_thread(|io| config.settings(io)).map_err(|error| UsageError::Settings(error.into()))?)
+}
+
+/// Only the first daemon of a mount depends on the config file.
+fn config_of_daemon(args: MountArgs, role: Role, start: &Start) -> anyhow::Result<InForce> {
+    match daemon::inherited_config(&start.kept, role, &args.options)? {
+        Some(config) if start.cause == Cause::Restart => Ok(on_own_thread(|io| config.for_restart(io))),
+        Some(config) => Ok(config),
+        None => read_config(args, role, start.working_dir.clone()),
+    }
 }
 
 pub fn mount(args: MountArgs, role: Role) -> CommandResult {
@@ -56,13 +64,13 @@ pub fn mount(args: MountArgs, role: Role) -> CommandResult {
     if let Some(link) = SupervisorLink::inherit() {
         run_daemon(args, role, link)
     }
-    let keeper = Keeper::inherit();
+    let keeper = Keeper::inherit(role == Role::Mount);
     if std::env::var_os(CHILD_VARIABLE).is_some() {
         supervise_in_background(keeper)
     }
     // A live mount that systemd has kept must not be lost to a mistake in the config file.
     if keeper.is_empty() {
-        let (_, settings) = settings(args, role, std::env::current_dir().unwrap_or_default())?;
+        let settings = settings(args, role)?;
         if !settings.foreground {
             return start_child(&settings);
         }
@@ -83,11 +91,8 @@ fn print_warnings(warnings: &[String]) {
 fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
     let serve = || {
         let start = link.wait_for_turn()?;
-        let _ = std::env::set_current_dir(&start.working_dir);
-        let (config, settings) = settings(args, role, start.working_dir.clone())?;
-        if !start.is_foreground {
-            let _ = std::env::set_current_dir("/");
-        }
+        let config = config_of_daemon(args, role, &start)?;
+        let settings = on_own_thread(|io| config.settings(io))?;
         let is_on_terminal = start.is_foreground && start.cause == Cause::Mount;
         let warnings = if is_on_terminal { daemon::folder_warnings(&settings) } else { Vec::new() };
         let cache_dir = settings.cache_dir().to_owned();

@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use super::CommandResult;
 use super::mount_path::MountPath;
-use super::output::Output;
+use super::output::{Output, complain};
 use crate::control::request::{GetStatus, Restart};
 
 pub fn restart(mountpoint: &Path, output: Output) -> CommandResult {
@@ -19,5 +19,8 @@ pub fn restart(mountpoint: &Path, output: Output) -> CommandResult {
     );
     let restarted = mount.ask(Restart { earlier_restarts: before.daemon_restarts })?;
     output.report(&restarted, || vec![format!("restarted; tierfs {} serves it now", restarted.version)]);
+    if let Some(error) = &restarted.config_error {
+        complain(format!("warning: the config file has not been applied: {error}"));
+    }
     Ok(true)
 }

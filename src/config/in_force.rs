@@ -92,7 +92,6 @@ impl InForce {
     }
 
     /// Takes back what `to_text` gave for the same role and flags. It reads no file.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the supervisor does not keep the config yet"))]
     pub fn from_text(role: Role, flags: Options, text: &str) -> Result<Self> {
         // The parsers' own messages quote their input.
         let damaged = || ConfigError::HandOver("it is damaged".into());
@@ -102,6 +101,10 @@ impl InForce {
         }
         let values = values.parse().map_err(|_| damaged())?;
         Ok(Self { role, flags, working_folder: working_folder.into(), path: path.map(Into::into), values })
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.path.is_some()
     }
 
     /// The flags, laid over the file.
@@ -127,10 +130,9 @@ impl InForce {
     }
 
     /// This config, with the keys that wait for a restart as the file has them now. If the file is wrong, it is this
-    /// config unchanged, with a warning that says why.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the supervisor does not keep the config yet"))]
-    pub fn for_restart(&self, io: &Blocking) -> (Self, Option<String>) {
-        let read = || {
+    /// config unchanged, and the reload that follows the restart says why.
+    pub fn for_restart(&self, io: &Blocking) -> Self {
+        let read = || -> Result<Self> {
             let (path, text) = self.read_again(io)?;
             let file = ConfigFile::parse(path, &text)?;
             let edited = self.check_edit(io, &file, path)?;
@@ -138,11 +140,7 @@ impl InForce {
             self.or_blame(&edited, &file, path, |edited| merged(edited).settings(io))?;
             Ok(merged(&edited))
         };
-        match read() {
-            Ok(config) => (config, None),
-            Err(ConfigError::NoConfigFile) => (self.clone(), None),
-            Err(error) => (self.clone(), Some(format!("the settings stay as they were: {error}"))),
-        }
+        read().unwrap_or_else(|_| self.clone())
     }
 
     fn with_values(&self, values: Table) -> Self {
@@ -321,13 +319,11 @@ mod tests {
         assert_eq!(summary(settings), (DiskSize::Bytes(1 << 30), Eviction::Epoch, 7));
 
         home.edit(&format!("cache-size = '2GiB'\neviction = 'lru'\n{SOURCE}uid = 8"));
-        let (restarted, warning) = config.for_restart(IO());
-        assert_eq!(warning, None);
+        let restarted = config.for_restart(IO());
         assert_eq!(summary(restarted.settings(IO()).unwrap()), (DiskSize::Bytes(1 << 30), Eviction::Lru, 8));
 
         home.edit(&format!("eviction = 'lru'\nmemory = '1MiB'\n{SOURCE}"));
-        let (restarted, warning) = config.for_restart(IO());
-        assert!(warning.unwrap().contains("line 2: --memory"));
+        let restarted = config.for_restart(IO());
         assert_eq!(restarted.to_text(), config.to_text());
     }
 

@@ -11,8 +11,8 @@ const ALLOWED_BYTES: RangeInclusive<u64> = 128 << 20..=1 << 40;
 const BASE_BYTES: u64 = 48 << 20;
 /// An entry of the cache's working set, with an address of 100 bytes.
 const BYTES_PER_CACHE_ENTRY: u64 = 700;
-/// An inode, its name, and its place in the table.
-const BYTES_PER_INODE: u64 = 320;
+/// An inode, its name, its place in the table, and its record for the next daemon.
+const BYTES_PER_INODE: u64 = 470;
 /// What a job keeps of a file that it pins by itself, and to know it if a list names it again.
 const BYTES_PER_LISTED_FILE: u64 = 400;
 /// A pending change, its node, its staged file and its places in the indexes.

@@ -93,7 +93,7 @@ pub fn is_hung_in_exit(cache_dir: &Path, mountpoint: &Path) -> bool {
 
 fn answers(mountpoint: PathBuf) -> bool {
     let (answered, answer) = std::sync::mpsc::channel();
-    std::thread::spawn(move || answered.send(rustix::fs::statfs(mountpoint)));
+    std::thread::spawn(move || answered.send(rustix::fs::statfs(mountpoint).is_ok()));
     answer.recv_timeout(STATFS_TIMEOUT).is_ok()
 }
 

@@ -164,6 +164,8 @@ pub struct Restarted {
     pub version: String,
     pub daemon_pid: u32,
     pub daemon_restarts: u64,
+    /// Why the config file has not been applied.
+    pub config_error: Option<String>,
 }
 
 /// The daemon's totals since it started, and a few present sizes. The fields are in the order of the JSON report.

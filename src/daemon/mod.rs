@@ -47,6 +47,7 @@ use tokio::sync::watch;
 pub use node::Node;
 pub use process::{exit, ignore_hangups};
 pub use requests::ping;
+pub use succession::inherited_config;
 pub use trees::TreeActions;
 pub use warnings::folder_warnings;
 
@@ -56,7 +57,7 @@ use crate::control::request::GetUploadedBytes;
 use crate::control::{self, ControlClient, ControlError, protocol::Backlog};
 use crate::fuse::{self, ReadySession, table};
 use crate::runtime::{self, Pool};
-use crate::supervisor::{Report, Start, SupervisorLink};
+use crate::supervisor::{Cause, Report, Start, SupervisorLink};
 use housekeeping::Housekeeper;
 use monitor::Monitor;
 use readiness::Readiness;
@@ -100,6 +101,7 @@ async fn serve(
 ) -> anyhow::Result<bool> {
     // One that comes during the start is acted on after it.
     let hangups = signal(SignalKind::hangup())?;
+    let config_text = config.to_text();
     let running = Running::new(config, &settings);
     let mut succession = Succession::begin(link.clone(), start.kept, &settings)?;
     let handover = succession.handover.clone();
@@ -120,6 +122,7 @@ async fn serve(
     }
     let control_socket = succession.control_socket(&cache_dir)?;
     let control = control_socket.descriptors()[0].try_clone_to_owned()?;
+    let is_restart = start.cause == Cause::Restart;
     let supervised = Supervised::new(link.clone(), start.cause, handover.predecessors());
     let mut stops = supervised.stops();
     supervised.listen_for_signals(&node.tasks)?;
@@ -153,7 +156,17 @@ async fn serve(
     if let Some(binder) = binder {
         node.jobs.start_native_pins(Arc::new(binder)).await;
     }
-    let reloader = Arc::new(Reloader::new(&node, running, |_| {}));
+    // Not before now, so that a daemon which cannot start with new settings leaves the old ones to the next.
+    let keep_config = {
+        let link = link.clone();
+        move |text: String| succession::keep_config(&link, &text)
+    };
+    keep_config(config_text);
+    let reloader = Arc::new(Reloader::new(&node, running, keep_config));
+    if is_restart {
+        let reloader = reloader.clone();
+        node.tasks.spawn(async move { drop(reloader.reload_after_restart().await) });
+    }
     node.tasks.spawn(reloader.clone().reload_when_signalled(hangups, supervised.clone()));
     let service = ControlService::new(&node, reporter.clone(), shutdown.clone(), reloader.clone(), Some(supervised));
     node.tasks.spawn(service.serve(control_socket));

@@ -88,6 +88,7 @@ impl Storage {
             verify: settings.verify,
             working_set_files: settings.memory.working_set_files,
             is_in_group: settings.group.is_some(),
+            takes_over: settings.takes_over,
             expected_digests: snapshot_digests(sources),
             principals: sources.iter().map(|source| source.store.principal()).collect(),
         };

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::signal::unix::Signal;
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use super::logs;
@@ -66,6 +67,8 @@ pub struct Reloader {
     /// Held through a reload, so that reloads take turns.
     running: tokio::sync::Mutex<Running>,
     stopped: CancellationToken,
+    /// Why the reload that follows a restart has failed, if it has.
+    after_restart: OnceCell<Option<String>>,
     on_change: Box<dyn Fn(String) + Send + Sync>,
 }
 
@@ -81,6 +84,7 @@ impl Reloader {
             limits: node.limits.clone(),
             running: running.into(),
             stopped: CancellationToken::new(),
+            after_restart: OnceCell::new(),
             on_change: Box::new(on_change),
         }
     }
@@ -98,6 +102,18 @@ impl Reloader {
             Err(error) => tracing::error!("cannot reload: {}", printable(&error.to_string())),
         }
         outcome
+    }
+
+    /// A restarted daemon starts with the sources of the one before, since programs have their files open, and then
+    /// applies the config file. Every call waits for that one reload, and returns its error.
+    pub async fn reload_after_restart(&self) -> Option<String> {
+        let reload = async || {
+            if !self.running.lock().await.config.has_file() {
+                return None;
+            }
+            self.reload().await.err().map(|error| error.to_string())
+        };
+        self.after_restart.get_or_init(reload).await.clone()
     }
 
     /// For each SIGHUP to this process or to its supervisor. It runs until the process ends.

@@ -258,7 +258,14 @@ impl Handler<Restart> for ControlService {
         if self.shutdown.has_begun() {
             return Err(RequestError::Stopping);
         }
-        Ok(self.supervised.as_ref().ok_or(RestartError::NoSupervisor)?.restart(&request).await?)
+        let supervised = self.supervised.as_ref().ok_or(RestartError::NoSupervisor)?;
+        supervised.restart(&request).await?;
+        Ok(Restarted {
+            version: env!("CARGO_PKG_VERSION").into(),
+            daemon_pid: std::process::id(),
+            daemon_restarts: supervised.restarts,
+            config_error: self.reloader.reload_after_restart().await,
+        })
     }
 }
 

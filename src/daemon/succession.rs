@@ -7,14 +7,31 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use crate::config::Settings;
+use crate::config::{InForce, Options, Role, Settings};
 use crate::control::{self, Listener};
 use crate::fuse::{Connection, MountRequest, MountSettings};
 use crate::handover::records::ConnectionRecord;
 use crate::handover::{Handover, Record};
-use crate::supervisor::{CONTROL, DEVICE, KeptDescriptors, STATE, SupervisorLink};
+use crate::supervisor::{CONTROL, DEVICE, KeptDescriptors, STATE, SupervisorLink, note};
 
 const CONTROL_INODE: &str = "control-inode";
+/// A note with the config in force.
+const CONFIG: &str = "config";
+
+/// The config that the daemon before this one ran with. It does not depend on the file, which may be wrong by now.
+pub fn inherited_config(kept: &KeptDescriptors, role: Role, flags: &Options) -> anyhow::Result<Option<InForce>> {
+    let Some(kept) = kept.get(CONFIG) else { return Ok(None) };
+    let text = String::from_utf8(note::read(kept)?).context("the config in force is damaged")?;
+    Ok(Some(InForce::from_text(role, flags.clone(), &text)?))
+}
+
+pub fn keep_config(link: &SupervisorLink, text: &str) {
+    let kept = note::write(text.as_bytes()).and_then(|note| link.keep(CONFIG, note.as_fd()));
+    // Without a supervisor, there will be no other daemon.
+    if let Some(error) = kept.err().filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
+        tracing::error!(%error, "cannot leave the config for the next daemon, which will get the one before");
+    }
+}
 
 pub struct Succession {
     link: SupervisorLink,
@@ -24,10 +41,6 @@ pub struct Succession {
 
 impl Succession {
     pub fn begin(link: SupervisorLink, mut kept: KeptDescriptors, settings: &Settings) -> anyhow::Result<Self> {
-        // systemd drops a device whose mount has ended.
-        if settings.mount.is_some() && !kept.contains_key(DEVICE) {
-            kept.clear();
-        }
         let state = match kept.remove(STATE) {
             Some(state) => {
                 let staging = &settings.staging_dir;

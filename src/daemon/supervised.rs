@@ -9,7 +9,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 
 use super::process;
-use crate::control::protocol::Restarted;
 use crate::control::request::Restart;
 use crate::datasets::Datasets;
 use crate::fuse::Pulse;
@@ -112,14 +111,11 @@ impl Supervised {
         self.refused_restarts.send_replace(RestartError::NoSupervisor.to_string());
     }
 
-    /// If the restart is still to come, this returns only if it is refused.
-    pub async fn restart(&self, request: &Restart) -> Result<Restarted, RestartError> {
+    /// It succeeds in the daemon that the restart has started. In the one before, this returns only if it is refused.
+    pub async fn restart(&self, request: &Restart) -> Result<(), RestartError> {
         match &self.cause {
             _ if self.restarts <= request.earlier_restarts => {}
-            Cause::Restart => {
-                let version = env!("CARGO_PKG_VERSION").into();
-                return Ok(Restarted { version, daemon_pid: std::process::id(), daemon_restarts: self.restarts });
-            }
+            Cause::Restart => return Ok(()),
             Cause::FailedRestart(reason) => return Err(RestartError::Failed(reason.clone())),
             Cause::Mount | Cause::Crash => {}
         }

@@ -351,6 +351,7 @@ impl Machine {
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
+        let takes_over = handover.is_inherited();
         let journal = Journal::new(Staging::open(io, staging, handover).unwrap(), journal, false);
         let index = Arc::new(index);
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
@@ -362,6 +363,7 @@ impl Machine {
             // So few that entries keep moving between memory and the index.
             working_set_files: 4,
             is_in_group: false,
+            takes_over,
             expected_digests: None,
             principals: Vec::new(),
         };

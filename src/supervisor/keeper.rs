@@ -1,15 +1,20 @@
 //! The descriptors that outlive a daemon. Under systemd they outlive the supervisor too, in the unit's store.
 
+use std::ffi::OsString;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::PathBuf;
 
 use sd_notify::NotifyState;
 
 use super::channel::MAX_DESCRIPTORS;
-use super::protocol::{CONTROL, KeptDescriptors, PROGRAM};
+use super::note;
+use super::protocol::{CONTROL, DEVICE, KeptDescriptors, PROGRAM};
 
 /// Tells our descriptors from others that a unit may be given.
 const STORE_PREFIX: &str = "tierfs-";
+/// A note with the daemons' arguments, as JSON.
+const ARGUMENTS: &str = "arguments";
 
 pub struct Keeper {
     descriptors: KeptDescriptors,
@@ -31,7 +36,8 @@ fn store(name: &str, descriptor: Option<&OwnedFd>) {
 
 impl Keeper {
     /// It has what an earlier supervisor of the unit has stored, if there was one. Call it once.
-    pub fn inherit() -> Self {
+    /// `has_device` is false for a cache node.
+    pub fn inherit(has_device: bool) -> Self {
         let mut keeper = Self { descriptors: KeptDescriptors::new(), is_stored: false };
         for (number, name) in sd_notify::listen_fds_with_names().into_iter().flatten() {
             if let Some(name) = name.strip_prefix(STORE_PREFIX) {
@@ -40,6 +46,11 @@ impl Keeper {
             }
         }
         keeper.is_stored = !keeper.is_empty();
+        // systemd drops a device whose mount has ended, and the rest is then of no use.
+        if has_device && !keeper.descriptors.contains_key(DEVICE) {
+            keeper.close_all();
+            keeper.is_stored = false;
+        }
         keeper
     }
 
@@ -63,6 +74,15 @@ impl Keeper {
             store(name, Some(&descriptor));
         }
         self.descriptors.insert(name.to_owned(), descriptor);
+    }
+
+    /// The arguments that the mount was made with. A unit may have been edited since, and name another source or folder.
+    pub fn keep_first_arguments(&mut self, arguments: &[OsString]) -> io::Result<Vec<OsString>> {
+        if let Some(kept) = self.descriptors.get(ARGUMENTS) {
+            return Ok(serde_json::from_slice(&note::read(kept)?)?);
+        }
+        self.keep(ARGUMENTS, note::write(&serde_json::to_vec(arguments)?)?);
+        Ok(arguments.to_vec())
     }
 
     /// A path that runs the program which has last served.

@@ -15,6 +15,7 @@ mod channel;
 mod child;
 mod keeper;
 mod link;
+pub mod note;
 mod protocol;
 mod shift;
 mod signals;
@@ -50,16 +51,24 @@ pub fn installed_program() -> io::Result<PathBuf> {
 }
 
 /// Runs daemons until the mount ends, and returns the exit status. An error means that none has served.
-pub fn run(launch: Launch, keeper: Keeper, on_serving: impl FnOnce() + 'static) -> anyhow::Result<u8> {
+pub fn run(mut launch: Launch, mut keeper: Keeper, on_serving: impl FnOnce() + 'static) -> anyhow::Result<u8> {
     let installed = installed_program()?;
     let working_dir = std::env::current_dir().unwrap_or_default();
     if !launch.is_foreground {
         std::env::set_current_dir("/")?;
     }
+    let has_served = !keeper.is_empty();
+    if has_served {
+        start_log(None);
+    }
+    let arguments = keeper.keep_first_arguments(&launch.arguments)?;
+    if std::mem::replace(&mut launch.arguments, arguments) != launch.arguments {
+        tracing::error!("the mount goes on with its old command line; stop and start it to use the new one");
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let mut supervisor = Supervisor {
-            has_served: !keeper.is_empty(),
+            has_served,
             launch,
             installed,
             working_dir,
@@ -72,9 +81,6 @@ pub fn run(launch: Launch, keeper: Keeper, on_serving: impl FnOnce() + 'static) 
             on_serving: Some(Box::new(on_serving)),
             departed: Vec::new(),
         };
-        if supervisor.has_served {
-            start_log(None);
-        }
         supervisor.run().await
     })
 }

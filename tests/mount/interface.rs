@@ -428,6 +428,9 @@ fn with_a_reload(fields: &mut JsonFields) {
     fs::write(mount.file("config.toml"), format!("cache-size = '1GiB'\nfsync = 'local'\nprofile = 'lab'\n{after}"))
         .unwrap();
     fields.run(&mount, "reload", "reload mnt");
+    fields.run(&mount, "restart", "restart mnt");
+    fs::remove_file(mount.file("config.toml")).unwrap();
+    fields.run(&mount, "restart", "restart mnt");
 }
 
 fn with_a_hub(fields: &mut JsonFields) {

@@ -265,6 +265,73 @@ fn a_source_that_a_reload_has_added_is_served_by_the_next_daemon_while_its_store
 }
 
 #[test]
+fn a_crash_keeps_the_config_in_force_whatever_has_become_of_its_file() {
+    let s3 = S3::embedded();
+    s3.put("b/file", "b");
+    let mount = with_config(&source(&s3, "a")).started();
+    reload(&mount, &format!("cache-size = '70MiB'\n{}", source(&s3, "b"))).succeeds();
+    let held = File::open(mount.path("b/file")).unwrap();
+    for text in [Some(source(&s3, "c")), Some("cache-size = ".into()), None] {
+        match text {
+            Some(text) => edit(&mount, &text),
+            None => fs::remove_file(mount.file("config.toml")).unwrap(),
+        }
+        mount.crash();
+        assert_eq!(names(mount.path("")), ["b"]);
+        assert_eq!(cache_limit(&mount), 70 * MIB);
+    }
+    assert_eq!(std::io::read_to_string(held).unwrap(), "b");
+}
+
+#[test]
+fn a_restart_applies_the_whole_config_file_or_says_why_not() {
+    let s3 = S3::embedded();
+    s3.put("a/file", "a");
+    let mount = with_config(&source(&s3, "a")).started();
+    let held = File::open(mount.path("a/file")).unwrap();
+    let text = format!("cache-size = '70MiB'\neviction = 'lru'\n{}{}", source(&s3, "a"), source(&s3, "b"));
+    edit(&mount, &text);
+    assert_eq!(mount.run("restart mnt").succeeds().err, "");
+    assert_eq!(names(mount.path("")), ["a", "b"]);
+    assert_eq!(cache_limit(&mount), 70 * MIB);
+    mount.crash();
+    assert!(mount.run("reload mnt").succeeds().out.contains("nothing has changed"));
+
+    for (text, cause) in [("\ncache-size = ".into(), "config.toml, line 2"), (source(&s3, "b"), "a/file")] {
+        edit(&mount, &text);
+        let warning = mount.run("restart mnt").succeeds().err;
+        assert!(warning.contains(cause), "{warning}");
+        assert_eq!(names(mount.path("")), ["a", "b"]);
+    }
+    assert_eq!(std::io::read_to_string(held).unwrap(), "a");
+}
+
+/// The command goes to the next daemon, which has either config, and ends with the new one.
+#[test]
+fn kills_during_reloads_fail_neither_them_nor_an_open_file() {
+    let s3 = S3::embedded();
+    s3.put("a/file", "a");
+    let mount = with_config(&source(&s3, "a")).started();
+    let held = File::open(mount.path("a/file")).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..20 {
+        let other = ["b", "c"][round % 2];
+        edit(&mount, &[source(&s3, "a"), source(&s3, other)].concat());
+        let daemon = mount.daemon_pid();
+        std::thread::scope(|scope| {
+            scope.spawn(|| mount.run("reload mnt").succeeds());
+            std::thread::sleep(std::time::Duration::from_micros(random.u64(..40_000)));
+            rustix::process::kill_process(daemon, Signal::KILL).unwrap();
+        });
+        assert_eq!(names(mount.path("")), ["a", other]);
+        mount.write(&format!("{other}/{round}"), "written");
+        // A daemon that is killed at once counts as one that cannot start.
+        std::thread::sleep(std::time::Duration::from_millis(150));
+    }
+    assert_eq!(std::io::read_to_string(held).unwrap(), "a");
+}
+
+#[test]
 fn sizes_rules_and_datasets_apply_to_what_is_cached() {
     let s3 = S3::embedded();
     let datasets = ["a/capped", "a/never", "a/plain"].map(|root| Dataset::put(&s3, root, 10, 100 * KIB));

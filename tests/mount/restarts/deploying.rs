@@ -213,6 +213,22 @@ fn systemctl_restart_keeps_the_mount_and_takes_the_new_program_and_config() {
 }
 
 #[test]
+fn systemctl_restart_keeps_the_command_line_that_the_mount_was_made_with() {
+    let service = Service::start();
+    let job = service.start_job();
+    let unit = fs::read_to_string(Systemd::UNIT_FILE).unwrap();
+    fs::write(Systemd::UNIT_FILE, unit.replace("--foreground", "--foreground --cache-size 200MiB")).unwrap();
+    service.mount.shell("systemctl daemon-reload").succeeds();
+    service.systemctl("restart");
+    assert_eq!(service.cache_mebibytes(), 100);
+    assert!(service.mount.log().contains("stop and start it"));
+    job.finish(&service.s3);
+    service.systemctl("stop");
+    service.systemctl("start");
+    assert_eq!(service.cache_mebibytes(), 200);
+}
+
+#[test]
 fn systemctl_reload_applies_the_config_in_the_same_service() {
     let service = Service::start();
     let job = service.start_job();
