@@ -55,6 +55,13 @@ groups:
           summary: "{{ $labels.instance }} has dropped a cache disk"
           description: "Replace the disk and mount again."
 
+      - alert: TierfsDaemonRestarting
+        expr: increase(tierfs_daemon_restarts_total[1h]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} keeps being replaced"
+          description: "Programs pause each time. Its log gives the reasons."
+
       - alert: TierfsPeerDown
         expr: tierfs_peers{state!="up"} > 0
         for: 5m

@@ -10,6 +10,8 @@ tests:
       - {series: 'tierfs_skipped_checkpoints_total{instance="slow"}', values: 0x10 2x19}
       - {series: 'tierfs_skipped_checkpoints_total{instance="caught-up"}', values: 5x30}
       - {series: 'tierfs_skipped_checkpoints_total{instance="remounted"}', values: 5x10 0x19}
+      - {series: 'tierfs_daemon_restarts_total{instance="crashing"}', values: 0+1x30}
+      - {series: 'tierfs_daemon_restarts_total{instance="upgraded"}', values: 0x10 1x19}
       - {series: 'tierfs_peers{instance="fed", state="up"}', values: 3x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
@@ -18,3 +20,4 @@ tests:
           - {labels: '{alertname="TierfsReadersStarved", instance="starved"}', value: 1}
           - {labels: '{alertname="TierfsCheckpointsSkipped", instance="slow"}', value: 1}
           - {labels: '{alertname="TierfsUploadsStuck", instance="stuck"}', value: 1}
+          - {labels: '{alertname="TierfsDaemonRestarting", instance="crashing"}', value: 1}

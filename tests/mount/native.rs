@@ -123,6 +123,27 @@ fn it_outlives_a_remount_and_a_crash_and_is_checked_before_it_is_back() {
 }
 
 #[test]
+fn it_stays_in_place_when_the_daemon_is_replaced() {
+    for tree in ["set", ""] {
+        let s3 = store();
+        let mount = Mount::new(&s3, "");
+        mount.run(&format!("pin --native mnt/{tree}")).succeeds();
+        let folder = fs::File::open(mount.path("set/a")).unwrap();
+        let jobs = mount.run("jobs mnt --json").succeeds().out;
+        mount.crash();
+        mount.run("restart mnt").succeeds();
+        assert!(is_native(&mount, "set"));
+        assert_reads_right(&mount);
+        assert_eq!(names(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))), ["empty", "small"]);
+        assert_eq!(mount.glance()["native_pins"][0]["bound"], true);
+        assert_eq!(mount.run("jobs mnt --json").succeeds().out, jobs, "its files have been checked again");
+        drop(folder);
+        mount.run(&format!("unpin mnt/{tree}")).succeeds();
+        assert!(!is_native(&mount, "set"));
+    }
+}
+
+#[test]
 fn a_daemon_that_is_killed_while_it_looks_up_a_path_in_its_own_mount_ends() {
     let s3 = store();
     let mut mount = Mount::of(&s3).variable("FAILPOINTS", "lookup=pause").started();

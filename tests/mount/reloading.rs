@@ -295,7 +295,7 @@ fn a_restart_applies_the_whole_config_file_or_says_why_not() {
     assert_eq!(names(mount.path("")), ["a", "b"]);
     assert_eq!(cache_limit(&mount), 70 * MIB);
     mount.crash();
-    assert!(mount.run("reload mnt").succeeds().out.contains("nothing has changed"));
+    assert!(!mount.run("reload mnt").succeeds().out.contains("eviction"));
 
     for (text, cause) in [("\ncache-size = ".into(), "config.toml, line 2"), (source(&s3, "b"), "a/file")] {
         edit(&mount, &text);

@@ -139,6 +139,12 @@ impl NativePins {
 
     /// Once there is a mount.
     pub fn start(&self, io: &Blocking, binder: Arc<dyn Binder>) {
+        // Those of a mount that this daemon has taken over. Their files have been checked since the mount.
+        for (address, pin) in self.cache.pins().native() {
+            if binder.is_bound(io, &self.folder_of(&address), &pin.in_mount) {
+                self.set_stage(&address, Some(Stage::Bound));
+            }
+        }
         let _ = self.binder.set(binder);
         let in_use: Vec<PathBuf> = self.cache.pins().native().keys().map(|address| self.folder_of(address)).collect();
         links::remove_all_but(io, &self.cache.first_folder().join(NATIVE_FOLDER), &in_use);

@@ -34,9 +34,11 @@ fn systemd_hears_when_it_serves_and_a_stop_drains() {
     let mut mount = Mount::of(&s3);
     let socket = UnixDatagram::bind(mount.file("notify")).unwrap();
     socket.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
-    let mut hear = || {
+    let mut hear = || loop {
         let length = socket.recv(&mut message).unwrap();
-        String::from_utf8_lossy(&message[..length]).into_owned()
+        if !message.starts_with(b"FDSTORE") {
+            break String::from_utf8_lossy(&message[..length]).into_owned();
+        }
     };
     mount.set("NOTIFY_SOCKET", mount.file("notify"));
     mount.start();

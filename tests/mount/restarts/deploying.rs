@@ -217,7 +217,10 @@ fn systemctl_restart_keeps_the_command_line_that_the_mount_was_made_with() {
     let service = Service::start();
     let job = service.start_job();
     let unit = fs::read_to_string(Systemd::UNIT_FILE).unwrap();
-    fs::write(Systemd::UNIT_FILE, unit.replace("--foreground", "--foreground --cache-size 200MiB")).unwrap();
+    let unit = unit.replace("--foreground", "--foreground --cache-size 200MiB");
+    // systemd forgets its own flags when it reloads.
+    let output = format!("[Service]\nStandardOutput=append:{}", service.mount.file("log").display());
+    fs::write(Systemd::UNIT_FILE, unit.replace("[Service]", &output)).unwrap();
     service.mount.shell("systemctl daemon-reload").succeeds();
     service.systemctl("restart");
     assert_eq!(service.cache_mebibytes(), 100);
