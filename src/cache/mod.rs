@@ -73,7 +73,7 @@ pub use file::{CacheKey, Stamp, read_range};
 pub use filesystem::network_filesystem;
 use fill::Filler;
 pub use fill::Pages;
-pub use folder::{FORMAT_FILE, OwnedFolder};
+pub use folder::{FORMAT_FILE, FolderError, OwnedFolder};
 pub use guard::EvictionGuard;
 pub use holds::Hold;
 pub use index::open_index;

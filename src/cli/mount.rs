@@ -3,7 +3,6 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
@@ -14,9 +13,10 @@ use super::{CommandResult, UsageError};
 use crate::config::{InForce, Options, Role, Settings};
 use crate::daemon;
 use crate::runtime::on_own_thread;
-use crate::supervisor::{self, Cause, Keeper, Launch, Report, Start, SupervisorLink};
+use crate::supervisor::{self, Cause, DescriptorStore, KeptDescriptors, Launch, Report, SupervisorLink};
 
-/// It is set for a supervisor in the background, whose standard output then takes one `StartReport` as a line of JSON.
+/// It is set for a supervisor in the background, whose standard input then has the config in force, and whose
+/// standard output takes one `StartReport` as a line of JSON.
 const CHILD_VARIABLE: &str = "TIERFS_INTERNAL_DAEMON";
 /// These are read again later, when the daemon has left its working folder.
 const PATH_VARIABLES: [&str; 3] = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"];
@@ -31,32 +31,39 @@ enum StartReport {
     Failed(String),
 }
 
-/// The flags and the config file. Relative paths start from `working_folder`.
-fn read_config(args: MountArgs, role: Role, working_folder: PathBuf) -> anyhow::Result<InForce> {
+fn read_config(args: MountArgs, role: Role) -> anyhow::Result<InForce> {
     ensure!(
         role == Role::Mount || args.options.mountpoint.is_none(),
         "serve takes one source and no mount point; list several in a --config file"
     );
+    let working_folder = std::env::current_dir().unwrap_or_default();
     Ok(on_own_thread(|io| InForce::read(io, role, args.options, args.config.as_deref(), working_folder))?)
 }
 
 /// The flags, laid over the config file.
 pub fn options(args: MountArgs, role: Role) -> anyhow::Result<Options> {
-    Ok(read_config(args, role, std::env::current_dir().unwrap_or_default())?.options()?)
+    Ok(read_config(args, role)?.options()?)
 }
 
-fn settings(args: MountArgs, role: Role) -> anyhow::Result<Settings> {
-    let config = read_config(args, role, std::env::current_dir().unwrap_or_default()).map_err(UsageError::Settings)?;
-    Ok(on_own_thread(|io| config.settings(io)).map_err(|error| UsageError::Settings(error.into()))?)
+fn first_config(args: MountArgs, role: Role) -> anyhow::Result<(InForce, Settings)> {
+    let mut config = read_config(args, role)?;
+    let settings = on_own_thread(|io| config.settings(io))?;
+    Ok((config, settings))
 }
 
-/// Only the first daemon of a mount depends on the config file.
-fn config_of_daemon(args: MountArgs, role: Role, start: &Start) -> anyhow::Result<InForce> {
-    match daemon::inherited_config(&start.kept, role, &args.options)? {
-        Some(config) if start.cause == Cause::Restart => Ok(on_own_thread(|io| config.for_restart(io))),
-        Some(config) => Ok(config),
-        None => read_config(args, role, start.working_dir.clone()),
+/// Only the command reads the config file at first, since it may be a pipe. A daemon gets what that has found.
+fn settings_of_daemon(
+    args: &MountArgs,
+    role: Role,
+    kept: &KeptDescriptors,
+    is_restart: bool,
+) -> anyhow::Result<(InForce, Settings)> {
+    let mut config = daemon::inherited_config(kept, role, &args.options)?;
+    if is_restart {
+        config = on_own_thread(|io| config.for_restart(io));
     }
+    let settings = on_own_thread(|io| config.settings(io))?;
+    Ok((config, settings))
 }
 
 pub fn mount(args: MountArgs, role: Role) -> CommandResult {
@@ -64,18 +71,19 @@ pub fn mount(args: MountArgs, role: Role) -> CommandResult {
     if let Some(link) = SupervisorLink::inherit() {
         run_daemon(args, role, link)
     }
-    let keeper = Keeper::inherit(role == Role::Mount);
-    if std::env::var_os(CHILD_VARIABLE).is_some() {
-        supervise_in_background(keeper)
-    }
+    let store = DescriptorStore::inherit(role == Role::Mount);
     // A live mount that systemd has kept must not be lost to a mistake in the config file.
-    if keeper.is_empty() {
-        let settings = settings(args, role)?;
-        if !settings.foreground {
-            return start_child(&settings);
-        }
+    if !store.is_empty() {
+        daemon::exit(supervisor::run(launch(true), store, None, || {})?)
     }
-    daemon::exit(supervisor::run(launch(true), keeper, || {})?)
+    if std::env::var_os(CHILD_VARIABLE).is_some() {
+        supervise_in_background(args, role, store)
+    }
+    let (config, settings) = first_config(args, role).map_err(UsageError::Settings)?;
+    if !settings.foreground {
+        return start_child(&config, &settings);
+    }
+    daemon::exit(supervisor::run(launch(true), store, Some(config.to_text()), || {})?)
 }
 
 fn launch(is_foreground: bool) -> Launch {
@@ -90,9 +98,11 @@ fn print_warnings(warnings: &[String]) {
 
 fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
     let serve = || {
-        let start = link.wait_for_turn()?;
-        let config = config_of_daemon(args, role, &start)?;
-        let settings = on_own_thread(|io| config.settings(io))?;
+        let start = link.wait_for_turn(|kept| {
+            let (_, settings) = settings_of_daemon(&args, role, kept, false)?;
+            daemon::check_take_over(kept, &settings)
+        })?;
+        let (config, settings) = settings_of_daemon(&args, role, &start.kept, start.cause == Cause::Restart)?;
         let is_on_terminal = start.is_foreground && start.cause == Cause::Mount;
         let warnings = if is_on_terminal { daemon::folder_warnings(&settings) } else { Vec::new() };
         let cache_dir = settings.cache_dir().to_owned();
@@ -113,9 +123,17 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
     daemon::exit(status)
 }
 
-fn supervise_in_background(keeper: Keeper) -> ! {
+fn supervise_in_background(args: MountArgs, role: Role, store: DescriptorStore) -> ! {
     let _ = rustix::process::setsid();
-    match supervisor::run(launch(false), keeper, || tell_parent(StartReport::Serving(()))) {
+    let supervise = || {
+        let mut config = std::io::read_to_string(std::io::stdin())?;
+        // A parent of an earlier release sends none.
+        if config.is_empty() {
+            config = read_config(args, role)?.to_text();
+        }
+        supervisor::run(launch(false), store, Some(config), || tell_parent(StartReport::Serving(())))
+    };
+    match supervise() {
         Ok(status) => daemon::exit(status),
         Err(error) => {
             tell_parent(StartReport::Failed(format!("{error:#}")));
@@ -141,14 +159,16 @@ fn child_command() -> anyhow::Result<Command> {
             command.env(name, absolute);
         }
     }
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     Ok(command)
 }
 
-fn start_child(settings: &Settings) -> CommandResult {
+fn start_child(config: &InForce, settings: &Settings) -> CommandResult {
     // These come first, since they may also explain why the daemon fails to start.
     print_warnings(&daemon::folder_warnings(settings));
     let mut child = child_command()?.spawn().context("cannot start the daemon")?;
+    // If this fails, the child has died, and the lack of a report says so.
+    let _ = child.stdin.take().context("the daemon has no input")?.write_all(config.to_text().as_bytes());
     let mut line = String::new();
     BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
     let failure = match serde_json::from_str(&line) {

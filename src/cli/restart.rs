@@ -14,7 +14,8 @@ pub fn restart(mountpoint: &Path, output: Output) -> CommandResult {
     let before = mount.ask(GetStatus { path: String::new(), scan_millis: None })?;
     ensure!(
         before.daemon_pid != 0,
-        "{} was mounted by a tierfs that cannot hand a mount over; unmount it and mount it again",
+        "{} was mounted by a tierfs that cannot hand a mount over; unmount it and mount it again, \
+        under systemd with `systemctl stop` and `systemctl start`",
         mount.mountpoint().display()
     );
     let restarted = mount.ask(Restart { earlier_restarts: before.daemon_restarts })?;

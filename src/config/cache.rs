@@ -240,8 +240,10 @@ mod tests {
             cache-size = '100B'
             disks = [{ dir = '/none/w', tier = 'warm' }, { dir = '/none/b' }, { dir = '/none/c', size = '7B' }]";
         let options: CacheOptions = toml::from_str(text).unwrap();
-        let disks =
-            on_own_thread(|io| options.disks(&Paths::new(io, Path::new("/"), None), Path::new("/mnt"))).unwrap();
+        let disks = on_own_thread(|io| {
+            options.disks(&Paths::new(io, Path::new("/"), None, Default::default()), Path::new("/mnt"))
+        })
+        .unwrap();
         let dirs: Vec<_> = disks.iter().map(|disk| disk.dir.to_str().unwrap()).collect();
         assert_eq!(dirs, ["/none/a", "/none/b", "/none/c", "/none/w"]);
         let sizes: Vec<_> = disks.iter().map(|disk| disk.size).collect();

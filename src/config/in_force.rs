@@ -1,5 +1,6 @@
 //! The config that a daemon runs with, which may differ from what its file says by now.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -8,15 +9,17 @@ use toml::{Table, Value};
 
 use super::changes::{self, SOURCES};
 use super::file::{ConfigFile, read_text};
+use super::findings::Findings;
 use super::layout::Layout;
 use super::paths::absolute;
-use super::{ConfigError, Options, Place, Result, Role, Settings};
+use super::{ConfigError, Options, Place, Result, Role, Settings, SourceSettings};
 use crate::control::protocol::{Action, Change};
 use crate::runtime::Blocking;
+use crate::store::ServerDefaults;
 
 const TEXT_VERSION: u32 = 1;
 
-/// All that a daemon's settings come from, but for the environment and the files that they name.
+/// All that a daemon's settings come from, but for the environment.
 ///
 /// It has no `Debug`, since a URL in it may have a password.
 #[derive(Clone)]
@@ -29,17 +32,22 @@ pub struct InForce {
     path: Option<PathBuf>,
     /// The keys of the file. After a reload, those that wait for a restart still have their old values.
     values: Table,
+    findings: Findings,
+    /// By source: the server that its profile has named.
+    servers: BTreeMap<String, ServerDefaults>,
 }
 
 /// An `InForce` on its way to another process, which has the same flags. That may be of a later release, so fields
 /// are only added, with defaults.
 #[derive(Serialize, Deserialize)]
-struct HandOver {
+struct SerializedConfig {
     version: u32,
     working_folder: OsString,
     path: Option<OsString>,
     /// As TOML.
     values: String,
+    findings: Findings,
+    servers: BTreeMap<String, ServerDefaults>,
 }
 
 /// A config file that has been read again and found right.
@@ -77,30 +85,34 @@ impl InForce {
             Some(path) => checked_values(&ConfigFile::parse(path, &read_text(io, path)?)?)?,
             None => Table::new(),
         };
-        Ok(Self { role, flags, working_folder, path, values })
+        Ok(Self { role, flags, working_folder, path, values, findings: Findings::default(), servers: BTreeMap::new() })
     }
 
     /// It leaves out the flags. It must not be logged.
     pub fn to_text(&self) -> String {
-        let hand_over = HandOver {
+        let serialized = SerializedConfig {
             version: TEXT_VERSION,
             working_folder: self.working_folder.clone().into(),
             path: self.path.clone().map(Into::into),
             values: self.values.to_string(),
+            findings: self.findings.clone(),
+            servers: self.servers.clone(),
         };
-        serde_json::json!(hand_over).to_string()
+        serde_json::json!(serialized).to_string()
     }
 
     /// Takes back what `to_text` gave for the same role and flags. It reads no file.
     pub fn from_text(role: Role, flags: Options, text: &str) -> Result<Self> {
         // The parsers' own messages quote their input.
         let damaged = || ConfigError::HandOver("it is damaged".into());
-        let HandOver { version, working_folder, path, values } = serde_json::from_str(text).map_err(|_| damaged())?;
+        let SerializedConfig { version, working_folder, path, values, findings, servers } =
+            serde_json::from_str(text).map_err(|_| damaged())?;
         if version > TEXT_VERSION {
             return Err(ConfigError::HandOver(format!("it has version {version}, from a newer tierfs")));
         }
         let values = values.parse().map_err(|_| damaged())?;
-        Ok(Self { role, flags, working_folder: working_folder.into(), path: path.map(Into::into), values })
+        let path = path.map(Into::into);
+        Ok(Self { role, flags, working_folder: working_folder.into(), path, values, findings, servers })
     }
 
     pub fn has_file(&self) -> bool {
@@ -112,10 +124,33 @@ impl InForce {
         Ok(self.flags.clone().over_file(self.options_of_file()?, self.role))
     }
 
-    /// It reads the files that the settings name, such as the group's secret, but not the config file.
-    pub fn settings(&self, io: &Blocking) -> Result<Settings> {
+    /// The first call reads the files that the settings name, such as the group's secret. Later ones go by that.
+    pub fn settings(&mut self, io: &Blocking) -> Result<Settings> {
         let options = self.options()?;
-        options.check(&options.paths(io, &self.working_folder), self.role)
+        let paths = options.paths(io, &self.working_folder, self.findings.clone());
+        let settings = options.check(&paths, self.role)?;
+        self.findings = paths.into_findings();
+        Ok(settings)
+    }
+
+    /// Gives each source the server that its profile named when it was connected, or else the one that it names now.
+    pub async fn choose_servers(&mut self, sources: &mut [SourceSettings]) {
+        let mut earlier = std::mem::take(&mut self.servers);
+        for source in sources {
+            source.store.defaults = earlier.remove(&source.name);
+            self.servers.insert(source.name.clone(), source.store.server_defaults().await);
+        }
+    }
+
+    /// For a source that is about to be connected anew.
+    pub fn forget_server(&mut self, source: &str) {
+        self.servers.remove(source);
+    }
+
+    pub fn retain_sources(&mut self, keeps: impl Fn(&str) -> bool) {
+        if let Some(Value::Array(sources)) = self.values.get_mut(SOURCES) {
+            sources.retain(|source| source.as_table().is_some_and(|source| keeps(changes::name_of(source))));
+        }
     }
 
     /// Reads the file again, for a reload. An error names the line that is to blame.
@@ -124,23 +159,29 @@ impl InForce {
         let file = ConfigFile::parse(path, &text)?;
         let edited = self.check_edit(io, &file, path)?;
         let merged = |edited: &Self| self.with_values(changes::with_restart_keys(&edited.values, &self.values));
-        let settings = self.or_blame(&edited, &file, path, |edited| merged(edited).settings(io))?;
+        self.or_blame(&edited, &file, path, |edited| merged(edited).settings(io))?;
+        let mut config = merged(&edited);
+        let settings = config.settings(io)?;
         let changes = self.changes_to(&edited);
-        Ok(Revision { config: merged(&edited), settings, changes, path: path.to_owned(), text })
+        Ok(Revision { config, settings, changes, path: path.to_owned(), text })
     }
 
     /// This config, with the keys that wait for a restart as the file has them now. If the file is wrong, it is this
     /// config unchanged, and the reload that follows the restart says why.
     pub fn for_restart(&self, io: &Blocking) -> Self {
-        let read = || -> Result<Self> {
-            let (path, text) = self.read_again(io)?;
-            let file = ConfigFile::parse(path, &text)?;
-            let edited = self.check_edit(io, &file, path)?;
-            let merged = |edited: &Self| self.with_values(changes::with_restart_keys(&self.values, &edited.values));
-            self.or_blame(&edited, &file, path, |edited| merged(edited).settings(io))?;
-            Ok(merged(&edited))
-        };
-        read().unwrap_or_else(|_| self.clone())
+        let mut fresh = self.clone();
+        fresh.findings.forget_readable_texts(io);
+        let base = if fresh.settings(io).is_ok() { &fresh } else { self };
+        base.with_restart_keys(io).unwrap_or_else(|_| base.clone())
+    }
+
+    fn with_restart_keys(&self, io: &Blocking) -> Result<Self> {
+        let (path, text) = self.read_again(io)?;
+        let file = ConfigFile::parse(path, &text)?;
+        let edited = self.check_edit(io, &file, path)?;
+        let merged = |edited: &Self| self.with_values(changes::with_restart_keys(&self.values, &edited.values));
+        self.or_blame(&edited, &file, path, |edited| merged(edited).settings(io))?;
+        Ok(merged(&edited))
     }
 
     fn with_values(&self, values: Table) -> Self {
@@ -154,12 +195,12 @@ impl InForce {
 
     fn layout(&self, io: &Blocking) -> Result<Layout> {
         let options = self.options()?;
-        options.layout(&options.paths(io, &self.working_folder), self.role)
+        options.layout(&options.paths(io, &self.working_folder, self.findings.clone()), self.role)
     }
 
     fn read_again(&self, io: &Blocking) -> Result<(&Path, String)> {
         let path = self.path.as_deref().ok_or(ConfigError::NoConfigFile)?;
-        let to_open = self.options()?.paths(io, &self.working_folder).to_open(path)?;
+        let to_open = self.options()?.paths(io, &self.working_folder, self.findings.clone()).to_open(path)?;
         // A pipe would be empty, or never answer.
         if io.run(|| to_open.metadata()).is_ok_and(|metadata| !metadata.is_file()) {
             return Err(ConfigError::NotAFile(path.to_owned()));
@@ -170,7 +211,7 @@ impl InForce {
     /// The config that the whole file gives, if a new mount could start with it and this one could become that.
     fn check_edit(&self, io: &Blocking, file: &ConfigFile, path: &Path) -> Result<Self> {
         let edited = self.with_values(checked_values(file)?);
-        self.or_blame(&edited, file, path, |edited| edited.settings(io)?.check_trees())?;
+        self.or_blame(&edited, file, path, |edited| edited.clone().settings(io)?.check_trees())?;
         let layout = self.layout(io)?;
         self.or_blame(&edited, file, path, |edited| match layout.difference(&edited.layout(io)?) {
             Some(what) => Err(ConfigError::NeedsUnmount(what)),
@@ -319,7 +360,7 @@ mod tests {
         assert_eq!(summary(settings), (DiskSize::Bytes(1 << 30), Eviction::Epoch, 7));
 
         home.edit(&format!("cache-size = '2GiB'\neviction = 'lru'\n{SOURCE}uid = 8"));
-        let restarted = config.for_restart(IO());
+        let mut restarted = config.for_restart(IO());
         assert_eq!(summary(restarted.settings(IO()).unwrap()), (DiskSize::Bytes(1 << 30), Eviction::Lru, 8));
 
         home.edit(&format!("eviction = 'lru'\nmemory = '1MiB'\n{SOURCE}"));

@@ -15,6 +15,7 @@ mod changes;
 mod error;
 mod file;
 mod files;
+mod findings;
 mod group;
 mod in_force;
 mod keys;

@@ -10,6 +10,7 @@ use super::address::listen_address;
 use super::cache::{CacheOptions, DiskOptions};
 use super::file::ConfigFile;
 use super::files::{self, FileOptions};
+use super::findings::Findings;
 use super::group::GroupOptions;
 use super::keys::keys_of;
 use super::layout::Layout;
@@ -180,11 +181,11 @@ impl Options {
     /// files that they name, so no task may call it.
     pub fn settings(self, role: Role) -> Result<Settings> {
         let working_folder = std::env::current_dir().unwrap_or_default();
-        on_own_thread(|io| self.check(&self.paths(io, &working_folder), role))
+        on_own_thread(|io| self.check(&self.paths(io, &working_folder, Findings::default()), role))
     }
 
-    pub(super) fn paths<'a>(&self, io: &'a Blocking, working_folder: &'a Path) -> Paths<'a> {
-        Paths::new(io, working_folder, self.mountpoint.as_deref())
+    pub(super) fn paths<'a>(&self, io: &'a Blocking, working_folder: &'a Path, earlier: Findings) -> Paths<'a> {
+        Paths::new(io, working_folder, self.mountpoint.as_deref(), earlier)
     }
 
     /// It reads no file, so it works even if one that the options name has gone.

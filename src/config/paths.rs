@@ -1,7 +1,9 @@
 //! Finds and checks the paths that settings name.
 
+use std::cell::RefCell;
 use std::path::{Component, Path, PathBuf};
 
+use super::findings::{ByPath, Findings};
 use super::{ConfigError, Result, SourceSettings, file};
 use crate::fuse::table;
 use crate::paths;
@@ -18,11 +20,16 @@ pub struct Paths<'a> {
     pub working_folder: &'a Path,
     /// Where the mount shows now, with its bind mounts.
     mounted_at: Vec<PathBuf>,
+    /// These stand in for the disk.
+    earlier: RefCell<Findings>,
+    /// All that has been asked for, whether the answer came from the disk or not.
+    found: RefCell<Findings>,
 }
 
 impl<'a> Paths<'a> {
-    pub fn new(io: &'a Blocking, working_folder: &'a Path, mountpoint: Option<&Path>) -> Self {
-        let mut paths = Self { io, working_folder, mounted_at: Vec::new() };
+    pub fn new(io: &'a Blocking, working_folder: &'a Path, mountpoint: Option<&Path>, earlier: Findings) -> Self {
+        let earlier = earlier.into();
+        let mut paths = Self { io, working_folder, mounted_at: Vec::new(), earlier, found: RefCell::default() };
         if let Some(mountpoint) = mountpoint.and_then(|mountpoint| paths.resolve(mountpoint).ok()) {
             let mounts = io.run(table::mounts);
             let own = mounts.iter().rfind(|mount| mount.mountpoint == mountpoint);
@@ -32,10 +39,31 @@ impl<'a> Paths<'a> {
         paths
     }
 
+    pub fn into_findings(self) -> Findings {
+        self.found.into_inner()
+    }
+
+    /// What has been found for the path before, in the table that `choose` gives, or else what `find` finds now.
+    pub fn recall<T: Clone>(
+        &self,
+        path: &Path,
+        choose: fn(&mut Findings) -> &mut ByPath<T>,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let path = absolute(self.working_folder, path);
+        let earlier = choose(&mut self.earlier.borrow_mut()).get(&path);
+        let value = earlier.map_or_else(find, Ok)?;
+        choose(&mut self.found.borrow_mut()).0.insert(path, value.clone());
+        Ok(value)
+    }
+
     /// The absolute path, with its symlinks followed.
     pub fn resolve(&self, path: &Path) -> Result<PathBuf> {
-        let resolved = self.io.run(|| table::resolve(&absolute(self.working_folder, path)));
-        resolved.map_err(|error| ConfigError::UnusablePath { path: path.to_owned(), error })
+        let follow = || match self.io.run(|| table::resolve(&absolute(self.working_folder, path))) {
+            Ok(target) => Ok(target.into()),
+            Err(error) => Err(ConfigError::UnusablePath { path: path.to_owned(), error }),
+        };
+        Ok(self.recall(path, |findings| &mut findings.targets, follow)?.into())
     }
 
     /// The path from the mount point, whether or not it is spelled with the mount point in front.
@@ -58,11 +86,11 @@ impl<'a> Paths<'a> {
     }
 
     pub fn read_text(&self, path: &Path) -> Result<String> {
-        file::read_text(self.io, &self.to_open(path)?)
+        self.recall(path, |findings| &mut findings.texts, || file::read_text(self.io, &self.to_open(path)?))
     }
 
     pub fn read_key(&self, path: &Path) -> Result<Vec<u8>> {
-        file::read_key(self.io, &self.to_open(path)?)
+        self.recall(path, |findings| &mut findings.keys, || file::read_key(self.io, &self.to_open(path)?))
     }
 }
 

@@ -88,12 +88,15 @@ pub fn location(paths: &Paths, url: &str) -> Result<Location> {
 
 /// A source that is given says where the tree has moved to, unless the recorded one lies within it.
 fn url_of_snapshot(paths: &Paths, path: &Path, given: Option<&str>) -> Result<String> {
-    let file = paths.to_open(path)?;
-    let read_url = || -> std::result::Result<String, Reason> {
-        Ok(SnapshotReader::new(BufReader::new(File::open(&file)?))?.source_url)
+    let read_url = |file: &Path| -> std::result::Result<String, Reason> {
+        Ok(SnapshotReader::new(BufReader::new(File::open(file)?))?.source_url)
     };
-    let recorded =
-        paths.io.run(read_url).map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })?;
+    let find = || {
+        let file = paths.to_open(path)?;
+        let url = paths.io.run(|| read_url(&file));
+        url.map_err(|reason| ConfigError::UnusableSnapshot { path: path.to_owned(), reason })
+    };
+    let recorded = paths.recall(path, |findings| &mut findings.snapshot_urls, find)?;
     let Some(given) = given else { return Ok(recorded) };
     let given = location(paths, given)?;
     // The recorded URL names a commit, whichever revision it was made from.

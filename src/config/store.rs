@@ -138,6 +138,7 @@ impl StoreOptions {
             timeout,
             put_options: self.put_options(source, &location)?,
             known_key: None,
+            defaults: None,
             location,
         })
     }

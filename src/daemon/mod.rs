@@ -34,20 +34,17 @@ mod tests;
 mod trees;
 mod warnings;
 
-use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
 use futures_util::future::OptionFuture;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 pub use node::Node;
 pub use process::{exit, ignore_hangups};
 pub use requests::ping;
-pub use succession::inherited_config;
+pub use succession::{check_take_over, inherited_config};
 pub use trees::TreeActions;
 pub use warnings::folder_warnings;
 
@@ -59,7 +56,7 @@ use crate::fuse::{self, ReadySession, table};
 use crate::runtime::{self, Pool};
 use crate::supervisor::{Cause, Report, Start, SupervisorLink};
 use housekeeping::Housekeeper;
-use monitor::Monitor;
+use monitor::{Monitor, MonitorPort};
 use readiness::Readiness;
 use reload::{Reloader, Running};
 use requests::ControlService;
@@ -93,7 +90,7 @@ pub fn run(
 }
 
 async fn serve(
-    config: InForce,
+    mut config: InForce,
     mut settings: Settings,
     link: SupervisorLink,
     start: Start,
@@ -101,14 +98,18 @@ async fn serve(
 ) -> anyhow::Result<bool> {
     // One that comes during the start is acted on after it.
     let hangups = signal(SignalKind::hangup())?;
+    config.choose_servers(&mut settings.sources).await;
     let config_text = config.to_text();
     let running = Running::new(config, &settings);
-    let mut succession = Succession::begin(link.clone(), start.kept, &settings)?;
+    let mut succession = Succession::begin(link.clone(), start.kept)?;
     let handover = succession.handover.clone();
     settings.takes_over = handover.is_inherited();
     let logs_to_file = !start.is_foreground;
     let cache_dir = settings.cache_dir().to_owned();
-    let monitor_port = OptionFuture::from(settings.metrics.map(bind_monitor)).await.transpose()?;
+    let monitor_port = match settings.metrics {
+        Some(address) => Some(MonitorPort::bind(address, settings.takes_over).await?),
+        None => None,
+    };
     let warnings = folder_warnings(&settings);
     let mount = settings.mount.take();
     // A cache node goes by its cache folder.
@@ -132,8 +133,8 @@ async fn serve(
         allow_other: mount.allow_other,
         volumes: node.volumes.clone(),
     });
-    // Nothing may fail after this, since returning would close the files that programs have open.
-    let (unmounted, pulse) = match mount {
+    // Nothing may fail once `ReadySession::new` has taken the handles over, since returning would close them.
+    let (unmounted, progress) = match mount {
         Some(mount) => {
             let (connection, record) = succession.connection(&mount)?;
             let session = ReadySession::new(mount, connection, record, node.vfs.clone(), handover).await?;
@@ -148,7 +149,7 @@ async fn serve(
         }
     };
     node.tasks.spawn(supervised.clone().follow_orders(node.volumes.clone(), node.datasets.clone(), control));
-    node.tasks.spawn(supervised.clone().send_signs_of_life(pulse));
+    node.tasks.spawn(supervised.clone().send_signs_of_life(progress));
 
     let shutdown = Arc::new(Shutdown::default());
     let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone(), Some(supervised.clone())));
@@ -183,26 +184,31 @@ async fn serve(
     on_ready();
     link.report_serving(logs_to_file.then(|| cache_dir.join(logs::LOG_FILE)).as_deref());
 
+    // The first signal ends the mount. One that comes when it is ending already skips the drain.
+    let mut stops_to_skip_drain = if start.is_stopping { 2 } else { 1 };
     tokio::select! {
         Some(outcome) = OptionFuture::from(unmounted) => match outcome {
             Ok(Err(error)) => tracing::info!(%error, "unmounted"),
             _ => tracing::info!("unmounted"),
         },
-        _ = stops.changed() => tracing::info!("stopping on a signal; a second one skips the drain"),
+        () = wait_for_stops(&mut stops, 1) => {
+            tracing::info!("stopping on a signal; a second one skips the drain");
+            stops_to_skip_drain = 2;
+        }
         () = shutdown.asked_to_skip_drain() => {}
     }
     shutdown.begin();
     link.report(&Report::Stopping);
     reloader.stop().await;
     Pool::Background.run(|io| io.run(|| unmount_if_ours(&mountpoint, &cache_dir))).await;
-    let left = drain(&node, &shutdown, &mut stops).await;
+    let left = drain(&node, &shutdown, wait_for_stops(&mut stops, stops_to_skip_drain)).await;
     node.close(left.pending_uploads == 0).await;
     shutdown.finish(&left).await;
     Ok(left.pending_uploads == 0 || shutdown.skips_drain())
 }
 
-async fn bind_monitor(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot serve --metrics on {address}"))
+async fn wait_for_stops(stops: &mut watch::Receiver<u32>, count: u32) {
+    let _ = stops.wait_for(|stops| *stops >= count).await;
 }
 
 fn prepare_mountpoint(mountpoint: &Path) -> Result<(), fuse::MountError> {
@@ -230,12 +236,12 @@ fn unmount_if_ours(mountpoint: &Path, cache_dir: &Path) {
 }
 
 /// Uploads what is pending, unless the user says not to wait. Returns what is left for the next mount.
-async fn drain(node: &Node, shutdown: &Shutdown, stops: &mut watch::Receiver<u32>) -> Backlog {
+async fn drain(node: &Node, shutdown: &Shutdown, signalled: impl Future<Output = ()>) -> Backlog {
     let everything = node.volumes.paths("");
     let drained = tokio::select! {
         biased;
         () = shutdown.asked_to_skip_drain() => None,
-        _ = stops.changed() => None,
+        () = signalled => None,
         left = TreeActions::sync(&everything) => Some(left),
     };
     // A file that was closed a moment ago still counts as open, and `Node::close` seals only closed ones.

@@ -1,6 +1,6 @@
 //! Builds the parts of a daemon from its settings, from the bottom up.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -10,7 +10,9 @@ use futures_util::future::try_join_all;
 
 use super::logs;
 use super::sources::{INDEX_FOLDER, connect};
-use crate::cache::{Cache, CacheDisk, CacheSettings, ExpectedDigests, OwnedFolder, Pins, Rule, open_index};
+use crate::cache::{
+    Cache, CacheDisk, CacheSettings, ExpectedDigests, FolderError, OwnedFolder, Pins, Rule, open_index,
+};
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::datasets::Datasets;
@@ -35,6 +37,8 @@ pub struct Node {
     pub jobs: Arc<Jobs>,
     pub datasets: Arc<Datasets>,
     pub limits: Limits,
+    /// The cache disks that had failed when this daemon took over. The cache does not know them.
+    pub failed_disks: Vec<PathBuf>,
     /// The job of `--warm`.
     pub first_warm_up: Option<JobId>,
     /// The tasks that answer commands, peers and scrapes. They run until the process ends.
@@ -47,6 +51,7 @@ pub struct Node {
 /// The folders that this daemon has locked for itself.
 struct Folders {
     disks: Vec<CacheDisk>,
+    failed_disks: Vec<PathBuf>,
     staging: OwnedFolder,
 }
 
@@ -54,11 +59,18 @@ impl Folders {
     fn claim(io: &Blocking, settings: &Settings) -> anyhow::Result<Self> {
         let claim = |dir: &Path| io.run(|| OwnedFolder::claim(dir, settings.cache_key.as_ref()));
         let mut disks = Vec::new();
+        let mut failed_disks = Vec::new();
         for disk in &settings.disks {
-            let folder = claim(&disk.dir).context("the cache folder")?;
-            disks.push(CacheDisk { folder, tier: disk.tier, size: disk.size });
+            match claim(&disk.dir) {
+                Ok(folder) => disks.push(CacheDisk { folder, tier: disk.tier, size: disk.size }),
+                // The daemon before has served on without it too.
+                Err(FolderError::Unwritable(..)) if settings.takes_over && !disks.is_empty() => {
+                    failed_disks.push(disk.dir.clone());
+                }
+                Err(error) => return Err(error).context("the cache folder"),
+            }
         }
-        Ok(Self { disks, staging: claim(&settings.staging_dir).context("the staging folder")? })
+        Ok(Self { disks, failed_disks, staging: claim(&settings.staging_dir).context("the staging folder")? })
     }
 }
 
@@ -113,6 +125,10 @@ impl Node {
         let folder_id = folders.disks[0].folder.id;
         let lists_folder = folders.staging.path.join("lists");
         logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
+        let failed_disks = folders.failed_disks.clone();
+        for dir in &failed_disks {
+            tracing::error!("the cache disk {} has failed, and is left out", dir.display());
+        }
 
         let limits = Limits::new(settings.download_limit, settings.upload_limit, settings.memory.uploads);
         let connect =
@@ -155,7 +171,19 @@ impl Node {
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
             let tasks = Tasks::default();
             Ok((
-                Self { volumes, vfs, jobs, datasets, limits, first_warm_up, tasks, job_tasks, index, journal },
+                Self {
+                    volumes,
+                    vfs,
+                    jobs,
+                    datasets,
+                    limits,
+                    failed_disks,
+                    first_warm_up,
+                    tasks,
+                    job_tasks,
+                    index,
+                    journal,
+                },
                 invalidations,
             ))
         };

@@ -3,6 +3,7 @@
 //! A reload first does all that may be refused: it checks the file, connects to the stores that are new, and waits for
 //! the volumes that must go to be idle. Only then does anything change.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -64,6 +65,7 @@ pub struct Reloader {
     users: SourceUsers,
     datasets: Arc<Datasets>,
     limits: Limits,
+    failed_disks: Vec<PathBuf>,
     /// Held through a reload, so that reloads take turns.
     running: tokio::sync::Mutex<Running>,
     stopped: CancellationToken,
@@ -82,6 +84,7 @@ impl Reloader {
             users: SourceUsers::new(node),
             datasets: node.datasets.clone(),
             limits: node.limits.clone(),
+            failed_disks: node.failed_disks.clone(),
             running: running.into(),
             stopped: CancellationToken::new(),
             after_restart: OnceCell::new(),
@@ -140,16 +143,24 @@ impl Reloader {
         let Revision { config, settings, changes: edits, path, .. } = revision;
 
         let text = config.to_text();
-        let announce = Pool::Background.run(|io| io.run(|| (self.on_change)(text)));
+        let announce = Pool::Background.run(|io| {
+            plan.save_records(io);
+            io.run(|| (self.on_change)(text));
+        });
         let stopped = plan.stop_volumes(&self.volumes, &self.users, announce).await?;
         running.config = config;
         plan.switch_credentials(&self.volumes);
-        Pool::Background.run(|io| plan.save_records(io)).await;
         Pool::Background.run(|io| self.apply_to_node(io, &settings, &plan, &mut running.disk_sizes)).await;
         let started = Pool::Background.run(|io| plan.start_volumes(io, &self.volumes)).await;
-        // A source that has failed to start is left out, so that the next reload adds it.
         running.sources = settings.sources;
-        running.sources.retain(|source| !self.volumes.paths(&source.name).is_empty());
+        if started.is_err() {
+            // The next reload adds a source that has failed to start. The next daemon must not fail on it.
+            let is_serving = |name: &str| !self.volumes.paths(name).is_empty();
+            running.sources.retain(|source| is_serving(&source.name));
+            running.config.retain_sources(is_serving);
+            let text = running.config.to_text();
+            Pool::Background.run(|io| io.run(|| (self.on_change)(text))).await;
+        }
         plan.wait_for_kernel(&self.volumes).await;
         stopped.and(started).map_err(ReloadError::Incomplete)?;
 
@@ -161,13 +172,21 @@ impl Reloader {
 
     /// It changes nothing that the config sets, so it may be dropped at any point.
     async fn prepare(&self, running: &Running) -> Result<(Revision, SourcePlan), ReloadError> {
-        let revision = match Pool::Background.run(|io| running.config.revise(io)).await {
+        let mut revision = match Pool::Background.run(|io| running.config.revise(io)).await {
             Err(ConfigError::NoConfigFile) => {
                 self.renew_credentials().await;
                 return Err(ReloadError::NoConfigFile);
             }
             outcome => outcome?,
         };
+        for before in &running.sources {
+            let is_same =
+                |wanted: &SourceSettings| wanted.name == before.name && wanted.store.connects_like(&before.store);
+            if !revision.settings.sources.iter().any(is_same) {
+                revision.config.forget_server(&before.name);
+            }
+        }
+        revision.config.choose_servers(&mut revision.settings.sources).await;
         let plan = SourcePlan::new(&running.sources, &revision, &self.volumes, &self.limits).await?;
         if running.is_mounted_read_only {
             plan.check_adds_nothing_writable(&revision)?;
@@ -185,7 +204,9 @@ impl Reloader {
         let mut new_sizes = Vec::new();
         for (disk, size) in settings.disks.iter().zip(disk_sizes) {
             let has_changed = std::mem::replace(size, disk.size) != disk.size;
-            new_sizes.push(has_changed.then_some(disk.size));
+            if !self.failed_disks.contains(&disk.dir) {
+                new_sizes.push(has_changed.then_some(disk.size));
+            }
         }
         node.cache.resize(io, &new_sizes);
         node.cache.set_rules(rules_by_address(&settings.rules, &plan.sources()));

@@ -34,7 +34,7 @@ pub enum SourceError {
 }
 
 /// What becomes of one source of the new config.
-enum Step {
+enum SourceAction {
     Keep(Arc<Source>),
     /// The same objects are reached in another way. The store is connected with the new settings.
     Switch(Arc<Source>, Box<Store>, UnsavedRecord),
@@ -43,7 +43,7 @@ enum Step {
 
 /// Every store in it has answered. Making one changes nothing.
 pub struct SourcePlan {
-    steps: Vec<Step>,
+    actions: Vec<SourceAction>,
     /// The names of the volumes that must stop. Another may start under the same name.
     leaving: Vec<String>,
 }
@@ -57,25 +57,25 @@ impl SourcePlan {
         limits: &Limits,
     ) -> Result<Self, SourceError> {
         let serving: Vec<Arc<Source>> = volumes.all().iter().map(|volume| volume.source.clone()).collect();
-        let mut steps = Vec::new();
+        let mut actions = Vec::new();
         for wanted in &revision.settings.sources {
             let before = running.iter().find(|settings| settings.name == wanted.name);
             let source = serving.iter().find(|source| source.name == wanted.name);
-            steps.push(step_for(wanted, before.zip(source), revision, limits));
+            actions.push(action_for(wanted, before.zip(source), revision, limits));
         }
-        let steps = try_join_all(steps).await?;
-        let stays = |source: &Arc<Source>| steps.iter().any(|step| Arc::ptr_eq(step.source(), source));
+        let actions = try_join_all(actions).await?;
+        let stays = |source: &Arc<Source>| actions.iter().any(|action| Arc::ptr_eq(action.source(), source));
         let leaving = serving.iter().filter(|source| !stays(source)).map(|source| source.name.clone()).collect();
-        Ok(Self { steps, leaving })
+        Ok(Self { actions, leaving })
     }
 
     /// Those that the mount has afterwards.
     pub fn sources(&self) -> Vec<Arc<Source>> {
-        self.steps.iter().map(|step| step.source().clone()).collect()
+        self.actions.iter().map(|action| action.source().clone()).collect()
     }
 
     fn starting(&self) -> impl Iterator<Item = &Arc<Source>> {
-        self.steps.iter().filter(|step| matches!(step, Step::Start(..))).map(Step::source)
+        self.actions.iter().filter(|action| matches!(action, SourceAction::Start(..))).map(SourceAction::source)
     }
 
     pub fn check_adds_nothing_writable(&self, revision: &Revision) -> Result<(), SourceError> {
@@ -113,16 +113,16 @@ impl SourcePlan {
 
     /// With these, the next daemon takes over even if a store is down by then.
     pub fn save_records(&self, io: &Blocking) {
-        for step in &self.steps {
-            if let Step::Switch(_, _, record) | Step::Start(_, record) = step {
+        for action in &self.actions {
+            if let SourceAction::Switch(_, _, record) | SourceAction::Start(_, record) = action {
                 record.save(io);
             }
         }
     }
 
     pub fn switch_credentials(&self, volumes: &Volumes) {
-        for step in &self.steps {
-            if let Step::Switch(source, store, _) = step {
+        for action in &self.actions {
+            if let SourceAction::Switch(source, store, _) = action {
                 volumes.node().fetcher.record_store(store);
                 source.store.switch_to(store);
             }
@@ -159,7 +159,7 @@ impl SourcePlan {
     }
 }
 
-impl Step {
+impl SourceAction {
     fn source(&self) -> &Arc<Source> {
         let (Self::Keep(source) | Self::Switch(source, ..) | Self::Start(source, _)) = self;
         source
@@ -167,17 +167,17 @@ impl Step {
 }
 
 /// `serving` is the source of that name so far, with its settings.
-async fn step_for(
+async fn action_for(
     wanted: &SourceSettings,
     serving: Option<(&SourceSettings, &Arc<Source>)>,
     revision: &Revision,
     limits: &Limits,
-) -> Result<Step, SourceError> {
+) -> Result<SourceAction, SourceError> {
     let serving = serving.filter(|(before, _)| before.read_only == wanted.read_only);
     if let Some((before, source)) = serving
         && before.store.connects_like(&wanted.store)
     {
-        return Ok(Step::Keep(source.clone()));
+        return Ok(SourceAction::Keep(source.clone()));
     }
     let place = || revision.place_of_source(&wanted.name);
     let snapshot = serving.and_then(|(_, source)| source.snapshot.as_deref());
@@ -189,12 +189,12 @@ async fn step_for(
         && source.store.url() == store.url()
         && source.store.address("") == store.address("")
     {
-        return Ok(Step::Switch(source.clone(), Box::new(store), record));
+        return Ok(SourceAction::Switch(source.clone(), Box::new(store), record));
     }
     if wanted.name.is_empty() {
         return Err(SourceError::WholeMountMoves(place()));
     }
-    Ok(Step::Start(Source::new(wanted.name.clone(), store, wanted.read_only, wanted.access, None), record))
+    Ok(SourceAction::Start(Source::new(wanted.name.clone(), store, wanted.read_only, wanted.access, None), record))
 }
 
 /// Finds out what stands in the way of removing a source.

@@ -5,28 +5,37 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use crate::config::{InForce, Options, Role, Settings};
 use crate::control::{self, Listener};
 use crate::fuse::{Connection, MountRequest, MountSettings};
 use crate::handover::records::ConnectionRecord;
 use crate::handover::{Handover, Record};
-use crate::supervisor::{CONTROL, DEVICE, KeptDescriptors, STATE, SupervisorLink, note};
+use crate::supervisor::{CONFIG, CONTROL, DEVICE, KeptDescriptors, STATE, SupervisorLink, memfd};
 
 const CONTROL_INODE: &str = "control-inode";
-/// A note with the config in force.
-const CONFIG: &str = "config";
 
-/// The config that the daemon before this one ran with. It does not depend on the file, which may be wrong by now.
-pub fn inherited_config(kept: &KeptDescriptors, role: Role, flags: &Options) -> anyhow::Result<Option<InForce>> {
-    let Some(kept) = kept.get(CONFIG) else { return Ok(None) };
-    let text = String::from_utf8(note::read(kept)?).context("the config in force is damaged")?;
-    Ok(Some(InForce::from_text(role, flags.clone(), &text)?))
+/// The config that the command or the daemon before has left. It does not depend on the file, which may be wrong by now.
+pub fn inherited_config(kept: &KeptDescriptors, role: Role, flags: &Options) -> anyhow::Result<InForce> {
+    let bytes = memfd::read(kept.get(CONFIG).context("the supervisor has no config")?)?;
+    let text = String::from_utf8(bytes).context("the config in force is damaged")?;
+    Ok(InForce::from_text(role, flags.clone(), &text)?)
+}
+
+/// Fails if no daemon of this program could take the mount over. The one before may still be serving.
+pub fn check_take_over(kept: &KeptDescriptors, settings: &Settings) -> anyhow::Result<()> {
+    let Some(state) = kept.get(STATE) else { return Ok(()) };
+    Handover::check(&File::from(state.try_clone()?))?;
+    for needed in [settings.staging_dir.join("journal"), settings.cache_dir().to_owned()] {
+        let readable = std::fs::read_dir(&needed).and_then(|mut entries| entries.next().transpose());
+        readable.with_context(|| format!("{} has been deleted, or its disk has failed", needed.display()))?;
+    }
+    Ok(())
 }
 
 pub fn keep_config(link: &SupervisorLink, text: &str) {
-    let kept = note::write(text.as_bytes()).and_then(|note| link.keep(CONFIG, note.as_fd()));
+    let kept = memfd::write(text.as_bytes()).and_then(|file| link.keep(CONFIG, file.as_fd()));
     // Without a supervisor, there will be no other daemon.
     if let Some(error) = kept.err().filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
         tracing::error!(%error, "cannot leave the config for the next daemon, which will get the one before");
@@ -40,13 +49,9 @@ pub struct Succession {
 }
 
 impl Succession {
-    pub fn begin(link: SupervisorLink, mut kept: KeptDescriptors, settings: &Settings) -> anyhow::Result<Self> {
+    pub fn begin(link: SupervisorLink, mut kept: KeptDescriptors) -> anyhow::Result<Self> {
         let state = match kept.remove(STATE) {
-            Some(state) => {
-                let staging = &settings.staging_dir;
-                ensure!(staging.join("journal").exists(), "the journal in {} has been deleted", staging.display());
-                File::from(state)
-            }
+            Some(state) => File::from(state),
             None => {
                 let state = Handover::new_file().context("cannot make the hand-over state")?;
                 link.keep(STATE, state.as_fd())?;

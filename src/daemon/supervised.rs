@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 use super::process;
 use crate::control::request::Restart;
 use crate::datasets::Datasets;
-use crate::fuse::Pulse;
+use crate::fuse::ProgressCheck;
 use crate::runtime::{Blocking, Pool, Tasks};
 use crate::supervisor::{Cause, Order, Report, SupervisorLink};
 use crate::volume::Volumes;
@@ -58,7 +58,7 @@ impl Supervised {
         self.has_supervisor.load(Relaxed).then_some(self.link.pid)
     }
 
-    /// It changes each time that the mount is told to stop.
+    /// How often the mount has been told to stop.
     pub fn stops(&self) -> watch::Receiver<u32> {
         self.stops.subscribe()
     }
@@ -84,10 +84,10 @@ impl Supervised {
     }
 
     /// These stop when the runtime hangs, or all of the FUSE threads do.
-    pub async fn send_signs_of_life(self: Arc<Self>, mut pulse: Option<Pulse>) {
+    pub async fn send_signs_of_life(self: Arc<Self>, mut progress: Option<ProgressCheck>) {
         loop {
             tokio::time::sleep(ALIVE_EVERY).await;
-            if pulse.as_mut().is_none_or(Pulse::beats) {
+            if progress.as_mut().is_none_or(ProgressCheck::has_progressed) {
                 self.link.report(&Report::Alive);
             }
         }
@@ -105,7 +105,7 @@ impl Supervised {
             }
         }
         tracing::warn!("the supervisor has gone, so the mount will end with this daemon");
-        // Commands ask the kernel whether the process that has last done this is alive.
+        // This makes `SO_PEERCRED` report this process, which commands check for being alive.
         let _ = rustix::net::listen(control, -1);
         self.has_supervisor.store(false, Relaxed);
         self.refused_restarts.send_replace(RestartError::NoSupervisor.to_string());

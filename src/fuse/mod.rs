@@ -8,12 +8,12 @@ mod errno;
 mod interrupts;
 mod notify;
 mod operations;
+mod prefault;
 mod replies;
 mod self_access;
 mod session;
 pub mod table;
 mod unanswered;
-mod warm_up;
 
 use std::fs::File;
 use std::io;
@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 pub use bind::MountBinder;
 pub use connection::{Connection, MountRequest};
-pub use session::{Pulse, ReadySession};
+pub use session::{ProgressCheck, ReadySession};
 
 use crate::backing::PassthroughOff;
 

@@ -18,8 +18,8 @@ use fuser::{
 };
 
 use super::dispatch::Dispatcher;
+use super::prefault::Prefault;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
-use super::warm_up::WarmUp;
 use super::{caller, connection, unanswered};
 use crate::backing::Registrations;
 use crate::clock::Timestamp;
@@ -44,7 +44,7 @@ pub struct Operations {
     pub terms: ConnectionRecord,
     pub registrations: Arc<Registrations>,
     pub skips_opens: bool,
-    pub warm_up: Arc<WarmUp>,
+    pub prefault: Arc<Prefault>,
 }
 
 /// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
@@ -591,7 +591,7 @@ impl Filesystem for Operations {
         let block = 4096;
         let free = REPORTED_FREE_BYTES / u64::from(block);
         reply.statfs(free, free, free, free, free, block, MAX_NAME_BYTES as u32, block);
-        self.warm_up.hold_if_under_way(request);
+        self.prefault.hold_if_under_way(request);
     }
 
     /// Python asks every file that it opens whether it is a terminal, so this must be quick.

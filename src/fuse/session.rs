@@ -16,8 +16,8 @@ use super::connection::{Connection, MAX_REQUEST_BYTES, MountRequest, StandIn};
 use super::dispatch::Dispatcher;
 use super::notify::KernelNotifier;
 use super::operations::Operations;
+use super::prefault::Prefault;
 use super::unanswered::UnansweredRequests;
-use super::warm_up::WarmUp;
 use crate::backing::{BackingFile, PassthroughOff, Registrar, Registrations};
 use crate::handover::{Handover, Record};
 use crate::namespace::KernelInvalidation;
@@ -43,15 +43,15 @@ fn stop_preempting() {
 }
 
 /// Tells whether the FUSE threads are all stuck.
-pub struct Pulse {
+pub struct ProgressCheck {
     device: OwnedFd,
     vfs: Arc<Vfs>,
     finished: u64,
 }
 
-impl Pulse {
+impl ProgressCheck {
     /// False if requests are waiting to be read, and none has been finished since the last call.
-    pub fn beats(&mut self) -> bool {
+    pub fn has_progressed(&mut self) -> bool {
         let mut device = [PollFd::new(&self.device, PollFlags::IN)];
         let _ = rustix::event::poll(&mut device, Some(&Timespec::default()));
         let finished_before = std::mem::replace(&mut self.finished, self.vfs.activity.finished());
@@ -64,10 +64,10 @@ pub struct ReadySession {
     session: Session<Operations>,
     stand_in: StandIn,
     threads: usize,
-    warm_up: Arc<WarmUp>,
+    prefault: Arc<Prefault>,
     arrivals: Receiver<()>,
     unanswered: Arc<UnansweredRequests>,
-    pulse: Pulse,
+    progress: ProgressCheck,
     is_inherited: bool,
 }
 
@@ -83,10 +83,10 @@ impl ReadySession {
         let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
         let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
         // Only a write is larger than a page.
-        let (warm_up, arrivals) = WarmUp::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
-        let warm_up = Arc::new(warm_up);
+        let (prefault, arrivals) = Prefault::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
+        let prefault = Arc::new(prefault);
         let operations = Operations {
-            warm_up: warm_up.clone(),
+            prefault: prefault.clone(),
             vfs: vfs.clone(),
             mountpoint: settings.mountpoint.clone(),
             dispatcher: Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current(), unanswered.clone()),
@@ -110,13 +110,16 @@ impl ReadySession {
             std::thread::spawn(|| drop(backings));
         }
         vfs.files.set_passthrough(probe.map(drop));
-        let pulse = Pulse { device: connection.device, vfs, finished: 0 };
-        Ok(Self { session, stand_in, threads, warm_up, arrivals, unanswered, pulse, is_inherited })
+        let progress = ProgressCheck { device: connection.device, vfs, finished: 0 };
+        Ok(Self { session, stand_in, threads, prefault, arrivals, unanswered, progress, is_inherited })
     }
 
     /// Starts serving. The receiver gets the outcome when the filesystem has been unmounted.
-    pub fn run(self, invalidations: Receiver<KernelInvalidation>) -> (oneshot::Receiver<io::Result<()>>, Pulse) {
-        let Self { session, stand_in, threads, warm_up, arrivals, unanswered, pulse, is_inherited } = self;
+    pub fn run(
+        self,
+        invalidations: Receiver<KernelInvalidation>,
+    ) -> (oneshot::Receiver<io::Result<()>>, ProgressCheck) {
+        let Self { session, stand_in, threads, prefault, arrivals, unanswered, progress, is_inherited } = self;
         let notifier = session.notifier();
         let descriptor = stand_in.descriptor;
         let (ended, outcome) = oneshot::channel();
@@ -124,9 +127,9 @@ impl ReadySession {
             stop_preempting();
             ended.send(session.run())
         });
-        WarmUp::wait_for(&arrivals, threads);
+        Prefault::wait_for(&arrivals, threads);
         // SAFETY: the notifier keeps the session's descriptor open.
-        if let Err(error) = unsafe { stand_in.replace_with(&pulse.device) } {
+        if let Err(error) = unsafe { stand_in.replace_with(&progress.device) } {
             // The session then finds its socket closed, and ends.
             tracing::error!(%error, "cannot give the device to the session");
         }
@@ -134,12 +137,12 @@ impl ReadySession {
         std::thread::spawn(move || notifier.run(invalidations));
         if is_inherited {
             // At the last moment, since a caller who is killed before its request is read again leaves its handle behind.
-            for request in unanswered.settle(pulse.device.as_fd()) {
-                pulse.vfs.files.release_opened_by(request);
-                pulse.vfs.folders.release_opened_by(request);
+            for request in unanswered.resend_or_fail(progress.device.as_fd()) {
+                progress.vfs.files.release_opened_by(request);
+                progress.vfs.folders.release_opened_by(request);
             }
         }
-        warm_up.end();
-        (outcome, pulse)
+        prefault.end();
+        (outcome, progress)
     }
 }

@@ -66,7 +66,7 @@ impl UnansweredRequests {
     }
 
     /// Deals with those of earlier daemons, before this one reads any. Returns the ids of the ones that it has failed.
-    pub fn settle(&self, device: BorrowedFd<'_>) -> Vec<u64> {
+    pub fn resend_or_fail(&self, device: BorrowedFd<'_>) -> Vec<u64> {
         if self.can_resend {
             // It fails only if the mount has ended.
             write_header(device, FUSE_NOTIFY_RESEND, 0);

@@ -58,8 +58,8 @@ pub struct CommittedSteps(pub BTreeMap<u16, u64>);
 
 impl CommittedSteps {
     /// Gives a record back if it counts. Any other must go at once, or it would count after the stream's next step.
-    pub fn sift(&self, record: Record) -> Option<Record> {
-        if self.cover(&record) {
+    pub fn keep_if_committed(&self, record: Record) -> Option<Record> {
+        if self.is_committed(&record) {
             return Some(record);
         }
         record.0?.erase();
@@ -67,7 +67,7 @@ impl CommittedSteps {
     }
 
     /// Whether a record counts.
-    pub fn cover(&self, record: &Record) -> bool {
+    pub fn is_committed(&self, record: &Record) -> bool {
         record.step().is_none_or(|step| self.0.get(&step.stream).is_some_and(|last| step.number <= *last))
     }
 }
@@ -178,6 +178,16 @@ impl Handover {
         self.header(Header::Overflows) > 0
     }
 
+    pub fn highest_root_id(&self) -> u64 {
+        self.header(Header::RootId)
+    }
+
+    pub fn record_root_id(&self, id: u64) {
+        if let Some(slots) = &self.slots {
+            slots.header(Header::RootId).fetch_max(id, Relaxed);
+        }
+    }
+
     pub fn used_bytes(&self) -> u64 {
         self.slots.as_ref().map_or(0, Slots::used_bytes)
     }
@@ -219,8 +229,9 @@ impl Handover {
         let mut records = Vec::with_capacity(slots.len());
         for slot in slots {
             slot.read(&mut bytes);
-            if let Ok(value) = postcard::from_bytes(&bytes) {
-                records.push((value, Record(Some(slot))));
+            match postcard::from_bytes(&bytes) {
+                Ok(value) => records.push((value, Record(Some(slot)))),
+                Err(error) => tracing::warn!(%error, kind = T::KIND, "a record of the hand-over state is damaged"),
             }
         }
         records
@@ -287,7 +298,7 @@ mod tests {
         let handover = reopen(&Handover::new_file().unwrap());
         let [first, second, other] = [1, 1, 2].map(|stream| handover.new_step(stream));
         let committed = CommittedSteps([(1, first.number)].into());
-        let counts = |step| committed.cover(&handover.keep_in_step(0, &RequestRecord { id: 0 }, 0, step));
+        let counts = |step| committed.is_committed(&handover.keep_in_step(0, &RequestRecord { id: 0 }, 0, step));
         assert_eq!([None, Some(first), Some(second), Some(other)].map(counts), [true, true, false, false]);
     }
 

@@ -2,7 +2,8 @@
 //!
 //! These types are the format: postcard stores their fields and variants by position. They name no other type of this
 //! crate, so that changing one of those cannot change what a newer daemon finds. Never edit them. A new format gets new
-//! types with new kinds, and goes on reading these.
+//! types with new kinds, and goes on reading these. It raises the header's version before it writes the first
+//! record of a new kind, so that no older daemon takes over without them.
 
 use serde::{Deserialize, Serialize};
 
@@ -120,6 +121,7 @@ pub struct FileHandleRecord {
     pub writing: Option<WritingRecord>,
 }
 
+/// An open folder. The counter is 1 once the kernel has released it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct FolderHandleRecord {
     pub id: u64,

@@ -36,6 +36,8 @@ pub enum Header {
     Mount,
     /// Not zero once a record has found no room.
     Overflows,
+    /// The highest inode id that counting the sources has given.
+    RootId,
 }
 
 #[derive(Default)]

@@ -33,14 +33,14 @@ impl InheritedInodes {
             let mut newest_first = revisions.iter().rev().map(|(_, _, at): &(_, _, usize)| *at).peekable();
             // Lookups are counted in the newest record alone, and have happened whatever becomes of its step.
             let lookups = newest_first.peek().map_or(0, |newest| records[*newest].1.counter());
-            if let Some(at) = newest_first.find(|at| committed.cover(&records[*at].1)) {
+            if let Some(at) = newest_first.find(|at| committed.is_committed(&records[*at].1)) {
                 records[at].1.set_counter(lookups);
                 counts[at] = true;
             }
         }
         let mut inherited = Self { highest_id: order.last().map_or(0, |(id, ..)| *id), ..Self::default() };
         for ((inode, record), counts) in records.into_iter().zip(counts) {
-            if let Some(record) = committed.sift(record).filter(|_| counts) {
+            if let Some(record) = committed.keep_if_committed(record).filter(|_| counts) {
                 inherited.add(inode, record, staging);
             }
         }
@@ -76,12 +76,6 @@ impl InheritedInodes {
     /// The id by which the kernel knows a source's folder.
     pub fn root_of(&self, source: &Source) -> Option<InodeId> {
         Some(InodeId(self.roots[self.root_position(source)?].0.id))
-    }
-
-    /// The highest of those that come from counting the volumes.
-    pub fn highest_root(&self) -> InodeId {
-        let ids = self.roots.iter().map(|(root, _)| root.id).filter(|id| *id < InodeId::FIRST_OF_A_NAME.0);
-        InodeId(ids.fold(InodeId::ROOT.0, u64::max))
     }
 
     /// Puts the inodes of a source into the table, and returns them.

@@ -40,7 +40,7 @@ struct UnseenWriters {
     /// From when the disk is first found full until no such file is open. A full disk may take no row of the journal.
     full_disk: Option<Record>,
     /// When the disk last had space, if it was or may have been full while an earlier daemon served, or none did.
-    inherited_doubt: Option<Timestamp>,
+    inherited_had_space_at: Option<Timestamp>,
 }
 
 /// A write that fails still sets the ctime.
@@ -81,10 +81,10 @@ impl Staging {
     fn inherit_full_disk(&self, io: &Blocking) {
         let mut writers = self.unseen_writers.exclusive(io);
         if let Some((kept, record)) = self.handover.inherit::<FullDiskRecord>().pop() {
-            writers.inherited_doubt = Some(Timestamp(kept.had_space_at));
+            writers.inherited_had_space_at = Some(Timestamp(kept.had_space_at));
             writers.full_disk = Some(record);
         } else if self.is_full(io) {
-            writers.inherited_doubt = Some(Timestamp::LONG_AGO);
+            writers.inherited_had_space_at = Some(Timestamp::LONG_AGO);
             writers.full_disk = Some(self.handover.keep(0, &FullDiskRecord { had_space_at: Timestamp::LONG_AGO.0 }));
         }
     }
@@ -92,7 +92,7 @@ impl Staging {
     /// Like `add_unseen_writer`, for a handle that an earlier daemon has opened.
     pub fn add_inherited_writer(&self, io: &Blocking, file: &Arc<StagedFile>) {
         self.add_unseen_writer(io, file);
-        if let Some(had_space_at) = self.unseen_writers.exclusive(io).inherited_doubt {
+        if let Some(had_space_at) = self.unseen_writers.exclusive(io).inherited_had_space_at {
             mark_if_written_since(io, file, had_space_at);
         }
     }

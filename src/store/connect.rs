@@ -228,7 +228,11 @@ impl StoreBuilder {
     ) -> Result<Box<dyn ReadBackend>> {
         match &self.settings.location {
             Location::Folder(root) => match Pool::Store.run(|io| open_folder(io, root)).await {
-                Ok((backend, _)) => Ok(Box::new(backend)),
+                Ok((backend, inode)) => match discovered.inode.filter(|known| *known != inode) {
+                    // Such as the empty mount point of a filesystem that has been unmounted.
+                    Some(known) => Ok(Box::new(LocalBackend::awaiting(root.clone(), known))),
+                    None => Ok(Box::new(backend)),
+                },
                 Err(error) => Ok(Box::new(LocalBackend::awaiting(root.clone(), discovered.inode.ok_or(error)?))),
             },
             Location::Bucket { provider, bucket, .. } => {
@@ -254,7 +258,7 @@ async fn identify(settings: &mut StoreSettings) -> Result<String> {
             Ok(identity.trim_end_matches('/').to_owned())
         }
         Location::Bucket { provider, bucket, .. } => {
-            let defaults = settings.credentials.server_defaults(provider).await;
+            let defaults = settings.server_defaults().await;
             settings.region = settings.region.take().or(defaults.region);
             settings.endpoint = settings.endpoint.take().or(defaults.endpoint);
             settings.addressing_style = settings.addressing_style.or(defaults.addressing_style);

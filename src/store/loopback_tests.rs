@@ -113,6 +113,7 @@ fn settings(source: &str, endpoint: &str, credentials: Credentials) -> StoreSett
         timeout: Duration::from_secs(30),
         put_options: PutOptions::default(),
         known_key: None,
+        defaults: None,
     }
 }
 

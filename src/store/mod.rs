@@ -59,7 +59,7 @@ pub use checksum::{Checksum, PartialCrc};
 use conditions::{Answer, Conditions, Guard};
 pub use conditions::{Condition, ConditionReport, Deletion, Support};
 pub use connect::{ConnectError, Discovered, StoreBuilder};
-pub use credentials::{Credentials, Principal};
+pub use credentials::{Credentials, Principal, ServerDefaults};
 use download::Download;
 use error::{ProtocolError, Result};
 pub use error::{StoreError, describe, found};

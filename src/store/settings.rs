@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::credentials::Credentials;
+use super::credentials::{Credentials, ServerDefaults};
 use super::error::{Cause, Result, StoreError};
 use super::location::Location;
 use super::object::PutOptions;
@@ -38,9 +38,19 @@ pub struct StoreSettings {
     pub put_options: PutOptions,
     /// Where nothing may be listed, a HEAD of this key proves the connection instead.
     pub known_key: Option<String>,
+    /// What `credentials` say about the server. `None` until that has been read.
+    pub defaults: Option<ServerDefaults>,
 }
 
 impl StoreSettings {
+    /// Only the first call reads any file.
+    pub async fn server_defaults(&mut self) -> ServerDefaults {
+        if let (None, Location::Bucket { provider, .. }) = (&self.defaults, &self.location) {
+            self.defaults = Some(self.credentials.server_defaults(*provider).await);
+        }
+        self.defaults.clone().unwrap_or_default()
+    }
+
     /// Whether a store that was connected with these would behave as one that was with `other`. A setting that its kind
     /// of store ignores makes no difference.
     pub fn connects_like(&self, other: &Self) -> bool {

@@ -1,9 +1,8 @@
 //! The daemon's side of the channel to its supervisor.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -15,7 +14,6 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::channel::Channel;
 use super::protocol::{CHANNEL_VARIABLE, Cause, KeptDescriptors, Order, Report, VERSION};
 use crate::fuse::{Connection, MountRequest};
-use crate::handover::Handover;
 
 /// The name under which the hand-over state is kept.
 pub const STATE: &str = "state";
@@ -24,9 +22,9 @@ pub const STATE: &str = "state";
 pub struct Start {
     pub cause: Cause,
     pub kept: KeptDescriptors,
-    /// Where the mount was made from.
-    pub working_dir: PathBuf,
     pub is_foreground: bool,
+    /// An earlier daemon has begun to end the mount.
+    pub is_stopping: bool,
 }
 
 #[derive(Clone)]
@@ -50,29 +48,22 @@ impl SupervisorLink {
         self.channel.receive(RecvFlags::empty())?.context("the supervisor has gone")
     }
 
-    /// Checks that this program can take the mount over, and returns when the daemon before it has gone.
-    pub fn wait_for_turn(&self) -> anyhow::Result<Start> {
+    /// Returns when the daemon before this one has gone. If `check` fails, that one serves on.
+    pub fn wait_for_turn(&self, check: impl FnOnce(&KeptDescriptors) -> anyhow::Result<()>) -> anyhow::Result<Start> {
         // A program that was started from a descriptor is named after its number.
         let _ = rustix::thread::set_name(c"tierfs");
         let (Order::Prepare { version, names }, descriptors) = self.receive()? else { bail!("an unexpected order") };
         ensure!(version <= VERSION, "the supervisor speaks version {version}, and this tierfs up to {VERSION}");
-        if let Some((_, state)) = names.into_iter().zip(descriptors).find(|(name, _)| name == STATE) {
-            Handover::check(&File::from(state))?;
-        }
+        check(&names.into_iter().zip(descriptors).collect())?;
         self.report(&Report::Prepared);
-        let (Order::Start { cause, names, working_dir, is_foreground }, descriptors) = self.receive()? else {
+        let (Order::Start { cause, names, is_foreground, is_stopping }, descriptors) = self.receive()? else {
             bail!("an unexpected order")
         };
         if is_foreground {
             // Whoever kills the process that they have started expects the mount to end.
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         }
-        Ok(Start {
-            cause,
-            kept: names.into_iter().zip(descriptors).collect(),
-            working_dir: working_dir.into(),
-            is_foreground,
-        })
+        Ok(Start { cause, kept: names.into_iter().zip(descriptors).collect(), is_foreground, is_stopping })
     }
 
     /// A supervisor that has gone needs no report.

@@ -3,23 +3,24 @@
 //! | type | does |
 //! |---|---|
 //! | `Supervisor` | decides which daemon runs next |
-//! | `Shift` | follows one daemon from its start until it has gone |
+//! | `DaemonRun` | follows one daemon from its start until it has gone |
 //! | `Daemon`, `SupervisorLink` | are the two ends of the channel between the processes |
-//! | `Keeper` | holds the descriptors |
-//! | `Tries` | says when to give up |
+//! | `DescriptorStore` | holds the descriptors |
+//! | `RestartPolicy` | says when to give up |
 //!
 //! It reads no settings and touches no path in its mount, which has no daemon for some of the time. A restart is a crash
 //! that is announced, so the daemon has one way of taking over.
 
 mod channel;
 mod child;
-mod keeper;
+mod daemon_run;
+mod descriptor_store;
 mod link;
-pub mod note;
+pub mod memfd;
+mod memory;
 mod protocol;
-mod shift;
+mod restart_policy;
 mod signals;
-mod tries;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -32,18 +33,20 @@ use anyhow::bail;
 use sd_notify::NotifyState;
 
 pub use child::Launch;
-pub use keeper::Keeper;
+pub use descriptor_store::DescriptorStore;
 pub use link::{STATE, Start, SupervisorLink};
-pub use protocol::{CONTROL, Cause, DEVICE, KeptDescriptors, Order, Report};
+pub use protocol::{CONFIG, CONTROL, Cause, DEVICE, KeptDescriptors, Order, Report};
 
 use crate::fuse::table::{self, MountedAt};
 use child::Daemon;
-use shift::{Death, End, Shift};
+use daemon_run::{DaemonRun, Death, End};
+use restart_policy::{MAX_TRIES, RestartPolicy};
 use signals::Signals;
-use tries::{MAX_TRIES, Tries};
 
 /// Past this, a daemon that has gone has a thread that waits in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The exit status after which the unit is started again, and is given the mount.
+const START_ME_AGAIN: u8 = 75;
 
 /// The path that this program was started by, with no symlink followed, so that it leads to whatever is installed.
 pub fn installed_program() -> io::Result<PathBuf> {
@@ -51,17 +54,25 @@ pub fn installed_program() -> io::Result<PathBuf> {
 }
 
 /// Runs daemons until the mount ends, and returns the exit status. An error means that none has served.
-pub fn run(mut launch: Launch, mut keeper: Keeper, on_serving: impl FnOnce() + 'static) -> anyhow::Result<u8> {
+/// `first_config` is for a mount that is still to be made.
+pub fn run(
+    mut launch: Launch,
+    mut store: DescriptorStore,
+    first_config: Option<String>,
+    on_serving: impl FnOnce() + 'static,
+) -> anyhow::Result<u8> {
     let installed = installed_program()?;
-    let working_dir = std::env::current_dir().unwrap_or_default();
     if !launch.is_foreground {
         std::env::set_current_dir("/")?;
     }
-    let has_served = !keeper.is_empty();
+    let has_served = !store.is_empty();
     if has_served {
         start_log(None);
     }
-    let arguments = keeper.keep_first_arguments(&launch.arguments)?;
+    if let Some(config) = first_config {
+        store.keep(CONFIG, memfd::write(config.as_bytes())?);
+    }
+    let arguments = store.keep_first_arguments(&launch.arguments)?;
     if std::mem::replace(&mut launch.arguments, arguments) != launch.arguments {
         tracing::error!("the mount goes on with its old command line; stop and start it to use the new one");
     }
@@ -71,13 +82,13 @@ pub fn run(mut launch: Launch, mut keeper: Keeper, on_serving: impl FnOnce() + '
             has_served,
             launch,
             installed,
-            working_dir,
-            keeper,
+            store,
             signals: Signals::listen()?,
             mount: None,
             stops: 0,
             is_stopping: false,
             must_reload: false,
+            must_restart: false,
             on_serving: Some(Box::new(on_serving)),
             departed: Vec::new(),
         };
@@ -101,12 +112,11 @@ fn start_log(file: Option<PathBuf>) {
 struct Supervisor {
     launch: Launch,
     installed: PathBuf,
-    working_dir: PathBuf,
-    keeper: Keeper,
+    store: DescriptorStore,
     signals: Signals,
     /// `None` if an earlier supervisor has mounted.
     mount: Option<MountedAt>,
-    /// Whether any daemon has. Until then a failure is the end.
+    /// Whether any daemon has served. Until one has, a failure ends the supervisor.
     has_served: bool,
     /// How often it has been told to stop. Each daemon is told in turn.
     stops: u32,
@@ -114,6 +124,8 @@ struct Supervisor {
     is_stopping: bool,
     /// A reload has been asked for while no daemon served.
     must_reload: bool,
+    /// The same for a restart.
+    must_restart: bool,
     on_serving: Option<Box<dyn FnOnce()>>,
     /// Daemons that have gone, and whose last thread has not.
     departed: Vec<Daemon>,
@@ -121,17 +133,17 @@ struct Supervisor {
 
 impl Supervisor {
     async fn run(&mut self) -> anyhow::Result<u8> {
-        let mut tries = Tries::default();
+        let mut policy = RestartPolicy::default();
         let mut cause = if self.has_served { Cause::Restart } else { Cause::Mount };
         let mut next = self.prepare_installed().await;
         loop {
             let end = match next {
-                Ok(daemon) => Shift::new(self, daemon).run(cause.clone()).await,
+                Ok(daemon) => DaemonRun::new(self, daemon).run(cause.clone()).await,
                 Err(reason) => End::Died(Death { reason, served_for: None, was_killed: false }),
             };
             let death = match end {
                 End::Unmounted(status) => return Ok(self.finish(status).await),
-                End::LeftToSystemd => return Ok(0),
+                End::LeftToSystemd => return Ok(START_ME_AGAIN),
                 End::Replaced(daemon) => {
                     next = Ok(daemon);
                     cause = Cause::Restart;
@@ -144,7 +156,12 @@ impl Supervisor {
                 bail!(death.reason);
             }
             let reason = death.reason;
-            let Some(delay) = tries.record_death(death.served_for.unwrap_or_default(), death.was_killed) else {
+            if self.stops >= 2 {
+                tracing::error!(reason, "stopping with no daemon; what is pending waits for the next mount");
+                self.mount.iter().for_each(|mount| drop(mount.unmount(true)));
+                return Ok(self.finish(1).await);
+            }
+            let Some(delay) = policy.record_death(death.served_for.unwrap_or_default(), death.was_killed) else {
                 tracing::error!(reason, "giving up after {MAX_TRIES} daemons in a row have failed; mount it again");
                 return Ok(self.finish(1).await);
             };
@@ -157,39 +174,40 @@ impl Supervisor {
             };
             tokio::time::sleep(delay).await;
             // Not the installed one, which nobody has asked for yet.
-            let program = self.keeper.program().unwrap_or_else(|| self.installed.clone());
-            next = Daemon::prepare(&program, &self.launch, self.keeper.descriptors()).await;
+            let program = self.store.program().unwrap_or_else(|| self.installed.clone());
+            next = Daemon::prepare(&program, &self.launch, self.store.descriptors()).await;
         }
     }
 
     async fn prepare_installed(&self) -> Result<Daemon, String> {
-        let prepared = Daemon::prepare(&self.installed, &self.launch, self.keeper.descriptors()).await;
+        let prepared = Daemon::prepare(&self.installed, &self.launch, self.store.descriptors()).await;
         prepared.map_err(|reason| format!("{}: {reason}", self.installed.display()))
     }
 
     fn is_under_systemd(&self) -> bool {
-        self.launch.is_foreground && keeper::is_under_systemd()
+        self.launch.is_foreground && descriptor_store::is_under_systemd()
     }
 
     fn record_serving(&mut self, daemon: &Daemon, log_file: Option<PathBuf>) {
         self.has_served = true;
         if let Some(program) = daemon.program() {
-            self.keeper.keep(protocol::PROGRAM, program.into());
+            self.store.keep(protocol::PROGRAM, program.into());
         }
         if let Some(on_serving) = self.on_serving.take() {
             start_log(log_file);
             if self.is_under_systemd() {
-                self.keeper.store_with_systemd();
+                self.store.store_with_systemd();
             }
             let _ = sd_notify::notify(&[NotifyState::Ready]);
             on_serving();
         }
+        memory::unmap_code();
     }
 
     /// When this process ends, the kernel fails every call on the mount, unless a departed daemon still has the device.
     /// A mount that has been given up stays in place, so that nothing is written to the bare folder under it.
     async fn finish(&mut self, status: u8) -> u8 {
-        self.keeper.close_all();
+        self.store.close_all();
         for daemon in &mut self.departed {
             if daemon.exit_within(EXIT_TIMEOUT).await.is_none()
                 && let Some(mount) = self.mount.take()

@@ -16,7 +16,7 @@ pub const VERSION: u32 = 1;
 /// It is set for a daemon, to the number of its end of the channel.
 pub const CHANNEL_VARIABLE: &str = "TIERFS_INTERNAL_SUPERVISOR";
 
-/// The descriptors that outlive a daemon, by name. The supervisor itself knows only of the three below.
+/// The descriptors that outlive a daemon, by name. The supervisor itself knows only of those below.
 pub type KeptDescriptors = BTreeMap<String, OwnedFd>;
 /// The mounted `/dev/fuse`.
 pub const DEVICE: &str = "device";
@@ -24,6 +24,8 @@ pub const DEVICE: &str = "device";
 pub const PROGRAM: &str = "program";
 /// The control socket. Commands wait in its queue while there is no daemon.
 pub const CONTROL: &str = "control";
+/// The config in force, as text.
+pub const CONFIG: &str = "config";
 
 /// Why a daemon is started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,8 +51,9 @@ pub enum Order {
     Start {
         cause: Cause,
         names: Vec<String>,
-        working_dir: OsString,
         is_foreground: bool,
+        /// An earlier daemon has begun to end the mount. That counts as the first order to stop.
+        is_stopping: bool,
     },
     /// The device comes with it.
     Mounted(Result<ConnectionRecord, String>),
@@ -74,7 +77,7 @@ pub enum Report {
     Serving {
         log_file: Option<OsString>,
     },
-    /// It comes every second while the daemon is well.
+    /// It comes twice a second while the daemon is well.
     Alive,
     Restart,
     /// The mount is ending, and must not go on even if this daemon dies.

@@ -24,7 +24,7 @@ struct FolderHandle {
     /// `None` for the root of a mount with several sources.
     volume: Option<Arc<Volume>>,
     progress: tokio::sync::Mutex<Progress>,
-    _record: Record,
+    record: Record,
 }
 
 /// Counting names again would skip some of a folder that is being emptied, so the next daemon is told the very names.
@@ -123,7 +123,7 @@ impl OpenFolders {
         Ok(self.handles.insert(|handle| {
             let kept = FolderHandleRecord { id: handle.0, inode: id.0, request: caller.request };
             let record = self.tree.node().handover.keep(handle.0, &kept);
-            FolderHandle { inode, volume, progress: Default::default(), _record: record }
+            FolderHandle { inode, volume, progress: Default::default(), record }
         }))
     }
 
@@ -137,9 +137,12 @@ impl OpenFolders {
             progress.records.push(record);
         }
         for (kept, record) in handover.inherit::<FolderHandleRecord>() {
+            if record.counter() > 0 {
+                continue;
+            }
             let Ok((inode, volume)) = self.find(InodeId(kept.inode)) else { continue };
             let progress = progress.remove(&kept.id).unwrap_or_default().into();
-            let handle = FolderHandle { inode, volume, progress, _record: record };
+            let handle = FolderHandle { inode, volume, progress, record };
             self.handles.insert_inherited(HandleId(kept.id), kept.request, handle);
         }
     }
@@ -152,7 +155,10 @@ impl OpenFolders {
     }
 
     pub fn release(&self, handle: HandleId) {
-        self.handles.remove(handle);
+        // A call that is under way may keep the handle beyond the kernel's release, which is then not sent again.
+        if let Some(handle) = self.handles.remove(handle) {
+            handle.record.set_counter(1);
+        }
     }
 
     /// Where the open folders are, but for the root of a mount with several sources.

@@ -8,7 +8,7 @@ use crate::backing::BackingFile;
 use crate::handover::records::FileHandleRecord;
 use crate::read::OpenPurpose;
 use crate::runtime::{self, Blocking, Pool};
-use crate::write::RESENT_WITHIN;
+use crate::write::wait_for_resent_requests;
 
 /// It must end before the first request is served. `backings` are the registrations of that daemon, by id.
 pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>>) {
@@ -48,7 +48,7 @@ pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>
             }
         }
         vfs.tree.volumes().inodes().drop_forgotten().await;
-        tokio::time::sleep(RESENT_WITHIN).await;
+        wait_for_resent_requests().await;
         vfs.tree.node().write_back.receipts.clear();
     });
 }

@@ -75,7 +75,7 @@ impl Volumes {
             cache: node.cache.clone(),
             group: node.group.clone(),
         };
-        let starting = IoLock::new(InodeId(node.inherited.lock().highest_root().0 + 1));
+        let starting = IoLock::new(InodeId(node.handover.highest_root_id().max(InodeId::ROOT.0) + 1));
         let changes_under_way = ChangesUnderWay::default();
         (Arc::new(Self { node, names, starting, list: ReadMostly::default(), changes_under_way }), invalidations)
     }
@@ -102,10 +102,25 @@ impl Volumes {
         if self.list.read().iter().any(|volume| volume.source.name == source.name) {
             return Err(VolumeError::NameTaken(source.name.clone()));
         }
-        let has_small_id = next_root_inode.0 < InodeId::FIRST_OF_A_NAME.0;
-        let new_id = || if has_small_id { *next_root_inode } else { self.node.metadata.new_inode() };
-        let root_inode = self.node.inherited.lock().root_of(&source).unwrap_or_else(new_id);
-        next_root_inode.0 += 1;
+        let inherited = self.node.inherited.lock().root_of(&source);
+        let root_inode = inherited.unwrap_or_else(|| self.new_root_inode(&mut next_root_inode));
+        fail::fail_point!("start-volume", |name| match name {
+            Some(name) if name == source.name => Err(VolumeError::NameTaken(name)),
+            _ => self.add(io, source.clone(), root_inode),
+        });
+        self.add(io, source, root_inode)
+    }
+
+    /// No id is used twice in a mount, since a program may still have the folder of a source that has been removed.
+    fn new_root_inode(&self, next: &mut InodeId) -> InodeId {
+        if next.0 >= InodeId::FIRST_OF_A_NAME.0 {
+            return self.node.metadata.new_inode();
+        }
+        self.node.handover.record_root_id(next.0);
+        std::mem::replace(next, InodeId(next.0 + 1))
+    }
+
+    fn add(&self, io: &Blocking, source: Arc<Source>, root_inode: InodeId) -> Result<(), VolumeError> {
         let volume = Volume::start(io, &self.node, &self.names, source, root_inode)?;
         self.list.write().push(Arc::new(volume));
         self.tell_group();

@@ -69,8 +69,13 @@ use crate::staging::{StagedFile, Staging};
 use crate::store::Store;
 use crate::sync::Mutex;
 
-/// After a take-over, the kernel has sent every unanswered request again well within this.
-pub const RESENT_WITHIN: std::time::Duration = std::time::Duration::from_secs(10);
+/// After a take-over, the kernel has sent every unanswered request again well within these 10 s. They are counted one
+/// by one, so that a time in which the daemon is frozen is not among them.
+pub async fn wait_for_resent_requests() {
+    for _ in 0..10 {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
+}
 
 type Result<T> = std::result::Result<T, WriteError>;
 

@@ -36,8 +36,10 @@ pub struct Receipts(Mutex<BTreeMap<u64, (ReceiptRecord, Record)>>);
 
 impl Receipts {
     pub(super) fn inherit(handover: &Handover, committed: &CommittedSteps) -> Self {
-        let sift = |(receipt, record): (ReceiptRecord, _)| Some((receipt.request, (receipt, committed.sift(record)?)));
-        Self(Mutex::new(handover.inherit().into_iter().filter_map(sift).collect()))
+        let keep = |(receipt, record): (ReceiptRecord, _)| {
+            Some((receipt.request, (receipt, committed.keep_if_committed(record)?)))
+        };
+        Self(Mutex::new(handover.inherit().into_iter().filter_map(keep).collect()))
     }
 
     /// `request` is the kernel's id, which it never uses for another.

@@ -16,7 +16,7 @@ use super::shared_queue::SharedQueue;
 use super::survivors::Survivors;
 use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
-use super::{RESENT_WITHIN, Result, WriteBack, WriteError, barrier};
+use super::{Result, WriteBack, WriteError, barrier, wait_for_resent_requests};
 use crate::clock::Instant;
 use crate::group::wire::{Blocker, Scope};
 use crate::namespace::{Inode, Namespace};
@@ -58,7 +58,7 @@ async fn seal_closed_files(queue: Arc<SharedQueue>, files: Arc<Files>) {
 
 async fn close_unclaimed_files(queue: Arc<SharedQueue>, files: Arc<Files>, open: Vec<StagedId>) {
     queue.services.handles_known.cancelled().await;
-    tokio::time::sleep(RESENT_WITHIN).await;
+    wait_for_resent_requests().await;
     Pool::Staging.run(|io| files.close_unclaimed(io, &open)).await;
 }
 

@@ -306,6 +306,38 @@ fn a_restart_applies_the_whole_config_file_or_says_why_not() {
     assert_eq!(std::io::read_to_string(held).unwrap(), "a");
 }
 
+#[test]
+fn the_folder_of_a_source_that_has_gone_never_becomes_that_of_another() {
+    let s3 = S3::embedded();
+    s3.put("b/file", "b");
+    let mount = with_config(&[source(&s3, "a"), source(&s3, "b")].concat()).started();
+    let held = rustix::fs::open(mount.path("a"), rustix::fs::OFlags::PATH, rustix::fs::Mode::empty()).unwrap();
+    reload(&mount, &source(&s3, "b")).succeeds();
+    mount.crash();
+    assert_eq!(mount.read("b/file"), b"b");
+    assert!(rustix::fs::statat(&held, "file", rustix::fs::AtFlags::empty()).is_err());
+    let inode = |folder| {
+        rustix::fs::statx(
+            &held,
+            folder,
+            rustix::fs::AtFlags::EMPTY_PATH | rustix::fs::AtFlags::STATX_DONT_SYNC,
+            rustix::fs::StatxFlags::INO,
+        )
+        .map(|stat| stat.stx_ino)
+    };
+    assert_ne!(inode(std::path::PathBuf::new()), inode(mount.path("b")));
+}
+
+#[test]
+fn a_source_that_fails_to_start_is_not_left_for_the_next_daemon() {
+    let s3 = S3::embedded();
+    let mount = with_config(&source(&s3, "a")).variable("FAILPOINTS", "start-volume=return(b)").started();
+    let text = [source(&s3, "a"), source(&s3, "b"), source(&s3, "c")].concat();
+    reload(&mount, &text).exits(1, &["reload again"]);
+    mount.crash();
+    assert_eq!(names(mount.path("")), ["a", "c"]);
+}
+
 /// The command goes to the next daemon, which has either config, and ends with the new one.
 #[test]
 fn kills_during_reloads_fail_neither_them_nor_an_open_file() {

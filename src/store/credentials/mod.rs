@@ -51,7 +51,8 @@ pub struct Credentials {
 }
 
 /// The region and the endpoint that come with a set of credentials.
-#[derive(Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct ServerDefaults {
     pub region: Option<String>,
     pub endpoint: Option<String>,

@@ -256,6 +256,17 @@ fn systemd_replaces_a_killed_supervisor_under_open_files() {
 }
 
 #[test]
+fn systemd_replaces_a_supervisor_that_is_told_to_restart() {
+    let service = Service::start();
+    let job = service.start_job();
+    service.systemctl("kill --signal USR2 --kill-who main");
+    eventually("the service runs again", || {
+        service.property("NRestarts") == "1" && service.property("SubState") == "running"
+    });
+    job.finish(&service.s3);
+}
+
+#[test]
 fn systemctl_stop_drains_and_leaves_no_mount_and_no_descriptor() {
     let service = Service::start();
     service.s3.hold_writes();

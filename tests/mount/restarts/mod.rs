@@ -3,4 +3,5 @@
 mod deploying;
 mod kills;
 mod supervising;
+mod surroundings;
 mod surviving;

@@ -93,6 +93,41 @@ fn a_daemon_that_keeps_dying_is_given_up_and_its_callers_get_an_error() {
 }
 
 #[test]
+fn a_daemon_that_keeps_running_out_of_memory_is_given_up_too() {
+    let s3 = S3::embedded();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "out-of-memory=return").started();
+    for _ in 0..10 {
+        let daemon = mount.daemon_pid();
+        // One that somebody kills after this long does not count.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        kill_process(daemon, Signal::KILL).unwrap();
+        eventually("it has gone", || has_ended(daemon));
+    }
+    assert_eq!(mount.wait_for_exit(), Some(1));
+    assert!(mount.log().contains("giving up") && mount.log().contains("lack of memory"));
+}
+
+#[test]
+fn while_a_daemon_takes_over_a_restart_waits_for_it_and_a_second_signal_does_not() {
+    let s3 = S3::embedded();
+    let mut mount = Mount::of(&s3).variable("FAILPOINTS", "take-over=sleep(1000)").started();
+    let kill_daemon = |mount: &Mount| {
+        let deaths = mount.log().matches("starting another").count();
+        kill_process(mount.daemon_pid(), Signal::KILL).unwrap();
+        eventually("another is starting", || mount.log().matches("starting another").count() > deaths);
+    };
+    kill_daemon(&mount);
+    mount.signal(Signal::USR2);
+    eventually("the restart has followed", || mount.glance()["daemon_restarts"] == 2);
+
+    kill_daemon(&mount);
+    mount.signal(Signal::TERM);
+    mount.signal(Signal::INT);
+    assert_eq!(mount.wait_for_exit(), Some(1));
+    assert!(!mount.is_mounted() && mount.log().contains("stopping with no daemon"));
+}
+
+#[test]
 fn a_daemon_that_is_stopped_is_replaced() {
     let s3 = S3::embedded();
     s3.put("file", "hello");
@@ -158,18 +193,23 @@ fn in_the_foreground_both_are_in_the_callers_group_and_its_signal_counts_once() 
 
 #[test]
 fn a_crash_during_the_drain_does_not_end_it() {
-    let s3 = S3::embedded();
-    let mut mount = Mount::new(&s3, "");
-    let daemon = mount.daemon_pid();
-    s3.hold_writes();
-    mount.write("file", "drained");
-    mount.signal(Signal::TERM);
-    eventually("it drains", || !mount.is_mounted() && s3.has_seen(Verb::Put, "file"));
-    s3.go_down();
-    kill_process(daemon, Signal::KILL).unwrap();
-    s3.heal();
-    assert_eq!(mount.wait_for_exit(), Some(0));
-    s3.assert_has("file", "drained");
+    // A node of a group finds its mount gone before it hears of the signal.
+    for is_in_group in [false, true] {
+        let s3 = S3::embedded();
+        let cluster = Cluster::new(&s3, 2);
+        let _other = cluster.node(1).started();
+        let mut mount = if is_in_group { cluster.node(0).started() } else { Mount::new(&s3, "") };
+        let daemon = mount.daemon_pid();
+        s3.hold_writes();
+        mount.write("file", "drained");
+        mount.signal(Signal::TERM);
+        eventually("it drains", || !mount.is_mounted() && s3.has_seen(Verb::Put, "file"));
+        kill_process(daemon, Signal::KILL).unwrap();
+        eventually("the next one drains", || mount.log().matches("serving").count() == 2);
+        s3.heal();
+        assert_eq!(mount.wait_for_exit(), Some(0));
+        s3.assert_has("file", "drained");
+    }
 }
 
 #[test]

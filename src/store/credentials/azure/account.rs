@@ -118,6 +118,7 @@ mod tests {
             timeout: Duration::ZERO,
             put_options: PutOptions::default(),
             known_key: None,
+            defaults: None,
         };
         let secrets = Secrets::read(Blocking::in_test(), &settings.credentials.source);
         let account = Account::find(&settings, &secrets).unwrap();

@@ -12,13 +12,13 @@ const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Tries {
+pub struct RestartPolicy {
     bad_in_a_row: u32,
 }
 
-impl Tries {
-    /// Returns how long to wait before the next one, or `None` if there is to be none. `was_killed` means a SIGKILL
-    /// that was not the supervisor's.
+impl RestartPolicy {
+    /// Returns how long to wait before the next one, or `None` if there is to be none. `was_killed` is that of
+    /// `Death`.
     pub fn record_death(&mut self, served_for: Duration, was_killed: bool) -> Option<Duration> {
         let was_good = served_for >= if was_killed { CAUGHT_UP_AFTER } else { STEADY_AFTER };
         self.bad_in_a_row = if was_good { 0 } else { self.bad_in_a_row + 1 };
@@ -37,16 +37,16 @@ mod tests {
     #[test]
     fn only_bad_daemons_in_a_row_use_up_the_tries() {
         let second = Duration::from_secs(1);
-        let mut tries = Tries::default();
+        let mut policy = RestartPolicy::default();
         for _ in 0..100 {
-            assert_eq!(tries.record_death(second, true), Some(Duration::ZERO));
+            assert_eq!(policy.record_death(second, true), Some(Duration::ZERO));
         }
         let mut delays = Vec::new();
         for _ in 1..MAX_TRIES {
-            delays.push(tries.record_death(second, false).unwrap().as_millis());
+            delays.push(policy.record_death(second, false).unwrap().as_millis());
         }
         assert_eq!(delays, [0, 50, 100, 200, 400, 800, 1600, 3200, 5000]);
-        assert_eq!(tries.record_death(Duration::ZERO, true), None);
-        assert_eq!(tries.record_death(STEADY_AFTER, false), Some(Duration::ZERO));
+        assert_eq!(policy.record_death(Duration::ZERO, true), None);
+        assert_eq!(policy.record_death(STEADY_AFTER, false), Some(Duration::ZERO));
     }
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use tokio::time::MissedTickBehavior;
 
-use super::Supervisor;
 use super::child::{Daemon, describe};
 use super::protocol::{Cause, DEVICE, KeptDescriptors, Order, Report};
 use super::signals::Asked;
+use super::{Supervisor, memory};
 use crate::clock::Instant;
 use crate::fuse::{Connection, MountRequest, table};
 
@@ -25,23 +25,23 @@ const TICKS_TO_DIE: u32 = 60;
 
 pub struct Death {
     pub reason: String,
-    /// `None` if it never did.
+    /// How long it served, or `None` if it never began to.
     pub served_for: Option<Duration>,
-    /// By a SIGKILL that was not the supervisor's.
+    /// By a SIGKILL that came neither from the supervisor nor from a lack of memory.
     pub was_killed: bool,
 }
 
 pub enum End {
-    /// With this exit status.
+    /// The mount has ended, with this exit status.
     Unmounted(u8),
-    /// By this daemon, which is prepared.
+    /// A restart was asked for, and this daemon is ready to take over.
     Replaced(Daemon),
     /// systemd restarts the unit, and gives the mount to its next supervisor.
     LeftToSystemd,
     Died(Death),
 }
 
-pub struct Shift<'a> {
+pub struct DaemonRun<'a> {
     supervisor: &'a mut Supervisor,
     daemon: Daemon,
     serving_since: Option<Instant>,
@@ -52,6 +52,7 @@ pub struct Shift<'a> {
     is_killed: bool,
     /// Until it is killed for its silence. `None` at the first start, which may take as long as the store does.
     ticks_left: Option<u32>,
+    earlier_out_of_memory_kills: u64,
 }
 
 fn ticks_until_hung() -> u32 {
@@ -59,17 +60,26 @@ fn ticks_until_hung() -> u32 {
     TICKS_UNTIL_HUNG
 }
 
-impl<'a> Shift<'a> {
+impl<'a> DaemonRun<'a> {
     pub(super) fn new(supervisor: &'a mut Supervisor, daemon: Daemon) -> Self {
         let ticks_left = supervisor.has_served.then_some(TICKS_TO_TAKE_OVER);
-        Self { supervisor, daemon, serving_since: None, planned_end: None, failure: None, is_killed: false, ticks_left }
+        Self {
+            supervisor,
+            daemon,
+            serving_since: None,
+            planned_end: None,
+            failure: None,
+            is_killed: false,
+            ticks_left,
+            earlier_out_of_memory_kills: memory::out_of_memory_kills(),
+        }
     }
 
     pub async fn run(mut self, cause: Cause) -> End {
-        let working_dir = self.supervisor.working_dir.clone().into();
+        let is_stopping = self.supervisor.is_stopping;
         let is_foreground = self.supervisor.launch.is_foreground;
-        let start = |names| Order::Start { cause, names, working_dir, is_foreground };
-        self.daemon.send_with(start, self.supervisor.keeper.descriptors());
+        let start = |names| Order::Start { cause, names, is_foreground, is_stopping };
+        self.daemon.send_with(start, self.supervisor.store.descriptors());
         let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -96,7 +106,7 @@ impl<'a> Shift<'a> {
         match report {
             Report::Keep(name) => {
                 if let Some(descriptor) = descriptors.pop() {
-                    self.supervisor.keeper.keep(&name, descriptor);
+                    self.supervisor.store.keep(&name, descriptor);
                 }
             }
             Report::Mount(request) => self.mount(&request),
@@ -105,10 +115,15 @@ impl<'a> Shift<'a> {
                 self.supervisor.record_serving(&self.daemon, log_file.map(Into::into));
                 self.record_sign_of_life();
                 self.supervisor.stops = self.supervisor.stops.max(self.supervisor.is_stopping.into());
-                self.send_wishes();
+                self.carry_out_pending().await;
             }
             Report::Alive => self.record_sign_of_life(),
-            Report::Restart => self.restart().await,
+            // The restart that is under way answers it.
+            Report::Restart if self.planned_end.is_some() => {}
+            Report::Restart => {
+                self.supervisor.must_restart = true;
+                self.carry_out_pending().await;
+            }
             Report::Stopping => {
                 self.supervisor.is_stopping = true;
                 let _ = sd_notify::notify(&[NotifyState::Stopping, NotifyState::Status("uploading what is pending")]);
@@ -134,23 +149,28 @@ impl<'a> Shift<'a> {
         let device = KeptDescriptors::from([(DEVICE.to_owned(), device)]);
         self.daemon.send_with(|_| Order::Mounted(Ok(terms)), &device);
         for (name, descriptor) in device {
-            self.supervisor.keeper.keep(&name, descriptor);
+            self.supervisor.store.keep(&name, descriptor);
         }
     }
 
     async fn pass_on(&mut self, asked: Asked) {
         match asked {
             Asked::Stop if !self.supervisor.has_served => self.kill("stopped before it had started".into()),
-            Asked::Stop => self.supervisor.stops += 1,
+            Asked::Stop => {
+                self.supervisor.stops += 1;
+                if self.supervisor.stops >= 2 && self.serving_since.is_none() {
+                    self.kill("it had not taken over at the second signal".into());
+                }
+            }
             Asked::Reload => self.supervisor.must_reload = true,
             Asked::Restart if self.supervisor.is_under_systemd() => self.hand_over(End::LeftToSystemd),
-            Asked::Restart => self.restart().await,
+            Asked::Restart => self.supervisor.must_restart = true,
         }
-        self.send_wishes();
+        self.carry_out_pending().await;
     }
 
     /// What is asked for while no daemon serves waits for the next.
-    fn send_wishes(&mut self) {
+    async fn carry_out_pending(&mut self) {
         if !self.is_serving() {
             return;
         }
@@ -160,12 +180,12 @@ impl<'a> Shift<'a> {
         if std::mem::take(&mut self.supervisor.must_reload) {
             self.daemon.send(&Order::Reload);
         }
+        if std::mem::take(&mut self.supervisor.must_restart) {
+            self.restart().await;
+        }
     }
 
     async fn restart(&mut self) {
-        if !self.is_serving() {
-            return;
-        }
         match self.supervisor.prepare_installed().await {
             Ok(next) => self.hand_over(End::Replaced(next)),
             Err(reason) => {
@@ -177,7 +197,9 @@ impl<'a> Shift<'a> {
 
     fn hand_over(&mut self, end: End) {
         self.daemon.send(&Order::HandOver);
-        self.planned_end.get_or_insert(end);
+        if !matches!(self.planned_end, Some(End::Unmounted(_))) {
+            self.planned_end = Some(end);
+        }
         self.ticks_left = Some(TICKS_TO_HAND_OVER);
     }
 
@@ -206,11 +228,15 @@ impl<'a> Shift<'a> {
             (None, Some(reason)) => End::Died(Death { reason, served_for, was_killed: false }),
             (None, None) => {
                 let status = self.daemon.status().await;
-                let was_killed = status.is_none_or(|status| status.signal() == Some(libc::SIGKILL));
-                let reason = match self.supervisor.has_served {
-                    true => describe(status),
-                    false => format!("the daemon died while starting: {}", describe(status)),
-                };
+                let mut was_killed = status.is_some_and(|status| status.signal() == Some(libc::SIGKILL));
+                let mut reason = describe(status);
+                if was_killed && memory::out_of_memory_kills() != self.earlier_out_of_memory_kills {
+                    was_killed = false;
+                    reason += ", probably for lack of memory";
+                }
+                if !self.supervisor.has_served {
+                    reason = format!("the daemon died while starting: {reason}");
+                }
                 End::Died(Death { reason, served_for, was_killed })
             }
         };

@@ -7,17 +7,17 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::MemfdFlags;
 
-/// A note never changes. A new one replaces it, whole or not at all.
+/// It never changes. A new one replaces it, whole or not at all.
 pub fn write(bytes: &[u8]) -> io::Result<OwnedFd> {
-    let mut file = File::from(rustix::fs::memfd_create("tierfs-note", MemfdFlags::CLOEXEC)?);
+    let mut file = File::from(rustix::fs::memfd_create("tierfs-kept", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
     Ok(file.into())
 }
 
-pub fn read(note: &OwnedFd) -> io::Result<Vec<u8>> {
-    let file = File::from(note.try_clone()?);
+pub fn read(descriptor: &OwnedFd) -> io::Result<Vec<u8>> {
+    let file = File::from(descriptor.try_clone()?);
     let mut bytes = vec![0; file.metadata()?.len() as usize];
-    // Every process that holds the note shares its offset.
+    // Every process that holds it shares its offset.
     file.read_exact_at(&mut bytes, 0)?;
     Ok(bytes)
 }

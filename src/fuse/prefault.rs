@@ -2,7 +2,8 @@
 //!
 //! The kernel takes no page fault for a process that is being killed. If it meets one while it copies a request to the
 //! daemon, it fails that request with EIO, and it is never sent again. fuser's buffers are its own, so each thread is
-//! given one made-up request, which shows where its buffer is.
+//! given one made-up request, which shows where its buffer is: fuser's `Request` is a view of the header at the
+//! buffer's start. If fuser changes that, `a_kill_while_the_kernel_copies_a_write_to_the_daemon_fails_no_call` fails.
 
 use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -10,15 +11,16 @@ use std::time::Duration;
 
 use fuser::Request;
 
-const THREADS_START_WITHIN: Duration = Duration::from_secs(10);
+/// Requests are sent again only after this, so it is short of `wait_for_resent_requests`.
+const THREADS_START_WITHIN: Duration = Duration::from_secs(3);
 
-pub struct WarmUp {
+pub struct Prefault {
     bytes: usize,
     arrived: Sender<()>,
     is_over: OnceLock<()>,
 }
 
-impl WarmUp {
+impl Prefault {
     /// `bytes` is the size of the largest request. The receiver is for `wait_for`.
     pub fn new(bytes: usize) -> (Self, Receiver<()>) {
         let (arrived, arrivals) = channel();

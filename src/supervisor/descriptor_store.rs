@@ -8,15 +8,15 @@ use std::path::PathBuf;
 use sd_notify::NotifyState;
 
 use super::channel::MAX_DESCRIPTORS;
-use super::note;
+use super::memfd;
 use super::protocol::{CONTROL, DEVICE, KeptDescriptors, PROGRAM};
 
 /// Tells our descriptors from others that a unit may be given.
 const STORE_PREFIX: &str = "tierfs-";
-/// A note with the daemons' arguments, as JSON.
-const ARGUMENTS: &str = "arguments";
+/// The daemons' arguments, as a list in JSON. Another format would get another name.
+const ARGUMENTS: &str = "arguments-1";
 
-pub struct Keeper {
+pub struct DescriptorStore {
     descriptors: KeptDescriptors,
     /// Whether systemd has a copy of each.
     is_stored: bool,
@@ -26,7 +26,7 @@ pub fn is_under_systemd() -> bool {
     std::env::var_os("NOTIFY_SOCKET").is_some()
 }
 
-fn store(name: &str, descriptor: Option<&OwnedFd>) {
+fn tell_systemd(name: &str, descriptor: Option<&OwnedFd>) {
     let name = [STORE_PREFIX, name].concat();
     let _ = sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(&name)]);
     if let Some(descriptor) = descriptor {
@@ -34,24 +34,24 @@ fn store(name: &str, descriptor: Option<&OwnedFd>) {
     }
 }
 
-impl Keeper {
+impl DescriptorStore {
     /// It has what an earlier supervisor of the unit has stored, if there was one. Call it once.
     /// `has_device` is false for a cache node.
     pub fn inherit(has_device: bool) -> Self {
-        let mut keeper = Self { descriptors: KeptDescriptors::new(), is_stored: false };
+        let mut store = Self { descriptors: KeptDescriptors::new(), is_stored: false };
         for (number, name) in sd_notify::listen_fds_with_names().into_iter().flatten() {
             if let Some(name) = name.strip_prefix(STORE_PREFIX) {
                 // SAFETY: systemd has opened it for this very process, in which nothing else takes it.
-                keeper.keep(name, unsafe { OwnedFd::from_raw_fd(number) });
+                store.keep(name, unsafe { OwnedFd::from_raw_fd(number) });
             }
         }
-        keeper.is_stored = !keeper.is_empty();
+        store.is_stored = !store.is_empty();
         // systemd drops a device whose mount has ended, and the rest is then of no use.
-        if has_device && !keeper.descriptors.contains_key(DEVICE) {
-            keeper.close_all();
-            keeper.is_stored = false;
+        if has_device && !store.descriptors.contains_key(DEVICE) {
+            store.close_all();
+            store.is_stored = false;
         }
-        keeper
+        store
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,11 +67,11 @@ impl Keeper {
             return;
         }
         if name == CONTROL {
-            // Commands ask the kernel whether the process that has last done this is alive.
+            // This makes `SO_PEERCRED` report this process, which commands check for being alive.
             let _ = rustix::net::listen(&descriptor, -1);
         }
         if self.is_stored {
-            store(name, Some(&descriptor));
+            tell_systemd(name, Some(&descriptor));
         }
         self.descriptors.insert(name.to_owned(), descriptor);
     }
@@ -79,9 +79,9 @@ impl Keeper {
     /// The arguments that the mount was made with. A unit may have been edited since, and name another source or folder.
     pub fn keep_first_arguments(&mut self, arguments: &[OsString]) -> io::Result<Vec<OsString>> {
         if let Some(kept) = self.descriptors.get(ARGUMENTS) {
-            return Ok(serde_json::from_slice(&note::read(kept)?)?);
+            return Ok(serde_json::from_slice(&memfd::read(kept)?)?);
         }
-        self.keep(ARGUMENTS, note::write(&serde_json::to_vec(arguments)?)?);
+        self.keep(ARGUMENTS, memfd::write(&serde_json::to_vec(arguments)?)?);
         Ok(arguments.to_vec())
     }
 
@@ -94,7 +94,7 @@ impl Keeper {
     pub fn store_with_systemd(&mut self) {
         if !std::mem::replace(&mut self.is_stored, true) {
             for (name, descriptor) in &self.descriptors {
-                store(name, Some(descriptor));
+                tell_systemd(name, Some(descriptor));
             }
         }
     }
@@ -102,7 +102,7 @@ impl Keeper {
     /// For the end of the mount. The next start of the unit then mounts afresh.
     pub fn close_all(&mut self) {
         for name in std::mem::take(&mut self.descriptors).keys().filter(|_| self.is_stored) {
-            store(name, None);
+            tell_systemd(name, None);
         }
     }
 }
