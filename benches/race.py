@@ -194,6 +194,16 @@ def import_into_juicefs(url: str) -> None:
         shutil.copytree("disk", "mnt", dirs_exist_ok=True)
 
 
+def fill_bucket(url: str, shard_mebibytes: int) -> None:
+    for number in range(SAMPLES):
+        os.makedirs(os.path.dirname(sample("disk", number)), exist_ok=True)
+        Path(sample("disk", number)).write_bytes(label(number) + os.urandom(SAMPLE_BYTES - 16))
+    with open("disk/shard", "wb") as shard:
+        shard.writelines(label(number) + os.urandom(MIB - 16) for number in range(shard_mebibytes))
+    s5cmd(url, "mb s3://bench")
+    s5cmd(url, "--numworkers 32 cp disk/ s3://bench/")
+
+
 def main() -> None:
     found = [name for name, line in MOUNTS.items() if shutil.which(line.split()[0])]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -204,13 +214,7 @@ def main() -> None:
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work), slow_store(Path(work) / "minio") as url:
         os.mkdir("mnt")
-        for number in range(SAMPLES):
-            os.makedirs(os.path.dirname(sample("disk", number)), exist_ok=True)
-            Path(sample("disk", number)).write_bytes(label(number) + os.urandom(SAMPLE_BYTES - 16))
-        with open("disk/shard", "wb") as shard:
-            shard.writelines(label(number) + os.urandom(MIB - 16) for number in range(SHARD_MIB))
-        s5cmd(url, "mb s3://bench")
-        s5cmd(url, "--numworkers 32 cp disk/ s3://bench/")
+        fill_bucket(url, SHARD_MIB)
         if "juicefs" in options.systems:
             import_into_juicefs(url)
         for system in options.systems * options.rounds:

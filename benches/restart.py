@@ -153,9 +153,10 @@ def pause(url: str, arguments: argparse.Namespace) -> None:
             median = statistics.median(pauses)
             print(f"{name}: the longest open took {median:.3f} s in the median round, {max(pauses):.3f} s at most")
         now = status()
-        peak = resident_mebibytes(now["supervisor_pid"], "VmHWM")
+        resident, own = (resident_mebibytes(now["supervisor_pid"], field) for field in ("VmRSS", "RssAnon"))
         shared = now["counters"]["handover_bytes"] / MIB
-        print(f"the supervisor: at most {peak:.1f} MiB resident; the hand-over state: {shared:.1f} MiB", flush=True)
+        print(f"the supervisor: {resident:.1f} MiB resident, {own:.1f} MiB of it its own")
+        print(f"the hand-over state: {shared:.1f} MiB", flush=True)
 
 
 def growth(url: str, arguments: argparse.Namespace) -> None:

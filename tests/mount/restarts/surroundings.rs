@@ -45,7 +45,7 @@ fn the_endpoint_of_a_profile_is_read_only_once() {
 
 #[test]
 fn another_folder_at_the_path_of_a_local_source_is_not_taken_for_it() {
-    let mount = Mount::with_arguments("store mnt --cache-dir cache");
+    let mount = Mount::with_arguments("store mnt --cache-dir cache --store-timeout 1s");
     fs::create_dir(mount.file("store")).unwrap();
     let mount = mount.started();
     let mut file = File::create(mount.path("file")).unwrap();
@@ -53,7 +53,7 @@ fn another_folder_at_the_path_of_a_local_source_is_not_taken_for_it() {
     mount.crash();
     file.write_all(b"whole").unwrap();
     drop(file);
-    eventually("the upload has been tried", || mount.upload("file")["state"] == "failing");
+    eventually("the upload has been tried", || mount.upload("file")["state"] == "retrying");
     assert!(names(mount.file("store")).is_empty());
     mount.shell("rmdir store; mv real store").succeeds();
     eventually("it is uploaded", || fs::read(mount.file("store/file")).is_ok_and(|bytes| bytes == b"whole"));
@@ -91,7 +91,8 @@ fn the_file_of_a_snapshot_may_be_deleted() {
 fn a_cache_disk_that_has_failed_is_left_out() {
     let (s3, disk) = (S3::embedded(), SmallDisk::new(64));
     let dataset = Dataset::put(&s3, "set", 20, 1000);
-    let mount = Mount::of(&s3).flags(&format!("--cache-dir {}", disk.path("cache").display())).started();
+    let mount =
+        Mount::of(&s3).flags(&format!("--cache-dir cache --cache-dir {}", disk.path("cache").display())).started();
     mount.run("warm mnt").succeeds();
     write_through_restarts(&mount, || disk.cut_power());
     dataset.epoch(&mount, 1);
