@@ -67,6 +67,8 @@ def from_disk(trial: Callable[[str], float]) -> Callable[[str], float]:
 def cold(trial: Callable[[str], float]) -> Callable[[str], float]:
     def run(root: str) -> float:
         tierfs("evict", root)
+        # The kernel keeps pages of a file that the daemon has served.
+        race.drop_page_cache()
         return trial(root)
 
     return run
