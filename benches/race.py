@@ -55,12 +55,12 @@ def label(number: int) -> bytes:
     return b"%16d" % number
 
 
-def drop_page_cache() -> None:
+def drop_page_cache(shard_mebibytes: int = SHARD_MIB) -> None:
     os.sync()
     Path("/proc/sys/vm/drop_caches").write_text("1")
     # Some virtual machines hand free memory back to their host within a second, and the next use of it is four times
     # as slow. Without this, a row would depend on what ran before it.
-    mmap.mmap(-1, 2 * SHARD_MIB * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    mmap.mmap(-1, 2 * shard_mebibytes * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def load(root: str, numbers: list[int]) -> None:
@@ -102,6 +102,12 @@ def rate(work: Callable[[str, list[int]], None], root: str, items: list[int], pr
 
 def shuffled(numbers: range) -> list[int]:
     return random.sample(numbers, len(numbers))
+
+
+def walk(root: str) -> float:
+    started = time.monotonic()
+    assert sum(path.stat().st_size for path in Path(root, "samples").glob("*/*")) == SAMPLES * SAMPLE_BYTES
+    return SAMPLES / (time.monotonic() - started)
 
 
 def epoch(root: str, passes: int = 1) -> float:
@@ -153,9 +159,7 @@ def mounted(line: str) -> Iterator[None]:
 
 def on_mount(line: str) -> Rows:
     with mounted(line):
-        started = time.monotonic()
-        assert sum(path.stat().st_size for path in Path("mnt/samples").glob("*/*")) == SAMPLES * SAMPLE_BYTES
-        yield "walk, cold (files/s)", SAMPLES / (time.monotonic() - started)
+        yield "walk, cold (files/s)", walk("mnt")
         yield "epoch, cold (files/s)", epoch("mnt")
         yield "stream, cold (MiB/s)", stream("mnt")
         yield from cached("mnt", "--read-only" not in line)

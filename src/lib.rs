@@ -6,6 +6,7 @@ mod backing;
 mod bench;
 mod cache;
 mod catalog;
+mod causes;
 mod cli;
 mod clock;
 mod config;
@@ -25,6 +26,7 @@ mod ledger;
 pub mod measure;
 mod namespace;
 mod paths;
+mod port;
 mod read;
 mod runtime;
 #[cfg(test)]

@@ -155,8 +155,8 @@ pub struct CacheSettings {
     /// How many entries stay in memory, besides those that are in use.
     pub working_set_files: usize,
     pub is_in_group: bool,
-    /// Programs are waiting for this daemon, so it does not wait for the check that follows a crash.
-    pub takes_over: bool,
+    /// Whether opening gives the check that follows a crash a head start. It must not while programs are waiting.
+    pub waits_for_check: bool,
     pub expected_digests: Option<Arc<dyn ExpectedDigests>>,
     /// Those of the volumes that the node starts with.
     pub principals: Vec<Principal>,
@@ -227,7 +227,7 @@ impl Cache {
         let maintenance = Maintenance::new(entries.clone(), evictor.clone(), reconciler.clone());
         maintenance.set_limits(io, &sizes);
         reconciler.start(io, is_in_group);
-        if !settings.takes_over {
+        if settings.waits_for_check {
             reconciler.wait(io, WAIT_FOR_CHECK_AT_START);
         }
         let filler = Filler::new(entries.clone(), evictor.clone(), ownership.clone());

@@ -105,7 +105,7 @@ impl Fixture {
             verify: Verify::First,
             working_set_files: WORKING_SET_FILES,
             is_in_group: self.is_in_group,
-            takes_over: false,
+            waits_for_check: true,
             expected_digests: None,
             principals: principals.to_vec(),
         };

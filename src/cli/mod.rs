@@ -40,6 +40,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
+use crate::causes::describe;
 use crate::config::Role;
 use args::{Cli, Command};
 use output::{Output, complain};
@@ -151,7 +152,7 @@ pub fn run() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            complain(format!("{error:#}"));
+            complain(describe(error.as_ref()));
             ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
         }
     }

@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use super::args::MountArgs;
 use super::output::complain;
 use super::{CommandResult, UsageError};
+use crate::causes::describe;
 use crate::config::{InForce, Options, Role, Settings};
 use crate::daemon;
 use crate::runtime::on_own_thread;
@@ -104,12 +105,11 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
         })?;
         let (config, settings) = settings_of_daemon(&args, role, &start.kept, start.cause == Cause::Restart)?;
         let is_on_terminal = start.is_foreground && start.cause == Cause::Mount;
-        let warnings = if is_on_terminal { daemon::folder_warnings(&settings) } else { Vec::new() };
         let cache_dir = settings.cache_dir().to_owned();
-        let on_ready = || {
+        let on_ready = |warnings: &[String]| {
             // The log is standard error, so at other levels the warnings are there already.
             if is_on_terminal && !tracing::enabled!(tracing::Level::WARN) {
-                print_warnings(&warnings);
+                print_warnings(warnings);
                 super::status::warn_of_unreachable_sources(&cache_dir);
             }
         };
@@ -117,7 +117,7 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
     };
     let (report, status) = match serve() {
         Ok(is_drained) => (Report::Ended((!is_drained).into()), (!is_drained).into()),
-        Err(error) => (Report::Failed(format!("{error:#}")), 1),
+        Err(error) => (Report::Failed(describe(error.as_ref())), 1),
     };
     link.report(&report);
     daemon::exit(status)
@@ -136,7 +136,7 @@ fn supervise_in_background(args: MountArgs, role: Role, store: DescriptorStore) 
     match supervise() {
         Ok(status) => daemon::exit(status),
         Err(error) => {
-            tell_parent(StartReport::Failed(format!("{error:#}")));
+            tell_parent(StartReport::Failed(describe(error.as_ref())));
             daemon::exit(1)
         }
     }

@@ -7,6 +7,7 @@ use super::mount_path::MountPath;
 use super::output::{Output, Section, complain, counted, json_name, paragraphs, size};
 use super::{CommandResult, group, jobs, uploads};
 use crate::cache::{DiskReport, Tier};
+use crate::causes::describe;
 use crate::control::protocol::{Counters, SourceStatus, Status, TreeStatus};
 use crate::control::request::GetStatus;
 use crate::fuse::table;
@@ -30,7 +31,7 @@ pub fn of_every_mount(output: Output) -> CommandResult {
     for mount in &mounts {
         match ask(&mount.mountpoint, None) {
             Ok(status) => statuses.push(status),
-            Err(error) => complain(format!("{error:#}")),
+            Err(error) => complain(describe(error.as_ref())),
         }
     }
     output.report(&statuses, || {

@@ -70,8 +70,6 @@ pub enum Role {
 /// absolute, and none of them lies in the mount point or around it.
 pub struct Settings {
     pub foreground: bool,
-    /// Whether the daemon goes on with the live mount of one before it, and so may not wait for any store.
-    pub takes_over: bool,
     pub log_level: String,
     pub memory: MemoryPlan,
     pub sources: Vec<SourceSettings>,

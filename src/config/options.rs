@@ -245,7 +245,6 @@ impl Options {
         let datasets = self.datasets.as_deref().unwrap_or_default();
         Ok(Settings {
             foreground: self.foreground.unwrap_or(false),
-            takes_over: false,
             log_level: self.log_level()?,
             download_limit: self.store.download_limit(),
             upload_limit: self.store.upload_limit(),

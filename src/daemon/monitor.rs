@@ -1,7 +1,6 @@
 //! The HTTP endpoints of `--metrics`.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,17 +10,17 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::Full;
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
 use super::metrics::Metrics;
 use crate::control::protocol::Status;
+use crate::port::Port;
 use crate::runtime::Tasks;
 
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
-const BIND_RETRY_DELAY: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Why `/readyz` answers 503.
@@ -57,45 +56,14 @@ pub struct Monitor {
     metrics: Metrics,
 }
 
-/// The port of `--metrics`.
-pub enum MonitorPort {
-    Bound(TcpListener),
-    /// Another program has taken it while the mount had no daemon. That must not end the mount.
-    Taken(SocketAddr),
-}
-
-impl MonitorPort {
-    pub async fn bind(address: SocketAddr, takes_over: bool) -> anyhow::Result<Self> {
-        match TcpListener::bind(address).await {
-            Ok(listener) => Ok(Self::Bound(listener)),
-            Err(_) if takes_over => Ok(Self::Taken(address)),
-            Err(error) => Err(anyhow::Error::new(error).context(format!("cannot serve --metrics on {address}"))),
-        }
-    }
-
-    async fn listener(self) -> TcpListener {
-        let address = match self {
-            Self::Bound(listener) => return listener,
-            Self::Taken(address) => address,
-        };
-        tracing::warn!("cannot serve --metrics on {address} until it is free");
-        loop {
-            tokio::time::sleep(BIND_RETRY_DELAY).await;
-            if let Ok(listener) = TcpListener::bind(address).await {
-                return listener;
-            }
-        }
-    }
-}
-
 impl Monitor {
     pub fn new(node: Arc<dyn Monitored>) -> Self {
         Self { node, metrics: Metrics::new() }
     }
 
     /// Each connection is one of `tasks`.
-    pub async fn serve(self, port: MonitorPort, tasks: Tasks) {
-        let listener = port.listener().await;
+    pub async fn serve(self, port: Port, tasks: Tasks) {
+        let listener = port.listener("--metrics").await;
         let monitor = Arc::new(self);
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = connections.clone().acquire_owned().await {

@@ -21,6 +21,7 @@ use crate::handover::Handover;
 use crate::jobs::{JobError, JobId, JobSpec, Jobs};
 use crate::ledger::Ledger;
 use crate::namespace::{KernelInvalidation, Source};
+use crate::port::IfTaken;
 use crate::runtime::{Blocking, Pool, Tasks};
 use crate::store::Limits;
 use crate::vfs::Vfs;
@@ -48,6 +49,14 @@ pub struct Node {
     journal: Arc<Catalog>,
 }
 
+/// What a node's start depends on besides its settings. The default is for a node with no supervisor.
+#[derive(Default)]
+pub struct NodeStart {
+    pub logs_to_file: bool,
+    pub handover: Arc<Handover>,
+    pub if_port_taken: IfTaken,
+}
+
 /// The folders that this daemon has locked for itself.
 struct Folders {
     disks: Vec<CacheDisk>,
@@ -56,7 +65,7 @@ struct Folders {
 }
 
 impl Folders {
-    fn claim(io: &Blocking, settings: &Settings) -> anyhow::Result<Self> {
+    fn claim(io: &Blocking, settings: &Settings, takes_over: bool) -> anyhow::Result<Self> {
         let claim = |dir: &Path| io.run(|| OwnedFolder::claim(dir, settings.cache_key.as_ref()));
         let mut disks = Vec::new();
         let mut failed_disks = Vec::new();
@@ -64,7 +73,7 @@ impl Folders {
             match claim(&disk.dir) {
                 Ok(folder) => disks.push(CacheDisk { folder, tier: disk.tier, size: disk.size }),
                 // The daemon before has served on without it too.
-                Err(FolderError::Unwritable(..)) if settings.takes_over && !disks.is_empty() => {
+                Err(FolderError::Unwritable(..)) if takes_over && !disks.is_empty() => {
                     failed_disks.push(disk.dir.clone());
                 }
                 Err(error) => return Err(error).context("the cache folder"),
@@ -90,6 +99,7 @@ impl Storage {
         sources: &[Arc<Source>],
         handover: Arc<Handover>,
     ) -> anyhow::Result<Self> {
+        let waits_for_check = !handover.is_inherited();
         let journal = Journal::open(io, folders.staging, settings.memory.journal, handover)
             .context("cannot open the journal; the files that it has not uploaded are untouched")?;
         let index = Arc::new(open_index(io, &settings.cache_dir().join(INDEX_FOLDER), settings.memory.index)?);
@@ -100,7 +110,7 @@ impl Storage {
             verify: settings.verify,
             working_set_files: settings.memory.working_set_files,
             is_in_group: settings.group.is_some(),
-            takes_over: settings.takes_over,
+            waits_for_check,
             expected_digests: snapshot_digests(sources),
             principals: sources.iter().map(|source| source.store.principal()).collect(),
         };
@@ -116,12 +126,12 @@ impl Node {
     /// What the kernel must be told comes out of the receiver.
     pub async fn open(
         mut settings: Settings,
-        logs_to_file: bool,
-        handover: Arc<Handover>,
+        NodeStart { logs_to_file, handover, if_port_taken }: NodeStart,
     ) -> anyhow::Result<(Self, Receiver<KernelInvalidation>)> {
+        let takes_over = handover.is_inherited();
         settings.check_trees()?;
         let cache_dir = settings.cache_dir().to_owned();
-        let folders = Pool::Background.run(|io| Folders::claim(io, &settings)).await?;
+        let folders = Pool::Background.run(|io| Folders::claim(io, &settings, takes_over)).await?;
         let folder_id = folders.disks[0].folder.id;
         let lists_folder = folders.staging.path.join("lists");
         logs::start(&settings.log_level, logs_to_file.then_some(&cache_dir)).context("cannot open the log")?;
@@ -131,8 +141,7 @@ impl Node {
         }
 
         let limits = Limits::new(settings.download_limit, settings.upload_limit, settings.memory.uploads);
-        let connect =
-            |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot, settings.takes_over);
+        let connect = |source| connect(source, limits.clone(), &cache_dir, settings.memory.snapshot, takes_over);
         let sources = try_join_all(std::mem::take(&mut settings.sources).into_iter().map(connect)).await?;
 
         let storage = Pool::Background.run(|io| Storage::open(io, &settings, folders, &sources, handover)).await?;
@@ -142,7 +151,8 @@ impl Node {
         if let Some(group_settings) = settings.group {
             let capacity = storage.cache.totals().limit_bytes();
             // Each volume adds its root when it starts.
-            group = Some(Group::new(group_settings, folder_id, capacity, Vec::new(), journal.clone()).await?);
+            let roots = Vec::new();
+            group = Some(Group::new(group_settings, if_port_taken, folder_id, capacity, roots, journal.clone()).await?);
         }
         let snapshot = sources.iter().find_map(|source| source.snapshot.as_ref());
         let parts = NodeParts {
@@ -166,7 +176,7 @@ impl Node {
                 Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, max_listed_files, job_tasks.clone())?;
             let scrubbing = jobs.clone();
             job_tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
-            let first_warm_up = start_warm_up(io, &jobs, settings.warm, settings.takes_over)?;
+            let first_warm_up = start_warm_up(io, &jobs, settings.warm, takes_over)?;
             let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());
             let tasks = Tasks::default();

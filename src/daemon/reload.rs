@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::logs;
 use super::node::{Node, rules_by_address};
 use super::reload_sources::{SourceError, SourcePlan, SourceUsers};
+use super::succession::keep_config;
 use super::supervised::Supervised;
 use crate::cache::DiskSize;
 use crate::config::{ConfigError, InForce, Revision, Settings, SourceSettings};
@@ -22,6 +23,7 @@ use crate::datasets::Datasets;
 use crate::paths::printable;
 use crate::runtime::{Blocking, Pool};
 use crate::store::Limits;
+use crate::supervisor::SupervisorLink;
 use crate::volume::{Volume, VolumeError, Volumes};
 
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +60,10 @@ impl Running {
             is_mounted_read_only: settings.mount.as_ref().is_some_and(|mount| mount.read_only),
         }
     }
+
+    pub fn keep_for_next_daemon(&self, link: &SupervisorLink) {
+        keep_config(link, &self.config);
+    }
 }
 
 pub struct Reloader {
@@ -71,14 +77,11 @@ pub struct Reloader {
     stopped: CancellationToken,
     /// Why the reload that follows a restart has failed, if it has.
     after_restart: OnceCell<Option<String>>,
-    on_change: Box<dyn Fn(String) + Send + Sync>,
+    link: SupervisorLink,
 }
 
 impl Reloader {
-    /// `on_change` gets each new `InForce` as text, and may block. When it is called, the sources that go have no open
-    /// file and can get none, and until it returns, those that come cannot be reached. So whenever the daemon dies, the
-    /// last text has the source of every open file.
-    pub fn new(node: &Node, running: Running, on_change: impl Fn(String) + Send + Sync + 'static) -> Self {
+    pub fn new(node: &Node, running: Running, link: SupervisorLink) -> Self {
         Self {
             volumes: node.volumes.clone(),
             users: SourceUsers::new(node),
@@ -88,7 +91,7 @@ impl Reloader {
             running: running.into(),
             stopped: CancellationToken::new(),
             after_restart: OnceCell::new(),
-            on_change: Box::new(on_change),
+            link,
         }
     }
 
@@ -142,12 +145,16 @@ impl Reloader {
         let (revision, plan) = prepared.ok_or(ReloadError::Stopping)??;
         let Revision { config, settings, changes: edits, path, .. } = revision;
 
-        let text = config.to_text();
+        // When this runs, the sources that go have no open file and can get none, and those that come cannot be reached
+        // yet. So whenever the daemon dies, the next one gets a config with the source of every open file.
         let announce = Pool::Background.run(|io| {
             plan.save_records(io);
-            io.run(|| (self.on_change)(text));
+            io.run(|| keep_config(&self.link, &config));
         });
-        let stopped = plan.stop_volumes(&self.volumes, &self.users, announce).await?;
+        let stopped = match plan.stop_volumes(&self.volumes, announce).await {
+            Err(VolumeError::InUse(name)) => return Err(self.users.refusal(&name).await.into()),
+            outcome => outcome,
+        };
         running.config = config;
         plan.switch_credentials(&self.volumes);
         Pool::Background.run(|io| self.apply_to_node(io, &settings, &plan, &mut running.disk_sizes)).await;
@@ -158,8 +165,7 @@ impl Reloader {
             let is_serving = |name: &str| !self.volumes.paths(name).is_empty();
             running.sources.retain(|source| is_serving(&source.name));
             running.config.retain_sources(is_serving);
-            let text = running.config.to_text();
-            Pool::Background.run(|io| io.run(|| (self.on_change)(text))).await;
+            Pool::Background.run(|io| io.run(|| running.keep_for_next_daemon(&self.link))).await;
         }
         plan.wait_for_kernel(&self.volumes).await;
         stopped.and(started).map_err(ReloadError::Incomplete)?;

@@ -95,20 +95,16 @@ impl SourcePlan {
         Ok(())
     }
 
-    /// After the outer error nothing has changed, and `when_withdrawn` has not run. After the inner one the volumes
-    /// have stopped all the same.
+    /// After `VolumeError::InUse` nothing has changed, and `when_withdrawn` has not run. After another error the
+    /// volumes have stopped all the same.
     pub async fn stop_volumes(
         &self,
         volumes: &Volumes,
-        users: &SourceUsers,
         when_withdrawn: impl Future<Output = ()>,
-    ) -> Result<Result<(), VolumeError>, SourceError> {
+    ) -> Result<(), VolumeError> {
         let names: Vec<&str> = self.leaving.iter().map(String::as_str).collect();
         let is_drained = |volume: &Volume| !volume.writer().is_ok_and(|writer| writer.has_changes());
-        match volumes.stop_all(&names, is_drained, when_withdrawn).await {
-            Err(VolumeError::InUse(name)) => Err(users.refusal(&name).await),
-            outcome => Ok(outcome),
-        }
+        volumes.stop_all(&names, is_drained, when_withdrawn).await
     }
 
     /// With these, the next daemon takes over even if a store is down by then.
@@ -219,7 +215,7 @@ impl SourceUsers {
         self.jobs.native().reports().into_iter().map(|pin| pin.path).filter(|path| is_within(path, name)).collect()
     }
 
-    async fn refusal(&self, name: &str) -> SourceError {
+    pub async fn refusal(&self, name: &str) -> SourceError {
         let pending = status::pending(&self.volumes.paths(name)).await;
         let (scratch, uploads): (Vec<_>, Vec<_>) =
             pending.into_iter().partition(|change| change.state == UploadStatus::Scratch);

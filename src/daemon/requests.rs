@@ -16,6 +16,7 @@ use super::supervised::{RestartError, Supervised};
 use super::trees::{TreeActions, TreeError};
 use crate::cache::Evicted;
 use crate::catalog::CatalogError;
+use crate::causes::describe;
 use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Reloaded, Restarted, Status};
 use crate::control::request::{
     AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
@@ -81,7 +82,7 @@ trait Handler<R: Request> {
 async fn respond<R: Request>(exchange: Exchange, outcome: Result<R::Reply>) {
     match outcome {
         Ok(reply) => exchange.reply::<R>(reply).await,
-        Err(error) => exchange.refuse(format!("{:#}", anyhow::Error::new(error))).await,
+        Err(error) => exchange.refuse(describe(&error)).await,
     }
 }
 
@@ -109,7 +110,7 @@ pub struct ControlService {
     reporter: Arc<StatusReporter>,
     shutdown: Arc<Shutdown>,
     reloader: Arc<Reloader>,
-    supervised: Option<Arc<Supervised>>,
+    supervised: Arc<Supervised>,
     tasks: Tasks,
 }
 
@@ -119,7 +120,7 @@ impl ControlService {
         reporter: Arc<StatusReporter>,
         shutdown: Arc<Shutdown>,
         reloader: Arc<Reloader>,
-        supervised: Option<Arc<Supervised>>,
+        supervised: Arc<Supervised>,
     ) -> Arc<Self> {
         Arc::new(Self {
             volumes: node.volumes.clone(),
@@ -258,12 +259,11 @@ impl Handler<Restart> for ControlService {
         if self.shutdown.has_begun() {
             return Err(RequestError::Stopping);
         }
-        let supervised = self.supervised.as_ref().ok_or(RestartError::NoSupervisor)?;
-        supervised.restart(&request).await?;
+        self.supervised.restart(&request).await?;
         Ok(Restarted {
             version: env!("CARGO_PKG_VERSION").into(),
             daemon_pid: std::process::id(),
-            daemon_restarts: supervised.restarts,
+            daemon_restarts: self.supervised.restarts,
             config_error: self.reloader.reload_after_restart().await,
         })
     }

@@ -78,11 +78,11 @@ pub struct StatusReporter {
     volumes: Arc<Volumes>,
     vfs: Arc<Vfs>,
     jobs: Arc<Jobs>,
-    supervised: Option<Arc<Supervised>>,
+    supervised: Arc<Supervised>,
 }
 
 impl StatusReporter {
-    pub fn new(node: &Node, mountpoint: PathBuf, supervised: Option<Arc<Supervised>>) -> Self {
+    pub fn new(node: &Node, mountpoint: PathBuf, supervised: Arc<Supervised>) -> Self {
         Self { mountpoint, volumes: node.volumes.clone(), vfs: node.vfs.clone(), jobs: node.jobs.clone(), supervised }
     }
 
@@ -111,7 +111,7 @@ impl StatusReporter {
             pid: std::process::id(),
             daemon_pid: std::process::id(),
             daemon_restarts: node.handover.predecessors(),
-            supervisor_pid: self.supervised.as_ref().and_then(|supervised| supervised.supervisor_pid()),
+            supervisor_pid: self.supervised.supervisor_pid(),
         }
     }
 

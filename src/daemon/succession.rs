@@ -34,8 +34,8 @@ pub fn check_take_over(kept: &KeptDescriptors, settings: &Settings) -> anyhow::R
     Ok(())
 }
 
-pub fn keep_config(link: &SupervisorLink, text: &str) {
-    let kept = memfd::write(text.as_bytes()).and_then(|file| link.keep(CONFIG, file.as_fd()));
+pub fn keep_config(link: &SupervisorLink, config: &InForce) {
+    let kept = memfd::write(config.to_text().as_bytes()).and_then(|file| link.keep(CONFIG, file.as_fd()));
     // Without a supervisor, there will be no other daemon.
     if let Some(error) = kept.err().filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
         tracing::error!(%error, "cannot leave the config for the next daemon, which will get the one before");

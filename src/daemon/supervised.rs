@@ -30,7 +30,7 @@ pub enum RestartError {
 
 pub struct Supervised {
     link: SupervisorLink,
-    cause: Cause,
+    pub cause: Cause,
     /// How many daemons the mount has had before this one.
     pub restarts: u64,
     has_supervisor: AtomicBool,
@@ -58,9 +58,9 @@ impl Supervised {
         self.has_supervisor.load(Relaxed).then_some(self.link.pid)
     }
 
-    /// How often the mount has been told to stop.
-    pub fn stops(&self) -> watch::Receiver<u32> {
-        self.stops.subscribe()
+    /// Returns once the mount has been told to stop this many times.
+    pub async fn wait_for_stops(&self, count: u32) {
+        let _ = self.stops.subscribe().wait_for(|stops| *stops >= count).await;
     }
 
     fn record_stops(&self, count: u32) {

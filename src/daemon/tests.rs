@@ -1,5 +1,6 @@
 //! Starting and stopping a node's parts in this process.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -12,20 +13,23 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::node::Node;
+use super::node::{Node, NodeStart};
 use crate::cache::{Admission, BLOCK_BYTES};
 use crate::config::{self, Role, Settings, SourceSettings};
 use crate::counter::Counter;
 use crate::fuse::{Connection, MountRequest, MountSettings, ReadySession, table};
+use crate::handover::Handover;
+use crate::handover::records::FolderHandleRecord;
 use crate::jobs::JobSpec;
 use crate::jobs::spec::{FileSet, WarmSpec};
-use crate::namespace::{KernelInvalidation, Source};
+use crate::namespace::{InodeId, KernelInvalidation, Source};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::on_own_thread;
 use crate::store::{
     ByteStream, Checksum, Credentials, Get, Head, Limits, Object, ObjectVersion, Page, PageToken, ReadBackend, Store,
     StoreError,
 };
+use crate::vfs::Caller;
 use crate::volume::{Volume, VolumeError};
 
 const CONFIG: &str = "mountpoint = 'mnt'\ncache-dir = 'cache'\ncache-size = '64MiB'\n\
@@ -93,7 +97,7 @@ fn a_volume_leaves_a_kernel_mount_and_comes_back_while_another_serves() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let mut first_settings = settings(root);
     let mount = first_settings.mount.take().unwrap();
-    let (node, invalidations) = runtime.block_on(Node::open(first_settings, false, Default::default())).unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(first_settings, NodeStart::default())).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
     let unmounted = runtime.block_on(serve(mount, &node, invalidations));
     let stop = || runtime.block_on(node.volumes.stop("leaving"));
@@ -132,7 +136,7 @@ fn closing_a_node_leaves_a_running_warm_up_unfinished_for_the_next_mount() {
     fs::write(root.path().join("staying/large"), vec![1; 8 << 20]).unwrap();
     let settings = settings(root.path());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
+        let (node, _) = Node::open(settings, NodeStart::default()).await.unwrap();
         let files = FileSet::trees(vec!["staying/large".into()]);
         let slow = JobSpec::Warm(WarmSpec { files, bytes_per_second: Some(1000), ..WarmSpec::default() });
         let runner = node.jobs.runner();
@@ -179,7 +183,7 @@ fn closing_a_file_ends_its_fetches_although_readers_hold_every_permit() {
         version: ObjectVersion::new("etag", 2000 * BLOCK_BYTES),
     };
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
+        let (node, _) = Node::open(settings, NodeStart::default()).await.unwrap();
         on_own_thread(|io| node.volumes.start(io, source.clone())).unwrap();
         let volume = node.volumes.of(&source).unwrap();
         let busy = volume.reader.cached_object(object("busy")).await;
@@ -210,7 +214,7 @@ fn a_backend_that_cannot_write_is_read_only_without_being_configured_so() {
     let mut settings = settings(root.path());
     let mount = settings.mount.take().unwrap();
     let source = source_that_only_reads(settings.sources.pop().unwrap());
-    let (node, invalidations) = runtime.block_on(Node::open(settings, false, Default::default())).unwrap();
+    let (node, invalidations) = runtime.block_on(Node::open(settings, NodeStart::default())).unwrap();
     runtime.block_on(async { on_own_thread(|io| node.volumes.start(io, source)) }).unwrap();
     let mounted = Mounted(mount.mountpoint.clone());
     let unmounted = runtime.block_on(serve(mount, &node, invalidations));
@@ -265,6 +269,38 @@ impl Remote {
     }
 }
 
+fn node_start(takes_over: bool) -> NodeStart {
+    let state = Handover::new_file().unwrap();
+    if takes_over {
+        Handover::open(state.try_clone().unwrap()).unwrap();
+    }
+    NodeStart { handover: Handover::open(state).unwrap(), ..NodeStart::default() }
+}
+
+#[test]
+fn the_next_daemon_is_told_that_a_folder_has_been_closed_although_a_read_still_holds_it() {
+    let root = folders();
+    let mut settings = settings(root.path());
+    settings.sources.truncate(1);
+    settings.sources[0].name.clear();
+    let state = Handover::new_file().unwrap();
+    let start = NodeStart { handover: Handover::open(state.try_clone().unwrap()).unwrap(), ..NodeStart::default() };
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let (node, _) = Node::open(settings, start).await.unwrap();
+        let folders = &node.vfs.folders;
+        let [closed, open] = [(); 2].map(|()| folders.open(InodeId::ROOT, Caller::default()).unwrap());
+        let mut read = Box::pin(folders.read(closed, 0, 1, false, Caller::default()));
+        assert!(read.as_mut().now_or_never().is_none());
+        folders.release(closed);
+
+        let records = Handover::open(state).unwrap().inherit::<FolderHandleRecord>();
+        let is_released = BTreeMap::from_iter(records.iter().map(|(kept, record)| (kept.id, record.counter() > 0)));
+        assert_eq!(is_released, [(closed.0, true), (open.0, false)].into());
+        drop(read);
+        node.close(true).await;
+    });
+}
+
 /// Opens a node with one source, has `work` use that, and closes it.
 fn with_source<T>(
     root: &Path,
@@ -274,7 +310,6 @@ fn with_source<T>(
     work: impl AsyncFnOnce(&Volume) -> T,
 ) -> anyhow::Result<T> {
     let mut settings = settings(root);
-    settings.takes_over = takes_over;
     settings.sources.truncate(1);
     let store = &mut settings.sources[0].store;
     store.location = url.parse().unwrap();
@@ -282,7 +317,7 @@ fn with_source<T>(
     let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_BEARER_TOKEN"];
     store.credentials = Credentials::from_variables(keys.map(|name| (name.into(), "dummy".into())).into(), false);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (node, invalidations) = Node::open(settings, false, Default::default()).await?;
+        let (node, invalidations) = Node::open(settings, node_start(takes_over)).await?;
         drop(invalidations);
         let outcome = work(&node.volumes.all()[0]).await;
         node.close(true).await;
@@ -344,9 +379,9 @@ fn a_take_over_keeps_the_commit_that_was_shown() {
 fn a_take_over_does_not_warm_again() {
     let root = folders();
     let jobs_after = |takes_over| {
-        let settings = Settings { takes_over, warm: vec!["staying".into()], ..settings(root.path()) };
+        let settings = Settings { warm: vec!["staying".into()], ..settings(root.path()) };
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let (node, _) = Node::open(settings, false, Default::default()).await.unwrap();
+            let (node, _) = Node::open(settings, node_start(takes_over)).await.unwrap();
             let runner = node.jobs.runner();
             let report = runner.wait(node.first_warm_up.unwrap(), Duration::from_secs(60)).await.unwrap();
             assert!(report.state.has_ended());

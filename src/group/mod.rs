@@ -39,7 +39,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -69,6 +68,7 @@ use wire::{Blocker, Effort, Invalidation, Member, MemberStage, NodeId, Root, Sco
 use crate::cache::BLOCK_BYTES;
 use crate::catalog::Catalog;
 use crate::clock::Timestamp;
+use crate::port::{IfTaken, Port};
 use crate::runtime::Tasks;
 use crate::sync::Mutex;
 
@@ -90,7 +90,7 @@ pub enum GroupError {
 
 /// What `Group::new` prepares, and `Group::join` hands to tasks.
 struct Unstarted {
-    listener: TcpListener,
+    port: Port,
     acceptor: TlsAcceptor,
     send_budget: SendBudget,
     invalidation_sender: InvalidationSender,
@@ -121,14 +121,14 @@ impl Group {
     /// Takes the port, and talks to nobody until `join`.
     pub async fn new(
         settings: GroupSettings,
+        if_taken: IfTaken,
         folder_id: u64,
         capacity: u64,
         roots: Vec<Root>,
         journal: Arc<Catalog>,
     ) -> Result<Arc<Self>, GroupError> {
         let cannot_listen = |error| GroupError::Listen(settings.listen, error);
-        let listener = TcpListener::bind(settings.listen).await.map_err(cannot_listen)?;
-        let bound = listener.local_addr().map_err(cannot_listen)?;
+        let port = Port::bind(settings.listen, if_taken).await.map_err(cannot_listen)?;
         let tls = settings.secret.tls()?;
         let etcd = match &settings.etcd {
             Some(etcd) => Some(EtcdRegistry::new(etcd.clone(), &settings.name).map_err(GroupError::Etcd)?),
@@ -139,7 +139,7 @@ impl Group {
             started: Timestamp::now(),
             stage: MemberStage::Serving,
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            address: settings.advertise.clone().unwrap_or_else(|| bound.to_string()),
+            address: settings.advertise.clone().unwrap_or_else(|| port.address.to_string()),
             weight: if settings.is_consumer { 0 } else { capacity },
             replicas: settings.replicas,
             roots,
@@ -158,12 +158,7 @@ impl Group {
             heartbeats: Heartbeats::new(membership.clone(), dialer, tasks.clone()),
             blocks: PeerBlocks::new(stats.clone(), tasks.clone()),
             warnings: Arc::default(),
-            unstarted: Mutex::new(Some(Unstarted {
-                listener,
-                acceptor: tls.acceptor,
-                send_budget,
-                invalidation_sender,
-            })),
+            unstarted: Mutex::new(Some(Unstarted { port, acceptor: tls.acceptor, send_budget, invalidation_sender })),
             joined: CancellationToken::new(),
             seeds: watch::Sender::new(settings.peers.clone()),
             settings,
@@ -187,7 +182,8 @@ impl Group {
             self.stats.clone(),
             self.tasks.clone(),
         );
-        self.tasks.spawn(server.run(unstarted.listener));
+        let port = unstarted.port;
+        self.tasks.spawn(async move { server.run(port.listener("--listen").await).await });
         if let Some(etcd) = &self.etcd {
             self.tasks.spawn(etcd.clone().run(self.membership.clone(), self.warnings.clone()));
         }

@@ -79,7 +79,7 @@ async fn unjoined(id: u64, peers: Vec<String>) -> Arc<Group> {
         grace: GRACE,
         sending_memory_bytes: 0,
     };
-    Group::new(settings, id, 1000, vec![root("s3:first/")], journal()).await.unwrap()
+    Group::new(settings, IfTaken::Fail, id, 1000, vec![root("s3:first/")], journal()).await.unwrap()
 }
 
 struct TwoNodes {

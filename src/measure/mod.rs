@@ -31,11 +31,8 @@ pub fn run() -> anyhow::Result<()> {
         Benchmark::Opens => opens::print_table(),
         Benchmark::FillIndex { config, files } => {
             let runtime = tokio::runtime::Runtime::new()?;
-            let (node, _) = runtime.block_on(Node::open(
-                config::read_file(&config)?.settings(Role::Mount)?,
-                false,
-                Default::default(),
-            ))?;
+            let settings = config::read_file(&config)?.settings(Role::Mount)?;
+            let (node, _) = runtime.block_on(Node::open(settings, Default::default()))?;
             let root = node.volumes.all()[0].source.store.address("");
             let address_of = |number| format!("{root}{:08}/{:08}", number / 1000, number % 1000);
             let cache = &node.volumes.node().cache;

@@ -43,7 +43,7 @@ impl CachedDataset {
         fs::write(root.join("tierfs.toml"), config)?;
         let settings = config::read_file(&root.join("tierfs.toml"))?.settings(Role::Mount)?;
         let runtime = Runtime::new()?;
-        let (node, _) = runtime.block_on(Node::open(settings, false, Default::default()))?;
+        let (node, _) = runtime.block_on(Node::open(settings, Default::default()))?;
         let mut dataset = Self { node, files: Vec::new(), runtime, _folder: folder };
         let train = dataset.look_up(InodeId::ROOT, "train")?;
         for number in 0..count {

@@ -351,7 +351,7 @@ impl Machine {
         let [journal, index] = [&disk.journal, &disk.index].map(|db| Catalog::in_memory(db.clone(), disk.lost_writes));
         drop(disk);
         self.disk.borrow_mut().lost_writes = false;
-        let takes_over = handover.is_inherited();
+        let waits_for_check = !handover.is_inherited();
         let journal = Journal::new(Staging::open(io, staging, handover).unwrap(), journal, false);
         let index = Arc::new(index);
         let ledger = Arc::new(Ledger::open(io, journal.catalog.clone(), None).unwrap());
@@ -363,7 +363,7 @@ impl Machine {
             // So few that entries keep moving between memory and the index.
             working_set_files: 4,
             is_in_group: false,
-            takes_over,
+            waits_for_check,
             expected_digests: None,
             principals: Vec::new(),
         };

@@ -10,7 +10,8 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 pub use tls::certificate_problem;
 
 use super::credentials::Credentials;
-use super::error::{Cause, Result, StoreError, describe};
+use super::error::{Cause, Result, StoreError};
+use crate::causes::describe;
 use crate::runtime::Blocking;
 
 const USER_AGENT: &str = concat!("tierfs/", env!("CARGO_PKG_VERSION"));

@@ -19,10 +19,11 @@ use super::checksum::Checksum;
 use super::classify::classify;
 use super::client::certificate_problem;
 use super::credentials::Credentials;
-use super::error::{Cause, Result, StoreError, describe};
+use super::error::{Cause, Result, StoreError};
 use super::location::Provider;
 use super::range::RequestedRange;
 use super::transport::Transport;
+use crate::causes::describe;
 use crate::runtime::Blocking;
 use crate::sync::Mutex;
 

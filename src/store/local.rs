@@ -28,7 +28,7 @@ use super::object::{
 use super::{LINK_SUFFIX, Progress};
 use crate::clock::Timestamp;
 use crate::paths;
-use crate::runtime::{Blocking, Pool};
+use crate::runtime::{Blocking, Pool, crash_point};
 
 /// Every page reads the whole directory, so pages are large.
 const PAGE_KEYS: usize = 50_000;
@@ -197,6 +197,7 @@ impl LocalBackend {
     fn publish_file(&self, io: &Blocking, target: &PutTarget, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
         set_attributes(io, file, &target.metadata.attributes)?;
         io.run(|| file.sync_all())?;
+        crash_point("upload-written");
         self.publish(io, target, upload, "")
     }
 
@@ -247,7 +248,12 @@ impl LocalBackend {
         if seen.is_some_and(|head| head.version != version_of(&entry.stat)) {
             return Err(StoreError::Changed);
         }
-        let flags = if key.ends_with('/') { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        let mut flags = AtFlags::empty();
+        if key.ends_with('/') {
+            // If this fails, the folder only stays.
+            let _ = folder.open_child(io, entry.name).and_then(|child| child.clear_if_only_uploads(io));
+            flags = AtFlags::REMOVEDIR;
+        }
         match io.run(|| fs::unlinkat(&folder.0, entry.name, flags)) {
             Ok(()) => folder.sync(io),
             // As in a bucket, a folder outlives its directory marker while something is in it.
@@ -419,6 +425,24 @@ impl OpenFolder {
         Err(StoreError::NotFound)
     }
 
+    /// What a killed daemon has left must not keep a folder alive. An upload that is still under way finds its file
+    /// gone, and begins again.
+    fn clear_if_only_uploads(&self, io: &Blocking) -> Result<()> {
+        let mut uploads = Vec::new();
+        let mut entries = io.run(|| fs::Dir::read_from(&self.0))?;
+        while let Some(entry) = io.run(|| entries.next()) {
+            match key_from_bytes(entry?.file_name().to_bytes()) {
+                name if name == "." || name == ".." => {}
+                name if is_upload_id(&name) => uploads.push(name),
+                _ => return Ok(()),
+            }
+        }
+        for name in uploads {
+            io.run(|| fs::unlinkat(&self.0, name, AtFlags::empty()))?;
+        }
+        Ok(())
+    }
+
     /// The last part of the entry's key, or `None` if the entry is no object.
     fn key_name_of(&self, io: &Blocking, entry: &fs::DirEntry) -> Option<String> {
         let name = key_from_bytes(entry.file_name().to_bytes());
@@ -518,4 +542,8 @@ fn set_attributes(io: &Blocking, file: &File, attributes: &Attributes) -> Result
 
 fn new_upload_id() -> UploadId {
     UploadId(format!("{UPLOAD_PREFIX}{:016x}", fastrand::u64(..)))
+}
+
+fn is_upload_id(name: &str) -> bool {
+    name.strip_prefix(UPLOAD_PREFIX).is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }

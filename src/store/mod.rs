@@ -62,7 +62,7 @@ pub use connect::{ConnectError, Discovered, StoreBuilder};
 pub use credentials::{Credentials, Principal, ServerDefaults};
 use download::Download;
 use error::{ProtocolError, Result};
-pub use error::{StoreError, describe, found};
+pub use error::{StoreError, found};
 pub use labels::Labels;
 pub use location::{Location, LocationError, Provider};
 pub use object::{
@@ -180,7 +180,7 @@ impl Object {
 /// - A request is retried until the store's timeout, so a caller that gets an error need not try again at once.
 /// - It shares only `limits` with other stores. Dropping it ends its tasks and closes its connections.
 pub struct Store {
-    backend: Box<SwitchableBackend>,
+    backend: SwitchableBackend,
     url: String,
     root_address: String,
     prefix: String,
@@ -210,7 +210,7 @@ impl Store {
         Self {
             conditions: Conditions::new(backend.writer()),
             spelling: Spelling::new(backend.may_change_names()),
-            backend: Box::new(SwitchableBackend::new(backend)),
+            backend: SwitchableBackend::new(backend),
             url,
             root_address: format!("{identity}/{prefix}"),
             prefix,
@@ -412,7 +412,7 @@ impl Store {
     }
 
     fn download<'a>(&'a self, key: &str, version: &'a ObjectVersion, range: Range<u64>) -> Download<'a> {
-        Download::new(&*self.backend, &self.retrier, &self.traffic, self.whole_key(key), version, range)
+        Download::new(&self.backend, &self.retrier, &self.traffic, self.whole_key(key), version, range)
     }
 
     /// Waits until a body of this size may be read into memory and sent. Waiters are served by urgency,
@@ -548,7 +548,7 @@ impl Store {
             let answer = attempts.read(request()).await;
             drop(permit);
             let Err(error) = answer else { return answer };
-            if let Err(error) = attempts.recover_from(error, &*self.backend).await {
+            if let Err(error) = attempts.recover_from(error, &self.backend).await {
                 if !self.wait_out(&error, started).await {
                     return Err(error);
                 }
@@ -575,7 +575,7 @@ impl Store {
                 return Err(error);
             }
             has_failed_before = true;
-            attempts.recover_from(error, &*self.backend).await?;
+            attempts.recover_from(error, &self.backend).await?;
         }
     }
 

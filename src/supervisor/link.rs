@@ -15,9 +15,6 @@ use super::channel::Channel;
 use super::protocol::{CHANNEL_VARIABLE, Cause, KeptDescriptors, Order, Report, VERSION};
 use crate::fuse::{Connection, MountRequest};
 
-/// The name under which the hand-over state is kept.
-pub const STATE: &str = "state";
-
 /// What a daemon starts from.
 pub struct Start {
     pub cause: Cause,

@@ -34,8 +34,8 @@ use sd_notify::NotifyState;
 
 pub use child::Launch;
 pub use descriptor_store::DescriptorStore;
-pub use link::{STATE, Start, SupervisorLink};
-pub use protocol::{CONFIG, CONTROL, Cause, DEVICE, KeptDescriptors, Order, Report};
+pub use link::{Start, SupervisorLink};
+pub use protocol::{CONFIG, CONTROL, Cause, DEVICE, KeptDescriptors, Order, Report, STATE};
 
 use crate::fuse::table::{self, MountedAt};
 use child::Daemon;
@@ -152,13 +152,13 @@ impl Supervisor {
                 End::Died(death) => death,
             };
             if !self.has_served {
-                self.mount.iter().for_each(|mount| drop(mount.unmount(true)));
+                self.unmount();
                 bail!(death.reason);
             }
             let reason = death.reason;
             if self.stops >= 2 {
                 tracing::error!(reason, "stopping with no daemon; what is pending waits for the next mount");
-                self.mount.iter().for_each(|mount| drop(mount.unmount(true)));
+                self.unmount();
                 return Ok(self.finish(1).await);
             }
             let Some(delay) = policy.record_death(death.served_for.unwrap_or_default(), death.was_killed) else {
@@ -182,6 +182,13 @@ impl Supervisor {
     async fn prepare_installed(&self) -> Result<Daemon, String> {
         let prepared = Daemon::prepare(&self.installed, &self.launch, self.store.descriptors()).await;
         prepared.map_err(|reason| format!("{}: {reason}", self.installed.display()))
+    }
+
+    /// For when no daemon is left to do it.
+    fn unmount(&self) {
+        if let Some(mount) = &self.mount {
+            let _ = mount.unmount(true);
+        }
     }
 
     fn is_under_systemd(&self) -> bool {

@@ -16,7 +16,7 @@ pub const VERSION: u32 = 1;
 /// It is set for a daemon, to the number of its end of the channel.
 pub const CHANNEL_VARIABLE: &str = "TIERFS_INTERNAL_SUPERVISOR";
 
-/// The descriptors that outlive a daemon, by name. The supervisor itself knows only of those below.
+/// The descriptors that outlive a daemon, by name. A daemon may add names that its supervisor does not know.
 pub type KeptDescriptors = BTreeMap<String, OwnedFd>;
 /// The mounted `/dev/fuse`.
 pub const DEVICE: &str = "device";
@@ -24,6 +24,8 @@ pub const DEVICE: &str = "device";
 pub const PROGRAM: &str = "program";
 /// The control socket. Commands wait in its queue while there is no daemon.
 pub const CONTROL: &str = "control";
+/// The hand-over state.
+pub const STATE: &str = "state";
 /// The config in force, as text.
 pub const CONFIG: &str = "config";
 

@@ -188,3 +188,20 @@ impl WriteBack {
         self.stores.lock().iter().filter_map(Weak::upgrade).map(|store| store.traffic.uploaded_bytes.get()).sum()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::FutureExt;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_time_in_which_the_daemon_is_frozen_is_not_taken_for_the_wait_for_resent_requests() {
+        let mut waiting = std::pin::pin!(super::wait_for_resent_requests());
+        assert!(waiting.as_mut().now_or_never().is_none());
+        tokio::time::advance(Duration::from_secs(60)).await;
+        let thawed = tokio::time::Instant::now();
+        waiting.await;
+        assert_eq!(thawed.elapsed().as_secs(), 9);
+    }
+}

@@ -67,6 +67,44 @@ fn a_folder_that_an_upload_has_made_goes_when_it_is_renamed_or_removed() {
 }
 
 #[test]
+fn what_a_killed_upload_has_left_in_a_folder_goes_with_that_folder() {
+    let mount = Mount::with_arguments("src mnt --cache-dir cache");
+    mount.shell("mkdir -p src/kept; echo mine > src/kept/.tierfs-upload-notes").succeeds();
+    let mut mount = mount.variable("FAILPOINTS", "upload-written=return").started();
+    mount.shell("mkdir mnt/dir; echo whole > mnt/dir/file").succeeds();
+    mount.wait_for_exit();
+    mount.set("FAILPOINTS", "");
+    mount.start();
+    mount.sync();
+    assert_eq!(names(mount.file("src/dir")).len(), 2, "the kill has left nothing");
+    mount.shell("mv mnt/dir mnt/moved; rmdir mnt/kept").succeeds();
+    mount.sync();
+    assert_eq!(names(mount.file("src")), ["kept", "moved"]);
+    assert_eq!(names(mount.file("src/kept")), [".tierfs-upload-notes"]);
+    assert_eq!(fs::read(mount.file("src/moved/file")).unwrap(), b"whole\n");
+}
+
+#[test]
+fn an_upload_to_a_folder_begins_again_if_its_file_is_deleted() {
+    for size in [KIB, 20 * MIB] {
+        let mount = Mount::with_arguments("src mnt --cache-dir cache");
+        fs::create_dir(mount.file("src")).unwrap();
+        let mount = mount.variable("FAILPOINTS", "upload-written=1*sleep(3000)").started();
+        mount.shell("mkdir mnt/dir").succeeds();
+        mount.write("dir/file", bytes(1, size));
+        let mut uploads = Vec::new();
+        eventually("the upload has begun", || {
+            uploads = files_below(&mount.file("src"));
+            !uploads.is_empty()
+        });
+        assert!(!uploads[0].ends_with("file"), "it has ended already");
+        fs::remove_dir_all(mount.file("src/dir")).unwrap();
+        mount.sync();
+        assert_same(&fs::read(mount.file("src/dir/file")).unwrap(), &bytes(1, size));
+    }
+}
+
+#[test]
 fn google_cloud_storage_is_listed_and_read() {
     // Its XML API lists and reads as S3 does.
     let (s3, data) = (S3::embedded(), bytes(2, 6 * MIB));

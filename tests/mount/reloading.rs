@@ -201,6 +201,7 @@ fn a_wrong_config_changes_nothing_and_names_its_line() {
         (with("", &with_password), ["line 7", "endpoint"]),
     ] {
         let ran = reload(&mount, &text).exits(1, &words).exits(1, &["nothing has changed"]);
+        assert_eq!(ran.err.matches(words[0]).count(), 1, "{}", ran.err);
         assert!(!(ran.err + &mount.log()).contains("hunter2"));
         assert_eq!(names(mount.path("")), ["a"]);
         assert_eq!(cache_limit(&mount), 100 * MIB);
@@ -281,6 +282,15 @@ fn a_crash_keeps_the_config_in_force_whatever_has_become_of_its_file() {
         assert_eq!(cache_limit(&mount), 70 * MIB);
     }
     assert_eq!(std::io::read_to_string(held).unwrap(), "b");
+}
+
+#[test]
+fn the_first_login_of_a_new_daemon_is_no_change() {
+    let s3 = S3::embedded();
+    let mount = with_config(&source(&s3, "a")).started();
+    mount.crash();
+    let ran = mount.run("reload mnt").succeeds();
+    assert!(ran.out.contains("nothing has changed"), "{}", ran.out);
 }
 
 #[test]

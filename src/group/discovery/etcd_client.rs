@@ -11,10 +11,10 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use crate::causes::describe;
 use crate::group::settings::EtcdSettings;
 use crate::group::wire::MAX_MESSAGE_BYTES;
 use crate::paths::printable;
-use crate::store::describe;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -95,9 +95,10 @@ impl<T: PartialEq + Send + Sync + 'static> CredentialCache<T> {
         Self { shared: Arc::new(shared), dropped: CancellationToken::new() }
     }
 
-    /// For a request that was sent at `since` and denied. True if there is another credential to try.
+    /// For a reload, or a request that was sent at `since` and denied. True if the credential is another one now.
     pub async fn renew(&self, since: Instant) -> bool {
-        self.load(since, Occasion::Denied).await.is_ok_and(|loaded| loaded.changed_at > since)
+        let has_one = self.shared.state.lock().current.is_some();
+        self.load(since, Occasion::Denied).await.is_ok_and(|loaded| has_one && loaded.changed_at > since)
     }
 
     async fn get(&self) -> Result<Arc<T>> {

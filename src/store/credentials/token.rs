@@ -11,10 +11,11 @@ use serde_json::Value;
 use super::cache::Lifetime;
 use super::error::{CredentialsError, LoginError};
 use super::fits_in_header;
+use crate::causes::describe;
 use crate::clock::Timestamp;
 use crate::store::classify::classify;
 use crate::store::client::certificate_problem;
-use crate::store::error::{Cause, StoreError, describe};
+use crate::store::error::{Cause, StoreError};
 
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 

@@ -16,12 +16,13 @@ use super::location::{RepoId, RepoKind, is_commit_id};
 use super::pauses::{Pauses, Quota};
 use super::refusal::{Refusals, advised};
 use super::token::Token;
+use crate::causes::describe;
 use crate::clock::Timestamp;
 use crate::runtime::Blocking;
 use crate::store::classify::error_response;
 use crate::store::client::http_client;
 use crate::store::credentials::Credentials;
-use crate::store::error::{Cause, Result, StoreError, describe};
+use crate::store::error::{Cause, Result, StoreError};
 use crate::store::http::header;
 use crate::sync::Mutex;
 

@@ -91,7 +91,7 @@ pub async fn show_first_commit(store: &Store, timeout: Duration) -> Result<Optio
     let Some(repository) = store.repository() else { return Ok(None) };
     let started = Instant::now();
     loop {
-        match Retrier::new(timeout).first_read(&*store.backend, || repository.resolve()).await {
+        match Retrier::new(timeout).first_read(&store.backend, || repository.resolve()).await {
             Err(error) if store.wait_out(&error, started).await => {}
             Err(error) => return Err(error),
             Ok(commit) => {

@@ -11,8 +11,9 @@ use url::Url;
 
 use super::client::{Hop, HubClient};
 use super::pauses::Quota;
+use crate::causes::describe;
 use crate::store::backend::{ByteStream, Get};
-use crate::store::error::{Cause, Result, StoreError, describe};
+use crate::store::error::{Cause, Result, StoreError};
 use crate::store::http::header;
 
 /// A signed URL takes up to 2 KB.

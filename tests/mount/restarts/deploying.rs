@@ -267,6 +267,38 @@ fn systemd_replaces_a_supervisor_that_is_told_to_restart() {
 }
 
 #[test]
+fn systemctl_restart_and_tierfs_restart_at_the_same_time_keep_the_mount() {
+    let service = Service::start();
+    let job = service.start_job();
+    // The new program is slow to get ready, so the signal comes while the supervisor is in the midst of a restart.
+    let tierfs = env!("CARGO_BIN_EXE_tierfs");
+    let started = service.mount.file("started");
+    service
+        .root
+        .install_script(&format!("#!/bin/sh\ntouch '{}'\nsleep 1\nexec '{tierfs}' \"$@\"\n", started.display()));
+    let supervisor = service.property("MainPID");
+    std::thread::scope(|scope| {
+        scope.spawn(|| service.mount.run("restart mnt").succeeds());
+        eventually("the new program has been started", || started.exists());
+        service.root.install_tierfs(1);
+        service.systemctl("restart");
+    });
+    assert_ne!(service.property("MainPID"), supervisor);
+    assert_eq!(service.property("MainPID"), service.mount.glance()["supervisor_pid"].to_string());
+    job.finish(&service.s3);
+}
+
+#[test]
+fn an_upgrade_of_the_package_passes_on_the_warning_about_a_wrong_config_file() {
+    let service = Service::start();
+    fs::write("/etc/tierfs/data.toml", "cache-sise = '1GiB'").unwrap();
+    service.root.install_tierfs(1);
+    let ran = postinst(&service.mount, UPGRADE).exits(0, &["warning: the config file has not been applied", "line 1"]);
+    assert!(ran.out.contains("tierfs: restarted"), "{}", ran.out);
+    assert_eq!(service.cache_mebibytes(), 100);
+}
+
+#[test]
 fn systemctl_stop_drains_and_leaves_no_mount_and_no_descriptor() {
     let service = Service::start();
     service.s3.hold_writes();

@@ -100,23 +100,42 @@ fn a_cache_disk_that_has_failed_is_left_out() {
 }
 
 #[test]
-fn a_port_for_metrics_that_has_been_taken_is_waited_for() {
-    let (s3, address) = (S3::embedded(), free_address());
-    let mount = Mount::new(&s3, &format!("--metrics {address}"));
+fn ports_that_have_been_taken_during_the_pause_are_waited_for() {
+    let s3 = S3::embedded();
+    let cluster = Cluster::new(&s3, 2);
+    let addresses = [free_address(), cluster.addresses[0].clone()];
+    let mount = cluster.node(0).flags(&format!("--metrics {}", addresses[0])).started();
+    let peer = cluster.node(1).started();
     let daemon = mount.daemon_pid();
     let supervisor = pid_of(&mount.glance()["supervisor_pid"]);
     kill_process(supervisor, Signal::STOP).unwrap();
     kill_process(daemon, Signal::KILL).unwrap();
-    let mut other = None;
-    eventually("the port is free", || {
-        other = TcpListener::bind(&address).ok();
-        other.is_some()
-    });
+    let mut others = Vec::new();
+    for address in &addresses {
+        eventually("the port is free", || TcpListener::bind(address).map(|other| others.push(other)).is_ok());
+    }
     kill_process(supervisor, Signal::CONT).unwrap();
     mount.write("file", "served");
-    eventually("the log says so", || mount.log().contains("until it is free"));
-    drop(other);
-    eventually("it has the port again", || TcpStream::connect(&address).is_ok());
+    eventually("the log says so", || mount.log().matches("until it is free").count() == 2);
+    drop(others);
+    for address in &addresses {
+        eventually("it has the port again", || TcpStream::connect(address).is_ok());
+    }
+    wait_until_all_are_up([&mount, &peer]);
+    mount.write("_SUCCESS", "");
+    mount.sync();
+    assert_eq!(peer.read("file"), b"served");
+}
+
+#[test]
+fn a_restart_onto_a_port_that_is_taken_fails_and_keeps_the_old_one() {
+    let s3 = S3::embedded();
+    let address = free_address();
+    let mount = Mount::of(&s3).configured(&format!("metrics = '{address}'")).started();
+    let other = TcpListener::bind("127.0.0.1:0").unwrap();
+    fs::write(mount.file("config.toml"), format!("metrics = '{}'", other.local_addr().unwrap())).unwrap();
+    mount.run("restart mnt").exits(1, &["serves on", "cannot serve --metrics"]);
+    TcpStream::connect(address).unwrap();
 }
 
 #[test]

@@ -25,7 +25,7 @@ use super::error::{CredentialsError, LoginError};
 use super::findings::Findings;
 use super::fits_in_header;
 use super::source::CredentialSource;
-use crate::store::error::{describe, find_cause};
+use crate::causes::{describe, find_cause};
 
 /// AWS's own key ids have this length.
 const LONGEST_SHOWN_KEY_ID: usize = 20;

@@ -11,12 +11,12 @@ use http::StatusCode;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::Value;
 
+use crate::causes::describe;
 use crate::store::credentials::cache::Lifetime;
 use crate::store::credentials::error::LoginError;
 use crate::store::credentials::files::read_for_login;
 use crate::store::credentials::source::CredentialSource;
 use crate::store::credentials::token::{Token, refusal};
-use crate::store::error::describe;
 
 /// The library's credentials are built anew each time, because they keep a token even after the store has denied it.
 pub async fn token(kind: &str, mut key: Value, source: &CredentialSource) -> Result<Token, LoginError> {
