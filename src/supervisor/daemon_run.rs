@@ -17,8 +17,9 @@ use crate::fuse::{Connection, MountRequest, table};
 
 /// Silence is counted in these, so that it does not count while the supervisor is stopped too.
 const TICK: Duration = Duration::from_secs(1);
-const TICKS_TO_TAKE_OVER: u32 = 60;
 const TICKS_UNTIL_HUNG: u32 = 20;
+/// A daemon gives no sign of life before it has opened the journal and the index, so it gets this many times as long.
+const TAKE_OVER_FACTOR: u32 = 3;
 const TICKS_TO_HAND_OVER: u32 = 5;
 /// A process that waits for a disk cannot be killed. The next daemon then finds its locks, and says so.
 const TICKS_TO_DIE: u32 = 60;
@@ -50,7 +51,7 @@ pub struct DaemonRun<'a> {
     /// Why it is dying, if that is known.
     failure: Option<String>,
     is_killed: bool,
-    /// Until it is killed for its silence. `None` at the first start, which may take as long as the store does.
+    /// Until it is killed for its silence. `None` at first in a new mount, which may take as long as the store does.
     ticks_left: Option<u32>,
     earlier_out_of_memory_kills: u64,
 }
@@ -62,7 +63,7 @@ fn ticks_until_hung() -> u32 {
 
 impl<'a> DaemonRun<'a> {
     pub(super) fn new(supervisor: &'a mut Supervisor, daemon: Daemon) -> Self {
-        let ticks_left = supervisor.has_served.then_some(TICKS_TO_TAKE_OVER);
+        let ticks_left = supervisor.has_served.then(|| TAKE_OVER_FACTOR * ticks_until_hung());
         Self {
             supervisor,
             daemon,
@@ -134,8 +135,9 @@ impl<'a> DaemonRun<'a> {
         }
     }
 
+    /// They begin before `Report::Serving`, which a silent peer can hold up for minutes.
     fn record_sign_of_life(&mut self) {
-        if self.is_serving() {
+        if self.planned_end.is_none() && !self.is_killed {
             self.ticks_left = Some(ticks_until_hung());
         }
     }

@@ -281,3 +281,22 @@ fn the_nodes_of_a_group_outlive_their_daemons() {
     assert_eq!(s3.keys(), ["_SUCCESS", "shard"]);
     eventually("they see each other", || writer.glance()["group"]["unreachable"] == 0);
 }
+
+#[test]
+fn a_daemon_that_waits_for_a_frozen_peer_as_it_takes_over_does_not_count_as_hung() {
+    let s3 = S3::embedded();
+    let cluster = Cluster::new(&s3, 2);
+    let other = cluster.node(1).started();
+    // It has 9 s to take over, and waits 10 s for the peer.
+    let mount = cluster.node(0).variable("FAILPOINTS", "hung-after=return(3)").flags("--peer-timeout 10s").started();
+    wait_until_all_are_up([&mount, &other]);
+    let frozen = other.daemon_pid();
+    kill_process(frozen, Signal::STOP).unwrap();
+    kill_process(mount.daemon_pid(), Signal::KILL).unwrap();
+    mount.write("file", "served meanwhile");
+    eventually("it has joined, or been killed", || {
+        mount.log().matches("serving").count() == 2 || mount.log().contains("it hung")
+    });
+    let _ = kill_process(frozen, Signal::CONT);
+    assert!(!mount.log().contains("it hung"), "{}", mount.log());
+}

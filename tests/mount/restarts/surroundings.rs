@@ -104,7 +104,7 @@ fn ports_that_have_been_taken_during_the_pause_are_waited_for() {
     let s3 = S3::embedded();
     let cluster = Cluster::new(&s3, 2);
     let addresses = [free_address(), cluster.addresses[0].clone()];
-    let mount = cluster.node(0).flags(&format!("--metrics {}", addresses[0])).started();
+    let mount = cluster.node(0).flags(&format!("--metrics {} --peer-timeout 3s", addresses[0])).started();
     let peer = cluster.node(1).started();
     let daemon = mount.daemon_pid();
     let supervisor = pid_of(&mount.glance()["supervisor_pid"]);
