@@ -53,6 +53,8 @@ def checkpoint(root: str) -> float:
     figure = race.rate(race.save, root, list(range(SHARD_MIB)), race.RANKS)
     for path in Path(root).glob("saved-*"):
         path.unlink()
+    # Its uploads must not go on during the other build's turn.
+    tierfs("sync", root)
     return figure
 
 
@@ -146,6 +148,8 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for both mounts, as in --flags='--passthrough off'")
     parser.add_argument("--rows", default="", help="only those whose name contains this")
     options = parser.parse_args()
+    if not any(options.rows in name for name in COLD_ROWS | CACHED_ROWS):
+        parser.error(f"no row has {options.rows!r} in its name")
     programs = {"this": "tierfs", "other": options.other}
     ratios = defaultdict(list)
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work), slow_store(Path(work) / "minio") as url:
@@ -160,7 +164,7 @@ def main() -> None:
                         mounts.enter_context(mounted(programs[root], root, f"--endpoint-url {url} {options.flags}"))
                     for name, figure in one_round(order, options.rows):
                         ratios[name].append(figure)
-    print("| this ÷ other | mean | 95% interval | rounds |\n|---|---:|---:|---:|")
+    print("| this ÷ other | mean | ± 2 standard errors | rounds |\n|---|---:|---:|---:|")
     for name, figures in ratios.items():
         print(f"| {name} | {summary(figures)} | {len(figures)} |")
 

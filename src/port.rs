@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 
 const BIND_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// What to do about a port that cannot be had.
+/// What to do about a port that cannot be had, for whatever reason.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum IfTaken {
     #[default]
@@ -18,7 +18,7 @@ pub enum IfTaken {
 }
 
 pub struct Port {
-    /// It has the number that the kernel has chosen, if it was asked to.
+    /// If port 0 was asked for, this has the one that the kernel has chosen.
     pub address: SocketAddr,
     listener: io::Result<TcpListener>,
 }

@@ -38,6 +38,7 @@ mod tests;
 mod trees;
 mod warnings;
 
+#[cfg(feature = "measure")]
 pub use node::Node;
 pub use process::{exit, ignore_hangups};
 pub use requests::ping;

@@ -23,6 +23,9 @@ use crate::volume::{VolumeObject, VolumePath, Volumes};
 const PARALLEL_INVALIDATIONS: usize = 16;
 /// The kernel may need a folder's lock, held by a rename that in turn waits for the caller.
 const KERNEL_TIMEOUT: Duration = Duration::from_millis(500);
+/// Until a daemon has started, commands and signals wait, and its supervisor's patience runs out. A silent peer could
+/// make that minutes.
+const REJOIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn outside(address: &str) -> ServiceError {
     let address = format!("{address:.200}");
@@ -40,7 +43,8 @@ struct PathInvalidation {
     changed_at: Timestamp,
 }
 
-/// Returns once the nodes that are up know of this one, if it is in a group.
+/// Returns once the nodes that are up know of this one, if it is in a group. After a take-over they do already, so the
+/// joining is soon left to go on in the background. Whatever needs the group waits for it by itself.
 pub async fn join_group(node: &Node, reporter: Arc<StatusReporter>) {
     let services = node.volumes.node();
     let Some(group) = &services.group else { return };
@@ -51,8 +55,18 @@ pub async fn join_group(node: &Node, reporter: Arc<StatusReporter>) {
         reporter,
         started: group.me().started,
     };
-    group.join(Arc::new(answers), !services.write_back.is_idle()).await;
-    node.tasks.spawn(follow_placement(services.cache.clone(), group.watch_view()));
+    let has_pending_writes = !services.write_back.is_idle();
+    let cache = services.cache.clone();
+    let joining = group.clone();
+    node.tasks.spawn(async move {
+        joining.join(Arc::new(answers), has_pending_writes).await;
+        follow_placement(cache, joining.watch_view()).await;
+    });
+    if services.handover.is_inherited() {
+        let _ = tokio::time::timeout(REJOIN_TIMEOUT, group.joined()).await;
+    } else {
+        group.joined().await;
+    }
 }
 
 async fn follow_placement(cache: Arc<Cache>, mut views: watch::Receiver<Arc<View>>) {

@@ -1,7 +1,7 @@
 //! The order in which a daemon's parts start.
 //!
-//! All that may fail comes before the session. That takes over the handles of the daemon before, and returning an
-//! error after it would close them.
+//! All that can fail comes before the FUSE session starts. The session takes over the handles of the daemon before, and
+//! an error that was returned later would close them.
 
 use std::io;
 use std::net::SocketAddr;
@@ -45,13 +45,14 @@ pub async fn start(
     let running = Running::new(config, &settings);
     let mut succession = Succession::begin(link.clone(), kept)?;
     let handover = succession.handover.clone();
-    // A restart may fail, since the program and the settings before it are then tried.
+    // A restart is allowed to fail, since the supervisor then goes back to the program and the settings before it.
     let if_port_taken = if matches!(cause, Cause::Mount | Cause::Restart) { IfTaken::Fail } else { IfTaken::Wait };
     let monitor_port = bind_monitor(settings.metrics, if_port_taken).await?;
     let cache_dir = settings.cache_dir().to_owned();
     let mount = settings.mount.take();
     // A cache node goes by its cache folder.
     let mountpoint = mount.as_ref().map_or(&cache_dir, |mount| &mount.mountpoint).clone();
+    // The first daemon has given them, and a network filesystem may be slow to answer.
     let warnings = if handover.is_inherited() { Vec::new() } else { folder_warnings(&settings) };
     if mount.is_some() && !handover.is_inherited() {
         mount_point::prepare(&mountpoint)?;
@@ -126,7 +127,7 @@ async fn start_session(
     Ok(Some(session.run(invalidations)))
 }
 
-/// It comes late, so that a daemon which cannot start with new settings leaves the old ones to the next.
+/// The config is handed on only now, so that a daemon which cannot start with new settings leaves the old ones.
 fn start_reloader(
     node: &Node,
     running: Running,

@@ -35,6 +35,9 @@ const PAGE_KEYS: usize = 50_000;
 const CHUNK_BYTES: u64 = 1 << 20;
 /// An upload is a file with such a name beside its target, until it is renamed into place. Listings hide it.
 const UPLOAD_PREFIX: &str = ".tierfs-upload-";
+/// A folder keeps no metadata, so `Metadata::writer` is in this extended attribute, where the filesystem has those.
+const WRITER_ATTRIBUTE: &str = "user.tierfs.writer";
+const MAX_WRITER_ATTRIBUTE_BYTES: usize = 128;
 /// An open follows no symlink, and does not wait for a FIFO.
 const SAFE_OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
@@ -195,7 +198,7 @@ impl LocalBackend {
     }
 
     fn publish_file(&self, io: &Blocking, target: &PutTarget, upload: &UploadId, file: &File) -> Result<ObjectVersion> {
-        set_attributes(io, file, &target.metadata.attributes)?;
+        set_metadata(io, file, &target.metadata)?;
         io.run(|| file.sync_all())?;
         crash_point("upload-written");
         self.publish(io, target, upload, "")
@@ -204,7 +207,7 @@ impl LocalBackend {
     fn write_object(&self, io: &Blocking, target: &PutTarget, body: &[u8]) -> Result<ObjectVersion> {
         if target.key.ends_with('/') {
             let folder = self.open_folder(io, &target.key, IfMissing::Create)?;
-            set_attributes(io, &folder.0.into(), &target.metadata.attributes)?;
+            set_metadata(io, &folder.0.into(), &target.metadata)?;
             return Ok(ObjectVersion::default());
         }
         let upload = new_upload_id();
@@ -230,16 +233,17 @@ impl LocalBackend {
             LocalObject::File(file) => file,
         };
         if from == target.key {
-            set_attributes(io, &source, &target.metadata.attributes)?;
+            set_metadata(io, &source, &target.metadata)?;
             return Ok(version_of(&io.run(|| fs::fstat(&source))?));
         }
         let upload = new_upload_id();
         let mut copy = self.open_upload(io, &target.key, &upload, IfMissing::Create)?;
         io.run(|| std::io::copy(&mut (&source).take(version.size), &mut copy))?;
         let stat = check_unchanged(io, &source, version)?;
-        let inherited = Attributes { mode: Some(stat.st_mode), mtime: Some(modified(&stat)), ..Attributes::default() };
-        set_attributes(io, &copy, &inherited)?;
-        self.publish_file(io, target, &upload, &copy)
+        let mut target = target.clone();
+        target.metadata.attributes.mode.get_or_insert(stat.st_mode);
+        target.metadata.attributes.mtime.get_or_insert(modified(&stat));
+        self.publish_file(io, &target, &upload, &copy)
     }
 
     fn delete_object(&self, io: &Blocking, key: &str, seen: Option<&Head>) -> Result<()> {
@@ -278,15 +282,19 @@ impl ReadBackend for LocalBackend {
     }
 
     async fn head(&self, key: &str) -> Result<Head> {
-        let find = |io: &Blocking| self.open_parent(io, key, IfMissing::Fail)?.find(io, key_name(key));
-        let stat = Pool::Store.run(find).await?.stat;
+        let find = |io: &Blocking| {
+            let folder = self.open_parent(io, key, IfMissing::Fail)?;
+            let entry = folder.find(io, key_name(key))?;
+            Result::Ok((entry.stat, folder.writer_of(io, &entry)))
+        };
+        let (stat, writer) = Pool::Store.run(find).await?;
         let attributes = Attributes {
             mode: Some(stat.st_mode),
             uid: Some(stat.st_uid),
             gid: Some(stat.st_gid),
             mtime: Some(modified(&stat)),
         };
-        let metadata = Metadata { attributes, ..Metadata::default() };
+        let metadata = Metadata { attributes, writer, written: None };
         Ok(Head { version: version_of(&stat), modified: modified(&stat), metadata, version_id: None })
     }
 
@@ -425,6 +433,16 @@ impl OpenFolder {
         Err(StoreError::NotFound)
     }
 
+    fn writer_of(&self, io: &Blocking, entry: &FoundEntry) -> Option<String> {
+        if file_type(&entry.stat) != FileType::RegularFile {
+            return None;
+        }
+        let file = io.run(|| fs::openat(&self.0, entry.name, SAFE_OPEN, Mode::empty())).ok()?;
+        let mut value = [0; MAX_WRITER_ATTRIBUTE_BYTES];
+        let length = io.run(|| fs::fgetxattr(&file, WRITER_ATTRIBUTE, &mut value)).ok()?;
+        Some(str::from_utf8(&value[..length]).ok()?.strip_prefix(&state_of(&entry.stat))?.to_owned())
+    }
+
     /// What a killed daemon has left must not keep a folder alive. An upload that is still under way finds its file
     /// gone, and begins again.
     fn clear_if_only_uploads(&self, io: &Blocking) -> Result<()> {
@@ -528,14 +546,26 @@ fn check_unchanged(io: &Blocking, file: &File, version: &ObjectVersion) -> Resul
     if version_of(&stat) == *version { Ok(stat) } else { Err(StoreError::Changed) }
 }
 
-/// Sets the mode and the time only: a folder's files belong to whoever runs the mount.
-fn set_attributes(io: &Blocking, file: &File, attributes: &Attributes) -> Result<()> {
-    if let Some(mode) = attributes.mode {
-        let needed_by_daemon = if io.run(|| file.metadata())?.is_dir() { 0o700 } else { 0o400 };
-        io.run(|| fs::fchmod(file, Mode::from_raw_mode(mode & 0o777 | needed_by_daemon)))?;
-    }
+/// An extended attribute outlasts a change in place, so the writer counts only while the file is still like this.
+fn state_of(stat: &Stat) -> String {
+    format!("{:x}-{:x}-{:x} ", stat.st_ino, stat.st_size, modified(stat).0)
+}
+
+/// It sets no owner: a folder's files belong to whoever runs the mount.
+fn set_metadata(io: &Blocking, file: &File, Metadata { attributes, writer, .. }: &Metadata) -> Result<()> {
     if let Some(time) = attributes.mtime {
         io.run(|| file.set_modified(time.into()))?;
+    }
+    let stat = io.run(|| fs::fstat(file))?;
+    let is_folder = file_type(&stat) == FileType::Directory;
+    // Before the mode, which may forbid it.
+    if let Some(writer) = writer.as_ref().filter(|_| !is_folder) {
+        let value = state_of(&stat) + writer;
+        let _ = io.run(|| fs::fsetxattr(file, WRITER_ATTRIBUTE, value.as_bytes(), fs::XattrFlags::empty()));
+    }
+    if let Some(mode) = attributes.mode {
+        let needed_by_daemon = if is_folder { 0o700 } else { 0o400 };
+        io.run(|| fs::fchmod(file, Mode::from_raw_mode(mode & 0o777 | needed_by_daemon)))?;
     }
     Ok(())
 }

@@ -41,7 +41,7 @@ pub struct Daemon {
     channel: AsyncFd<Channel>,
 }
 
-pub fn describe(status: Option<ExitStatus>) -> String {
+pub fn describe_exit(status: Option<ExitStatus>) -> String {
     match status.map(|status| (status.code(), status.signal())) {
         Some((Some(code), _)) => format!("it exited with status {code}"),
         Some((_, Some(signal))) => format!("it was killed by signal {signal}"),
@@ -75,7 +75,7 @@ impl Daemon {
         match timeout(PREPARED_WITHIN, daemon.receive()).await {
             Ok(Some((Report::Prepared, _))) => Ok(daemon),
             Ok(Some((Report::Failed(reason), _))) => Err(reason),
-            Ok(_) => Err(describe(daemon.status().await)),
+            Ok(_) => Err(describe_exit(daemon.status().await)),
             Err(_) => Err(format!("it did not answer within {} s", PREPARED_WITHIN.as_secs())),
         }
     }

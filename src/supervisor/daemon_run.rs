@@ -8,7 +8,7 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use tokio::time::MissedTickBehavior;
 
-use super::child::{Daemon, describe};
+use super::child::{Daemon, describe_exit};
 use super::protocol::{Cause, DEVICE, KeptDescriptors, Order, Report};
 use super::signals::Asked;
 use super::{Supervisor, memory};
@@ -17,9 +17,8 @@ use crate::fuse::{Connection, MountRequest, table};
 
 /// Silence is counted in these, so that it does not count while the supervisor is stopped too.
 const TICK: Duration = Duration::from_secs(1);
+const TICKS_TO_TAKE_OVER: u32 = 60;
 const TICKS_UNTIL_HUNG: u32 = 20;
-/// A daemon gives no sign of life before it has opened the journal and the index, so it gets this many times as long.
-const TAKE_OVER_FACTOR: u32 = 3;
 const TICKS_TO_HAND_OVER: u32 = 5;
 /// A process that waits for a disk cannot be killed. The next daemon then finds its locks, and says so.
 const TICKS_TO_DIE: u32 = 60;
@@ -51,7 +50,7 @@ pub struct DaemonRun<'a> {
     /// Why it is dying, if that is known.
     failure: Option<String>,
     is_killed: bool,
-    /// Until it is killed for its silence. `None` at first in a new mount, which may take as long as the store does.
+    /// Until it is killed for its silence. `None` at the first start, which may take as long as the store does.
     ticks_left: Option<u32>,
     earlier_out_of_memory_kills: u64,
 }
@@ -63,7 +62,7 @@ fn ticks_until_hung() -> u32 {
 
 impl<'a> DaemonRun<'a> {
     pub(super) fn new(supervisor: &'a mut Supervisor, daemon: Daemon) -> Self {
-        let ticks_left = supervisor.has_served.then(|| TAKE_OVER_FACTOR * ticks_until_hung());
+        let ticks_left = supervisor.has_served.then_some(TICKS_TO_TAKE_OVER);
         Self {
             supervisor,
             daemon,
@@ -135,9 +134,8 @@ impl<'a> DaemonRun<'a> {
         }
     }
 
-    /// They begin before `Report::Serving`, which a silent peer can hold up for minutes.
     fn record_sign_of_life(&mut self) {
-        if self.planned_end.is_none() && !self.is_killed {
+        if self.is_serving() {
             self.ticks_left = Some(ticks_until_hung());
         }
     }
@@ -231,7 +229,7 @@ impl<'a> DaemonRun<'a> {
             (None, None) => {
                 let status = self.daemon.status().await;
                 let mut was_killed = status.is_some_and(|status| status.signal() == Some(libc::SIGKILL));
-                let mut reason = describe(status);
+                let mut reason = describe_exit(status);
                 if was_killed && memory::out_of_memory_kills() != self.earlier_out_of_memory_kills {
                     was_killed = false;
                     reason += ", probably for lack of memory";

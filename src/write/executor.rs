@@ -56,6 +56,7 @@ impl Executor {
     }
 
     async fn run(self: Arc<Self>) {
+        fail::fail_point!("no-uploads", |_| ());
         self.queue.services.handles_known.cancelled().await;
         loop {
             let (attempts, effects) = self

@@ -145,7 +145,7 @@ impl<'a> Sender<'a> {
     /// After a failed condition: whether what is there now is nobody else's.
     fn may_replace(&self, current: Option<&Head>) -> bool {
         let Some(head) = current else { return true };
-        // A folder as a store keeps no metadata, but it does keep the exact mtime.
+        // A folder as a store may be unable to keep the writer, but it does keep the exact mtime.
         let mtime = self.target.metadata.attributes.mtime.filter(|time| time.subsec_nanos() != 0);
         let has_our_mtime =
             head.metadata.writer.is_none() && mtime.is_some() && head.metadata.attributes.mtime == mtime;

@@ -85,11 +85,41 @@ fn what_a_killed_upload_has_left_in_a_folder_goes_with_that_folder() {
 }
 
 #[test]
+fn a_file_that_a_killed_daemon_has_just_put_in_a_folder_is_still_its_own_until_another_changes_it() {
+    for (change, expected) in [
+        ("rm mnt/file", vec![]),
+        ("mv mnt/file mnt/moved", vec![("moved", "first\n")]),
+        ("echo second > mnt/file", vec![("file", "second\n")]),
+        ("echo other >> src/file; rm mnt/file", vec![("file", "first\nother\n")]),
+    ] {
+        let mount = Mount::with_arguments("src mnt --cache-dir cache");
+        fs::create_dir(mount.file("src")).unwrap();
+        let mut mount = mount.variable("FAILPOINTS", "sent=return").started();
+        mount.shell("echo first > mnt/file").succeeds();
+        mount.wait_for_exit();
+        assert_eq!(names(mount.file("src")), ["file"]);
+        // The change must come before the next daemon has sent the file again.
+        mount.set("FAILPOINTS", "no-uploads=return");
+        mount.start();
+        mount.shell(change).succeeds();
+        eventually("the file is closed", || mount.counter("open_files") == 0);
+        mount.kill();
+        mount.set("FAILPOINTS", "");
+        mount.start();
+        mount.sync();
+        assert_eq!(names(mount.file("src")), Vec::from_iter(expected.iter().map(|(name, _)| *name)), "{change}");
+        for (name, text) in expected {
+            assert_eq!(fs::read_to_string(mount.file("src").join(name)).unwrap(), text, "{change}");
+        }
+    }
+}
+
+#[test]
 fn an_upload_to_a_folder_begins_again_if_its_file_is_deleted() {
     for size in [KIB, 20 * MIB] {
         let mount = Mount::with_arguments("src mnt --cache-dir cache");
         fs::create_dir(mount.file("src")).unwrap();
-        let mount = mount.variable("FAILPOINTS", "upload-written=1*sleep(3000)").started();
+        let mount = mount.variable("FAILPOINTS", "upload-written=1*sleep(5000)").started();
         mount.shell("mkdir mnt/dir").succeeds();
         mount.write("dir/file", bytes(1, size));
         let mut uploads = Vec::new();
@@ -98,7 +128,7 @@ fn an_upload_to_a_folder_begins_again_if_its_file_is_deleted() {
             !uploads.is_empty()
         });
         assert!(!uploads[0].ends_with("file"), "it has ended already");
-        fs::remove_dir_all(mount.file("src/dir")).unwrap();
+        fs::remove_file(&uploads[0]).unwrap();
         mount.sync();
         assert_same(&fs::read(mount.file("src/dir/file")).unwrap(), &bytes(1, size));
     }

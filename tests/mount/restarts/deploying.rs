@@ -270,19 +270,20 @@ fn systemd_replaces_a_supervisor_that_is_told_to_restart() {
 fn systemctl_restart_and_tierfs_restart_at_the_same_time_keep_the_mount() {
     let service = Service::start();
     let job = service.start_job();
-    // The new program is slow to get ready, so the signal comes while the supervisor is in the midst of a restart.
+    // The new program is kept from getting ready, so the signal comes while the supervisor is in the midst of a restart.
     let tierfs = env!("CARGO_BIN_EXE_tierfs");
-    let started = service.mount.file("started");
-    service
-        .root
-        .install_script(&format!("#!/bin/sh\ntouch '{}'\nsleep 1\nexec '{tierfs}' \"$@\"\n", started.display()));
+    let home = service.mount.home.path().display();
+    let wait = format!("for _ in $(seq 600); do [ -e '{home}/go' ] || sleep 0.1; done");
+    service.root.install_script(&format!("#!/bin/sh\ntouch '{home}/started'\n{wait}\nexec '{tierfs}' \"$@\"\n"));
     let supervisor = service.property("MainPID");
     std::thread::scope(|scope| {
         scope.spawn(|| service.mount.run("restart mnt").succeeds());
-        eventually("the new program has been started", || started.exists());
-        service.root.install_tierfs(1);
-        service.systemctl("restart");
+        eventually("the new program has been started", || service.mount.file("started").exists());
+        service.systemctl("restart --no-block");
+        eventually("the signal has been sent", || service.property("ActiveState") == "deactivating");
+        fs::write(service.mount.file("go"), "").unwrap();
     });
+    eventually("the service runs again", || service.property("SubState") == "running");
     assert_ne!(service.property("MainPID"), supervisor);
     assert_eq!(service.property("MainPID"), service.mount.glance()["supervisor_pid"].to_string());
     job.finish(&service.s3);

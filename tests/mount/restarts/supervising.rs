@@ -283,20 +283,23 @@ fn the_nodes_of_a_group_outlive_their_daemons() {
 }
 
 #[test]
-fn a_daemon_that_waits_for_a_frozen_peer_as_it_takes_over_does_not_count_as_hung() {
+fn a_frozen_peer_holds_up_neither_a_take_over_nor_a_signal_and_still_holds_back_a_marker() {
     let s3 = S3::embedded();
     let cluster = Cluster::new(&s3, 2);
-    let other = cluster.node(1).started();
-    // It has 9 s to take over, and waits 10 s for the peer.
-    let mount = cluster.node(0).variable("FAILPOINTS", "hung-after=return(3)").flags("--peer-timeout 10s").started();
-    wait_until_all_are_up([&mount, &other]);
-    let frozen = other.daemon_pid();
-    kill_process(frozen, Signal::STOP).unwrap();
-    kill_process(mount.daemon_pid(), Signal::KILL).unwrap();
-    mount.write("file", "served meanwhile");
-    eventually("it has joined, or been killed", || {
-        mount.log().matches("serving").count() == 2 || mount.log().contains("it hung")
-    });
-    let _ = kill_process(frozen, Signal::CONT);
-    assert!(!mount.log().contains("it hung"), "{}", mount.log());
+    // Waiting for that peer would take longer than a daemon is given to take over.
+    let [mut mount, other] = cluster.start("--peer-timeout 1m");
+    let frozen = processes(&other);
+    frozen.iter().for_each(|process| kill_process(*process, Signal::STOP).unwrap());
+    mount.crash();
+    mount.run("restart mnt").succeeds();
+    assert_eq!(mount.glance()["daemon_restarts"], 2);
+    mount.write("shard", "whole");
+    mount.write("_SUCCESS", "");
+    eventually("the shard is uploaded", || s3.get("shard").is_some());
+    mount.signal(Signal::TERM);
+    eventually("it is unmounted", || !mount.is_mounted());
+    assert_eq!(s3.keys(), ["shard"]);
+    frozen.iter().for_each(|process| kill_process(*process, Signal::CONT).unwrap());
+    assert_eq!(mount.wait_for_exit(), Some(0));
+    assert_eq!(s3.keys(), ["_SUCCESS", "shard"]);
 }

@@ -105,7 +105,7 @@ fn ports_that_have_been_taken_during_the_pause_are_waited_for() {
     let cluster = Cluster::new(&s3, 2);
     let addresses = [free_address(), cluster.addresses[0].clone()];
     let mount = cluster.node(0).flags(&format!("--metrics {} --peer-timeout 3s", addresses[0])).started();
-    let peer = cluster.node(1).started();
+    let peer = cluster.node(1).flags("--peer-timeout 3s").started();
     let daemon = mount.daemon_pid();
     let supervisor = pid_of(&mount.glance()["supervisor_pid"]);
     kill_process(supervisor, Signal::STOP).unwrap();
@@ -117,14 +117,17 @@ fn ports_that_have_been_taken_during_the_pause_are_waited_for() {
     kill_process(supervisor, Signal::CONT).unwrap();
     mount.write("file", "served");
     eventually("the log says so", || mount.log().matches("until it is free").count() == 2);
+    peer.write("_SUCCESS", "");
+    let waits_for_node = |reason: &str| reason.contains(&addresses[1]);
+    eventually("the marker waits", || peer.upload("_SUCCESS")["reason"].as_str().is_some_and(waits_for_node));
+    assert!(!s3.has_seen(Verb::Put, "_SUCCESS"));
     drop(others);
     for address in &addresses {
         eventually("it has the port again", || TcpStream::connect(address).is_ok());
     }
     wait_until_all_are_up([&mount, &peer]);
-    mount.write("_SUCCESS", "");
-    mount.sync();
-    assert_eq!(peer.read("file"), b"served");
+    peer.sync();
+    assert_eq!(s3.keys(), ["_SUCCESS", "file"]);
 }
 
 #[test]
