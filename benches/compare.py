@@ -3,8 +3,8 @@
 
 Run it as root, with minio and s5cmd on PATH.
 
-Two runs of the race differ by more than a small change does. So both builds are mounted at once, and take turns at short
-trials. Two mounts of one build differ too, by where their files and pages happen to lie, so each round mounts afresh.
+Two runs of the race differ by more than a small change does. So both builds are mounted at once, and take turns at
+short trials. Two mounts of one build differ too, by where their files and pages lie, so each round mounts afresh.
 """
 
 from __future__ import annotations

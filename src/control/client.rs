@@ -159,7 +159,8 @@ impl ControlClient {
         if daemon.uid() != self.owner {
             return Err(self.wrong_owner());
         }
-        if daemon.is_zombie() {
+        // Not any zombie: systemd keeps the socket of a supervisor that has ended, for the next one.
+        if daemon.is_zombie_with_threads() {
             return Err(ControlError::Dead);
         }
         Ok(stream)

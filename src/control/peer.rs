@@ -37,7 +37,17 @@ impl PeerProcess {
     }
 
     pub fn is_zombie(&self) -> bool {
-        std::fs::read_to_string(format!("/proc/{}/status", self.pid)).is_ok_and(|status| status.contains("\nState:\tZ"))
+        self.status().contains("\nState:\tZ")
+    }
+
+    /// A zombie with no other thread has no descriptors, so if its socket takes connections, another process has it.
+    pub fn is_zombie_with_threads(&self) -> bool {
+        let status = self.status();
+        status.contains("\nState:\tZ") && !status.contains("\nThreads:\t1\n")
+    }
+
+    fn status(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default()
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::support::*;
@@ -297,6 +298,23 @@ fn an_upgrade_of_the_package_passes_on_the_warning_about_a_wrong_config_file() {
     let ran = postinst(&service.mount, UPGRADE).exits(0, &["warning: the config file has not been applied", "line 1"]);
     assert!(ran.out.contains("tierfs: restarted"), "{}", ran.out);
     assert_eq!(service.cache_mebibytes(), 100);
+}
+
+#[test]
+fn a_command_waits_for_the_next_supervisor_even_before_systemd_has_seen_the_last_one_end() {
+    let service = Service::start();
+    let supervisor = pid_of(&service.mount.glance()["supervisor_pid"]);
+    let status = fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
+    let systemd = status.lines().find_map(|line| Pid::from_raw(line.strip_prefix("PPid:\t")?.parse().ok()?)).unwrap();
+    kill_process(systemd, Signal::STOP).unwrap();
+    kill_process(supervisor, Signal::USR2).unwrap();
+    eventually("it is a zombie", || thread_states(supervisor) == ['Z']);
+    std::thread::scope(|scope| {
+        scope.spawn(|| service.mount.run("status mnt").succeeds());
+        // Time for the command to connect.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        kill_process(systemd, Signal::CONT).unwrap();
+    });
 }
 
 #[test]
