@@ -86,7 +86,7 @@ pub fn is_hung_in_exit(cache_dir: &Path, mountpoint: &Path) -> bool {
     }
     match socket.connect() {
         // That thread of an earlier release keeps the socket open too.
-        Ok(stream) => PeerProcess::of(&stream).is_ok_and(|daemon| daemon.is_zombie()),
+        Ok(stream) => PeerProcess::of(&stream).is_ok_and(|daemon| daemon.is_stuck_in_exit()),
         Err(error) => error.kind() == io::ErrorKind::ConnectionRefused && !answers(mountpoint.to_owned()),
     }
 }
@@ -159,8 +159,7 @@ impl ControlClient {
         if daemon.uid() != self.owner {
             return Err(self.wrong_owner());
         }
-        // Not any zombie: systemd keeps the socket of a supervisor that has ended, for the next one.
-        if daemon.is_zombie_with_threads() {
+        if daemon.is_stuck_in_exit() {
             return Err(ControlError::Dead);
         }
         Ok(stream)

@@ -36,18 +36,11 @@ impl PeerProcess {
         self.uid
     }
 
-    pub fn is_zombie(&self) -> bool {
-        self.status().contains("\nState:\tZ")
-    }
-
-    /// A zombie with no other thread has no descriptors, so if its socket takes connections, another process has it.
-    pub fn is_zombie_with_threads(&self) -> bool {
-        let status = self.status();
+    /// Whether it has been killed, and one of its threads lives on. A zombie with no other thread has no descriptors, so
+    /// another process has its socket: systemd keeps that of a supervisor for the next one.
+    pub fn is_stuck_in_exit(&self) -> bool {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
         status.contains("\nState:\tZ") && !status.contains("\nThreads:\t1\n")
-    }
-
-    fn status(&self) -> String {
-        std::fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default()
     }
 }
 

@@ -22,6 +22,7 @@ use super::output::{Output, rate, size};
 use super::{CommandResult, UsageError};
 use crate::backing::PassthroughCause;
 use crate::cache::network_filesystem;
+use crate::causes::describe;
 use crate::clock::Instant;
 use crate::config::{DiskSettings, Role};
 use crate::control::protocol::Status;
@@ -149,7 +150,7 @@ fn check_fuse(cache_near: &Path) -> Vec<Finding> {
         Err(error) => {
             let remedy =
                 "install fuse3 and run `modprobe fuse`; a container needs --device /dev/fuse and --cap-add SYS_ADMIN";
-            vec![Finding::failed("fuse", format!("{error:#}"), remedy)]
+            vec![Finding::failed("fuse", describe(error.as_ref()), remedy)]
         }
     }
 }

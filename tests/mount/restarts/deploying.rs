@@ -303,6 +303,7 @@ fn an_upgrade_of_the_package_passes_on_the_warning_about_a_wrong_config_file() {
 #[test]
 fn a_command_waits_for_the_next_supervisor_even_before_systemd_has_seen_the_last_one_end() {
     let service = Service::start();
+    let job = service.start_job();
     let supervisor = pid_of(&service.mount.glance()["supervisor_pid"]);
     let status = fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
     let systemd = status.lines().find_map(|line| Pid::from_raw(line.strip_prefix("PPid:\t")?.parse().ok()?)).unwrap();
@@ -311,10 +312,12 @@ fn a_command_waits_for_the_next_supervisor_even_before_systemd_has_seen_the_last
     eventually("it is a zombie", || thread_states(supervisor) == ['Z']);
     std::thread::scope(|scope| {
         scope.spawn(|| service.mount.run("status mnt").succeeds());
-        // Time for the command to connect.
+        scope.spawn(|| service.mount.run("mount --config /etc/tierfs/data.toml").exits(1, &["already"]));
+        // Time for the commands to connect.
         std::thread::sleep(std::time::Duration::from_secs(1));
         kill_process(systemd, Signal::CONT).unwrap();
     });
+    job.finish(&service.s3);
 }
 
 #[test]
