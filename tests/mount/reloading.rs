@@ -348,6 +348,22 @@ fn a_source_that_fails_to_start_is_not_left_for_the_next_daemon() {
     assert_eq!(names(mount.path("")), ["a", "c"]);
 }
 
+#[test]
+fn the_mount_point_answers_commands_while_its_only_source_is_replaced() {
+    let s3 = S3::embedded();
+    let mount = with_config(&source(&s3, "a")).variable("FAILPOINTS", "start-volume=1*off->sleep(5000)").started();
+    edit(&mount, &source(&s3, "b"));
+    std::thread::scope(|scope| {
+        scope.spawn(|| mount.run("reload mnt").succeeds());
+        eventually("it has no source", || mount.glance()["sources"] == serde_json::json!([]));
+        for command in ["status", "uploads", "sync", "refresh", "evict", "unpin"] {
+            mount.run(&format!("{command} mnt")).succeeds();
+        }
+        mount.run("status mnt/a").exits(1, &["no such file"]);
+        assert!(mount.run("reload mnt").succeeds().out.contains("nothing has changed"));
+    });
+}
+
 /// The command goes to the next daemon, which has either config, and ends with the new one.
 #[test]
 fn kills_during_reloads_fail_neither_them_nor_an_open_file() {
