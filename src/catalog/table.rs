@@ -42,8 +42,6 @@ pub enum TableId {
     NativePins = 31,
     FormerKeys = 32,
     Steps = 33,
-    Terms = 34,
-    Losses = 35,
 }
 
 pub struct Table<V> {

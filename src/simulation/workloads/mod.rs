@@ -1,9 +1,7 @@
 //! What the programs do, and what every run ends with.
 
 mod alone;
-mod coherence;
 mod discarding;
-mod losing;
 mod marking;
 mod reading;
 mod renaming;
@@ -30,8 +28,6 @@ const LONGEST_RUN: Duration = Duration::from_secs(3600);
 const LONGEST_RUN_OF_READS: Duration = Duration::from_secs(24 * 3600);
 /// Longer than the wait after a refusal.
 const DRAINS_WITHIN_SECONDS: u32 = 90;
-/// For the members of a group to find each other, at the start or after a fault.
-const MEETING_TAKES: Duration = Duration::from_secs(5);
 
 /// A seed gives one run of each.
 #[derive(Clone, Copy)]
@@ -42,10 +38,6 @@ pub enum Workload {
     /// The same writes, by programs that must not notice when their daemon is killed and replaced.
     WritesThroughRestarts,
     Reads,
-    /// The nodes of a cache group use the same names.
-    TakingTurns,
-    /// A cache group loses nodes and links.
-    LosingNodes,
 }
 
 impl Workload {
@@ -56,8 +48,6 @@ impl Workload {
                 world.bucket.lock().dialect = Dialect::of_unknown_store(&mut world.random("unknown store", 0));
                 run_writes(world).await;
             }
-            Self::TakingTurns => within_longest_run(coherence::taking_turns(&world)).await,
-            Self::LosingNodes => within_longest_run(losing::losing_nodes(&world)).await,
             Self::Reads => {
                 let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
                 assert!(reading.await.is_ok(), "R3: something never returned");
@@ -80,10 +70,6 @@ async fn run_writes(world: Arc<World>) {
             _ => training::save_and_rotate(&world).await,
         }
     };
-    within_longest_run(workload).await;
-}
-
-async fn within_longest_run(workload: impl Future<Output = ()>) {
     assert!(timeout(LONGEST_RUN, workload).await.is_ok(), "W4: something never returned");
 }
 
