@@ -1,6 +1,7 @@
 //! The kernel's side: mounting, passthrough, and the FUSE protocol.
 
 mod bind;
+mod buffers;
 mod caller;
 mod connection;
 mod dispatch;
@@ -8,7 +9,6 @@ mod errno;
 mod interrupts;
 mod notify;
 mod operations;
-mod prefault;
 mod replies;
 mod self_access;
 mod session;

@@ -17,8 +17,8 @@ use fuser::{
     ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
+use super::buffers::RequestBuffers;
 use super::dispatch::Dispatcher;
-use super::prefault::Prefault;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use super::{caller, connection, unanswered};
 use crate::backing::Registrations;
@@ -44,7 +44,7 @@ pub struct Operations {
     pub terms: ConnectionRecord,
     pub registrations: Arc<Registrations>,
     pub skips_opens: bool,
-    pub prefault: Arc<Prefault>,
+    pub buffers: Arc<RequestBuffers>,
 }
 
 /// A name that is not UTF-8 cannot be a key. The NUL makes it invalid as a name too.
@@ -591,7 +591,7 @@ impl Filesystem for Operations {
         let block = 4096;
         let free = REPORTED_FREE_BYTES / u64::from(block);
         reply.statfs(free, free, free, free, free, block, MAX_NAME_BYTES as u32, block);
-        self.prefault.hold_if_under_way(request);
+        self.buffers.report_and_wait(request);
     }
 
     /// Python asks every file that it opens whether it is a terminal, so this must be quick.

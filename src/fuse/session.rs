@@ -12,11 +12,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::oneshot;
 
 use super::MountSettings;
+use super::buffers::{Buffer, RequestBuffers};
 use super::connection::{Connection, MAX_REQUEST_BYTES, MountRequest, StandIn};
 use super::dispatch::Dispatcher;
 use super::notify::KernelNotifier;
 use super::operations::Operations;
-use super::prefault::Prefault;
 use super::unanswered::UnansweredRequests;
 use crate::backing::{BackingFile, PassthroughOff, Registrar, Registrations};
 use crate::handover::{Handover, Record};
@@ -64,8 +64,8 @@ pub struct ReadySession {
     session: Session<Operations>,
     stand_in: StandIn,
     threads: usize,
-    prefault: Arc<Prefault>,
-    arrivals: Receiver<()>,
+    buffers: Arc<RequestBuffers>,
+    found: Receiver<Buffer>,
     unanswered: Arc<UnansweredRequests>,
     progress: ProgressCheck,
     is_inherited: bool,
@@ -83,10 +83,10 @@ impl ReadySession {
         let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
         let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
         // Only a write is larger than a page.
-        let (prefault, arrivals) = Prefault::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
-        let prefault = Arc::new(prefault);
+        let (buffers, found) = RequestBuffers::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
+        let buffers = Arc::new(buffers);
         let operations = Operations {
-            prefault: prefault.clone(),
+            buffers: buffers.clone(),
             vfs: vfs.clone(),
             mountpoint: settings.mountpoint.clone(),
             dispatcher: Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current(), unanswered.clone()),
@@ -111,7 +111,7 @@ impl ReadySession {
         }
         vfs.files.set_passthrough(probe.map(drop));
         let progress = ProgressCheck { device: connection.device, vfs, finished: 0 };
-        Ok(Self { session, stand_in, threads, prefault, arrivals, unanswered, progress, is_inherited })
+        Ok(Self { session, stand_in, threads, buffers, found, unanswered, progress, is_inherited })
     }
 
     /// Starts serving. The receiver gets the outcome when the filesystem has been unmounted.
@@ -119,7 +119,7 @@ impl ReadySession {
         self,
         invalidations: Receiver<KernelInvalidation>,
     ) -> (oneshot::Receiver<io::Result<()>>, ProgressCheck) {
-        let Self { session, stand_in, threads, prefault, arrivals, unanswered, progress, is_inherited } = self;
+        let Self { session, stand_in, threads, buffers, found, unanswered, progress, is_inherited } = self;
         let notifier = session.notifier();
         let descriptor = stand_in.descriptor;
         let (ended, outcome) = oneshot::channel();
@@ -127,7 +127,7 @@ impl ReadySession {
             stop_preempting();
             ended.send(session.run())
         });
-        Prefault::wait_for(&arrivals, threads);
+        buffers.pin_when_found(&found, threads);
         // SAFETY: the notifier keeps the session's descriptor open.
         if let Err(error) = unsafe { stand_in.replace_with(&progress.device) } {
             // The session then finds its socket closed, and ends.
@@ -142,7 +142,7 @@ impl ReadySession {
                 progress.vfs.folders.release_opened_by(request);
             }
         }
-        prefault.end();
+        buffers.release_threads();
         (outcome, progress)
     }
 }

@@ -1,5 +1,6 @@
 //! A job outlives the daemon.
 
+mod buffers;
 mod deploying;
 mod kills;
 mod supervising;

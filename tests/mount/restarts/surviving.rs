@@ -233,24 +233,6 @@ fn a_request_that_was_in_flight_takes_effect_exactly_once() {
 }
 
 #[test]
-fn a_kill_while_the_kernel_copies_a_write_to_the_daemon_fails_no_call() {
-    let s3 = S3::embedded();
-    let mount = Mount::on(&s3, DataPath::Daemon, "");
-    let script = "while [ ! -e stop ]; do dd if=/dev/zero of=mnt/file bs=1M count=16 conv=notrunc status=none; done";
-    let writers =
-        [(); 2].map(|()| mount.program("sh").args(["-ec", &format!("exec 3>>mnt/file; {script}")]).spawn().unwrap());
-    let mut random = fastrand::Rng::with_seed(1);
-    for kill in 0..100 {
-        // Each thread's first write is the one at risk. Now and then a daemon must last, or it would be given up.
-        let life = if kill % 5 == 0 { 150_000 } else { random.u64(..3000) };
-        std::thread::sleep(std::time::Duration::from_micros(life));
-        mount.crash();
-    }
-    fs::write(mount.file("stop"), "").unwrap();
-    assert!(writers.map(|mut writer| writer.wait().unwrap().success()) == [true; 2]);
-}
-
-#[test]
 fn saves_during_the_pause_go_to_the_bucket() {
     let s3 = S3::new();
     let mount = Mount::new(&s3, "");
