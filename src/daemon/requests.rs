@@ -222,8 +222,8 @@ impl ControlService {
         Ok(Pool::Staging.run(|io| self.jobs.runner().submit(io, spec, list)).await?)
     }
 
-    /// What a path from the mount point stands for: a path in one source, or the roots of several. The mount point
-    /// itself is there even with no source, as it is for a moment when a reload replaces the only one.
+    /// What a path from the mount point stands for: a path in one source, or the roots of several. For the mount
+    /// point itself the list may be empty: while a reload replaces the only source, there is briefly none.
     fn trees_at(&self, path: &str) -> Result<Vec<VolumePath>> {
         let path = paths::normalize(path).ok_or(RequestError::OutsideMount)?;
         let trees = self.volumes.paths(&path);

@@ -15,8 +15,11 @@ use std::time::Duration;
 
 use fuser::Request;
 use io_uring::IoUring;
+use rustix::thread::{SecureComputingMode, secure_computing_mode};
 
-/// A thread that takes longer goes without its pin.
+use crate::clock::Instant;
+
+/// Requests are sent again only after this, so it must be short of `wait_for_resent_requests`.
 const THREADS_START_WITHIN: Duration = Duration::from_secs(3);
 
 /// The whole pages of a thread's buffer that a request can reach.
@@ -37,7 +40,7 @@ impl Buffer {
         libc::iovec { iov_base: std::ptr::with_exposed_provenance_mut(self.address), iov_len: self.bytes }
     }
 
-    /// Unlike a pin, this is always allowed.
+    /// Faults the pages in. Unlike a pin, this needs no privilege.
     fn populate(&self) {
         let libc::iovec { iov_base, iov_len } = self.as_iovec();
         // SAFETY: this advice changes no byte, and fails for memory that is not mapped.
@@ -45,8 +48,13 @@ impl Buffer {
     }
 }
 
-/// They stay pinned while the ring lives. It pins all or none, so a low memlock limit is left to the user's programs.
+/// The buffers stay pinned until the ring is dropped. If they do not all fit the memlock limit, none is pinned, so
+/// tierfs does not use up a small limit that the user's other programs share.
 fn pin(buffers: &[Buffer]) -> io::Result<IoUring> {
+    // A filter may kill the caller of io_uring, and there is no asking it first.
+    if secure_computing_mode() == Ok(SecureComputingMode::Filter) {
+        return Err(io::Error::other("a seccomp filter is in force"));
+    }
     let ring = IoUring::new(1)?;
     let iovecs: Vec<_> = buffers.iter().map(Buffer::as_iovec).collect();
     // SAFETY: nothing is ever submitted to this ring, so it neither reads nor writes the buffers. It holds their pages
@@ -57,36 +65,42 @@ fn pin(buffers: &[Buffer]) -> io::Result<IoUring> {
 
 pub struct RequestBuffers {
     largest_payload: usize,
-    found: Sender<Buffer>,
-    pins: OnceLock<IoUring>,
+    reports: Sender<Buffer>,
+    /// Kept only to hold the pins, for as long as the session runs.
+    ring: OnceLock<IoUring>,
     are_threads_released: OnceLock<()>,
 }
 
 impl RequestBuffers {
-    /// The receiver is for `pin_when_found`.
+    /// The receiver is for `pin_when_reported`.
     pub fn new(largest_payload: usize) -> (Self, Receiver<Buffer>) {
-        let (found, receiver) = channel();
-        (Self { largest_payload, found, pins: OnceLock::new(), are_threads_released: OnceLock::new() }, receiver)
+        let (reports, receiver) = channel();
+        (Self { largest_payload, reports, ring: OnceLock::new(), are_threads_released: OnceLock::new() }, receiver)
     }
 
-    /// For the made-up request. Keeps the thread until `release_threads`, so that none takes two of those.
+    /// Called for every `statfs`. At the start it reports this thread's buffer and blocks until `release_threads`, so
+    /// that each thread takes exactly one made-up request.
     pub fn report_and_wait(&self, request: &Request) {
         if self.are_threads_released.get().is_some() {
             return;
         }
         let buffer = Buffer::around(request, self.largest_payload);
         buffer.populate();
-        let _ = self.found.send(buffer);
+        let _ = self.reports.send(buffer);
         self.are_threads_released.wait();
     }
 
-    /// Returns when every thread has reported.
-    pub fn pin_when_found(&self, found: &Receiver<Buffer>, threads: usize) {
-        let buffers: Vec<_> = (0..threads).map_while(|_| found.recv_timeout(THREADS_START_WITHIN).ok()).collect();
+    /// Waits for the threads, and pins the buffers of those that report in time.
+    pub fn pin_when_reported(&self, reports: &Receiver<Buffer>, threads: usize) {
+        let started = Instant::now();
+        let next_report = || reports.recv_timeout(THREADS_START_WITHIN.saturating_sub(started.elapsed())).ok();
+        let buffers: Vec<_> = std::iter::from_fn(next_report).take(threads).collect();
         match pin(&buffers) {
-            Ok(ring) => drop(self.pins.set(ring)),
-            // Usual in a container, or for a user with the default memlock limit.
-            Err(error) => tracing::debug!(%error, "cannot pin the request buffers"),
+            Ok(ring) => {
+                let _ = self.ring.set(ring);
+            }
+            // No warning, since it is usual in a container and for a user with the default memlock limit.
+            Err(reason) => tracing::info!(%reason, "the request buffers are not pinned in RAM; a kill may fail a call"),
         }
     }
 

@@ -65,7 +65,7 @@ pub struct ReadySession {
     stand_in: StandIn,
     threads: usize,
     buffers: Arc<RequestBuffers>,
-    found: Receiver<Buffer>,
+    buffer_reports: Receiver<Buffer>,
     unanswered: Arc<UnansweredRequests>,
     progress: ProgressCheck,
     is_inherited: bool,
@@ -82,8 +82,9 @@ impl ReadySession {
     ) -> io::Result<Self> {
         let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
         let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
-        // Only a write is larger than a page.
-        let (buffers, found) = RequestBuffers::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
+        // Without writes, the requests that a program waits for fit in a page.
+        let (buffers, buffer_reports) =
+            RequestBuffers::new(if settings.read_only { 0 } else { MAX_REQUEST_BYTES as usize });
         let buffers = Arc::new(buffers);
         let operations = Operations {
             buffers: buffers.clone(),
@@ -111,7 +112,7 @@ impl ReadySession {
         }
         vfs.files.set_passthrough(probe.map(drop));
         let progress = ProgressCheck { device: connection.device, vfs, finished: 0 };
-        Ok(Self { session, stand_in, threads, buffers, found, unanswered, progress, is_inherited })
+        Ok(Self { session, stand_in, threads, buffers, buffer_reports, unanswered, progress, is_inherited })
     }
 
     /// Starts serving. The receiver gets the outcome when the filesystem has been unmounted.
@@ -119,7 +120,7 @@ impl ReadySession {
         self,
         invalidations: Receiver<KernelInvalidation>,
     ) -> (oneshot::Receiver<io::Result<()>>, ProgressCheck) {
-        let Self { session, stand_in, threads, buffers, found, unanswered, progress, is_inherited } = self;
+        let Self { session, stand_in, threads, buffers, buffer_reports, unanswered, progress, is_inherited } = self;
         let notifier = session.notifier();
         let descriptor = stand_in.descriptor;
         let (ended, outcome) = oneshot::channel();
@@ -127,7 +128,7 @@ impl ReadySession {
             stop_preempting();
             ended.send(session.run())
         });
-        buffers.pin_when_found(&found, threads);
+        buffers.pin_when_reported(&buffer_reports, threads);
         // SAFETY: the notifier keeps the session's descriptor open.
         if let Err(error) = unsafe { stand_in.replace_with(&progress.device) } {
             // The session then finds its socket closed, and ends.

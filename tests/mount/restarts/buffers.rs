@@ -1,9 +1,11 @@
 //! The buffers that the kernel copies requests to. A page fault in one, at the moment of a kill, fails the call.
 
 use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::Pid;
@@ -62,7 +64,7 @@ fn pinned_ranges(daemon: Pid) -> Vec<Range<usize>> {
 }
 
 #[test]
-fn each_daemon_pins_its_buffers_before_it_reads_a_request() {
+fn each_daemon_pins_its_request_buffers() {
     let s3 = S3::embedded();
     let mount = Mount::new(&s3, "");
     for _ in 0..2 {
@@ -71,29 +73,68 @@ fn each_daemon_pins_its_buffers_before_it_reads_a_request() {
         let pins = pinned_ranges(daemon);
         for buffer in buffers {
             let is_pinned = pins.iter().any(|pin| pin.start <= buffer.start && buffer.end <= pin.end);
-            assert!(is_pinned, "{buffer:x?} is not in {pins:x?}; is io_uring allowed here?");
+            assert!(
+                is_pinned,
+                "{buffer:x?} is not in {pins:x?}; it takes io_uring, CAP_IPC_LOCK and no seccomp filter"
+            );
         }
         mount.crash();
     }
 }
 
-#[test]
-fn a_daemon_that_may_not_pin_memory_serves_and_still_touches_its_buffers() {
-    let s3 = S3::embedded();
-    let mount = Mount::of(&s3);
-    let mut command = mount.program("prlimit");
-    command.args(["--memlock=0", "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
-    command.args([env!("CARGO_BIN_EXE_tierfs"), "mount"]).args(&mount.arguments);
-    Ran::of(&mut command, b"").succeeds();
+/// `command` ends with the program.
+fn assert_serves_with_no_pins(s3: &S3, mount: &Mount, command: &mut Command) {
+    Ran::of(command.arg("mount").args(&mount.arguments), b"").succeeds();
     let daemon = mount.daemon_pid();
     let buffers = buffers(daemon);
     assert_eq!(pinned_ranges(daemon), []);
+    assert!(mount.log().contains("the request buffers are not pinned"));
     assert!(buffers.iter().all(|buffer| pages_never_touched(daemon, buffer) == 0));
     fs::write(mount.path("file"), "saved").unwrap();
     mount.sync();
     s3.assert_has("file", "saved");
 }
 
+#[test]
+fn a_memlock_limit_that_holds_only_some_of_the_buffers_is_left_unused() {
+    let s3 = S3::embedded();
+    let mount = Mount::of(&s3);
+    let mut command = mount.program("prlimit");
+    command.arg(format!("--memlock={}", THREADS / 2 * MIB));
+    command.args(["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock", env!("CARGO_BIN_EXE_tierfs")]);
+    assert_serves_with_no_pins(&s3, &mount, &mut command);
+}
+
+/// As systemd's `SystemCallFilter=~@aio` does.
+fn kill_this_process_if_it_uses_io_uring() -> io::Result<()> {
+    let instruction =
+        |code: u32, k: u32, skip_if_false| libc::sock_filter { code: code as u16, k, jt: 0, jf: skip_if_false };
+    let mut instructions = [
+        // The number of the system call is at offset 0.
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, libc::SYS_io_uring_setup as u32, 1),
+        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_KILL_PROCESS, 0),
+        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let filter = libc::sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
+    // SAFETY: the filter and its instructions outlive the call, which copies them.
+    match unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::c_ulong::from(libc::SECCOMP_MODE_FILTER), &filter) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+#[test]
+fn a_seccomp_filter_that_kills_for_io_uring_does_not_stop_a_mount() {
+    let s3 = S3::embedded();
+    let mount = Mount::of(&s3);
+    let mut command = mount.command("");
+    // SAFETY: it makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(kill_this_process_if_it_uses_io_uring) };
+    assert_serves_with_no_pins(&s3, &mount, &mut command);
+}
+
+/// Only the pins keep this from failing now and then on a machine that is compacting its memory.
 #[test]
 fn a_kill_while_the_kernel_copies_a_write_to_the_daemon_fails_no_call() {
     let s3 = S3::embedded();
