@@ -57,6 +57,8 @@ pub struct Flags {
     pub cache: CacheFlags,
     /// Otherwise the bucket is the whole mount.
     pub starts_with_no_volume: bool,
+    /// From when a daemon has read the journal until it serves. The whole mount must not fail meanwhile.
+    pub take_over_lasts: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,6 +90,7 @@ impl Default for Flags {
                 has_crash_points: false,
             },
             starts_with_no_volume: false,
+            take_over_lasts: None,
         }
     }
 }
@@ -164,11 +167,24 @@ struct Run {
 }
 
 impl Run {
+    /// A start that dies is left to the mount tests.
+    fn without_dying<T>(&self, start: impl FnOnce() -> T) -> T {
+        let dies_after = self.dies_after.take();
+        let started = start();
+        self.dies_after.set(dies_after);
+        started
+    }
+
     fn kill(&self) {
         if !self.is_dead.replace(true) {
             self.disk.borrow_mut().take_from_daemon();
         }
     }
+}
+
+fn take_over(daemon: &Daemon) {
+    let taken = || vfs::take_over(&daemon.vfs, &BTreeMap::new()).now_or_never();
+    simulated::enter(Some(daemon.process.clone()), taken).expect("a take-over waits for nothing");
 }
 
 /// One of the daemons of a mount that has a supervisor. It also dies with the mount.
@@ -220,7 +236,7 @@ impl Process for Run {
     }
 
     fn reach(&self, step: &str) {
-        let is_of_hand_over = ["opened", "step-recorded", "answering"].contains(&step);
+        let is_of_hand_over = ["opened", "closing", "step-recorded", "answering"].contains(&step);
         if is_of_hand_over || step.starts_with("cache-") && !self.has_cache_crash_points {
             return;
         }
@@ -286,19 +302,17 @@ impl Machine {
             return;
         }
         let state = Handover::new_file().unwrap();
-        let first = self.start_supervised(&run, &kernel, &state);
+        let (first, daemon) = self.start_supervised(&run, &state);
+        kernel.set_daemon(Some(daemon));
         simulated::spawn_in(Some(run.clone()), Self::supervise(self.this.clone(), run, kernel, state, first));
     }
 
-    fn start_supervised(&self, mount: &Rc<Run>, kernel: &Kernel, state: &File) -> Rc<Supervised> {
+    fn start_supervised(&self, mount: &Rc<Run>, state: &File) -> (Rc<Supervised>, Daemon) {
         let process =
             Rc::new(Supervised { mount: mount.clone(), is_dead: Cell::new(false), dies_after: Cell::new(None) });
-        // A start that dies is left to the mount tests.
-        let dies_after = mount.dies_after.take();
         let handover = Handover::open(state.try_clone().unwrap()).unwrap();
-        kernel.set_daemon(Some(self.start_daemon(process.clone(), handover)));
-        mount.dies_after.set(dies_after);
-        process
+        let daemon = mount.without_dying(|| self.start_daemon(process.clone(), handover));
+        (process, daemon)
     }
 
     /// Has each daemon die at a seeded crash point or moment, and starts the next.
@@ -321,18 +335,18 @@ impl Machine {
             sleep(SUPERVISOR_LOOKS_EVERY + Duration::from_millis(random.u64(..300))).await;
             free_daemon(&kernel);
             let Some(machine) = this.upgrade() else { return };
-            daemon = machine.start_supervised(&mount, &kernel, &state);
+            let (process, next) = machine.start_supervised(&mount, &state);
+            if let Some(delay) = machine.flags.take_over_lasts {
+                sleep(delay).await;
+            }
+            mount.without_dying(|| take_over(&next));
+            kernel.set_daemon(Some(next));
+            daemon = process;
         }
     }
 
     fn start_daemon(&self, process: Rc<dyn Process>, handover: Arc<Handover>) -> Daemon {
-        simulated::enter(Some(process.clone()), || {
-            let daemon = self.assemble(process, handover.clone());
-            if handover.is_inherited() {
-                vfs::take_over(&daemon.vfs, &BTreeMap::new()).now_or_never().expect("a take-over waits for nothing");
-            }
-            daemon
-        })
+        simulated::enter(Some(process.clone()), || self.assemble(process, handover))
     }
 
     /// As `daemon::Node::open` does, with no sockets.

@@ -39,8 +39,8 @@ struct Run {
 }
 
 fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
-    let world =
-        World::with_supervisors(seed, left_out.clone(), is_traced, matches!(workload, Workload::WritesThroughRestarts));
+    let has_supervisors = matches!(workload, Workload::WritesThroughRestarts | Workload::RemovalsThroughRestarts);
+    let world = World::with_supervisors(seed, left_out.clone(), is_traced, has_supervisors);
     let failure = simulated::run(seed, workload.run(world.clone())).err();
     Run { failure, steps: world.steps_offered(), trace: world.take_trace() }
 }
@@ -106,6 +106,11 @@ fn every_invariant_holds_on_unknown_stores() {
 #[test]
 fn every_invariant_holds_through_restarts() {
     check_workload(Workload::WritesThroughRestarts, chosen_seeds(0..300));
+}
+
+#[test]
+fn every_invariant_holds_for_removals_through_restarts() {
+    check_workload(Workload::RemovalsThroughRestarts, chosen_seeds(0..60));
 }
 
 #[test]

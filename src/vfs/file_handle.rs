@@ -85,6 +85,15 @@ impl FileHandle {
         self
     }
 
+    /// Tells the next daemon that the kernel has let go of it, and that it only remains to be closed.
+    pub fn mark_released(&self) {
+        self.record.set_counter(1);
+    }
+
+    pub fn is_released(record: &Record) -> bool {
+        record.counter() > 0
+    }
+
     /// Less than `range` comes back only at the end of the file.
     pub async fn read(&self, range: Range<u64>, mount_has_passthrough: bool) -> Result<ReadOutcome> {
         let is_sequential = continues(self.read_to.swap(range.end, Relaxed), &range);

@@ -167,8 +167,11 @@ impl OpenFiles {
     ) -> Result<(HandleId, Arc<OpenInode>)> {
         let mut handle = self.new_handle(InodeId(kept.inode), kept.thread)?;
         let open = Arc::clone(&handle.open);
-        let backing = kept.backing.map(|id| backings.get(&id).cloned().ok_or(VfsError::BadHandle)).transpose()?;
-        open.inherit_data_path(io, backing);
+        // A close lets go of the backing file first. If it was cut short after that, the rest must still be done.
+        if !FileHandle::is_released(&record) {
+            let backing = kept.backing.map(|id| backings.get(&id).cloned().ok_or(VfsError::BadHandle)).transpose()?;
+            open.inherit_data_path(io, backing);
+        }
         if let Some(writing) = kept.writing {
             handle.writing = Some(open.volume.writer()?.files.reopen(io, &open.inode, writing)?);
             handle.syncs_each_write = writing.syncs_each_write;
@@ -384,9 +387,13 @@ impl OpenFiles {
 
     pub fn release(&self, handle: HandleId) {
         fail::fail_point!("release", |_| ());
+        self.remove(handle);
+    }
+
+    fn remove(&self, handle: HandleId) {
         // A call that is under way may keep the handle beyond the kernel's release, which is then not sent again.
         if let Some(handle) = self.handles.remove(handle) {
-            handle.record.set_counter(1);
+            handle.mark_released();
         }
     }
 
@@ -399,7 +406,7 @@ impl OpenFiles {
         let mut closed = self.handles.ids();
         closed.retain(|id| self.handles.get(*id).is_ok_and(seems_closed));
         for id in closed {
-            self.handles.remove(id);
+            self.remove(id);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Vfs;
+use super::file_handle::FileHandle;
 use crate::backing::BackingFile;
 use crate::handover::records::FileHandleRecord;
 use crate::read::OpenPurpose;
@@ -12,12 +13,13 @@ use crate::write::wait_for_resent_requests;
 
 /// It must end before the first request is served. `backings` are the registrations of that daemon, by id.
 pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>>) {
+    fail::fail_point!("taking-over");
     let volumes = vfs.tree.volumes();
     let reopen = |io: &Blocking| {
         let mut open_inodes = BTreeMap::new();
         let mut released = Vec::new();
         for (kept, record) in volumes.node().handover.inherit::<FileHandleRecord>() {
-            let is_released = record.counter() > 0;
+            let is_released = FileHandle::is_released(&record);
             match vfs.files.reopen(io, &kept, record, backings) {
                 Ok((handle, _)) if is_released => released.push(handle),
                 Ok((_, open)) => drop(open_inodes.insert(kept.inode, open)),
@@ -36,6 +38,7 @@ pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>
     for open in unlinked {
         vfs.changes.preserve_unlinked(&open).await;
     }
+    volumes.end_pause().await;
     volumes.finish_take_over();
 
     let named: Vec<_> = named.iter().map(Arc::downgrade).collect();

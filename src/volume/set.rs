@@ -262,6 +262,13 @@ impl Volumes {
         }
     }
 
+    /// Keeps the time that a take-over has taken from counting against the programs that waited for it.
+    pub async fn end_pause(&self) {
+        for writer in writers(&self.all()) {
+            writer.end_pause().await;
+        }
+    }
+
     /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
     pub async fn wait_for_closes(&self) {
         for writer in writers(&self.all()) {

@@ -146,6 +146,9 @@ impl WriteHandle {
 
 impl Drop for WriteHandle {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            crash_point("closing");
+        }
         in_destructor(|io| self.close(io));
         if !std::thread::panicking() {
             crash_point("closed");

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use super::Result;
 use super::journal::records::{
-    CHANGES, ChangeRecord, FileRecord, OperationRecord, OriginRecord, QUARANTINE, QuarantineRecord, split_row_key,
+    CALLED_OFF, CHANGES, ChangeRecord, FileRecord, OperationRecord, OriginRecord, QUARANTINE, QuarantineRecord,
+    split_row_key,
 };
 use super::journal::{Journal, convert};
 use super::quarantine::{Quarantine, Quarantined};
@@ -58,6 +59,7 @@ struct Row {
     address: String,
     id: u64,
     record: ChangeRecord,
+    is_called_off: bool,
 }
 
 impl Row {
@@ -99,9 +101,10 @@ pub struct Recovery {
 impl Recovery {
     fn read(io: &Blocking, journal: &Journal) -> Result<Self> {
         let mut recovery = Self::default();
+        let called_off: BTreeMap<_, ()> = journal.catalog.rows(io, &CALLED_OFF, b"")?.into_iter().collect();
         for (key, record) in journal.catalog.rows(io, &CHANGES, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
-            recovery.changes.push(Row { address, id, record });
+            recovery.changes.push(Row { address, id, record, is_called_off: called_off.contains_key(&key) });
         }
         for (key, record) in journal.catalog.rows(io, &QUARANTINE, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
@@ -245,6 +248,7 @@ impl Restorer<'_> {
                 (role, _) => role,
             };
             let mut recovered = convert::recovered(row.id, key, role, &row.record);
+            recovered.change.called_off_at = row.is_called_off.then_some(self.locked.queue.table().now);
             if let OperationRecord::Upload(file) = &row.record.operation {
                 self.inspect_file(file, &mut recovered);
             }

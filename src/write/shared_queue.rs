@@ -247,7 +247,10 @@ impl Step<'_> {
         let old_revision = table.revision;
         let old_changes = table.len();
         let old_wake_up = table.next_wake_up().map(|(at, _)| at);
-        locked.queue.begin(Instant::now(), Timestamp::now());
+        // See `queue::pause`.
+        let is_paused = !queue.services.handles_known.is_cancelled();
+        let now = if is_paused { table.now } else { Instant::now() };
+        locked.queue.begin(now, Timestamp::now());
         let outcome = events(&mut locked);
         let effects = locked.queue.end();
         let name_updates = std::mem::take(&mut locked.name_updates);

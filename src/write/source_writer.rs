@@ -118,6 +118,11 @@ impl SourceWriter {
         Ok(Self { names: Names::new(queue.clone(), files.clone()), files, queue, executor, quarantine })
     }
 
+    /// Call it last thing in a take-over.
+    pub async fn end_pause(&self) {
+        self.queue.edit(|locked| locked.queue.end_pause(Instant::now())).await;
+    }
+
     /// Waits until the kernel has confirmed each recent close, but no longer than a second after it.
     pub async fn wait_for_closes(&self) {
         wait_for_closes(&self.queue, Closes::All, ChangeTable::ids).await;

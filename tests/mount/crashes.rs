@@ -101,6 +101,7 @@ fn a_kill_at_each_step_of_the_journal_loses_nothing() {
         "created",
         "file-synced",
         "sealed",
+        "closing",
         "closed",
         "renamed",
         "unlinked",

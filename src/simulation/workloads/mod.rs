@@ -4,6 +4,7 @@ mod alone;
 mod discarding;
 mod marking;
 mod reading;
+mod removing;
 mod renaming;
 mod sharing;
 mod training;
@@ -37,6 +38,8 @@ pub enum Workload {
     WritesToUnknownStore,
     /// The same writes, by programs that must not notice when their daemon is killed and replaced.
     WritesThroughRestarts,
+    /// Checkpoints that are removed in the worst order, through restarts that may be slow.
+    RemovalsThroughRestarts,
     Reads,
 }
 
@@ -48,6 +51,7 @@ impl Workload {
                 world.bucket.lock().dialect = Dialect::of_unknown_store(&mut world.random("unknown store", 0));
                 run_writes(world).await;
             }
+            Self::RemovalsThroughRestarts => removing::marker_last(&world).await,
             Self::Reads => {
                 let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
                 assert!(reading.await.is_ok(), "R3: something never returned");

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::records::{CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, STEPS, StepRecord, row_key};
+use serde::Serialize;
+
+use super::records::{CALLED_OFF, CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, STEPS, StepRecord, row_key};
 use super::{Journal, convert};
-use crate::catalog::{self, Batch};
+use crate::catalog::{self, Batch, Table};
 use crate::handover::{Record, StepId};
 use crate::runtime::Blocking;
 use crate::store::Store;
@@ -15,6 +17,7 @@ use crate::write::queue::Queue;
 #[derive(Default)]
 pub struct JournalRows {
     changes: BTreeMap<Vec<u8>, Option<ChangeRecord>>,
+    called_off: BTreeMap<Vec<u8>, Option<()>>,
     pub quarantine: BTreeMap<Vec<u8>, Option<QuarantineRecord>>,
     /// The last of these steps that has made records in the hand-over state.
     pub step: Option<StepId>,
@@ -24,23 +27,29 @@ pub struct JournalRows {
 
 impl JournalRows {
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.quarantine.is_empty() && self.step.is_none()
+        self.changes.is_empty() && self.called_off.is_empty() && self.quarantine.is_empty() && self.step.is_none()
     }
 
     /// Takes the records that are out of date from the queue of `store`.
     pub fn take_changes(&mut self, store: &Store, queue: &mut Queue) {
-        if queue.table().unsaved.is_empty() {
+        let table = queue.table();
+        if table.unsaved.is_empty() && table.unsaved_call_offs.is_empty() {
             return;
         }
         let root = store.address("");
-        for (id, key) in &queue.table().unsaved {
-            self.changes.insert(row_key(&store.address(key), id.0), convert::record_of(queue.table(), *id, &root));
+        for (id, key) in &table.unsaved {
+            self.changes.insert(row_key(&store.address(key), id.0), convert::record_of(table, *id, &root));
+        }
+        for (id, key) in &table.unsaved_call_offs {
+            let is_called_off = table.get(*id).is_some_and(|change| change.called_off_at.is_some());
+            self.called_off.insert(row_key(&store.address(key), id.0), is_called_off.then_some(()));
         }
         queue.mark_saved();
     }
 
     fn add(&mut self, newer: Self) {
         self.changes.extend(newer.changes);
+        self.called_off.extend(newer.called_off);
         self.quarantine.extend(newer.quarantine);
         self.step = newer.step.or(self.step);
         self.replaced.extend(newer.replaced);
@@ -51,19 +60,19 @@ impl JournalRows {
         if let Some(StepId { stream, number }) = self.step {
             batch.put(&STEPS, &stream.to_be_bytes(), &StepRecord { mount, number });
         }
-        for (key, record) in &self.quarantine {
-            match record {
-                Some(record) => batch.put(&QUARANTINE, key, record),
-                None => batch.delete(&QUARANTINE, key),
-            };
-        }
-        for (key, record) in &self.changes {
-            match record {
-                Some(record) => batch.put(&CHANGES, key, record),
-                None => batch.delete(&CHANGES, key),
-            };
-        }
+        add_rows(&mut batch, &QUARANTINE, &self.quarantine);
+        add_rows(&mut batch, &CHANGES, &self.changes);
+        add_rows(&mut batch, &CALLED_OFF, &self.called_off);
         batch
+    }
+}
+
+fn add_rows<V: Serialize>(batch: &mut Batch, table: &Table<V>, rows: &BTreeMap<Vec<u8>, Option<V>>) {
+    for (key, record) in rows {
+        match record {
+            Some(record) => batch.put(table, key, record),
+            None => batch.delete(table, key),
+        };
     }
 }
 

@@ -10,6 +10,9 @@ use crate::catalog::{Table, TableId};
 
 /// Keyed by the object's address, a NUL, and the change's id in big-endian order.
 pub const CHANGES: Table<ChangeRecord> = Table::new(TableId::Changes);
+/// Keyed as `CHANGES` is. It has the changes that are held back because a put that they waited for has been removed,
+/// which leaves no other trace. A journal may lack these rows.
+pub const CALLED_OFF: Table<()> = Table::new(TableId::CalledOff);
 /// Keyed by the object's address, a NUL, and the staged file's id in big-endian order.
 pub const QUARANTINE: Table<QuarantineRecord> = Table::new(TableId::Quarantine);
 /// Keyed by a number that is the upload's own.

@@ -13,6 +13,7 @@ mod discard;
 mod drafts;
 mod moves;
 mod outcome;
+mod pause;
 mod planner;
 mod replacement;
 mod restore;
@@ -113,6 +114,7 @@ impl Queue {
     /// Every change is now on its way to the journal as it is.
     pub fn mark_saved(&mut self) {
         self.table.unsaved.clear();
+        self.table.unsaved_call_offs.clear();
     }
 
     /// The change that the mount shows a staged file by.
@@ -316,21 +318,13 @@ impl Queue {
         }
     }
 
-    /// After `resume`, if the programs have outlived the daemon. They could do nothing during the pause, so it must not
-    /// count as time in which a save or an `rm -r` has come to rest (W2).
+    /// After `resume`, if the programs have outlived the daemon.
     pub fn resume_under_programs(&mut self) {
-        let now = self.table.now;
-        for id in self.table.ids() {
-            let change = &self.table[id];
-            let is_recent = self.table.wall_clock.since(change.closed_at) < scheduler::LONGEST_REMOVAL;
-            if change.plan.is_some() || change.dirty_since.is_none() || !is_recent {
-                continue;
-            }
-            if change.is_delete() {
-                let owner = change.owner.clone();
-                self.table.account_mut(&owner).last_removal = Some(now);
-            }
-            self.table.edit_in_memory(id, |change| change.due = change.due.map(|due| due.max(now + SETTLE)));
-        }
+        pause::restart_waits(&mut self.table);
+    }
+
+    /// The programs go on at `now`. The time since the last event has not passed for them.
+    pub fn end_pause(&mut self, now: Instant) {
+        pause::skip_to(&mut self.table, now);
     }
 }

@@ -107,6 +107,8 @@ pub struct ChangeTable {
     pub unsealed: BTreeSet<StagedId>,
     /// Changes whose journal records are out of date, with their keys.
     pub unsaved: BTreeMap<ChangeId, Arc<str>>,
+    /// The same for the journal's record of whether each is called off.
+    pub unsaved_call_offs: BTreeMap<ChangeId, Arc<str>>,
     /// Changes that may have lost their reason to stay.
     pub to_reconsider: BTreeSet<ChangeId>,
     /// Owners whose batch may have ended, or may be ready to begin.
@@ -154,6 +156,7 @@ impl ChangeTable {
             running: 0,
             unsealed: BTreeSet::new(),
             unsaved: BTreeMap::new(),
+            unsaved_call_offs: BTreeMap::new(),
             to_reconsider: BTreeSet::new(),
             touched_owners: BTreeSet::new(),
             dropped: BTreeMap::new(),
@@ -173,6 +176,9 @@ impl ChangeTable {
             ChangeState::Ready => toggle(&mut self.ready, (change.urgency, order, id), is_member),
             ChangeState::Running | ChangeState::Cancelled => count(&mut self.running, is_member),
             ChangeState::Parked | ChangeState::AwaitingPeers => {}
+        }
+        if change.called_off_at.is_some() {
+            self.unsaved_call_offs.insert(id, change.key.clone());
         }
         if let Some(origin) = &change.origin {
             toggle(&mut self.by_origin, (origin.key.clone(), id), is_member);
@@ -240,7 +246,7 @@ impl ChangeTable {
         self.changes.insert(id, Box::new(change));
     }
 
-    /// For what the journal does not record. The key, operation, owner and role must stay as they are.
+    /// For what a change's record does not have. The key, operation, owner and role must stay as they are.
     pub fn edit_in_memory(&mut self, id: ChangeId, work: impl FnOnce(&mut Change)) {
         let Some(mut change) = self.changes.remove(&id) else { return };
         self.index(id, &change, false);
@@ -249,7 +255,7 @@ impl ChangeTable {
         self.changes.insert(id, change);
     }
 
-    /// For what the journal records. The scheduler looks at the change again.
+    /// For what a change's record has. The scheduler looks at the change again.
     pub fn edit(&mut self, id: ChangeId, work: impl FnOnce(&mut Change)) {
         self.edit_in_memory(id, |change| {
             work(change);
@@ -508,6 +514,10 @@ impl ChangeTable {
 
     pub fn accounts(&self) -> impl Iterator<Item = &OwnerAccount> {
         self.accounts.values()
+    }
+
+    pub fn accounts_mut(&mut self) -> impl Iterator<Item = &mut OwnerAccount> {
+        self.accounts.values_mut()
     }
 
     pub fn find_account(&self, owner: &Owner) -> Option<&OwnerAccount> {

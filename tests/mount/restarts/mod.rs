@@ -3,6 +3,7 @@
 mod buffers;
 mod deploying;
 mod kills;
+mod ordering;
 mod supervising;
 mod surroundings;
 mod surviving;
