@@ -57,7 +57,9 @@ pub struct Flags {
     pub cache: CacheFlags,
     /// Otherwise the bucket is the whole mount.
     pub starts_with_no_volume: bool,
-    /// From when a daemon has read the journal until it serves. The whole mount must not fail meanwhile.
+    /// This is added to the time from a daemon's death until the next one reads the journal.
+    pub restart_delay: Duration,
+    /// From then until it serves. Do not set it in a workload that makes the whole mount fail.
     pub take_over_lasts: Option<Duration>,
 }
 
@@ -90,6 +92,7 @@ impl Default for Flags {
                 has_crash_points: false,
             },
             starts_with_no_volume: false,
+            restart_delay: Duration::ZERO,
             take_over_lasts: None,
         }
     }
@@ -332,7 +335,8 @@ impl Machine {
             daemon.kill("no step");
             simulated::reap();
             // The requests that it was serving let go of it meanwhile.
-            sleep(SUPERVISOR_LOOKS_EVERY + Duration::from_millis(random.u64(..300))).await;
+            let delay = this.upgrade().map(|machine| machine.flags.restart_delay).unwrap_or_default();
+            sleep(SUPERVISOR_LOOKS_EVERY + Duration::from_millis(random.u64(..300)) + delay).await;
             free_daemon(&kernel);
             let Some(machine) = this.upgrade() else { return };
             let (process, next) = machine.start_supervised(&mount, &state);

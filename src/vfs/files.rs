@@ -167,13 +167,18 @@ impl OpenFiles {
     ) -> Result<(HandleId, Arc<OpenInode>)> {
         let mut handle = self.new_handle(InodeId(kept.inode), kept.thread)?;
         let open = Arc::clone(&handle.open);
-        // A close lets go of the backing file first. If it was cut short after that, the rest must still be done.
-        if !FileHandle::is_released(&record) {
+        // A close that was cut short may have let go of the backing file, and may have closed the staged one. Only the
+        // rest is left to do.
+        let is_released = FileHandle::is_released(&record);
+        if !is_released {
             let backing = kept.backing.map(|id| backings.get(&id).cloned().ok_or(VfsError::BadHandle)).transpose()?;
             open.inherit_data_path(io, backing);
         }
         if let Some(writing) = kept.writing {
-            handle.writing = Some(open.volume.writer()?.files.reopen(io, &open.inode, writing)?);
+            let files = &open.volume.writer()?.files;
+            if !is_released || files.counts_as_open(&open.inode) {
+                handle.writing = Some(files.reopen(io, &open.inode, writing)?);
+            }
             handle.syncs_each_write = writing.syncs_each_write;
         }
         handle.is_direct = kept.is_direct;

@@ -372,6 +372,12 @@ impl Files {
         Ok(Some(handle))
     }
 
+    /// Whether the queue has yet to hear of the last close of an inode's file.
+    pub fn counts_as_open(&self, inode: &Inode) -> bool {
+        let Some(staged) = inode.staged() else { return false };
+        self.queue.read(|table| table.file(staged.id).is_some_and(|state| state.is_open))
+    }
+
     /// Opens again a handle that an earlier daemon of the mount had.
     pub fn reopen(self: &Arc<Self>, io: &Blocking, inode: &Inode, kept: WritingRecord) -> io::Result<WriteHandle> {
         let WritingRecord { is_log, is_passthrough, .. } = kept;
@@ -385,7 +391,7 @@ impl Files {
             if state.is_open {
                 return state.closing_at;
             }
-            // That daemon had closed the file, and not yet dropped the handle's record.
+            // That daemon could not write the open to the journal.
             let owner = table[locked.queue.current_of(staged.id)?].owner.clone();
             locked.queue.staged().open(staged.id, Opening { is_log, truncates: false }, &owner);
             None

@@ -156,6 +156,10 @@ impl WriteBack {
         self.handles_known.cancel();
     }
 
+    fn is_taking_over(&self) -> bool {
+        !self.handles_known.is_cancelled()
+    }
+
     pub fn staging(&self) -> &Staging {
         &self.journal.staging
     }

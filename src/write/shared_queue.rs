@@ -247,9 +247,8 @@ impl Step<'_> {
         let old_revision = table.revision;
         let old_changes = table.len();
         let old_wake_up = table.next_wake_up().map(|(at, _)| at);
-        // See `queue::pause`.
-        let is_paused = !queue.services.handles_known.is_cancelled();
-        let now = if is_paused { table.now } else { Instant::now() };
+        // The clock stands still while no program can go on: see `queue::pause`.
+        let now = if queue.services.is_taking_over() { table.now } else { Instant::now() };
         locked.queue.begin(now, Timestamp::now());
         let outcome = events(&mut locked);
         let effects = locked.queue.end();

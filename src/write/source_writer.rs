@@ -118,7 +118,8 @@ impl SourceWriter {
         Ok(Self { names: Names::new(queue.clone(), files.clone()), files, queue, executor, quarantine })
     }
 
-    /// Call it last thing in a take-over.
+    /// Puts the queue's timers off by the time for which its clock has stood still. Call it just before
+    /// `WriteBack::finish_take_over`, which lets that clock run again.
     pub async fn end_pause(&self) {
         self.queue.edit(|locked| locked.queue.end_pause(Instant::now())).await;
     }

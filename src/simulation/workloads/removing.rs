@@ -17,12 +17,15 @@ use crate::simulation::world::{World, content};
 const BETWEEN_UNLINKS: Duration = Duration::from_millis(400);
 /// Longer than that time.
 const SLOW_TAKE_OVER: Duration = Duration::from_millis(1500);
+/// Longer than the most that it gives a whole `rm -r`.
+const LATE_RESTART: Duration = Duration::from_secs(15);
 
 /// W2: no marker is in the bucket without its shards, whether or not they had been sent when their removal began.
 pub async fn marker_last(world: &Arc<World>) {
     let mut random = world.random("settings", 0);
     let bytes_per_second = [None, Some(100)][random.usize(..2)];
-    let flags = Flags { take_over_lasts: random.bool().then_some(SLOW_TAKE_OVER), ..Flags::default() };
+    let restart_delay = if random.bool() { LATE_RESTART } else { Duration::ZERO };
+    let flags = Flags { restart_delay, take_over_lasts: random.bool().then_some(SLOW_TAKE_OVER), ..Flags::default() };
     let machine = Machine::start(world, 0, flags, LinkConditions { bytes_per_second, ..LinkConditions::default() });
     for step in 0..8 {
         let Some(random) = world.next_step() else { continue };

@@ -10,8 +10,9 @@ use crate::catalog::{Table, TableId};
 
 /// Keyed by the object's address, a NUL, and the change's id in big-endian order.
 pub const CHANGES: Table<ChangeRecord> = Table::new(TableId::Changes);
-/// Keyed as `CHANGES` is. It has the changes that are held back because a put that they waited for has been removed,
-/// which leaves no other trace. A journal may lack these rows.
+/// Keyed as `CHANGES` is. It has the markers and deletes that are held back for an `rm -r`, because a put that they waited
+/// for has been removed. That leaves no other trace. The journal of an earlier build has none of these rows, and one
+/// that such a build leaves behind only holds a change back for a second.
 pub const CALLED_OFF: Table<()> = Table::new(TableId::CalledOff);
 /// Keyed by the object's address, a NUL, and the staged file's id in big-endian order.
 pub const QUARANTINE: Table<QuarantineRecord> = Table::new(TableId::Quarantine);

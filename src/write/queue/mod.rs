@@ -320,11 +320,11 @@ impl Queue {
 
     /// After `resume`, if the programs have outlived the daemon.
     pub fn resume_under_programs(&mut self) {
-        pause::restart_waits(&mut self.table);
+        pause::resume_under_programs(&mut self.table);
     }
 
     /// The programs go on at `now`. The time since the last event has not passed for them.
     pub fn end_pause(&mut self, now: Instant) {
-        pause::skip_to(&mut self.table, now);
+        pause::end_pause(&mut self.table, now);
     }
 }

@@ -177,6 +177,7 @@ impl ChangeTable {
             ChangeState::Running | ChangeState::Cancelled => count(&mut self.running, is_member),
             ChangeState::Parked | ChangeState::AwaitingPeers => {}
         }
+        // Each edit comes here before and after, so this sees a hold begin and end, whichever way it does.
         if change.called_off_at.is_some() {
             self.unsaved_call_offs.insert(id, change.key.clone());
         }

@@ -198,3 +198,24 @@ fn a_close_during_an_fsync_does_not_publish_what_is_written_after_it() {
     mount.run("sync mnt").exits(1, &["model", "open"]);
     s3.assert_has("model", "synced");
 }
+
+#[test]
+fn an_fsync_behind_a_delete_that_waits_for_a_reopened_file_fails_and_loses_nothing() {
+    let s3 = S3::embedded();
+    s3.put("name/old", "old");
+    let mount = Mount::new(&s3, "");
+    // So that the upload of the first close cannot end before the file is written again.
+    s3.hold_writes();
+    mount.write("model", "first");
+    let mut reopened = File::options().write(true).open(mount.path("model")).unwrap();
+    reopened.write_all(b"second").unwrap();
+    s3.heal();
+
+    fs::remove_dir_all(mount.path("name")).unwrap();
+    let mut file = File::create(mount.path("name")).unwrap();
+    assert_eq!(errno(file.write_all(b"new").and_then(|()| file.sync_all())), libc::EIO);
+    assert!(mount.log().contains("model is not in the store: it is still open for writing"));
+    drop((reopened, file));
+    mount.sync();
+    assert_objects(&s3, [("model", "second"), ("name", "new")]);
+}

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -19,6 +19,8 @@ use crate::support::*;
 pub const FOLDER: &str = "mirror";
 pub const REFERENCE: &str = "reference";
 const MOST_HELD: usize = 8;
+
+type Answer = io::Result<Vec<u8>>;
 
 #[derive(Clone, Copy, Debug)]
 enum Action {
@@ -215,6 +217,11 @@ impl Side {
         Ok(Vec::new())
     }
 
+    fn holds(&self, path: &Path) -> bool {
+        let mut files = self.held.iter().flatten().map(|held| &held.file).chain(&self.held_by_model);
+        path.metadata().is_ok_and(|named| files.any(|file| file.metadata().is_ok_and(|held| held.ino() == named.ino())))
+    }
+
     /// The model's operations have larger files, deeper folders, and names that are commit markers.
     fn apply_the_models(&mut self, seed: u64) -> (String, io::Result<Vec<u8>>) {
         self.held_by_model.truncate(MOST_HELD);
@@ -222,24 +229,47 @@ impl Side {
     }
 }
 
-fn compare(what: &str, actual: io::Result<Vec<u8>>, expected: io::Result<Vec<u8>>) -> anyhow::Result<()> {
-    let describe = |result: &io::Result<Vec<u8>>| match result {
-        Ok(content) => format!("{} bytes", content.len()),
-        Err(error) => error.to_string(),
-    };
-    let difference = format!("the mount gave {}, and the local folder {}", describe(&actual), describe(&expected));
-    ensure!(outcome(actual) == outcome(expected), "{what}: they differ: {difference}");
-    Ok(())
+/// The open file that each call so far has given up waiting for, from the daemon's log.
+fn files_waited_for_in_vain() -> Vec<PathBuf> {
+    let log = fs::read_to_string("log").unwrap();
+    let errors = log.lines().filter_map(|line| line.split_once("a file operation failed error=\""));
+    let paths =
+        errors.filter_map(|(_, error)| error.strip_suffix(" is not in the store: it is still open for writing\""));
+    paths.map(in_mount).collect()
 }
 
 pub struct Mirror {
     mount: Side,
     local: Side,
+    vain_waits: usize,
 }
 
 impl Mirror {
     pub fn new() -> Self {
-        Self { mount: Side::new(in_mount(FOLDER)), local: Side::new(REFERENCE.into()) }
+        Self { mount: Side::new(in_mount(FOLDER)), local: Side::new(REFERENCE.into()), vain_waits: 0 }
+    }
+
+    /// With or without kills, a call that waits for the store fails if it is behind a delete that waits for a file which
+    /// this workload is rewriting (W7). It has taken effect on the mount all the same. The log must name a file that is
+    /// really open, so that a close which a kill has lost is no excuse.
+    fn has_waited_for_its_own_file(&mut self) -> bool {
+        let files = files_waited_for_in_vain();
+        let is_new = files.len() > std::mem::replace(&mut self.vain_waits, files.len());
+        is_new && files.last().is_some_and(|path| self.mount.holds(path))
+    }
+
+    fn compare(&mut self, what: &str, actual: Answer, expected: Answer) -> anyhow::Result<()> {
+        let is_eio = actual.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EIO));
+        if is_eio && expected.is_ok() && self.has_waited_for_its_own_file() {
+            return Ok(());
+        }
+        let describe = |answer: &Answer| match answer {
+            Ok(content) => format!("{} bytes", content.len()),
+            Err(error) => error.to_string(),
+        };
+        let difference = format!("the mount gave {}, and the local folder {}", describe(&actual), describe(&expected));
+        ensure!(outcome(actual) == outcome(expected), "{what}: they differ: {difference}");
+        Ok(())
     }
 }
 
@@ -268,11 +298,13 @@ impl Workload for Mirror {
                 let seed = random.u64(..);
                 let (what, expected) = self.local.apply_the_models(seed);
                 let (_, actual) = self.mount.apply_the_models(seed);
-                compare(&format!("the model's {what}"), actual, expected)
+                self.compare(&format!("the model's {what}"), actual, expected)
             }
             _ => {
                 let operation = Operation::random(random);
-                compare(&format!("{operation:?}"), self.mount.apply(&operation), self.local.apply(&operation))
+                let actual = self.mount.apply(&operation);
+                let expected = self.local.apply(&operation);
+                self.compare(&format!("{operation:?}"), actual, expected)
             }
         }
     }
@@ -281,7 +313,9 @@ impl Workload for Mirror {
         self.mount.held_by_model.clear();
         self.local.held_by_model.clear();
         for slot in 0..MOST_HELD {
-            compare(&format!("close slot {slot}"), self.mount.close_slot(slot), self.local.close_slot(slot))?;
+            let actual = self.mount.close_slot(slot);
+            let expected = self.local.close_slot(slot);
+            self.compare(&format!("close slot {slot}"), actual, expected)?;
         }
         Ok(())
     }
