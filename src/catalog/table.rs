@@ -42,7 +42,7 @@ pub enum TableId {
     NativePins = 31,
     FormerKeys = 32,
     Steps = 33,
-    CalledOff = 34,
+    Notes = 34,
 }
 
 pub struct Table<V> {

@@ -59,7 +59,8 @@ pub struct Flags {
     pub starts_with_no_volume: bool,
     /// This is added to the time from a daemon's death until the next one reads the journal.
     pub restart_delay: Duration,
-    /// From then until it serves. Do not set it in a workload that makes the whole mount fail.
+    /// The time from a daemon's reading the journal until it serves. Do not set it in a workload that makes the whole
+    /// mount fail.
     pub take_over_lasts: Option<Duration>,
 }
 

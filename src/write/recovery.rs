@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Result;
 use super::journal::records::{
-    CALLED_OFF, CHANGES, ChangeRecord, FileRecord, OperationRecord, OriginRecord, QUARANTINE, QuarantineRecord,
+    CHANGES, ChangeRecord, FileRecord, NOTES, NoteRecord, OperationRecord, OriginRecord, QUARANTINE, QuarantineRecord,
     split_row_key,
 };
 use super::journal::{Journal, convert};
@@ -59,7 +59,7 @@ struct Row {
     address: String,
     id: u64,
     record: ChangeRecord,
-    is_called_off: bool,
+    note: Option<NoteRecord>,
 }
 
 impl Row {
@@ -101,10 +101,10 @@ pub struct Recovery {
 impl Recovery {
     fn read(io: &Blocking, journal: &Journal) -> Result<Self> {
         let mut recovery = Self::default();
-        let called_off: BTreeMap<_, ()> = journal.catalog.rows(io, &CALLED_OFF, b"")?.into_iter().collect();
+        let notes: BTreeMap<_, _> = journal.catalog.rows(io, &NOTES, b"")?.into_iter().collect();
         for (key, record) in journal.catalog.rows(io, &CHANGES, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
-            recovery.changes.push(Row { address, id, record, is_called_off: called_off.contains_key(&key) });
+            recovery.changes.push(Row { address, id, record, note: notes.get(&key).copied() });
         }
         for (key, record) in journal.catalog.rows(io, &QUARANTINE, b"")? {
             let Some((address, id)) = split_row_key(&key) else { continue };
@@ -248,9 +248,10 @@ impl Restorer<'_> {
                 (role, _) => role,
             };
             let mut recovered = convert::recovered(row.id, key, role, &row.record);
-            recovered.change.called_off_at = row.is_called_off.then_some(self.locked.queue.table().now);
+            let note = row.note.unwrap_or_default();
+            recovered.change.called_off_at = note.is_called_off.then_some(self.locked.queue.table().now);
             if let OperationRecord::Upload(file) = &row.record.operation {
-                self.inspect_file(file, &mut recovered);
+                self.inspect_file(file, note, &mut recovered);
             }
             if let Some(namesake) = namesake {
                 recovered.change.superseded_by = Some(Box::new(namesake.version));
@@ -258,6 +259,9 @@ impl Restorer<'_> {
             changes.push(recovered);
         }
         self.locked.queue.load(changes);
+        for row in rows.iter().filter(|row| row.note.is_some()) {
+            self.locked.queue.save_note(ChangeId(row.id));
+        }
         // A later daemon of this mount must not find them open, and take their writers for alive.
         for (file, (disposition, was_open)) in &self.dispositions {
             if *was_open && *disposition != Disposition::StaysOpen {
@@ -266,7 +270,7 @@ impl Restorer<'_> {
         }
     }
 
-    fn inspect_file(&mut self, record: &FileRecord, recovered: &mut Recovered) {
+    fn inspect_file(&mut self, record: &FileRecord, note: NoteRecord, recovered: &mut Recovered) {
         let id = StagedId(record.id);
         let staging = self.queue.staging();
         self.locked.files.entry(id).or_insert_with(|| self.survivors.file(id).unwrap_or_else(|| staging.file(id)));
@@ -279,13 +283,14 @@ impl Restorer<'_> {
         let Some(state) = &mut recovered.file else { return };
         if disposition == Disposition::StaysOpen {
             state.is_modified = state.whole_at != stamp;
-            state.ordered_at = state.closing_at.or(state.whole_at);
+            state.ordered_at = note.unconfirmed_close.map(Stamp::from).or(state.closing_at).or(state.whole_at);
             state.opens = 1;
             if self.queue.services.journal.may_lack_records || staging.handover.may_lack_records() {
                 state.damage.get_or_insert("a write to it may have failed unrecorded before a restart".into());
             }
             return;
         }
+        state.opens = u64::from(note.stays_damaged && staging.handover.is_inherited());
         state.is_open = false;
         state.closing_at = None;
         state.is_sealed &= state.whole_at == stamp;

@@ -10,7 +10,7 @@ use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 use super::backpressure::has_space;
 use super::files::Files;
 use super::names::{Names, base_of, base_of_new, check_key, check_kind, child_of, pin_content};
-use super::queue::{ChangeId, FileRole, Move, Owner, replaces_checkpoint};
+use super::queue::{ChangeId, ChangeTable, FileRole, Move, Owner, replaces_checkpoint};
 use super::receipts::Receipt;
 use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
@@ -140,6 +140,7 @@ impl Renamer<'_> {
             self.gather(&from).await?;
             self.wait_for_closes_in(&from, &to).await;
         }
+        self.wait_for_scratch_closes(&from).await;
         let mut moving = self.list_and_hold_paths(is_folder).await?;
         let changes = 2 * moving.names.len();
         if !has_space(self.queue, self.rename.owner, changes) {
@@ -177,6 +178,16 @@ impl Renamer<'_> {
         let is_replacement = self.queue.read(|table| replaces_checkpoint(table, &paths::as_folder(&to.relative)));
         let closes = if is_replacement { Closes::All } else { Closes::KnownLast };
         wait_for_closes(self.queue, closes, |table| SharedQueue::changes_within(table, &from.relative)).await;
+    }
+
+    /// A close gives a scratch file no place in the order, so markers wait for it only if it is moved as closed (W2).
+    async fn wait_for_scratch_closes(&self, from: &SourcePath) {
+        let scratch_files = |table: &ChangeTable| {
+            let mut moving = SharedQueue::changes_within(table, &from.relative);
+            moving.retain(|id| table[*id].role == FileRole::Scratch);
+            moving
+        };
+        wait_for_closes(self.queue, Closes::All, scratch_files).await;
     }
 
     async fn list_and_hold_paths(&self, is_folder: bool) -> Result<MovingNames<'_>> {

@@ -1,7 +1,7 @@
 //! Between the journal's records and the types that the program works with.
 
 use super::records::{
-    AttributesRecord, ChangeRecord, FileRecord, OperationRecord, OriginRecord, OwnerRecord, PlanRecord,
+    AttributesRecord, ChangeRecord, FileRecord, NoteRecord, OperationRecord, OriginRecord, OwnerRecord, PlanRecord,
     PreconditionRecord, PublishedRecord, StampRecord, VersionRecord,
 };
 use crate::cache::Stamp;
@@ -126,6 +126,18 @@ fn file_record(id: StagedId, state: &StagedState) -> FileRecord {
         damage: state.damage.clone(),
         boot: boot_id(),
     }
+}
+
+/// `None` if the change is gone, or there is nothing to note.
+pub fn note_of(table: &ChangeTable, id: ChangeId) -> Option<NoteRecord> {
+    let change = table.get(id)?;
+    let file = table.file_of(change);
+    let note = NoteRecord {
+        is_called_off: change.called_off_at.is_some(),
+        unconfirmed_close: file.and_then(StagedState::unconfirmed_close).map(Into::into),
+        stays_damaged: file.is_some_and(StagedState::stays_damaged),
+    };
+    (note != NoteRecord::default()).then_some(note)
 }
 
 /// `None` if the change is gone, or must not come back after a crash.

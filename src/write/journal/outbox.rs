@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::records::{CALLED_OFF, CHANGES, ChangeRecord, QUARANTINE, QuarantineRecord, STEPS, StepRecord, row_key};
+use super::records::{
+    CHANGES, ChangeRecord, NOTES, NoteRecord, QUARANTINE, QuarantineRecord, STEPS, StepRecord, row_key,
+};
 use super::{Journal, convert};
 use crate::catalog::{self, Batch, Table};
 use crate::handover::{Record, StepId};
@@ -17,7 +19,7 @@ use crate::write::queue::Queue;
 #[derive(Default)]
 pub struct JournalRows {
     changes: BTreeMap<Vec<u8>, Option<ChangeRecord>>,
-    called_off: BTreeMap<Vec<u8>, Option<()>>,
+    notes: BTreeMap<Vec<u8>, Option<NoteRecord>>,
     pub quarantine: BTreeMap<Vec<u8>, Option<QuarantineRecord>>,
     /// The last of these steps that has made records in the hand-over state.
     pub step: Option<StepId>,
@@ -27,29 +29,28 @@ pub struct JournalRows {
 
 impl JournalRows {
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.called_off.is_empty() && self.quarantine.is_empty() && self.step.is_none()
+        self.changes.is_empty() && self.notes.is_empty() && self.quarantine.is_empty() && self.step.is_none()
     }
 
     /// Takes the records that are out of date from the queue of `store`.
     pub fn take_changes(&mut self, store: &Store, queue: &mut Queue) {
         let table = queue.table();
-        if table.unsaved.is_empty() && table.unsaved_call_offs.is_empty() {
+        if table.unsaved.is_empty() && table.unsaved_notes.is_empty() {
             return;
         }
         let root = store.address("");
         for (id, key) in &table.unsaved {
             self.changes.insert(row_key(&store.address(key), id.0), convert::record_of(table, *id, &root));
         }
-        for (id, key) in &table.unsaved_call_offs {
-            let is_called_off = table.get(*id).is_some_and(|change| change.called_off_at.is_some());
-            self.called_off.insert(row_key(&store.address(key), id.0), is_called_off.then_some(()));
+        for (id, key) in &table.unsaved_notes {
+            self.notes.insert(row_key(&store.address(key), id.0), convert::note_of(table, *id));
         }
         queue.mark_saved();
     }
 
     fn add(&mut self, newer: Self) {
         self.changes.extend(newer.changes);
-        self.called_off.extend(newer.called_off);
+        self.notes.extend(newer.notes);
         self.quarantine.extend(newer.quarantine);
         self.step = newer.step.or(self.step);
         self.replaced.extend(newer.replaced);
@@ -62,7 +63,7 @@ impl JournalRows {
         }
         add_rows(&mut batch, &QUARANTINE, &self.quarantine);
         add_rows(&mut batch, &CHANGES, &self.changes);
-        add_rows(&mut batch, &CALLED_OFF, &self.called_off);
+        add_rows(&mut batch, &NOTES, &self.notes);
         batch
     }
 }

@@ -10,10 +10,9 @@ use crate::catalog::{Table, TableId};
 
 /// Keyed by the object's address, a NUL, and the change's id in big-endian order.
 pub const CHANGES: Table<ChangeRecord> = Table::new(TableId::Changes);
-/// Keyed as `CHANGES` is. It has the markers and deletes that are held back for an `rm -r`, because a put that they waited
-/// for has been removed. That leaves no other trace. The journal of an earlier build has none of these rows, and one
-/// that such a build leaves behind only holds a change back for a second.
-pub const CALLED_OFF: Table<()> = Table::new(TableId::CalledOff);
+/// Keyed as `CHANGES` is. Few changes have a row here. Earlier builds neither write nor remove these rows, so one may be
+/// missing or stale. A stale one can only hold its change back.
+pub const NOTES: Table<NoteRecord> = Table::new(TableId::Notes);
 /// Keyed by the object's address, a NUL, and the staged file's id in big-endian order.
 pub const QUARANTINE: Table<QuarantineRecord> = Table::new(TableId::Quarantine);
 /// Keyed by a number that is the upload's own.
@@ -24,6 +23,17 @@ pub const PARTS: Table<PartRecord> = Table::new(TableId::Parts);
 pub const FORMER_KEYS: Table<String> = Table::new(TableId::FormerKeys);
 /// Keyed by a stream's number in big-endian order. A journal may lack these rows, and they mean nothing to a later mount.
 pub const STEPS: Table<StepRecord> = Table::new(TableId::Steps);
+
+/// What a daemon that takes over a live mount must know of a change, beyond its `ChangeRecord`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NoteRecord {
+    /// It is a marker or a delete that is held back for an `rm -r`, because a put that it waited for has been removed.
+    pub is_called_off: bool,
+    /// Its file is open, and took its place in the order as it was then, at a close that may have been the last.
+    pub unconfirmed_close: Option<StampRecord>,
+    /// Its file is damaged, and opening it does not count as repairing it.
+    pub stays_damaged: bool,
+}
 
 /// The last step of a stream that has left records in the hand-over state of a mount.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -223,5 +233,7 @@ mod tests {
             hex::encode(postcard::to_stdvec(&(change, quarantined, others, origin)).unwrap()),
             expected.concat()
         );
+        let note = NoteRecord { is_called_off: true, unconfirmed_close: stamp, stays_damaged: false };
+        assert_eq!(hex::encode(postcard::to_stdvec(&note).unwrap()), "0101050c00");
     }
 }

@@ -299,6 +299,16 @@ impl StagedState {
         self.is_log || self.is_forced
     }
 
+    /// `ordered_at` of an open file, if neither its last close nor its whole state implies it.
+    pub fn unconfirmed_close(&self) -> Option<Stamp> {
+        self.ordered_at.filter(|stamp| self.is_open && Some(*stamp) != self.closing_at.or(self.whole_at))
+    }
+
+    /// Only the first open since the mount can count as a repair.
+    pub fn stays_damaged(&self) -> bool {
+        self.damage.is_some() && self.opens > 0
+    }
+
     /// As far as is known without looking at the file.
     pub fn is_half_written(&self) -> bool {
         self.is_open && !self.may_go_while_open() && (self.whole_at.is_none() || self.is_modified)

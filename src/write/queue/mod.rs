@@ -114,7 +114,7 @@ impl Queue {
     /// Every change is now on its way to the journal as it is.
     pub fn mark_saved(&mut self) {
         self.table.unsaved.clear();
-        self.table.unsaved_call_offs.clear();
+        self.table.unsaved_notes.clear();
     }
 
     /// The change that the mount shows a staged file by.
@@ -293,6 +293,11 @@ impl Queue {
         self.table.edit_file(file, |_| {});
     }
 
+    /// Has a change's note written again, or removed if it no longer holds.
+    pub fn save_note(&mut self, id: ChangeId) {
+        self.table.unsaved_notes.insert(id, self.table[id].key.clone());
+    }
+
     /// Makes every change that a crash has left due, as if it had just been closed if it had not. A file that is still
     /// open is left to its writer.
     pub fn resume(&mut self) {
@@ -300,7 +305,8 @@ impl Queue {
         for id in self.table.ids() {
             if self.table[id].role == FileRole::Scratch {
                 scheduler::mark_clean(&mut self.table, id);
-            } else if is_open(&self.table, id) {
+            }
+            if is_open(&self.table, id) {
                 staged::resume_open(&mut self.table, id);
             } else if self.table[id].dirty_since.is_none() && self.table.is_current(id) {
                 scheduler::mark_clean(&mut self.table, id);

@@ -1,8 +1,8 @@
 //! The pause between two daemons of a mount, which the programs outlive.
 //!
 //! They can do nothing during it, so it must not count as time in which a save or an `rm -r` has come to rest, or in
-//! which the kernel would have confirmed a close (W2, W3). The journal has no timers. So each wait that may have been
-//! running begins again at recovery, and the queue's clock then stands still until the handles have been taken over.
+//! which the kernel would have confirmed a close (W2, W3). The journal has no timers. So the waits that may have been
+//! running begin again at recovery, and the queue's clock then stands still until the handles have been taken over.
 
 use std::collections::BTreeSet;
 
@@ -17,12 +17,13 @@ pub fn resume_under_programs(table: &mut ChangeTable) {
         let change = &table[id];
         let is_settling = change.plan.is_none() && change.dirty_since.is_some();
         let may_be_removing = change.called_off_at.is_some() || (is_settling && change.is_delete());
-        // Or daemons that keep dying young would never send it.
-        let is_recent = table.wall_clock.since(change.closed_at) < scheduler::LONGEST_REMOVAL;
+        // This has no time limit: it is better to put a delete off again than to take a marker's files from under it.
         if may_be_removing {
             let owner = change.owner.clone();
             table.account_mut(&owner).last_removal = Some(now);
         }
+        // An older change does not settle again, so that a row of short-lived daemons still gets to upload it.
+        let is_recent = table.wall_clock.since(table[id].closed_at) < scheduler::LONGEST_REMOVAL;
         if is_settling && is_recent {
             table.edit_in_memory(id, |change| change.due = change.due.map(|due| due.max(now + SETTLE)));
         }

@@ -248,8 +248,8 @@ impl<'a> StagedFileEvents<'a> {
 pub fn resume_open(table: &mut ChangeTable, id: ChangeId) {
     let Some((file, state)) = table[id].file().zip(table.file_of(&table[id]).cloned()) else { return };
     let until = table.now + RELEASE_FOLLOWS_WITHIN;
-    // The journal does not say whether a close that was not known to be the last is what has made it dirty.
-    if state.closing_at.is_some() || table[id].dirty_since.is_some() {
+    // Any close may be the last. It leaves a file dirty, unless that is a scratch file.
+    if state.closing_at.is_some() || table[id].dirty_since.is_some() || table[id].role == FileRole::Scratch {
         table.edit_file(file, |state| state.confirm_close_by = Some(until));
     }
     // If it has no whole state that the store lacks, only the close of a duplicate can have made it dirty.

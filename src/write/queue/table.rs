@@ -107,8 +107,8 @@ pub struct ChangeTable {
     pub unsealed: BTreeSet<StagedId>,
     /// Changes whose journal records are out of date, with their keys.
     pub unsaved: BTreeMap<ChangeId, Arc<str>>,
-    /// The same for the journal's record of whether each is called off.
-    pub unsaved_call_offs: BTreeMap<ChangeId, Arc<str>>,
+    /// The same for the journal's notes.
+    pub unsaved_notes: BTreeMap<ChangeId, Arc<str>>,
     /// Changes that may have lost their reason to stay.
     pub to_reconsider: BTreeSet<ChangeId>,
     /// Owners whose batch may have ended, or may be ready to begin.
@@ -156,7 +156,7 @@ impl ChangeTable {
             running: 0,
             unsealed: BTreeSet::new(),
             unsaved: BTreeMap::new(),
-            unsaved_call_offs: BTreeMap::new(),
+            unsaved_notes: BTreeMap::new(),
             to_reconsider: BTreeSet::new(),
             touched_owners: BTreeSet::new(),
             dropped: BTreeMap::new(),
@@ -177,14 +177,15 @@ impl ChangeTable {
             ChangeState::Running | ChangeState::Cancelled => count(&mut self.running, is_member),
             ChangeState::Parked | ChangeState::AwaitingPeers => {}
         }
-        // Each edit comes here before and after, so this sees a hold begin and end, whichever way it does.
-        if change.called_off_at.is_some() {
-            self.unsaved_call_offs.insert(id, change.key.clone());
-        }
         if let Some(origin) = &change.origin {
             toggle(&mut self.by_origin, (origin.key.clone(), id), is_member);
         }
         let file = change.file().and_then(|file| self.files.get(&file));
+        // Each edit comes here before and after, so this sees the need for a note begin and end, whichever way it does.
+        let needs_note = |file: &StagedState| file.unconfirmed_close().is_some() || file.stays_damaged();
+        if change.called_off_at.is_some() || file.is_some_and(needs_note) {
+            self.unsaved_notes.insert(id, change.key.clone());
+        }
         let is_log = file.is_some_and(|file| file.is_log);
         let account = self.accounts.entry(change.owner.clone()).or_default();
         count(&mut account.changes, is_member);

@@ -219,3 +219,23 @@ fn an_fsync_behind_a_delete_that_waits_for_a_reopened_file_fails_and_loses_nothi
     mount.sync();
     assert_objects(&s3, [("model", "second"), ("name", "new")]);
 }
+
+#[test]
+fn a_marker_waits_for_a_scratch_file_that_is_renamed_before_its_close_is_confirmed() {
+    let s3 = Arc::new(S3::embedded());
+    let observer = Observer::start(&s3, |objects| SHARDED.check_whole(objects));
+    // Later than the marker would be sent, and sooner than the rename gives up waiting.
+    let mount = Mount::of(&s3).variable("FAILPOINTS", "release=1*sleep(700)").flags("--scratch *.tmp").started();
+    fs::create_dir(mount.path("ck")).unwrap();
+    for (path, content) in SHARDED.files("ck", 1) {
+        let temporary = mount.path(&format!("{path}.tmp"));
+        let mut file = File::create(&temporary).unwrap();
+        // Another thread closes it than opened it, so tierfs cannot tell that it is the last close.
+        std::thread::spawn(move || file.write_all(&content).unwrap()).join().unwrap();
+        fs::rename(temporary, mount.path(&path)).unwrap();
+    }
+    // A `sync` would wait for the close.
+    eventually("the marker arrives", || s3.get("ck/.metadata").is_some());
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 1));
+}

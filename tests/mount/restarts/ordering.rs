@@ -30,10 +30,18 @@ fn crash(mount: &Mount, daemon: Pid) {
     rustix::fs::statvfs(mount.path("")).unwrap();
 }
 
+/// Another thread closes the file than opened it, so tierfs cannot tell that it is the last close.
+fn write_and_close_elsewhere(mount: &Mount, path: &str, content: Vec<u8>) {
+    let mut file = File::create(mount.path(path)).unwrap();
+    std::thread::spawn(move || file.write_all(&content).unwrap()).join().unwrap();
+}
+
 on_both_paths!(
     a_marker_waits_for_a_file_whose_release_was_cut_short,
     a_marker_waits_for_a_release_that_is_sent_again,
+    a_release_that_is_sent_again_keeps_two_markers_in_order,
     a_replacement_waits_for_a_release_that_is_sent_again,
+    a_rename_out_of_scratch_waits_for_a_release_that_is_sent_again,
     a_file_that_lacks_a_write_stays_unpublished_after_a_kill_at_its_close,
 );
 
@@ -68,6 +76,43 @@ fn a_marker_waits_for_a_release_that_is_sent_again(path: DataPath) {
     assert_objects(&s3, SHARDED.files("ck", 1));
 }
 
+fn a_release_that_is_sent_again_keeps_two_markers_in_order(path: DataPath) {
+    let (index, state) = ("ck/model.safetensors.index.json", "ck/trainer_state.json");
+    let s3 = Arc::new(S3::embedded());
+    let observer = Observer::start(&s3, move |objects| match objects.contains_key(state) {
+        true if !objects.contains_key(index) => Err("the checkpoint is marked and lacks its index".into()),
+        _ => Ok(()),
+    });
+    let mount = Mount::of(&s3).path_is(path).variable("FAILPOINTS", LATE_RELEASE).started();
+    let daemon = mount.daemon_pid();
+    sleep(SHORTEST_LIFE);
+    fs::create_dir(mount.path("ck")).unwrap();
+    write_and_close_elsewhere(&mount, index, b"index".to_vec());
+    mount.write(state, "state");
+    // Time for the other release.
+    sleep(Duration::from_millis(50));
+    crash(&mount, daemon);
+    eventually("both arrive", || s3.get(index).is_some() && s3.get(state).is_some());
+    observer.assert_no_violation();
+}
+
+fn a_rename_out_of_scratch_waits_for_a_release_that_is_sent_again(path: DataPath) {
+    let (s3, observer) = observed_store();
+    // Later than the marker would be sent, and sooner than the rename gives up waiting.
+    let mount = Mount::of(&s3).path_is(path).variable("FAILPOINTS", "release=1*sleep(700)");
+    let mount = mount.flags("--scratch ck.tmp").started();
+    let daemon = mount.daemon_pid();
+    sleep(SHORTEST_LIFE);
+    SHARDED.save(&mount, "ck.tmp", 1);
+    // Time for the other releases.
+    sleep(Duration::from_millis(50));
+    crash(&mount, daemon);
+    fs::rename(mount.path("ck.tmp"), mount.path("ck")).unwrap();
+    eventually("the marker arrives", || s3.get("ck/.metadata").is_some());
+    observer.assert_no_violation();
+    assert_objects(&s3, SHARDED.files("ck", 1));
+}
+
 fn a_replacement_waits_for_a_release_that_is_sent_again(path: DataPath) {
     let s3 = Arc::new(S3::embedded());
     SHARDED.put(&s3, "ck", 1);
@@ -77,11 +122,9 @@ fn a_replacement_waits_for_a_release_that_is_sent_again(path: DataPath) {
     assert_eq!(names(mount.path("ck")).len(), 3);
     sleep(SHORTEST_LIFE);
 
-    // Each file is closed by another thread than opened it, so tierfs cannot tell that it is the last close.
     fs::create_dir(mount.path("ck.tmp")).unwrap();
     for (path, content) in SHARDED.files("ck.tmp", 2) {
-        let mut file = File::create(mount.path(&path)).unwrap();
-        std::thread::spawn(move || file.write_all(&content).unwrap()).join().unwrap();
+        write_and_close_elsewhere(&mount, &path, content);
     }
     // Time for the other releases.
     sleep(Duration::from_millis(50));
@@ -108,6 +151,12 @@ fn a_file_that_lacks_a_write_stays_unpublished_after_a_kill_at_its_close(path: D
     fs::remove_file(disk.path("filler")).unwrap();
     drop(file);
     eventually("the daemon has died", || mount.log().contains("the daemon has died"));
+    mount.run("sync mnt/file").exits(1, &["interrupted"]);
+    s3.assert_has("file", "good");
+
+    // An open can be a repair only after the mount has ended.
+    mount.run("restart mnt").succeeds();
+    drop(File::options().append(true).open(mount.path("file")).unwrap());
     mount.run("sync mnt/file").exits(1, &["interrupted"]);
     s3.assert_has("file", "good");
 }
