@@ -100,14 +100,19 @@ fn a_rename_out_of_scratch_waits_for_a_release_that_is_sent_again(path: DataPath
     let (s3, observer) = observed_store();
     // Later than the marker would be sent, and sooner than the rename gives up waiting.
     let mount = Mount::of(&s3).path_is(path).variable("FAILPOINTS", "release=1*sleep(700)");
-    let mount = mount.flags("--scratch ck.tmp").started();
+    let mount = mount.flags("--scratch ck.tmp --scratch ck.new").started();
     let daemon = mount.daemon_pid();
     sleep(SHORTEST_LIFE);
-    SHARDED.save(&mount, "ck.tmp", 1);
+    fs::create_dir(mount.path("ck.tmp")).unwrap();
+    for (path, content) in SHARDED.files("ck.tmp", 1) {
+        write_and_close_elsewhere(&mount, &path, content);
+    }
     // Time for the other releases.
     sleep(Duration::from_millis(50));
     crash(&mount, daemon);
-    fs::rename(mount.path("ck.tmp"), mount.path("ck")).unwrap();
+    // Markers wait anyway for a file that leaves the name which it was recovered under.
+    fs::rename(mount.path("ck.tmp"), mount.path("ck.new")).unwrap();
+    fs::rename(mount.path("ck.new"), mount.path("ck")).unwrap();
     eventually("the marker arrives", || s3.get("ck/.metadata").is_some());
     observer.assert_no_violation();
     assert_objects(&s3, SHARDED.files("ck", 1));
