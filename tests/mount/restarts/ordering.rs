@@ -192,6 +192,24 @@ fn a_slow_take_over_does_not_count_as_the_end_of_a_removal() {
 }
 
 #[test]
+fn a_long_wait_for_the_next_daemon_does_not_count_as_the_end_of_a_removal() {
+    let (s3, observer) = observed_store();
+    let mount = Mount::new(&s3, "");
+    SHARDED.save(&mount, "ck", 1);
+    mount.sync();
+    let supervisor = pid_of(&mount.glance()["supervisor_pid"]);
+    let resuming = std::thread::spawn(move || {
+        // Longer than a delete is ever held back while a daemon serves.
+        sleep(Duration::from_secs(13));
+        kill_process(supervisor, Signal::CONT).unwrap();
+    });
+    kill_process(supervisor, Signal::STOP).unwrap();
+    remove_through_a_crash(&mount, || resuming.join().unwrap());
+    observer.assert_no_violation();
+    assert!(objects(&s3).is_empty());
+}
+
+#[test]
 fn an_unsent_marker_whose_files_are_being_removed_stays_held_back() {
     let (s3, observer) = observed_store();
     let mount = Mount::new(&s3, "");
