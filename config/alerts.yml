@@ -41,6 +41,13 @@ groups:
           summary: "{{ $labels.instance }} skips checkpoints, because they come faster than the store takes them"
           description: "Losing that node would lose more than one save. Save less often, or give it a faster uplink."
 
+      - alert: TierfsCheckpointCalledOff
+        expr: increase(tierfs_called_off_checkpoints_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has called off a checkpoint, because a node was lost with some of its files"
+          description: "The previous checkpoint stays. `tierfs uploads` names the commit marker and the node."
+
       - alert: TierfsDamageFound
         expr: increase(tierfs_damage_total[1h]) > 0
         labels: {severity: warning}

@@ -10,6 +10,8 @@ tests:
       - {series: 'tierfs_skipped_checkpoints_total{instance="slow"}', values: 0x10 2x19}
       - {series: 'tierfs_skipped_checkpoints_total{instance="caught-up"}', values: 5x30}
       - {series: 'tierfs_skipped_checkpoints_total{instance="remounted"}', values: 5x10 0x19}
+      - {series: 'tierfs_called_off_checkpoints_total{instance="abandoned"}', values: 0x10 1x19}
+      - {series: 'tierfs_called_off_checkpoints_total{instance="fed"}', values: 1x30}
       - {series: 'tierfs_daemon_restarts_total{instance="crashing"}', values: 0+1x30}
       - {series: 'tierfs_daemon_restarts_total{instance="upgraded"}', values: 0x10 1x19}
       - {series: 'tierfs_peers{instance="fed", state="up"}', values: 3x30}
@@ -19,5 +21,6 @@ tests:
         exp_samples:
           - {labels: '{alertname="TierfsReadersStarved", instance="starved"}', value: 1}
           - {labels: '{alertname="TierfsCheckpointsSkipped", instance="slow"}', value: 1}
+          - {labels: '{alertname="TierfsCheckpointCalledOff", instance="abandoned"}', value: 1}
           - {labels: '{alertname="TierfsUploadsStuck", instance="stuck"}', value: 1}
           - {labels: '{alertname="TierfsDaemonRestarting", instance="crashing"}', value: 1}

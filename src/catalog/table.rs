@@ -43,6 +43,8 @@ pub enum TableId {
     FormerKeys = 32,
     Steps = 33,
     Notes = 34,
+    Terms = 35,
+    Losses = 36,
 }
 
 pub struct Table<V> {

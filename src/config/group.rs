@@ -20,7 +20,7 @@ use crate::group::{DEFAULT_PORT, EtcdLogin, EtcdSettings, GroupSettings, MAX_REP
 const HEADING: &str = "Cache group";
 const MAX_NAME_BYTES: usize = 64;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_millis(750);
-/// Even the shortest spans several heartbeats.
+/// Even the shortest spans several keep-alives.
 const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(300)..=Duration::from_secs(60);
 const DEFAULT_PEER_GRACE: Duration = Duration::from_secs(300);
 
@@ -75,7 +75,7 @@ pub struct GroupOptions {
     #[arg(long, value_name = "DURATION", help_heading = HEADING, verbatim_doc_comment)]
     peer_timeout: Option<Span>,
 
-    /// Let an absent node remain the owner of its stripes for this long, such as 30s or 1h.
+    /// Wait this long for an absent node before giving up on its stripes and writes, such as 30s or 1h.
     /// The default is 5m, which is five minutes.
     #[arg(long, value_name = "DURATION", help_heading = HEADING, verbatim_doc_comment)]
     peer_grace: Option<Span>,

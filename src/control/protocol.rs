@@ -177,6 +177,7 @@ pub struct Counters {
     pub backing_files: u64,
     pub cache_hits: u64,
     pub cache_misses: u64,
+    pub called_off_checkpoints: u64,
     pub changes_for_other_sources: u64,
     pub checksum_mismatches: u64,
     pub daemon_opens: u64,

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::status::StatusReporter;
+use super::status::node_report;
 use crate::control::protocol::{GroupStatus, GroupSummary, Health, NodeStatus};
 use crate::group::wire::{GetReport, Member, MemberStage, NodeReport, PeerCall, TreeTarget};
 use crate::group::{Group, Peer, PeerError};
-use crate::volume::VolumePath;
+use crate::volume::{VolumePath, Volumes};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -72,12 +72,12 @@ pub struct NotDoneEverywhere(Vec<(String, PeerError)>);
 
 pub struct GroupCommands {
     group: Arc<Group>,
-    reporter: Arc<StatusReporter>,
+    volumes: Arc<Volumes>,
 }
 
 impl GroupCommands {
-    pub fn new(group: Arc<Group>, reporter: Arc<StatusReporter>) -> Self {
-        Self { group, reporter }
+    pub fn new(group: Arc<Group>, volumes: Arc<Volumes>) -> Self {
+        Self { group, volumes }
     }
 
     pub fn group(&self) -> &Group {
@@ -91,7 +91,7 @@ impl GroupCommands {
         if let [.., _, slowest] = &mut timed[..] {
             slowest.slowest = true;
         }
-        nodes.push(node_status(self.group.me(), Some(self.reporter.node_report().await)));
+        nodes.push(node_status(self.group.me(), Some(node_report(&self.volumes).await)));
         nodes.sort_by(|a, b| a.address.cmp(&b.address));
         GroupStatus { summary: summary(&self.group), nodes }
     }

@@ -282,6 +282,12 @@ fn drain_metrics() -> Vec<Metric> {
             "Checkpoints that were replaced before the uplink had time for them.",
             |status, series| series.add(status.counters.skipped_checkpoints),
         ),
+        counter(
+            "called_off_checkpoints_total",
+            &[],
+            "Commit markers that were set aside because another node was lost with files that they may need.",
+            |status, series| series.add(status.counters.called_off_checkpoints),
+        ),
     ]
 }
 

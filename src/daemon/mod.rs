@@ -38,8 +38,10 @@ mod tests;
 mod trees;
 mod warnings;
 
-#[cfg(feature = "measure")]
 pub use node::Node;
+#[cfg(feature = "measure")]
+#[cfg(test)]
+pub use peers::serve_group;
 pub use process::{exit, ignore_hangups};
 pub use requests::ping;
 pub use succession::{check_take_over, inherited_config};

@@ -16,7 +16,8 @@ use crate::cache::{
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::datasets::Datasets;
-use crate::group::Group;
+use crate::group::wire::NodeId;
+use crate::group::{Group, NodeSetup};
 use crate::handover::Handover;
 use crate::jobs::{JobError, JobId, JobSpec, Jobs};
 use crate::ledger::Ledger;
@@ -26,7 +27,7 @@ use crate::runtime::{Blocking, Pool, Tasks};
 use crate::store::Limits;
 use crate::vfs::Vfs;
 use crate::volume::{NodeParts, NodeServices, Volumes};
-use crate::write::{Journal, Peers};
+use crate::write::Journal;
 
 /// Past this, the process ends without waiting for a job that hangs on a disk.
 const STOP_JOBS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -150,14 +151,12 @@ impl Node {
         let mut group = None;
         if let Some(group_settings) = settings.group {
             let capacity = storage.cache.totals().limit_bytes();
-            // Each volume adds its root when it starts.
-            let roots = Vec::new();
-            group = Some(Group::new(group_settings, if_port_taken, folder_id, capacity, roots, journal.clone()).await?);
+            let node = NodeSetup { id: NodeId::from_u64(folder_id), capacity, journal: journal.clone() };
+            group = Some(Group::new(group_settings, if_port_taken, node).await?);
         }
         let snapshot = sources.iter().find_map(|source| source.snapshot.as_ref());
         let parts = NodeParts {
             cache: storage.cache,
-            peers: group.clone().map(|group| group as Arc<dyn Peers>),
             group,
             ledger: storage.ledger,
             journal: storage.journal,

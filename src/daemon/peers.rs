@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 
 use super::node::Node;
-use super::status::StatusReporter;
+use super::status::node_report;
 use super::trees::TreeActions;
 use crate::cache::{Cache, Evicted};
 use crate::clock::Timestamp;
@@ -16,8 +16,9 @@ use crate::group::wire::{
     EvictTree, FlushReply, FlushTicket, FlushWrites, GetBlocks, Invalidate, Invalidation, ListFolder, NodeReport,
     Recheck, RefreshTree, Replicate, SharedPage, StripeRange, UnpinTree,
 };
-use crate::group::{BlockSink, PeerService, ServiceError, ServiceResult, View, WarmupService};
-use crate::jobs::{GroupShares, object_for_peer};
+use crate::group::{BlockSink, Expiry, PeerService, ServiceError, ServiceResult, View, WarmupService};
+use crate::jobs::{GroupShares, Jobs, object_for_peer};
+use crate::runtime::{Blocking, Pool};
 use crate::volume::{VolumeObject, VolumePath, Volumes};
 
 const PARALLEL_INVALIDATIONS: usize = 16;
@@ -45,28 +46,29 @@ struct PathInvalidation {
 
 /// Returns once the nodes that are up know of this one, if it is in a group. After a take-over they do already, so the
 /// joining is soon left to go on in the background. Whatever needs the group waits for it by itself.
-pub async fn join_group(node: &Node, reporter: Arc<StatusReporter>) {
+pub async fn join_group(node: &Node) {
     let services = node.volumes.node();
     let Some(group) = &services.group else { return };
-    let answers = PeerAnswers {
-        volumes: node.volumes.clone(),
-        trees: TreeActions::new(node.volumes.clone(), &node.jobs),
-        shares: node.jobs.shares().clone(),
-        reporter,
-        started: group.me().started,
-    };
-    let has_pending_writes = !services.write_back.is_idle();
-    let cache = services.cache.clone();
-    let joining = group.clone();
-    node.tasks.spawn(async move {
-        joining.join(Arc::new(answers), has_pending_writes).await;
-        follow_placement(cache, joining.watch_view()).await;
-    });
+    node.tasks.spawn(serve_group(node.volumes.clone(), node.jobs.clone()));
     if services.handover.is_inherited() {
         let _ = tokio::time::timeout(REJOIN_TIMEOUT, group.joined()).await;
     } else {
         group.joined().await;
     }
+}
+
+/// Joins the node's group, if it has one, and then keeps the cache's placement up to date.
+pub async fn serve_group(volumes: Arc<Volumes>, jobs: Arc<Jobs>) {
+    let services = volumes.node();
+    let Some(group) = &services.group else { return };
+    let answers = PeerAnswers {
+        volumes: volumes.clone(),
+        trees: TreeActions::new(volumes.clone(), &jobs),
+        shares: jobs.shares().clone(),
+        started: group.me().started,
+    };
+    group.join(Arc::new(answers), !services.write_back.is_idle()).await;
+    follow_placement(services.cache.clone(), group.watch_view()).await;
 }
 
 async fn follow_placement(cache: Arc<Cache>, mut views: watch::Receiver<Arc<View>>) {
@@ -81,7 +83,6 @@ struct PeerAnswers {
     volumes: Arc<Volumes>,
     trees: TreeActions,
     shares: Arc<GroupShares>,
-    reporter: Arc<StatusReporter>,
     /// When this run of the node began.
     started: Timestamp,
 }
@@ -126,11 +127,29 @@ impl PeerService for PeerAnswers {
         stream::iter(changes)
             .for_each_concurrent(PARALLEL_INVALIDATIONS, |change| async move {
                 let VolumePath { volume, path } = &change.key;
-                volume.namespace.sharing.apply_invalidation(path, &change.invalidation, change.changed_at).await
+                volume.namespace.store_changes.apply(path, &change.invalidation, change.changed_at).await
             })
             .await;
-        let _ = tokio::time::timeout(KERNEL_TIMEOUT, self.volumes.kernel().caught_up()).await;
+        self.kernel_caught_up().await;
         outcome
+    }
+
+    async fn expire(&self, expiry: Expiry) {
+        let (Expiry::KernelNames(address) | Expiry::KernelName(address) | Expiry::Records(address)) = &expiry;
+        for VolumePath { volume, path } in self.volumes.paths_at(address) {
+            let path = path.source.path(path.relative.trim_end_matches('/'));
+            let remote = &volume.namespace.remote;
+            let expire = |io: &Blocking| match expiry {
+                Expiry::KernelNames(_) => remote.expire_in_kernel(io, &path),
+                Expiry::KernelName(_) => remote.expire_name_in_kernel(io, &path),
+                Expiry::Records(_) => remote.expire_records(io, &path),
+            };
+            Pool::Cache.run(expire).await;
+        }
+    }
+
+    async fn kernel_caught_up(&self) {
+        let _ = tokio::time::timeout(KERNEL_TIMEOUT, self.volumes.kernel().caught_up()).await;
     }
 
     async fn list_folder(&self, call: ListFolder) -> ServiceResult<SharedPage> {
@@ -164,7 +183,7 @@ impl PeerService for PeerAnswers {
     }
 
     async fn report(&self) -> ServiceResult<NodeReport> {
-        Ok(self.reporter.node_report().await)
+        Ok(node_report(&self.volumes).await)
     }
 
     fn warmups(&self) -> &dyn WarmupService {

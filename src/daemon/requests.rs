@@ -128,7 +128,7 @@ impl ControlService {
             jobs: node.jobs.clone(),
             datasets: node.datasets.clone(),
             trees: TreeActions::new(node.volumes.clone(), &node.jobs),
-            group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, reporter.clone())),
+            group: node.volumes.node().group.clone().map(|group| GroupCommands::new(group, node.volumes.clone())),
             reporter,
             shutdown,
             reloader,

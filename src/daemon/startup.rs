@@ -78,7 +78,7 @@ pub async fn start(
     node.tasks.spawn(supervised.clone().send_signs_of_life(progress));
     let shutdown = Arc::new(Shutdown::default());
     let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone(), supervised.clone()));
-    peers::join_group(&node, reporter.clone()).await;
+    peers::join_group(&node).await;
     if let Some(binder) = binder {
         node.jobs.start_native_pins(Arc::new(binder)).await;
     }

@@ -72,6 +72,26 @@ fn source_status(source: &Source) -> SourceStatus {
     }
 }
 
+/// This node's line in `group status`.
+pub async fn node_report(volumes: &Volumes) -> NodeReport {
+    let node = volumes.node();
+    let disks = node.cache.totals().disks;
+    let backlog = backlog(pending(&volumes.paths("")).await, 0);
+    let hits = node.fetcher.stats().hits.get();
+    let lookups = hits + node.fetcher.stats().misses.get();
+    NodeReport {
+        version: env!("CARGO_PKG_VERSION").into(),
+        used_bytes: disks.iter().map(|disk| disk.used_bytes).sum(),
+        capacity_bytes: disks.iter().map(|disk| disk.capacity_bytes).sum(),
+        failed_disks: disks.iter().filter(|disk| disk.failed).count(),
+        hit_rate: (lookups > 0).then(|| hits as f64 / lookups as f64),
+        downloaded_bytes: sum_over_stores(volumes, |store| store.traffic.downloaded_bytes.get()),
+        sent_bytes: node.group.as_ref().map_or(0, |group| group.stats().sent_bytes.get()),
+        pending_uploads: backlog.pending_uploads,
+        pending_upload_bytes: backlog.pending_upload_bytes,
+    }
+}
+
 /// It only reads, and sends no request to a store or a peer.
 pub struct StatusReporter {
     mountpoint: PathBuf,
@@ -112,26 +132,6 @@ impl StatusReporter {
             daemon_pid: std::process::id(),
             daemon_restarts: node.handover.predecessors(),
             supervisor_pid: self.supervised.supervisor_pid(),
-        }
-    }
-
-    /// This node's line in `group status`.
-    pub async fn node_report(&self) -> NodeReport {
-        let node = self.volumes.node();
-        let disks = node.cache.totals().disks;
-        let backlog = backlog(pending(&self.volumes.paths("")).await, 0);
-        let hits = node.fetcher.stats().hits.get();
-        let lookups = hits + node.fetcher.stats().misses.get();
-        NodeReport {
-            version: env!("CARGO_PKG_VERSION").into(),
-            used_bytes: disks.iter().map(|disk| disk.used_bytes).sum(),
-            capacity_bytes: disks.iter().map(|disk| disk.capacity_bytes).sum(),
-            failed_disks: disks.iter().filter(|disk| disk.failed).count(),
-            hit_rate: (lookups > 0).then(|| hits as f64 / lookups as f64),
-            downloaded_bytes: sum_over_stores(&self.volumes, |store| store.traffic.downloaded_bytes.get()),
-            sent_bytes: node.group.as_ref().map_or(0, |group| group.stats().sent_bytes.get()),
-            pending_uploads: backlog.pending_uploads,
-            pending_upload_bytes: backlog.pending_upload_bytes,
         }
     }
 
@@ -178,6 +178,7 @@ impl StatusReporter {
             handover_bytes: node.handover.used_bytes(),
             changes_for_other_sources: node.write_back.unclaimed_changes(),
             skipped_checkpoints: node.write_back.skipped_checkpoints(),
+            called_off_checkpoints: node.write_back.called_off_checkpoints(),
             pins: node.cache.pins().count() as u64,
             open_files: self.vfs.files.count() as u64,
             inodes: self.volumes.inodes().count() as u64,

@@ -178,7 +178,7 @@ impl TreeActions {
         let namespace = &tree.volume.namespace;
         let top = match namespace.resolver.peek(&tree.path).await {
             Some(entry) => entry,
-            None => namespace.resolver.resolve(&tree.path, Timestamp::now()).await?.ok_or(TreeError::NotFound)?,
+            None => namespace.resolve(&tree.path, Timestamp::now()).await?.ok_or(TreeError::NotFound)?,
         };
         if top.info.kind != Kind::Folder {
             Pool::Cache.run(|io| self.count_file(io, &tree.path, &top, total)).await;

@@ -61,7 +61,7 @@ struct Tally {
 
 impl Tally {
     async fn count_tree(&mut self, VolumePath { volume, path }: VolumePath, volumes: &Volumes) {
-        match volume.namespace.resolver.resolve(&path, Timestamp::now()).await {
+        match volume.namespace.resolve(&path, Timestamp::now()).await {
             Ok(Some(entry)) if entry.info.is_folder() => {}
             Ok(_) => return self.fail("there is no such folder".into()),
             Err(error) => return self.fail(error.to_string()),

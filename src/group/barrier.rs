@@ -1,41 +1,134 @@
-//! The asking side of the write barrier. Before a commit marker or a delete goes to the store, every peer that may
-//! hold earlier writes is asked to send them, again and again until it has.
+//! The asking side of the write barrier. Before a commit marker or a delete goes to the store, every writable peer is
+//! asked to send its earlier writes, again and again until it has. One that cannot be asked is waited for only if the
+//! intents say that it may have some.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::intents::{Intents, Loss};
 use super::membership::{Membership, Peer};
 use super::transport::PeerError;
-use super::wire::{Blocker, FlushReply, FlushWrites, NodeId, Scope};
+use super::wire::{Blocker, FlushReply, FlushTicket, FlushWrites, NodeId, Scope};
+use crate::clock::Instant;
+use crate::sync::Mutex;
 
 /// A peer that is making progress holds each call for a while itself, so this pause is only for one whose
-/// changes are stuck.
+/// changes are stuck, or that is absent.
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-/// Returns once every file that any peer has closed so far in `scope` is in the store. There is no timeout: an
-/// unreachable peer is waited for until it returns or is released. `report` hears each peer's present blocker.
-pub async fn wait_for_earlier_writes(membership: &Membership, scope: &Scope, report: impl Fn(NodeId, Option<Blocker>)) {
-    let peers = membership.peers();
-    join_all(peers.iter().map(|peer| wait_for_peer(peer, scope, &report))).await;
+/// Hears what each peer is holding a wait up with.
+pub type Report<'a> = &'a (dyn Fn(NodeId, Option<Blocker>) + Sync);
+
+/// The question to one peer.
+struct Question {
+    peer: Arc<Peer>,
+    ticket: Option<FlushTicket>,
 }
 
-async fn wait_for_peer(peer: &Peer, scope: &Scope, report: &impl Fn(NodeId, Option<Blocker>)) {
-    let mut ticket = None;
-    while peer.may_have_writes(&scope.tree) {
-        let blocker = match peer.call(FlushWrites { scope: scope.clone(), ticket }).await {
-            Ok(FlushReply { blocker: None, .. }) => break,
-            Ok(FlushReply { blocker: Some(blocker), ticket: given }) => {
-                ticket = Some(given);
-                blocker_on_node(&blocker, &peer.address())
-            }
-            Err(error) => node_as_blocker(peer.address(), &error),
-        };
-        let delay = if blocker.stuck_reason.is_some() { RETRY_DELAY } else { Duration::ZERO };
-        report(peer.id(), Some(blocker));
-        tokio::time::sleep(delay).await;
+impl Question {
+    /// Returns when the peer has sent its writes, or with the error that has shown it to be unreachable.
+    async fn ask(&mut self, scope: &Scope, report: Report<'_>) -> Result<(), PeerError> {
+        let peer = &self.peer;
+        while peer.may_have_writes(&scope.tree) {
+            let blocker = match peer.call(FlushWrites { scope: scope.clone(), ticket: self.ticket }).await {
+                Ok(FlushReply { blocker: None, .. }) => break,
+                Ok(FlushReply { blocker: Some(blocker), ticket }) => {
+                    self.ticket = Some(ticket);
+                    blocker_on_node(&blocker, &peer.address())
+                }
+                Err(error) if !peer.is_reachable() => return Err(error),
+                Err(error) => node_as_blocker(peer.address(), &error),
+            };
+            let delay = if blocker.stuck_reason.is_some() { RETRY_DELAY } else { Duration::ZERO };
+            report(peer.id(), Some(blocker));
+            tokio::time::sleep(delay).await;
+        }
+        report(peer.id(), None);
+        Ok(())
     }
-    report(peer.id(), None);
+}
+
+/// Returns once every file that any peer has closed so far in `scope` is in the store, or has been lost with its node.
+/// The result is the latest loss in the scope, which concerns whatever was closed before it.
+pub async fn wait_for_earlier_writes(
+    membership: &Membership,
+    intents: &Intents,
+    scope: &Scope,
+    report: Report<'_>,
+) -> Option<Loss> {
+    let mut open: Vec<Question> = membership.peers().into_iter().map(|peer| Question { peer, ticket: None }).collect();
+    let mut awaited = Vec::new();
+    loop {
+        let outcomes = join_all(open.iter_mut().map(|question| question.ask(scope, report))).await;
+        // Only other members may have known that it had writes, and then this node has recorded no loss.
+        if let Some(lost) = awaited.iter().find(|peer: &&Arc<Peer>| peer.is_written_off()) {
+            return Some(Loss::now(lost.address(), scope.tree.clone()));
+        }
+        let absent = open.drain(..).zip(outcomes).filter_map(|(question, outcome)| Some((question, outcome.err()?)));
+        let absent: Vec<(Question, PeerError)> = absent.collect();
+        if absent.is_empty() {
+            return intents.latest_loss(scope);
+        }
+        let peers: Vec<Arc<Peer>> = absent.iter().map(|(question, _)| question.peer.clone()).collect();
+        let writers = intents.find_writers(&peers, scope).await;
+        for (question, error) in absent {
+            let peer = &question.peer;
+            let is_writer = writers.contains(&peer.id());
+            report(peer.id(), is_writer.then(|| node_as_blocker(peer.address(), &error)));
+            open.extend(is_writer.then_some(question));
+        }
+        awaited = open.iter().map(|question| question.peer.clone()).collect();
+        if !open.is_empty() {
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+    }
+}
+
+/// Returns once one peer has sent what it has changed so far in `scope`, however long it is away, or has been
+/// forgotten.
+pub async fn wait_for_peer(peer: Arc<Peer>, scope: &Scope, report: Report<'_>) {
+    let mut question = Question { peer, ticket: None };
+    while let Err(error) = question.ask(scope, report).await {
+        let node = question.peer.address();
+        let stuck_reason = Some(format!("it has unsent changes on {node}, which cannot be reached ({error})"));
+        report(question.peer.id(), Some(Blocker { what: node, stuck_reason }));
+        tokio::time::sleep(RETRY_DELAY).await;
+    }
+}
+
+/// What each peer is holding one wait up with.
+#[derive(Default)]
+pub struct Blockers(Mutex<BTreeMap<NodeId, Option<Blocker>>>);
+
+impl Blockers {
+    pub fn report(&self, node: NodeId, blocker: Option<Blocker>) {
+        self.0.lock().insert(node, blocker);
+    }
+
+    /// Gives a wait up once some peer has been unreachable, or has had a stuck change, for `limit`. The error says why.
+    pub async fn unless_stuck<T>(&self, limit: Duration, wait: impl Future<Output = T>) -> Result<T, String> {
+        let stuck = async {
+            let mut moving_at = Instant::now();
+            loop {
+                tokio::time::sleep(LOOK_EVERY).await;
+                let reason = self.0.lock().values().flatten().find_map(|blocker| blocker.stuck_reason.clone());
+                match reason {
+                    Some(reason) if moving_at.elapsed() >= limit => return reason,
+                    Some(_) => {}
+                    None => moving_at = Instant::now(),
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = wait => Ok(outcome),
+            reason = stuck => Err(reason),
+        }
+    }
 }
 
 fn blocker_on_node(blocker: &Blocker, node: &str) -> Blocker {
@@ -45,7 +138,9 @@ fn blocker_on_node(blocker: &Blocker, node: &str) -> Blocker {
 }
 
 fn node_as_blocker(node: String, error: &PeerError) -> Blocker {
-    let advice = format!("if it is gone for good, run `tierfs release MOUNTPOINT {node}`");
-    let reason = format!("{node} may have earlier writes and cannot be asked ({error}); {advice}");
+    let reason = format!(
+        "{node} may have earlier writes and cannot be asked ({error}); it has --peer-grace to return, and \
+         `tierfs release MOUNTPOINT {node}` goes on without its writes"
+    );
     Blocker { what: node, stuck_reason: Some(reason) }
 }

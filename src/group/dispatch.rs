@@ -1,15 +1,17 @@
 //! Hands each incoming call to whoever answers it, and encodes the reply.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::FutureExt;
 
-use super::heartbeat::Heartbeats;
+use super::hello::Hellos;
+use super::intents::Intents;
 use super::membership::{Membership, Peer};
 use super::service::{PeerService, ServiceResult, WarmupService};
-use super::transport::BlockSink;
+use super::swim::Swim;
+use super::transport::{BlockSink, CallOrigin};
 use super::wire::{
     self, CallEnvelope, CheckShare, EvictTree, FetchShare, FinishShare, GetReport, NodeId, PeerCall, PinShare,
     PlanShare, RefreshTree, ReleaseMember, RenewShare, StepEnvelope, TreeAction, TreeTarget, UnpinTree, WarmupCall,
@@ -23,27 +25,33 @@ pub enum Dispatched {
     Blocks(ServiceResult<()>),
 }
 
-/// The group itself answers the calls about membership, and the `PeerService` all others.
+/// The group itself answers the calls about membership and intents, and the `PeerService` all others.
 pub struct CallDispatcher {
-    membership: Arc<Membership>,
-    heartbeats: Arc<Heartbeats>,
-    service: Arc<dyn PeerService>,
+    pub membership: Arc<Membership>,
+    pub hellos: Arc<Hellos>,
+    pub swim: Arc<Swim>,
+    pub intents: Arc<Intents>,
+    pub service: Arc<dyn PeerService>,
 }
 
 impl CallDispatcher {
-    pub fn new(membership: Arc<Membership>, heartbeats: Arc<Heartbeats>, service: Arc<dyn PeerService>) -> Self {
-        Self { membership, heartbeats, service }
-    }
-
     pub fn peer(&self, id: NodeId) -> Option<Arc<Peer>> {
         self.membership.peer(id)
     }
 
-    pub async fn dispatch(&self, call: CallEnvelope, from: IpAddr, sink: BlockSink) -> Dispatched {
+    pub async fn dispatch(&self, call: CallEnvelope, caller: &CallOrigin, sink: BlockSink) -> Dispatched {
         let service = &*self.service;
+        let intents = &self.intents;
         let json = match call {
             CallEnvelope::Blocks(call) => return Dispatched::Blocks(service.send_blocks(call, sink).await),
-            CallEnvelope::Heartbeat(call) => answer(call, |call| self.heartbeats.answer(call, from)).await,
+            CallEnvelope::Hello(call) => answer(call, |call| self.hellos.answer(call, caller.address.ip())).await,
+            CallEnvelope::Swim(call) => answer(call, async |call| self.swim.receive(call, caller.peer.as_ref())).await,
+            CallEnvelope::Announce(call) => answer(call, |call| intents.acknowledge(call).map(Ok)).await,
+            CallEnvelope::Nominate(call) => answer(call, async |call| Ok(intents.coordinator.nominate(call))).await,
+            CallEnvelope::Claim(call) => answer(call, |call| intents.coordinator.claim(call).map(Ok)).await,
+            CallEnvelope::ListIntents(call) => answer(call, |call| intents.coordinator.list(call).map(Ok)).await,
+            CallEnvelope::FindWriters(call) => answer(call, async |call| Ok(intents.report_on(&call))).await,
+            CallEnvelope::ExpireName(call) => answer(call, |call| intents.expire_name(call).map(Ok)).await,
             CallEnvelope::Release(call) => answer(call, |call| self.release(call)).await,
             CallEnvelope::Recheck(call) => answer(call, |call| service.recheck(call)).await,
             CallEnvelope::Replicate(call) => answer(call, |call| service.replicate(call)).await,
@@ -60,9 +68,7 @@ impl CallDispatcher {
     }
 
     async fn release(&self, ReleaseMember(id): ReleaseMember) -> ServiceResult<()> {
-        self.membership.forget(id);
-        self.membership.update_view();
-        self.membership.save().await;
+        self.intents.forget(id).await;
         Ok(())
     }
 }

@@ -1,6 +1,9 @@
-//! Telling peers what this node has changed in the store.
+//! Telling peers what has changed in the store.
+//!
+//! A folder's coordinator does that for all who have written there, many keys at a time. Only peers of protocol 1 are
+//! told by each writer, after each upload.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,21 +20,35 @@ const MAX_MISSED: usize = 1000;
 /// Each of these costs the peer a request to the store.
 const MISSED_PER_CALL: usize = 64;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(5);
+const KEYS_PER_CALL: usize = 1000;
 
-struct QueuedInvalidation {
-    address: String,
-    invalidation: Invalidation,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    PeersWithIntents,
+    PeersWithoutIntents,
+}
+
+impl Audience {
+    fn of(peer: &Peer) -> Self {
+        if peer.knows_intents() { Self::PeersWithIntents } else { Self::PeersWithoutIntents }
+    }
+}
+
+struct QueuedInvalidations {
+    keys: Vec<KeyInvalidation>,
+    audience: Audience,
     queued_at: Instant,
     /// Dropping this ends the wait of `announce`.
     _done: oneshot::Sender<()>,
 }
 
-/// The queue needs no bound of its own, because each entry is a running upload that waits for it.
-pub struct InvalidationQueue(mpsc::UnboundedSender<QueuedInvalidation>);
+/// The queue needs no bound of its own, because whoever has added an entry waits for it.
+#[derive(Clone)]
+pub struct InvalidationQueue(mpsc::UnboundedSender<QueuedInvalidations>);
 
 /// Sends what is queued, one batch at a time, so that a peer hears of the changes to a key in their order.
 pub struct InvalidationSender {
-    queue: mpsc::UnboundedReceiver<QueuedInvalidation>,
+    queue: mpsc::UnboundedReceiver<QueuedInvalidations>,
     membership: Arc<Membership>,
 }
 
@@ -41,10 +58,10 @@ pub fn channel(membership: Arc<Membership>) -> (InvalidationQueue, InvalidationS
 }
 
 impl InvalidationQueue {
-    /// Returns once every reachable peer has applied the invalidation, or at once if the sender has been stopped.
-    pub async fn announce(&self, address: String, invalidation: Invalidation) {
+    /// Returns once every reachable peer of the audience has applied them, or at once if the sender has been stopped.
+    pub async fn announce(&self, keys: Vec<KeyInvalidation>, audience: Audience) {
         let (done, is_done) = oneshot::channel();
-        let queued = QueuedInvalidation { address, invalidation, queued_at: Instant::now(), _done: done };
+        let queued = QueuedInvalidations { keys, audience, queued_at: Instant::now(), _done: done };
         if self.0.send(queued).is_ok() {
             let _ = is_done.await;
         }
@@ -55,16 +72,22 @@ impl InvalidationSender {
     pub async fn run(mut self) {
         let mut batch = Vec::new();
         while self.queue.recv_many(&mut batch, usize::MAX).await > 0 {
-            let mut invalidations = Vec::new();
-            for QueuedInvalidation { address, invalidation, queued_at, .. } in &batch {
-                invalidations.push(KeyInvalidation {
-                    address: address.clone(),
-                    invalidation: invalidation.clone(),
-                    age: queued_at.elapsed(),
-                });
-            }
-            let peers = self.membership.peers();
-            join_all(peers.iter().map(|peer| deliver(peer, &invalidations))).await;
+            let batch_for = |audience| {
+                let mut keys = Vec::new();
+                for queued in batch.iter().filter(|queued| queued.audience == audience) {
+                    let waited = queued.queued_at.elapsed();
+                    keys.extend(queued.keys.iter().map(|key| KeyInvalidation { age: key.age + waited, ..key.clone() }));
+                }
+                (audience, keys)
+            };
+            let batches = &[Audience::PeersWithIntents, Audience::PeersWithoutIntents].map(batch_for);
+            let deliver_all = |peer: Arc<Peer>| async move {
+                let own = batches.iter().find(|(audience, _)| *audience == Audience::of(&peer));
+                for keys in own.map_or(&[][..], |(_, keys)| keys).chunks(KEYS_PER_CALL) {
+                    deliver(&peer, keys).await;
+                }
+            };
+            join_all(self.membership.peers().into_iter().map(deliver_all)).await;
             batch.clear();
         }
     }
@@ -72,7 +95,7 @@ impl InvalidationSender {
 
 /// The addresses that changed while one peer could not be told, up to `MAX_MISSED` of them.
 #[derive(Default)]
-pub struct MissedInvalidations(Mutex<HashSet<String>>);
+pub struct MissedInvalidations(Mutex<BTreeSet<String>>);
 
 impl MissedInvalidations {
     fn record(&self, invalidations: Vec<KeyInvalidation>) {
@@ -81,13 +104,17 @@ impl MissedInvalidations {
         addresses.extend(invalidations.into_iter().take(free).map(|missed| missed.address));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     fn take_batch(&self) -> Vec<KeyInvalidation> {
         let changed = |address| KeyInvalidation { address, invalidation: Invalidation::Changed, age: Duration::ZERO };
-        self.0.lock().extract_if(|_| true).take(MISSED_PER_CALL).map(changed).collect()
+        self.0.lock().extract_if(.., |_| true).take(MISSED_PER_CALL).map(changed).collect()
     }
 }
 
-/// Sends a peer some of what it has missed. This follows each heartbeat.
+/// Sends a peer some of what it has missed. This follows a hello.
 pub async fn send_missed(peer: &Peer) {
     if peer.is_reachable() {
         deliver(peer, &peer.missed_invalidations().take_batch()).await;
@@ -121,11 +148,15 @@ mod tests {
         lose(&peer);
         let (queue, sender) = channel(membership);
         let _sender = spawn_owned(sender.run());
-        queue.announce("s3:other/key".into(), Invalidation::Deleted).await;
+        let announce = async |address: String| {
+            let key = KeyInvalidation { address, invalidation: Invalidation::Deleted, age: Duration::ZERO };
+            queue.announce(vec![key], Audience::PeersWithoutIntents).await;
+        };
+        announce("s3:other/key".into()).await;
         assert!(peer.missed_invalidations().take_batch().is_empty());
 
         for index in 0..MAX_MISSED + 10 {
-            queue.announce(format!("s3:bucket/data/{index}"), Invalidation::Deleted).await;
+            announce(format!("s3:bucket/data/{index}")).await;
         }
         let batch = peer.missed_invalidations().take_batch();
         assert_eq!(batch.len(), MISSED_PER_CALL);

@@ -1,9 +1,10 @@
-//! `tierfs release`: an operator's request that the whole group stop waiting for a member that is gone for good.
+//! Having the whole group forget a member before its grace is over, as `tierfs release` does.
 
 use futures_util::future::join_all;
 
+use super::intents::Intents;
 use super::membership::Membership;
-use super::wire::ReleaseMember;
+use super::wire::{MemberStage, NodeId, ReleaseMember};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReleaseError {
@@ -16,7 +17,7 @@ pub enum ReleaseError {
 }
 
 /// Has every reachable node forget the unreachable members that have this address or id. Returns how many those are.
-pub async fn release(membership: &Membership, name: &str) -> Result<usize, ReleaseError> {
+pub async fn release(membership: &Membership, intents: &Intents, name: &str) -> Result<usize, ReleaseError> {
     let peers = membership.peers();
     let mut named: Vec<_> =
         peers.iter().filter(|peer| peer.address() == name || peer.id().to_string() == name).collect();
@@ -32,10 +33,20 @@ pub async fn release(membership: &Membership, name: &str) -> Result<usize, Relea
         return Err(ReleaseError::Reachable(name.into()));
     }
     for released in &named {
-        join_all(peers.iter().map(|peer| peer.call(ReleaseMember(released.id())))).await;
-        membership.forget(released.id());
+        forget_everywhere(membership, intents, released.id()).await;
     }
-    membership.update_view();
-    membership.save().await;
     Ok(named.len())
+}
+
+/// Has the group forget the members that have unmounted with nothing pending, so that their stripes pass to the others
+/// before their grace is over.
+pub async fn release_departed(membership: &Membership, intents: &Intents) {
+    for peer in membership.peers().into_iter().filter(|peer| peer.stage() == MemberStage::Left) {
+        forget_everywhere(membership, intents, peer.id()).await;
+    }
+}
+
+async fn forget_everywhere(membership: &Membership, intents: &Intents, id: NodeId) {
+    join_all(membership.peers().iter().map(|peer| peer.call(ReleaseMember(id)))).await;
+    intents.forget(id).await;
 }

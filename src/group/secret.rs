@@ -43,7 +43,8 @@ impl Secret {
         Ok(Self(blake3::derive_key("tierfs 2026-12 cache group TLS key", text.as_bytes())))
     }
 
-    pub(super) fn tls(&self) -> Result<Tls, Error> {
+    /// Both ends offer `protocols` in the handshake, and also take a peer that offers none.
+    pub(super) fn tls(&self, protocols: &[Vec<u8>]) -> Result<Tls, Error> {
         let mut provider = aws_lc_rs::default_provider();
         // This is the fastest of the suites.
         provider.cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
@@ -59,11 +60,13 @@ impl Secret {
             .dangerous()
             .with_custom_certificate_verifier(verifier.clone())
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(key.clone())));
+        client.alpn_protocols = protocols.to_vec();
         client.resumption = rustls::client::Resumption::disabled();
         let mut server = rustls::ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&versions)?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key)));
+        server.alpn_protocols = protocols.to_vec();
         server.send_tls13_tickets = 0;
         Ok(Tls { connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
     }

@@ -1,11 +1,13 @@
 //! What the group needs from the rest of the node in order to answer its peers.
 
+use std::sync::{Arc, OnceLock, Weak};
+
 use async_trait::async_trait;
 
 use super::transport::BlockSink;
 use super::wire::{
-    CheckShare, EvictTree, FetchShare, FlushReply, FlushWrites, GetBlocks, Invalidate, ListFolder, NodeReport,
-    PinShare, PlanShare, RangeErrors, Recheck, RefreshTree, Replicate, SharePlan, SharedPage, UnpinTree,
+    CheckShare, EvictTree, FetchShare, FlushReply, FlushWrites, GetBlocks, Invalidate, KeyInvalidation, ListFolder,
+    NodeReport, PinShare, PlanShare, RangeErrors, Recheck, RefreshTree, Replicate, SharePlan, SharedPage, UnpinTree,
 };
 use crate::cache::Evicted;
 
@@ -20,6 +22,16 @@ pub enum ServiceError {
 }
 
 pub type ServiceResult<T> = Result<T, ServiceError>;
+
+/// What this node should no longer trust, by its address. One that is not in its sources means nothing to it.
+#[derive(Debug, PartialEq)]
+pub enum Expiry {
+    /// The names that the kernel has cached directly in a folder.
+    KernelNames(String),
+    KernelName(String),
+    /// What is on record about the names directly in a folder. The store may have changed unannounced.
+    Records(String),
+}
 
 /// This node's side of the calls. The type of each call says what it asks for.
 ///
@@ -39,6 +51,12 @@ pub trait PeerService: Send + Sync {
     /// Returns once programs on this node see the changes, because the writer's `fsync` is waiting for that.
     async fn invalidate(&self, call: Invalidate) -> ServiceResult<()>;
 
+    /// Returns once the kernel's notifications are queued.
+    async fn expire(&self, expiry: Expiry);
+
+    /// Returns once the kernel has had the notifications that have been queued so far, or after a short time.
+    async fn kernel_caught_up(&self);
+
     async fn list_folder(&self, call: ListFolder) -> ServiceResult<SharedPage>;
 
     async fn flush_writes(&self, call: FlushWrites) -> ServiceResult<FlushReply>;
@@ -52,6 +70,40 @@ pub trait PeerService: Send + Sync {
     async fn report(&self) -> ServiceResult<NodeReport>;
 
     fn warmups(&self) -> &dyn WarmupService;
+}
+
+/// The `PeerService`, for what the group does to this node by itself. It does nothing before the group has joined, or
+/// after it has stopped.
+#[derive(Clone, Default)]
+pub struct LocalService(Arc<OnceLock<Weak<dyn PeerService>>>);
+
+impl LocalService {
+    pub fn set(&self, service: &Arc<dyn PeerService>) {
+        let _ = self.0.set(Arc::downgrade(service));
+    }
+
+    fn get(&self) -> Option<Arc<dyn PeerService>> {
+        self.0.get()?.upgrade()
+    }
+
+    pub async fn invalidate(&self, keys: Vec<KeyInvalidation>) {
+        if let Some(service) = self.get() {
+            // It fails only for the keys that are not in this node's sources.
+            let _ = service.invalidate(Invalidate(keys)).await;
+        }
+    }
+
+    pub async fn expire(&self, expiry: Expiry) {
+        if let Some(service) = self.get() {
+            service.expire(expiry).await;
+        }
+    }
+
+    pub async fn kernel_caught_up(&self) {
+        if let Some(service) = self.get() {
+            service.kernel_caught_up().await;
+        }
+    }
 }
 
 /// This node's shares of group warm-ups, on the same terms as `PeerService`. `id` names the warm-up.

@@ -1,68 +1,10 @@
 //! Whole groups on loopback, with a service that gives canned replies.
 
-use async_trait::async_trait;
-use tokio::sync::Notify;
-
-use super::testing::{GRACE, journal, root, secret};
+use super::testing::{CannedService, GRACE, journal, root, secret};
 use super::wire::*;
 use super::*;
-use crate::cache::{BlockIndex, CacheKey, Evicted};
+use crate::cache::{BlockIndex, CacheKey};
 use crate::store::ObjectVersion;
-
-#[derive(Default)]
-struct CannedService {
-    listing_began: Notify,
-    listing_dropped: CancellationToken,
-}
-
-#[async_trait]
-impl PeerService for CannedService {
-    async fn send_blocks(&self, _: GetBlocks, _: BlockSink) -> ServiceResult<()> {
-        Ok(())
-    }
-
-    async fn recheck(&self, _: Recheck) -> ServiceResult<()> {
-        Err(ServiceError::Invalid("not ours".into()))
-    }
-
-    async fn replicate(&self, _: Replicate) -> ServiceResult<()> {
-        Err(ServiceError::Failed("no space".into()))
-    }
-
-    async fn invalidate(&self, _: Invalidate) -> ServiceResult<()> {
-        Ok(())
-    }
-
-    async fn list_folder(&self, _: ListFolder) -> ServiceResult<SharedPage> {
-        let _guard = self.listing_dropped.clone().drop_guard();
-        self.listing_began.notify_one();
-        std::future::pending().await
-    }
-
-    async fn flush_writes(&self, _: FlushWrites) -> ServiceResult<FlushReply> {
-        unimplemented!()
-    }
-
-    async fn unpin_tree(&self, _: UnpinTree) -> ServiceResult<u64> {
-        Ok(1)
-    }
-
-    async fn evict_tree(&self, _: EvictTree) -> ServiceResult<Evicted> {
-        Ok(Evicted { files: 2, ..Evicted::default() })
-    }
-
-    async fn refresh_tree(&self, _: RefreshTree) -> ServiceResult<u64> {
-        Ok(3)
-    }
-
-    async fn report(&self) -> ServiceResult<NodeReport> {
-        Ok(NodeReport::default())
-    }
-
-    fn warmups(&self) -> &dyn WarmupService {
-        unimplemented!()
-    }
-}
 
 async fn unjoined(id: u64, peers: Vec<String>) -> Arc<Group> {
     let settings = GroupSettings {
@@ -79,7 +21,10 @@ async fn unjoined(id: u64, peers: Vec<String>) -> Arc<Group> {
         grace: GRACE,
         sending_memory_bytes: 0,
     };
-    Group::new(settings, IfTaken::Fail, id, 1000, vec![root("s3:first/")], journal()).await.unwrap()
+    let node = NodeSetup { id: NodeId::from_u64(id), capacity: 1000, journal: journal() };
+    let group = Group::new(settings, IfTaken::Fail, node).await.unwrap();
+    group.set_roots(vec![root("s3:first/")]);
+    group
 }
 
 struct TwoNodes {
@@ -174,5 +119,5 @@ async fn a_stopped_group_has_let_go_of_its_service_and_keeps_no_writer_waiting()
     assert_eq!(consumer.peers()[0].stage(), MemberStage::Left);
     eventually(owner.stop()).await;
     assert_eq!(Arc::strong_count(&owner_service), 1);
-    eventually(owner.announce("s3:first/file".into(), Invalidation::Deleted)).await;
+    eventually(owner.invalidations.announce(Vec::new(), Audience::PeersWithIntents)).await;
 }

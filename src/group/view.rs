@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::membership::Peer;
 use super::placement::{self, WeightedNode};
-use super::wire::{Member, NodeId, STRIPE_BLOCKS};
+use super::wire::{Member, MemberStage, NodeId, STRIPE_BLOCKS};
 use crate::cache::{BlockIndex, CacheKey, Placement};
 use crate::store::ObjectVersion;
 
@@ -80,6 +80,12 @@ impl View {
         let serving = self.nodes.iter().filter(|node| node.serves(address));
         let candidates = serving.map(|node| WeightedNode { id: node.id.as_u64(), weight: node.weight, node });
         placement::rank(point, candidates, count)
+    }
+
+    /// The view as it will be once the members that have unmounted with nothing pending are forgotten.
+    pub fn without_departed(&self) -> Self {
+        let stays = |node: &&PlacementNode| node.peer.as_ref().is_none_or(|peer| peer.stage() != MemberStage::Left);
+        Self { nodes: self.nodes.iter().filter(stays).cloned().collect(), replicas: self.replicas }
     }
 
     /// The nodes that keep the stripe of `block`, the first owner first.

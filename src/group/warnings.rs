@@ -1,6 +1,6 @@
 //! What `tierfs status` warns of: sources of addresses that fail, and members whose settings do not match.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::wire::Member;
@@ -45,7 +45,7 @@ impl Warnings {
     }
 
     /// Ends the warnings about every address but these.
-    pub fn retain_addresses(&self, addresses: &[String]) {
+    pub fn retain_addresses(&self, addresses: &BTreeSet<String>) {
         self.0.lock().retain(|key, _| match key {
             WarningKey::Address(address) => addresses.contains(address),
             WarningKey::PeerName(_) | WarningKey::Etcd => true,
@@ -94,7 +94,7 @@ mod tests {
         for address in ["127.0.0.1:1", "127.0.0.1:2", "node3:7420"] {
             warnings.set(WarningKey::Address(address.into()), "refused");
         }
-        warnings.retain_addresses(&["127.0.0.1:1".into()]);
+        warnings.retain_addresses(&["127.0.0.1:1".into()].into());
         assert_eq!(warnings.lines(), ["--peers nodes:7420: unknown", "127.0.0.1:1: refused", "etcd: down"]);
     }
 

@@ -21,7 +21,7 @@ use super::runner::JobExecutor;
 use super::select::{FileSelector, SelectorOptions};
 use super::share::GroupShares;
 use super::snapshot::Snapshotter;
-use super::spec::{FileSet, JobSpec, WarmSpec};
+use super::spec::{FileSet, GroupAction, JobSpec, WarmSpec};
 use super::verify::Verifier;
 use super::warm::WarmUp;
 use crate::clock::Timestamp;
@@ -77,7 +77,7 @@ impl JobDispatcher {
     async fn only_folder(&self, mount_paths: &[String]) -> Result<VolumePath, JobFailure> {
         let paths: Vec<VolumePath> = mount_paths.iter().flat_map(|path| self.volumes.paths(path)).collect();
         let [only] = <[VolumePath; 1]>::try_from(paths).map_err(|_| JobFailure::NotOneFolder)?;
-        match only.volume.namespace.resolver.resolve(&only.path, Timestamp::now()).await? {
+        match only.volume.namespace.resolve(&only.path, Timestamp::now()).await? {
             Some(entry) if entry.info.kind == Kind::Folder => Ok(only),
             _ => Err(JobFailure::NoSuchFolder(mount_paths.concat())),
         }
@@ -118,6 +118,9 @@ impl JobExecutor for JobDispatcher {
             }
             JobSpec::GroupWarm(spec) => {
                 let group = node.group.as_ref().ok_or(JobFailure::NoGroup)?;
+                if spec.action == GroupAction::Fetch {
+                    group.release_departed().await;
+                }
                 let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
                 let selector = self.selector(id, &spec.files, options);
                 GroupWarmUp::new(spec.clone(), selector, group, &self.shares, self.max_listed_files, progress)

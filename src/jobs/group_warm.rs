@@ -39,7 +39,7 @@ const KEEP_ALIVES_PER_TIMEOUT: u32 = 6;
 pub struct GroupWarmUp {
     spec: GroupWarmSpec,
     selector: FileSelector,
-    view: Arc<View>,
+    view: View,
     /// Every node of the view that has a cache.
     owners: BTreeMap<NodeId, Arc<OwnerCalls>>,
     /// The bound on how many files and pins it remembers.
@@ -64,7 +64,7 @@ impl GroupWarmUp {
         max_files: usize,
         progress: Arc<JobProgress>,
     ) -> Self {
-        let view = group.view();
+        let view = group.view().without_departed();
         let id = fastrand::u64(..);
         let total_weight: f64 = view.nodes.iter().map(|node| node.weight as f64).sum();
         let mut owners = BTreeMap::new();

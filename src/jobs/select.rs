@@ -315,11 +315,11 @@ impl FileProducer {
     async fn resolve_path(&self, mount_path: &str, line: Option<u64>) -> Result<Vec<Resolved>, FileError> {
         let mut resolved = Vec::new();
         for VolumePath { volume, path } in self.volumes.paths(mount_path) {
-            let resolver = &volume.namespace.resolver;
-            let entry = resolver.resolve(&path, self.asked).await?;
+            let namespace = &volume.namespace;
+            let entry = namespace.resolve(&path, self.asked).await?;
             if self.options.resolves_ancestors {
                 for folder in paths::folders_above(&path.relative) {
-                    let _ = resolver.resolve(&path.source.path(folder.trim_end_matches('/')), self.asked).await;
+                    let _ = namespace.resolve(&path.source.path(folder.trim_end_matches('/')), self.asked).await;
                 }
             }
             if let Some(entry) = entry {

@@ -23,6 +23,8 @@ pub enum NamespaceError {
     ListingLost,
     #[error(transparent)]
     Task(#[from] TaskError),
+    #[error("{path} is not in the store yet: {reason}")]
+    OnAnotherNode { path: String, reason: String },
     /// These two say why a listing is not shared with a peer.
     #[error("its names are pinned here")]
     Pinned,

@@ -1,5 +1,6 @@
 //! How long what is on record may be served: TTLs, pins, and outages.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ const LOOK_FOR_OUTAGE_EVERY: Duration = Duration::from_millis(50);
 /// Long enough for a page of a listing, and for some open to come and ask for it.
 const USUAL_REFRESH_LEAD: Duration = Duration::from_secs(3);
 const STALE_ANSWER_TTL: Duration = Duration::from_secs(1);
+/// In case this node never hears what has become of a folder that a peer has made.
+const PEERS_FOLDER_KEPT_FOR: Duration = Duration::from_secs(600);
+const MAX_PEERS_FOLDERS: usize = 100_000;
 
 /// While this lives, listings may change the pinned names of one tree.
 pub struct Unfrozen {
@@ -33,11 +37,13 @@ pub struct ExpiryPolicy {
     overlay: Arc<Overlay>,
     /// The addresses of the trees that `refresh` is working on.
     unfrozen: Mutex<Vec<Weak<String>>>,
+    /// By path: the folders that peers have made and the store still lacks, and when each was last seen so.
+    peers_folders: Mutex<BTreeMap<String, Instant>>,
 }
 
 impl ExpiryPolicy {
     pub fn new(settings: NamespaceSettings, pins: Arc<Pins>, overlay: Arc<Overlay>) -> Self {
-        Self { settings, pins, overlay, unfrozen: Mutex::default() }
+        Self { settings, pins, overlay, unfrozen: Mutex::default(), peers_folders: Mutex::default() }
     }
 
     pub fn metadata_ttl(&self) -> Duration {
@@ -104,6 +110,28 @@ impl ExpiryPolicy {
         (expires >= asked).then_some(expires)
     }
 
+    /// Keeps listings from removing a folder that is still on its way from another node.
+    pub fn keep_peers_folder(&self, folder: &SourcePath) {
+        let mut folders = self.peers_folders.lock();
+        folders.insert(folder.relative.clone(), Instant::now());
+        if folders.len() > MAX_PEERS_FOLDERS {
+            folders.pop_first();
+        }
+    }
+
+    pub fn release_peers_folder(&self, folder: &SourcePath) {
+        self.peers_folders.lock().remove(&folder.relative);
+    }
+
+    pub fn release_peers_folders_in(&self, parent: &SourcePath) {
+        let parent = paths::as_folder(&parent.relative);
+        self.peers_folders.lock().retain(|folder, _| paths::split(folder).0 != parent);
+    }
+
+    fn is_peers_folder(&self, path: &SourcePath) -> bool {
+        self.peers_folders.lock().get(&path.relative).is_some_and(|seen| seen.elapsed() < PEERS_FOLDER_KEPT_FOR)
+    }
+
     /// For an expired answer that is served because the store cannot be asked.
     pub fn stale_expiry(&self) -> Timestamp {
         Timestamp::now().plus(STALE_ANSWER_TTL.min(self.metadata_ttl()))
@@ -117,7 +145,8 @@ impl Protected for ExpiryPolicy {
 
     fn must_keep(&self, path: &SourcePath, info: &FileInfo) -> bool {
         // A folder exists while files in it are on their way to the store.
-        let is_implied = info.is_folder() && self.overlay.has_names_below(&path.relative);
+        let is_implied =
+            info.is_folder() && (self.overlay.has_names_below(&path.relative) || self.is_peers_folder(path));
         is_implied || (self.is_record_frozen(path, Some(info)) && !self.is_unfrozen(path))
     }
 }

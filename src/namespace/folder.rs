@@ -1,16 +1,18 @@
 //! Reading a folder in batches: the records, kept fresh, under the overlay.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use super::error::Result;
 use super::expiry::{ExpiryPolicy, unless_store_is_slow};
-use super::info::DirEntry;
+use super::info::{DirEntry, FileInfo};
 use super::lister::{Lister, RecordedPage};
 use super::metadata::{MetadataCache, Records};
 use super::names::{self, END};
 use super::overlay::Overlay;
 use super::pages::PageCursor;
+use super::remote::{RemoteName, RemoteNames};
 use super::running::{ListingProgress, RunningListing};
 use super::source::SourcePath;
 use crate::clock::Timestamp;
@@ -36,6 +38,7 @@ pub struct FolderServices {
     pub overlay: Arc<Overlay>,
     pub expiry: Arc<ExpiryPolicy>,
     pub lister: Arc<Lister>,
+    pub remote: Arc<RemoteNames>,
 }
 
 /// Where a reader gets its names from.
@@ -67,6 +70,9 @@ pub struct FolderReader {
     basis: Basis,
     /// Names up to this position have been returned.
     after: String,
+    /// By position: what other nodes had changed when the first batch was asked for.
+    remote: Option<BTreeMap<String, RemoteName>>,
+    shows_remote: bool,
 }
 
 impl FolderReader {
@@ -76,7 +82,21 @@ impl FolderReader {
         asked: Timestamp,
         freshness: Freshness,
     ) -> Self {
-        Self { services, folder, asked, freshness, basis: Basis::Undecided, after: String::new() }
+        Self {
+            services,
+            folder,
+            asked,
+            freshness,
+            basis: Basis::Undecided,
+            after: String::new(),
+            remote: None,
+            shows_remote: false,
+        }
+    }
+
+    /// For a program, which is also shown what other nodes have yet to upload. Those entries may be placeholders.
+    pub fn with_remote_names(self) -> Self {
+        Self { shows_remote: true, ..self }
     }
 
     /// Goes back to just after a name of the latest batch, or the one before it.
@@ -86,6 +106,11 @@ impl FolderReader {
 
     /// About `limit` names, and none only at the end.
     pub async fn next(&mut self, limit: usize) -> Result<Vec<DirEntry>> {
+        if self.remote.is_none() {
+            // This also puts on record what they have just stored.
+            let remote = self.services.remote.list(&self.folder).await;
+            self.remote = Some(if self.shows_remote { remote } else { BTreeMap::new() });
+        }
         let mut batch = Vec::new();
         while batch.is_empty() && self.after != END {
             let settled = self.settle().await?;
@@ -107,8 +132,14 @@ impl FolderReader {
             self.list_directly();
             return Vec::new();
         };
-        // Beyond the end of a full batch from either side, the other may be missing something.
-        let ends = [records.keys().nth(limit - 1), local.get(limit - 1).map(|(position, _)| position)];
+        let later = (Bound::Excluded(&self.after), Bound::Unbounded);
+        let remote: Vec<_> = self.remote.iter().flat_map(|names| names.range::<String, _>(later)).take(limit).collect();
+        // Beyond the end of a full batch from one side, the others may be missing something.
+        let ends = [
+            records.keys().nth(limit - 1),
+            local.get(limit - 1).map(|(position, _)| position),
+            remote.get(limit - 1).map(|(position, _)| *position),
+        ];
         let to = ends.into_iter().flatten().fold(&to, Ord::min).clone();
 
         let name_at = |position: &str| position.trim_end_matches('/').to_owned();
@@ -117,6 +148,15 @@ impl FolderReader {
             if let Some(info) = record.info {
                 let name = name_at(&position);
                 entries.insert(position, DirEntry { name, info, local: None, expires });
+            }
+        }
+        for (position, remote_name) in remote {
+            let entry =
+                |info: &FileInfo| DirEntry { name: name_at(position), info: info.clone(), local: None, expires };
+            match remote_name {
+                RemoteName::Removed => drop(entries.remove(position)),
+                RemoteName::Closed(info) => drop(entries.insert(position.clone(), entry(info))),
+                RemoteName::Open(info) => drop(entries.entry(position.clone()).or_insert_with(|| entry(info))),
             }
         }
         for (position, local_name) in local {

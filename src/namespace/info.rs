@@ -30,6 +30,10 @@ pub enum Kind {
 impl Kind {
     pub const ALL: [Self; 3] = [Self::File, Self::Symlink, Self::Folder];
 
+    pub fn of_key(key: &str) -> Self {
+        Self::ALL.into_iter().rfind(|kind| key.ends_with(kind.suffix())).unwrap_or(Self::File)
+    }
+
     /// What the key adds to the name.
     pub fn suffix(self) -> &'static str {
         match self {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use arc_swap::ArcSwapOption;
 
 use super::info::{FileInfo, InodeId, Kind};
+use super::remote::is_placeholder;
 use super::source::{Source, SourcePath};
 use crate::clock::Timestamp;
 use crate::handover::Record;
@@ -248,6 +249,21 @@ impl Inode {
 
     pub fn state(&self) -> MutexGuard<'_, InodeState> {
         self.state.lock()
+    }
+
+    /// Whether it stands for a file that is still on another node.
+    pub fn is_placeholder(&self) -> bool {
+        is_placeholder(&self.state().content)
+    }
+
+    /// False if it is a placeholder no longer.
+    pub(super) fn fill_placeholder(&self, version: ObjectVersion) -> bool {
+        let mut state = self.state();
+        let was_placeholder = is_placeholder(&state.content);
+        if was_placeholder {
+            state.content = InodeContent::Clean(version);
+        }
+        was_placeholder
     }
 
     pub fn staged(&self) -> Option<Arc<StagedFile>> {

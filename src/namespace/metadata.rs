@@ -351,6 +351,29 @@ impl MetadataCache {
         self.listings.invalidate(&listing_key);
     }
 
+    /// Makes the listing of one folder, and the records of its names, count as old.
+    pub fn expire_folder(&self, io: &Blocking, folder: &SourcePath) {
+        let long_expired = Timestamp(0);
+        if let Some(listing) = self.listing(io, folder) {
+            let expired = ListingRecord { started: long_expired, finished: long_expired, ..listing };
+            let _ = self.put_listing(io, folder, expired, &false.into());
+        }
+        let mut after = String::new();
+        loop {
+            let _folder = self.lock(io, folder);
+            let Ok(records) = self.records(io, folder, &after, names::END, NAMES_DROPPED_PER_WRITE) else { return };
+            let Some(last) = records.keys().next_back() else { return };
+            after.clone_from(last);
+            let mut batch = Batch::default();
+            for (position, record) in records {
+                let key = name_key(&folder.child(position.trim_end_matches('/')));
+                batch.put(&NAMES, &key, &NameRecord { seen: record.seen.min(long_expired), ..record });
+                self.names.invalidate(&key);
+            }
+            let _ = self.write(io, &batch);
+        }
+    }
+
     /// Changes the record of `inode`, if the name still stands for it.
     pub fn amend(&self, io: &Blocking, path: &SourcePath, inode: InodeId, change: impl FnOnce(&mut FileInfo)) {
         let folder = path.parent();

@@ -11,7 +11,8 @@
 //! | `PageCursor`, `FolderPages` | listing | how far it has got, and the ranges that are listed ahead of that |
 //! | `LocalChanges`, `Overlay` | volume | names that this mount has changed, until the store has them |
 //! | `ExpiryPolicy`, `Invalidator` | volume | when a record expires, and what follows when it was out of date |
-//! | `NameSharing` | volume | listings for peers, and their invalidations |
+//! | `NameSharing`, `StoreChanges` | volume | listings for peers, and their invalidations |
+//! | `RemoteNames` | volume | names that peers have changed, until the store has them |
 //!
 //! Locks are taken in this order: a folder's in the metadata cache, then any one of the others.
 
@@ -38,6 +39,7 @@ mod peers;
 mod prober;
 mod ranges;
 mod refresher;
+mod remote;
 mod resolver;
 mod running;
 mod source;
@@ -67,10 +69,11 @@ pub use local::LocalChanges;
 pub use metadata::{IndexedSource, MetadataCache};
 pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 use overlay::Overlay;
-use peers::NameSharing;
+use peers::{NameSharing, StoreChanges};
 use prober::Prober;
 use ranges::RangeBudget;
 use refresher::Refresher;
+pub use remote::{Need, Remaining, RemoteName, RemoteNames, is_placeholder};
 pub use resolver::{Resolution, Resolver};
 use running::{ListingProgress, RunningListings};
 pub use source::{Access, Source, SourcePath};
@@ -113,6 +116,8 @@ pub struct Namespace {
     pub refresher: Refresher,
     pub local: Arc<LocalChanges>,
     pub sharing: NameSharing,
+    pub store_changes: Arc<StoreChanges>,
+    pub remote: Arc<RemoteNames>,
     pub inodes: Arc<InodeTable>,
     pub kernel: Arc<KernelCache>,
     folders: Arc<FolderServices>,
@@ -169,14 +174,34 @@ impl Namespace {
             lister: lister.clone(),
             prober: prober.clone(),
         };
-        let folders = Arc::new(FolderServices { metadata: metadata.clone(), overlay, expiry, lister });
-        let sharing = NameSharing::new(folders.clone(), resolver.clone(), prober);
+        let store_changes = Arc::new(StoreChanges {
+            metadata: metadata.clone(),
+            expiry: expiry.clone(),
+            resolver: resolver.clone(),
+            prober,
+        });
+        let remote = Arc::new(RemoteNames {
+            group: group.clone(),
+            store_changes: store_changes.clone(),
+            resolver: resolver.clone(),
+            metadata: metadata.clone(),
+            overlay: overlay.clone(),
+            expiry: expiry.clone(),
+            inodes: inodes.clone(),
+            kernel: kernel.clone(),
+            placeholder_ids: Default::default(),
+        });
+        let folders =
+            Arc::new(FolderServices { metadata: metadata.clone(), overlay, expiry, lister, remote: remote.clone() });
+        let sharing = NameSharing::new(folders.clone());
         Arc::new(Self {
             source,
             resolver,
             refresher,
             local,
             sharing,
+            store_changes,
+            remote,
             inodes: inodes.clone(),
             kernel: kernel.clone(),
             folders,
@@ -187,6 +212,20 @@ impl Namespace {
 
     pub fn metadata_ttl(&self) -> Duration {
         self.folders.expiry.metadata_ttl()
+    }
+
+    /// Finds a whole path that a user has given, as the store and this node have it. A source's root is found too.
+    pub async fn resolve(&self, path: &SourcePath, asked: Timestamp) -> Result<Option<DirEntry>> {
+        if path.is_root() {
+            let info = FileInfo::new(InodeId::ROOT, Kind::Folder);
+            return Ok(Some(DirEntry { name: String::new(), info, local: None, expires: asked }));
+        }
+        if !path.relative.split('/').all(names::is_valid) {
+            return Ok(None);
+        }
+        // This puts on record what peers have just stored.
+        self.remote.look_up(path).await;
+        Ok(self.resolver.find(path, asked).await?.entry())
     }
 
     pub fn read_folder(&self, folder: SourcePath, freshness: Freshness) -> FolderReader {

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::error::{NamespaceError, Result};
+use super::expiry::ExpiryPolicy;
 use super::folder::FolderServices;
 use super::info::{FileInfo, Kind};
+use super::metadata::MetadataCache;
 use super::names::{self, END, ListedName};
 use super::prober::Prober;
 use super::resolver::{Recorded, Resolver};
@@ -36,13 +38,11 @@ struct Coverage {
 /// never a frozen name.
 pub struct NameSharing {
     folders: Arc<FolderServices>,
-    resolver: Arc<Resolver>,
-    prober: Arc<Prober>,
 }
 
 impl NameSharing {
-    pub(super) fn new(folders: Arc<FolderServices>, resolver: Arc<Resolver>, prober: Arc<Prober>) -> Self {
-        Self { folders, resolver, prober }
+    pub(super) fn new(folders: Arc<FolderServices>) -> Self {
+        Self { folders }
     }
 
     /// What the store has in a folder after a position, from the records if they are younger than `max_age`.
@@ -97,9 +97,20 @@ impl NameSharing {
             }
         }
     }
+}
 
-    /// A peer changed a key at the time `at`. `key.relative` is that key, with any slash or link suffix.
-    pub async fn apply_invalidation(&self, key: &SourcePath, invalidation: &Invalidation, at: Timestamp) {
+/// Puts on record what peers say that they have changed in the store.
+pub struct StoreChanges {
+    pub(super) metadata: Arc<MetadataCache>,
+    pub(super) expiry: Arc<ExpiryPolicy>,
+    pub(super) resolver: Arc<Resolver>,
+    pub(super) prober: Arc<Prober>,
+}
+
+impl StoreChanges {
+    /// A peer changed a key at the time `at`. `key.relative` is that key, with any slash or link suffix. Hearing of one
+    /// change again costs no request.
+    pub async fn apply(&self, key: &SourcePath, invalidation: &Invalidation, at: Timestamp) {
         let (folder, last) = paths::split(&key.relative);
         let modified = Timestamp::now();
         let put = match invalidation {
@@ -113,10 +124,19 @@ impl NameSharing {
             None => last.strip_suffix('/').or(last.strip_suffix(LINK_SUFFIX)).unwrap_or(last),
         };
         let path = key.source.path(&[folder, name].concat());
-        if !names::is_valid(name) || self.folders.expiry.is_frozen(&path) {
+        if !names::is_valid(name) || self.expiry.is_frozen(&path) {
             return;
         }
+        self.expiry.release_peers_folder(&path);
         let Recorded { info, confirmed } = Pool::Cache.run(|io| self.resolver.recorded(io, &path)).await;
+        let is_on_record = match (&put, &info) {
+            (Some(put), Some(info)) => put.is_same_as(info),
+            (None, None) => matches!(invalidation, Invalidation::Deleted),
+            _ => false,
+        };
+        if is_on_record && confirmed > at {
+            return;
+        }
         let is_its_key = |info: &FileInfo| key.relative == path.key(info.kind);
         // Otherwise other keys bear on the name, such as those in a folder whose directory marker has gone.
         let decides_the_name = match invalidation {
@@ -137,7 +157,7 @@ impl NameSharing {
 
     fn record_folders_above(&self, io: &Blocking, path: &SourcePath, modified: Timestamp) {
         for folder in path.folders_above() {
-            let is_known = self.folders.metadata.info(io, &folder).is_some_and(|info| info.is_folder());
+            let is_known = self.metadata.info(io, &folder).is_some_and(|info| info.is_folder());
             if !is_known && names::is_valid(folder.name()) {
                 let name = folder.name().to_owned();
                 let listed = ListedName { name, kind: Kind::Folder, version: ObjectVersion::default(), modified };

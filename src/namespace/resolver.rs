@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::error::Result;
 use super::expiry::{ExpiryPolicy, unless_store_is_slow};
-use super::info::{DirEntry, FileInfo, InodeId, Kind};
+use super::info::{DirEntry, FileInfo};
 use super::lister::Lister;
 use super::local::LocalChanges;
 use super::metadata::MetadataCache;
@@ -180,18 +180,6 @@ impl Resolver {
             resolution = self.find(path, Timestamp::now()) => resolution,
             () = assumed => Ok(Resolution::Absent { expires: Timestamp::now() }),
         }
-    }
-
-    /// Like `find`, for a whole path that a user has given. A source's root is found too.
-    pub async fn resolve(&self, path: &SourcePath, asked: Timestamp) -> Result<Option<DirEntry>> {
-        if path.is_root() {
-            let info = FileInfo::new(InodeId::ROOT, Kind::Folder);
-            return Ok(Some(DirEntry { name: String::new(), info, local: None, expires: asked }));
-        }
-        if !path.relative.split('/').all(names::is_valid) {
-            return Ok(None);
-        }
-        Ok(self.find(path, asked).await?.entry())
     }
 
     /// What the mount knows of a name, however old that is, with no request.

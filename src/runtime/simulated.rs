@@ -30,6 +30,16 @@ pub trait Process {
     /// Once true, it stays true, and the process's tasks are dropped without another step.
     fn is_dead(&self) -> bool;
 
+    /// While this is true, its tasks do not run. `thaw` must follow when it ends.
+    fn is_frozen(&self) -> bool {
+        false
+    }
+
+    /// How far its wall clock is ahead.
+    fn clock_ahead_seconds(&self) -> i64 {
+        0
+    }
+
     /// The process has reached a crash point, and may die there.
     fn reach(&self, step: &str);
 
@@ -63,6 +73,8 @@ impl Wake for TaskWaker {
 struct Scheduler {
     tasks: BTreeMap<u64, Task>,
     next_task: u64,
+    /// Those that were woken while their process was frozen.
+    frozen: BTreeSet<u64>,
     ready: Arc<Ready>,
     current: Option<Rc<dyn Process>>,
     random: fastrand::Rng,
@@ -84,7 +96,7 @@ fn with<T>(work: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
     SCHEDULER.with_borrow_mut(|scheduler| scheduler.as_mut().map(work))
 }
 
-fn current() -> Option<Rc<dyn Process>> {
+pub fn current() -> Option<Rc<dyn Process>> {
     with(|scheduler| scheduler.current.clone()).flatten()
 }
 
@@ -103,7 +115,8 @@ pub fn boot_id() -> Option<String> {
 pub fn now() -> Option<Timestamp> {
     with(|scheduler| {
         scheduler.readings += 1;
-        Timestamp(START.plus(scheduler.started.elapsed()).0 + scheduler.readings)
+        let ahead = scheduler.current.as_ref().map_or(0, |process| process.clock_ahead_seconds());
+        Timestamp::from_parts(ahead, START.plus(scheduler.started.elapsed()).0 + scheduler.readings)
     })
 }
 
@@ -156,6 +169,14 @@ pub fn reap() {
     drop_tasks(|task| task.process.as_ref().is_some_and(|process| process.is_dead()));
 }
 
+/// Wakes the tasks that have waited for a process to be frozen no longer.
+pub fn thaw() {
+    with(|scheduler| {
+        scheduler.ready.tasks.lock().append(&mut scheduler.frozen);
+        scheduler.ready.scheduler.wake();
+    });
+}
+
 /// Runs one ready task until it waits. False if none is ready.
 fn step() -> bool {
     let pick = |scheduler: &mut Scheduler| {
@@ -163,6 +184,10 @@ fn step() -> bool {
         let index = scheduler.random.usize(..ready.len().max(1));
         let id = ready.iter().nth(index).copied()?;
         ready.remove(&id);
+        if scheduler.tasks.get(&id).and_then(|task| task.process.as_ref()).is_some_and(|process| process.is_frozen()) {
+            scheduler.frozen.insert(id);
+            return Some((id, None));
+        }
         Some((id, scheduler.tasks.remove(&id)))
     };
     let Some((id, task)) = with(pick).flatten() else { return false };
@@ -217,6 +242,7 @@ pub fn run(seed: u64, main: impl Future<Output = ()> + 'static) -> Result<(), St
     SCHEDULER.set(Some(Scheduler {
         tasks: BTreeMap::new(),
         next_task: 0,
+        frozen: BTreeSet::new(),
         ready: ready.clone(),
         current: None,
         random: fastrand::Rng::with_seed(seed),

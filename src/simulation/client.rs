@@ -13,7 +13,6 @@ use super::kernel::{Daemon, Kernel};
 use super::world::{World, brief};
 use crate::backing::NoPassthrough;
 use crate::clock::Timestamp;
-use crate::group::wire::{Blocker, Scope};
 use crate::jobs::{JobReport, JobSpec, Jobs};
 use crate::namespace::{InodeId, Kind};
 use crate::paths;
@@ -176,17 +175,6 @@ impl Client {
 
     pub async fn discard(&self, tree: &str) -> std::result::Result<usize, WriteError> {
         self.send(async |daemon, _| daemon.volumes.all()[0].writer()?.discard(tree).await).await
-    }
-
-    /// A peer's question. A ticket names a daemon of this mount, and a moment that means nothing to any other.
-    pub async fn flush_for_peer(&self, scope: &Scope, ticket: Option<(u64, u64)>) -> ((u64, u64), Option<Blocker>) {
-        self.send(async |daemon, _| {
-            let number = daemon.volumes.node().handover.predecessors();
-            let moment = ticket.filter(|(daemon, _)| *daemon == number).map(|(_, moment)| moment);
-            let (moment, blocker) = daemon.volumes.flush_for_peer(scope, moment).await;
-            ((number, moment), blocker)
-        })
-        .await
     }
 
     fn log(&self, line: impl FnOnce() -> String) {

@@ -17,15 +17,17 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::client::Client;
-use super::group;
 use super::kernel::{Daemon, Kernel};
 use super::link::{Link, LinkConditions};
+use super::network::{self, PEER_TIMEOUT, SimulatedNetwork};
 use super::world::World;
 use crate::cache::{Cache, CacheDisk, CacheSettings, DiskSize, Eviction, OwnedFolder, Pins, Stamp, Tier, Verify};
 use crate::catalog::{Catalog, MemoryDb};
 use crate::clock::Instant;
 use crate::datasets::Datasets;
 use crate::globs::Globs;
+use crate::group::wire::NodeId;
+use crate::group::{Group, GroupSettings, NodeSetup, Secret};
 use crate::handover::Handover;
 use crate::jobs::Jobs;
 use crate::ledger::Ledger;
@@ -37,9 +39,12 @@ use crate::staging::Staging;
 use crate::store::{Limits, Principal, Store};
 use crate::vfs::{self, Vfs};
 use crate::volume::{NodeParts, NodeServices, Volumes};
-use crate::write::{Durability, Journal, Peers, WriteSettings};
+use crate::write::{Durability, Journal, WriteSettings};
 
 pub const METADATA_TTL: Duration = Duration::from_secs(20);
+pub const PEER_GRACE: Duration = Duration::from_secs(60);
+/// How many of the first nodes each node is given as `--peers`.
+const SEEDS: usize = 3;
 pub static MARKERS: LazyLock<Globs> = LazyLock::new(|| Globs::new(&crate::config::MARKERS).unwrap());
 /// In one mount, so that a slow upload gets its time at last.
 const MOST_RESTARTS: usize = 15;
@@ -54,6 +59,7 @@ pub struct Flags {
     pub upload_memory_bytes: u64,
     pub max_changes: usize,
     pub is_in_group: bool,
+    pub clock_ahead_seconds: i64,
     pub cache: CacheFlags,
     /// Otherwise the bucket is the whole mount.
     pub starts_with_no_volume: bool,
@@ -84,6 +90,7 @@ impl Default for Flags {
             upload_memory_bytes: 32 << 20,
             max_changes: 1000,
             is_in_group: false,
+            clock_ahead_seconds: 0,
             cache: CacheFlags {
                 hot_bytes: 64 << 20,
                 warm_bytes: None,
@@ -159,10 +166,17 @@ impl Disk {
     }
 }
 
+/// What all processes of a machine have in common.
+struct Host {
+    is_frozen: Cell<bool>,
+    clock_ahead_seconds: i64,
+}
+
 /// One mount with its programs. Without a supervisor, it has one daemon, which is the same process.
 struct Run {
     world: Arc<World>,
     node: usize,
+    host: Rc<Host>,
     disk: Rc<RefCell<Disk>>,
     is_dead: Cell<bool>,
     has_cache_crash_points: bool,
@@ -217,6 +231,14 @@ impl Process for Supervised {
         self.is_dead.get() || self.mount.is_dead()
     }
 
+    fn is_frozen(&self) -> bool {
+        self.mount.is_frozen()
+    }
+
+    fn clock_ahead_seconds(&self) -> i64 {
+        self.mount.clock_ahead_seconds()
+    }
+
     fn reach(&self, step: &str) {
         if self.dies_after.get() == Some(0) {
             return self.kill(step);
@@ -237,6 +259,14 @@ impl Process for Run {
 
     fn is_dead(&self) -> bool {
         self.is_dead.get()
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.host.is_frozen.get()
+    }
+
+    fn clock_ahead_seconds(&self) -> i64 {
+        self.host.clock_ahead_seconds
     }
 
     fn reach(&self, step: &str) {
@@ -263,10 +293,13 @@ pub struct Machine {
     pub flags: Flags,
     pub conditions: Arc<Mutex<LinkConditions>>,
     world: Arc<World>,
+    host: Rc<Host>,
     disk: Rc<RefCell<Disk>>,
     mounted: RefCell<Option<(Rc<Run>, Rc<Kernel>)>>,
     /// Its supervisor kills no more daemons.
     is_healed: Cell<bool>,
+    /// With each new disk, it is a new member of its group.
+    lost_disks: Cell<u64>,
     this: Weak<Self>,
 }
 
@@ -278,14 +311,13 @@ impl Machine {
             flags,
             conditions: Arc::new(Mutex::new(conditions)),
             world: world.clone(),
+            host: Rc::new(Host { is_frozen: Cell::new(false), clock_ahead_seconds: flags.clock_ahead_seconds }),
             disk: Rc::new(RefCell::new(Disk::new())),
             mounted: RefCell::default(),
             is_healed: Cell::new(false),
+            lost_disks: Cell::new(0),
             this: this.clone(),
         });
-        if flags.is_in_group {
-            group::join(&machine);
-        }
         machine.mount();
         machine
     }
@@ -294,6 +326,7 @@ impl Machine {
         let run = Rc::new(Run {
             world: self.world.clone(),
             node: self.node,
+            host: self.host.clone(),
             disk: self.disk.clone(),
             is_dead: Cell::new(false),
             has_cache_crash_points: self.flags.cache.has_crash_points,
@@ -381,7 +414,7 @@ impl Machine {
             verify: cache_flags.verify,
             // So few that entries keep moving between memory and the index.
             working_set_files: 4,
-            is_in_group: false,
+            is_in_group: self.flags.is_in_group,
             waits_for_check,
             expected_digests: None,
             principals: Vec::new(),
@@ -400,7 +433,7 @@ impl Machine {
             checks_store_checksums: false,
             request_memory_bytes: 16 << 20,
             block_memory_bytes: 16 << 20,
-            peer_memory_bytes: 0,
+            peer_memory_bytes: if self.flags.is_in_group { 16 << 20 } else { 0 },
         };
         let write_settings = WriteSettings {
             fsync: self.flags.fsync,
@@ -412,12 +445,11 @@ impl Machine {
             max_changes: self.flags.max_changes,
         };
         let datasets = Arc::new(Datasets::load(io, Vec::new(), journal.catalog.clone()));
-        let peers = self.flags.is_in_group.then(|| Arc::new(group::Others::of(self.node)) as Arc<dyn Peers>);
+        let group = self.flags.is_in_group.then(|| self.new_group(journal.catalog.clone()));
         let journal_catalog = journal.catalog.clone();
         let parts = NodeParts {
             cache,
-            group: None,
-            peers,
+            group,
             ledger,
             journal,
             names: index.clone(),
@@ -434,7 +466,16 @@ impl Machine {
         }
         let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, 1000, Tasks::default()).unwrap();
         let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
+        if self.flags.is_in_group {
+            simulated::spawn(crate::daemon::serve_group(volumes.clone(), jobs.clone()));
+        }
         Daemon { process, vfs, volumes, jobs }
+    }
+
+    fn new_group(&self, journal: Arc<Catalog>) -> Arc<Group> {
+        let id = NodeId::from_u64(self.lost_disks.get() << 32 | self.node as u64);
+        let node = NodeSetup { id, capacity: self.flags.cache.hot_bytes, journal };
+        start_group(self.node, node)
     }
 
     /// The whole bucket, over a link of its own.
@@ -469,6 +510,13 @@ impl Machine {
         }
     }
 
+    /// Stops or resumes the whole machine, as a hypervisor can. Its clocks run on.
+    pub fn set_frozen(&self, is_frozen: bool) {
+        self.host.is_frozen.set(is_frozen);
+        network::set_silent(self.node, is_frozen);
+        simulated::thaw();
+    }
+
     pub fn kill(&self) {
         if let Some((run, _)) = &*self.mounted.borrow() {
             run.kill();
@@ -490,7 +538,10 @@ impl Machine {
         match failure {
             Failure::Crash => {}
             Failure::PowerCut => self.disk.borrow_mut().cut_power(random),
-            Failure::Loss => drop(self.disk.replace(Disk::new())),
+            Failure::Loss => {
+                self.disk.replace(Disk::new());
+                self.lost_disks.set(self.lost_disks.get() + 1);
+            }
         }
         self.mount();
     }
@@ -513,6 +564,27 @@ impl Machine {
     pub fn staged_files(&self) -> usize {
         fs::read_dir(self.disk.borrow().folder.path().join("staging/files")).unwrap().count()
     }
+}
+
+/// It has yet to join.
+pub fn start_group(number: usize, node: NodeSetup) -> Arc<Group> {
+    let address = network::address_of(number);
+    let settings = GroupSettings {
+        name: "default".into(),
+        secret: Secret::new("the simulated network has no use for a secret").unwrap(),
+        listen: address,
+        advertise: None,
+        peers: (0..SEEDS).map(|seed| network::address_of(seed).to_string()).collect(),
+        etcd: None,
+        replicas: 1,
+        is_consumer: false,
+        timeout: PEER_TIMEOUT,
+        grace: PEER_GRACE,
+        sending_memory_bytes: 16 << 20,
+    };
+    let network = Arc::new(SimulatedNetwork { node: number, id: node.id });
+    let group = Group::on_network(network, address, settings, node, Tasks::default());
+    group.now_or_never().expect("it only reads its journal").unwrap()
 }
 
 /// It must be dead.

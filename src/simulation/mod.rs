@@ -7,11 +7,12 @@
 
 mod bucket;
 mod client;
-mod group;
 mod kernel;
+mod large_group;
 mod link;
 mod machine;
 mod model;
+mod network;
 mod oracle;
 mod volumes;
 mod workloads;
@@ -42,6 +43,7 @@ fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: boo
     let has_supervisors = matches!(workload, Workload::WritesThroughRestarts | Workload::RemovalsThroughRestarts);
     let world = World::with_supervisors(seed, left_out.clone(), is_traced, has_supervisors);
     let failure = simulated::run(seed, workload.run(world.clone())).err();
+    network::reset();
     Run { failure, steps: world.steps_offered(), trace: world.take_trace() }
 }
 
@@ -116,6 +118,16 @@ fn every_invariant_holds_for_removals_through_restarts() {
 #[test]
 fn every_invariant_holds_for_reads() {
     check_workload(Workload::Reads, chosen_seeds(0..60));
+}
+
+#[test]
+fn every_invariant_holds_for_nodes_that_take_turns() {
+    check_workload(Workload::TakingTurns, chosen_seeds(0..40));
+}
+
+#[test]
+fn every_invariant_holds_while_nodes_are_lost() {
+    check_workload(Workload::LosingNodes, chosen_seeds(0..30));
 }
 
 /// In this seed a power cut takes back a folder's second rename before the store has seen the first.
@@ -238,7 +250,8 @@ fn other_names_can_be_changed_while_the_rename_of_a_folder_waits_for_the_store()
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;
     let writes = (0..25).map(|seed| (Workload::Writes, seed));
-    for (workload, seed) in writes.chain((0..5).map(|seed| (Workload::Reads, seed))) {
+    let groups = [(Workload::TakingTurns, 0), (Workload::LosingNodes, 0)];
+    for (workload, seed) in writes.chain((0..5).map(|seed| (Workload::Reads, seed))).chain(groups) {
         let [first, second] = [(); 2].map(|()| run(workload, seed, &BTreeSet::new(), true).trace);
         lines += first.len();
         let difference = first.iter().zip(&second).find(|(first, second)| first != second);

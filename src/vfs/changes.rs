@@ -10,7 +10,7 @@ use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
 use crate::cache::Admission;
 use crate::clock::Timestamp;
-use crate::namespace::{Inode, InodeId, Kind, spelling};
+use crate::namespace::{Inode, InodeId, Kind, Need, spelling};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::Pool;
 use crate::store::Attributes;
@@ -269,6 +269,7 @@ impl Changes {
     ) -> Result<Stat> {
         let inode = self.tree.inode(id)?;
         let _change = self.tree.begin_change(&inode, None)?;
+        self.tree.fill_placeholder(&inode, Need::Change).await?;
         if let Some(size) = size {
             self.files.truncate(id, handle, size, caller).await?;
         }
@@ -276,6 +277,10 @@ impl Changes {
         if new != Attributes::default() {
             let volume = self.tree.volume_of(&inode)?;
             volume.writer()?.names.set_attributes(&inode, new, &self.tree.owner(caller)).await?;
+        }
+        // A change through a handle shows when that is closed.
+        if let Some(path) = inode.path().filter(|_| handle.is_none() && self.tree.node().group.is_some()) {
+            self.tree.volume_of(&inode)?.writer()?.publish(&path).await?;
         }
         Ok(self.tree.stat_of(&inode))
     }

@@ -19,7 +19,7 @@ use crate::counter::Counter;
 use crate::datasets::Datasets;
 use crate::handover::Record;
 use crate::handover::records::FileHandleRecord;
-use crate::namespace::{InodeContent, InodeId, Kind, SourcePath};
+use crate::namespace::{InodeContent, InodeId, Kind, Need, SourcePath};
 use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point};
 use crate::write::{Owner, WriteError, WriteMode};
@@ -33,6 +33,14 @@ pub struct OpenMode(pub i32);
 impl OpenMode {
     fn has(self, flag: i32) -> bool {
         self.0 & flag != 0
+    }
+
+    fn need(self) -> Need {
+        match (self.has(libc::O_TRUNC), self.writes()) {
+            (true, _) => Need::Replace,
+            (false, true) => Need::Change,
+            (false, false) => Need::Read,
+        }
     }
 
     pub fn writes(self) -> bool {
@@ -127,6 +135,7 @@ impl OpenFiles {
 
     pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
         let mut handle = self.new_handle(id, caller.thread)?;
+        self.tree.fill_placeholder(&handle.open.inode, mode.need()).await?;
         let route = if mode.writes() {
             self.open_for_writing(&mut handle, mode, caller, registrar).await?
         } else {
@@ -197,6 +206,7 @@ impl OpenFiles {
     /// A handle for reading that the kernel has not asked for, and knows nothing of.
     pub(super) async fn open_unasked(&self, id: InodeId, caller: Caller) -> Result<FileHandle> {
         let handle = self.new_handle(id, caller.thread)?;
+        self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         self.prepare_reading(&handle.open).await?;
         self.route_for_reading(&handle.open, &NoPassthrough).await?;
         self.record_open(&handle, OpenMode(libc::O_RDONLY), caller, false);
@@ -221,6 +231,9 @@ impl OpenFiles {
     }
 
     async fn prepare_reading(&self, open: &OpenInode) -> Result<()> {
+        if open.inode.is_placeholder() {
+            return Ok(());
+        }
         open.volume.namespace.refresher.keep_fresh(&open.inode).await;
         while let Some(object) = open.inode.object() {
             let opened = open.open_object(object, OpenPurpose::Sample).await;
@@ -305,6 +318,7 @@ impl OpenFiles {
 
     pub async fn read_link(&self, id: InodeId) -> Result<Vec<u8>> {
         let handle = self.new_handle(id, 0)?;
+        self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         Ok(handle.open.read(0..MAX_LINK_BYTES, &ReadPattern::default()).await?.concat())
     }
 
@@ -314,6 +328,7 @@ impl OpenFiles {
             return Err(VfsError::NoAttribute);
         }
         let handle = self.new_handle(id, 0)?;
+        self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         let open = &handle.open;
         loop {
             if let Some(staged) = open.inode.staged() {
@@ -432,12 +447,15 @@ async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Optio
     let path = inode.path().ok_or(WriteError::ReadOnly)?;
     resolver.revalidate(&path).await;
     let is_unlinked = inode.state().unlinked;
-    if is_unlinked || resolver.peek(&path).await.is_none_or(|entry| entry.info.inode != inode.id) {
+    // A file that is open on another node has no object yet, and this node writes one of its own.
+    let is_placeholder = inode.is_placeholder();
+    let has_its_name = resolver.peek(&path).await.map_or(is_placeholder, |entry| entry.info.inode == inode.id);
+    if is_unlinked || !has_its_name {
         return Err(VfsError::Stale);
     }
     let Some(object) = inode.object() else { return Ok(None) };
     // Readers on passthrough see the new bytes only if their very file is taken over.
-    let keeps_file = !truncates || open.backing().is_some();
+    let keeps_file = !is_placeholder && (!truncates || open.backing().is_some());
     let from = if keeps_file { Some(open.open_object(object.clone(), OpenPurpose::Other).await) } else { None };
     match open.volume.writer()?.files.stage(inode, object.clone(), from.as_deref(), owner).await {
         Err(WriteError::Store(error)) => open.recover(&object, error.into()).await?,

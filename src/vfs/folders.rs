@@ -197,7 +197,11 @@ impl OpenFolders {
         let mut cursor =
             match progress.cursor.take().and_then(|mut cursor| cursor.seek_nearby(offset).then_some(cursor)) {
                 Some(cursor) => cursor,
-                None => Cursor { reader: start_listing(volume, &path).await, names: vec![None], offset: 0 },
+                None => Cursor {
+                    reader: start_listing(volume, &path).await.with_remote_names(),
+                    names: vec![None],
+                    offset: 0,
+                },
             };
         if let Some(name) = progress.inherited.get(&offset) {
             cursor.go_on_after(name.clone(), offset);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::cache::Stamp;
 use crate::clock::Timestamp;
-use crate::namespace::{Access, Inode, InodeContent, InodeId, Kind};
+use crate::namespace::{Access, Inode, InodeContent, InodeId, Kind, is_placeholder};
 
 /// A mapping can change a staged file without the kernel's copy of its attributes noticing.
 const STAGED_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
@@ -50,6 +50,10 @@ impl Stat {
             }
             if matches!(state.content, InodeContent::Staged(_)) {
                 stat.valid_for = ttl.min(STAGED_ATTRIBUTES_TTL);
+            }
+            // Its size may change when it gets its object.
+            if is_placeholder(&state.content) {
+                stat.valid_for = Duration::ZERO;
             }
             stat
         })

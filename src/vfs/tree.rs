@@ -8,7 +8,10 @@ use futures_util::future::poll_immediate;
 
 use super::{Caller, Result, Stat, VfsError};
 use crate::clock::Timestamp;
-use crate::namespace::{Access, DirEntry, Inode, InodeId, MAX_NAME_BYTES, RenameCount, Resolution, spelling};
+use crate::namespace::{
+    Access, DirEntry, Inode, InodeId, Kind, MAX_NAME_BYTES, Namespace, Need, RemoteName, RenameCount, Resolution,
+    SourcePath, spelling,
+};
 use crate::volume::{ChangeUnderWay, NodeServices, Volume, Volumes};
 use crate::write::{Owner, Removal, WriteError};
 
@@ -21,6 +24,22 @@ pub struct Found {
 pub enum Lookup {
     Found(Found),
     Absent { valid_for: Duration },
+}
+
+/// A name as the store, this node and the other nodes of its group have it.
+async fn find(namespace: &Namespace, path: &SourcePath, may_assume_absent: impl Fn() -> bool) -> Result<Resolution> {
+    let expires = Timestamp::now().plus(namespace.metadata_ttl());
+    let present = |info| Resolution::Present(DirEntry { name: path.name().to_owned(), info, local: None, expires });
+    let open_elsewhere = match namespace.remote.look_up(path).await {
+        Some(RemoteName::Removed) => return Ok(Resolution::Absent { expires: Timestamp::now() }),
+        Some(RemoteName::Closed(info)) => return Ok(present(info)),
+        Some(RemoteName::Open(info)) => Some(info),
+        None => None,
+    };
+    match (namespace.resolver.find_or_assume_absent(path, may_assume_absent).await?, open_elsewhere) {
+        (Resolution::Absent { .. }, Some(info)) => Ok(present(info)),
+        (resolution, _) => Ok(resolution),
+    }
 }
 
 /// The names of a mount, across all of its volumes.
@@ -102,7 +121,27 @@ impl MountTree {
             let current = self.volume_of(parent).ok()?.namespace.resolver.peek(&path).await?;
             inode = inodes.remember(parent, &current, began);
         }
-        Some(Found { stat: self.stat_of(&*inode?), name_valid_for: entry.expires.since(Timestamp::now()) })
+        let inode = inode?;
+        // This comes after the inode is in the table. A term that begins later finds it there, and expires its name.
+        let may_change_unseen = inode.is_placeholder() || (inode.kind != Kind::Folder && self.is_written(parent));
+        let name_valid_for = if may_change_unseen { Duration::ZERO } else { entry.expires.since(Timestamp::now()) };
+        Some(Found { stat: self.stat_of(&inode), name_valid_for })
+    }
+
+    /// Whether some node of the group is writing in a folder.
+    fn is_written(&self, folder: &Inode) -> bool {
+        let Some(group) = &self.node().group else { return false };
+        folder.path().is_some_and(|path| group.intents().is_written(&path.folder_address()))
+    }
+
+    /// Waits until the store has the file that an inode stands for, if that is still on another node.
+    pub(super) async fn fill_placeholder(&self, inode: &Inode, need: Need) -> Result<()> {
+        if !inode.is_placeholder() {
+            return Ok(());
+        }
+        let volume = self.volume_of(inode)?;
+        let is_filled = Box::pin(volume.namespace.remote.fill_placeholder(inode, need)).await?;
+        if is_filled { Ok(()) } else { Err(VfsError::Stale) }
     }
 
     /// `is_creating` tells whether the caller is about to make the name, if that can be known. It is asked only while
@@ -134,7 +173,7 @@ impl MountTree {
         };
         let mut _removal = None;
         let mut resolution = {
-            let mut finding = pin!(resolver.find_or_assume_absent(&path, may_assume_absent));
+            let mut finding = pin!(find(&volume.namespace, &path, may_assume_absent));
             match poll_immediate(&mut finding).await {
                 Some(resolution) => resolution?,
                 None => {

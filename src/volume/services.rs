@@ -11,14 +11,12 @@ use crate::namespace::{InheritedInodes, MetadataCache, NamespaceSettings};
 use crate::read::{Fetcher, ReadSettings};
 use crate::runtime::Blocking;
 use crate::sync::Mutex;
-use crate::write::{Inheritance, Journal, Peers, WriteBack, WriteError, WriteSettings};
+use crate::write::{Inheritance, Journal, WriteBack, WriteError, WriteSettings};
 
 /// What the services are made from.
 pub struct NodeParts {
     pub cache: Arc<Cache>,
     pub group: Option<Arc<Group>>,
-    /// The group, as write-back sees it.
-    pub peers: Option<Arc<dyn Peers>>,
     pub ledger: Arc<Ledger>,
     pub journal: Journal,
     pub index: Arc<Catalog>,
@@ -45,7 +43,7 @@ pub struct NodeServices {
 
 impl NodeServices {
     pub fn open(io: &Blocking, parts: NodeParts) -> Result<Arc<Self>, WriteError> {
-        let NodeParts { cache, group, peers, ledger, journal, index, names, namespace, read, write } = parts;
+        let NodeParts { cache, group, ledger, journal, index, names, namespace, read, write } = parts;
         let handover = journal.staging.handover.clone();
         let committed = journal.committed_steps(io)?;
         let inherited = InheritedInodes::load(&handover, &committed, &journal.staging);
@@ -55,7 +53,7 @@ impl NodeServices {
         Ok(Arc::new(Self {
             metadata,
             fetcher: Fetcher::new(read, cache.clone(), group.clone()),
-            write_back: WriteBack::open(io, write, journal, cache.clone(), peers, ledger.clone(), inheritance)?,
+            write_back: WriteBack::open(io, write, journal, cache.clone(), group.clone(), ledger.clone(), inheritance)?,
             handover,
             inherited: Mutex::new(inherited),
             cache,

@@ -279,6 +279,11 @@ impl Volumes {
     /// A peer's question. Hurries what it waits for, and names one file that is still to go, if any. `moment` is from
     /// an earlier answer to the same question, and is returned.
     pub async fn flush_for_peer(&self, scope: &Scope, moment: Option<u64>) -> (u64, Option<Blocker>) {
+        if moment.is_none() && scope.every_change.is_some() {
+            for writer in writers(&self.all()) {
+                writer.wait_for_closes_in(scope).await;
+            }
+        }
         let moment = moment.unwrap_or_else(|| self.node.write_back.new_moment());
         let deadline = Instant::now() + ANSWER_PEERS_WITHIN;
         for writer in writers(&self.all()) {

@@ -5,46 +5,21 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::time::timeout_at;
 
+use super::call_off::call_off;
+use super::quarantine::Quarantine;
 use super::queue::{Change, ChangeId, ChangeState, ChangeTable, Seq, waits_for_later_marker};
 use super::shared_queue::SharedQueue;
 use super::waiter::obstacle;
-use super::{Result, UploadStatus, WriteError};
+use super::{Result, UploadStatus, WriteError, intents, view};
 use crate::clock::{Instant, Timestamp};
-use crate::group::Group;
-use crate::group::wire::{Blocker, Invalidation, NodeId, Scope, ScopeOwner};
+use crate::group::Loss;
+use crate::group::wire::{Blocker, NodeId, Scope, ScopeOwner, Selection};
 use crate::namespace::SourcePath;
 use crate::paths;
 use crate::store::Urgency;
 use crate::sync::Mutex;
-
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-
-/// Hears what each peer is holding a wait up with.
-pub type Report<'a> = &'a (dyn Fn(NodeId, Option<Blocker>) + Sync);
-
-/// What write-back needs of the other nodes.
-#[async_trait]
-pub trait Peers: Send + Sync {
-    /// Returns once every file that any peer has closed so far in `scope` is in the store.
-    async fn earlier_writes(&self, scope: &Scope, report: Report<'_>);
-
-    /// Returns once every peer that can be reached knows of a change in the store.
-    async fn announce(&self, address: String, invalidation: Invalidation);
-}
-
-#[async_trait]
-impl Peers for Group {
-    async fn earlier_writes(&self, scope: &Scope, report: Report<'_>) {
-        Group::earlier_writes(self, scope, report).await;
-    }
-
-    async fn announce(&self, address: String, invalidation: Invalidation) {
-        Group::announce(self, address, invalidation).await;
-    }
-}
 
 /// One question serves every change in its scope that was planned before it was put.
 #[derive(Default)]
@@ -63,12 +38,13 @@ fn scope_of(queue: &SharedQueue, change: &Change) -> Scope {
     let store = &queue.source.store;
     if change.is_delete() {
         let owner = Some(ScopeOwner { uid: change.owner.uid, job: change.owner.job.as_deref().map(str::to_owned) });
-        Scope { tree: store.address(""), marker_closed_at: None, owner }
+        Scope { tree: store.address(""), marker_closed_at: None, owner, every_change: None }
     } else {
         Scope {
             tree: store.address(paths::split(&change.key).0),
             marker_closed_at: Some(change.closed_at),
             owner: None,
+            every_change: None,
         }
     }
 }
@@ -87,7 +63,7 @@ pub fn blocker(queue: &SharedQueue, change: &Change) -> Option<Blocker> {
 }
 
 /// Lets a change go once the peers have answered.
-pub fn ask(queue: &Arc<SharedQueue>, id: ChangeId) {
+pub fn ask(queue: &Arc<SharedQueue>, quarantine: &Arc<Quarantine>, id: ChangeId) {
     let asker =
         queue.read(|table| table.get(id).and_then(|change| Some((scope_of(queue, change), change.plan?.order))));
     let Some((scope, order)) = asker else { return };
@@ -99,11 +75,11 @@ pub fn ask(queue: &Arc<SharedQueue>, id: ChangeId) {
         return;
     }
     questions.insert(scope.clone(), Question { asked_for: [(id, order)].into(), ..Question::default() });
-    queue.source.tasks.spawn(keep_asking(queue.clone(), scope));
+    queue.source.tasks.spawn(keep_asking(queue.clone(), quarantine.clone(), scope));
 }
 
-async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
-    let Some(peers) = &queue.services.peers else { return };
+async fn keep_asking(queue: Arc<SharedQueue>, quarantine: Arc<Quarantine>, scope: Scope) {
+    let Some(group) = &queue.services.group else { return };
     let report = |node, blocker| {
         if let Some(question) = queue.barrier.0.lock().get_mut(&scope) {
             record_blocker(&mut question.blockers, node, blocker);
@@ -111,7 +87,7 @@ async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
     };
     let mut has_askers = true;
     while has_askers {
-        peers.earlier_writes(&scope, &report).await;
+        let loss = group.earlier_writes(&scope, &report).await;
         let answered = {
             let mut questions = queue.barrier.0.lock();
             let Question { asked_for, for_next_time, .. } = questions.remove(&scope).unwrap_or_default();
@@ -121,9 +97,18 @@ async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
             }
             asked_for
         };
+        let doomed = |table: &ChangeTable| made_before(table, &answered, loss.as_ref());
+        if queue.read(|table| doomed(table).iter().any(|id| !table[*id].is_delete())) {
+            // Other nodes' deletes may be waiting for these markers, and must not take their end for success.
+            group.intents().share_losses().await;
+        }
         queue
             .edit(|locked| {
-                for (id, order) in answered {
+                if let Some(loss) = &loss {
+                    let ids = doomed(locked.queue.table());
+                    call_off(&queue, &quarantine, locked, &ids, loss);
+                }
+                for &(id, order) in &answered {
                     locked.queue.peers_answered(id, order);
                 }
             })
@@ -131,37 +116,40 @@ async fn keep_asking(queue: Arc<SharedQueue>, scope: Scope) {
     }
 }
 
-/// Waits until the peers have sent what they have closed below a folder. Gives up once one of them has been
+/// Those of the changes that still have the plan that was asked about, and were made before a loss.
+fn made_before(table: &ChangeTable, asked: &BTreeSet<(ChangeId, Seq)>, loss: Option<&Loss>) -> Vec<ChangeId> {
+    let is_concerned = |change: &Change, order: Seq| {
+        let is_waiting = change.plan.is_some_and(|plan| plan.order == order) && !change.has_started();
+        is_waiting && loss.is_some_and(|loss| change.closed_at <= loss.at)
+    };
+    let concerned = asked.iter().filter(|(id, order)| table.get(*id).is_some_and(|it| is_concerned(it, *order)));
+    concerned.map(|(id, _)| *id).collect()
+}
+
+/// Waits until the peers have sent what they have changed below a folder. Gives up once one of them has been
 /// unreachable, or has had a stuck change, for `stuck_timeout`.
 pub async fn flush_folder(queue: &SharedQueue, folder: &SourcePath, stuck_timeout: Duration) -> Result<()> {
-    let Some(peers) = &queue.services.peers else { return Ok(()) };
-    let tree = queue.source.store.address(&paths::as_folder(&folder.relative));
-    let scope = Scope { tree, marker_closed_at: Some(Timestamp(i64::MAX)), owner: None };
-    let blockers = Mutex::new(BTreeMap::new());
-    let report = |node, blocker| record_blocker(&mut blockers.lock(), node, blocker);
-    let stuck = async {
-        let mut moving_at = Instant::now();
-        loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            match blockers.lock().values().find_map(|blocker| blocker.stuck_reason.clone()) {
-                Some(reason) if moving_at.elapsed() >= stuck_timeout => return reason,
-                Some(_) => {}
-                None => moving_at = Instant::now(),
-            }
-        }
+    let Some(group) = &queue.services.group else { return Ok(()) };
+    let asked = Timestamp::now();
+    let marker_closed_at = Some(Timestamp(i64::MAX));
+    let scope =
+        Scope { tree: folder.folder_address(), marker_closed_at, owner: None, every_change: Some(Selection::All) };
+    let reason = match group.flush_all(&scope, stuck_timeout).await {
+        Ok(Some(loss)) if loss.at >= asked => format!("{} has just been lost with files in it", loss.writes.node),
+        Ok(_) => return Ok(()),
+        Err(reason) => reason,
     };
-    tokio::select! {
-        biased;
-        () = peers.earlier_writes(&scope, &report) => Ok(()),
-        reason = stuck => Err(WriteError::NotPublished { path: folder.in_mount(), status: UploadStatus::Held, reason }),
-    }
+    Err(WriteError::NotPublished { path: folder.in_mount(), status: UploadStatus::Held, reason })
 }
 
 /// Whether a peer's marker or delete has to wait for a change of this node.
 fn concerns(queue: &SharedQueue, table: &ChangeTable, id: ChangeId, scope: &Scope, moment: Seq) -> bool {
     let change = &table[id];
-    if !change.is_put() || change.dirty_since.is_none_or(|since| since >= moment) {
+    if change.dirty_since.is_none_or(|since| since >= moment) {
         return false;
+    }
+    if !change.is_put() {
+        return scope.every_change.is_some() && intents::is_sendable(table, id);
     }
     match (scope.marker_closed_at, &scope.owner) {
         (Some(closed_at), _) => {
@@ -187,15 +175,54 @@ pub async fn answer(
     moment: Seq,
     deadline: Instant,
 ) -> Option<Blocker> {
-    let is_awaited =
-        |table: &ChangeTable, id: ChangeId| table.get(id).is_some() && concerns(queue, table, id, scope, moment);
+    let is_awaited = |table: &ChangeTable, id: ChangeId| concerns(queue, table, id, scope, moment);
+    let candidates = |table: &ChangeTable| table.below(folder).collect();
+    let blocker = hurry_and_wait(queue, candidates, is_awaited, deadline).await;
+    if blocker.is_none() && scope.every_change.is_some() {
+        intents::give_up_lingering(queue, candidates).await;
+        intents::tell(queue, &[&queue.path(folder)]).await;
+    }
+    blocker
+}
+
+/// The same for a peer that needs one name, and will then ask the folder's coordinator what has become of it.
+pub async fn answer_for_name(
+    queue: &SharedQueue,
+    path: &SourcePath,
+    will_change: bool,
+    moment: Seq,
+    deadline: Instant,
+) -> Option<Blocker> {
+    let is_awaited = |table: &ChangeTable, id: ChangeId| {
+        intents::is_sendable(table, id) && table[id].dirty_since.is_some_and(|since| since < moment)
+    };
+    let candidates = |table: &ChangeTable| view::changes_of_name(table, &path.relative);
+    let blocker = hurry_and_wait(queue, candidates, is_awaited, deadline).await;
+    if let Some(group) = queue.services.group.as_ref().filter(|_| blocker.is_none()) {
+        if will_change {
+            intents::give_up_lingering(queue, candidates).await;
+        }
+        group.intents().holder.repeat(&path.address());
+        intents::tell(queue, &[path]).await;
+    }
+    blocker
+}
+
+async fn hurry_and_wait(
+    queue: &SharedQueue,
+    candidates: impl Fn(&ChangeTable) -> Vec<ChangeId>,
+    is_awaited: impl Fn(&ChangeTable, ChangeId) -> bool,
+    deadline: Instant,
+) -> Option<Blocker> {
+    let is_awaited = |table: &ChangeTable, id: ChangeId| table.get(id).is_some() && is_awaited(table, id);
     let mut changed = queue.watch();
     // A rename or a rewrite can put one change in the place of another, so it ends with a look at all of them.
     loop {
         let (mut files, blocker) = queue
             .edit(|locked| {
                 let table = locked.queue.table();
-                let files: Vec<ChangeId> = table.below(folder).filter(|id| is_awaited(table, *id)).collect();
+                let mut files = candidates(table);
+                files.retain(|id| is_awaited(table, *id));
                 let blocker = match files.iter().find_map(|id| obstacle(queue, table, *id)) {
                     Some(obstacle) => Blocker { what: obstacle.path, stuck_reason: Some(obstacle.reason) },
                     None => Blocker { what: queue.path(&table[*files.first()?].key).in_mount(), stuck_reason: None },

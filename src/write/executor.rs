@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use tokio::sync::{RwLock, watch};
 
+use super::quarantine::Quarantine;
 use super::queue::{
     Attempt, AttemptError, AttemptOutcome, ChangeId, ChangeState, ChangeTable, Effect, Finality, Queue, UploadStatus,
 };
 use super::sender::{Sender, Sent};
 use super::shared_queue::{Released, SharedQueue};
 use super::uploader::{Control, Uploader};
-use super::{barrier, view};
+use super::{barrier, intents, view};
 use crate::cache::file_hash;
 use crate::clock::Timestamp;
 use crate::group::wire::Invalidation;
@@ -31,6 +32,7 @@ struct Uncached {
 pub struct Executor {
     queue: Arc<SharedQueue>,
     pub uploader: Uploader,
+    quarantine: Arc<Quarantine>,
     /// The way to each running attempt.
     running: Mutex<BTreeMap<ChangeId, watch::Sender<Control>>>,
     /// Shared from when a change leaves the queue until its file is in the cache.
@@ -44,8 +46,9 @@ fn is_file_needed_elsewhere(table: &ChangeTable, attempt: &Attempt) -> bool {
 }
 
 impl Executor {
-    pub fn start(queue: Arc<SharedQueue>, uploader: Uploader) -> Arc<Self> {
-        let executor = Arc::new(Self { queue, uploader, running: Mutex::default(), concluding: RwLock::new(()) });
+    pub fn start(queue: Arc<SharedQueue>, uploader: Uploader, quarantine: Arc<Quarantine>) -> Arc<Self> {
+        let executor =
+            Arc::new(Self { queue, uploader, quarantine, running: Mutex::default(), concluding: RwLock::new(()) });
         executor.queue.source.tasks.spawn(executor.clone().run());
         executor
     }
@@ -94,7 +97,7 @@ impl Executor {
         match effect {
             Effect::Cancel(id) => steer(id, &|control| control.is_cancelled = true),
             Effect::Expedite(id, urgency) => steer(id, &|control| control.urgency = urgency),
-            Effect::AskPeers(id) => barrier::ask(&self.queue, id),
+            Effect::AskPeers(id) => barrier::ask(&self.queue, &self.quarantine, id),
             _ => {}
         }
     }
@@ -181,9 +184,7 @@ impl Executor {
             transfer.bytes = if let Invalidation::Put(version) = &invalidation { version.size } else { 0 };
             record(transfer).await;
         }
-        if let Some(peers) = &services.peers {
-            peers.announce(store.address(&change.key), invalidation).await;
-        }
+        intents::announce_stored(&self.queue, &change.key, invalidation).await;
     }
 
     /// Points the inode that the mount shows at what has been stored, if nothing has come after it.

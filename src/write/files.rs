@@ -15,7 +15,7 @@ use super::queue::{Fingerprint, Opening, Operation, Owner, Published, Queue, Sta
 use super::shared_queue::SharedQueue;
 use super::uploader::CUT_BY_FULL_DISK;
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
-use super::{Durability, Result, WriteError};
+use super::{Durability, Result, WriteError, intents};
 use crate::cache::{Admission, Digest, Stamp, blocks_of};
 use crate::clock::Instant;
 use crate::handover::records::WritingRecord;
@@ -94,7 +94,9 @@ impl WriteHandle {
     /// descriptor of the file is left.
     pub async fn flush(&self, inode: &Inode, is_last: bool) -> Result<()> {
         let is_whole = Pool::Staging.run(|io| self.record_flush(io, is_last)).await?;
-        if is_whole && self.files.queue.services.settings.close == Durability::Store {
+        // If the group cannot be told of the file, only the store can keep a commit marker from overtaking it.
+        let is_announced = self.files.tell_group(inode).await;
+        if is_whole && (self.files.queue.services.settings.close == Durability::Store || !is_announced) {
             self.files.make_durable(inode, Durability::Store).await?;
         }
         Ok(())
@@ -248,7 +250,8 @@ impl Files {
             .queue
             .edit(|locked| {
                 // A copy that has finished meanwhile may have changed the version.
-                let base = Precondition::Version(inode.object().unwrap_or(object).version);
+                let version = inode.object().unwrap_or(object).version;
+                let base = if inode.is_placeholder() { Precondition::Nothing } else { Precondition::Version(version) };
                 inode.state().content = InodeContent::Staged(staged.clone());
                 self.queue.records.record_change(inode);
                 let Some(path) = inode.path().filter(|_| !inode.state().unlinked) else { return false };
@@ -437,7 +440,19 @@ impl Files {
 
     pub async fn fsync(&self, inode: &Inode) -> Result<()> {
         self.record_fsync(inode);
-        self.make_durable(inode, self.queue.services.settings.fsync).await
+        self.make_durable(inode, self.queue.services.settings.fsync).await?;
+        if !self.tell_group(inode).await {
+            self.wait_until_stored(inode).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns once other nodes see the file as it is. False if the group cannot be told.
+    async fn tell_group(&self, inode: &Inode) -> bool {
+        match self.queue.services.group.as_ref().and_then(|_| inode.path()) {
+            Some(path) => intents::tell(&self.queue, &[&path]).await,
+            None => true,
+        }
     }
 
     /// Puts an inode's staged file, if it has one, on the disk, and makes it due as it is now.

@@ -9,15 +9,18 @@
 //! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
 //! | `Waiter`, `Barrier` | waiting for the store, and for peers |
+//! | `intents`, `call_off` | what the group is told of each change, and what follows when one of its writers is lost |
 //! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
 //! | `StepRecords`, `Receipts`, `Survivors` | what steps leave for the next daemon of the mount, and taking that up |
 
 mod backpressure;
 mod barrier;
+mod call_off;
 mod error;
 mod executor;
 mod files;
 mod former_keys;
+mod intents;
 mod journal;
 mod names;
 mod quarantine;
@@ -42,9 +45,6 @@ use std::sync::{Arc, Weak};
 use tokio_util::sync::CancellationToken;
 
 use backpressure::Backpressure;
-pub use barrier::Peers;
-#[cfg(test)]
-pub use barrier::Report;
 pub use error::WriteError;
 pub use files::{WriteHandle, WriteMode};
 pub use journal::Journal;
@@ -62,6 +62,7 @@ pub use source_writer::SourceWriter;
 
 use crate::cache::Cache;
 use crate::counter::Counter;
+use crate::group::Group;
 use crate::handover::CommittedSteps;
 use crate::ledger::Ledger;
 use crate::runtime::Blocking;
@@ -86,7 +87,7 @@ pub struct WriteBack {
     settings: WriteSettings,
     journal: Journal,
     cache: Arc<Cache>,
-    peers: Option<Arc<dyn Peers>>,
+    group: Option<Arc<Group>>,
     ledger: Arc<Ledger>,
     sequence: Sequence,
     backpressure: Backpressure,
@@ -96,6 +97,7 @@ pub struct WriteBack {
     /// In all queues together.
     pending_changes: AtomicUsize,
     skipped_checkpoints: Counter,
+    called_off_checkpoints: Counter,
     pub receipts: Receipts,
     /// During a take-over: the staged files that only an inode with no name needs.
     orphans: Mutex<Vec<Arc<StagedFile>>>,
@@ -117,7 +119,7 @@ impl WriteBack {
         settings: WriteSettings,
         journal: Journal,
         cache: Arc<Cache>,
-        peers: Option<Arc<dyn Peers>>,
+        group: Option<Arc<Group>>,
         ledger: Arc<Ledger>,
         inheritance: Inheritance<'_>,
     ) -> Result<Arc<Self>> {
@@ -133,7 +135,7 @@ impl WriteBack {
             settings,
             journal,
             cache,
-            peers,
+            group,
             ledger,
             sequence,
             backpressure: Backpressure::default(),
@@ -141,6 +143,7 @@ impl WriteBack {
             stores: Mutex::default(),
             pending_changes: AtomicUsize::new(0),
             skipped_checkpoints: Counter::default(),
+            called_off_checkpoints: Counter::default(),
             receipts,
             orphans: Mutex::new(orphans),
             handles_known,
@@ -175,6 +178,10 @@ impl WriteBack {
 
     pub fn skipped_checkpoints(&self) -> u64 {
         self.skipped_checkpoints.get()
+    }
+
+    pub fn called_off_checkpoints(&self) -> u64 {
+        self.called_off_checkpoints.get()
     }
 
     /// A number that comes after every close so far, in any source, and before every later one.

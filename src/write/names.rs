@@ -10,10 +10,12 @@ use super::receipts::Receipt;
 use super::rename::NameIn;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
-use super::{Durability, Result, WriteError, barrier};
+use super::{Durability, Result, WriteError, barrier, intents};
 use crate::clock::{Instant, Timestamp};
+use crate::group::wire::{ClosedName, PendingName};
 use crate::namespace::{
-    DirEntry, FileInfo, Freshness, Inode, InodeContent, Kind, MAX_NAME_BYTES, SourcePath, is_valid_name,
+    DirEntry, FileInfo, Freshness, Inode, InodeContent, Kind, MAX_NAME_BYTES, Need, Remaining, SourcePath,
+    is_valid_name,
 };
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
@@ -54,6 +56,21 @@ pub struct NewInode<'a> {
     pub attributes: Attributes,
     pub link_target: &'a [u8],
     pub receipt: &'a Receipt,
+}
+
+impl NewInode<'_> {
+    /// What other nodes are shown until it is made.
+    fn as_pending(&self) -> PendingName {
+        let attributes = Some(self.attributes);
+        let suffix = self.kind.suffix().to_owned();
+        let size = self.link_target.len() as u64;
+        match self.kind {
+            Kind::File => PendingName::Open { attributes },
+            Kind::Symlink | Kind::Folder => {
+                PendingName::Closed(ClosedName { suffix, size, modified: Timestamp::now(), attributes })
+            }
+        }
+    }
 }
 
 pub fn check_key(path: &SourcePath, kind: Kind) -> Result<()> {
@@ -149,13 +166,22 @@ impl Names {
 
     /// Makes a file (to be opened next), a folder, or a symlink.
     pub async fn create(&self, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
-        if new.receipt.is_done_already() {
-            let path = child_of(new.parent, new.name)?;
-            return self.queue.namespace.resolver.peek(&path).await.ok_or(WriteError::NotFound);
+        let path = child_of(new.parent, new.name)?;
+        let kind = new.kind;
+        let entry = if new.receipt.is_done_already() {
+            self.queue.namespace.resolver.peek(&path).await.ok_or(WriteError::NotFound)?
+        } else {
+            check_key(&path, kind)?;
+            self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
+            let _reservation = intents::reserve(&self.queue, &path, new.as_pending()).await?;
+            let _paths_are_stable = self.files.paths.read().await;
+            Pool::Staging.run(|io| self.create_now(io, new, owner)).await?
+        };
+        // The reservation has told the group all that there is to a new file or folder.
+        if kind == Kind::Symlink {
+            intents::publish(&self.queue, &[&path]).await?;
         }
-        self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
-        let _paths_are_stable = self.files.paths.read().await;
-        Pool::Staging.run(|io| self.create_now(io, new, owner)).await
+        Ok(entry)
     }
 
     fn create_now(&self, io: &Blocking, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
@@ -200,7 +226,11 @@ impl Names {
     }
 
     /// For a listing of a folder that this mount writes in, which may well be the start of an `rm -r`.
+    /// Only members of protocol 1 need this, since the files of others are listed before they are stored.
     pub async fn give_peers_a_moment(&self, folder: &SourcePath) {
+        if !self.queue.services.group.as_ref().is_some_and(|group| group.has_members_without_intents()) {
+            return;
+        }
         let flushed = barrier::flush_folder(&self.queue, folder, Duration::ZERO);
         let _ = tokio::time::timeout(LISTING_WAITS_FOR_PEERS, flushed).await;
     }
@@ -211,6 +241,21 @@ impl Names {
         let _ = barrier::flush_folder(&self.queue, folder, STUCK_TIMEOUT).await;
         let mut reader = self.queue.namespace.read_folder(folder.clone(), Freshness::AskIfPossible);
         if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
+    }
+
+    /// Has other nodes send their changes to a name that is about to be removed or moved. A file that exists only as
+    /// an open one there cannot be.
+    pub async fn take_from_peers(&self, path: &SourcePath) -> Result<()> {
+        let namespace = &self.queue.namespace;
+        let remaining = namespace.remote.flush(path, Need::Change).await?;
+        if self.queue.services.group.is_none() || namespace.resolver.peek(path).await.is_some() {
+            return Ok(());
+        }
+        // The lookup has found a placeholder, and a lost coordinator may have kept its upload from going on record.
+        if namespace.resolver.recheck(path).await?.is_none() && remaining == Remaining::File {
+            return Err(WriteError::Busy);
+        }
+        Ok(())
     }
 
     /// For a call that may be a step of an `rm -r`. `None` unless its owner has just removed something.
@@ -235,11 +280,23 @@ impl Names {
 
     /// Unlinks a file or link, or removes an empty folder.
     pub async fn remove(&self, at: NameIn<'_>, is_folder: bool, owner: &Owner, receipt: &Receipt) -> Result<()> {
-        if receipt.is_done_already() {
-            return Ok(());
-        }
         let path = child_of(at.folder, at.name)?;
-        let _earlier_removal = if is_folder { self.continue_removal(|| owner.clone()).await } else { None };
+        // The group may take a while, which is no sign that an `rm -r` has ended.
+        let may_wait = is_folder || self.queue.services.group.is_some();
+        let _earlier_removal = if may_wait { self.continue_removal(|| owner.clone()).await } else { None };
+        if !receipt.is_done_already() {
+            self.remove_here(at, is_folder, owner, receipt).await?;
+        }
+        intents::tell(&self.queue, &[&path]).await;
+        if is_folder {
+            intents::publish_removed_folder(&self.queue, &path).await;
+        }
+        Ok(())
+    }
+
+    async fn remove_here(&self, at: NameIn<'_>, is_folder: bool, owner: &Owner, receipt: &Receipt) -> Result<()> {
+        let path = child_of(at.folder, at.name)?;
+        self.take_from_peers(&path).await?;
         if is_folder {
             self.check_empty(&path).await?;
         }
@@ -294,6 +351,9 @@ impl Names {
 
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
     pub async fn set_attributes(&self, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
+        if inode.is_placeholder() {
+            return Err(WriteError::Busy);
+        }
         if inode.staged().is_none() {
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         }

@@ -1,5 +1,5 @@
-//! Files that a crash may have torn. The mount shows what came before them instead, until a person
-//! releases or discards them.
+//! Files that a crash may have torn, and commit markers that have lost their files. The mount shows what came before
+//! them instead, until a person releases or discards them.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use super::queue::{Change, Operation, markers_last, path_of};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::view;
 use crate::cache::Stamp;
+use crate::group::wire::NameState;
 use crate::namespace::{DirEntry, FileInfo};
 use crate::paths;
 use crate::runtime::Blocking;
@@ -51,7 +52,21 @@ pub struct Quarantine {
 
 impl Quarantine {
     pub fn new(queue: Arc<SharedQueue>, files: Vec<Quarantined>) -> Self {
-        Self { queue, files: Mutex::new(files) }
+        let quarantine = Self { queue, files: Mutex::default() };
+        for file in &files {
+            quarantine.record_intent(file, true);
+        }
+        *quarantine.files.lock() = files;
+        quarantine
+    }
+
+    /// Other nodes' commit markers wait for a file that was closed, so they must not go if this node is lost with it.
+    /// The intent has a name that no file can have, since the file's own may be in use again.
+    fn record_intent(&self, quarantined: &Quarantined, is_kept: bool) {
+        let Some(group) = self.queue.services.group.as_ref().filter(|_| quarantined.record.was_dirty) else { return };
+        let address = format!("{}\0{}", self.queue.path(&quarantined.key).address(), quarantined.file.id.0);
+        let unsent_by = is_kept.then_some(quarantined.record.owner.uid);
+        group.intents().holder.record(&address, NameState { pending: None, unsent_by });
     }
 
     fn row_of(&self, quarantined: &Quarantined) -> Vec<u8> {
@@ -61,6 +76,7 @@ impl Quarantine {
     pub fn add(&self, locked: &mut Locked, quarantined: Quarantined) {
         tracing::warn!(key = quarantined.key, "setting an unfinished write aside: {}", quarantined.record.reason);
         locked.unsaved.quarantine.insert(self.row_of(&quarantined), Some(quarantined.record.clone()));
+        self.record_intent(&quarantined, true);
         self.files.lock().push(quarantined);
     }
 
@@ -70,6 +86,7 @@ impl Quarantine {
 
     fn remove(&self, locked: &mut Locked, quarantined: &Quarantined) {
         locked.unsaved.quarantine.insert(self.row_of(quarantined), None);
+        self.record_intent(quarantined, false);
         self.files.lock().retain(|other| other.file.id != quarantined.file.id);
     }
 

@@ -14,7 +14,6 @@ use super::quarantine::{Quarantine, Quarantined};
 use super::queue::{ChangeId, FileRole, Recovered, Replacement, Sequence, markers_that_need, path_of};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::survivors::Survivors;
-use super::view;
 use crate::cache::Stamp;
 use crate::clock::boot_id;
 use crate::namespace::{FileInfo, Kind};
@@ -223,7 +222,7 @@ fn unrecorded_namesake(io: &Blocking, queue: &SharedQueue, root: &str, row: &Row
         return None;
     }
     let shown = queue.namespace.resolver.peek_blocking(io, &queue.path(key))?.info;
-    (![Kind::Folder, view::kind_of(key)].contains(&shown.kind)).then_some(shown)
+    (![Kind::Folder, Kind::of_key(key)].contains(&shown.kind)).then_some(shown)
 }
 
 /// The recovery of one source.

@@ -15,9 +15,10 @@ use super::receipts::Receipt;
 use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
-use super::{Durability, Result, WriteError, barrier, view};
+use super::{Durability, Result, WriteError, barrier, intents, view};
 use crate::clock::Timestamp;
-use crate::namespace::{DirEntry, Freshness, Inode, Kind, SourcePath};
+use crate::group::wire::PendingName;
+use crate::namespace::{DirEntry, Freshness, Inode, Kind, Need, SourcePath};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point};
 use crate::store::{Precondition, StoreError, Urgency, found};
@@ -89,6 +90,7 @@ impl Renamer<'_> {
             durable
         };
         Pool::Staging.run(save).await?;
+        self.publish().await?;
         if durability == Durability::Local || fsynced.is_empty() {
             return Ok(());
         }
@@ -104,6 +106,19 @@ impl Renamer<'_> {
             .await;
         for inode in fsynced {
             self.files.wait_until_stored(inode).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the other nodes of the group see the rename.
+    async fn publish(&self) -> Result<()> {
+        if self.queue.services.group.is_none() {
+            return Ok(());
+        }
+        let (from, to) = self.source_paths()?;
+        intents::publish(self.queue, &[&from, &to]).await?;
+        if self.queue.namespace.resolver.peek(&to).await.is_some_and(|entry| entry.info.is_folder()) {
+            intents::publish_removed_folder(self.queue, &from).await;
         }
         Ok(())
     }
@@ -128,6 +143,13 @@ impl Renamer<'_> {
         let services = &self.queue.services;
         let resolver = &self.queue.namespace.resolver;
         let (from, to) = self.source_paths()?;
+        self.names.take_from_peers(&from).await?;
+        let _reservation = if self.rename.may_replace {
+            self.queue.namespace.remote.flush(&to, Need::Replace).await?;
+            None
+        } else {
+            intents::reserve(self.queue, &to, PendingName::Open { attributes: None }).await?
+        };
         let is_folder = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info.is_folder();
         if let Some(target) = resolver.peek(&to).await {
             if !self.rename.may_replace {

@@ -3,18 +3,19 @@
 //! Locks are taken in this order: the order of steps, the queue's state, then an inode's, the barrier's, the
 //! quarantine's or the uploader's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{Notify, watch};
 
 use super::barrier::Barrier;
+use super::call_off::CalledOff;
 use super::former_keys::FormerKeys;
 use super::journal::{JournalRows, Outbox};
 use super::queue::{Change, ChangeId, ChangeTable, Effect, FileRole, Operation, Owner, Queue, path_of};
 use super::step_records::StepRecords;
-use super::{Result, WriteBack, view};
+use super::{Result, WriteBack, intents, view};
 use crate::clock::{Instant, Timestamp};
 use crate::namespace::{Inode, Namespace, Source, SourcePath};
 use crate::runtime::{Blocking, Pool, crash_point};
@@ -58,8 +59,8 @@ pub struct Released {
 ///
 /// 1. Its events are applied to the state, in memory. Only this part holds the state's lock, so `read` never waits
 ///    for a disk.
-/// 2. The namespace is brought up to date, which may use the index. The next step waits for this, because it must see
-///    the names that this one has left.
+/// 2. The namespace and the intents are brought up to date, which may use the index. The next step waits for this,
+///    because it must see the names that this one has left.
 /// 3. Its rows are written to the journal. The next step does not wait for this, unless it has rows of its own.
 ///
 /// The namespace comes before the journal, or a crash could leave a name in neither. A journal that cannot be written
@@ -69,6 +70,7 @@ pub struct SharedQueue {
     pub namespace: Arc<Namespace>,
     pub services: Arc<WriteBack>,
     pub barrier: Barrier,
+    pub called_off: CalledOff,
     pub wake_executor: Notify,
     pub records: StepRecords,
     step_order: IoLock,
@@ -88,7 +90,7 @@ pub struct Step<'a> {
 impl SharedQueue {
     pub fn new(namespace: Arc<Namespace>, services: Arc<WriteBack>) -> Arc<Self> {
         let sequence = services.sequence.clone();
-        let queue = Queue::new(sequence, Instant::now(), services.settings.log_interval, services.peers.is_some());
+        let queue = Queue::new(sequence, Instant::now(), services.settings.log_interval, services.group.is_some());
         let locked = Locked {
             queue,
             files: StagedFiles::new(),
@@ -102,6 +104,7 @@ impl SharedQueue {
             records: StepRecords::new(services.staging().handover.clone()),
             services,
             barrier: Barrier::default(),
+            called_off: CalledOff::default(),
             wake_executor: Notify::new(),
             step_order: IoLock::default(),
             locked: Mutex::new(locked),
@@ -230,6 +233,15 @@ impl SharedQueue {
     }
 }
 
+/// The keys whose changes a step has made, altered, ended or recovered.
+fn touched_keys(locked: &Locked, name_updates: &[NameUpdate]) -> BTreeSet<Arc<str>> {
+    let shown = name_updates.iter().filter_map(|update| match update {
+        NameUpdate::Show(key) => Some(key.as_str().into()),
+        _ => None,
+    });
+    locked.queue.table().unsaved.values().cloned().chain(shown).collect()
+}
+
 impl Step<'_> {
     /// Applies events, and ends the step.
     pub fn edit<T>(self, events: impl FnOnce(&mut Locked) -> T) -> T {
@@ -253,6 +265,8 @@ impl Step<'_> {
         let outcome = events(&mut locked);
         let effects = locked.queue.end();
         let name_updates = std::mem::take(&mut locked.name_updates);
+        let touched_keys =
+            if queue.services.group.is_some() { touched_keys(&locked, &name_updates) } else { BTreeSet::new() };
         let mut rows = std::mem::take(&mut locked.unsaved);
         rows.take_changes(&queue.source.store, &mut locked.queue);
         let table = locked.queue.table();
@@ -269,6 +283,7 @@ impl Step<'_> {
         for effect in effects {
             queue.apply(io, effect, &mut released);
         }
+        intents::record(io, queue, touched_keys);
         queue.records.end_step(&queue.namespace.inodes, &mut rows);
         if rows.step.is_some() {
             crash_point("step-recorded");

@@ -16,10 +16,10 @@ use super::shared_queue::SharedQueue;
 use super::survivors::Survivors;
 use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
-use super::{Result, WriteBack, WriteError, barrier, wait_for_resent_requests};
+use super::{Result, WriteBack, WriteError, barrier, intents, wait_for_resent_requests};
 use crate::clock::Instant;
-use crate::group::wire::{Blocker, Scope};
-use crate::namespace::{Inode, Namespace};
+use crate::group::wire::{Blocker, Scope, Selection};
+use crate::namespace::{Inode, Namespace, SourcePath};
 use crate::runtime::{Blocking, Pool};
 use crate::staging::StagedId;
 use crate::store::Urgency;
@@ -32,7 +32,7 @@ pub struct SourceWriter {
     pub names: Names,
     pub(super) queue: Arc<SharedQueue>,
     executor: Arc<Executor>,
-    quarantine: Quarantine,
+    quarantine: Arc<Quarantine>,
 }
 
 async fn abort_abandoned_uploads(executor: Arc<Executor>) {
@@ -96,7 +96,7 @@ impl SourceWriter {
         let uploader = Uploader::load(io, queue.clone())?;
         let recovery = services.unclaimed.lock().take_source(&queue.source.store.address(""));
         let survivors = Survivors::new(inherited, services.receipts.new_files());
-        let quarantine = recovery.restore(io, &queue, &survivors);
+        let quarantine = Arc::new(recovery.restore(io, &queue, &survivors));
         survivors.show(io, &queue);
         queue.former_keys().sweep(io, |file| queue.read(|table| table.file(file).is_some()));
         if let Err(error) = queue.save_durably_blocking(io) {
@@ -105,7 +105,7 @@ impl SourceWriter {
         }
         services.add_store(&queue.source.store);
         let files = Files::new(queue.clone());
-        let executor = Executor::start(queue.clone(), uploader);
+        let executor = Executor::start(queue.clone(), uploader, quarantine.clone());
         queue.source.tasks.spawn(abort_abandoned_uploads(executor.clone()));
         queue.source.tasks.spawn(seal_closed_files(queue.clone(), files.clone()));
         let open: Vec<StagedId> = queue.read(|table| {
@@ -146,6 +146,11 @@ impl SourceWriter {
         Renamer { queue: &self.queue, files: &self.files, names: &self.names, rename }.run().await
     }
 
+    /// Returns once the other nodes of the group see what has been done at a path.
+    pub async fn publish(&self, path: &SourcePath) -> Result<()> {
+        intents::publish(&self.queue, &[path]).await
+    }
+
     /// What the store lacks at or below `tree`.
     pub async fn pending(&self, tree: &str) -> Vec<Pending> {
         Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, None)).await
@@ -161,6 +166,9 @@ impl SourceWriter {
         let _ = waiter.until_all_stored(|table| SharedQueue::changes_within(table, tree)).await;
         self.executor.caught_up().await;
         let _ = self.queue.save_durably().await;
+        if let Some(group) = &self.queue.services.group {
+            group.intents().settle().await;
+        }
         if !self.queue.source.store.is_down() {
             self.executor.uploader.abort_abandoned().await;
         }
@@ -243,20 +251,43 @@ impl SourceWriter {
         }
     }
 
+    /// The part of this source that a peer's question is about: a folder with its slash, or one name.
+    fn part_in(&self, scope: &Scope) -> Option<String> {
+        let root = self.queue.source.store.address("");
+        match &scope.every_change {
+            Some(Selection::Name { name, .. }) => {
+                Some(self.queue.source.path_at(&[scope.tree.as_str(), name].concat())?.relative)
+            }
+            Some(Selection::All) | None => {
+                scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some("")).map(str::to_owned)
+            }
+        }
+    }
+
+    /// Before a peer takes some names: a file that is sent while it counts as open becomes pending again.
+    pub async fn wait_for_closes_in(&self, scope: &Scope) {
+        if let Some(part) = self.part_in(scope) {
+            wait_for_closes(&self.queue, Closes::All, |table| SharedQueue::changes_within(table, path_of(&part))).await;
+        }
+    }
+
     /// A peer's question. Hurries the files in its scope that were closed before `moment`, which is from
     /// `WriteBack::new_moment`. Returns when they are sent, or at `deadline` with one that is not.
     pub async fn flush_for_peer(&self, scope: &Scope, moment: u64, deadline: Instant) -> Option<Blocker> {
-        let root = self.queue.source.store.address("");
-        let folder = scope.tree.strip_prefix(&root).or(root.starts_with(&scope.tree).then_some(""))?;
+        let part = &self.part_in(scope)?;
+        if let Some(Selection::Name { will_change, .. }) = scope.every_change {
+            let path = self.queue.source.path(part);
+            return barrier::answer_for_name(&self.queue, &path, will_change, Seq(moment), deadline).await;
+        }
         let is_askers =
             |uid, job: &Option<String>| scope.owner.as_ref().is_none_or(|asker| asker.uid == uid && asker.job == *job);
-        let mut lost = self.quarantine.within(folder).into_iter();
+        let mut lost = self.quarantine.within(part).into_iter();
         if let Some(lost) =
             lost.find(|file| file.record.was_dirty && is_askers(file.record.owner.uid, &file.record.owner.job))
         {
             let stuck_reason = Some("it was set aside after a crash; retry or discard it there".into());
             return Some(Blocker { what: self.queue.path(&lost.key).in_mount(), stuck_reason });
         }
-        barrier::answer(&self.queue, folder, scope, Seq(moment), deadline).await
+        barrier::answer(&self.queue, part, scope, Seq(moment), deadline).await
     }
 }

@@ -11,10 +11,6 @@ use crate::paths;
 use crate::runtime::Blocking;
 use crate::store::ObjectVersion;
 
-pub fn kind_of(key: &str) -> Kind {
-    Kind::ALL.into_iter().rfind(|kind| key.ends_with(kind.suffix())).unwrap_or(Kind::File)
-}
-
 /// The changes to any of the keys that a name can have.
 pub fn changes_of_name(table: &ChangeTable, path: &str) -> Vec<ChangeId> {
     Kind::ALL.iter().flat_map(|kind| table.changes_at(&[path, kind.suffix()].concat()).to_vec()).collect()
@@ -22,7 +18,7 @@ pub fn changes_of_name(table: &ChangeTable, path: &str) -> Vec<ChangeId> {
 
 /// The inode that the mount shows for a key.
 pub fn inode_at(queue: &SharedQueue, key: &str) -> Option<Arc<Inode>> {
-    queue.namespace.local.inode_at(&queue.path(key)).filter(|inode| inode.kind == kind_of(key))
+    queue.namespace.local.inode_at(&queue.path(key)).filter(|inode| inode.kind == Kind::of_key(key))
 }
 
 /// The content of a change's inode, if its bytes are in the store.
@@ -68,7 +64,7 @@ fn new_inode_for(queue: &SharedQueue, id: ChangeId, change: &Change) -> Option<A
         Operation::Copy => queue.read(|table| stored_content(table, id))?,
         Operation::MakeFolder | Operation::Delete => InodeContent::Clean(ObjectVersion::default()),
     };
-    let info = FileInfo { attributes: change.attributes, ..queue.namespace.local.new_info(kind_of(&change.key)) };
+    let info = FileInfo { attributes: change.attributes, ..queue.namespace.local.new_info(Kind::of_key(&change.key)) };
     let inode = Inode::new(Some(queue.source.clone()), info);
     inode.state().content = content;
     Some(inode)
@@ -86,14 +82,15 @@ pub fn show(io: &Blocking, queue: &SharedQueue, key: &str) {
         && let Some(version) = delete.superseded_by.as_deref()
     {
         // The store has both a file and a link, and the mount shows the one that stays.
-        let kind = if kind_of(&delete.key) == Kind::File { Kind::Symlink } else { Kind::File };
+        let kind = if Kind::of_key(&delete.key) == Kind::File { Kind::Symlink } else { Kind::File };
         let info = FileInfo { version: version.clone(), ..local.new_info(kind) };
         return local.show(&path, Inode::new(Some(queue.source.clone()), info));
     }
     let put = current.iter().rfind(|(_, change)| !change.is_delete());
     if let Some(shown) = local.inode_at(&path) {
-        let stands_for =
-            |change: &Change| shown.kind == kind_of(&change.key) && shown.staged().map(|file| file.id) == change.file();
+        let stands_for = |change: &Change| {
+            shown.kind == Kind::of_key(&change.key) && shown.staged().map(|file| file.id) == change.file()
+        };
         if put.is_some_and(|(_, put)| stands_for(put) && *put.key != *key) {
             return;
         }

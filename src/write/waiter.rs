@@ -1,6 +1,6 @@
 //! Waiting for changes to reach the store. A wait fails, naming the cause, rather than hang.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::{timeout, timeout_at};
@@ -85,12 +85,13 @@ pub struct Waiter<'a> {
     started: Instant,
     /// When what it depends on was first seen to be open or held.
     stuck_since: Option<Instant>,
+    awaited: BTreeSet<ChangeId>,
 }
 
 impl<'a> Waiter<'a> {
     pub fn new(queue: &'a SharedQueue, urgency: Urgency) -> Self {
         let through = queue.read(|table| table.sequence.tick());
-        Self { queue, urgency, through, started: Instant::now(), stuck_since: None }
+        Self { queue, urgency, through, started: Instant::now(), stuck_since: None, awaited: BTreeSet::new() }
     }
 
     fn is_due(&self, table: &ChangeTable, id: ChangeId) -> bool {
@@ -101,6 +102,7 @@ impl<'a> Waiter<'a> {
     fn push(&mut self, queue: &mut Queue, id: ChangeId) -> Result<()> {
         for link in blockers(queue.table(), id).collect::<Vec<_>>() {
             queue.hurry(link, self.urgency);
+            self.awaited.insert(link);
         }
         let Some(obstacle) = obstacle(self.queue, queue.table(), id) else {
             self.stuck_since = None;
@@ -133,7 +135,7 @@ impl<'a> Waiter<'a> {
                 .await;
             match pushed {
                 Some(outcome) => outcome?,
-                None => return Ok(()),
+                None => return self.queue.called_off.check(&self.awaited),
             }
             let _ = timeout(LOOK_EVERY, changed.changed()).await;
         }
@@ -166,8 +168,9 @@ impl<'a> Waiter<'a> {
                 })
                 .await;
             if due.is_empty() {
-                return outcome;
+                return outcome.and(self.queue.called_off.check(&self.awaited));
             }
+            self.awaited.extend(&due);
             for id in due {
                 if !self.queue.read(|table| self.is_due(table, id)) {
                     continue;

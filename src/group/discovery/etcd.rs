@@ -1,5 +1,6 @@
 //! Finding members through etcd. Each node keeps its address there under a lease, and watches the others'.
-//! etcd only introduces nodes: they prove themselves to each other, and go on while it is down.
+//! A key that goes is how the others notice a lost node. They prove themselves to each other, and go on while etcd is
+//! down.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -29,7 +30,7 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 struct RegisteredAddress {
     address: String,
-    /// The version of the peer protocol. It is not read, because a heartbeat finds a mismatch and can say so.
+    /// The version of the peer protocol. It is not read, because a hello finds a mismatch and can say so.
     #[serde(skip_deserializing)]
     version: u32,
 }

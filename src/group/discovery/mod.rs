@@ -1,10 +1,10 @@
-//! Finding members. `--peers` and etcd list addresses, and each address is sent heartbeats until a member answers
-//! there. Gossip brings the members that nothing lists.
+//! Finding members. `--peers` and etcd list addresses, and each address is greeted until a member answers there. That
+//! member tells of those that nothing lists.
 
 mod etcd;
 mod etcd_client;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use tokio::time::timeout;
 pub use etcd::EtcdRegistry;
 pub use etcd_client::EtcdError;
 
-use super::heartbeat::Heartbeats;
+use super::hello::{Hellos, PARALLEL_HELLOS};
 use super::membership::{MAX_MEMBERS, Membership};
 use super::warnings::{WarningKey, Warnings};
 use super::wire::NodeId;
@@ -25,19 +25,18 @@ use super::wire::NodeId;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// This bounds the wait for DNS, and the wait for etcd at the start.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-const PARALLEL_HEARTBEATS: usize = 256;
 
 /// One task owns this, so it needs no lock.
 pub struct Discovery {
     /// The entries of `--peers`.
     names: watch::Receiver<Vec<String>>,
     /// The addresses that each name last stood for. They stay while DNS fails.
-    resolved: HashMap<String, Vec<String>>,
+    resolved: BTreeMap<String, Vec<String>>,
     /// Who has answered at each listed address. The address is left alone for as long as that member is reachable.
-    answered: HashMap<String, NodeId>,
+    answered: BTreeMap<String, NodeId>,
     etcd: Option<Arc<EtcdRegistry>>,
     membership: Arc<Membership>,
-    heartbeats: Arc<Heartbeats>,
+    hellos: Arc<Hellos>,
     warnings: Arc<Warnings>,
 }
 
@@ -46,10 +45,10 @@ impl Discovery {
         names: watch::Receiver<Vec<String>>,
         etcd: Option<Arc<EtcdRegistry>>,
         membership: Arc<Membership>,
-        heartbeats: Arc<Heartbeats>,
+        hellos: Arc<Hellos>,
         warnings: Arc<Warnings>,
     ) -> Self {
-        Self { names, resolved: HashMap::new(), answered: HashMap::new(), etcd, membership, heartbeats, warnings }
+        Self { names, resolved: BTreeMap::new(), answered: BTreeMap::new(), etcd, membership, hellos, warnings }
     }
 
     /// Returns once every listed address and every known member has answered or has failed to.
@@ -58,27 +57,23 @@ impl Discovery {
             let _ = timeout(LOOKUP_TIMEOUT, etcd.first_attempt()).await;
         }
         self.contact_listed_addresses().await;
-        let mut silent_peers = self.membership.peers();
-        silent_peers.retain(|peer| !peer.is_reachable());
-        self.heartbeats.send_to_peers(&silent_peers).await;
+        self.hellos.meet_everybody().await;
         let is_list_complete = self.etcd.as_ref().is_none_or(|etcd| etcd.has_answered());
         if is_list_complete && !has_pending_writes {
             self.membership.stop_waiting_for_unlisted(&self.listed_addresses());
         }
     }
 
-    /// Keeps looking for new members, and lets the grace of absent ones run out.
+    /// Keeps looking for new members.
     pub async fn run(mut self) {
         loop {
             tokio::time::sleep(INTERVAL).await;
             self.contact_listed_addresses().await;
-            self.membership.update_view();
-            self.membership.save().await;
         }
     }
 
-    fn listed_addresses(&self) -> Vec<String> {
-        let mut addresses: Vec<String> = self.resolved.values().flatten().cloned().collect();
+    fn listed_addresses(&self) -> BTreeSet<String> {
+        let mut addresses: BTreeSet<String> = self.resolved.values().flatten().cloned().collect();
         if let Some(etcd) = &self.etcd {
             addresses.extend(etcd.addresses());
         }
@@ -103,11 +98,17 @@ impl Discovery {
     }
 
     /// The listed addresses at which no reachable member is known to be.
-    fn unanswered_addresses(&mut self) -> Vec<String> {
+    fn unanswered_addresses(&mut self) -> BTreeSet<String> {
         let mut addresses = self.listed_addresses();
         let membership = &self.membership;
         let is_up = |id| id == membership.own_id() || membership.peer(id).is_some_and(|peer| peer.is_reachable());
-        self.answered.retain(|address, id| addresses.contains(address) && is_up(*id));
+        // A key leaves etcd when its node's lease has run out.
+        for (_, id) in self.answered.extract_if(.., |address, _| !addresses.contains(address)) {
+            if let Some(peer) = membership.peer(id).filter(|peer| peer.is_reachable()) {
+                peer.request_hello();
+            }
+        }
+        self.answered.retain(|_, id| is_up(*id));
         addresses.retain(|address| !self.answered.contains_key(address));
         addresses
     }
@@ -116,12 +117,12 @@ impl Discovery {
         self.resolve_names().await;
         let addresses = self.unanswered_addresses();
         self.warnings.retain_addresses(&addresses);
-        let heartbeats = &self.heartbeats;
+        let hellos = &self.hellos;
         let contact = |address: String| async move {
-            let outcome = heartbeats.send_to_address(address.clone()).await;
+            let outcome = hellos.greet_address(address.clone()).await;
             (address, outcome)
         };
-        let mut outcomes = stream::iter(addresses).map(contact).buffer_unordered(PARALLEL_HEARTBEATS);
+        let mut outcomes = stream::iter(addresses).map(contact).buffer_unordered(PARALLEL_HELLOS);
         while let Some((address, outcome)) = outcomes.next().await {
             let key = WarningKey::Address(address.clone());
             match outcome {
@@ -129,7 +130,13 @@ impl Discovery {
                     self.warnings.clear(&key);
                     self.answered.insert(address, id);
                 }
-                Err(error) => self.warnings.set(key, error),
+                Err(error) => {
+                    self.warnings.set(key, error);
+                    // A member that has only ever called this node may be at that address.
+                    for peer in self.membership.reachable_peers().iter().filter(|peer| peer.address() == address) {
+                        peer.request_hello();
+                    }
+                }
             }
         }
     }

@@ -16,9 +16,9 @@ pub enum Evidence {
     Stored,
     /// A third node, which reaches the member, passed it on.
     Gossip,
-    /// The member sent a heartbeat.
+    /// The member sent a hello.
     Called,
-    /// The member answered a heartbeat.
+    /// The member answered a hello.
     Answered,
 }
 
@@ -36,7 +36,9 @@ pub struct MemberState {
     member: Member,
     /// This is `None` while the member is reachable.
     unreachable: Option<UnreachableReason>,
-    last_seen: Instant,
+    /// When it became unreachable, and when for the present reason.
+    lost_at: Instant,
+    reason_since: Instant,
     /// Whether anything but the stored record has shown the member alive since this node started.
     is_confirmed: bool,
     is_forgotten: bool,
@@ -51,7 +53,8 @@ impl MemberState {
         let mut state = Self {
             member,
             unreachable: Some(UnreachableReason::NotAnsweredYet),
-            last_seen: now,
+            lost_at: now,
+            reason_since: now,
             is_confirmed: evidence != Evidence::Stored,
             is_forgotten: false,
             bypassed_at: None,
@@ -84,37 +87,47 @@ impl MemberState {
 
     fn believes(&self, member: &Member, evidence: Evidence) -> bool {
         let known = &self.member;
+        let is_as_new = member.stage >= known.stage && member.revision >= known.revision;
         match evidence {
             Evidence::Stored => false,
             Evidence::Gossip => {
                 let is_later_run = member.started > known.started;
-                let is_current = member.started == known.started && member.stage >= known.stage;
+                let is_current = member.started == known.started && is_as_new;
                 !self.is_reachable() && (is_later_run || is_current)
             }
-            // A reply may have been on its way while the member announced that it was leaving.
-            Evidence::Called | Evidence::Answered => member.started != known.started || member.stage >= known.stage,
+            // A reply may have been on its way while the member changed its record.
+            Evidence::Called | Evidence::Answered => member.started != known.started || is_as_new,
         }
     }
 
     fn update_reachability(&mut self, evidence: Evidence, is_new_run: bool, now: Instant) {
         if self.member.stage != MemberStage::Serving {
-            self.unreachable = Some(UnreachableReason::Left);
+            if self.unreachable.replace(UnreachableReason::Left).is_none() {
+                self.lost_at = now;
+            }
             return;
         }
         // That a member can call does not prove that it can be called, but a newcomer gets the benefit of the doubt.
         if evidence == Evidence::Answered || (evidence == Evidence::Called && is_new_run) {
-            self.last_seen = now;
             self.unreachable = None;
         }
     }
 
     /// Returns whether the member was reachable until now.
-    pub fn record_unreachable(&mut self, reason: UnreachableReason) -> bool {
+    pub fn record_unreachable(&mut self, reason: UnreachableReason, now: Instant) -> bool {
         if self.member.stage != MemberStage::Serving {
             debug_assert!(!self.is_reachable());
             return false;
         }
-        self.unreachable.replace(reason).is_none()
+        let was_reachable = self.is_reachable();
+        if was_reachable {
+            self.lost_at = now;
+        }
+        if self.unreachable.as_ref() != Some(&reason) {
+            self.reason_since = now;
+        }
+        self.unreachable = Some(reason);
+        was_reachable
     }
 
     pub fn bypass(&mut self, now: Instant) {
@@ -160,17 +173,19 @@ impl MemberState {
         self.unreachable.is_none()
     }
 
-    pub fn is_forgotten(&self) -> bool {
-        self.is_forgotten
-    }
-
     pub fn is_bypassed(&self, now: Instant) -> bool {
         self.bypassed_at.is_some_and(|since| now.duration_since(since) < BYPASS_DURATION)
     }
 
-    /// A member keeps its stripes through an absence that is shorter than `grace`.
-    pub fn keeps_stripes(&self, grace: Duration, now: Instant) -> bool {
-        self.is_reachable() || now.duration_since(self.last_seen) < grace
+    pub fn is_overdue(&self, grace: Duration, now: Instant) -> bool {
+        !self.is_reachable() && now.duration_since(self.lost_at) >= grace
+    }
+
+    /// For how long its host has been saying that its daemon is not there.
+    pub fn stopped_for(&self, now: Instant) -> Option<Duration> {
+        let is_stopped =
+            matches!(self.unreachable, Some(UnreachableReason::NotListening | UnreachableReason::AnotherNode));
+        is_stopped.then(|| now.duration_since(self.reason_since))
     }
 
     /// Whether the member may hold writes that the store lacks, in the tree at `address` or around it.
@@ -192,7 +207,7 @@ mod tests {
 
     fn lost() -> MemberState {
         let mut state = known_by(Evidence::Answered);
-        assert!(state.record_unreachable(UnreachableReason::CutShort));
+        assert!(state.record_unreachable(UnreachableReason::CutShort, Instant::now()));
         state
     }
 
@@ -246,8 +261,16 @@ mod tests {
         let mut state = known_by(Evidence::Answered);
         state.learn(Member { stage: MemberStage::Left, ..member(1) }, Evidence::Called, Instant::now());
         state.learn(member(1), Evidence::Answered, Instant::now());
-        assert!(!state.record_unreachable(UnreachableReason::CutShort));
+        assert!(!state.record_unreachable(UnreachableReason::CutShort, Instant::now()));
         assert_eq!(state.unreachable_reason(), Some(&UnreachableReason::Left));
+    }
+
+    #[test]
+    fn a_late_reply_does_not_bring_back_an_earlier_record() {
+        let mut state = known_by(Evidence::Answered);
+        state.learn(Member { weight: 5, revision: 1, ..member(1) }, Evidence::Called, Instant::now());
+        state.learn(member(1), Evidence::Answered, Instant::now());
+        assert_eq!(state.member().weight, 5);
     }
 
     #[test]

@@ -2,20 +2,55 @@
 //!
 //! Lock order: a peer's state, and then its client's pool of connections.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
-use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use super::member_state::{Accepted, Evidence, MemberState};
-use crate::clock::Instant;
+use super::member_state::{Evidence, MemberState};
+use crate::clock::{Instant, Timestamp};
 use crate::counter::Counter;
 use crate::group::invalidations::MissedInvalidations;
-use crate::group::transport::{Dialer, PeerClient, PeerError, SendBudget, UnreachableReason};
+use crate::group::transport::{Network, PeerClient, PeerError, SendBudget, UnreachableReason};
+use crate::group::view::PlacementNode;
 use crate::group::wire::{Member, MemberStage, NodeId, PeerCall};
 use crate::sync::Mutex;
+
+/// The peers that are due for a hello. Each is in it at most once.
+#[derive(Default)]
+pub(super) struct HelloRequests {
+    peers: Mutex<VecDeque<Weak<Peer>>>,
+    added: Notify,
+}
+
+impl HelloRequests {
+    fn add(&self, peer: Weak<Peer>) {
+        self.peers.lock().push_back(peer);
+        self.added.notify_one();
+    }
+
+    pub async fn next(&self) -> Arc<Peer> {
+        loop {
+            let next = self.peers.lock().pop_front();
+            match next.map(|peer| peer.upgrade()) {
+                Some(Some(peer)) => return peer,
+                Some(None) => {}
+                None => self.added.notified().await,
+            }
+        }
+    }
+}
+
+/// A peer has at most one requested hello under way.
+#[derive(Clone, Copy, PartialEq)]
+enum HelloState {
+    Idle,
+    Queued,
+    Running,
+    /// The one under way may have read this node's record too early.
+    RunningAndDueAgain,
+}
 
 /// A peer at one moment, for reports.
 pub struct PeerStatus {
@@ -29,6 +64,9 @@ pub struct PeerStatus {
 struct PeerState {
     belief: MemberState,
     client: Arc<PeerClient>,
+    hello: HelloState,
+    wants_members: bool,
+    is_written_off: bool,
 }
 
 /// There is one `Peer` for each member, from when it is learned of until it is forgotten.
@@ -41,26 +79,35 @@ pub struct Peer {
     /// The peer's part of the memory for outgoing blocks, so that it cannot take all of it by not reading.
     send_budget: SendBudget,
     missed_invalidations: MissedInvalidations,
-    heartbeat_requested: Notify,
+    hello_requests: Arc<HelloRequests>,
     lost: Notify,
+    this: Weak<Self>,
 }
 
 impl Peer {
-    pub(super) fn new(member: Member, evidence: Evidence, dialer: &Arc<Dialer>, send_budget: SendBudget) -> Arc<Self> {
+    pub(super) fn new(
+        member: Member,
+        evidence: Evidence,
+        network: &dyn Network,
+        send_budget: SendBudget,
+        hello_requests: Arc<HelloRequests>,
+    ) -> Arc<Self> {
         let id = member.id;
-        let client = dialer.client(member.address.clone());
+        let client = PeerClient::new(network, member.address.clone());
         let belief = MemberState::new(member, evidence, Instant::now());
         if belief.is_reachable() {
             tracing::info!(node = client.address(), "a peer is up");
         }
-        Arc::new(Self {
+        let state = PeerState { belief, client, hello: HelloState::Idle, wants_members: false, is_written_off: false };
+        Arc::new_cyclic(|this| Self {
             id,
-            state: Mutex::new(PeerState { belief, client }),
+            state: Mutex::new(state),
             damaged_blocks: Counter::default(),
             send_budget,
             missed_invalidations: MissedInvalidations::default(),
-            heartbeat_requested: Notify::new(),
+            hello_requests,
             lost: Notify::new(),
+            this: this.clone(),
         })
     }
 
@@ -78,6 +125,30 @@ impl Peer {
 
     pub fn stage(&self) -> MemberStage {
         self.state.lock().belief.member().stage
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.stage() != MemberStage::Serving
+    }
+
+    /// When its present run began.
+    pub(in crate::group) fn started(&self) -> Timestamp {
+        self.state.lock().belief.member().started
+    }
+
+    /// A node of protocol 1 announces no intents, so it may have unsent files anywhere.
+    pub fn knows_intents(&self) -> bool {
+        self.state.lock().belief.member().protocol.is_some()
+    }
+
+    /// Whether this node has yet to try to reach it.
+    pub(in crate::group) fn is_untried(&self) -> bool {
+        self.state.lock().belief.unreachable_reason() == Some(&UnreachableReason::NotAnsweredYet)
+    }
+
+    /// For how long its daemon is known not to have been running.
+    pub(in crate::group) fn stopped_for(&self) -> Option<Duration> {
+        self.state.lock().belief.stopped_for(Instant::now())
     }
 
     pub fn status(&self) -> PeerStatus {
@@ -101,19 +172,12 @@ impl Peer {
 
     /// This fails at once if the peer is known to be unreachable, and otherwise lasts while keep-alives arrive.
     pub async fn call<C: PeerCall>(&self, call: C) -> Result<C::Reply, PeerError> {
-        self.call_encoded(call.into_envelope().encode()).await
-    }
-
-    pub(in crate::group) async fn call_encoded<T: DeserializeOwned>(&self, call: Bytes) -> Result<T, PeerError> {
         let unreachable_reason = self.state.lock().belief.unreachable_reason().cloned();
         if let Some(reason) = unreachable_reason {
             return Err(reason.into());
         }
-        let outcome = self.client().call_encoded(call).await;
-        if let Err(error) = &outcome {
-            self.record_failure(error);
-        }
-        outcome
+        let client = self.client();
+        client.call(call).await.inspect_err(|error| self.record_failure_of(&client, error))
     }
 
     pub(in crate::group) fn client(&self) -> Arc<PeerClient> {
@@ -132,12 +196,24 @@ impl Peer {
         self.state.lock().belief.may_have_writes(address)
     }
 
-    pub(in crate::group) fn is_forgotten(&self) -> bool {
-        self.state.lock().belief.is_forgotten()
+    /// Whether it was given up after the grace, unlike one that an operator has released.
+    pub(in crate::group) fn is_written_off(&self) -> bool {
+        self.state.lock().is_written_off
+    }
+
+    pub(in crate::group) fn write_off(&self) {
+        self.state.lock().is_written_off = true;
     }
 
     pub(in crate::group) fn record_latency(&self, sample: Duration) {
         self.state.lock().belief.record_latency(sample);
+    }
+
+    /// The peer may have restarted or moved during a call, and then that call's failure says nothing about it.
+    pub(in crate::group) fn record_failure_of(&self, client: &Arc<PeerClient>, error: &PeerError) {
+        if Arc::ptr_eq(client, &self.client()) {
+            self.record_failure(error);
+        }
     }
 
     pub(in crate::group) fn record_failure(&self, error: &PeerError) {
@@ -155,24 +231,52 @@ impl Peer {
                 self.damaged_blocks.add(1);
             }
             PeerError::Unreachable(reason) => {
-                state.client.close_idle_connections();
-                if state.belief.record_unreachable(reason.clone()) {
+                state.client.disconnect();
+                if state.belief.record_unreachable(reason.clone(), Instant::now()) {
                     tracing::warn!(node, reason = reason.to_string(), "a peer cannot be reached");
                     self.lost.notify_waiters();
-                    // It may be this node that stood still, and then the peer is back after one heartbeat.
-                    self.request_heartbeat();
+                    // It may be this node that stood still, and then the peer is back after one hello.
+                    self.queue_hello(&mut state);
                 }
             }
         }
     }
 
-    /// Has the next heartbeat to this peer go out without waiting for its interval.
-    pub(in crate::group) fn request_heartbeat(&self) {
-        self.heartbeat_requested.notify_one();
+    /// Has a hello go out to this peer soon.
+    pub(in crate::group) fn request_hello(&self) {
+        self.queue_hello(&mut self.state.lock());
     }
 
-    pub(in crate::group) async fn heartbeat_requested(&self) {
-        self.heartbeat_requested.notified().await;
+    /// The same, and the peer is asked whom it reaches.
+    pub(in crate::group) fn request_hello_with_members(&self) {
+        let mut state = self.state.lock();
+        state.wants_members = true;
+        self.queue_hello(&mut state);
+    }
+
+    fn queue_hello(&self, state: &mut PeerState) {
+        match state.hello {
+            HelloState::Idle => {
+                state.hello = HelloState::Queued;
+                self.hello_requests.add(self.this.clone());
+            }
+            HelloState::Running => state.hello = HelloState::RunningAndDueAgain,
+            HelloState::Queued | HelloState::RunningAndDueAgain => {}
+        }
+    }
+
+    /// Returns whether the hello should ask for members.
+    pub(in crate::group) fn begin_requested_hello(&self) -> bool {
+        let mut state = self.state.lock();
+        state.hello = HelloState::Running;
+        std::mem::take(&mut state.wants_members)
+    }
+
+    pub(in crate::group) fn end_requested_hello(&self) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.hello, HelloState::Idle) == HelloState::RunningAndDueAgain {
+            self.queue_hello(&mut state);
+        }
     }
 
     /// Returns the next time that a failed call makes the peer unreachable.
@@ -180,22 +284,34 @@ impl Peer {
         self.lost.notified().await;
     }
 
-    pub(super) fn learn(&self, member: Member, evidence: Evidence, dialer: &Arc<Dialer>) -> Option<Accepted> {
+    /// Returns whether its record has changed.
+    pub(super) fn learn(&self, member: Member, evidence: Evidence, network: &dyn Network) -> bool {
         let mut state = self.state.lock();
         let was_reachable = state.belief.is_reachable();
-        let accepted = state.belief.learn(member, evidence, Instant::now())?;
+        let is_earlier_run = member.started < state.belief.member().started;
+        let Some(accepted) = state.belief.learn(member, evidence, Instant::now()) else { return false };
         if accepted.needs_new_connections {
-            state.client = dialer.client(state.belief.member().address.clone());
+            state.client = PeerClient::new(network, state.belief.member().address.clone());
         }
         debug_assert_eq!(state.client.address(), state.belief.member().address);
-        if !was_reachable && state.belief.is_reachable() {
+        let is_reachable = state.belief.is_reachable();
+        if !was_reachable && is_reachable {
             tracing::info!(node = state.client.address(), "a peer is up");
         }
-        Some(accepted)
+        // An earlier run is either a hello that was long on its way, or a clock that was set back.
+        let may_be_back = !is_reachable && state.belief.member().stage == MemberStage::Serving;
+        if evidence != Evidence::Answered && (may_be_back || is_earlier_run) {
+            self.queue_hello(&mut state);
+        }
+        accepted.has_changed
     }
 
-    pub(super) fn keeps_stripes(&self, grace: Duration) -> bool {
-        self.state.lock().belief.keeps_stripes(grace, Instant::now())
+    pub(super) fn placement_node(self: &Arc<Self>) -> PlacementNode {
+        PlacementNode::new(self.state.lock().belief.member(), Some(self.clone()))
+    }
+
+    pub(super) fn is_overdue(&self, grace: Duration) -> bool {
+        self.state.lock().belief.is_overdue(grace, Instant::now())
     }
 
     pub(super) fn assume_no_writes_if_unconfirmed(&self) {

@@ -1,5 +1,8 @@
 use super::*;
-use crate::group::testing::{GRACE, add_peer, journal, lose, member, membership, root};
+use crate::catalog::Table;
+use crate::group::testing::{GRACE, MEMBER_AS_STORED, add_peer, journal, lose, member, membership, root};
+use crate::group::transport::UnreachableReason;
+use crate::runtime::on_own_thread;
 
 fn ids_in_view(membership: &Membership) -> Vec<u64> {
     membership.view().nodes.iter().map(|node| node.id.as_u64()).collect()
@@ -11,51 +14,70 @@ fn read_only_member(id: u64) -> Member {
 
 async fn restarted(journal: Arc<Catalog>) -> Arc<Membership> {
     let membership = membership(journal);
-    for member in membership.stored_members().await {
-        membership.learn(member, Evidence::Stored);
-    }
+    membership.load().await;
     membership
 }
 
 #[test]
 fn a_node_is_never_its_own_peer() {
     let membership = membership(journal());
-    assert!(matches!(membership.learn(membership.me(), Evidence::Answered), Learned::Nothing));
+    assert!(!membership.learn_all([(membership.me(), Evidence::Answered)]));
     assert_eq!(ids_in_view(&membership), [0]);
 }
 
 #[test]
-fn watchers_hear_of_changes_and_not_of_repeated_heartbeats() {
+fn watchers_hear_of_changes_and_not_of_repeated_hellos() {
     let membership = membership(journal());
     add_peer(&membership, member(1));
     let views = membership.watch_view();
-    assert!(matches!(membership.learn(member(1), Evidence::Answered), Learned::Nothing));
+    assert!(!membership.learn_all([(member(1), Evidence::Answered)]));
     membership.update_view();
     assert!(!views.has_changed().unwrap());
-    assert!(matches!(membership.learn(Member { weight: 5, ..member(1) }, Evidence::Answered), Learned::Change));
+    assert!(membership.learn_all([(Member { weight: 5, ..member(1) }, Evidence::Answered)]));
     assert!(views.has_changed().unwrap());
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_the_grace_a_lost_member_has_no_stripes_and_is_forgotten_unless_it_may_have_writes() {
+async fn the_grace_counts_from_when_a_member_is_lost_and_not_from_its_last_word() {
     let membership = membership(journal());
-    let writer = add_peer(&membership, member(1));
-    let reader = add_peer(&membership, read_only_member(2));
-    add_peer(&membership, member(3));
-    lose(&writer);
-    lose(&reader);
+    let peer = add_peer(&membership, member(1));
+    tokio::time::advance(2 * GRACE).await;
+    lose(&peer);
     tokio::time::advance(GRACE / 2).await;
-    membership.update_view();
-    assert_eq!(ids_in_view(&membership), [0, 1, 2, 3]);
+    lose(&peer);
+    assert!(membership.overdue_peers().is_empty());
+    tokio::time::advance(GRACE / 2).await;
+    assert_eq!(membership.overdue_peers().len(), 1);
+    assert_eq!(ids_in_view(&membership), [0, 1]);
+    membership.forget(peer.id());
+    assert_eq!(ids_in_view(&membership), [0]);
+}
 
-    tokio::time::advance(GRACE).await;
-    membership.update_view();
-    assert_eq!(ids_in_view(&membership), [0, 3]);
-    assert!(reader.is_forgotten() && membership.peer(reader.id()).is_none());
-    assert!(writer.may_have_writes(""));
+#[tokio::test(start_paused = true)]
+async fn a_majority_leaves_out_the_members_that_are_known_to_have_stopped() {
+    let membership = membership(journal());
+    let of_protocol_2 = |member| Member { protocol: Some(2), ..member };
+    let writer = add_peer(&membership, of_protocol_2(member(1)));
+    let readers = [2, 3].map(|id| add_peer(&membership, of_protocol_2(read_only_member(id))));
+    let verdicts = || (membership.is_majority(Peer::is_reachable), membership.could_be_outvoted(Peer::is_reachable));
+    readers.iter().for_each(|reader| lose(reader));
+    assert_eq!(verdicts(), (true, false), "every writer has heard");
+    lose(&writer);
+    assert_eq!(verdicts(), (false, true));
+    writer.record_failure(&UnreachableReason::NotListening.into());
+    assert!(!verdicts().0, "its daemon may only be restarting");
+    tokio::time::advance(RESTART_TAKES).await;
+    assert!(verdicts().0);
+}
 
-    membership.learn(member(1), Evidence::Answered);
-    assert_eq!(ids_in_view(&membership), [0, 1, 3]);
+#[tokio::test]
+async fn the_stored_record_never_changes() {
+    let journal = journal();
+    let membership = membership(journal.clone());
+    add_peer(&membership, member(1));
+    membership.save().await;
+    let rows = on_own_thread(|io| journal.rows(io, &Table::<String>::new(TableId::Members), b"").unwrap());
+    assert_eq!(rows, [(vec![0, 0, 0, 0, 0, 0, 0, 1], MEMBER_AS_STORED.to_owned())]);
 }
 
 #[test]
@@ -63,10 +85,10 @@ fn only_an_unreachable_member_can_be_forgotten() {
     let membership = membership(journal());
     let peer = add_peer(&membership, member(1));
     membership.forget(peer.id());
-    assert_eq!(membership.peer_count(), 1);
+    assert_eq!(membership.peers().len(), 1);
     lose(&peer);
     membership.forget(peer.id());
-    assert_eq!(membership.peer_count(), 0);
+    assert_eq!(membership.peers().len(), 0);
     assert!(!peer.may_have_writes(""), "a barrier that holds the peer must stop waiting");
 }
 
@@ -96,8 +118,8 @@ async fn after_a_restart_only_members_that_are_listed_or_gossiped_about_are_wait
     before.save().await;
 
     let after = restarted(journal).await;
-    after.learn(member(2), Evidence::Gossip);
-    after.stop_waiting_for_unlisted(&[member(1).address]);
+    after.learn_all([(member(2), Evidence::Gossip)]);
+    after.stop_waiting_for_unlisted(&[member(1).address].into());
     let awaited: Vec<bool> = after.peers().iter().map(|peer| peer.may_have_writes("")).collect();
     assert_eq!(awaited, [true, true, false]);
 }

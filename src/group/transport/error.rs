@@ -5,7 +5,7 @@ use std::time::Duration;
 /// The variant decides what becomes of the peer's health.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum PeerError {
-    /// The peer is down, cut off, or not in this group. It is not called again until it answers a heartbeat.
+    /// The peer is down, cut off, or not in this group. It is not called again until it answers a hello.
     #[error("{0}")]
     Unreachable(UnreachableReason),
     /// The peer is healthy, and did not do what it was asked.
@@ -26,6 +26,9 @@ pub enum UnreachableReason {
     Left,
     #[error("no answer within {} ms", .0.as_millis())]
     Timeout(Duration),
+    /// Its host has answered, so this is no silence: its daemon is not running.
+    #[error("connection refused")]
+    NotListening,
     /// This holds the text of the socket's or HTTP's error.
     #[error("{0}")]
     Connection(String),
@@ -39,7 +42,7 @@ pub enum UnreachableReason {
     #[error("another node answers at its address")]
     AnotherNode,
     #[error("{0}")]
-    HeartbeatDeclined(DeclineReason),
+    HelloDeclined(DeclineReason),
     #[error("its answer was cut short")]
     CutShort,
     #[error("it sent a malformed answer")]

@@ -1,39 +1,43 @@
-//! The answering side: it admits connections, checks each call, and hands it to the `CallDispatcher`.
+//! The answering side of the real network: it admits connections, checks each call, and hands it to the `Responder`.
 
 use std::convert::Infallible;
-use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{FutureExt, StreamExt};
 use http::{Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
+use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, SetOnce, mpsc};
+use tokio::sync::{Semaphore, SetOnce};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::sync::CancellationToken;
 
-use super::client::IDLE_CONNECTION_TIMEOUT;
-use super::reply::{BlockSink, ReplyFrames, ReplyPart, SendBudget};
-use crate::group::dispatch::{CallDispatcher, Dispatched};
+use super::connection::{ConnectionTasks, HTTP2, IDLE_CONNECTION_TIMEOUT};
+use super::responder::{CallOrigin, Responder};
 use crate::group::membership::Peer;
-use crate::group::service::ServiceError;
-use crate::group::stats::GroupStats;
 use crate::group::wire::{self, CallEnvelope, MAX_MESSAGE_BYTES, NodeId};
 use crate::runtime::Tasks;
 
 const MAX_CONNECTIONS: usize = 8192;
+const MAX_CALLS_PER_CONNECTION: u32 = 4096;
 const MAX_HANDSHAKES: usize = 256;
 /// This bounds a handshake, the arrival of a call, and how long a caller may leave its reply unread.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A caller that is alive has closed an idle connection by then.
+const LONGEST_SILENCE: Duration = IDLE_CONNECTION_TIMEOUT.saturating_mul(2);
 const CALLS_IN_MEMORY_BYTES: usize = 4 * MAX_MESSAGE_BYTES;
+/// A call that waits for memory is not being read. With these, such calls cannot hold up one that is.
+const CALL_WINDOW_BYTES: u32 = 64 << 10;
+const CONNECTION_WINDOW_BYTES: u32 = MAX_CALLS_PER_CONNECTION * CALL_WINDOW_BYTES;
 const HTTP_BUFFER_BYTES: usize = 64 << 10;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
@@ -68,46 +72,28 @@ impl BadRequest {
     }
 }
 
-/// Who has made a call.
-struct CallOrigin {
-    address: SocketAddr,
-    /// This is `None` until the caller's first heartbeat has made it a member.
-    peer: Option<Arc<Peer>>,
-}
-
 /// Everything that a caller can make this node hold is bounded: connections, handshakes, calls that are being read,
 /// and blocks that are being sent.
 pub struct PeerServer {
     group_name: String,
     acceptor: TlsAcceptor,
-    dispatcher: CallDispatcher,
-    stats: Arc<GroupStats>,
+    responder: Arc<Responder>,
     tasks: Tasks,
     connections: Arc<Semaphore>,
     handshakes: Semaphore,
     call_bytes: Semaphore,
-    send_budget: SendBudget,
 }
 
 impl PeerServer {
-    pub fn new(
-        group_name: String,
-        acceptor: TlsAcceptor,
-        send_budget: SendBudget,
-        dispatcher: CallDispatcher,
-        stats: Arc<GroupStats>,
-        tasks: Tasks,
-    ) -> Arc<Self> {
+    pub fn new(group_name: String, acceptor: TlsAcceptor, responder: Arc<Responder>, tasks: Tasks) -> Arc<Self> {
         Arc::new(Self {
             group_name,
             acceptor,
-            dispatcher,
-            stats,
+            responder,
             tasks,
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             handshakes: Semaphore::new(MAX_HANDSHAKES),
             call_bytes: Semaphore::new(CALLS_IN_MEMORY_BYTES),
-            send_budget,
         })
     }
 
@@ -119,7 +105,7 @@ impl PeerServer {
                 continue;
             };
             let Ok(permit) = self.connections.clone().try_acquire_owned() else {
-                self.record_refusal(from, "too many connections");
+                self.responder.record_refusal(from, "too many connections");
                 continue;
             };
             let server = self.clone();
@@ -127,15 +113,6 @@ impl PeerServer {
                 server.serve_connection(socket, from).await;
                 drop(permit);
             });
-        }
-    }
-
-    fn record_refusal(&self, from: SocketAddr, reason: impl Display) {
-        self.stats.refusals.add(1);
-        let so_far = self.stats.refusals.get();
-        // Refusals are logged ever more rarely, so that a stranger cannot flood the log.
-        if so_far.is_power_of_two() {
-            tracing::warn!(%from, reason = reason.to_string(), so_far, "refused a peer");
         }
     }
 
@@ -157,24 +134,38 @@ impl PeerServer {
             Ok(Some(stream)) => stream,
             Ok(None) => return,
             Err(error) => {
-                self.record_refusal(from, format!("no TLS handshake, as with another secret: {error}"));
+                self.responder.record_refusal(from, format!("no TLS handshake, as with another secret: {error}"));
                 return;
             }
         };
 
-        let calling_peer = SetOnce::new();
-        let respond = |request: Request<Incoming>| {
-            let peer = self.peer_named_in(&request);
+        let calling_peer = Arc::new(SetOnce::new());
+        let (server, named_peer) = (self.clone(), calling_peer.clone());
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+            let peer = server.peer_named_in(&request);
             if let Some(peer) = &peer {
                 // All calls on one connection come from one node, so only the first needs to be kept.
-                let _ = calling_peer.set(peer.clone());
+                let _ = named_peer.set(peer.clone());
             }
-            let response = self.clone().respond(request, CallOrigin { address: from, peer });
-            async move { Ok::<_, Infallible>(response.await) }
+            server.clone().respond(request, CallOrigin { address: from, peer }).map(Ok::<_, Infallible>)
+        });
+        let closed = CancellationToken::new();
+        let _close_when_dropped = closed.clone().drop_guard();
+        let serving = if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
+            let mut http = http2::Builder::new(ConnectionTasks { tasks: self.tasks.clone(), closed });
+            http.max_concurrent_streams(MAX_CALLS_PER_CONNECTION);
+            // Readers cancel calls in bursts, as when a file is closed during its read-ahead.
+            http.max_pending_accept_reset_streams(MAX_CALLS_PER_CONNECTION as usize);
+            http.initial_stream_window_size(CALL_WINDOW_BYTES);
+            http.initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+            http.timer(TokioTimer::new());
+            http.keep_alive_interval(LONGEST_SILENCE).keep_alive_timeout(CALLER_TIMEOUT);
+            http.serve_connection(TokioIo::new(stream), service).boxed()
+        } else {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(LONGEST_SILENCE).max_buf_size(HTTP_BUFFER_BYTES);
+            http.serve_connection(TokioIo::new(stream), service).boxed()
         };
-        let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(2 * IDLE_CONNECTION_TIMEOUT).max_buf_size(HTTP_BUFFER_BYTES);
-        let serving = http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(respond));
         // Blocks on their way to a peer that has gone would hold memory that others need.
         let caller_is_lost = async { calling_peer.wait().await.next_loss().await };
         let outcome = tokio::select! {
@@ -184,13 +175,13 @@ impl PeerServer {
         if let Err(error) = outcome
             && error.is_parse()
         {
-            self.record_refusal(from, error);
+            self.responder.record_refusal(from, error);
         }
     }
 
     fn peer_named_in(&self, request: &Request<Incoming>) -> Option<Arc<Peer>> {
         let id = hex::FromHex::from_hex(request.headers().get(wire::NODE_HEADER)?).ok()?;
-        self.dispatcher.peer(NodeId(id))
+        self.responder.peer(NodeId(id))
     }
 
     async fn read_call(&self, request: Request<Incoming>) -> Result<CallEnvelope, BadRequest> {
@@ -214,49 +205,11 @@ impl PeerServer {
         let call = match self.read_call(request).await {
             Ok(call) => call,
             Err(error) => {
-                self.record_refusal(caller.address, &error);
+                self.responder.record_refusal(caller.address, &error);
                 return error.to_response();
             }
         };
-        let (parts, receiver) = mpsc::channel(1);
-        let server = self.clone();
-        // The call gets a task of its own, so that keep-alives go out even while it waits for a disk.
-        self.tasks.spawn(async move {
-            tokio::select! {
-                () = server.answer(call, caller, &parts) => {}
-                () = parts.closed() => {}
-            }
-        });
-        let body = stream::unfold(ReplyFrames::new(receiver), async |mut frames| {
-            let frame = Frame::data(frames.next().await?);
-            Some((Ok(frame), frames))
-        });
-        Response::new(StreamBody::new(body).boxed_unsync())
-    }
-
-    async fn answer(&self, call: CallEnvelope, caller: CallOrigin, parts: &mpsc::Sender<ReplyPart>) {
-        let mut budgets = Vec::new();
-        if let Some(peer) = &caller.peer {
-            budgets.push(peer.send_budget().clone());
-        }
-        budgets.push(self.send_budget.clone());
-        let sink = BlockSink::new(parts.clone(), budgets, self.stats.clone());
-        let json = match self.dispatcher.dispatch(call, caller.address.ip(), sink).await {
-            Dispatched::Json(Ok(json)) => json,
-            Dispatched::Json(Err(error)) => {
-                self.record_service_error(&caller, &error);
-                wire::encode_error_reply(&error.to_string())
-            }
-            Dispatched::Blocks(Ok(())) => return,
-            // A stream of blocks has no way to carry an error. It just ends early.
-            Dispatched::Blocks(Err(error)) => return self.record_service_error(&caller, &error),
-        };
-        let _ = parts.send(ReplyPart::Json(json)).await;
-    }
-
-    fn record_service_error(&self, caller: &CallOrigin, error: &ServiceError) {
-        if let ServiceError::Invalid(reason) = error {
-            self.record_refusal(caller.address, reason);
-        }
+        let frames = self.responder.respond(call, caller).map(|bytes| Ok(Frame::data(bytes)));
+        Response::new(StreamBody::new(frames).boxed_unsync())
     }
 }

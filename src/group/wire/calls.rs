@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Blocker, Effort, FlushTicket, KeyInvalidation, Member, NodeId, NodeReport, Scope, SharedPage, StepEnvelope,
-    StripeRange, TreeAction,
+    Announce, Blocker, Claim, Effort, ExpireName, FindWriters, FlushTicket, KeyInvalidation, ListIntents, Member,
+    NodeId, NodeReport, Nominate, Scope, SharedPage, StepEnvelope, StripeRange, TreeAction,
 };
 use crate::cache::Evicted;
 
@@ -27,8 +27,7 @@ pub trait PeerCall {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallEnvelope {
-    #[serde(rename = "hello")]
-    Heartbeat(Heartbeat),
+    Hello(Hello),
     Release(ReleaseMember),
     Blocks(GetBlocks),
     Recheck(Recheck),
@@ -49,6 +48,13 @@ pub enum CallEnvelope {
         job: Option<String>,
     },
     Report,
+    Swim(SwimPacket),
+    Announce(Announce),
+    Nominate(Nominate),
+    Claim(Claim),
+    ListIntents(ListIntents),
+    FindWriters(FindWriters),
+    ExpireName(ExpireName),
 }
 
 impl CallEnvelope {
@@ -70,23 +76,46 @@ pub fn decode_reply<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<Res
     serde_json::from_slice(bytes)
 }
 
-/// Says that the sender is alive. The reply is the receiver's own heartbeat.
+/// Gives the sender's record. The reply is the receiver's own hello.
 #[derive(Serialize, Deserialize)]
-pub struct Heartbeat {
+pub struct Hello {
     pub member: Member,
     /// A hash of the members that the sender reaches, itself included.
     #[serde(rename = "roster_hash")]
     pub membership_hash: u64,
-    /// Some of those members. Only the reply to a heartbeat with a different hash has any.
+    /// Some of those members. Only the reply to a hello that wants them and has a different hash has any.
     #[serde(rename = "others")]
     pub gossip: Vec<Member>,
+    /// Protocol 1 has none, and always wants members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<HelloDetails>,
 }
 
-impl PeerCall for Heartbeat {
+#[derive(Serialize, Deserialize)]
+pub struct HelloDetails {
+    pub wants_members: bool,
+    /// How often SWIM has given the sender a new identity in this run.
+    pub swim_renewals: u32,
+    pub terms: Announce,
+}
+
+impl PeerCall for Hello {
     type Reply = Self;
 
     fn into_envelope(self) -> CallEnvelope {
-        CallEnvelope::Heartbeat(self)
+        CallEnvelope::Hello(self)
+    }
+}
+
+/// One packet of foca, in its postcard encoding.
+#[derive(Serialize, Deserialize)]
+pub struct SwimPacket(#[serde(with = "hex")] pub Vec<u8>);
+
+impl PeerCall for SwimPacket {
+    type Reply = ();
+
+    fn into_envelope(self) -> CallEnvelope {
+        CallEnvelope::Swim(self)
     }
 }
 

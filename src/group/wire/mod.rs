@@ -1,12 +1,14 @@
-//! The peer protocol: a POST of one call as JSON, over HTTP/1.1 and TLS.
+//! The peer protocol: a POST of one call as JSON, over HTTP/2 and TLS. Protocol 1 has HTTP/1.1 instead.
 //!
 //! A reply is any number of keep-alive bytes, and then the JSON of a `Result<_, String>`. The reply to `GetBlocks` is a
 //! run of frames instead, each a keep-alive byte or else a tag, a digest and a block. It may end before the last block.
 //!
 //! Nodes of different releases share a group, so `tests.rs` holds the bytes of every call and reply. This file has the
-//! constants and the data that calls carry, `calls.rs` the calls, and `warmup.rs` the steps of a group warm-up.
+//! constants and the data that calls carry, `calls.rs` the calls, `intents.rs` those about write
+//! intents, and `warmup.rs` the steps of a group warm-up.
 
 mod calls;
+mod intents;
 #[cfg(test)]
 mod tests;
 mod warmup;
@@ -19,14 +21,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use calls::*;
+pub use intents::*;
 pub use warmup::*;
 
 use crate::cache::{BLOCK_BYTES, block_count};
 use crate::clock::Timestamp;
 use crate::store::{Object, ObjectVersion};
 
-/// The version covers the messages, the stripe size and the placement function. Fields may be added within it.
+/// The version in each call's path. It covers the messages, the stripe size and the placement function, and nodes that
+/// differ in it refuse each other.
 pub const VERSION: u32 = 1;
+/// What a node can do within that version, as its record states. Protocol 2 adds HTTP/2, SWIM and write intents, and a
+/// node of protocol 1 is sent none of those.
+pub const PROTOCOL: u32 = 2;
 pub const GROUP_HEADER: &str = "tierfs-group";
 pub const NODE_HEADER: &str = "tierfs-node";
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
@@ -90,7 +97,7 @@ impl Root {
     }
 }
 
-/// What a node says about itself in a heartbeat. Its peers also store this in their journals.
+/// What a node says about itself in a hello. Its peers also store this in their journals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub id: NodeId,
@@ -103,6 +110,16 @@ pub struct Member {
     pub weight: u64,
     pub replicas: usize,
     pub roots: Vec<Root>,
+    /// Protocol 1 has neither of these, and drops them from the records that it passes on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<u32>,
+    /// It grows with each change of the record within one run.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub revision: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl Member {
@@ -223,6 +240,19 @@ pub struct Scope {
     /// Without this, everybody's writes count.
     #[serde(default)]
     pub owner: Option<ScopeOwner>,
+    /// With this, deletes and new folders count too. Protocol 1 does not know it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub every_change: Option<Selection>,
+}
+
+/// Some of the names of a scope's tree.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Selection {
+    /// The asker is about to move or remove the tree.
+    All,
+    /// This one, directly in its folder.
+    Name { name: String, will_change: bool },
 }
 
 /// Who has made a delete. On the wire it is an array.

@@ -42,9 +42,9 @@ fn assert_exchange<C: PeerCall>(call: C, call_literal: &str, reply: C::Reply, re
 #[test]
 fn the_calls_about_membership_never_change() {
     assert_exchange(
-        Heartbeat { member: member(1), membership_hash: u64::MAX, gossip: Vec::new() },
+        Hello { member: member(1), membership_hash: u64::MAX, gossip: Vec::new(), details: None },
         r#"{"hello":{"member":$CALLER,"roster_hash":18446744073709551615,"others":[]}}"#,
-        Heartbeat { member: member(1), membership_hash: 3, gossip: vec![member(1)] },
+        Hello { member: member(1), membership_hash: 3, gossip: vec![member(1)], details: None },
         r#"{"Ok":{"member":$MEMBER,"others":[$MEMBER],"roster_hash":3}}"#,
     );
     assert_exchange(ReleaseMember(NodeId::from_u64(255)), r#"{"release":"00000000000000ff"}"#, (), NOTHING);
@@ -92,7 +92,8 @@ fn the_calls_about_names_never_change() {
 #[test]
 fn the_call_of_the_barrier_never_changes() {
     let ticket = FlushTicket { started: Timestamp(100), moment: 7 };
-    let of_marker = Scope { tree: "s3:b/".into(), marker_closed_at: Some(Timestamp(5)), owner: None };
+    let of_marker =
+        Scope { tree: "s3:b/".into(), marker_closed_at: Some(Timestamp(5)), owner: None, every_change: None };
     assert_exchange(
         FlushWrites { scope: of_marker, ticket: None },
         r#"{"flush":{"scope":{"tree":"s3:b/","marker_closed_at":5,"owner":null},"ticket":null}}"#,
@@ -103,6 +104,7 @@ fn the_call_of_the_barrier_never_changes() {
         tree: "s3:b/".into(),
         marker_closed_at: None,
         owner: Some(ScopeOwner { uid: 1000, job: Some("job".into()) }),
+        every_change: None,
     };
     assert_exchange(
         FlushWrites { scope: of_delete, ticket: Some(ticket) },

@@ -259,7 +259,7 @@ impl NativePins {
     }
 
     async fn rights_of(&self, root: &VolumePath, allows_others: bool) -> Result<Rights, JobFailure> {
-        let entry = root.volume.namespace.resolver.resolve(&root.path, Timestamp::now()).await?;
+        let entry = root.volume.namespace.resolve(&root.path, Timestamp::now()).await?;
         let rights = Rights::of(&root.path, &entry.ok_or_else(|| JobFailure::Gone(root.path.in_mount()))?);
         if allows_others || !root.path.in_mount().is_empty() {
             return Ok(rights);

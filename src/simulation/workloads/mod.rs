@@ -1,7 +1,9 @@
 //! What the programs do, and what every run ends with.
 
 mod alone;
+mod coherence;
 mod discarding;
+mod losing;
 mod marking;
 mod reading;
 mod removing;
@@ -29,6 +31,8 @@ const LONGEST_RUN: Duration = Duration::from_secs(3600);
 const LONGEST_RUN_OF_READS: Duration = Duration::from_secs(24 * 3600);
 /// Longer than the wait after a refusal.
 const DRAINS_WITHIN_SECONDS: u32 = 90;
+/// For the members of a group to find each other, at the start or after a fault.
+const MEETING_TAKES: Duration = Duration::from_secs(5);
 
 /// A seed gives one run of each.
 #[derive(Clone, Copy)]
@@ -41,6 +45,10 @@ pub enum Workload {
     /// Checkpoints that are removed in the worst order, through restarts that may be slow.
     RemovalsThroughRestarts,
     Reads,
+    /// The nodes of a cache group use the same names.
+    TakingTurns,
+    /// A cache group loses nodes and links.
+    LosingNodes,
 }
 
 impl Workload {
@@ -52,6 +60,8 @@ impl Workload {
                 run_writes(world).await;
             }
             Self::RemovalsThroughRestarts => removing::marker_last(&world).await,
+            Self::TakingTurns => within_longest_run(coherence::taking_turns(&world)).await,
+            Self::LosingNodes => within_longest_run(losing::losing_nodes(&world)).await,
             Self::Reads => {
                 let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
                 assert!(reading.await.is_ok(), "R3: something never returned");
@@ -74,6 +84,10 @@ async fn run_writes(world: Arc<World>) {
             _ => training::save_and_rotate(&world).await,
         }
     };
+    within_longest_run(workload).await;
+}
+
+async fn within_longest_run(workload: impl Future<Output = ()>) {
     assert!(timeout(LONGEST_RUN, workload).await.is_ok(), "W4: something never returned");
 }
 

@@ -2,6 +2,8 @@
 
 use crate::support::*;
 
+on_etcd_and_on_peers!(a_lost_node_is_noticed_with_no_call_to_it);
+
 fn own_ip() -> String {
     free_address().replace(":7420", "")
 }
@@ -149,4 +151,31 @@ fn an_etcd_member_that_stalls_does_not_keep_a_node_from_its_group() {
     second.unmount();
     let listed = etcd.control("--user root:opensesame get --prefix /tierfs/default/").out;
     assert!(listed.contains(&cluster.addresses[0]) && !listed.contains(&cluster.addresses[1]), "{listed}");
+}
+
+/// `status` without `--group` sends nothing, so only SWIM or the end of the lease can tell.
+fn a_lost_node_is_noticed_with_no_call_to_it(discovery: Discovery) {
+    let s3 = S3::embedded();
+    let cluster = Cluster::found_by(discovery, &s3, 3);
+    let [a, b, mut lost] = cluster.start("");
+    lost.kill();
+    eventually("both notice", || [&a, &b].iter().all(|node| node.glance()["group"]["unreachable"] == 1));
+    lost.start();
+    wait_until_all_are_up([&a, &b, &lost]);
+}
+
+#[test]
+fn all_calls_to_a_peer_share_one_connection() {
+    let s3 = S3::embedded();
+    let (dataset, cluster) = (Dataset::put(&s3, "train", 16, 3 * MIB), Cluster::new(&s3, 2));
+    let _owner = cluster.node(0).variable("TIERFS_PEERS", "").started();
+    let reader = cluster.node(1).flags("--consumer").started();
+    dataset.epoch(&reader, 1);
+    let count = format!("ss --no-header --tcp state established dst {} | wc -l", cluster.addresses[0]);
+    // The one that the first hello has used closes when it has been idle.
+    eventually("there is one", || {
+        dataset.epoch(&reader, 2);
+        reader.shell(&count).succeeds().out == "1\n"
+    });
+    assert_eq!(reader.counter("peer_received_bytes"), dataset.total_bytes());
 }

@@ -1,14 +1,9 @@
 //! One namespace: changes show on every node at once, and reach the bucket in the group's order.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 
+use super::save;
 use crate::support::*;
-
-fn save(node: &Mount, path: &str, content: &[u8]) -> std::io::Result<()> {
-    fs::create_dir_all(node.path(path).parent().unwrap())?;
-    File::create(node.path(path)).and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
-}
 
 fn pending(node: &Mount, path: &str) -> serde_json::Value {
     let uploads = node.run("uploads mnt --json").succeeds().json();
@@ -125,18 +120,20 @@ fn a_marker_goes_after_an_earlier_one_and_names_the_upload_that_is_stuck() {
 }
 
 #[test]
-fn after_a_restart_only_a_member_that_is_still_listed_holds_markers_back() {
+fn after_a_restart_only_a_lost_writer_that_is_still_listed_holds_markers_back() {
     let s3 = S3::new();
     let [mut a, mut b] = Cluster::new(&s3, 2).start("");
+    hold_shards(&s3);
+    b.write("new/shard1", "from b");
     a.unmount();
     b.kill();
     let listed = a.variables.clone();
     a.set("TIERFS_PEERS", "");
     a.start();
-    save(&a, "first/_SUCCESS", b"").unwrap();
+    save(&a, "new/_SUCCESS", b"").unwrap();
     a.variables = listed;
     a.remount();
-    assert_eq!(errno(save(&a, "second/_SUCCESS", b"")), libc::EIO);
+    assert_eq!(errno(save(&a, "new/.metadata", b"")), libc::EIO);
 }
 
 #[test]
@@ -170,6 +167,8 @@ fn only_a_lost_writer_holds_things_back_and_an_operator_can_release_it() {
     read_only.kill();
     left.unmount();
     save(&a, "first/_SUCCESS", b"").unwrap();
+    hold_shards(&s3);
+    lost.write("second/new/shard", "lost");
     lost.kill();
     b.write("second/_SUCCESS", "");
     eventually("it is held", || pending(&b, "second/_SUCCESS")["state"] == "held");

@@ -15,7 +15,7 @@ mod secret;
 fn send(address: &str, request: &str) -> String {
     RUNTIME.block_on(async {
         let socket = tokio::net::TcpStream::connect(address).await.unwrap();
-        let tls = secret::Secret::new(SECRET).unwrap().tls().unwrap();
+        let tls = secret::Secret::new(SECRET).unwrap().tls(&[]).unwrap();
         let name = socket.peer_addr().unwrap().ip().into();
         let mut stream = tls.connector.connect(name, socket).await.unwrap();
         let mut answer = Vec::new();

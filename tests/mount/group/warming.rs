@@ -3,6 +3,8 @@
 use super::used_bytes;
 use crate::support::*;
 
+on_etcd_and_on_peers!(a_warm_up_gives_the_share_of_a_node_that_has_unmounted_to_the_others);
+
 fn uneven(cluster: &Cluster) -> [Mount; 3] {
     [(0, 4), (1, 8), (2, 20)]
         .map(|(index, mebibytes)| cluster.node(index).flags(&format!("--cache-size {mebibytes}MiB")).started())
@@ -58,4 +60,18 @@ fn a_warm_up_names_the_owner_that_is_missing() {
     a.run("release mnt nobody").exits(1, &["no member"]);
     a.run(&format!("release mnt {}", cluster.addresses[1])).succeeds();
     a.run("warm mnt --group").succeeds();
+}
+
+fn a_warm_up_gives_the_share_of_a_node_that_has_unmounted_to_the_others(discovery: Discovery) {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "train", 60, KIB);
+    let cluster = Cluster::found_by(discovery, &s3, 3);
+    let [a, b, mut unmounted] = cluster.start("");
+    unmounted.unmount();
+    a.run("warm mnt --group --dry-run").succeeds();
+    assert_eq!(health_of(&b, &cluster.addresses[2])["health"], "left");
+    a.run("pin mnt/train --group").succeeds();
+    b.run("warm mnt --group --check").succeeds();
+    let pinned_bytes = || [&a, &b].map(|node| node.status("train")["pinned_bytes"].as_u64().unwrap() as usize);
+    eventually("all of it is pinned", || pinned_bytes().iter().sum::<usize>() == dataset.total_bytes());
 }

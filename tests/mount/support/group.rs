@@ -14,14 +14,28 @@ pub fn free_address() -> String {
     format!("127.{}.{}.{}:7420", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
+/// How the nodes of a group find each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Discovery {
+    Peers,
+    Etcd,
+}
+
 pub struct Cluster<'a> {
     pub s3: &'a S3,
     pub addresses: Vec<String>,
+    etcd: Option<Etcd>,
 }
 
 impl<'a> Cluster<'a> {
     pub fn new(s3: &'a S3, nodes: usize) -> Self {
-        Self { s3, addresses: (0..nodes).map(|_| free_address()).collect() }
+        Self::found_by(Discovery::Peers, s3, nodes)
+    }
+
+    /// Its etcd, if it has one, ends when it is dropped.
+    pub fn found_by(discovery: Discovery, s3: &'a S3, nodes: usize) -> Self {
+        let etcd = (discovery == Discovery::Etcd).then(|| Etcd::new(&free_address().replace(":7420", ""), None, ""));
+        Self { s3, addresses: (0..nodes).map(|_| free_address()).collect(), etcd }
     }
 
     /// Not started yet. On a busy test machine, a peer that is only slow must not count as down.
@@ -29,10 +43,11 @@ impl<'a> Cluster<'a> {
         let mount =
             Mount::of(self.s3).variable("TIERFS_GROUP_SECRET_FILE", "secret").variable("TIERFS_PEER_TIMEOUT", "20s");
         std::fs::write(mount.file("secret"), SECRET).unwrap();
-        mount
-            .variable("TIERFS_LISTEN", &self.addresses[index])
-            .variable("TIERFS_PEERS", self.addresses.join(","))
-            .variable("TIERFS_CACHE_SIZE", "1GiB")
+        let mount = mount.variable("TIERFS_LISTEN", &self.addresses[index]).variable("TIERFS_CACHE_SIZE", "1GiB");
+        match &self.etcd {
+            Some(etcd) => mount.variable("TIERFS_ETCD", &etcd.url),
+            None => mount.variable("TIERFS_PEERS", self.addresses.join(",")),
+        }
     }
 
     pub fn start<const N: usize>(&self, flags: &str) -> [Mount; N] {

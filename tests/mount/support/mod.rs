@@ -22,7 +22,7 @@ pub use checkpoint::{Layout, SHARDED, TRAINER};
 pub use dialect::{Conditions, DOMAIN, Dialect};
 pub use disks::SmallDisk;
 pub use footprint::Footprint;
-pub use group::{Cluster, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
+pub use group::{Cluster, Discovery, Etcd, SECRET, free_address, health_of, wait_until_all_are_up};
 pub use hub::{Ask, HUB_TOKEN, Hub, HubFault, Visibility};
 pub use mount::{DataPath, Mount, Ran, pid_of, thread_states};
 pub use network::Network;

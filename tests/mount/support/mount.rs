@@ -63,6 +63,8 @@ pub fn thread_states(process: Pid) -> Vec<char> {
 pub struct Mount {
     pub home: tempfile::TempDir,
     /// What follows `tierfs mount`. Commands run in the home folder, where the mount point is `mnt`.
+    /// This tree's, unless a test mixes releases.
+    pub binary: PathBuf,
     pub arguments: Vec<String>,
     pub variables: Vec<(String, String)>,
     /// The network namespace that the daemon runs in.
@@ -86,6 +88,7 @@ impl Mount {
             variables: Vec::new(),
             network: None,
             is_cache_node: false,
+            binary: env!("CARGO_BIN_EXE_tierfs").into(),
             wants_passthrough: false,
             supervisor: None,
             first_daemon: None,
@@ -148,7 +151,7 @@ impl Mount {
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut command = self.program(env!("CARGO_BIN_EXE_tierfs"));
+        let mut command = self.program(&self.binary);
         command.args(line.split_whitespace());
         command
     }
@@ -190,11 +193,7 @@ impl Mount {
         let log = File::options().create(true).append(true).open(self.file("log")).unwrap();
         let mut command = self.program("nsenter");
         command.args(self.network.iter().map(|path| format!("--net={}", path.display())));
-        command.args([
-            env!("CARGO_BIN_EXE_tierfs"),
-            if self.is_cache_node { "serve" } else { "mount" },
-            "--foreground",
-        ]);
+        command.arg(&self.binary).args([if self.is_cache_node { "serve" } else { "mount" }, "--foreground"]);
         let mut daemon =
             command.args(&self.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
         let mut status = None;

@@ -1,0 +1,196 @@
+//! Close-to-open: what has returned on one node shows on every other, with no fsync and before the upload.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Barrier;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+on_etcd_and_on_peers!(
+    a_closed_file_shows_at_once_and_is_read_once_it_is_stored,
+    new_removed_and_renamed_names_show_before_the_store_has_them,
+    the_rename_of_a_folder_takes_every_nodes_changes_along,
+    of_the_nodes_that_make_a_name_at_once_one_wins,
+);
+
+/// With these, nothing that a node has cached expires by itself.
+const LONG_TTLS: &str = "--negative-ttl 1h --metadata-ttl 1h";
+
+fn a_closed_file_shows_at_once_and_is_read_once_it_is_stored(discovery: Discovery) {
+    let s3 = S3::embedded();
+    s3.put("run/old", "old");
+    let cluster = Cluster::found_by(discovery, &s3, 2);
+    let [a, b] = cluster.start(LONG_TTLS);
+    assert_eq!(b.read("run/old"), b"old");
+    assert!(!b.path("run/new").exists());
+    s3.hold_writes();
+    a.write("run/old", "overwritten");
+    a.write("run/new", bytes(1, 9 * MIB));
+    let sizes = ["run/old", "run/new"].map(|path| b.path(path).metadata().unwrap().len() as usize);
+    assert_eq!(sizes, ["overwritten".len(), 9 * MIB]);
+    assert_eq!(names(b.path("run")), ["new", "old"]);
+    s3.heal();
+    assert_eq!(b.read("run/old"), b"overwritten");
+    assert_same(&b.read("run/new"), &bytes(1, 9 * MIB));
+
+    let mut expected = String::from("overwritten");
+    for turn in 0..10 {
+        let [writer, reader] = if turn % 2 == 0 { [&b, &a] } else { [&a, &b] };
+        writer.shell(&format!("printf {turn} >> mnt/run/old")).succeeds();
+        expected += &turn.to_string();
+        assert_eq!(reader.read("run/old"), expected.as_bytes());
+    }
+    for node in [&a, &b] {
+        node.sync();
+    }
+    s3.assert_has("run/old", expected);
+}
+
+fn new_removed_and_renamed_names_show_before_the_store_has_them(discovery: Discovery) {
+    let s3 = S3::embedded();
+    for key in ["moved/inner/file", "removed", "emptied/file"] {
+        s3.put(key, "old");
+    }
+    let cluster = Cluster::found_by(discovery, &s3, 2);
+    let [a, b] = cluster.start(LONG_TTLS);
+    b.shell("find mnt -type f -exec cat {} +").succeeds();
+    s3.hold_writes();
+    a.shell("cd mnt; mkdir made; mv moved there; rm removed; rm -r emptied; ln -s there link").succeeds();
+    for gone in ["moved", "moved/inner/file", "removed", "emptied"] {
+        assert!(!b.path(gone).exists(), "{gone}");
+    }
+    assert_eq!(names(b.path("")), ["link", "made", "there"]);
+    assert_eq!(names(b.path("there/inner")), ["file"]);
+    let inode = b.path("made").metadata().unwrap().ino();
+    b.write("made/from-b", "b");
+    assert_eq!(names(a.path("made")), ["from-b"]);
+    s3.heal();
+    assert_eq!(b.read("link/inner/file"), b"old");
+    b.write("removed", "again");
+    for node in [&a, &b] {
+        node.sync();
+    }
+    assert_eq!([a.read("removed"), a.read("made/from-b")], [b"again".to_vec(), b"b".to_vec()]);
+    assert_eq!(b.path("made").metadata().unwrap().ino(), inode, "a working folder would be lost");
+}
+
+fn the_rename_of_a_folder_takes_every_nodes_changes_along(discovery: Discovery) {
+    let s3 = S3::embedded();
+    s3.put("ck.tmp/leftover", "old");
+    let cluster = Cluster::found_by(discovery, &s3, 2);
+    let [a, b] = cluster.start(LONG_TTLS);
+    a.write("ck.tmp/shard0", "a");
+    b.write("ck.tmp/shard1", "b");
+    fs::remove_file(b.path("ck.tmp/leftover")).unwrap();
+    fs::rename(a.path("ck.tmp"), a.path("ck")).unwrap();
+    for node in [&a, &b] {
+        assert_eq!(names(node.path("")), ["ck"]);
+        assert_eq!(names(node.path("ck")), ["shard0", "shard1"]);
+        assert_eq!([node.read("ck/shard0"), node.read("ck/shard1")], [b"a", b"b"]);
+    }
+    a.sync();
+    assert_eq!(s3.keys(), ["ck/shard0", "ck/shard1"]);
+}
+
+fn of_the_nodes_that_make_a_name_at_once_one_wins(discovery: Discovery) {
+    let s3 = S3::embedded();
+    let cluster = Cluster::found_by(discovery, &s3, 3);
+    let nodes: [Mount; 3] = cluster.start(LONG_TTLS);
+    let start = Barrier::new(nodes.len());
+    let at_once = |call: &(dyn Fn(&Mount) -> std::io::Result<()> + Sync)| {
+        let outcomes = parking_lot::Mutex::new(Vec::new());
+        in_parallel(&nodes, |node| {
+            start.wait();
+            let outcome = call(node).map_err(|error| error.raw_os_error().unwrap());
+            outcomes.lock().push(outcome);
+        });
+        let mut outcomes = outcomes.into_inner();
+        outcomes.sort();
+        outcomes
+    };
+    let one_wins = [Ok(()), Err(libc::EEXIST), Err(libc::EEXIST)];
+    for round in 0..10 {
+        assert_eq!(at_once(&|node| fs::create_dir(node.path(&format!("{round}")))), one_wins);
+        let path = |node: &Mount, name| node.path(&format!("{round}/{name}"));
+        assert_eq!(at_once(&|node| File::create_new(path(node, "exclusive")).map(drop)), one_wins);
+        assert_eq!(at_once(&|node| File::create(path(node, "shared.lock")).map(drop)), [Ok(()); 3]);
+    }
+    for node in &nodes {
+        node.sync();
+    }
+}
+
+#[test]
+fn a_file_that_is_still_open_on_another_node_is_empty_and_cannot_be_removed() {
+    let s3 = S3::embedded();
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    let mut file = File::create(a.path("growing")).unwrap();
+    file.write_all(b"half").unwrap();
+    assert_eq!(b.read("growing"), b"");
+    assert_eq!(errno(fs::remove_file(b.path("growing"))), libc::EBUSY);
+    drop(file);
+    assert_eq!(b.read("growing"), b"half");
+}
+
+#[test]
+fn a_reader_of_a_file_that_its_node_has_written_does_not_hide_another_nodes_change() {
+    let s3 = S3::embedded();
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    a.write("file", "first");
+    let reader = File::open(a.path("file")).unwrap();
+    b.write("file", "second");
+    assert_eq!(a.read("file"), b"second");
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "first");
+}
+
+#[test]
+fn folders_that_nobody_writes_in_are_read_with_no_call_to_the_writer() {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "train", 30, KIB);
+    let cluster = Cluster::new(&s3, 2);
+    let writer = cluster.node(0).flags("--consumer").started();
+    let reader = cluster.node(1).started();
+    wait_until_all_are_up([&writer, &reader]);
+    s3.hold_writes();
+    writer.write("being-written", "");
+    assert_eq!(names(reader.path("")), ["being-written", "train"]);
+    assert!(reader.path("train").is_dir());
+    writer.signal(Signal::STOP);
+    dataset.epoch(&reader, 1);
+    let unreachable = reader.glance()["group"]["unreachable"].clone();
+    writer.signal(Signal::CONT);
+    assert_eq!(unreachable, 0, "a call to it would have returned only when it counted as lost");
+}
+
+#[test]
+fn unsent_changes_stay_in_view_when_a_daemon_is_replaced() {
+    let s3 = S3::embedded();
+    let nodes: [Mount; 3] = Cluster::new(&s3, 3).start(LONG_TTLS);
+    s3.hold_writes();
+    nodes[0].write("run/first", "1");
+    nodes[1].write("run/second", "2");
+    for crashed in &nodes {
+        crashed.crash();
+        for node in &nodes {
+            assert_eq!(names(node.path("run")), ["first", "second"]);
+        }
+    }
+    s3.heal();
+    assert_eq!([nodes[2].read("run/first"), nodes[2].read("run/second")], [b"1", b"2"]);
+}
+
+#[test]
+fn a_warm_up_finds_what_another_node_has_just_stored() {
+    let s3 = S3::embedded();
+    s3.put("set/old", "old");
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    assert_eq!(names(b.path("set")), ["old"]);
+    // It keeps the folder's term from ending, and the other node from being told of the upload.
+    let _still_open = File::create(a.path("set/open")).unwrap();
+    a.write("set/new", "new");
+    a.run("sync mnt/set/new").succeeds();
+    assert_eq!(b.run("warm mnt/set --json").succeeds().json()["done_files"], 2);
+}

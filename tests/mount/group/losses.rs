@@ -1,0 +1,115 @@
+//! Nodes that are lost during a checkpoint, with no operator to help.
+
+use std::fs;
+
+use super::save;
+use crate::support::*;
+
+on_etcd_and_on_peers!(
+    nodes_that_have_only_read_or_have_drained_hold_nothing_back,
+    a_lost_writers_checkpoint_is_called_off_and_the_previous_one_stays,
+);
+
+fn put_previous_checkpoint(s3: &S3) {
+    s3.put("run/old/shard", "old");
+    s3.put("run/old/.metadata", "whole");
+}
+
+fn nodes_that_have_only_read_or_have_drained_hold_nothing_back(discovery: Discovery) {
+    let s3 = S3::embedded();
+    put_previous_checkpoint(&s3);
+    let cluster = Cluster::found_by(discovery, &s3, 4);
+    let [a, b, mut reader, mut drained] = cluster.start("");
+    reader.read("run/old/shard");
+    drained.write("run/config", "{}");
+    drained.sync();
+    reader.kill();
+    drained.kill();
+    save(&a, "run/new.tmp/shard0", b"a").unwrap();
+    save(&b, "run/new.tmp/shard1", b"b").unwrap();
+    save(&a, "run/new.tmp/.metadata", b"whole").unwrap();
+    a.shell("cd mnt/run; mv new.tmp new; rm -r old").succeeds();
+    a.sync();
+    assert_eq!(s3.keys(), ["run/config", "run/new/.metadata", "run/new/shard0", "run/new/shard1"]);
+}
+
+/// Each node in turn is the first to write, and so the folder's coordinator.
+fn a_lost_writers_checkpoint_is_called_off_and_the_previous_one_stays(discovery: Discovery) {
+    for is_coordinator_lost in [false, true] {
+        let s3 = S3::embedded();
+        put_previous_checkpoint(&s3);
+        let cluster = Cluster::found_by(discovery, &s3, 3);
+        let [a, mut lost, other] = cluster.start("--peer-grace 10s");
+        s3.fail(|seen| (seen.writes() && seen.key.contains("/shard-")).then_some(Fault::Hold));
+        let [first, second] = if is_coordinator_lost { [&lost, &a] } else { [&a, &lost] };
+        first.write("run/new/shard-first", "1");
+        second.write("run/new/shard-second", "2");
+        // The lost node has a marker of its own, above the checkpoint.
+        lost.write("run/latest", "new");
+        a.write("run/new/.metadata", "whole");
+        other.shell("rm -r mnt/run/old").succeeds();
+        eventually("its files are closed", || lost.counter("open_files") == 0);
+        lost.kill();
+        s3.heal();
+
+        eventually("it is called off", || a.counter("called_off_checkpoints") == 1);
+        let marker = a.upload("run/new/.metadata");
+        assert_eq!(marker["state"], "interrupted");
+        assert!(marker["reason"].as_str().unwrap().contains(&format!("called off, because {}", cluster.addresses[1])));
+        eventually("the removal is undone", || other.glance()["pending_uploads"] == 0);
+        for node in [&other, &a] {
+            node.sync();
+            assert_eq!(node.read("run/old/.metadata"), b"whole");
+            assert!(!node.path("run/new/.metadata").exists());
+        }
+        save(&other, "run/next/.metadata", b"whole").unwrap();
+
+        lost.start();
+        eventually("it calls its own marker off", || lost.counter("called_off_checkpoints") == 1);
+        lost.sync();
+        let shards = ["run/new/shard-first", "run/new/shard-second"];
+        assert_eq!(s3.keys(), [&shards[..], &["run/next/.metadata", "run/old/.metadata", "run/old/shard"]].concat());
+        a.run("uploads mnt/run/new/.metadata retry").succeeds();
+        a.sync();
+        s3.assert_has("run/new/.metadata", "whole");
+    }
+}
+
+#[test]
+fn a_lost_nodes_unsent_file_cannot_be_read_and_can_be_replaced() {
+    let s3 = S3::embedded();
+    let [a, mut lost, _other] = Cluster::new(&s3, 3).start("");
+    s3.hold_writes();
+    a.write("run/first", "a");
+    lost.write("run/shard", "lost");
+    lost.kill();
+    assert_eq!(errno(fs::read(a.path("run/shard"))), libc::EIO);
+    assert!(a.log().contains("run/shard is not in the store yet"), "{}", a.log());
+    a.write("run/shard", "again");
+    assert_eq!(a.read("run/shard"), b"again");
+}
+
+#[test]
+fn a_node_that_is_cut_off_from_its_group_closes_a_file_only_once_it_is_stored() {
+    let (s3, network) = (S3::embedded(), Network::new(3));
+    let start = |host| {
+        s3.appear_in(&network.namespace(host));
+        let mut node =
+            Cluster::new(&s3, 1).node(0).variable("TIERFS_PEERS", network.ip(0)).variable("TIERFS_LISTEN", "");
+        node.network = Some(network.namespace(host));
+        node.flags("--peer-timeout 2s").started()
+    };
+    let nodes = [0, 1, 2].map(start);
+    wait_until_all_are_up(&nodes);
+    let [a, _, cut_off] = &nodes;
+    network.connect(2, false);
+    cut_off.write("run/shard2", "2");
+    s3.assert_has("run/shard2", "2");
+    a.write("run/_SUCCESS", "");
+    eventually("the others go on", || s3.get("run/_SUCCESS").is_some());
+    // The others could have announced files that it knows nothing of.
+    assert_eq!(errno(save(cut_off, "other/_SUCCESS", b"")), libc::EIO);
+    network.connect(2, true);
+    eventually("it goes on too", || s3.get("other/_SUCCESS").is_some());
+    eventually("each hears of the other", || names(a.path("run")) == ["_SUCCESS", "shard2"]);
+}
