@@ -192,6 +192,11 @@ impl Resolver {
         self.local_resolution(path).unwrap_or_else(from_record).entry()
     }
 
+    /// Whether `peek` has anything to go by. It finds nothing for an unknown name too.
+    pub fn is_known(&self, io: &Blocking, path: &SourcePath) -> bool {
+        self.overlay.covers(&path.relative) || self.recorded(io, path).confirmed != Timestamp::LONG_AGO
+    }
+
     /// Asks the store about a name now, whatever is on record, and returns what it then stands for.
     pub async fn recheck(&self, path: &SourcePath) -> Result<Option<FileInfo>> {
         Ok(self.prober.ask_now(path).await?.info)

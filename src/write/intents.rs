@@ -99,8 +99,13 @@ pub fn record(io: &Blocking, queue: &SharedQueue, keys: BTreeSet<Arc<str>>) {
         let path = queue.path(&key);
         // A folder's change can end with no request, when the store gets a file in it.
         if key.ends_with('/') && queue.read(|table| table.key(&key).is_none()) {
-            let is_folder = queue.namespace.resolver.peek_blocking(io, &path).is_some_and(|it| it.info.is_folder());
-            let outcome = if is_folder { Invalidation::Put(ObjectVersion::default()) } else { Invalidation::Deleted };
+            let resolver = &queue.namespace.resolver;
+            let outcome = match resolver.peek_blocking(io, &path) {
+                Some(entry) if entry.info.is_folder() => Invalidation::Put(ObjectVersion::default()),
+                // Its change was taken back, as when a removal is undone.
+                None if !resolver.is_known(io, &path) => Invalidation::Changed,
+                Some(_) | None => Invalidation::Deleted,
+            };
             holder.record_stored(&path.address(), paths::split(&key).1, outcome);
         }
         let mut state = queue.read(|table| state_of(table, path_of(&key)));

@@ -288,18 +288,22 @@ fn a_frozen_peer_holds_up_neither_a_take_over_nor_a_signal_and_still_holds_back_
     let cluster = Cluster::new(&s3, 2);
     // Waiting for that peer would take longer than a daemon is given to take over.
     let [mut mount, other] = cluster.start("--peer-timeout 1m");
+    // Only a node that may have unsent files holds a marker back.
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with("of-the-peer")).then_some(Fault::Hold));
+    other.write("of-the-peer", "whole");
+    mount.write("shard", "whole");
+    mount.write("_SUCCESS", "");
     let frozen = processes(&other);
     frozen.iter().for_each(|process| kill_process(*process, Signal::STOP).unwrap());
     mount.crash();
     mount.run("restart mnt").succeeds();
     assert_eq!(mount.glance()["daemon_restarts"], 2);
-    mount.write("shard", "whole");
-    mount.write("_SUCCESS", "");
     eventually("the shard is uploaded", || s3.get("shard").is_some());
     mount.signal(Signal::TERM);
     eventually("it is unmounted", || !mount.is_mounted());
     assert_eq!(s3.keys(), ["shard"]);
+    s3.heal();
     frozen.iter().for_each(|process| kill_process(*process, Signal::CONT).unwrap());
     assert_eq!(mount.wait_for_exit(), Some(0));
-    assert_eq!(s3.keys(), ["_SUCCESS", "shard"]);
+    assert_eq!(s3.keys(), ["_SUCCESS", "of-the-peer", "shard"]);
 }

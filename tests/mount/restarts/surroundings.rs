@@ -115,12 +115,14 @@ fn ports_that_have_been_taken_during_the_pause_are_waited_for() {
         eventually("the port is free", || TcpListener::bind(address).map(|other| others.push(other)).is_ok());
     }
     kill_process(supervisor, Signal::CONT).unwrap();
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with("file")).then_some(Fault::Hold));
     mount.write("file", "served");
     eventually("the log says so", || mount.log().matches("until it is free").count() == 2);
     peer.write("_SUCCESS", "");
     let waits_for_node = |reason: &str| reason.contains(&addresses[1]);
     eventually("the marker waits", || peer.upload("_SUCCESS")["reason"].as_str().is_some_and(waits_for_node));
     assert!(!s3.has_seen(Verb::Put, "_SUCCESS"));
+    s3.heal();
     drop(others);
     for address in &addresses {
         eventually("it has the port again", || TcpStream::connect(address).is_ok());
