@@ -314,6 +314,8 @@ impl Options {
             data_dirs,
             read_only,
             skips_opens,
+            // Without opens there are no closes, which end locks.
+            shares_locks: self.group.asks_for_group() && !skips_opens,
             passthrough,
         })
     }

@@ -24,6 +24,7 @@ pub const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The default of 128 KiB makes eight requests of every block.
 const KERNEL_READ_AHEAD_KIB: &str = "1024";
 const STACKED_FILESYSTEMS: [rustix::fs::FsWord; 2] = [libc::OVERLAYFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC];
+const LOCK_FLAGS: InitFlags = InitFlags::FUSE_POSIX_LOCKS.union(InitFlags::FUSE_FLOCK_LOCKS);
 const FUSE_STATFS: u32 = 17;
 const FUSE_INIT: u32 = 26;
 const FUSE_MAJOR_VERSION: u32 = 7;
@@ -37,6 +38,8 @@ pub struct MountRequest {
     allow_other: bool,
     /// `None` if passthrough is not wanted.
     stack_depth: Option<u32>,
+    #[serde(default)]
+    shares_locks: bool,
 }
 
 impl MountRequest {
@@ -51,6 +54,7 @@ impl MountRequest {
             read_only: settings.read_only,
             allow_other: settings.allow_other,
             stack_depth: settings.passthrough.is_ok().then_some(stack_depth),
+            shares_locks: settings.shares_locks,
         }
     }
 
@@ -73,6 +77,7 @@ impl MountRequest {
 /// A filesystem that only answers `FUSE_INIT`.
 struct Negotiation {
     stack_depth: Option<u32>,
+    shares_locks: bool,
     terms: Arc<OnceLock<ConnectionRecord>>,
 }
 
@@ -88,6 +93,9 @@ impl Filesystem for Negotiation {
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let offered = config.capabilities();
         let mut requested = wanted & offered;
+        if self.shares_locks {
+            requested |= LOCK_FLAGS & offered;
+        }
         if self.stack_depth.is_some_and(|depth| config.set_max_stack_depth(depth).is_ok()) {
             requested |= InitFlags::FUSE_PASSTHROUGH & offered;
         }
@@ -121,7 +129,8 @@ impl Connection {
         let mountpoint = Path::new(&request.mountpoint);
         let refused = |error| MountError::Refused(mountpoint.into(), error);
         let terms = Arc::new(OnceLock::new());
-        let negotiation = Negotiation { stack_depth: request.stack_depth, terms: terms.clone() };
+        let negotiation =
+            Negotiation { stack_depth: request.stack_depth, shares_locks: request.shares_locks, terms: terms.clone() };
         let session = Session::new(negotiation, mountpoint, &request.config()).map_err(refused)?;
         let device = session.as_fd().try_clone_to_owned().map_err(MountError::Device)?;
         let terms = *terms.get().ok_or_else(|| refused(io::ErrorKind::NotConnected.into()))?;
@@ -140,6 +149,10 @@ impl Connection {
 
     pub fn has_passthrough(&self) -> bool {
         self.terms.requested & InitFlags::FUSE_PASSTHROUGH.bits() != 0
+    }
+
+    pub fn leaves_locks_to_daemon(&self) -> bool {
+        self.terms.requested & LOCK_FLAGS.bits() != 0
     }
 
     fn init_request(&self) -> Vec<u8> {

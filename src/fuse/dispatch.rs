@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use fuser::{Request, RequestId};
+use fuser::Request;
 use futures_util::FutureExt;
 use tokio::runtime::{EnterGuard, Handle};
 
@@ -30,7 +30,7 @@ impl Ticket {
 pub struct Dispatcher {
     vfs: Arc<Vfs>,
     runtime: Handle,
-    interrupts: Arc<Interrupts>,
+    pub interrupts: Arc<Interrupts>,
     pub unanswered: Arc<UnansweredRequests>,
 }
 
@@ -49,10 +49,6 @@ impl Dispatcher {
     /// While this lives, the current thread can start tasks.
     pub fn enter_runtime(&self) -> EnterGuard<'_> {
         self.runtime.enter()
-    }
-
-    pub fn record_signal(&self, request: RequestId) {
-        self.interrupts.record_signal(request);
     }
 
     /// Runs a request on this thread for as long as it need not wait, so hits never change threads. After a panic the

@@ -4,7 +4,7 @@ use fuser::Errno;
 
 use crate::catalog::CatalogError;
 use crate::store::StoreError;
-use crate::vfs::VfsError;
+use crate::vfs::{LockError, VfsError};
 use crate::write::WriteError;
 
 impl From<VfsError> for Errno {
@@ -42,11 +42,14 @@ impl From<VfsError> for Errno {
             VfsError::Write(WriteError::NeedsCopy) => libc::EXDEV,
             VfsError::Write(WriteError::Busy | WriteError::ChangeNeeded { .. }) => libc::EBUSY,
             VfsError::Write(WriteError::Exported) => libc::ETXTBSY,
+            VfsError::Lock(LockError::Taken) => libc::EAGAIN,
+            VfsError::Lock(LockError::Lost(_)) => libc::EIO,
+            VfsError::Lock(LockError::TooMany | LockError::NoServer(_)) => libc::ENOLCK,
             VfsError::NoAttribute => libc::ENODATA,
             VfsError::Write(WriteError::Journal(CatalogError::Full(_)) | WriteError::BacklogFull(_)) => libc::ENOSPC,
             VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. }) => libc::EIO,
         };
-        if errno == libc::EIO || matches!(error, VfsError::Write(WriteError::BacklogFull(_))) {
+        if matches!(errno, libc::EIO | libc::ENOLCK) || matches!(error, VfsError::Write(WriteError::BacklogFull(_))) {
             tracing::warn!(error = error.to_string(), "a file operation failed");
         }
         Errno::from_i32(errno)

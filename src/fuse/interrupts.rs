@@ -1,5 +1,5 @@
 //! Letting a killed program go. The kernel makes it wait for its request even then. Other signals
-//! interrupt nothing, since few programs expect EINTR from a file.
+//! interrupt only the wait for a lock, since few programs expect EINTR from a file.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -47,6 +47,25 @@ impl Interrupts {
             };
             tokio::select! { () = work => {}, () = killed => {} }
             interrupts.0.lock().remove(&request);
+        }
+    }
+
+    /// `None` if the caller gets any signal before `work` ends.
+    pub fn unless_signalled<F: Future>(
+        self: &Arc<Self>,
+        request: RequestId,
+        work: F,
+    ) -> impl Future<Output = Option<F::Output>> + use<F> {
+        let interrupts = self.clone();
+        let signalled = self.0.lock().entry(request).or_default().clone();
+        async move {
+            let outcome = tokio::select! {
+                biased;
+                outcome = work => Some(outcome),
+                () = signalled.notified() => None,
+            };
+            interrupts.0.lock().remove(&request);
+            outcome
         }
     }
 

@@ -7,6 +7,7 @@ mod connection;
 mod dispatch;
 mod errno;
 mod interrupts;
+mod locks;
 mod notify;
 mod operations;
 mod replies;
@@ -35,6 +36,8 @@ pub struct MountSettings {
     pub read_only: bool,
     pub allow_other: bool,
     pub skips_opens: bool,
+    /// File locks hold across a cache group, so the kernel leaves them to the daemon.
+    pub shares_locks: bool,
     /// An error says why it is not wanted.
     pub passthrough: Result<(), PassthroughOff>,
 }

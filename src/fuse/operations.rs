@@ -1,7 +1,7 @@
 //! Turns each kernel request into a `vfs` call.
 //!
-//! Locks, `listxattr`, `setxattr`, `lseek` and `copy_file_range` are left out on purpose: the kernel
-//! then handles locks itself, and falls back or refuses for the rest. Hard links get EPERM.
+//! `listxattr`, `setxattr`, `lseek` and `copy_file_range` are left out on purpose: the kernel then falls back or
+//! refuses. Hard links get EPERM.
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
@@ -14,15 +14,17 @@ use std::time::{Duration, SystemTime};
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags,
     Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    ReplyIoctl, ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::buffers::RequestBuffers;
 use super::dispatch::Dispatcher;
+use super::locks::LockRequest;
 use super::replies::{self, GENERATION, attributes, file_type, ttl};
 use super::{caller, connection, unanswered};
 use crate::backing::Registrations;
 use crate::clock::Timestamp;
+use crate::group::wire::{LAST_BYTE, LockFamily};
 use crate::handover::records::ConnectionRecord;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::runtime::on_own_thread;
@@ -141,7 +143,7 @@ impl Filesystem for Operations {
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
-        self.dispatcher.record_signal(request);
+        self.dispatcher.interrupts.record_signal(request);
         Ok(())
     }
 
@@ -421,7 +423,10 @@ impl Filesystem for Operations {
     ) {
         let length = bytes.len() as u32;
         let _ticket = self.dispatcher.begin(RequestKind::Write, request);
-        let write = || on_own_thread(|io| self.vfs.files.write(io, HandleId(handle.0), offset, bytes));
+        let write = || {
+            self.vfs.locks.check(InodeId(ino.0), HandleId(handle.0))?;
+            on_own_thread(|io| self.vfs.files.write(io, HandleId(handle.0), offset, bytes))
+        };
         match catch_unwind(AssertUnwindSafe(write)) {
             Ok(Ok(false)) => reply.written(length),
             Ok(Ok(true)) => self.serve_aside(RequestKind::Sync, request, |vfs| async move {
@@ -451,23 +456,24 @@ impl Filesystem for Operations {
         });
     }
 
-    fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(&self, request: &Request, ino: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
         if self.skips_opens {
             return reply.error(Errno::ENOSYS);
         }
         let thread = request.pid();
         self.serve(RequestKind::Close, request, |vfs| async move {
-            replies::done(
-                reply,
-                vfs.files.flush(HandleId(handle.0), thread, |name| caller::may_have_open(thread, name)).await,
-            )
+            let handle = HandleId(handle.0);
+            // Whoever gets the lock next must see the file, so its close comes first.
+            let closed = vfs.files.flush(handle, thread, |name| caller::may_have_open(thread, name)).await;
+            let unlocked = vfs.locks.flush(InodeId(ino.0), handle, owner.0).await;
+            replies::done(reply, closed.and(unlocked))
         });
     }
 
     fn release(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
@@ -475,15 +481,66 @@ impl Filesystem for Operations {
         reply: ReplyEmpty,
     ) {
         self.serve(RequestKind::Close, request, |vfs| async move {
-            vfs.files.release(HandleId(handle.0));
+            vfs.release(InodeId(ino.0), HandleId(handle.0));
             reply.ok();
         });
     }
 
-    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsync(&self, request: &Request, ino: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve_aside(RequestKind::Sync, request, |vfs| async move {
+            if let Err(error) = vfs.locks.check(InodeId(ino.0), HandleId(handle.0)) {
+                return reply.error(error.into());
+            }
             replies::done(reply, vfs.files.fsync(InodeId(ino.0)).await)
         });
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = LockRequest { ino, handle, owner, pid, family: LockFamily::Fcntl, first, last, kind };
+        lock.test(&self.dispatcher, request, reply);
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = LockRequest { ino, handle, owner, pid, family: LockFamily::Fcntl, first, last, kind };
+        lock.set(&self.dispatcher, request, waits, reply);
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = LockRequest { ino, handle, owner, pid, family: LockFamily::Flock, first: 0, last: LAST_BYTE, kind };
+        lock.set(&self.dispatcher, request, waits, reply);
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {

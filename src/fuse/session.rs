@@ -80,6 +80,11 @@ impl ReadySession {
         vfs: Arc<Vfs>,
         handover: Arc<Handover>,
     ) -> io::Result<Self> {
+        if connection.leaves_locks_to_daemon() {
+            handover.require_lock_records();
+        } else if settings.shares_locks {
+            tracing::warn!("file locks hold on this node only, until it is unmounted and mounted again");
+        }
         let registrations = Registrations::new(connection.device.try_clone()?, handover.clone());
         let unanswered = Arc::new(UnansweredRequests::new(&connection, record, handover.clone()));
         // Without writes, the requests that a program waits for fit in a page.

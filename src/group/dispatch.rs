@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 
 use super::hello::Hellos;
 use super::intents::Intents;
+use super::locks::Locks;
 use super::membership::{Membership, Peer};
 use super::service::{PeerService, ServiceResult, WarmupService};
 use super::swim::Swim;
@@ -25,12 +26,13 @@ pub enum Dispatched {
     Blocks(ServiceResult<()>),
 }
 
-/// The group itself answers the calls about membership and intents, and the `PeerService` all others.
+/// The group itself answers the calls about membership, intents and locks, and the `PeerService` all others.
 pub struct CallDispatcher {
     pub membership: Arc<Membership>,
     pub hellos: Arc<Hellos>,
     pub swim: Arc<Swim>,
     pub intents: Arc<Intents>,
+    pub locks: Arc<Locks>,
     pub service: Arc<dyn PeerService>,
 }
 
@@ -42,6 +44,7 @@ impl CallDispatcher {
     pub async fn dispatch(&self, call: CallEnvelope, caller: &CallOrigin, sink: BlockSink) -> Dispatched {
         let service = &*self.service;
         let intents = &self.intents;
+        let locks = &self.locks;
         let json = match call {
             CallEnvelope::Blocks(call) => return Dispatched::Blocks(service.send_blocks(call, sink).await),
             CallEnvelope::Hello(call) => answer(call, |call| self.hellos.answer(call, caller.address.ip())).await,
@@ -52,6 +55,10 @@ impl CallDispatcher {
             CallEnvelope::ListIntents(call) => answer(call, |call| intents.coordinator.list(call).map(Ok)).await,
             CallEnvelope::FindWriters(call) => answer(call, async |call| Ok(intents.report_on(&call))).await,
             CallEnvelope::ExpireName(call) => answer(call, |call| intents.expire_name(call).map(Ok)).await,
+            CallEnvelope::RequestVote(call) => answer(call, async |call| Ok(locks.voter.vote(call))).await,
+            CallEnvelope::Resign(call) => answer(call, |call| async { locks.voter.release(call) }.map(Ok)).await,
+            CallEnvelope::SyncLocks(call) => answer(call, |call| locks.server.sync(call).map(Ok)).await,
+            CallEnvelope::AwaitUnlock(call) => answer(call, |call| locks.server.await_unlock(call).map(Ok)).await,
             CallEnvelope::Release(call) => answer(call, |call| self.release(call)).await,
             CallEnvelope::Recheck(call) => answer(call, |call| service.recheck(call)).await,
             CallEnvelope::Replicate(call) => answer(call, |call| service.replicate(call)).await,

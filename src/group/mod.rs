@@ -12,6 +12,7 @@
 //! | `dispatch`, `service` | who answers each call; what it does to this node is up to the `PeerService` |
 //! | `blocks` | downloads from peers, and hints about blocks |
 //! | `intents` | who has unsent changes to which names |
+//! | `locks` | which node has which file lock |
 //! | `invalidations`, `barrier` | what peers are told, and what they are asked, about writes |
 
 mod barrier;
@@ -22,6 +23,7 @@ mod hello;
 mod intents;
 mod invalidations;
 mod journal_rows;
+mod locks;
 mod membership;
 mod placement;
 mod release;
@@ -50,6 +52,7 @@ use tokio_util::sync::CancellationToken;
 pub use blocks::PeerDownload;
 pub use dispatch::RunStep;
 pub use intents::{Intents, Loss, Reservation, Reserved};
+pub use locks::{Grant, LockClient, NoLockServer};
 pub use membership::Peer;
 pub use release::ReleaseError;
 pub use secret::Secret;
@@ -68,6 +71,7 @@ use discovery::{Discovery, EtcdError, EtcdRegistry};
 use dispatch::CallDispatcher;
 use hello::Hellos;
 use invalidations::{Audience, InvalidationQueue, InvalidationSender};
+use locks::Locks;
 use membership::{Membership, MembershipSettings};
 use service::LocalService;
 use swim::Swim;
@@ -126,6 +130,7 @@ pub struct Group {
     hellos: Arc<Hellos>,
     swim: Arc<Swim>,
     intents: Arc<Intents>,
+    locks: Arc<Locks>,
     service: LocalService,
     etcd: Option<Arc<EtcdRegistry>>,
     blocks: Arc<PeerBlocks>,
@@ -186,6 +191,7 @@ impl Group {
         let send_budget = SendBudget::new(send_bytes);
         Ok(Arc::new(Self {
             hellos: Hellos::new(membership.clone(), swim.clone(), intents.clone(), settings.timeout, tasks.clone()),
+            locks: Arc::new(Locks::new(membership.clone(), intents.router.clone())),
             blocks: PeerBlocks::new(stats.clone(), tasks.clone()),
             warnings: Arc::default(),
             unstarted: Mutex::new(Some(Unstarted { network, send_budget, invalidation_sender })),
@@ -212,6 +218,7 @@ impl Group {
             hellos: self.hellos.clone(),
             swim: self.swim.clone(),
             intents: self.intents.clone(),
+            locks: self.locks.clone(),
             service,
         };
         let stats = self.stats.clone();
@@ -236,6 +243,7 @@ impl Group {
         discovery.first_round(has_pending_writes).await;
         self.joined.cancel();
         self.intents.start(&self.tasks);
+        self.locks.start(&self.tasks);
         self.tasks.spawn(discovery.run());
         self.tasks.spawn(self.hellos.clone().keep_in_touch());
         self.tasks.spawn(unstarted.invalidation_sender.run());
@@ -250,6 +258,7 @@ impl Group {
     /// their commit markers do not wait for it.
     pub async fn leave(&self, is_drained: bool) {
         let _ = tokio::time::timeout(LEAVE_TIMEOUT, self.intents.settle()).await;
+        self.locks.server.leave();
         self.membership.set_stage(if is_drained { MemberStage::Left } else { MemberStage::LeftWithPendingWrites });
         let leave_etcd = async {
             if let Some(etcd) = &self.etcd {
@@ -351,6 +360,10 @@ impl Group {
 
     pub fn intents(&self) -> &Intents {
         &self.intents
+    }
+
+    pub fn locks(&self) -> &Arc<LockClient> {
+        &self.locks.client
     }
 
     /// Whether any member is of protocol 1, and so neither announces intents nor asks for them.

@@ -28,7 +28,9 @@ pub use slots::MAX_RECORD_BYTES;
 use slots::{Header, Slot, Slots};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tierfsHO");
-const VERSION: u64 = 1;
+/// A mount's state stays at the first version unless it needs the records of file locks.
+const FIRST_VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// A slot's label has the kind in its lowest byte, then the stream of a step, and then that step's number.
 const STREAM_SHIFT: u32 = 8;
 const NUMBER_SHIFT: u32 = 24;
@@ -130,7 +132,7 @@ impl Handover {
         let slots = Slots::new(SharedMemory::new(file))?;
         if slots.header(Header::Magic).load(Relaxed) == 0 {
             slots.header(Header::Mount).store(fastrand::u64(1..), Relaxed);
-            slots.header(Header::Version).store(VERSION, Relaxed);
+            slots.header(Header::Version).store(FIRST_VERSION, Relaxed);
             slots.header(Header::Magic).store(MAGIC, Relaxed);
         }
         let mut inherited = BTreeMap::<u8, Vec<Slot>>::new();
@@ -148,6 +150,13 @@ impl Handover {
     pub fn finish_take_over(&self) {
         if let Some(slots) = &self.slots {
             slots.resume_freeing();
+        }
+    }
+
+    /// For a mount whose kernel leaves file locks to the daemon. A daemon that knows nothing of them then refuses it.
+    pub fn require_lock_records(&self) {
+        if let Some(slots) = &self.slots {
+            slots.header(Header::Version).fetch_max(VERSION, Relaxed);
         }
     }
 
@@ -316,7 +325,7 @@ mod tests {
         file.write_all_at(&(VERSION + 1).to_ne_bytes(), 8).unwrap();
         for _ in 0..2 {
             let error = Handover::open(file.try_clone().unwrap()).err().unwrap();
-            assert!(error.to_string().contains("version 2"), "{error}");
+            assert!(error.to_string().contains("version 3"), "{error}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Version 1 of the hand-over state's records.
+//! The hand-over state's records. Version 2 adds those of file locks.
 //!
 //! These types are the format: postcard stores their fields and variants by position. They name no other type of this
 //! crate, so that changing one of those cannot change what a newer daemon finds. Never edit them. A new format gets new
@@ -28,6 +28,8 @@ kinds! {
     ReceiptRecord = 7,
     FullDiskRecord = 8,
     RequestRecord = 9,
+    LockRecord = 10,
+    LeaseRecord = 11,
 }
 
 /// What was agreed with the kernel at the mount. On a kernel that cannot resend requests, the counter is the id of the
@@ -167,6 +169,29 @@ pub struct RequestRecord {
     pub id: u64,
 }
 
+/// A `flock` or `fcntl` lock, on a mount whose kernel leaves them to the daemon.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct LockRecord {
+    pub inode: u64,
+    pub handle: u64,
+    pub owner: u64,
+    pub pid: u32,
+    pub is_flock: bool,
+    pub first: u64,
+    pub last: u64,
+    pub is_exclusive: bool,
+    /// A file that has been unlinked has none.
+    pub address: Option<String>,
+    /// The lease that the group has granted it on. It is lost unless that has a record.
+    pub lease: Option<u64>,
+}
+
+/// The lease of this node's file locks. The counter is the time at which it ends.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeaseRecord {
+    pub id: u64,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -192,6 +217,18 @@ mod tests {
         let writing = Some(WritingRecord { is_log: true, is_passthrough: false, syncs_each_write: false });
         let file =
             FileHandleRecord { id: 1, inode: 2, request: 3, thread: 4, backing: Some(5), is_direct: true, writing };
+        let lock = LockRecord {
+            inode: 1,
+            handle: 2,
+            owner: 3,
+            pid: 4,
+            is_flock: true,
+            first: 5,
+            last: 6,
+            is_exclusive: false,
+            address: Some("a".into()),
+            lease: Some(7),
+        };
         let records = (
             ConnectionRecord { minor_version: 1, offered: 2, requested: 3 },
             inode,
@@ -203,6 +240,8 @@ mod tests {
             ReceiptRecord { request: 1, file: Some(2) },
             FullDiskRecord { had_space_at: 1 },
             RequestRecord { id: 1 },
+            lock,
+            LeaseRecord { id: 1 },
         );
         let expected = [
             "010203",
@@ -210,6 +249,7 @@ mod tests {
             "00010101010101010101 0102 02",
             "01020304 0105 01 01010000",
             "010203 010202612f 010203 010102 02 01",
+            "01020304 01 0506 00 010161 0107 01",
         ];
         assert_eq!(hex::encode(postcard::to_stdvec(&records).unwrap()), expected.concat().replace(' ', ""));
     }

@@ -10,7 +10,7 @@ use crate::clock::Timestamp;
 use crate::store::{Attributes, LINK_SUFFIX, Object, ObjectVersion};
 
 /// Each version of an object gets its own, and none is ever used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct InodeId(pub u64);
 
 impl InodeId {

@@ -13,12 +13,15 @@ use super::kernel::{Daemon, Kernel};
 use super::world::{World, brief};
 use crate::backing::NoPassthrough;
 use crate::clock::Timestamp;
+use crate::group::wire::FileLock;
 use crate::jobs::{JobReport, JobSpec, Jobs};
 use crate::namespace::{InodeId, Kind};
 use crate::paths;
 use crate::runtime::{Blocking, simulated};
 use crate::store::Attributes;
-use crate::vfs::{Caller, FIRST_NAME_OFFSET, HandleId, Lookup, NameAt, NewName, OpenMode, Result, Stat, VfsError};
+use crate::vfs::{
+    Caller, FIRST_NAME_OFFSET, HandleId, LockHolder, Lookup, NameAt, NewName, OpenMode, Result, Stat, VfsError,
+};
 use crate::volume::Volumes;
 use crate::write::{Pending, WriteError};
 
@@ -118,6 +121,23 @@ impl OpenFile {
         self.ask(async |daemon| daemon.vfs.files.flush(self.handle, THREAD, |_| ready(has_another)).await).await
     }
 
+    /// The open file is the owner, as with `flock` and `F_OFD_SETLK`.
+    fn lock_holder(&self) -> LockHolder {
+        LockHolder { inode: self.held.stat().inode, handle: self.handle, owner: self.handle.0, pid: THREAD }
+    }
+
+    pub async fn lock(&self, lock: FileLock, waits: bool) -> Result<()> {
+        self.ask(async |daemon| daemon.vfs.locks.lock(self.lock_holder(), lock, waits).await).await
+    }
+
+    pub async fn unlock(&self, range: FileLock) -> Result<()> {
+        self.ask(async |daemon| daemon.vfs.locks.unlock(self.lock_holder(), range).await).await
+    }
+
+    pub async fn check_locks(&self) -> Result<()> {
+        self.ask(async |daemon| daemon.vfs.locks.check(self.held.stat().inode, self.handle)).await
+    }
+
     /// Closes a duplicate of the descriptor.
     pub async fn close_duplicate(&self) -> Result<()> {
         self.flush(true).await
@@ -137,8 +157,8 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        let handle = self.handle;
-        self.held.kernel.notify(move |vfs| vfs.files.release(handle));
+        let (inode, handle) = (self.held.stat().inode, self.handle);
+        self.held.kernel.notify(move |vfs| vfs.release(inode, handle));
     }
 }
 

@@ -40,7 +40,10 @@ struct Run {
 }
 
 fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
-    let has_supervisors = matches!(workload, Workload::WritesThroughRestarts | Workload::RemovalsThroughRestarts);
+    let has_supervisors = matches!(
+        workload,
+        Workload::WritesThroughRestarts | Workload::RemovalsThroughRestarts | Workload::LockingThroughRestarts
+    );
     let world = World::with_supervisors(seed, left_out.clone(), is_traced, has_supervisors);
     let failure = simulated::run(seed, workload.run(world.clone())).err();
     network::reset();
@@ -128,6 +131,16 @@ fn every_invariant_holds_for_nodes_that_take_turns() {
 #[test]
 fn every_invariant_holds_while_nodes_are_lost() {
     check_workload(Workload::LosingNodes, chosen_seeds(0..30));
+}
+
+#[test]
+fn every_invariant_holds_for_locks() {
+    check_workload(Workload::Locking, chosen_seeds(0..12));
+}
+
+#[test]
+fn every_invariant_holds_for_locks_through_restarts() {
+    check_workload(Workload::LockingThroughRestarts, chosen_seeds(0..8));
 }
 
 /// In this seed a power cut takes back a folder's second rename before the store has seen the first.
@@ -250,7 +263,7 @@ fn other_names_can_be_changed_while_the_rename_of_a_folder_waits_for_the_store()
 fn a_seed_gives_the_same_trace_each_time() {
     let mut lines = 0;
     let writes = (0..25).map(|seed| (Workload::Writes, seed));
-    let groups = [(Workload::TakingTurns, 0), (Workload::LosingNodes, 0)];
+    let groups = [(Workload::TakingTurns, 0), (Workload::LosingNodes, 0), (Workload::Locking, 0)];
     for (workload, seed) in writes.chain((0..5).map(|seed| (Workload::Reads, seed))).chain(groups) {
         let [first, second] = [(); 2].map(|()| run(workload, seed, &BTreeSet::new(), true).trace);
         lines += first.len();

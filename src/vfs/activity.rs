@@ -29,10 +29,11 @@ pub enum RequestKind {
     Close,
     Sync,
     Change,
+    Lock,
 }
 
-static LATENCIES: LazyLock<[Histogram; 9]> = LazyLock::new(|| {
-    ["lookup", "stat", "list", "open", "read", "write", "close", "sync", "change"]
+static LATENCIES: LazyLock<[Histogram; 10]> = LazyLock::new(|| {
+    ["lookup", "stat", "list", "open", "read", "write", "close", "sync", "change", "lock"]
         .map(|name| crate::latency::OPERATIONS.with_label_values(&[name]))
 });
 

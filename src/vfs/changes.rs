@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::files::OpenFiles;
 use super::handles::HandleId;
+use super::locks::FileLocks;
 use super::open_inode::OpenInode;
 use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
@@ -107,11 +108,12 @@ async fn preserve(open: &Arc<OpenInode>) {
 pub struct Changes {
     tree: Arc<MountTree>,
     files: Arc<OpenFiles>,
+    locks: Arc<FileLocks>,
 }
 
 impl Changes {
-    pub(super) fn new(tree: Arc<MountTree>, files: Arc<OpenFiles>) -> Self {
-        Self { tree, files }
+    pub(super) fn new(tree: Arc<MountTree>, files: Arc<OpenFiles>, locks: Arc<FileLocks>) -> Self {
+        Self { tree, files, locks }
     }
 
     /// For a request that makes, removes or renames a name. Keep it until the request has been answered.
@@ -182,11 +184,10 @@ impl Changes {
         let name = name.get();
         let _change = self.tree.begin_change(&parent, Some(name))?;
         self.preserve_for_readers(&volume, &parent, name).await;
-        Ok(volume
-            .writer()?
-            .names
-            .remove(NameIn { folder: &parent, name }, is_folder, &self.tree.owner(caller), receipt)
-            .await?)
+        let at = NameIn { folder: &parent, name };
+        volume.writer()?.names.remove(at, is_folder, &self.tree.owner(caller), receipt).await?;
+        self.locks.follow(&parent, name).await;
+        Ok(())
     }
 
     pub async fn rename(
@@ -224,6 +225,8 @@ impl Changes {
             receipt,
         };
         let renamed = volume.writer()?.rename(rename).await;
+        self.locks.follow(&new_parent, to.name).await;
+        self.locks.follow(&old_parent, from.name).await;
         if let Err(WriteError::NotPublished { .. } | WriteError::Disk(_) | WriteError::Journal(_)) = renamed {
             // It may have happened on this mount, while the kernel now believes that it has not.
             volume.namespace.kernel.invalidate_name(from.parent, from.name);

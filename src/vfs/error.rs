@@ -1,5 +1,6 @@
 //! Why a file operation failed.
 
+use super::LockError;
 use crate::namespace::NamespaceError;
 use crate::read::ReadError;
 use crate::store::StoreError;
@@ -24,6 +25,8 @@ pub enum VfsError {
     Namespace(NamespaceError),
     #[error(transparent)]
     Write(#[from] WriteError),
+    #[error(transparent)]
+    Lock(#[from] LockError),
     #[error(transparent)]
     Disk(#[from] std::io::Error),
 }

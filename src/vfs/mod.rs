@@ -7,6 +7,7 @@
 //! | `OpenInode` | what all handles of an inode share: its data path, and the object that they read |
 //! | `OpenFolders` | reading folders |
 //! | `Changes` | making, removing and renaming names, and setting attributes |
+//! | `FileLocks` | `flock` and `fcntl` locks, in a cache group |
 //! | `UnopenedReads` | the handles of `--no-open` |
 //! | `Activity` | timing requests, and recordings |
 
@@ -17,6 +18,7 @@ mod file_handle;
 mod files;
 mod folders;
 mod handles;
+mod locks;
 mod open_inode;
 mod recording;
 mod stat;
@@ -36,6 +38,8 @@ pub use files::{OpenMode, Opened};
 pub use folders::FIRST_NAME_OFFSET;
 use folders::OpenFolders;
 pub use handles::HandleId;
+use locks::FileLocks;
+pub use locks::{LockError, LockHolder};
 pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
 pub use stat::Stat;
 pub use take_over::take_over;
@@ -44,7 +48,7 @@ pub use tree::{Found, Lookup};
 use unopened::UnopenedReads;
 
 use crate::datasets::Datasets;
-use crate::namespace::Access;
+use crate::namespace::{Access, InodeId};
 use crate::volume::Volumes;
 
 pub type Result<T> = std::result::Result<T, VfsError>;
@@ -67,6 +71,7 @@ pub struct Vfs {
     pub files: Arc<OpenFiles>,
     pub folders: OpenFolders,
     pub changes: Changes,
+    pub locks: Arc<FileLocks>,
     pub unopened: UnopenedReads,
     pub activity: Arc<Activity>,
 }
@@ -77,13 +82,21 @@ impl Vfs {
         let tree = Arc::new(MountTree::new(root_access, volumes));
         let activity = Arc::new(Activity::default());
         let files = Arc::new(OpenFiles::new(tree.clone(), activity.clone(), datasets));
+        let locks = Arc::new(FileLocks::new(tree.clone()));
         Arc::new(Self {
             folders: OpenFolders::new(tree.clone()),
-            changes: Changes::new(tree.clone(), files.clone()),
+            changes: Changes::new(tree.clone(), files.clone(), locks.clone()),
+            locks,
             unopened: UnopenedReads::new(files.clone()),
             tree,
             files,
             activity,
         })
+    }
+
+    /// For the last close of an open file. Its locks end first, since the next daemon finishes only the rest by itself.
+    pub fn release(&self, inode: InodeId, handle: HandleId) {
+        self.locks.release(inode, handle);
+        self.files.release(handle);
     }
 }

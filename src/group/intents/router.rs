@@ -39,6 +39,10 @@ impl Router {
         self.opened.cancel();
     }
 
+    pub async fn opened(&self) {
+        self.opened.cancelled().await;
+    }
+
     /// `None` if the member cannot be reached.
     fn route_to(&self, id: NodeId) -> Option<Route> {
         if id == self.membership.own_id() {
@@ -54,7 +58,7 @@ impl Router {
     /// The way to the folder's present coordinator. One whose daemon has just gone is given time to be replaced, since
     /// nobody else knows of its own intents.
     async fn route_to_coordinator(&self, folder: &str) -> Option<Route> {
-        self.opened.cancelled().await;
+        self.opened().await;
         loop {
             let id = self.terms.active(folder)?.coordinator;
             let stopped_for = self.membership.peer(id).and_then(|peer| peer.stopped_for());
@@ -65,8 +69,8 @@ impl Router {
         }
     }
 
-    /// Asks the member that ranks first for the folder who should coordinate it.
-    async fn nominee(&self, folder: &str) -> Route {
+    /// Asks the member that ranks first for the folder who should coordinate it. It also serves for other offices.
+    pub async fn nominate(&self, folder: &str) -> NodeId {
         let own_id = self.membership.own_id();
         let peers = self.membership.witnesses().into_iter().map(|peer| (peer.id(), Route::Peer(peer)));
         let candidates = peers.chain([(own_id, Route::ThisNode)]);
@@ -77,7 +81,7 @@ impl Router {
             Some(Route::Peer(peer)) => peer.call(call).await.unwrap_or(own_id),
             Some(Route::ThisNode) | None => self.coordinator.nominate(call),
         };
-        self.route_to(nominee).unwrap_or(Route::ThisNode)
+        if self.is_reachable(nominee) { nominee } else { own_id }
     }
 
     /// `None` if no node takes the claim.
@@ -88,7 +92,7 @@ impl Router {
                 Some(route) => route,
                 None => match self.route_to_coordinator(&claim.folder).await {
                     Some(route) => route,
-                    None => self.nominee(&claim.folder).await,
+                    None => self.route_to(self.nominate(&claim.folder).await).unwrap_or(Route::ThisNode),
                 },
             };
             let (coordinator, reply) = match &route {

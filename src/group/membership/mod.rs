@@ -105,6 +105,16 @@ impl Membership {
         self.peers().into_iter().filter(|peer| peer.is_reachable() && peer.knows_intents()).collect()
     }
 
+    pub fn has_left(&self, id: NodeId) -> bool {
+        self.peer(id).is_some_and(|peer| peer.has_left())
+    }
+
+    /// The members that cannot be reached, and could have file locks.
+    pub fn absent_members(&self) -> Vec<NodeId> {
+        let is_absent = |peer: &&Arc<Peer>| !peer.is_reachable() && peer.knows_intents() && !peer.has_left();
+        self.peers().iter().filter(is_absent).map(|peer| peer.id()).collect()
+    }
+
     /// The members that cannot be reached, and could have unsent files.
     pub fn absent_writers(&self) -> Vec<NodeId> {
         let is_absent_writer = |peer: &&Arc<Peer>| !peer.is_reachable() && peer.may_have_writes("");
@@ -126,7 +136,7 @@ impl Membership {
     }
 
     /// A member that is known not to be running cannot be on the other side of a partition.
-    fn voters(&self, stopped_for: Duration) -> Vec<Arc<Peer>> {
+    pub fn voters(&self, stopped_for: Duration) -> Vec<Arc<Peer>> {
         let is_stopped = |peer: &Peer| peer.has_left() || peer.stopped_for().is_some_and(|time| time >= stopped_for);
         self.peers().into_iter().filter(|peer| peer.knows_intents() && !is_stopped(peer)).collect()
     }

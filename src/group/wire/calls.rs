@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Announce, Blocker, Claim, Effort, ExpireName, FindWriters, FlushTicket, KeyInvalidation, ListIntents, Member,
-    NodeId, NodeReport, Nominate, Scope, SharedPage, StepEnvelope, StripeRange, TreeAction,
+    Announce, AwaitUnlock, Blocker, Claim, Effort, ExpireName, FindWriters, FlushTicket, KeyInvalidation, ListIntents,
+    Member, NodeId, NodeReport, Nominate, RequestVote, Resign, Scope, SharedPage, StepEnvelope, StripeRange, SyncLocks,
+    TreeAction,
 };
 use crate::cache::Evicted;
 
@@ -55,6 +56,10 @@ pub enum CallEnvelope {
     ListIntents(ListIntents),
     FindWriters(FindWriters),
     ExpireName(ExpireName),
+    RequestVote(RequestVote),
+    Resign(Resign),
+    SyncLocks(SyncLocks),
+    AwaitUnlock(AwaitUnlock),
 }
 
 impl CallEnvelope {

@@ -4,11 +4,12 @@
 //! run of frames instead, each a keep-alive byte or else a tag, a digest and a block. It may end before the last block.
 //!
 //! Nodes of different releases share a group, so `tests.rs` holds the bytes of every call and reply. This file has the
-//! constants and the data that calls carry, `calls.rs` the calls, `intents.rs` those about write
-//! intents, and `warmup.rs` the steps of a group warm-up.
+//! constants and the data that calls carry, `calls.rs` the calls, `intents.rs` those about write intents, `locks.rs`
+//! those about file locks, and `warmup.rs` the steps of a group warm-up.
 
 mod calls;
 mod intents;
+mod locks;
 #[cfg(test)]
 mod tests;
 mod warmup;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use calls::*;
 pub use intents::*;
+pub use locks::*;
 pub use warmup::*;
 
 use crate::cache::{BLOCK_BYTES, block_count};
@@ -31,8 +33,8 @@ use crate::store::{Object, ObjectVersion};
 /// The version in each call's path. It covers the messages, the stripe size and the placement function, and nodes that
 /// differ in it refuse each other.
 pub const VERSION: u32 = 1;
-/// What a node can do within that version, as its record states. Protocol 2 adds HTTP/2, SWIM and write intents, and a
-/// node of protocol 1 is sent none of those.
+/// What a node can do within that version, as its record states. Protocol 2 adds HTTP/2, SWIM, write intents and file
+/// locks, and a node of protocol 1 is sent none of those.
 pub const PROTOCOL: u32 = 2;
 pub const GROUP_HEADER: &str = "tierfs-group";
 pub const NODE_HEADER: &str = "tierfs-node";

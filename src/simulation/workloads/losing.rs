@@ -9,32 +9,18 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
+use super::group_faults::{Fault, LARGEST_SKEW_SECONDS};
 use super::{MEETING_TAKES, discard_stuck, drain_and_compare, pause};
 use crate::clock::Instant;
 use crate::simulation::client::Client;
 use crate::simulation::link::LinkConditions;
-use crate::simulation::machine::{Failure, Flags, Machine, PEER_GRACE};
-use crate::simulation::network;
+use crate::simulation::machine::{Flags, Machine, PEER_GRACE};
 use crate::simulation::oracle::Files;
 use crate::simulation::world::{World, content};
 
 const STEPS: usize = 6;
-const LARGEST_SKEW_SECONDS: i64 = 40;
 /// Far less than the grace.
 const ARRIVES_WITHIN: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Debug)]
-enum Fault {
-    /// These nodes reach only each other.
-    Partition(Vec<usize>),
-    /// The first cannot call the second.
-    OneWayCut(usize, usize),
-    Freeze(usize),
-    /// Its host refuses connections, and it comes back with its disk.
-    Kill(usize),
-    /// Its host is silent, and it is replaced by one with an empty disk.
-    Loss(usize),
-}
 
 struct Job {
     world: Arc<World>,
@@ -44,52 +30,6 @@ struct Job {
 }
 
 impl Job {
-    fn random_fault(&self, random: &mut Rng) -> Fault {
-        let nodes = self.machines.len();
-        let node = random.usize(..nodes);
-        match random.u8(..6) {
-            0 | 1 => Fault::Partition(random.choose_multiple(0..nodes, 1 + node % (nodes - 1))),
-            2 => Fault::OneWayCut(node, (node + random.usize(1..nodes)) % nodes),
-            3 => Fault::Freeze(node),
-            4 => Fault::Kill(node),
-            _ => Fault::Loss(node),
-        }
-    }
-
-    fn begin(&self, fault: &Fault) {
-        self.world.log(|| format!("{fault:?} begins"));
-        match *fault {
-            Fault::Partition(ref side) => {
-                for outside in (0..self.machines.len()).filter(|node| !side.contains(node)) {
-                    for &inside in side {
-                        network::cut(inside, outside);
-                        network::cut(outside, inside);
-                    }
-                }
-            }
-            Fault::OneWayCut(from, to) => network::cut(from, to),
-            Fault::Freeze(node) => self.machines[node].set_frozen(true),
-            Fault::Kill(node) => self.machines[node].kill(),
-            Fault::Loss(node) => {
-                network::set_silent(node, true);
-                self.machines[node].kill();
-            }
-        }
-    }
-
-    fn end(&self, fault: &Fault, random: &mut Rng) {
-        self.world.log(|| format!("{fault:?} ends"));
-        match *fault {
-            Fault::Partition(_) | Fault::OneWayCut(..) => network::mend_cuts(),
-            Fault::Freeze(node) => self.machines[node].set_frozen(false),
-            Fault::Kill(node) => self.machines[node].fail(Failure::Crash, random),
-            Fault::Loss(node) => {
-                network::set_silent(node, false);
-                self.machines[node].fail(Failure::Loss, random);
-            }
-        }
-    }
-
     /// Returns the checkpoint's files, if every rank has closed its own and the marker has been closed too.
     async fn save(&self, step: usize, random: &mut Rng) -> Option<Files> {
         let folder = format!("run/step-{step}");
@@ -184,7 +124,7 @@ pub async fn losing_nodes(world: &Arc<World>) {
             pause(&mut random).await;
             continue;
         }
-        let fault = job.random_fault(&mut random);
+        let fault = Fault::random(nodes, &mut random);
         let begins_after = Duration::from_millis([0, random.u64(..60), random.u64(..3000)][random.usize(..3)]);
         let lasts = [Duration::from_millis(random.u64(..4000)), PEER_GRACE / 3, 2 * PEER_GRACE][random.usize(..3)];
         is_unharmed &= job.spares_the_job(&fault);
@@ -197,9 +137,9 @@ pub async fn losing_nodes(world: &Arc<World>) {
         };
         let failing = async {
             sleep(begins_after).await;
-            job.begin(&fault);
+            fault.begin(world, &job.machines);
             sleep(lasts).await;
-            job.end(&fault, &mut fault_random);
+            fault.end(world, &job.machines, &mut fault_random);
         };
         futures_util::join!(saving, failing);
         sleep(MEETING_TAKES).await;

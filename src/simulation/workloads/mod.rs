@@ -3,6 +3,8 @@
 mod alone;
 mod coherence;
 mod discarding;
+mod group_faults;
+mod locking;
 mod losing;
 mod marking;
 mod reading;
@@ -49,6 +51,10 @@ pub enum Workload {
     TakingTurns,
     /// A cache group loses nodes and links.
     LosingNodes,
+    /// The same, while its programs compete for file locks.
+    Locking,
+    /// And while its daemons are killed and replaced.
+    LockingThroughRestarts,
 }
 
 impl Workload {
@@ -62,6 +68,9 @@ impl Workload {
             Self::RemovalsThroughRestarts => removing::marker_last(&world).await,
             Self::TakingTurns => within_longest_run(coherence::taking_turns(&world)).await,
             Self::LosingNodes => within_longest_run(losing::losing_nodes(&world)).await,
+            Self::Locking | Self::LockingThroughRestarts => {
+                within_longest_run(locking::competing_for_locks(&world)).await
+            }
             Self::Reads => {
                 let reading = timeout(LONGEST_RUN_OF_READS, reading::read_under_pressure(&world));
                 assert!(reading.await.is_ok(), "R3: something never returned");

@@ -92,16 +92,7 @@ fn a_lost_nodes_unsent_file_cannot_be_read_and_can_be_replaced() {
 #[test]
 fn a_node_that_is_cut_off_from_its_group_closes_a_file_only_once_it_is_stored() {
     let (s3, network) = (S3::embedded(), Network::new(3));
-    let start = |host| {
-        s3.appear_in(&network.namespace(host));
-        let mut node =
-            Cluster::new(&s3, 1).node(0).variable("TIERFS_PEERS", network.ip(0)).variable("TIERFS_LISTEN", "");
-        node.network = Some(network.namespace(host));
-        node.flags("--peer-timeout 2s").started()
-    };
-    let nodes = [0, 1, 2].map(start);
-    wait_until_all_are_up(&nodes);
-    let [a, _, cut_off] = &nodes;
+    let [a, _b, cut_off] = &network.start_group(&s3, "--peer-timeout 2s");
     network.connect(2, false);
     cut_off.write("run/shard2", "2");
     s3.assert_has("run/shard2", "2");

@@ -21,6 +21,7 @@ macro_rules! on_etcd_and_on_peers {
 
 mod coherence;
 mod faults;
+mod locks;
 mod losses;
 mod membership;
 mod namespace;

@@ -24,7 +24,7 @@ pub enum Discovery {
 pub struct Cluster<'a> {
     pub s3: &'a S3,
     pub addresses: Vec<String>,
-    etcd: Option<Etcd>,
+    pub etcd: Option<Etcd>,
 }
 
 impl<'a> Cluster<'a> {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use super::disks::run;
+use super::{Cluster, Mount, S3, wait_until_all_are_up};
 
 pub struct Network {
     name: String,
@@ -36,6 +37,19 @@ impl Network {
 
     pub fn namespace(&self, host: usize) -> PathBuf {
         format!("/run/netns/{}-{host}", self.name).into()
+    }
+
+    /// One node on each of the first hosts.
+    pub fn start_group<const N: usize>(&self, s3: &S3, flags: &str) -> [Mount; N] {
+        let nodes = std::array::from_fn(|host| {
+            s3.appear_in(&self.namespace(host));
+            let mut node =
+                Cluster::new(s3, 1).node(0).variable("TIERFS_PEERS", self.ip(0)).variable("TIERFS_LISTEN", "");
+            node.network = Some(self.namespace(host));
+            node.flags(flags).started()
+        });
+        wait_until_all_are_up(&nodes);
+        nodes
     }
 
     /// Its link stays up while it is cut off, so packets vanish with no error.
