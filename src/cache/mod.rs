@@ -472,6 +472,19 @@ impl Cache {
         self.reconciler.set_placement(placement);
     }
 
+    /// For a file that also has blocks which this node does not own, and which a group's pin therefore leaves out.
+    pub fn pinned_share_bytes(&self, io: &Blocking, object: &Object) -> u64 {
+        let address = object.address();
+        if self.pins().scope_of(&address) != PinScope::Share {
+            return 0;
+        }
+        let entry = self.entry_at(io, &address, &object.version);
+        let is_pinned =
+            |index: &BlockIndex| entry.has(*index) && !self.ownership.is_foreign(&address, entry.key(), *index);
+        let size = object.version.size;
+        blocks_of(&(0..size)).filter(is_pinned).map(|index| index.len_in(size) as u64).sum()
+    }
+
     /// Frees the foreign blocks of a file that nobody is using, if it also has some that this node owns.
     pub fn drop_foreign_blocks(&self, io: &Blocking, object: &Object) {
         let Some(guard) = self.entries.only_guard(io, EntryName::new(&object.address(), &object.version)) else {

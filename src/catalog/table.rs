@@ -45,6 +45,7 @@ pub enum TableId {
     Notes = 34,
     Terms = 35,
     Losses = 36,
+    KeptTrees = 37,
 }
 
 pub struct Table<V> {

@@ -1,6 +1,7 @@
 //! `status --group`, `secret` and `release`.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use serde_json::json;
@@ -8,10 +9,12 @@ use serde_json::json;
 use super::CommandResult;
 use super::mount_path::MountPath;
 use super::output::{Output, complain, counted, json_name, size, table};
+use super::status::scan_millis;
+use crate::causes::describe;
 use crate::control::protocol::{GroupSummary, NodeStatus, Status};
-use crate::control::request::{GetGroupStatus, ReleaseNode};
+use crate::control::request::{CountInGroup, GetGroupStatus, ReleaseNode};
 use crate::group::create_secret_file;
-use crate::group::wire::NodeReport;
+use crate::group::wire::{NodeReport, TreeReport};
 use crate::runtime::on_own_thread;
 
 const WARNINGS_AT_MOUNT: usize = 5;
@@ -99,12 +102,29 @@ fn row(node: &NodeStatus) -> [String; 9] {
     ]
 }
 
-pub fn status(path: &Path, output: Output) -> CommandResult {
-    let status = MountPath::find(path)?.ask(GetGroupStatus)?;
+fn tree_row(address: &str, tree: &TreeReport) -> [String; 5] {
+    let note = if tree.complete { "" } else { "cut short by an error or by --scan-time" };
+    let contents = format!("{}, {}", counted(tree.files, "file"), size(tree.bytes));
+    [address.to_owned(), contents, size(tree.cached_bytes), size(tree.pinned_bytes), note.to_owned()]
+}
+
+pub fn status(path: &Path, scan_time: Duration, output: Output) -> CommandResult {
+    let tree = MountPath::find(path)?;
+    let mut status = tree.ask(GetGroupStatus)?;
+    // The members' health is of use without this, as when the store is down.
+    match tree.ask(CountInGroup { path: tree.in_mount(), scan_millis: scan_millis(scan_time) }) {
+        Ok(mut reports) => status.nodes.iter_mut().for_each(|node| node.tree = reports.remove(&node.id)),
+        Err(error) => complain(format!("warning: cannot count the files: {}", describe(error.as_ref()))),
+    }
     output.report(&status, || {
         let heading = ["node", "host", "health", "cache", "hits", "sent", "pending", "latency", ""];
         let mut lines = vec![format!("group {}", summary(&status.summary))];
         lines.extend(table(heading, status.nodes.iter().map(row)));
+        if status.nodes.iter().any(|node| node.tree.is_some()) {
+            let rows = status.nodes.iter().filter_map(|node| Some(tree_row(&node.address, node.tree.as_ref()?)));
+            lines.push(String::new());
+            lines.extend(table(["node", &format!("/{}", tree.in_mount()), "cached", "pinned", ""], rows));
+        }
         lines.extend(status.summary.warnings.iter().map(|warning| format!("warning: {warning}")));
         lines
     });

@@ -90,7 +90,7 @@ fn dispatch(command: Command, output: Output) -> CommandResult {
         Command::Unmount { mountpoint, force } => unmount::unmount(&mountpoint, force, output),
         Command::Reload { mountpoint } => reload::reload(&mountpoint, output),
         Command::Restart { mountpoint } => restart::restart(&mountpoint, output),
-        Command::Status { path: Some(path), group: true, .. } => group::status(&path, output),
+        Command::Status { path: Some(path), group: true, scan_time, .. } => group::status(&path, scan_time.0, output),
         Command::Status { path: Some(path), scan_time, .. } => status::of_path(&path, scan_time.0, output),
         Command::Status { path: None, .. } => status::of_every_mount(output),
         Command::Warm(args) => warm::warm(args, output),

@@ -18,9 +18,12 @@ fn ask(path: &Path, scan_millis: Option<u64>) -> anyhow::Result<Status> {
     Ok(Status { passthrough_off_cause: None, ..status })
 }
 
+pub fn scan_millis(scan_time: Duration) -> u64 {
+    scan_time.as_millis().min(u32::MAX.into()) as u64
+}
+
 pub fn of_path(path: &Path, scan_time: Duration, output: Output) -> CommandResult {
-    let scan_millis = scan_time.as_millis().min(u32::MAX.into()) as u64;
-    let status = ask(path, Some(scan_millis))?;
+    let status = ask(path, Some(scan_millis(scan_time)))?;
     output.report(&status, || lines(&status));
     Ok(true)
 }

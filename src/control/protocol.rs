@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::backing::PassthroughCause;
 use crate::cache::DiskReport;
-use crate::group::wire::NodeReport;
+use crate::group::wire::{NodeReport, TreeReport};
 use crate::jobs::{JobReport, NativePinReport};
 use crate::ledger::Transfer;
 use crate::store::ConditionReport;
@@ -100,6 +100,12 @@ pub struct TreeStatus {
     pub skipped_keys: u64,
     /// False if time ran out or a folder could not be listed, so that the figures are too low.
     pub complete: bool,
+}
+
+impl From<TreeStatus> for TreeReport {
+    fn from(TreeStatus { files, bytes, cached_bytes, pinned_bytes, complete, .. }: TreeStatus) -> Self {
+        Self { files, bytes, cached_bytes, pinned_bytes, complete }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -272,6 +278,9 @@ pub struct NodeStatus {
     pub latency_micros: Option<u64>,
     pub slowest: bool,
     pub report: Option<NodeReport>,
+    /// What it has of the path that was asked about.
+    #[serde(default)]
+    pub tree: Option<TreeReport>,
 }
 
 /// Some records of one ring of the ledger, newest first. It travels as a pair.

@@ -2,6 +2,7 @@
 //!
 //! To add one, define its struct, give it a line in `requests!`, and implement `Handler` for it in the daemon.
 
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 
 use serde::de::DeserializeOwned;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Reloaded, Restarted, Status};
 use crate::cache::Evicted;
 use crate::datasets::DatasetReport;
-use crate::group::wire::TreeAction;
+use crate::group::wire::{TreeAction, TreeReport};
 use crate::jobs::{JobId, JobReport, Spec};
 use crate::ledger::Filter;
 use crate::store::TrialReport;
@@ -75,6 +76,7 @@ requests! {
     }
     with_fields {
         Status(GetStatus) -> Status;
+        GroupTree(CountInGroup) -> BTreeMap<String, TreeReport>;
         Submit(SubmitJob) -> JobReport;
         WaitForJob(WaitForJob) -> JobReport;
         CancelJob(CancelJob) -> JobReport;
@@ -126,6 +128,13 @@ pub struct GetStatus {
     pub path: String,
     /// How long the tree may be counted for. With `None` it is not counted.
     pub scan_millis: Option<u64>,
+}
+
+/// The reply is by node id, and leaves out the nodes that have not answered.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CountInGroup {
+    pub path: String,
+    pub scan_millis: u64,
 }
 
 /// Starts a background job. If the spec has a list, the list follows the request on the connection.

@@ -1,5 +1,6 @@
 //! Commands that go to every member of the group.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +8,18 @@ use futures_util::future::join_all;
 
 use super::status::node_report;
 use crate::control::protocol::{GroupStatus, GroupSummary, Health, NodeStatus};
-use crate::group::wire::{GetReport, Member, MemberStage, NodeReport, PeerCall, TreeTarget};
+use crate::group::wire::{
+    CountTree, GetReport, Member, MemberStage, NodeReport, PeerCall, TreeKey, TreeReport, TreeTarget,
+};
 use crate::group::{Group, Peer, PeerError};
+use crate::paths;
 use crate::volume::{VolumePath, Volumes};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+
+fn address_of(tree: &VolumePath) -> String {
+    tree.path.address().trim_end_matches('/').to_owned()
+}
 
 fn health(peer: &Peer) -> Health {
     match (peer.is_reachable(), peer.is_bypassed()) {
@@ -49,6 +57,7 @@ fn node_status(member: Member, report: Option<NodeReport>) -> NodeStatus {
         latency_micros: None,
         slowest: false,
         report,
+        tree: None,
     }
 }
 
@@ -94,6 +103,30 @@ impl GroupCommands {
         nodes.push(node_status(self.group.me(), Some(node_report(&self.volumes).await)));
         nodes.sort_by(|a, b| a.address.cmp(&b.address));
         GroupStatus { summary: summary(&self.group), nodes }
+    }
+
+    /// What each peer has of some trees, by its id.
+    pub async fn count_on_peers(&self, trees: &[VolumePath], time_limit: Duration) -> BTreeMap<String, TreeReport> {
+        let call = CountTree { addresses: trees.iter().map(|tree| tree.path.address()).collect(), time_limit };
+        let ask = async |peer: Arc<Peer>| {
+            let report = tokio::time::timeout(time_limit + REPORT_TIMEOUT, peer.call(call.clone())).await;
+            Some((peer.id().to_string(), report.ok()?.ok()?))
+        };
+        let peers = self.group.peers().into_iter().filter(|peer| peer.knows_intents());
+        join_all(peers.map(ask)).await.into_iter().flatten().collect()
+    }
+
+    /// The group no longer keeps the pins at and below these trees.
+    pub async fn end_pins(&self, trees: &[VolumePath]) {
+        let is_within = |key: &TreeKey| trees.iter().any(|tree| paths::is_within(&key.address, &address_of(tree)));
+        self.group.kept_trees().end(|key| key.is_pin && is_within(key)).await;
+    }
+
+    /// Nor the warm-ups that could bring some of their files back.
+    pub async fn end_warm_ups(&self, trees: &[VolumePath]) {
+        let overlap = |one: &str, other: &str| paths::is_within(one, other) || paths::is_within(other, one);
+        let is_touched = |key: &TreeKey| trees.iter().any(|tree| overlap(&key.address, &address_of(tree)));
+        self.group.kept_trees().end(|key| !key.is_pin && is_touched(key)).await;
     }
 
     /// Makes a call about each tree to each peer. Every peer that can be reached gets it, even if some cannot.

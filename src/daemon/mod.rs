@@ -38,8 +38,8 @@ mod tests;
 mod trees;
 mod warnings;
 
-pub use node::Node;
 #[cfg(feature = "measure")]
+pub use node::Node;
 #[cfg(test)]
 pub use peers::serve_group;
 pub use process::{exit, ignore_hangups};

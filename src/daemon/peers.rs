@@ -13,11 +13,11 @@ use super::trees::TreeActions;
 use crate::cache::{Cache, Evicted};
 use crate::clock::Timestamp;
 use crate::group::wire::{
-    EvictTree, FlushReply, FlushTicket, FlushWrites, GetBlocks, Invalidate, Invalidation, ListFolder, NodeReport,
-    Recheck, RefreshTree, Replicate, SharedPage, StripeRange, UnpinTree,
+    CountTree, EvictTree, FlushReply, FlushTicket, FlushWrites, GetBlocks, Invalidate, Invalidation, ListFolder,
+    NodeReport, Recheck, RefreshTree, Replicate, SharedPage, StripeRange, TreeReport, UnpinTree,
 };
 use crate::group::{BlockSink, Expiry, PeerService, ServiceError, ServiceResult, View, WarmupService};
-use crate::jobs::{GroupShares, Jobs, object_for_peer};
+use crate::jobs::{GroupShares, Jobs, ShareKeeper, object_for_peer};
 use crate::runtime::{Blocking, Pool};
 use crate::volume::{VolumeObject, VolumePath, Volumes};
 
@@ -57,7 +57,7 @@ pub async fn join_group(node: &Node) {
     }
 }
 
-/// Joins the node's group, if it has one, and then keeps the cache's placement up to date.
+/// Joins the node's group, if it has one, and then keeps the cache's placement and its shares up to date.
 pub async fn serve_group(volumes: Arc<Volumes>, jobs: Arc<Jobs>) {
     let services = volumes.node();
     let Some(group) = &services.group else { return };
@@ -68,7 +68,8 @@ pub async fn serve_group(volumes: Arc<Volumes>, jobs: Arc<Jobs>) {
         started: group.me().started,
     };
     group.join(Arc::new(answers), !services.write_back.is_idle()).await;
-    follow_placement(services.cache.clone(), group.watch_view()).await;
+    let keeper = ShareKeeper::new(group.clone(), volumes.clone(), jobs.runner().clone());
+    futures_util::join!(follow_placement(services.cache.clone(), group.watch_view()), keeper.run());
 }
 
 async fn follow_placement(cache: Arc<Cache>, mut views: watch::Receiver<Arc<View>>) {
@@ -95,7 +96,7 @@ impl PeerAnswers {
 
 #[async_trait]
 impl PeerService for PeerAnswers {
-    async fn send_blocks(&self, GetBlocks { range, effort }: GetBlocks, sink: BlockSink) -> ServiceResult<()> {
+    async fn send_blocks(&self, GetBlocks { range, effort, .. }: GetBlocks, sink: BlockSink) -> ServiceResult<()> {
         let VolumeObject { volume, object } = self.object_of(&range).await?;
         volume.reader.for_peers.serve(object, range.blocks, effort, sink).await.map_err(failed)
     }
@@ -180,6 +181,11 @@ impl PeerService for PeerAnswers {
 
     async fn refresh_tree(&self, RefreshTree(target): RefreshTree) -> ServiceResult<u64> {
         self.trees.refresh(&self.volumes.paths_within(&target.address)).await.map_err(failed)
+    }
+
+    async fn count_tree(&self, call: CountTree) -> ServiceResult<TreeReport> {
+        let trees: Vec<_> = call.addresses.iter().flat_map(|address| self.volumes.paths_within(address)).collect();
+        Ok(self.trees.count(&trees, call.time_limit).await.map_err(failed)?.into())
     }
 
     async fn report(&self) -> ServiceResult<NodeReport> {

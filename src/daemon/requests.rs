@@ -1,5 +1,6 @@
 //! Answers the control socket.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,14 +20,14 @@ use crate::catalog::CatalogError;
 use crate::causes::describe;
 use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, Reloaded, Restarted, Status};
 use crate::control::request::{
-    AnyRequest, CancelJob, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup, ListExports,
-    ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, Reload, ReportDatasets,
-    Request, Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
+    AnyRequest, CancelJob, CountInGroup, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup,
+    ListExports, ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, Reload,
+    ReportDatasets, Request, Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
 };
 use crate::control::{Exchange, Listener};
 use crate::datasets::{DatasetReport, Datasets};
 use crate::group::GroupError;
-use crate::group::wire::{EvictTree, RefreshTree, TreeAction, UnpinTree};
+use crate::group::wire::{EvictTree, RefreshTree, TreeAction, TreeReport, UnpinTree};
 use crate::jobs::{JobError, JobReport, JobSpec, Jobs};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, Tasks};
@@ -161,6 +162,7 @@ impl ControlService {
             AnyRequest::Ping => self.answer(PingStores, exchange).await,
             AnyRequest::TryWrites => self.answer(TryWrites, exchange).await,
             AnyRequest::Exports => self.answer(ListExports, exchange).await,
+            AnyRequest::GroupTree(request) => self.answer(request, exchange).await,
             AnyRequest::GroupStatus => self.answer(GetGroupStatus, exchange).await,
             AnyRequest::Reload => self.answer(Reload, exchange).await,
             AnyRequest::Status(request) => self.answer(request, exchange).await,
@@ -310,6 +312,7 @@ impl Handler<InGroup<Evict>> for ControlService {
     async fn handle(&self, request: InGroup<Evict>) -> Result<Vec<Evicted>> {
         let trees = self.trees_at(&request.path)?;
         let group = self.group()?;
+        group.end_warm_ups(&trees).await;
         let mut replies = vec![self.trees.evict(&trees, request.job.clone()).await?];
         replies.extend(group.call_peers(&trees, request.job, EvictTree).await?);
         Ok(replies)
@@ -321,7 +324,10 @@ impl Handler<InGroup<Unpin>> for ControlService {
         let trees = self.trees_at(&request.path)?;
         let group = self.group()?;
         let mut replies = vec![self.trees.unpin(&trees).await?];
-        replies.extend(group.call_peers(&trees, request.job, UnpinTree).await?);
+        let of_peers = group.call_peers(&trees, request.job, UnpinTree).await;
+        // A node that has missed the call learns of this when it is back.
+        group.end_pins(&trees).await;
+        replies.extend(of_peers?);
         Ok(replies)
     }
 }
@@ -397,6 +403,18 @@ impl Handler<ListExports> for ControlService {
 impl Handler<ReleaseExport> for ControlService {
     async fn handle(&self, request: ReleaseExport) -> Result<()> {
         Ok(Pool::Background.run(|io| self.jobs.end_export(io, &request.folder)).await?)
+    }
+}
+
+impl Handler<CountInGroup> for ControlService {
+    async fn handle(&self, request: CountInGroup) -> Result<BTreeMap<String, TreeReport>> {
+        let trees = self.trees_at(&request.path)?;
+        let group = self.group()?;
+        let time_limit = Duration::from_millis(request.scan_millis);
+        let (own, mut reports) =
+            tokio::join!(self.trees.count(&trees, time_limit), group.count_on_peers(&trees, time_limit));
+        reports.insert(group.group().me().id.to_string(), own?.into());
+        Ok(reports)
     }
 }
 

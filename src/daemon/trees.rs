@@ -229,6 +229,8 @@ impl TreeActions {
         }
         if residency.pinned {
             total.pinned_bytes += residency.bytes;
+        } else {
+            total.pinned_bytes += self.volumes.node().cache.pinned_share_bytes(io, &object);
         }
     }
 }

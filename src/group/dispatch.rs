@@ -8,15 +8,17 @@ use futures_util::FutureExt;
 
 use super::hello::Hellos;
 use super::intents::Intents;
+use super::kept_trees::KeptTrees;
 use super::locks::Locks;
 use super::membership::{Membership, Peer};
+use super::relays::Relays;
 use super::service::{PeerService, ServiceResult, WarmupService};
 use super::swim::Swim;
 use super::transport::{BlockSink, CallOrigin};
 use super::wire::{
-    self, CallEnvelope, CheckShare, EvictTree, FetchShare, FinishShare, GetReport, NodeId, PeerCall, PinShare,
-    PlanShare, RefreshTree, ReleaseMember, RenewShare, StepEnvelope, TreeAction, TreeTarget, UnpinTree, WarmupCall,
-    WarmupStep,
+    self, CallEnvelope, CheckShare, EvictTree, FetchShare, FinishShare, GetBlocks, GetReport, NodeId, PeerCall,
+    PinShare, PlanShare, RefreshTree, ReleaseMember, RenewShare, StepEnvelope, TreeAction, TreeTarget, UnpinTree,
+    WarmupCall, WarmupStep,
 };
 
 pub enum Dispatched {
@@ -33,6 +35,8 @@ pub struct CallDispatcher {
     pub swim: Arc<Swim>,
     pub intents: Arc<Intents>,
     pub locks: Arc<Locks>,
+    pub kept_trees: Arc<KeptTrees>,
+    pub relays: Relays,
     pub service: Arc<dyn PeerService>,
 }
 
@@ -46,7 +50,7 @@ impl CallDispatcher {
         let intents = &self.intents;
         let locks = &self.locks;
         let json = match call {
-            CallEnvelope::Blocks(call) => return Dispatched::Blocks(service.send_blocks(call, sink).await),
+            CallEnvelope::Blocks(call) => return Dispatched::Blocks(self.send_blocks(call, caller, sink).await),
             CallEnvelope::Hello(call) => answer(call, |call| self.hellos.answer(call, caller.address.ip())).await,
             CallEnvelope::Swim(call) => answer(call, async |call| self.swim.receive(call, caller.peer.as_ref())).await,
             CallEnvelope::Announce(call) => answer(call, |call| intents.acknowledge(call).map(Ok)).await,
@@ -59,6 +63,8 @@ impl CallDispatcher {
             CallEnvelope::Resign(call) => answer(call, |call| async { locks.voter.release(call) }.map(Ok)).await,
             CallEnvelope::SyncLocks(call) => answer(call, |call| locks.server.sync(call).map(Ok)).await,
             CallEnvelope::AwaitUnlock(call) => answer(call, |call| locks.server.await_unlock(call).map(Ok)).await,
+            CallEnvelope::SyncKeptTrees(call) => answer(call, |call| self.kept_trees.answer(call).map(Ok)).await,
+            CallEnvelope::CountTree(call) => answer(call, |call| service.count_tree(call)).await,
             CallEnvelope::Release(call) => answer(call, |call| self.release(call)).await,
             CallEnvelope::Recheck(call) => answer(call, |call| service.recheck(call)).await,
             CallEnvelope::Replicate(call) => answer(call, |call| service.replicate(call)).await,
@@ -72,6 +78,17 @@ impl CallDispatcher {
             CallEnvelope::Warmup { id, step } => answer_warmup(service.warmups(), id, step).await,
         };
         Dispatched::Json(json)
+    }
+
+    async fn send_blocks(&self, call: GetBlocks, caller: &CallOrigin, sink: BlockSink) -> ServiceResult<()> {
+        let is_usable = |id| self.peer(id).is_some_and(|peer| peer.is_reachable() && !peer.is_bypassed());
+        if let Some(caller) = caller.peer.as_ref().filter(|_| call.relays)
+            && let Some(relay) = self.relays.choose(caller.id(), &call.range, is_usable)
+        {
+            sink.refer_to(relay).await;
+            return Ok(());
+        }
+        self.service.send_blocks(call, sink).await
     }
 
     async fn release(&self, ReleaseMember(id): ReleaseMember) -> ServiceResult<()> {

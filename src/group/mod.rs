@@ -11,6 +11,8 @@
 //! | `transport`, `secret` | connections, TLS, timeouts and keep-alives |
 //! | `dispatch`, `service` | who answers each call; what it does to this node is up to the `PeerService` |
 //! | `blocks` | downloads from peers, and hints about blocks |
+//! | `relays` | spreading a stripe that many nodes want at once |
+//! | `kept_trees` | the warm-ups and pins of the whole group |
 //! | `intents` | who has unsent changes to which names |
 //! | `locks` | which node has which file lock |
 //! | `invalidations`, `barrier` | what peers are told, and what they are asked, about writes |
@@ -23,9 +25,11 @@ mod hello;
 mod intents;
 mod invalidations;
 mod journal_rows;
+mod kept_trees;
 mod locks;
 mod membership;
 mod placement;
+mod relays;
 mod release;
 mod secret;
 mod secret_file;
@@ -52,6 +56,7 @@ use tokio_util::sync::CancellationToken;
 pub use blocks::PeerDownload;
 pub use dispatch::RunStep;
 pub use intents::{Intents, Loss, Reservation, Reserved};
+pub use kept_trees::KeptTrees;
 pub use locks::{Grant, LockClient, NoLockServer};
 pub use membership::Peer;
 pub use release::ReleaseError;
@@ -73,6 +78,7 @@ use hello::Hellos;
 use invalidations::{Audience, InvalidationQueue, InvalidationSender};
 use locks::Locks;
 use membership::{Membership, MembershipSettings};
+use relays::Relays;
 use service::LocalService;
 use swim::Swim;
 use transport::{SendBudget, TlsNetwork};
@@ -131,6 +137,7 @@ pub struct Group {
     swim: Arc<Swim>,
     intents: Arc<Intents>,
     locks: Arc<Locks>,
+    kept_trees: Arc<KeptTrees>,
     service: LocalService,
     etcd: Option<Arc<EtcdRegistry>>,
     blocks: Arc<PeerBlocks>,
@@ -186,13 +193,14 @@ impl Group {
         membership.load().await;
         let (invalidations, invalidation_sender) = invalidations::channel(membership.clone());
         let service = LocalService::default();
+        let kept_trees = KeptTrees::load(membership.clone(), node.journal.clone()).await;
         let intents = Intents::load(membership.clone(), invalidations.clone(), service.clone(), node.journal).await;
         let swim = Swim::new(membership.clone(), etcd.is_none(), tasks.clone());
         let send_budget = SendBudget::new(send_bytes);
         Ok(Arc::new(Self {
             hellos: Hellos::new(membership.clone(), swim.clone(), intents.clone(), settings.timeout, tasks.clone()),
             locks: Arc::new(Locks::new(membership.clone(), intents.router.clone())),
-            blocks: PeerBlocks::new(stats.clone(), tasks.clone()),
+            blocks: PeerBlocks::new(membership.clone(), stats.clone(), tasks.clone()),
             warnings: Arc::default(),
             unstarted: Mutex::new(Some(Unstarted { network, send_budget, invalidation_sender })),
             joined: CancellationToken::new(),
@@ -202,6 +210,7 @@ impl Group {
             membership,
             swim,
             intents,
+            kept_trees,
             service,
             etcd,
             invalidations,
@@ -219,6 +228,8 @@ impl Group {
             swim: self.swim.clone(),
             intents: self.intents.clone(),
             locks: self.locks.clone(),
+            kept_trees: self.kept_trees.clone(),
+            relays: Relays::default(),
             service,
         };
         let stats = self.stats.clone();
@@ -245,6 +256,7 @@ impl Group {
         self.intents.start(&self.tasks);
         self.locks.start(&self.tasks);
         self.tasks.spawn(discovery.run());
+        self.tasks.spawn(self.kept_trees.clone().gossip());
         self.tasks.spawn(self.hellos.clone().keep_in_touch());
         self.tasks.spawn(unstarted.invalidation_sender.run());
     }
@@ -360,6 +372,10 @@ impl Group {
 
     pub fn intents(&self) -> &Intents {
         &self.intents
+    }
+
+    pub fn kept_trees(&self) -> &KeptTrees {
+        &self.kept_trees
     }
 
     pub fn locks(&self) -> &Arc<LockClient> {

@@ -6,8 +6,9 @@ use async_trait::async_trait;
 
 use super::transport::BlockSink;
 use super::wire::{
-    CheckShare, EvictTree, FetchShare, FlushReply, FlushWrites, GetBlocks, Invalidate, KeyInvalidation, ListFolder,
-    NodeReport, PinShare, PlanShare, RangeErrors, Recheck, RefreshTree, Replicate, SharePlan, SharedPage, UnpinTree,
+    CheckShare, CountTree, EvictTree, FetchShare, FlushReply, FlushWrites, GetBlocks, Invalidate, KeyInvalidation,
+    ListFolder, NodeReport, PinShare, PlanShare, RangeErrors, Recheck, RefreshTree, Replicate, SharePlan, SharedPage,
+    TreeReport, UnpinTree,
 };
 use crate::cache::Evicted;
 
@@ -66,6 +67,8 @@ pub trait PeerService: Send + Sync {
     async fn evict_tree(&self, call: EvictTree) -> ServiceResult<Evicted>;
 
     async fn refresh_tree(&self, call: RefreshTree) -> ServiceResult<u64>;
+
+    async fn count_tree(&self, call: CountTree) -> ServiceResult<TreeReport>;
 
     async fn report(&self) -> ServiceResult<NodeReport>;
 

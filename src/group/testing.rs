@@ -135,6 +135,10 @@ impl PeerService for CannedService {
         Ok(3)
     }
 
+    async fn count_tree(&self, _: CountTree) -> ServiceResult<TreeReport> {
+        Ok(TreeReport::default())
+    }
+
     async fn report(&self) -> ServiceResult<NodeReport> {
         Ok(NodeReport::default())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::membership::Peer;
 use super::placement::{self, WeightedNode};
-use super::wire::{Member, MemberStage, NodeId, STRIPE_BLOCKS};
+use super::wire::{Member, MemberStage, NodeId, STRIPE_BLOCKS, short_hash};
 use crate::cache::{BlockIndex, CacheKey, Placement};
 use crate::store::ObjectVersion;
 
@@ -56,7 +56,7 @@ impl PartialEq for PlacementNode {
 /// A view never changes, and neither do `owners` and `is_foreign`, which take no lock. A member stays in the view
 /// through a short absence, so `route` and `lister` also ask how each peer is doing now. Two nodes whose views differ
 /// cost a download more, and never a wrong byte.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct View {
     pub nodes: Vec<PlacementNode>,
     pub replicas: usize,
@@ -86,6 +86,18 @@ impl View {
     pub fn without_departed(&self) -> Self {
         let stays = |node: &&PlacementNode| node.peer.as_ref().is_none_or(|peer| peer.stage() != MemberStage::Left);
         Self { nodes: self.nodes.iter().filter(stays).cloned().collect(), replicas: self.replicas }
+    }
+
+    pub fn has_absent_owner(&self) -> bool {
+        self.nodes.iter().any(|node| node.weight > 0 && node.peer.as_ref().is_some_and(|peer| !peer.is_reachable()))
+    }
+
+    /// The same on every node whose view gives each stripe the same owners.
+    pub fn owners_hash(&self) -> u64 {
+        let owners = self.nodes.iter().filter(|node| node.weight > 0);
+        let mut owners: Vec<_> = owners.map(|node| (node.id, node.weight, &node.roots)).collect();
+        owners.sort();
+        short_hash(&(self.replicas, owners))
     }
 
     /// The nodes that keep the stripe of `block`, the first owner first.

@@ -1,6 +1,7 @@
 //! Builds the type that does each kind of background job, and gives it only what it needs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
@@ -16,12 +17,12 @@ use super::native::NativePins;
 use super::passes::Passes;
 use super::progress::JobProgress;
 use super::repair::Repairer;
-use super::report::{JobId, JobReport};
+use super::report::{JobId, JobReport, JobState};
 use super::runner::JobExecutor;
 use super::select::{FileSelector, SelectorOptions};
 use super::share::GroupShares;
 use super::snapshot::Snapshotter;
-use super::spec::{FileSet, GroupAction, JobSpec, WarmSpec};
+use super::spec::{FileSet, GroupAction, GroupWarmSpec, JobSpec, WarmSpec};
 use super::verify::Verifier;
 use super::warm::WarmUp;
 use crate::clock::Timestamp;
@@ -29,6 +30,9 @@ use crate::namespace::Kind;
 use crate::read::Priority;
 use crate::runtime::{Blocking, Pool};
 use crate::volume::{NodeServices, VolumePath, Volumes};
+
+const MAX_GROUP_PLANS: usize = 10;
+const LOOK_FOR_OWNERS_EVERY: Duration = Duration::from_millis(500);
 
 pub struct JobDispatcher {
     volumes: Arc<Volumes>,
@@ -63,6 +67,36 @@ impl JobDispatcher {
         let passes = Passes::new(selector, cache.clone(), progress.clone(), self.max_listed_files);
         let fetcher = self.fetcher(Priority::Warm, spec.bytes_per_second, progress.clone());
         WarmUp::new(spec, passes, fetcher, cache.clone(), progress, group.is_some())
+    }
+
+    /// A fetch that has begun outlasts the loss of an owner. It is planned anew once that is back or written off.
+    async fn warm_group(&self, id: JobId, spec: &GroupWarmSpec, progress: Arc<JobProgress>) -> Result<(), JobFailure> {
+        let group = self.volumes.node().group.as_ref().ok_or(JobFailure::NoGroup)?;
+        let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..Default::default() };
+        let mut plans = 0;
+        loop {
+            if spec.action == GroupAction::Fetch {
+                group.release_departed().await;
+            }
+            let selector = self.selector(id, &spec.files, options);
+            let warm_up =
+                GroupWarmUp::new(spec.clone(), selector, group, &self.shares, self.max_listed_files, progress.clone());
+            let outcome = warm_up.run().await;
+            plans += 1;
+            let has_begun =
+                spec.action == GroupAction::Fetch && (plans > 1 || progress.report().state == JobState::Running);
+            let is_owner_lost =
+                matches!(outcome, Err(JobFailure::NodeUnreachable { .. } | JobFailure::ShareDeclined { .. }));
+            if !has_begun || !is_owner_lost || plans == MAX_GROUP_PLANS {
+                return outcome;
+            }
+            tracing::warn!(job = id.0, "a group warm-up has lost an owner, and waits until it is back or written off");
+            tokio::time::sleep(LOOK_FOR_OWNERS_EVERY).await;
+            while group.view().without_departed().has_absent_owner() {
+                tokio::time::sleep(LOOK_FOR_OWNERS_EVERY).await;
+            }
+            progress.start_over(&JobSpec::GroupWarm(spec.clone()));
+        }
     }
 
     fn exporter(&self, id: JobId, root: VolumePath, progress: Arc<JobProgress>) -> Exporter {
@@ -116,17 +150,7 @@ impl JobExecutor for JobDispatcher {
                 .run()
                 .await
             }
-            JobSpec::GroupWarm(spec) => {
-                let group = node.group.as_ref().ok_or(JobFailure::NoGroup)?;
-                if spec.action == GroupAction::Fetch {
-                    group.release_departed().await;
-                }
-                let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
-                let selector = self.selector(id, &spec.files, options);
-                GroupWarmUp::new(spec.clone(), selector, group, &self.shares, self.max_listed_files, progress)
-                    .run()
-                    .await
-            }
+            JobSpec::GroupWarm(spec) => self.warm_group(id, spec, progress).await,
             JobSpec::Verify(spec) => {
                 let selector = self.selector(id, &spec.files, SelectorOptions { reports_extra_files: true, ..plain });
                 let repairer = Repairer::new(node.ledger.clone(), spec.training_job.clone());

@@ -18,6 +18,7 @@ use super::select::{FileSelector, Selected, SelectedFile};
 use super::share::{GroupShares, MAX_RANGES_PER_CALL, SHARE_TIMEOUT};
 use super::share_owner::ShareOwner;
 use super::spec::{GroupAction, GroupWarmSpec};
+use super::tree_list::TreeList;
 use crate::cache::{BlockIndex, block_count};
 use crate::clock::Timestamp;
 use crate::group::wire::{
@@ -39,8 +40,9 @@ const KEEP_ALIVES_PER_TIMEOUT: u32 = 6;
 pub struct GroupWarmUp {
     spec: GroupWarmSpec,
     selector: FileSelector,
+    group: Arc<Group>,
     view: View,
-    /// Every node of the view that has a cache.
+    /// Every node of the view that has a cache, or this node alone.
     owners: BTreeMap<NodeId, Arc<OwnerCalls>>,
     /// The bound on how many files and pins it remembers.
     max_files: usize,
@@ -59,21 +61,22 @@ impl GroupWarmUp {
     pub fn new(
         spec: GroupWarmSpec,
         selector: FileSelector,
-        group: &Group,
+        group: &Arc<Group>,
         own_shares: &Arc<GroupShares>,
         max_files: usize,
         progress: Arc<JobProgress>,
     ) -> Self {
-        let view = group.view().without_departed();
+        let is_own_share = spec.action == GroupAction::FetchOwnShare;
+        let view = if is_own_share { View::clone(&group.view()) } else { group.view().without_departed() };
         let id = fastrand::u64(..);
         let total_weight: f64 = view.nodes.iter().map(|node| node.weight as f64).sum();
         let mut owners = BTreeMap::new();
-        for node in view.nodes.iter().filter(|node| node.weight > 0) {
+        for node in view.nodes.iter().filter(|node| node.weight > 0 && (node.is_this_node() || !is_own_share)) {
             let owner = ShareOwner::new(node, group, own_shares, id);
             let rate = spec.bytes_per_second.map(|rate| (rate as f64 * node.weight as f64 / total_weight) as u64);
             owners.insert(node.id, Arc::new(OwnerCalls::new(owner, spec.action, rate, progress.clone())));
         }
-        Self { spec, selector, view, owners, max_files, progress }
+        Self { spec, selector, group: group.clone(), view, owners, max_files, progress }
     }
 
     pub async fn run(self) -> Result<(), JobFailure> {
@@ -98,15 +101,26 @@ impl GroupWarmUp {
     async fn run_passes(&self) -> Result<(), JobFailure> {
         let asked = Timestamp::now();
         let mut pins = PinList::new(self.spec.pin, &self.spec.files, self.max_files);
-        self.pass(GroupPass::Plan, asked, &mut pins).await?;
+        let mut trees = TreeList::new(&self.spec);
+        let record = |selected: &Selected| {
+            trees.record(selected);
+            pins.record(selected)
+        };
+        self.pass(GroupPass::Plan, asked, record).await?;
         let fits = self.sum_up_plans();
         match self.spec.action {
-            GroupAction::Fetch => fits?,
+            GroupAction::Fetch | GroupAction::FetchOwnShare => fits?,
             GroupAction::Check => {}
             GroupAction::DryRun => return Ok(()),
         }
 
         self.progress.set_running();
+        let is_kept = self.spec.action == GroupAction::Fetch;
+        let mut kept = if is_kept { trees.into_trees(&self.spec, self.view.owners_hash()) } else { Vec::new() };
+        // A pin stays even if its fetch fails, and a warm-up that is cancelled must not come back.
+        if self.spec.pin.is_some() {
+            self.group.kept_trees().publish(std::mem::take(&mut kept)).await;
+        }
         let expires = self.spec.pin.and_then(|pin| pin.expires);
         for trees in pins.addresses().chunks(PINS_PER_CALL) {
             try_join_all(
@@ -114,9 +128,10 @@ impl GroupWarmUp {
             )
             .await?;
         }
-        self.pass(GroupPass::Work, asked, &mut PinList::empty()).await?;
+        self.pass(GroupPass::Work, asked, |_| Ok(())).await?;
 
         let lost = try_join_all(self.owners.values().map(|calls| calls.owner().run(FinishShare))).await?;
+        self.group.kept_trees().publish(kept).await;
         match lost.into_iter().fold(0, u64::saturating_add) {
             0 => Ok(()),
             lost => Err(JobFailure::FilesLostInGroup(lost)),
@@ -160,14 +175,19 @@ impl GroupWarmUp {
     }
 
     /// Hands out every stripe once, and waits for all the answers.
-    async fn pass(&self, pass: GroupPass, asked: Timestamp, pins: &mut PinList) -> Result<(), JobFailure> {
+    async fn pass(
+        &self,
+        pass: GroupPass,
+        asked: Timestamp,
+        mut record: impl FnMut(&Selected) -> Result<(), JobFailure>,
+    ) -> Result<(), JobFailure> {
         let mut stream = self.selector.select(asked).await?;
         let mut batcher = RangeBatcher::new(pass, self.owners.clone());
         let mut seen = HashSet::new();
         // The first pass has reported its own.
         let mut problems_to_skip = self.progress.problem_count();
         while let Some(selected) = stream.next().await? {
-            pins.record(&selected)?;
+            record(&selected)?;
             let problem = match selected {
                 Selected::Root(_) | Selected::Folder(_) => continue,
                 Selected::Problem(problem) => problem,
@@ -204,15 +224,18 @@ impl GroupWarmUp {
         let address = object.address();
         let key = file.cache_key();
         let file = Arc::new(HandedOutFile::new(file));
+        let mut bytes = 0;
         for blocks in by_stripe(0..block_count(object.version.size)) {
-            for (rank, node) in self.view.owners(&address, key, BlockIndex(blocks.start)).into_iter().enumerate() {
+            let owners = self.view.owners(&address, key, BlockIndex(blocks.start));
+            for (rank, node) in owners.into_iter().filter(|node| self.owners.contains_key(&node.id)).enumerate() {
                 file.expect_answer();
                 let range = StripeRange::of(&object, blocks.clone());
+                bytes += if rank == 0 { range.bytes() } else { 0 };
                 batcher.add(node.id, AssignedRange { range, file: file.clone(), is_first_copy: rank == 0 }).await?;
             }
         }
         match pass {
-            GroupPass::Plan => self.progress.record_file(object.version.size),
+            GroupPass::Plan => self.progress.record_file(bytes),
             GroupPass::Work => file.record_answer(Ok(()), &self.progress),
         }
         Ok(())
@@ -390,7 +413,7 @@ impl OwnerCalls {
     async fn plan(&self, ranges: Vec<StripeRange>) -> Result<(), JobFailure> {
         let count = ranges.len() as u64;
         let bytes: u64 = ranges.iter().map(StripeRange::bytes).sum();
-        let answer = self.owner.run(PlanShare { ranges, will_fetch: self.action == GroupAction::Fetch }).await?;
+        let answer = self.owner.run(PlanShare { ranges, will_fetch: self.action.fetches() }).await?;
         // A range takes one request, and the answer does not say which of them are missing.
         let requests = (count * bytes.saturating_sub(answer.cached_bytes)).div_ceil(bytes.max(1));
         self.progress.update(|report| report.requests += requests);

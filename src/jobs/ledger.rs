@@ -1,7 +1,7 @@
 //! A background job's record in the ledger.
 
 use super::report::{JobReport, JobState};
-use super::spec::{GroupAction, JobSpec, WarmAction};
+use super::spec::{JobSpec, WarmAction};
 use crate::ledger::{Transfer, TransferKind};
 
 /// `None` for the kinds that move no data. `store_urls` says where the files are in the store.
@@ -18,9 +18,7 @@ pub fn transfer_of(spec: &JobSpec, report: &JobReport, store_urls: String) -> Op
     };
     let mut transfer = match spec {
         JobSpec::Warm(spec) if spec.action == WarmAction::Fetch => begin(TransferKind::Warm, &store_urls, "cache"),
-        JobSpec::GroupWarm(spec) if spec.action == GroupAction::Fetch => {
-            begin(TransferKind::Warm, &store_urls, "cache group")
-        }
+        JobSpec::GroupWarm(spec) if spec.action.fetches() => begin(TransferKind::Warm, &store_urls, "cache group"),
         JobSpec::Warm(_) | JobSpec::GroupWarm(_) | JobSpec::Check(_) => return None,
         JobSpec::Follow(_) | JobSpec::NativePin(_) => begin(TransferKind::Warm, &store_urls, "cache"),
         JobSpec::Verify(_) => begin(TransferKind::Verify, "cache", ""),

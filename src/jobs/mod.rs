@@ -5,7 +5,7 @@
 //! the ledger, is always called the *training job*.
 //!
 //! `JobRunner` keeps the table of background jobs, and `JobDispatcher` builds the type that does each kind's work.
-//! `Scrubber` and `GroupShares` work in the background too, but are not in the table.
+//! `Scrubber`, `GroupShares` and `ShareKeeper` work in the background too, but are not in the table.
 
 mod check;
 mod dispatch;
@@ -28,9 +28,11 @@ mod runner;
 mod scrub;
 mod select;
 mod share;
+mod share_keeper;
 mod share_owner;
 mod snapshot;
 pub mod spec;
+mod tree_list;
 mod verify;
 mod warm;
 mod window;
@@ -50,6 +52,7 @@ pub use report::{JobId, JobReport, JobState};
 pub use runner::JobRunner;
 pub use scrub::{ScrubSettings, Scrubber};
 pub use share::GroupShares;
+pub use share_keeper::ShareKeeper;
 pub use spec::{JobMode, JobSpec, Spec};
 
 use crate::cache::Cache;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::error::JobFailure;
 use super::report::{JobReport, JobState, Problem};
-use super::spec::JobMode;
+use super::spec::{JobMode, JobSpec};
 use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::sync::Mutex;
@@ -24,18 +24,25 @@ pub struct JobProgress {
     report: Mutex<JobReport>,
     /// This is apart from the report because the reader adds to it for each block.
     done_bytes: Arc<Counter>,
+    /// The part of that which was counted before the latest `start_over`.
+    earlier_bytes: Counter,
     started: Instant,
 }
 
 impl JobProgress {
     pub fn new(report: JobReport) -> Arc<Self> {
-        Arc::new(Self { report: Mutex::new(report), done_bytes: Arc::default(), started: Instant::now() })
+        Arc::new(Self {
+            report: Mutex::new(report),
+            done_bytes: Arc::default(),
+            earlier_bytes: Counter::default(),
+            started: Instant::now(),
+        })
     }
 
     pub fn report(&self) -> JobReport {
         let mut report = self.report.lock().clone();
         if !report.state.has_ended() {
-            report.done_bytes = self.done_bytes.get().min(report.bytes);
+            report.done_bytes = self.done_bytes.get().saturating_sub(self.earlier_bytes.get()).min(report.bytes);
             report.seconds = self.started.elapsed().as_secs_f64();
         }
         report
@@ -57,6 +64,12 @@ impl JobProgress {
             change(&mut report);
             debug_assert!(!report.state.has_ended(), "only the runner ends a background job");
         }
+    }
+
+    /// For a background job that goes through its files again.
+    pub fn start_over(&self, spec: &JobSpec) {
+        self.earlier_bytes.add(self.done_bytes.get() - self.earlier_bytes.get());
+        self.update(|report| *report = JobReport { started: report.started, ..JobReport::new(report.id, spec) });
     }
 
     pub fn set_running(&self) {

@@ -63,8 +63,16 @@ pub struct GroupWarmSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupAction {
     Fetch,
+    /// Only this node does, for a tree that the group keeps.
+    FetchOwnShare,
     Check,
     DryRun,
+}
+
+impl GroupAction {
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Fetch | Self::FetchOwnShare)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -177,10 +185,13 @@ impl JobSpec {
         Spec::from(self.clone()).has_list
     }
 
-    /// The other kinds are of no use without the command that was waiting for them, or, as native pins, are started
-    /// anew by each mount.
+    /// The other kinds are of no use without the command that was waiting for them, or, as native pins and a node's
+    /// own shares, are started anew by each mount.
     pub fn resumes_after_remount(&self) -> bool {
-        matches!(self, Self::Warm(_) | Self::Check(_) | Self::Follow(_) | Self::GroupWarm(_))
+        match self {
+            Self::GroupWarm(spec) => spec.action != GroupAction::FetchOwnShare,
+            _ => matches!(self, Self::Warm(_) | Self::Check(_) | Self::Follow(_)),
+        }
     }
 }
 
@@ -216,6 +227,8 @@ pub struct Spec {
     pub pin_expires: Option<Timestamp>,
     pub bytes_per_second: Option<u64>,
     pub group: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub own_share: bool,
     pub list_is_snapshot: bool,
     pub repair: bool,
     pub compares_with_store: bool,
@@ -259,6 +272,7 @@ impl From<Spec> for JobSpec {
             Self::GroupWarm(GroupWarmSpec { files, action, pin, bytes_per_second, training_job })
         };
         match flat.mode {
+            JobMode::Warm if flat.own_share => in_group(GroupAction::FetchOwnShare, files, training_job),
             JobMode::Warm if flat.group => in_group(GroupAction::Fetch, files, training_job),
             JobMode::Check if flat.group => in_group(GroupAction::Check, files, training_job),
             JobMode::DryRun if flat.group => in_group(GroupAction::DryRun, files, training_job),
@@ -299,11 +313,12 @@ impl From<JobSpec> for Spec {
             }
             JobSpec::GroupWarm(GroupWarmSpec { files, action, pin, bytes_per_second, training_job }) => {
                 let mode = match action {
-                    GroupAction::Fetch => JobMode::Warm,
+                    GroupAction::Fetch | GroupAction::FetchOwnShare => JobMode::Warm,
                     GroupAction::Check => JobMode::Check,
                     GroupAction::DryRun => JobMode::DryRun,
                 };
-                Self { group: true, bytes_per_second, ..Self::new(mode, files, pin, training_job) }
+                let own_share = action == GroupAction::FetchOwnShare;
+                Self { group: true, own_share, bytes_per_second, ..Self::new(mode, files, pin, training_job) }
             }
             JobSpec::Verify(VerifySpec { files, repair, compares_with_store, training_job }) => {
                 Self { repair, compares_with_store, ..Self::new(JobMode::Verify, files, None, training_job) }

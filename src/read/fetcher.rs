@@ -252,6 +252,15 @@ impl Fetcher {
         Err(ReadError::Interrupted)
     }
 
+    /// A block that is in memory, or on its way there. This starts no fetch.
+    pub(super) async fn block_in_memory(&self, file: &CachedObject, index: BlockIndex) -> Option<Block> {
+        let key = file.entry.key();
+        match self.in_flight.join(key, index.0..index.0 + 1, file.principal(), |_| false).arrivals.pop() {
+            Some(arrival) => arrival.block().await?.ok(),
+            None => self.memory.get(key, index),
+        }
+    }
+
     async fn fetch_on_demand(self: Arc<Self>, file: Arc<CachedObject>, index: BlockIndex, fetches: Vec<InFlightFetch>) {
         let options = FetchOptions::new(Priority::Demand, Admission::Demand);
         let route = self.route(&file, index);

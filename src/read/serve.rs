@@ -30,7 +30,7 @@ pub struct BlockServer {
 /// How this node fetches the blocks that a peer asks for. `None` if it does not.
 fn options_for(effort: Effort, blocks: &Range<u64>) -> Option<FetchOptions> {
     Some(match effort {
-        Effort::CachedOnly => return None,
+        Effort::CachedOnly | Effort::Relay => return None,
         Effort::Prefetch => FetchOptions::new(Priority::Prefetch, Admission::Prefetch),
         Effort::Background => FetchOptions::new(Priority::Prefetch, Admission::Demand),
         Effort::Urgent if blocks.end - blocks.start > 1 => FetchOptions::new(Priority::ReadAhead, Admission::Demand),
@@ -77,7 +77,12 @@ impl BlockServer {
             }
         }
         for index in blocks.map(BlockIndex) {
+            let relayed = if effort == Effort::Relay { fetcher.block_in_memory(&file, index).await } else { None };
             let memory = sink.reserve(index.len_in(file.size())).await;
+            if let Some(block) = relayed {
+                sink.send(block.bytes().clone(), block.digest(file.size()), memory).await;
+                continue;
+            }
             let (bytes, digest) = match Pool::Cache.run(|io| file.entry.read_with_digest(io, index)).await {
                 Some(on_disk) => on_disk,
                 None if options.is_none() => break,

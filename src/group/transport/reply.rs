@@ -7,7 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::cache::Digest;
 use crate::group::stats::GroupStats;
-use crate::group::wire::{BLOCK_TAG, KEEP_ALIVE, KEEP_ALIVE_INTERVAL};
+use crate::group::wire::{BLOCK_TAG, KEEP_ALIVE, KEEP_ALIVE_INTERVAL, NodeId, REFERRAL_TAG};
 
 const BUDGET_UNIT_BYTES: u64 = 16 << 10;
 
@@ -16,6 +16,7 @@ pub(super) enum ReplyPart {
     KeepAlive,
     Json(Bytes),
     Block { digest: Digest, bytes: Bytes },
+    Referral(NodeId),
 }
 
 /// Turns the parts of a reply into bytes. It fills each silence with keep-alives, and never puts one inside a block.
@@ -42,6 +43,7 @@ impl ReplyFrames {
         match part {
             ReplyPart::KeepAlive => Some(Bytes::from_static(&[KEEP_ALIVE])),
             ReplyPart::Json(json) => Some(json),
+            ReplyPart::Referral(relay) => Some([&[REFERRAL_TAG], &relay.0[..]].concat().into()),
             ReplyPart::Block { digest, bytes } => {
                 self.next_block = Some(bytes);
                 Some([&[BLOCK_TAG], &digest.0[..]].concat().into())
@@ -102,6 +104,10 @@ impl BlockSink {
     /// Sends a first byte at once, which keeps a wait for the store out of the latency that the caller measures.
     pub async fn record_miss(&self) {
         let _ = self.parts.send(ReplyPart::KeepAlive).await;
+    }
+
+    pub(in crate::group) async fn refer_to(self, relay: NodeId) {
+        let _ = self.parts.send(ReplyPart::Referral(relay)).await;
     }
 
     /// Waits for the memory of one block. Call this before reading the block.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Announce, AwaitUnlock, Blocker, Claim, Effort, ExpireName, FindWriters, FlushTicket, KeyInvalidation, ListIntents,
-    Member, NodeId, NodeReport, Nominate, RequestVote, Resign, Scope, SharedPage, StepEnvelope, StripeRange, SyncLocks,
-    TreeAction,
+    Announce, AwaitUnlock, Blocker, Claim, CountTree, Effort, ExpireName, FindWriters, FlushTicket, KeyInvalidation,
+    ListIntents, Member, NodeId, NodeReport, Nominate, RequestVote, Resign, Scope, SharedPage, StepEnvelope,
+    StripeRange, SyncKeptTrees, SyncLocks, TreeAction,
 };
 use crate::cache::Evicted;
 
@@ -60,6 +60,8 @@ pub enum CallEnvelope {
     Resign(Resign),
     SyncLocks(SyncLocks),
     AwaitUnlock(AwaitUnlock),
+    SyncKeptTrees(SyncKeptTrees),
+    CountTree(CountTree),
 }
 
 impl CallEnvelope {
@@ -143,6 +145,9 @@ pub struct GetBlocks {
     #[serde(rename = "piece")]
     pub range: StripeRange,
     pub effort: Effort,
+    /// The caller may be referred to a relay, and may be one. Protocol 1 never says this, and ignores it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub relays: bool,
 }
 
 /// Says that these blocks arrived damaged, so that the receiver checks its copies.

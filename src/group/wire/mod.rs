@@ -2,13 +2,16 @@
 //!
 //! A reply is any number of keep-alive bytes, and then the JSON of a `Result<_, String>`. The reply to `GetBlocks` is a
 //! run of frames instead, each a keep-alive byte or else a tag, a digest and a block. It may end before the last block.
+//! In place of all blocks it may have a referral, which is another tag and the id of a relay.
 //!
 //! Nodes of different releases share a group, so `tests.rs` holds the bytes of every call and reply. This file has the
 //! constants and the data that calls carry, `calls.rs` the calls, `intents.rs` those about write intents, `locks.rs`
-//! those about file locks, and `warmup.rs` the steps of a group warm-up.
+//! those about file locks, `kept.rs` those about the trees that a group keeps, and `warmup.rs`
+//! the steps of a group warm-up.
 
 mod calls;
 mod intents;
+mod kept;
 mod locks;
 #[cfg(test)]
 mod tests;
@@ -23,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use calls::*;
 pub use intents::*;
+pub use kept::*;
 pub use locks::*;
 pub use warmup::*;
 
@@ -43,11 +47,18 @@ pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 pub const KEEP_ALIVE: u8 = b' ';
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(100);
 pub const BLOCK_TAG: u8 = b'B';
+pub const REFERRAL_TAG: u8 = b'R';
 pub const STRIPE_BLOCKS: u64 = 8;
 const _: () = assert!((STRIPE_BLOCKS * BLOCK_BYTES).is_power_of_two());
 
 pub fn path() -> String {
     format!("/tierfs/{VERSION}")
+}
+
+/// For telling whether two nodes have the same value.
+pub fn short_hash(value: &impl Serialize) -> u64 {
+    let hash = blake3::hash(serde_json::json!(value).to_string().as_bytes());
+    u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
 }
 
 /// The id of the node's cache folder, so that the node keeps its stripes under a new address.
@@ -170,11 +181,19 @@ pub fn by_stripe(blocks: Range<u64>) -> impl Iterator<Item = Range<u64>> {
 #[serde(rename_all = "snake_case")]
 pub enum Effort {
     CachedOnly,
+    /// The same, but it waits for the blocks that it is getting for itself. Protocol 1 does not know this.
+    Relay,
     /// A prefetch must evict nothing that the peer owns.
     #[serde(rename = "guess")]
     Prefetch,
     Background,
     Urgent,
+}
+
+impl Effort {
+    pub fn may_fetch(self) -> bool {
+        !matches!(self, Self::CachedOnly | Self::Relay)
+    }
 }
 
 /// What has happened to a key in the store.

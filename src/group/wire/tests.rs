@@ -18,6 +18,7 @@ fn range() -> StripeRange {
 
 /// Fills in the long parts that many literals share.
 fn expand(literal: &str) -> String {
+    let literal = literal.replace("$NODE", r#""0000000000000001""#);
     literal.replace("$RANGE", RANGE).replace("$CALLER", MEMBER_IN_CALL).replace("$MEMBER", MEMBER_AS_STORED)
 }
 
@@ -60,7 +61,7 @@ fn the_calls_about_blocks_never_change() {
         (Effort::Background, r#"{"blocks":{"piece":$RANGE,"effort":"background"}}"#),
         (Effort::Urgent, r#"{"blocks":{"piece":$RANGE,"effort":"urgent"}}"#),
     ] {
-        assert_envelope(CallEnvelope::Blocks(GetBlocks { range: range(), effort }), literal);
+        assert_envelope(CallEnvelope::Blocks(GetBlocks { range: range(), effort, relays: false }), literal);
     }
     assert_exchange(Recheck(range()), r#"{"recheck":$RANGE}"#, (), NOTHING);
     assert_exchange(Replicate(range()), r#"{"replicate":$RANGE}"#, (), NOTHING);
@@ -216,4 +217,109 @@ proptest::proptest! {
             assert!(StripeRange { address: String::new(), version: ObjectVersion::new("", 1 << 40), blocks }.is_valid());
         }
     }
+}
+
+/// Checks that a call of this type, and each of the replies, is read from its literal and written back as that.
+#[track_caller]
+fn assert_spelled<C: PeerCall + serde::de::DeserializeOwned>(name: &str, fields: &str, replies: &[&str]) {
+    let call: C = serde_json::from_str(&expand(fields)).unwrap();
+    assert_envelope(call.into_envelope(), &format!(r#"{{"{name}":{fields}}}"#));
+    for reply in replies.iter().map(|reply| expand(&format!(r#"{{"Ok":{reply}}}"#))) {
+        assert_eq!(encode_reply::<C>(&decode_reply(reply.as_bytes()).unwrap().unwrap()), reply);
+    }
+}
+
+#[test]
+fn what_protocol_2_adds_to_the_earlier_calls_never_changes() {
+    assert_spelled::<Hello>(
+        "hello",
+        r#"{"member":{"id":$NODE,"started":1,"stage":"serving","host":"h","address":"a:1","weight":0,"replicas":1,"roots":[],"protocol":2,"revision":3},"roster_hash":4,"others":[],"details":{"wants_members":true,"swim_renewals":5,"terms":{"from":$NODE,"run":1,"sequence":6,"follows":null,"terms":[],"ended":[],"losses":[]}}}"#,
+        &[],
+    );
+    for selection in [r#""all""#, r#"{"name":{"name":"k","will_change":true}}"#] {
+        let scope = format!(r#"{{"tree":"s3:b/","marker_closed_at":null,"owner":null,"every_change":{selection}}}"#);
+        assert_spelled::<FlushWrites>("flush", &format!(r#"{{"scope":{scope},"ticket":null}}"#), &[]);
+    }
+    let call = GetBlocks { range: range(), effort: Effort::Relay, relays: true };
+    assert_envelope(CallEnvelope::Blocks(call), r#"{"blocks":{"piece":$RANGE,"effort":"relay","relays":true}}"#);
+    assert_eq!(REFERRAL_TAG, b'R');
+    assert_eq!(short_hash(&(1, ["a"])).to_le_bytes(), blake3::hash(br#"[1,["a"]]"#).as_bytes()[..8]);
+}
+
+#[test]
+fn the_calls_about_intents_never_change() {
+    assert_spelled::<Announce>(
+        "announce",
+        r#"{"from":$NODE,"run":1,"sequence":3,"follows":2,"terms":[{"folder":"s3:b/","number":4,"is_deposed":false,"idle":[$NODE],"users":[5]}],"ended":["s3:b/old/"],"losses":[{"writes":{"node":"a:1","folders":["s3:b/"],"trees":[],"users":[5]},"age":{"secs":1,"nanos":0}}]}"#,
+        &[r#""needs_all""#, r#"{"applied":{"absent":[$NODE],"holding":["s3:b/"],"outdated":[["s3:b/",7]],"run":1}}"#],
+    );
+    assert_spelled::<Nominate>("nominate", r#"{"folder":"s3:b/","candidate":$NODE}"#, &["$NODE"]);
+    assert_spelled::<Claim>(
+        "claim",
+        r#"{"folder":"s3:b/","holder":$NODE,"run":1,"intents":[{"name":"k","sequence":2,"state":{"pending":{"closed":{"suffix":"","size":3,"modified":4,"attributes":null}},"unsent_by":5},"stored":[{"key":"k","invalidation":"deleted","age":{"secs":1,"nanos":0}}]}],"is_complete":true,"reservation":{"name":"n","sequence":6,"state":{"pending":{"open":{"attributes":null}},"unsent_by":null},"stored":[]}}"#,
+        &[
+            r#"{"here":{"at_reserved_name":{"ends_at":null,"intents":[],"stored":[]},"is_witnessed":true,"run":1,"term_number":2}}"#,
+            r#"{"elsewhere":$NODE}"#,
+            r#""nowhere""#,
+        ],
+    );
+    for names in [r#"{"only":"k"}"#, r#"{"after":"k"}"#] {
+        assert_spelled::<ListIntents>(
+            "list_intents",
+            &format!(r#"{{"folder":"s3:b/","asker":$NODE,"names":{names}}}"#),
+            &[
+                r#"{"here":{"ends_at":"k","intents":[{"holder":$NODE,"name":"k","pending":"removed","sequence":1}],"stored":[]}}"#,
+            ],
+        );
+    }
+    assert_spelled::<FindWriters>(
+        "find_writers",
+        r#"{"scope":{"tree":"s3:b/","marker_closed_at":5,"owner":null},"absent":[$NODE]}"#,
+        &[r#"{"losses":[],"writers":[$NODE]}"#],
+    );
+    assert_spelled::<ExpireName>("expire_name", r#""s3:b/k""#, &["null"]);
+}
+
+#[test]
+fn the_calls_about_locks_never_change() {
+    assert_spelled::<RequestVote>(
+        "request_vote",
+        r#"{"server":$NODE,"number":1}"#,
+        &[
+            r#"{"promised":{"earlier_leases_last":{"nanos":0,"secs":2},"possible_holders":[$NODE]}}"#,
+            r#"{"promised_to":$NODE}"#,
+        ],
+    );
+    assert_spelled::<Resign>("resign", r#"{"server":$NODE,"number":1}"#, &["null"]);
+    assert_spelled::<SyncLocks>(
+        "sync_locks",
+        r#"{"holder":$NODE,"run":1,"sequence":2,"follows":{"server":$NODE,"number":3},"files":{"s3:b/k":[{"family":"fcntl","first":4,"last":5,"is_exclusive":false}]},"wanted":null}"#,
+        &[
+            r#"{"synced":[{"number":3,"server":$NODE},"granted"]}"#,
+            r#"{"synced":[{"number":3,"server":$NODE},"recovering"]}"#,
+            r#"{"synced":[{"number":3,"server":$NODE},{"conflict":{"family":"flock","first":0,"is_exclusive":true,"last":5}}]}"#,
+            r#"{"needs_all":{"number":3,"server":$NODE}}"#,
+            r#"{"elsewhere":$NODE}"#,
+            r#""not_serving""#,
+        ],
+    );
+    assert_spelled::<AwaitUnlock>(
+        "await_unlock",
+        r#"{"holder":$NODE,"wanted":{"address":"s3:b/k","lock":{"family":"flock","first":0,"last":5,"is_exclusive":true}}}"#,
+        &["null"],
+    );
+}
+
+#[test]
+fn the_calls_about_kept_trees_never_change() {
+    assert_spelled::<SyncKeptTrees>(
+        "sync_kept_trees",
+        r#"{"trees":[{"key":{"address":"s3:b/set","is_pin":true,"include":["*.tar"],"exclude":[]},"version":1,"is_ended":false,"expires":2,"bytes_per_second":3,"owners_hash":4}],"hash":5}"#,
+        &["[]"],
+    );
+    assert_spelled::<CountTree>(
+        "count_tree",
+        r#"{"addresses":["s3:b/set"],"time_limit":{"secs":1,"nanos":0}}"#,
+        &[r#"{"bytes":1,"cached_bytes":2,"complete":true,"files":3,"pinned_bytes":4}"#],
+    );
 }

@@ -26,6 +26,7 @@ mod losses;
 mod membership;
 mod namespace;
 mod reading;
+mod spreading;
 mod strangers;
 mod upgrading;
 mod warming;

@@ -1,9 +1,28 @@
 //! `warm --group` and the other commands that take `--group`.
 
+use std::process::Stdio;
+
 use super::used_bytes;
 use crate::support::*;
 
-on_etcd_and_on_peers!(a_warm_up_gives_the_share_of_a_node_that_has_unmounted_to_the_others);
+on_etcd_and_on_peers!(
+    a_warm_up_gives_the_share_of_a_node_that_has_unmounted_to_the_others,
+    a_pin_follows_a_join_and_the_loss_of_the_node_that_made_it,
+);
+
+/// One figure of `status PATH --group`, for each node that has answered.
+fn by_node(asked: &Mount, path: &str, figure: &str) -> Vec<usize> {
+    let status = asked.run(&format!("status mnt/{path} --group --json")).succeeds().json();
+    let nodes = status["nodes"].as_array().unwrap();
+    nodes.iter().filter_map(|node| Some(node["tree"][figure].as_u64()? as usize)).collect()
+}
+
+fn wait_until_all_is_pinned(asked: &Mount, path: &str, nodes: usize, bytes: usize) {
+    eventually("each node has pinned its share", || {
+        let pinned = by_node(asked, path, "pinned_bytes");
+        pinned.len() == nodes && !pinned.contains(&0) && pinned.iter().sum::<usize>() == bytes
+    });
+}
 
 fn uneven(cluster: &Cluster) -> [Mount; 3] {
     [(0, 4), (1, 8), (2, 20)]
@@ -74,4 +93,82 @@ fn a_warm_up_gives_the_share_of_a_node_that_has_unmounted_to_the_others(discover
     b.run("warm mnt --group --check").succeeds();
     let pinned_bytes = || [&a, &b].map(|node| node.status("train")["pinned_bytes"].as_u64().unwrap() as usize);
     eventually("all of it is pinned", || pinned_bytes().iter().sum::<usize>() == dataset.total_bytes());
+}
+
+fn a_pin_follows_a_join_and_the_loss_of_the_node_that_made_it(discovery: Discovery) {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "train", 60, KIB);
+    s3.put("train/large", bytes(1, 50 * MIB));
+    s3.put("other", "not asked about");
+    let total = dataset.total_bytes() + 50 * MIB;
+    let cluster = Cluster::found_by(discovery, &s3, 3);
+    let [mut first, second] = cluster.start("--peer-grace 5s");
+    first.run("pin mnt/train --group").succeeds();
+    assert_eq!(by_node(&second, "train", "bytes"), [total; 2]);
+    wait_until_all_is_pinned(&second, "train", 2, total);
+    s3.take();
+
+    let joined = cluster.node(2).flags("--peer-grace 5s").started();
+    wait_until_all_is_pinned(&second, "train", 3, total);
+    assert_eq!(s3.take_fetched_bytes(), 0, "a stripe comes from its previous owner");
+    let shown = joined.run("status mnt/train --group").succeeds();
+    assert!(shown.out.contains("/train") && shown.out.matches("61 files").count() == 3, "{}", shown.out);
+
+    first.kill();
+    wait_until_all_is_pinned(&second, "train", 2, total);
+    joined.run("warm mnt/train --group --check").succeeds();
+}
+
+#[test]
+fn a_node_that_was_away_for_an_unpin_drops_its_pin_and_brings_none_back() {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "train", 60, KIB);
+    let [a, mut away] = Cluster::new(&s3, 2).start("");
+    a.run("pin mnt/train --group").succeeds();
+    away.unmount();
+    a.run("unpin mnt/train --group").succeeds();
+    away.start();
+    eventually("its pin has gone", || away.counter("pins") == 0);
+    assert_eq!(by_node(&a, "train", "pinned_bytes"), [0; 2]);
+    assert_eq!(by_node(&a, "train", "cached_bytes").iter().sum::<usize>(), dataset.total_bytes());
+}
+
+#[test]
+fn a_warm_up_follows_a_join_with_its_globs_unless_it_has_been_evicted() {
+    let s3 = S3::embedded();
+    let [kept, _evicted] = ["kept", "evicted"].map(|root| Dataset::put(&s3, root, 60, KIB));
+    for number in 0..30 {
+        s3.put(&format!("kept/{number}.log"), "left out");
+    }
+    let cluster = Cluster::new(&s3, 2);
+    let first = cluster.node(0).started();
+    first.run("warm mnt/kept --group --exclude *.log").succeeds();
+    // The later of two warm-ups is followed first.
+    first.run("warm mnt/evicted --group").succeeds();
+    first.run("evict mnt/evicted --group").succeeds();
+    s3.take();
+    let joined = cluster.node(1).started();
+    let jobs = || joined.run("jobs mnt --json").succeeds().json();
+    eventually("it has fetched its share", || jobs()[0]["state"] == "done");
+    assert_eq!(jobs()[0]["paths"], serde_json::json!(["kept"]));
+    assert!((1..kept.total_bytes()).contains(&(jobs()[0]["done_bytes"].as_u64().unwrap() as usize)));
+    joined.run("warm mnt/kept --group --check --exclude *.log").succeeds();
+    assert_eq!(s3.take_fetched_bytes(), 0);
+}
+
+#[test]
+fn a_running_warm_up_outlasts_the_loss_of_an_owner() {
+    let s3 = S3::embedded();
+    let dataset = Dataset::put(&s3, "train", 60, KIB);
+    let [a, b, mut lost] = Cluster::new(&s3, 3).start("--peer-grace 5s");
+    s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Hold));
+    let warm_up = a.command("warm mnt/train --group --json").stdout(Stdio::piped()).spawn().unwrap();
+    eventually("it is fetching", || a.run("jobs mnt --json").succeeds().json()[0]["state"] == "running");
+    lost.kill();
+    s3.heal();
+    let output = warm_up.wait_with_output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((&report["state"], &report["done_files"]), (&"done".into(), &60.into()), "{report}");
+    assert_eq!(report["done_bytes"], dataset.total_bytes());
+    b.run("warm mnt/train --group --check").succeeds();
 }
