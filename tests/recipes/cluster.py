@@ -104,10 +104,13 @@ class Bucket:
 
 
 class Node:
-    """A mount with its own cache folder and mount point."""
+    """A mount with its own cache folder and mount point, or a cache node with no mount."""
 
-    def __init__(self, bucket: Bucket, root: Path, folder: Path, flags: Sequence[str]) -> None:
+    def __init__(
+        self, bucket: Bucket, root: Path, folder: Path, flags: Sequence[str], launcher: Sequence[str], has_mount: bool
+    ) -> None:
         self.bucket, self.root, self.flags = bucket, root, flags
+        self.launcher, self.has_mount = launcher, has_mount
         self.cache, self.log = folder / "cache", folder / "tierfs.log"
         root.mkdir(exist_ok=True)
         folder.mkdir()
@@ -115,19 +118,23 @@ class Node:
         self.dying: list[psutil.Process] = []
 
     def mount(self) -> None:
-        store = [f"s3://{self.bucket.name}", self.root, "--endpoint-url", self.bucket.endpoint]
-        command = ["tierfs", "mount", *store, "--cache-dir", self.cache, "--cache-size", "1GiB", "--foreground"]
+        source = f"s3://{self.bucket.name}"
+        role = ["mount", source, self.root] if self.has_mount else ["serve", source]
+        command = [*self.launcher, "tierfs", *role, "--endpoint-url", self.bucket.endpoint, "--foreground"]
+        command += ["--cache-dir", self.cache, "--cache-size", "1GiB"]
         with self.log.open("ab") as log:
             self.supervisor = supervisor = subprocess.Popen([*command, *self.flags], stdout=log, stderr=log)
-        wait_until("it is mounted", lambda: self._is_mounted() or supervisor.poll() is not None)
+        is_ready = self._is_mounted if self.has_mount else lambda: " serving " in self.log.read_text()
+        wait_until("it is ready", lambda: is_ready() or supervisor.poll() is not None)
         assert supervisor.poll() is None, self.log.read_text()
 
     def _is_mounted(self) -> bool:
         return f" {self.root} " in Path("/proc/self/mountinfo").read_text()
 
     def tierfs(self, command: str, *flags: str) -> str:
+        target = self.root if self.has_mount else self.cache
         done = subprocess.run(
-            ["tierfs", command, self.root, *flags], capture_output=True, text=True, timeout=DEADLINE_SECONDS
+            ["tierfs", command, target, *flags], capture_output=True, text=True, timeout=DEADLINE_SECONDS
         )
         assert done.returncode == 0, f"tierfs {command} {self.root}: {done.stdout}{done.stderr}"
         return done.stdout
@@ -272,9 +279,11 @@ class Cluster:
         self.nodes: list[Node] = []
         self.jobs: list[Job] = []
 
-    def fresh_node(self, name: str, flags: Sequence[str]) -> Node:
+    def fresh_node(self, name: str, flags: Sequence[str], launcher: Sequence[str] = (), has_mount: bool = True) -> Node:
         """An empty cache, at the mount point of that name. Lightning remembers its checkpoints by their paths."""
-        node = Node(self.bucket, self.folder / name, self.folder / f"node-{len(self.nodes)}", flags)
+        node = Node(
+            self.bucket, self.folder / name, self.folder / f"node-{len(self.nodes)}", flags, launcher, has_mount
+        )
         self.nodes.append(node)
         node.mount()
         return node
