@@ -195,13 +195,10 @@ fn a_node_that_is_cut_off_gets_no_lock_and_learns_that_it_has_lost_its_own() {
     let [lost, wanted] = [locked(&cut_off, "lost"), open(&cut_off, "wanted")];
     network.connect(2, false);
     let taken_over = File::open(a.path("lost")).unwrap();
-    std::thread::scope(|scope| {
-        scope.spawn(|| taken_over.lock().unwrap());
-        let refusal = wanted.try_lock().unwrap_err();
-        assert_eq!(io::Error::from(refusal).raw_os_error(), Some(libc::ENOLCK));
-    });
-    assert!(cut_off.log().contains("reaches no lock server"), "{}", cut_off.log());
+    taken_over.lock().unwrap();
     assert_eq!(errno(lost.sync_all()), libc::EIO);
+    assert_eq!(errno(wanted.try_lock().map_err(io::Error::from)), libc::ENOLCK);
+    assert!(cut_off.log().contains("reaches no lock server"), "{}", cut_off.log());
 
     network.connect(2, true);
     wanted.lock().unwrap();
