@@ -112,7 +112,7 @@ impl GroupCommands {
             let report = tokio::time::timeout(time_limit + REPORT_TIMEOUT, peer.call(call.clone())).await;
             Some((peer.id().to_string(), report.ok()?.ok()?))
         };
-        let peers = self.group.peers().into_iter().filter(|peer| peer.knows_intents());
+        let peers = self.group.peers().into_iter().filter(|peer| peer.speaks_protocol_2());
         join_all(peers.map(ask)).await.into_iter().flatten().collect()
     }
 

@@ -67,7 +67,8 @@ pub async fn serve_group(volumes: Arc<Volumes>, jobs: Arc<Jobs>) {
         shares: jobs.shares().clone(),
         started: group.me().started,
     };
-    group.join(Arc::new(answers), !services.write_back.is_idle()).await;
+    let resumes_work = !services.write_back.is_idle() || services.handover.is_inherited();
+    group.join(Arc::new(answers), resumes_work).await;
     let keeper = ShareKeeper::new(group.clone(), volumes.clone(), jobs.runner().clone());
     futures_util::join!(follow_placement(services.cache.clone(), group.watch_view()), keeper.run());
 }

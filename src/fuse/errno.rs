@@ -47,7 +47,9 @@ impl From<VfsError> for Errno {
             VfsError::Lock(LockError::TooMany | LockError::NoServer(_)) => libc::ENOLCK,
             VfsError::NoAttribute => libc::ENODATA,
             VfsError::Write(WriteError::Journal(CatalogError::Full(_)) | WriteError::BacklogFull(_)) => libc::ENOSPC,
-            VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. }) => libc::EIO,
+            VfsError::Write(WriteError::Journal(_) | WriteError::NotPublished { .. } | WriteError::NoMajority(_)) => {
+                libc::EIO
+            }
         };
         if matches!(errno, libc::EIO | libc::ENOLCK) || matches!(error, VfsError::Write(WriteError::BacklogFull(_))) {
             tracing::warn!(error = error.to_string(), "a file operation failed");

@@ -43,14 +43,18 @@ impl LockRequest {
     }
 
     pub fn set(self, dispatcher: &Dispatcher, request: &Request, waits: bool, reply: ReplyEmpty) {
-        let ticket = dispatcher.begin(RequestKind::Lock, request).uninterruptible();
+        let ticket = dispatcher.begin(RequestKind::Lock, request);
         let (holder, lock) = (self.holder(), self.lock());
         if self.kind == libc::F_UNLCK {
             return dispatcher
                 .serve(ticket, |vfs| async move { replies::done(reply, vfs.locks.unlock(holder, lock).await) });
         }
-        dispatcher.serve(ticket, |vfs| {
-            let locking = async move { vfs.locks.lock(holder, lock, waits).await };
+        if !waits {
+            return dispatcher
+                .serve(ticket, |vfs| async move { replies::done(reply, vfs.locks.lock(holder, lock, false).await) });
+        }
+        dispatcher.serve(ticket.uninterruptible(), |vfs| {
+            let locking = async move { vfs.locks.lock(holder, lock, true).await };
             let locking = dispatcher.interrupts.unless_signalled(request.request_id(), locking);
             async move {
                 match locking.await {

@@ -103,6 +103,7 @@ impl Operations {
                 uid: owner.uid,
                 gid: owner.gid,
                 link_target: &target,
+                is_exclusive: true,
             };
             let receipt = vfs.changes.receipt(caller);
             let mut made = vfs.changes.create(new, caller, &receipt).await;
@@ -362,6 +363,7 @@ impl Filesystem for Operations {
                 uid: owner.uid,
                 gid: owner.gid,
                 link_target: b"",
+                is_exclusive: flags & libc::O_EXCL != 0,
             };
             let receipt = vfs.changes.receipt(caller);
             let stat = match vfs.changes.create(new, caller, &receipt).await {

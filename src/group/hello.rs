@@ -104,7 +104,7 @@ impl Hellos {
                     peer.request_hello();
                 } else if !peer.is_reachable() {
                     unreachable.push(peer);
-                } else if !peer.knows_intents() || !peer.missed_invalidations().is_empty() {
+                } else if !peer.speaks_protocol_2() || !peer.missed_invalidations().is_empty() {
                     peer.request_hello();
                 }
             }

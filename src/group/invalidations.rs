@@ -30,7 +30,7 @@ pub enum Audience {
 
 impl Audience {
     fn of(peer: &Peer) -> Self {
-        if peer.knows_intents() { Self::PeersWithIntents } else { Self::PeersWithoutIntents }
+        if peer.speaks_protocol_2() { Self::PeersWithIntents } else { Self::PeersWithoutIntents }
     }
 }
 

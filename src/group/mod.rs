@@ -219,7 +219,9 @@ impl Group {
     }
 
     /// Starts serving, and returns once the nodes that are up know of this one. A second call does nothing.
-    pub async fn join(&self, service: Arc<dyn PeerService>, has_pending_writes: bool) {
+    ///
+    /// A node that `resumes_work` has pending writes or running programs, and so counts on every member that it knew.
+    pub async fn join(&self, service: Arc<dyn PeerService>, resumes_work: bool) {
         let Some(unstarted) = self.unstarted.lock().take() else { return };
         self.service.set(&service);
         let dispatcher = CallDispatcher {
@@ -251,7 +253,7 @@ impl Group {
             self.hellos.clone(),
             self.warnings.clone(),
         );
-        discovery.first_round(has_pending_writes).await;
+        discovery.first_round(resumes_work).await;
         self.joined.cancel();
         self.intents.start(&self.tasks);
         self.locks.start(&self.tasks);
@@ -384,7 +386,7 @@ impl Group {
 
     /// Whether any member is of protocol 1, and so neither announces intents nor asks for them.
     pub fn has_members_without_intents(&self) -> bool {
-        self.membership.peers().iter().any(|peer| !peer.knows_intents())
+        self.membership.peers().iter().any(|peer| !peer.speaks_protocol_2())
     }
 
     /// Returns once those members, as far as they can be reached, know of a change that this node has made in the
@@ -417,6 +419,11 @@ impl Group {
         let blockers = Blockers::default();
         let report = |node, blocker| blockers.report(node, blocker);
         blockers.unless_stuck(stuck_timeout, barrier::wait_for_peer(peer, scope, &report)).await
+    }
+
+    /// Whether the members that this node cannot reach are a majority, which may be going on without it.
+    pub fn is_in_minority(&self) -> bool {
+        self.membership.could_be_outvoted(Peer::is_reachable)
     }
 
     pub fn is_reachable(&self, member: NodeId) -> bool {

@@ -259,7 +259,8 @@ impl Client {
         }
         let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
         let parent = held.stat().inode;
-        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target };
+        let is_exclusive = kind != Kind::File;
+        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target, is_exclusive };
         let made = self.kernel.ask(self.caller(), async |daemon, caller, receipt| {
             daemon.vfs.changes.create(new(), caller, receipt).await
         });

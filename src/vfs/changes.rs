@@ -35,6 +35,8 @@ pub struct NewName<'a> {
     pub uid: u32,
     pub gid: u32,
     pub link_target: &'a [u8],
+    /// False for an open that would as well take a file that somebody else has made.
+    pub is_exclusive: bool,
 }
 
 /// The name of a change as the store spells it, which the kernel may know as another name of the same file.
@@ -134,6 +136,7 @@ impl Changes {
             kind: new.kind,
             attributes,
             link_target: new.link_target,
+            is_exclusive: new.is_exclusive,
             receipt,
         };
         let began = self.tree.volumes().inodes().rename_count();

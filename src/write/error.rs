@@ -29,6 +29,8 @@ pub enum WriteError {
     NeedsCopy,
     #[error("the file is in use")]
     Busy,
+    #[error("cannot make {0}: this node reaches no majority of its group, where another node may be making it too")]
+    NoMajority(String),
     #[error("the file is exported")]
     Exported,
     #[error("{path} is not in the store: {reason}")]

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::queue::{Change, ChangeId, ChangeState, ChangeTable, FileRole, StagedState, UploadStatus, path_of};
 use super::shared_queue::SharedQueue;
 use super::waiter::Waiter;
 use super::{Result, WriteError, view};
+use crate::clock::Instant;
 use crate::group::wire::{ClosedName, Invalidation, NameState, PendingName};
-use crate::group::{Reservation, Reserved};
+use crate::group::{Group, Reservation, Reserved};
 use crate::namespace::{DirEntry, FileInfo, Kind, Need, SourcePath};
 use crate::paths;
 use crate::runtime::Blocking;
@@ -16,6 +18,9 @@ use crate::store::{ObjectVersion, Precondition, Urgency};
 
 /// Each attempt but the last has found the name removed by another node, and has had that delete sent.
 const MAX_RESERVATION_ATTEMPTS: usize = 4;
+/// A node that has only stood still finds its group again within this.
+const MAJORITY_TIMEOUT: Duration = Duration::from_secs(10);
+const LOOK_FOR_MAJORITY_EVERY: Duration = Duration::from_millis(200);
 
 /// Whether a file may have been closed for good, although the kernel has yet to confirm that.
 fn is_closing(table: &ChangeTable, file: &StagedState) -> bool {
@@ -167,16 +172,37 @@ pub async fn publish_removed_folder(queue: &SharedQueue, folder: &SourcePath) {
     }
 }
 
+/// With `is_exclusive` the caller counts on being the only one to get the name, which a minority cannot promise.
+async fn reserve_once(group: &Group, path: &SourcePath, pending: &PendingName, is_exclusive: bool) -> Result<Reserved> {
+    let began = Instant::now();
+    loop {
+        let reserved = group.intents().holder.reserve(path.address(), pending.clone()).await;
+        if !is_exclusive || reserved.is_witnessed || reserved.reservation.is_none() || !group.is_in_minority() {
+            return Ok(reserved);
+        }
+        drop(reserved);
+        if began.elapsed() >= MAJORITY_TIMEOUT {
+            return Err(WriteError::NoMajority(path.in_mount()));
+        }
+        tokio::time::sleep(LOOK_FOR_MAJORITY_EVERY).await;
+    }
+}
+
 /// Keeps other nodes from making a name, until this one has. It fails if one of them already has, unless the store has
 /// that by now: then it is on record afterwards.
-pub async fn reserve(queue: &SharedQueue, path: &SourcePath, pending: PendingName) -> Result<Option<Reservation>> {
+pub async fn reserve(
+    queue: &SharedQueue,
+    path: &SourcePath,
+    pending: PendingName,
+    is_exclusive: bool,
+) -> Result<Option<Reservation>> {
     let Some(group) = &queue.services.group else { return Ok(None) };
     if queue.role_of(&path.relative) == FileRole::Scratch {
         return Ok(None);
     }
     let remote = &queue.namespace.remote;
     for _ in 0..MAX_RESERVATION_ATTEMPTS {
-        let Reserved { reservation, others } = group.intents().holder.reserve(path.address(), pending.clone()).await;
+        let Reserved { reservation, others, .. } = reserve_once(group, path, &pending, is_exclusive).await?;
         remote.record_stored(&path.parent(), &others).await;
         if reservation.is_some() {
             return Ok(reservation);

@@ -55,6 +55,7 @@ pub struct NewInode<'a> {
     pub kind: Kind,
     pub attributes: Attributes,
     pub link_target: &'a [u8],
+    pub is_exclusive: bool,
     pub receipt: &'a Receipt,
 }
 
@@ -173,7 +174,7 @@ impl Names {
         } else {
             check_key(&path, kind)?;
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
-            let _reservation = intents::reserve(&self.queue, &path, new.as_pending()).await?;
+            let _reservation = intents::reserve(&self.queue, &path, new.as_pending(), new.is_exclusive).await?;
             let _paths_are_stable = self.files.paths.read().await;
             Pool::Staging.run(|io| self.create_now(io, new, owner)).await?
         };
@@ -185,7 +186,7 @@ impl Names {
     }
 
     fn create_now(&self, io: &Blocking, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
-        let NewInode { parent, name, kind, attributes, link_target, receipt } = new;
+        let NewInode { parent, name, kind, attributes, link_target, receipt, .. } = new;
         let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
         check_key(&path, kind)?;

@@ -148,7 +148,7 @@ impl Renamer<'_> {
             self.queue.namespace.remote.flush(&to, Need::Replace).await?;
             None
         } else {
-            intents::reserve(self.queue, &to, PendingName::Open { attributes: None }).await?
+            intents::reserve(self.queue, &to, PendingName::Open { attributes: None }, true).await?
         };
         let is_folder = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info.is_folder();
         if let Some(target) = resolver.peek(&to).await {

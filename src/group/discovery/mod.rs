@@ -52,14 +52,14 @@ impl Discovery {
     }
 
     /// Returns once every listed address and every known member has answered or has failed to.
-    pub async fn first_round(&mut self, has_pending_writes: bool) {
+    pub async fn first_round(&mut self, resumes_work: bool) {
         if let Some(etcd) = &self.etcd {
             let _ = timeout(LOOKUP_TIMEOUT, etcd.first_attempt()).await;
         }
         self.contact_listed_addresses().await;
         self.hellos.meet_everybody().await;
         let is_list_complete = self.etcd.as_ref().is_none_or(|etcd| etcd.has_answered());
-        if is_list_complete && !has_pending_writes {
+        if is_list_complete && !resumes_work {
             self.membership.stop_waiting_for_unlisted(&self.listed_addresses());
         }
     }

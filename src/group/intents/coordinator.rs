@@ -69,7 +69,7 @@ impl Coordinator {
         let mut own_terms = OwnTerms::default();
         for known in terms.of(me.id) {
             let term = Term { is_deposed: !known.is_active(), ..known.term };
-            let peers = membership.peers().into_iter().filter(|peer| peer.knows_intents()).map(|peer| peer.id());
+            let peers = membership.peers().into_iter().filter(|peer| peer.speaks_protocol_2()).map(|peer| peer.id());
             let unaccounted = peers.chain([me.id]).filter(|id| !term.idle.contains(id)).collect();
             own_terms.add(CoordinatedFolder::new(term, unaccounted, Instant::now()), true);
         }

@@ -115,6 +115,8 @@ pub struct Reserved {
     pub reservation: Option<Reservation>,
     /// That intent, and what has happened to the name in the store.
     pub others: IntentPage,
+    /// Whether enough members know of the coordinator that no other can have given the name away.
+    pub is_witnessed: bool,
 }
 
 /// Recording an intent only touches memory. A background task tells the coordinator, and a caller that must know that
@@ -238,12 +240,13 @@ impl Holder {
     pub async fn reserve(self: &Arc<Self>, address: String, pending: PendingName) -> Reserved {
         let (folder, name) = paths::split(&address);
         let mut reservation = Reservation { holder: self.clone(), address: address.clone(), is_granted: false };
-        let Some(Claimed { at_reserved_name: others, .. }) = self.claim_in_turn(folder, Some((name, pending))).await
+        let Some(Claimed { at_reserved_name: others, is_witnessed }) =
+            self.claim_in_turn(folder, Some((name, pending))).await
         else {
-            return Reserved { reservation: Some(reservation), others: IntentPage::default() };
+            return Reserved { reservation: Some(reservation), others: IntentPage::default(), is_witnessed: false };
         };
         reservation.is_granted = others.intents.is_empty();
-        Reserved { reservation: Some(reservation).filter(|reservation| reservation.is_granted), others }
+        Reserved { reservation: Some(reservation).filter(|reservation| reservation.is_granted), others, is_witnessed }
     }
 
     pub(super) async fn run(self: Arc<Self>) {

@@ -1,6 +1,7 @@
 //! Where nodes that were written off may have had unsent files. A commit marker or a delete that was made before such a
 //! loss, and may depend on those files, is called off.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,7 +42,12 @@ impl Loss {
 }
 
 impl LostWrites {
-    pub(super) fn in_trees(node: String, trees: Vec<String>) -> Self {
+    /// `None` if there are no trees.
+    pub(super) fn in_any(node: String, trees: BTreeSet<String>) -> Option<Self> {
+        (!trees.is_empty()).then(|| Self::in_trees(node, trees.into_iter().collect()))
+    }
+
+    fn in_trees(node: String, trees: Vec<String>) -> Self {
         Self { node, folders: Vec::new(), trees, users: None }
     }
 

@@ -184,7 +184,7 @@ impl Intents {
         let everybody = || absent.iter().map(|peer| peer.id()).collect();
         let call = FindWriters { scope: scope.clone(), absent: everybody() };
         let mut writers = self.report_on(&call).writers;
-        writers.extend(absent.iter().filter(|peer| !peer.knows_intents()).map(|peer| peer.id()));
+        writers.extend(absent.iter().filter(|peer| !peer.speaks_protocol_2()).map(|peer| peer.id()));
         let mut witnesses = self.membership.witnesses();
         if writers.len() == absent.len() {
             // Nothing can be cleared now, so only those who could clear somebody need to hear of it.
@@ -218,21 +218,30 @@ impl Intents {
     pub(super) async fn write_off(&self, peer: &Peer) {
         // A node that is itself cut off cannot speak for the group, and cannot know what the group has done.
         let is_binding = !self.membership.could_be_outvoted(Peer::is_reachable);
-        if peer.may_have_writes("") {
-            let node = peer.address();
-            let lost = if is_binding && peer.knows_intents() {
-                let terms = self.terms.implicating(peer.id(), None);
-                if terms.iter().any(|known| known.coordinator == self.membership.own_id()) {
-                    self.coordinator.share_losses();
-                }
-                LostWrites::in_folders(node, terms.into_iter().map(|known| known.term).collect())
-            } else {
-                let writable = peer.member().roots.into_iter().filter(|root| root.writable);
-                Some(LostWrites::in_trees(node, writable.map(|root| root.address).collect()))
-            };
-            if let Some(lost) = lost {
-                self.losses.record(lost, is_binding);
-            }
+        let writable_trees = |peer: &Peer| {
+            let roots = peer.member().roots.into_iter().filter(|root| root.writable && peer.may_have_writes(""));
+            Vec::from_iter(roots.map(|root| root.address))
+        };
+        let node = peer.address();
+        let mut is_coordinator = false;
+        let lost = if !is_binding {
+            // With this member forgotten, the node may count as a majority, and take the others that it misses for idle.
+            let absent = self.membership.peers().into_iter().filter(|other| !other.is_reachable());
+            LostWrites::in_any(node, absent.flat_map(|other| writable_trees(&other)).collect())
+        } else if peer.speaks_protocol_2() && peer.may_have_writes("") {
+            let terms = self.terms.implicating(peer.id(), None);
+            is_coordinator = terms.iter().any(|known| known.coordinator == self.membership.own_id());
+            LostWrites::in_folders(node, terms.into_iter().map(|known| known.term).collect())
+        } else {
+            LostWrites::in_any(node, writable_trees(peer).into_iter().collect())
+        };
+        if let Some(lost) = lost {
+            self.losses.record(lost, is_binding);
+            // The journal must have it before it loses the terms that it was found from.
+            self.losses.save().await;
+        }
+        if is_coordinator {
+            self.coordinator.share_losses();
         }
         peer.write_off();
         self.forget(peer.id()).await;

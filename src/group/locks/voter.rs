@@ -65,7 +65,7 @@ impl Voter {
         state.promise = Some(Promise { ballot, until: now + MANDATE + MARGIN });
 
         // The candidate may never have met the earlier server, or a member that is absent now.
-        let mut possible_holders = BTreeSet::from_iter(state.earlier_server);
+        let mut possible_holders = BTreeSet::from_iter(state.earlier_server.filter(|_| now < state.earlier_leases_end));
         possible_holders.extend(self.membership.absent_members());
         let mut grants = self.grants.lock();
         if grants.is_in_use() {

@@ -41,6 +41,7 @@ pub struct MemberState {
     reason_since: Instant,
     /// Whether anything but the stored record has shown the member alive since this node started.
     is_confirmed: bool,
+    is_dismissed: bool,
     is_forgotten: bool,
     /// When the member last sent a damaged block, or only keep-alives for too long.
     bypassed_at: Option<Instant>,
@@ -56,6 +57,7 @@ impl MemberState {
             lost_at: now,
             reason_since: now,
             is_confirmed: evidence != Evidence::Stored,
+            is_dismissed: false,
             is_forgotten: false,
             bypassed_at: None,
             latency: None,
@@ -141,14 +143,20 @@ impl MemberState {
         };
     }
 
-    /// Takes a member that is known only from its stored record to have no pending writes, until it is heard from.
-    pub fn assume_no_writes_if_unconfirmed(&mut self) {
+    /// Takes a member that is known only from its stored record to have no pending writes, no locks and no vote, until
+    /// it is heard from.
+    pub fn dismiss_if_unconfirmed(&mut self) {
         if self.is_reachable() || self.is_confirmed {
             return;
         }
+        self.is_dismissed = true;
         for root in &mut self.member.roots {
             root.writable = false;
         }
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.is_dismissed && !self.is_confirmed
     }
 
     /// A reachable member cannot be forgotten. Returns whether this one now is.

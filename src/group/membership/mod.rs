@@ -102,7 +102,7 @@ impl Membership {
 
     /// The reachable peers that can take the calls about intents.
     pub fn witnesses(&self) -> Vec<Arc<Peer>> {
-        self.peers().into_iter().filter(|peer| peer.is_reachable() && peer.knows_intents()).collect()
+        self.peers().into_iter().filter(|peer| peer.is_reachable() && peer.speaks_protocol_2()).collect()
     }
 
     pub fn has_left(&self, id: NodeId) -> bool {
@@ -111,7 +111,9 @@ impl Membership {
 
     /// The members that cannot be reached, and could have file locks.
     pub fn absent_members(&self) -> Vec<NodeId> {
-        let is_absent = |peer: &&Arc<Peer>| !peer.is_reachable() && peer.knows_intents() && !peer.has_left();
+        let is_absent = |peer: &&Arc<Peer>| {
+            !peer.is_reachable() && peer.speaks_protocol_2() && !peer.has_left() && !peer.is_dismissed()
+        };
         self.peers().iter().filter(is_absent).map(|peer| peer.id()).collect()
     }
 
@@ -138,7 +140,10 @@ impl Membership {
     /// A member that is known not to be running cannot be on the other side of a partition.
     pub fn voters(&self, stopped_for: Duration) -> Vec<Arc<Peer>> {
         let is_stopped = |peer: &Peer| peer.has_left() || peer.stopped_for().is_some_and(|time| time >= stopped_for);
-        self.peers().into_iter().filter(|peer| peer.knows_intents() && !is_stopped(peer)).collect()
+        self.peers()
+            .into_iter()
+            .filter(|peer| peer.speaks_protocol_2() && !peer.is_dismissed() && !is_stopped(peer))
+            .collect()
     }
 
     pub fn client(&self, address: String) -> Arc<PeerClient> {
@@ -219,12 +224,12 @@ impl Membership {
         self.rows.save().await;
     }
 
-    /// This is for a start with no pending writes. A stored member that nothing lists any more, such as a node of
-    /// yesterday's job, must not hold back today's commit markers.
+    /// This is for a new mount with no pending writes. A stored member that nothing lists any more, such as a node of
+    /// yesterday's job, must not hold back today's commit markers and locks.
     pub fn stop_waiting_for_unlisted(&self, listed_addresses: &BTreeSet<String>) {
         for peer in self.peers() {
             if !listed_addresses.contains(&peer.address()) {
-                peer.assume_no_writes_if_unconfirmed();
+                peer.dismiss_if_unconfirmed();
             }
         }
     }
@@ -249,7 +254,7 @@ impl Membership {
         self.peers().into_iter().filter(|peer| peer.is_overdue(self.settings.grace)).collect()
     }
 
-    /// Does nothing to a member that is reachable.
+    /// Does nothing to a member that is reachable. Unlike `Intents::write_off`, it calls no checkpoint off.
     pub fn forget(&self, id: NodeId) {
         let mut peers = self.peers.lock();
         let Some(peer) = peers.get(&id) else { return };

@@ -136,8 +136,8 @@ impl Peer {
         self.state.lock().belief.member().started
     }
 
-    /// A node of protocol 1 announces no intents, so it may have unsent files anywhere.
-    pub fn knows_intents(&self) -> bool {
+    /// A node of protocol 1 takes no part in intents, locks or kept trees. So it may have unsent files anywhere.
+    pub fn speaks_protocol_2(&self) -> bool {
         self.state.lock().belief.member().protocol.is_some()
     }
 
@@ -314,8 +314,12 @@ impl Peer {
         self.state.lock().belief.is_overdue(grace, Instant::now())
     }
 
-    pub(super) fn assume_no_writes_if_unconfirmed(&self) {
-        self.state.lock().belief.assume_no_writes_if_unconfirmed();
+    pub(super) fn dismiss_if_unconfirmed(&self) {
+        self.state.lock().belief.dismiss_if_unconfirmed();
+    }
+
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.state.lock().belief.is_dismissed()
     }
 
     pub(super) fn forget_if_unreachable(&self) -> bool {

@@ -138,12 +138,8 @@ impl FileLocks {
             }
             let conflict = match self.ask(&key, holder.owner, lock, waits).await? {
                 Ok(grant) => match self.insert(&key, holder, lock, grant)? {
-                    Some(true) => {
-                        self.record_unlock().await;
-                        return Ok(());
-                    }
-                    Some(false) => return Ok(()),
-                    None => continue,
+                    true => return Ok(()),
+                    false => continue,
                 },
                 Err(conflict) => conflict,
             };
@@ -164,12 +160,16 @@ impl FileLocks {
         }
     }
 
-    /// Returns whether the lock has replaced any, or `None` if another program or a rename has come first.
-    fn insert(&self, key: &FileKey, holder: LockHolder, lock: FileLock, grant: Option<Grant>) -> Result<Option<bool>> {
+    /// False if another program or a rename has come first.
+    fn insert(&self, key: &FileKey, holder: LockHolder, lock: FileLock, grant: Option<Grant>) -> Result<bool> {
         let is_moved = self.key_of(holder.inode)? != *key;
         let mut table = self.table.lock();
         let is_free = !is_moved && table.conflict(key, holder.owner, &lock).is_none();
-        Ok(is_free.then(|| table.lock(key, holder, lock, grant)))
+        // The group hears of what it replaces in the background, since no signal may end the call once it has the lock.
+        if is_free && table.lock(key, holder, lock, grant) {
+            self.unlocked.notify_waiters();
+        }
+        Ok(is_free)
     }
 
     /// The mode of `range` does not matter.

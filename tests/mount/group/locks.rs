@@ -207,3 +207,14 @@ fn a_node_that_is_cut_off_gets_no_lock_and_learns_that_it_has_lost_its_own() {
     taken_over.unlock().unwrap();
     lost.try_lock().unwrap();
 }
+
+#[test]
+fn the_silent_members_of_an_earlier_mount_hold_back_no_lock_and_no_folder() {
+    let (s3, network) = (S3::embedded(), Network::new(3));
+    let [mut seed, _others @ ..] = network.start_group::<3>(&s3, "--peer-timeout 2s");
+    seed.unmount();
+    network.connect(0, false);
+    seed.start();
+    fs::create_dir(seed.path("run")).unwrap();
+    open(&seed, "run/lock").try_lock().unwrap();
+}

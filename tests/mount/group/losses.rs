@@ -92,15 +92,44 @@ fn a_lost_nodes_unsent_file_cannot_be_read_and_can_be_replaced() {
 #[test]
 fn a_node_that_is_cut_off_from_its_group_closes_a_file_only_once_it_is_stored() {
     let (s3, network) = (S3::embedded(), Network::new(3));
+    for folder in ["run", "other"] {
+        s3.put(&format!("{folder}/config"), "{}");
+    }
     let [a, _b, cut_off] = &network.start_group(&s3, "--peer-timeout 2s");
     network.connect(2, false);
     cut_off.write("run/shard2", "2");
     s3.assert_has("run/shard2", "2");
     a.write("run/_SUCCESS", "");
     eventually("the others go on", || s3.get("run/_SUCCESS").is_some());
-    // The others could have announced files that it knows nothing of.
+    // The others could have announced files that it knows nothing of, and could make the same names.
     assert_eq!(errno(save(cut_off, "other/_SUCCESS", b"")), libc::EIO);
+    assert_eq!(errno(fs::create_dir(cut_off.path("claimed"))), libc::EIO);
+    assert!(cut_off.log().contains("cannot make claimed: this node reaches no majority"), "{}", cut_off.log());
+    fs::create_dir(a.path("claimed")).unwrap();
     network.connect(2, true);
     eventually("it goes on too", || s3.get("other/_SUCCESS").is_some());
-    eventually("each hears of the other", || names(a.path("run")) == ["_SUCCESS", "shard2"]);
+    eventually("each hears of the other", || names(a.path("run")) == ["_SUCCESS", "config", "shard2"]);
+}
+
+/// It never hears of the shard, and the members' graces end one after the other.
+#[test]
+fn a_cut_off_node_calls_its_marker_off_when_it_has_written_off_the_majority() {
+    let (s3, network) = (S3::embedded(), Network::new(3));
+    s3.put("run/config", "{}");
+    let mut nodes = network.start_group(&s3, "--peer-timeout 2s --peer-grace 30s");
+    nodes[0].unmount();
+    nodes[0].set("TIERFS_READ_ONLY", "true");
+    nodes[0].start();
+    wait_until_all_are_up(&nodes);
+    let [_reader, writer, cut_off] = &nodes;
+    network.connect(0, false);
+    eventually("it misses the reader", || cut_off.glance()["group"]["unreachable"] == 1);
+    network.connect(2, false);
+    network.connect(0, true);
+    eventually("the others are a majority", || health_of(writer, &format!("{}:7420", network.ip(0)))["health"] == "up");
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with("shard")).then_some(Fault::Hold));
+    writer.write("run/shard", "unsent");
+    cut_off.write("run/_SUCCESS", "");
+    eventually("it is called off", || cut_off.counter("called_off_checkpoints") == 1);
+    assert_eq!(s3.keys(), ["run/config"]);
 }
