@@ -69,7 +69,10 @@ pub fn drain(mount: &MountPath, path: &str) -> anyhow::Result<Backlog> {
         let backlog = mount.ask(ListUploads { path: path.to_owned() })?;
         let interrupted = backlog.uploads.iter().filter(|change| change.state == UploadStatus::Interrupted);
         for change in interrupted.take(NAMED_LEFTOVERS) {
-            complain(format!("note: {} was not known to be closed at a crash, and is set aside", change.path));
+            complain(format!(
+                "note: {} was not known to be closed at a crash or was called off, and is set aside",
+                change.path
+            ));
         }
     }
     Ok(left)

@@ -351,7 +351,7 @@ impl Filesystem for Operations {
         if let Some(opened) = self.vfs.files.opened_already(caller)
             && let Ok(stat) = self.vfs.tree.stat(opened.inode)
         {
-            return replies::created(reply, &stat, &opened, mode);
+            return replies::created(reply, &Found { stat, name_valid_for: Duration::ZERO }, &opened, mode);
         }
         let registrations = self.registrations.clone();
         self.dispatcher.serve(self.dispatcher.begin(RequestKind::Open, request).uninterruptible(), |vfs| async move {
@@ -366,18 +366,18 @@ impl Filesystem for Operations {
                 is_exclusive: flags & libc::O_EXCL != 0,
             };
             let receipt = vfs.changes.receipt(caller);
-            let stat = match vfs.changes.create(new, caller, &receipt).await {
-                Ok(found) => found.stat,
+            let found = match vfs.changes.create(new, caller, &receipt).await {
+                Ok(found) => found,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
                     return reply.error(VfsError::Stale.into());
                 }
                 Err(error) => return reply.error(error.into()),
             };
-            match vfs.files.open(stat.inode, mode, caller, &registrations).await {
-                Ok(opened) => replies::created(reply, &stat, &opened, mode),
+            match vfs.files.open(found.stat.inode, mode, caller, &registrations).await {
+                Ok(opened) => replies::created(reply, &found, &opened, mode),
                 Err(error) => {
-                    vfs.tree.forget(stat.inode, 1);
+                    vfs.tree.forget(found.stat.inode, 1);
                     reply.error(error.into());
                 }
             }

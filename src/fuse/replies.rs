@@ -110,8 +110,9 @@ pub fn opened(reply: ReplyOpen, opened: &Opened, mode: OpenMode) {
     id.into_raw();
 }
 
-pub fn created(reply: ReplyCreate, stat: &Stat, opened: &Opened, mode: OpenMode) {
-    let valid_for = ttl(stat.valid_for);
+pub fn created(reply: ReplyCreate, Found { stat, name_valid_for }: &Found, opened: &Opened, mode: OpenMode) {
+    // With passthrough, fuser takes one time for the name and the attributes.
+    let valid_for = ttl(stat.valid_for.min(*name_valid_for));
     let attributes = attributes(stat);
     let handle = FileHandle(opened.handle.0);
     let flags = open_flags(opened, mode);

@@ -88,7 +88,7 @@ impl Default for PlaceholderIds {
 /// Of several nodes' intents for one name, the most definite counts.
 fn precedence(pending: &PendingName) -> (u8, Timestamp) {
     match pending {
-        PendingName::Open { .. } => (0, Timestamp::LONG_AGO),
+        PendingName::Open { .. } | PendingName::Leaving => (0, Timestamp::LONG_AGO),
         PendingName::Removed => (1, Timestamp::LONG_AGO),
         PendingName::Closed(closed) => (2, closed.modified),
     }
@@ -104,7 +104,8 @@ impl RemoteNames {
     async fn ask(&self, folder: &SourcePath, names: NameRange) -> Option<IntentPage> {
         let router = &self.group.as_ref().filter(|_| self.is_written(folder))?.intents().router;
         // These are boxed, or every lookup on every mount would carry their size.
-        let page = Box::pin(router.list(&folder.folder_address(), names)).await?;
+        let mut page = Box::pin(router.list(&folder.folder_address(), names)).await?;
+        page.intents.retain(|intent| intent.pending != PendingName::Leaving);
         Box::pin(self.record_stored(folder, &page)).await;
         Some(page)
     }
@@ -142,8 +143,7 @@ impl RemoteNames {
         Some(Pool::Cache.run(|io| self.show(io, path, intent)).await)
     }
 
-    /// The same for every name of a folder, by position.
-    pub(super) async fn list(&self, folder: &SourcePath) -> BTreeMap<String, RemoteName> {
+    async fn ask_about_all(&self, folder: &SourcePath) -> Vec<ListedIntent> {
         let mut intents = Vec::new();
         let mut after = self.is_written(folder).then(String::new);
         while let Some(name) = after.take()
@@ -152,6 +152,12 @@ impl RemoteNames {
             intents.extend(page.intents);
             after = page.ends_at;
         }
+        intents
+    }
+
+    /// Like `look_up`, for every name of a folder, by position.
+    pub(super) async fn list(&self, folder: &SourcePath) -> BTreeMap<String, RemoteName> {
+        let mut intents = self.ask_about_all(folder).await;
         if intents.is_empty() {
             return BTreeMap::new();
         }
@@ -163,6 +169,13 @@ impl RemoteNames {
         Pool::Cache.run(|io| intents.into_iter().map(|intent| show(io, intent)).collect()).await
     }
 
+    /// Whether a node that can be reached is writing a new file directly in a folder.
+    pub async fn has_open_file(&self, folder: &SourcePath) -> bool {
+        let Some(group) = &self.group else { return false };
+        let is_open = |intent: &ListedIntent| matches!(intent.pending, PendingName::Open { .. });
+        self.ask_about_all(folder).await.iter().any(|intent| is_open(intent) && group.is_reachable(intent.holder))
+    }
+
     fn show(&self, io: &Blocking, path: &SourcePath, intent: ListedIntent) -> RemoteName {
         let placeholder = |kind, size, attributes| {
             let key = (path.relative.clone(), intent.holder, intent.sequence);
@@ -170,7 +183,7 @@ impl RemoteNames {
             FileInfo { version: ObjectVersion::new(PLACEHOLDER_ETAG, size), attributes, ..FileInfo::new(inode, kind) }
         };
         let ClosedName { suffix, size, modified, attributes } = match &intent.pending {
-            PendingName::Removed => return RemoteName::Removed,
+            PendingName::Removed | PendingName::Leaving => return RemoteName::Removed,
             PendingName::Open { attributes } => return RemoteName::Open(placeholder(Kind::File, 0, *attributes)),
             PendingName::Closed(closed) => closed,
         };

@@ -235,7 +235,15 @@ impl Changes {
             volume.namespace.kernel.invalidate_name(from.parent, from.name);
             volume.namespace.kernel.invalidate_name(to.parent, to.name);
         }
-        Ok(renamed?)
+        renamed?;
+        if let Some(folder) = new_parent.path().filter(|_| self.tree.node().group.is_some()) {
+            // The kernel would trust the new name for as long as it did the old one, and miss a peer's change to it.
+            let entry = volume.namespace.resolver.peek(&folder.child(to.name)).await;
+            if entry.is_some_and(|entry| !entry.info.is_folder()) {
+                volume.namespace.kernel.invalidate_name(to.parent, to.name);
+            }
+        }
+        Ok(())
     }
 
     async fn preserve_for_readers(&self, volume: &Volume, parent: &Inode, name: &str) {

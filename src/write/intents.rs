@@ -20,6 +20,9 @@ use crate::store::{ObjectVersion, Precondition, Urgency};
 const MAX_RESERVATION_ATTEMPTS: usize = 4;
 /// A node that has only stood still finds its group again within this.
 const MAJORITY_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a rename waits for another node's rename of the same name.
+const RIVAL_RENAME_TIMEOUT: Duration = Duration::from_secs(10);
+const LOOK_FOR_RIVAL_EVERY: Duration = Duration::from_millis(20);
 const LOOK_FOR_MAJORITY_EVERY: Duration = Duration::from_millis(200);
 
 /// Whether a file may have been closed for good, although the kernel has yet to confirm that.
@@ -211,6 +214,31 @@ pub async fn reserve(
             return Err(WriteError::Exists);
         }
         remote.flush_intents(path, &others.intents, Need::Change).await?;
+    }
+    Err(WriteError::Busy)
+}
+
+/// Keeps other nodes from moving a name away, until this one has. It fails if one of them already has.
+pub async fn reserve_source(queue: &SharedQueue, path: &SourcePath) -> Result<Option<Reservation>> {
+    let Some(group) = &queue.services.group else { return Ok(None) };
+    if queue.role_of(&path.relative) == FileRole::Scratch {
+        return Ok(None);
+    }
+    let began = Instant::now();
+    while began.elapsed() < RIVAL_RENAME_TIMEOUT {
+        let Reserved { reservation, others, .. } =
+            group.intents().holder.reserve(path.address(), PendingName::Leaving).await;
+        queue.namespace.remote.record_stored(&path.parent(), &others).await;
+        let mut rivals = others.intents.iter().filter(|other| group.is_reachable(other.holder));
+        if rivals.clone().any(|other| other.pending == PendingName::Removed)
+            && queue.namespace.local.inode_at(path).is_none()
+        {
+            return Err(WriteError::NotFound);
+        }
+        if !rivals.any(|other| other.pending == PendingName::Leaving) {
+            return Ok(reservation);
+        }
+        tokio::time::sleep(LOOK_FOR_RIVAL_EVERY).await;
     }
     Err(WriteError::Busy)
 }

@@ -241,7 +241,8 @@ impl Names {
     pub async fn check_empty(&self, folder: &SourcePath) -> Result<()> {
         let _ = barrier::flush_folder(&self.queue, folder, STUCK_TIMEOUT).await;
         let mut reader = self.queue.namespace.read_folder(folder.clone(), Freshness::AskIfPossible);
-        if reader.next(64).await?.is_empty() { Ok(()) } else { Err(WriteError::NotEmpty) }
+        let is_empty = reader.next(64).await?.is_empty() && !self.queue.namespace.remote.has_open_file(folder).await;
+        if is_empty { Ok(()) } else { Err(WriteError::NotEmpty) }
     }
 
     /// Has other nodes send their changes to a name that is about to be removed or moved. A file that exists only as

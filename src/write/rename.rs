@@ -144,6 +144,7 @@ impl Renamer<'_> {
         let resolver = &self.queue.namespace.resolver;
         let (from, to) = self.source_paths()?;
         self.names.take_from_peers(&from).await?;
+        let _source_reservation = intents::reserve_source(self.queue, &from).await?;
         let _reservation = if self.rename.may_replace {
             self.queue.namespace.remote.flush(&to, Need::Replace).await?;
             None

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::coordinator::Coordinator;
 use super::terms::{TermId, Terms};
 use crate::cache::CacheKey;
-use crate::group::membership::{Membership, Peer, RESTART_TAKES};
+use crate::group::membership::{Membership, Peer};
 use crate::group::placement::{self, WeightedNode};
 use crate::group::wire::{Claim, ClaimReply, Coordinated, IntentPage, ListIntents, NameRange, NodeId, Nominate};
 use crate::store::ObjectVersion;
@@ -61,8 +61,7 @@ impl Router {
         self.opened().await;
         loop {
             let id = self.terms.active(folder)?.coordinator;
-            let stopped_for = self.membership.peer(id).and_then(|peer| peer.stopped_for());
-            if stopped_for.is_none_or(|time| time >= RESTART_TAKES) {
+            if !self.membership.peer(id).is_some_and(|peer| peer.may_be_restarting()) {
                 return self.route_to(id);
             }
             tokio::time::sleep(LOOK_FOR_RESTART_EVERY).await;

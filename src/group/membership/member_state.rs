@@ -189,6 +189,15 @@ impl MemberState {
         !self.is_reachable() && now.duration_since(self.lost_at) >= grace
     }
 
+    /// For how long it has been unreachable in a way that the end of its daemon would explain. The first sign of that
+    /// may be a connection that breaks, before any is refused.
+    pub fn broken_for(&self, now: Instant) -> Option<Duration> {
+        use UnreachableReason::{AnotherNode, Connection, CutShort, Handshake, NotListening};
+        let is_broken =
+            matches!(self.unreachable, Some(NotListening | AnotherNode | Connection(_) | Handshake(_) | CutShort));
+        is_broken.then(|| now.duration_since(self.lost_at))
+    }
+
     /// For how long its host has been saying that its daemon is not there.
     pub fn stopped_for(&self, now: Instant) -> Option<Duration> {
         let is_stopped =
@@ -290,6 +299,16 @@ mod tests {
             state.learn(Member { stage, ..member(1) }, Evidence::Called, Instant::now());
             assert_eq!(state.may_have_writes(""), expected);
         }
+    }
+
+    #[test]
+    fn a_broken_connection_may_be_a_restart_and_a_silence_is_none() {
+        let now = Instant::now();
+        let mut state = known_by(Evidence::Answered);
+        state.record_unreachable(UnreachableReason::Connection("reset".into()), now);
+        assert_eq!((state.broken_for(now), state.stopped_for(now)), (Some(Duration::ZERO), None));
+        state.record_unreachable(UnreachableReason::Timeout(Duration::from_secs(1)), now);
+        assert_eq!(state.broken_for(now), None);
     }
 
     #[test]

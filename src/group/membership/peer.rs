@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use super::RESTART_TAKES;
 use super::member_state::{Evidence, MemberState};
 use crate::clock::{Instant, Timestamp};
 use crate::counter::Counter;
@@ -149,6 +150,11 @@ impl Peer {
     /// For how long its daemon is known not to have been running.
     pub(in crate::group) fn stopped_for(&self) -> Option<Duration> {
         self.state.lock().belief.stopped_for(Instant::now())
+    }
+
+    /// Whether another daemon may be just about to take its mount over.
+    pub(in crate::group) fn may_be_restarting(&self) -> bool {
+        self.state.lock().belief.broken_for(Instant::now()).is_some_and(|time| time < RESTART_TAKES)
     }
 
     pub fn status(&self) -> PeerStatus {

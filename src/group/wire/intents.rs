@@ -95,6 +95,8 @@ pub enum PendingName {
     },
     Closed(ClosedName),
     Removed,
+    /// A rename is about to move it away. Until then it is shown as it was.
+    Leaving,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -277,6 +277,7 @@ fn the_calls_about_intents_never_change() {
         r#"{"scope":{"tree":"s3:b/","marker_closed_at":5,"owner":null},"absent":[$NODE]}"#,
         &[r#"{"losses":[],"writers":[$NODE]}"#],
     );
+    assert_eq!(serde_json::to_string(&PendingName::Leaving).unwrap(), r#""leaving""#);
     assert_spelled::<ExpireName>("expire_name", r#""s3:b/k""#, &["null"]);
 }
 

@@ -117,6 +117,10 @@ fn of_the_nodes_that_make_a_name_at_once_one_wins(discovery: Discovery) {
         let path = |node: &Mount, name| node.path(&format!("{round}/{name}"));
         assert_eq!(at_once(&|node| File::create_new(path(node, "exclusive")).map(drop)), one_wins);
         assert_eq!(at_once(&|node| File::create(path(node, "shared.lock")).map(drop)), [Ok(()); 3]);
+        fs::write(path(&nodes[0], "job"), "work").unwrap();
+        let claim =
+            |node: &Mount| fs::rename(path(node, "job"), node.path(&format!("{round}/job-{}", fastrand::u64(..))));
+        assert_eq!(at_once(&claim), [Ok(()), Err(libc::ENOENT), Err(libc::ENOENT)]);
     }
     for node in &nodes {
         node.sync();
@@ -127,12 +131,46 @@ fn of_the_nodes_that_make_a_name_at_once_one_wins(discovery: Discovery) {
 fn a_file_that_is_still_open_on_another_node_is_empty_and_cannot_be_removed() {
     let s3 = S3::embedded();
     let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
-    let mut file = File::create(a.path("growing")).unwrap();
+    fs::create_dir(a.path("run")).unwrap();
+    let mut file = File::create(a.path("run/growing")).unwrap();
     file.write_all(b"half").unwrap();
-    assert_eq!(b.read("growing"), b"");
-    assert_eq!(errno(fs::remove_file(b.path("growing"))), libc::EBUSY);
+    assert_eq!(b.read("run/growing"), b"");
+    assert_eq!(errno(fs::remove_file(b.path("run/growing"))), libc::EBUSY);
+    assert_eq!(errno(fs::remove_dir(b.path("run"))), libc::ENOTEMPTY);
     drop(file);
-    assert_eq!(b.read("growing"), b"half");
+    assert_eq!(b.read("run/growing"), b"half");
+}
+
+#[test]
+fn a_node_sees_a_peers_change_to_a_name_that_it_has_just_made_or_moved_to() {
+    let s3 = S3::embedded();
+    s3.put("quiet/old", "old");
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    assert_eq!(a.read("quiet/old"), b"old");
+    fs::rename(a.path("quiet/old"), a.path("quiet/moved")).unwrap();
+    b.write("quiet/moved", "from b");
+    assert_eq!(a.read("quiet/moved"), b"from b");
+    for round in 0..5 {
+        let [overwritten, removed] = ["overwritten", "removed"].map(|name| format!("{name}-{round}"));
+        a.write(&overwritten, "from a");
+        b.write(&overwritten, "from b");
+        assert_eq!(a.read(&overwritten), b"from b");
+        a.write(&removed, "from a");
+        fs::remove_file(b.path(&removed)).unwrap();
+        assert_eq!(errno(fs::read(a.path(&removed))), libc::ENOENT);
+    }
+}
+
+#[test]
+fn edits_that_save_by_a_rename_are_all_kept_when_nodes_take_turns() {
+    let s3 = S3::embedded();
+    let nodes: [Mount; 2] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    nodes[0].write("notes", "0\n");
+    for turn in 1..=6 {
+        nodes[turn % 2].shell(&format!("sed -i '$a {turn}' mnt/notes")).succeeds();
+    }
+    nodes.iter().for_each(Mount::sync);
+    s3.assert_has("notes", "0\n1\n2\n3\n4\n5\n6\n");
 }
 
 #[test]

@@ -81,9 +81,9 @@ fn a_node_waits_for_the_lock_that_another_holds(discovery: Discovery) {
 
 fn a_lock_keeps_the_nodes_from_losing_each_others_updates(discovery: Discovery) {
     let s3 = S3::embedded();
-    s3.put("count", "0");
     let cluster = Cluster::found_by(discovery, &s3, 3);
     let nodes: [Mount; 3] = cluster.start("");
+    nodes[0].write("count", "0");
     in_parallel(&[0, 0, 1, 2], |node| {
         for _ in 0..10 {
             let _lock = locked(&nodes[*node], "count.lock");
