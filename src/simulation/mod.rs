@@ -218,6 +218,35 @@ fn a_removed_marker_is_not_shown_when_the_store_is_down_after_a_power_cut() {
 }
 
 #[test]
+fn a_marker_waits_for_a_file_that_was_closed_just_before_the_machine_stood_still() {
+    for seed in 0..40 {
+        let world = World::new(seed, BTreeSet::new(), false);
+        let outcome = simulated::run(seed, async move {
+            let slow = LinkConditions { bytes_per_second: Some(100), ..LinkConditions::default() };
+            let machine = Machine::start(&world, 0, Flags::default(), slow);
+            let shard = world::content(&mut world.random("shard", 0), 300);
+            world.oracle.lock().promise("_SUCCESS", &"".into(), [("shard".to_owned(), shard.clone())].into());
+            world.oracle.lock().record_content(0, &"".into());
+            let open_marker = async move |client: Client| {
+                let marker = client.open("_SUCCESS", libc::O_WRONLY | libc::O_CREAT).await.unwrap();
+                client.write("shard", &shard, false).await.unwrap();
+                marker
+            };
+            let marker = machine.run(open_marker).await.unwrap();
+            machine.set_frozen(true);
+            let finishing = machine.run(async move |client: Client| {
+                marker.close().await.unwrap();
+                client.sync("").await
+            });
+            tokio::time::sleep(Duration::from_secs(10)).await;
+            machine.set_frozen(false);
+            assert!(finishing.await.unwrap().is_empty(), "W4: something is left");
+        });
+        assert_eq!(outcome, Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_lookup_that_overlaps_a_rename_does_not_bring_the_old_name_back() {
     let world = World::new(0, BTreeSet::new(), false);
     let outcome = simulated::run(0, async move {

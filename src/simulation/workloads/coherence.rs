@@ -30,6 +30,7 @@ pub async fn taking_turns(world: &Arc<World>) {
         let Some(mut random) = world.next_step() else { continue };
         if random.u8(..10) == 0 {
             race(&machines, &mut tree, format!("raced-{step}"), &mut random).await;
+            share_contents(world, &tree, nodes);
         } else {
             let call = FileCall::random(&mut random, &tree);
             let Some(after) = call.applied_to(&tree) else { continue };

@@ -90,11 +90,17 @@ pub struct Queue {
     table: ChangeTable,
     scheduler: Scheduler,
     log_interval: Duration,
+    stalls: pause::Stalls,
 }
 
 impl Queue {
     pub fn new(sequence: Sequence, now: Instant, log_interval: Duration, has_peers: bool) -> Self {
-        Self { table: ChangeTable::new(sequence, now), scheduler: Scheduler::new(has_peers), log_interval }
+        Self {
+            table: ChangeTable::new(sequence, now),
+            scheduler: Scheduler::new(has_peers),
+            log_interval,
+            stalls: pause::Stalls::default(),
+        }
     }
 
     pub fn table(&self) -> &ChangeTable {
@@ -327,6 +333,11 @@ impl Queue {
     /// After `resume`, if the programs have outlived the daemon.
     pub fn resume_under_programs(&mut self) {
         pause::resume_under_programs(&mut self.table);
+    }
+
+    /// Before `begin`, in a daemon that wakes up for every timer unless it is kept from that.
+    pub fn make_up_for_stall(&mut self, now: Instant) {
+        self.stalls.make_up_for(&mut self.table, now);
     }
 
     /// The programs go on at `now`. The time since the last event has not passed for them.

@@ -3,12 +3,39 @@
 //! They can do nothing during it, so it must not count as time in which a save or an `rm -r` has come to rest, or in
 //! which the kernel would have confirmed a close (W2, W3). The journal has no timers. So the waits that may have been
 //! running begin again at recovery, and the queue's clock then stands still until the handles have been taken over.
+//!
+//! The same goes for a daemon that has stood still, as in a machine that was paused.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::table::ChangeTable;
 use super::{SETTLE, scheduler};
 use crate::clock::Instant;
+
+/// A timer that is this late shows that the daemon has stood still.
+const LATEST_WAKE_UP: Duration = Duration::from_millis(250);
+/// A timer is put off until this long after the stall at most, and not again soon, so that it does fire on a machine
+/// that is always late.
+const LONGEST_PUT_OFF: Duration = Duration::from_secs(1);
+const STALLS_COUNT_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Stalls {
+    latest: Option<Instant>,
+}
+
+impl Stalls {
+    /// For just before the clock moves on to `now`.
+    pub fn make_up_for(&mut self, table: &mut ChangeTable, now: Instant) {
+        let Some((due, _)) = table.next_wake_up() else { return };
+        if now - due > LATEST_WAKE_UP && self.latest.is_none_or(|latest| now - latest > STALLS_COUNT_EVERY) {
+            self.latest = Some(now);
+            table.now = due.checked_sub(LONGEST_PUT_OFF).map_or(table.now, |at| at.max(table.now));
+            end_pause(table, now);
+        }
+    }
+}
 
 /// Begins again the waits that the last daemon may have been in.
 pub fn resume_under_programs(table: &mut ChangeTable) {

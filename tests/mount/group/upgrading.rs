@@ -36,7 +36,7 @@ fn a_mixed_group_takes_one_copy_and_shows_what_has_been_synced() {
 #[test]
 fn no_marker_overtakes_a_shard_in_either_direction() {
     let s3 = S3::embedded();
-    let [old, new, _] = mixed(&Cluster::new(&s3, 3));
+    let [old, new, _other] = mixed(&Cluster::new(&s3, 3));
     for (folder, writer, marker) in [("first", &old, &new), ("second", &new, &old)] {
         s3.fail(|seen| (seen.writes() && seen.key.ends_with("shard")).then_some(Fault::Hold));
         writer.write(&format!("{folder}/shard"), "1");
@@ -52,7 +52,7 @@ fn no_marker_overtakes_a_shard_in_either_direction() {
 #[test]
 fn a_lost_node_of_protocol_1_may_have_had_files_anywhere_until_it_is_upgraded() {
     let s3 = S3::embedded();
-    let [mut old, new, _] = mixed(&Cluster::new(&s3, 3));
+    let [mut old, new, _other] = mixed(&Cluster::new(&s3, 3));
     old.kill();
     assert_eq!(errno(save(&new, "first/_SUCCESS", b"")), libc::EIO);
     old.binary = new.binary.clone();

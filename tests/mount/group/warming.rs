@@ -116,7 +116,7 @@ fn a_pin_follows_a_join_and_the_loss_of_the_node_that_made_it(discovery: Discove
 
     first.kill();
     wait_until_all_is_pinned(&second, "train", 2, total);
-    joined.run("warm mnt/train --group --check").succeeds();
+    second.run("warm mnt/train --group --check").succeeds();
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn a_warm_up_follows_a_join_with_its_globs_unless_it_has_been_evicted() {
 fn a_running_warm_up_outlasts_the_loss_of_an_owner() {
     let s3 = S3::embedded();
     let dataset = Dataset::put(&s3, "train", 60, KIB);
-    let [a, b, mut lost] = Cluster::new(&s3, 3).start("--peer-grace 5s");
+    let [a, _b, mut lost] = Cluster::new(&s3, 3).start("--peer-grace 5s");
     s3.fail(|seen| (seen.verb == Verb::Get).then_some(Fault::Hold));
     let warm_up = a.command("warm mnt/train --group --json").stdout(Stdio::piped()).spawn().unwrap();
     eventually("it is fetching", || a.run("jobs mnt --json").succeeds().json()[0]["state"] == "running");
@@ -170,5 +170,5 @@ fn a_running_warm_up_outlasts_the_loss_of_an_owner() {
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!((&report["state"], &report["done_files"]), (&"done".into(), &60.into()), "{report}");
     assert_eq!(report["done_bytes"], dataset.total_bytes());
-    b.run("warm mnt/train --group --check").succeeds();
+    a.run("warm mnt/train --group --check").succeeds();
 }
