@@ -32,6 +32,7 @@ use crate::store::Attributes;
 use crate::vfs::{
     Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, RequestKind, Vfs, VfsError,
 };
+use crate::write::IfTaken;
 
 /// A bucket has no size, and download tools check for free space.
 const REPORTED_FREE_BYTES: u64 = 1 << 50;
@@ -103,7 +104,7 @@ impl Operations {
                 uid: owner.uid,
                 gid: owner.gid,
                 link_target: &target,
-                is_exclusive: true,
+                if_taken: IfTaken::Fail,
             };
             let receipt = vfs.changes.receipt(caller);
             let mut made = vfs.changes.create(new, caller, &receipt).await;
@@ -363,7 +364,7 @@ impl Filesystem for Operations {
                 uid: owner.uid,
                 gid: owner.gid,
                 link_target: b"",
-                is_exclusive: flags & libc::O_EXCL != 0,
+                if_taken: OpenMode(flags).if_taken(),
             };
             let receipt = vfs.changes.receipt(caller);
             let found = match vfs.changes.create(new, caller, &receipt).await {

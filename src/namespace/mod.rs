@@ -190,6 +190,7 @@ impl Namespace {
             inodes: inodes.clone(),
             kernel: kernel.clone(),
             placeholder_ids: Default::default(),
+            passed_over: Default::default(),
         });
         let folders =
             Arc::new(FolderServices { metadata: metadata.clone(), overlay, expiry, lister, remote: remote.clone() });

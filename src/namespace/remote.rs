@@ -73,6 +73,16 @@ pub struct RemoteNames {
     pub(super) inodes: Arc<InodeTable>,
     pub(super) kernel: Arc<KernelCache>,
     pub(super) placeholder_ids: PlaceholderIds,
+    pub(super) passed_over: PassedOver,
+}
+
+/// The paths at which lookups ignore another node's removal for a moment, so that an open can overwrite the file.
+pub struct PassedOver(moka::sync::Cache<String, ()>);
+
+impl Default for PassedOver {
+    fn default() -> Self {
+        Self(moka::sync::Cache::builder().max_capacity(REMEMBERED_PLACEHOLDERS).time_to_live(STUCK_TIMEOUT).build())
+    }
 }
 
 /// An intent keeps its inode from one lookup to the next. The key is the path, the holder and the intent's number.
@@ -130,7 +140,17 @@ impl RemoteNames {
             return Vec::new();
         }
         let page = self.ask(&path.parent(), NameRange::Only(path.name().to_owned())).await;
-        page.map(|page| page.intents).unwrap_or_default()
+        let mut intents = page.map(|page| page.intents).unwrap_or_default();
+        intents.retain(|intent| intent.pending != PendingName::Removed || !self.is_removal_passed_over(path));
+        intents
+    }
+
+    pub fn pass_over_removal(&self, path: &SourcePath) {
+        self.passed_over.0.insert(path.relative.clone(), ());
+    }
+
+    pub fn is_removal_passed_over(&self, path: &SourcePath) -> bool {
+        self.passed_over.0.contains_key(&path.relative)
     }
 
     /// `None` if the records and this node's own changes say all that there is.

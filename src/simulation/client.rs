@@ -23,7 +23,7 @@ use crate::vfs::{
     Caller, FIRST_NAME_OFFSET, HandleId, LockHolder, Lookup, NameAt, NewName, OpenMode, Result, Stat, VfsError,
 };
 use crate::volume::Volumes;
-use crate::write::{Pending, WriteError};
+use crate::write::{IfTaken, Pending, WriteError};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
@@ -259,8 +259,8 @@ impl Client {
         }
         let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
         let parent = held.stat().inode;
-        let is_exclusive = kind != Kind::File;
-        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target, is_exclusive };
+        let if_taken = if kind == Kind::File { IfTaken::Open } else { IfTaken::Fail };
+        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target, if_taken };
         let made = self.kernel.ask(self.caller(), async |daemon, caller, receipt| {
             daemon.vfs.changes.create(new(), caller, receipt).await
         });

@@ -225,10 +225,12 @@ fn a_marker_waits_for_a_file_that_was_closed_just_before_the_machine_stood_still
             let slow = LinkConditions { bytes_per_second: Some(100), ..LinkConditions::default() };
             let machine = Machine::start(&world, 0, Flags::default(), slow);
             let shard = world::content(&mut world.random("shard", 0), 300);
-            world.oracle.lock().promise("_SUCCESS", &"".into(), [("shard".to_owned(), shard.clone())].into());
-            world.oracle.lock().record_content(0, &"".into());
+            let mark = world::content(&mut world.random("marker", 0), 0);
+            world.oracle.lock().promise("_SUCCESS", &mark, [("shard".to_owned(), shard.clone())].into());
+            world.oracle.lock().record_content(0, &mark);
             let open_marker = async move |client: Client| {
                 let marker = client.open("_SUCCESS", libc::O_WRONLY | libc::O_CREAT).await.unwrap();
+                marker.append(&mark).await.unwrap();
                 client.write("shard", &shard, false).await.unwrap();
                 marker
             };

@@ -16,7 +16,7 @@ use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::Pool;
 use crate::store::Attributes;
 use crate::volume::Volume;
-use crate::write::{NameIn, NewInode, Receipt, Rename, WriteError};
+use crate::write::{IfTaken, NameIn, NewInode, Receipt, Rename, WriteError};
 
 const LOOK_FOR_CLOSE_EVERY: Duration = Duration::from_millis(20);
 
@@ -35,8 +35,7 @@ pub struct NewName<'a> {
     pub uid: u32,
     pub gid: u32,
     pub link_target: &'a [u8],
-    /// False for an open that would as well take a file that somebody else has made.
-    pub is_exclusive: bool,
+    pub if_taken: IfTaken,
 }
 
 /// The name of a change as the store spells it, which the kernel may know as another name of the same file.
@@ -136,7 +135,7 @@ impl Changes {
             kind: new.kind,
             attributes,
             link_target: new.link_target,
-            is_exclusive: new.is_exclusive,
+            if_taken: new.if_taken,
             receipt,
         };
         let began = self.tree.volumes().inodes().rename_count();

@@ -22,7 +22,7 @@ use crate::handover::records::FileHandleRecord;
 use crate::namespace::{InodeContent, InodeId, Kind, Need, SourcePath};
 use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point};
-use crate::write::{Owner, WriteError, WriteMode};
+use crate::write::{IfTaken, Owner, WriteError, WriteMode};
 
 const MAX_LINK_BYTES: u64 = 4096;
 
@@ -40,6 +40,14 @@ impl OpenMode {
             (true, _) => Need::Replace,
             (false, true) => Need::Change,
             (false, false) => Need::Read,
+        }
+    }
+
+    pub fn if_taken(self) -> IfTaken {
+        match (self.has(libc::O_EXCL), self.has(libc::O_TRUNC)) {
+            (true, _) => IfTaken::Fail,
+            (false, true) => IfTaken::Truncate,
+            (false, false) => IfTaken::Open,
         }
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::queue::{Change, ChangeId, ChangeState, ChangeTable, FileRole, StagedState, UploadStatus, path_of};
 use super::shared_queue::SharedQueue;
-use super::waiter::Waiter;
-use super::{Result, WriteError, view};
+use super::waiter::{STUCK_TIMEOUT, Waiter};
+use super::{IfTaken, Result, WriteError, view};
 use crate::clock::Instant;
 use crate::group::wire::{ClosedName, Invalidation, NameState, PendingName};
 use crate::group::{Group, Reservation, Reserved};
@@ -197,7 +197,7 @@ pub async fn reserve(
     queue: &SharedQueue,
     path: &SourcePath,
     pending: PendingName,
-    is_exclusive: bool,
+    if_taken: IfTaken,
 ) -> Result<Option<Reservation>> {
     let Some(group) = &queue.services.group else { return Ok(None) };
     if queue.role_of(&path.relative) == FileRole::Scratch {
@@ -205,7 +205,8 @@ pub async fn reserve(
     }
     let remote = &queue.namespace.remote;
     for _ in 0..MAX_RESERVATION_ATTEMPTS {
-        let Reserved { reservation, others, .. } = reserve_once(group, path, &pending, is_exclusive).await?;
+        let Reserved { reservation, others, .. } =
+            reserve_once(group, path, &pending, if_taken == IfTaken::Fail).await?;
         remote.record_stored(&path.parent(), &others).await;
         if reservation.is_some() {
             return Ok(reservation);
@@ -213,7 +214,17 @@ pub async fn reserve(
         if others.intents.iter().any(|other| other.pending != PendingName::Removed) {
             return Err(WriteError::Exists);
         }
-        remote.flush_intents(path, &others.intents, Need::Change).await?;
+        if remote.is_removal_passed_over(path) {
+            return Ok(None);
+        }
+        match remote.flush_intents(path, &others.intents, Need::Change).await {
+            // The delete is stuck. It will spare a later version, so the stored one can be overwritten instead.
+            Err(_) if if_taken == IfTaken::Truncate => {
+                remote.pass_over_removal(path);
+                return Err(WriteError::Exists);
+            }
+            outcome => outcome?,
+        };
     }
     Err(WriteError::Busy)
 }
@@ -229,13 +240,20 @@ pub async fn reserve_source(queue: &SharedQueue, path: &SourcePath) -> Result<Op
         let Reserved { reservation, others, .. } =
             group.intents().holder.reserve(path.address(), PendingName::Leaving).await;
         queue.namespace.remote.record_stored(&path.parent(), &others).await;
-        let mut rivals = others.intents.iter().filter(|other| group.is_reachable(other.holder));
-        if rivals.clone().any(|other| other.pending == PendingName::Removed)
-            && queue.namespace.local.inode_at(path).is_none()
-        {
+        let rivals = others.intents.iter().filter(|other| group.is_reachable(other.holder));
+        let has_rival = |fits: fn(&PendingName) -> bool| rivals.clone().any(|other| fits(&other.pending));
+        // A version of this node's own is not the one that the others have moved or are saving.
+        let is_shared = queue.namespace.local.inode_at(path).is_none();
+        if is_shared && has_rival(|pending| *pending == PendingName::Removed) {
             return Err(WriteError::NotFound);
         }
-        if !rivals.any(|other| other.pending == PendingName::Leaving) {
+        // Its writer may be about to rename it. One that never lets go of it, as under a mapping, is passed over.
+        if is_shared
+            && has_rival(|pending| matches!(pending, PendingName::Closed(_)))
+            && began.elapsed() < STUCK_TIMEOUT
+        {
+            queue.namespace.remote.flush(path, Need::Change).await?;
+        } else if !has_rival(|pending| *pending == PendingName::Leaving) {
             return Ok(reservation);
         }
         tokio::time::sleep(LOOK_FOR_RIVAL_EVERY).await;

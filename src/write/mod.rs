@@ -50,7 +50,7 @@ pub use files::{WriteHandle, WriteMode};
 pub use journal::Journal;
 #[cfg(any(test, fuzzing))]
 pub use journal::fuzz_record;
-pub use names::{NewInode, Removal};
+pub use names::{IfTaken, NewInode, Removal};
 use queue::Sequence;
 pub use queue::{Owner, UploadStatus};
 pub use receipts::{Receipt, Receipts};

@@ -48,6 +48,14 @@ impl Drop for Removal<'_> {
     }
 }
 
+/// What the caller would do with a name that somebody else has made.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfTaken {
+    Fail,
+    Open,
+    Truncate,
+}
+
 /// A name that is about to be made.
 pub struct NewInode<'a> {
     pub parent: &'a Arc<Inode>,
@@ -55,7 +63,7 @@ pub struct NewInode<'a> {
     pub kind: Kind,
     pub attributes: Attributes,
     pub link_target: &'a [u8],
-    pub is_exclusive: bool,
+    pub if_taken: IfTaken,
     pub receipt: &'a Receipt,
 }
 
@@ -174,7 +182,7 @@ impl Names {
         } else {
             check_key(&path, kind)?;
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
-            let _reservation = intents::reserve(&self.queue, &path, new.as_pending(), new.is_exclusive).await?;
+            let _reservation = intents::reserve(&self.queue, &path, new.as_pending(), new.if_taken).await?;
             let _paths_are_stable = self.files.paths.read().await;
             Pool::Staging.run(|io| self.create_now(io, new, owner)).await?
         };

@@ -15,7 +15,7 @@ use super::receipts::Receipt;
 use super::sender::is_meant_by_delete;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
 use super::waiter::{Closes, STUCK_TIMEOUT, wait_for_closes};
-use super::{Durability, Result, WriteError, barrier, intents, view};
+use super::{Durability, IfTaken, Result, WriteError, barrier, intents, view};
 use crate::clock::Timestamp;
 use crate::group::wire::PendingName;
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, Need, SourcePath};
@@ -149,7 +149,7 @@ impl Renamer<'_> {
             self.queue.namespace.remote.flush(&to, Need::Replace).await?;
             None
         } else {
-            intents::reserve(self.queue, &to, PendingName::Open { attributes: None }, true).await?
+            intents::reserve(self.queue, &to, PendingName::Open { attributes: None }, IfTaken::Fail).await?
         };
         let is_folder = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info.is_folder();
         if let Some(target) = resolver.peek(&to).await {

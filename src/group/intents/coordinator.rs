@@ -179,10 +179,15 @@ impl Coordinator {
         }
     }
 
-    /// Returns once every reachable member has sent the intents that it had when the term began.
+    /// Returns once every member has sent the intents that it had when the term began, unless it is lost. One whose
+    /// daemon is only being replaced is not.
     async fn wait_for_holders(&self, folder: &str) {
         self.wait_until(|own| own.has_begun(folder)).await;
-        let _ = tokio::time::timeout(GATHERING_TIMEOUT, self.wait_until(|own| !own.awaits_holders(folder))).await;
+        let is_expected = |id| {
+            id == self.own_id || self.membership.peer(id).is_some_and(|it| it.is_reachable() || it.may_be_restarting())
+        };
+        let gathered = self.wait_until(|own| own.has_heard_holders(folder, is_expected));
+        let _ = tokio::time::timeout(GATHERING_TIMEOUT, gathered).await;
     }
 
     /// Returns once the members have been told of every change to the terms so far.

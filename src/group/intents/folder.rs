@@ -78,6 +78,11 @@ impl CoordinatedFolder {
         !self.awaited.is_empty()
     }
 
+    /// The members that may have intents here which they have yet to send.
+    pub fn unheard(&self) -> impl Iterator<Item = NodeId> {
+        self.awaited.iter().chain(&self.unaccounted).copied()
+    }
+
     pub fn claim(&mut self, claim: &Claim, now: Instant) -> Outcome {
         let mut outcome = Outcome::default();
         self.claimed_at = now;
@@ -169,13 +174,13 @@ impl CoordinatedFolder {
     /// The members that keep the term from ending.
     pub fn members(&self) -> BTreeSet<NodeId> {
         let holders = self.intents().filter(|(_, kept)| !kept.is_withdrawn()).map(|(holder, _)| holder);
-        holders.chain(self.awaited.iter().chain(&self.unaccounted).copied()).collect()
+        holders.chain(self.unheard()).collect()
     }
 
     /// The members that cannot be called idle.
     pub fn writers(&self) -> BTreeSet<NodeId> {
         let holders = self.intents().filter(|(_, kept)| kept.state.unsent_by.is_some()).map(|(holder, _)| holder);
-        holders.chain(self.awaited.iter().chain(&self.unaccounted).copied()).collect()
+        holders.chain(self.unheard()).collect()
     }
 
     /// Whether an intent of this holder has changed within `span`.

@@ -167,8 +167,9 @@ impl OwnTerms {
         self.terms.get(folder).is_none_or(|own| self.has_finished(own.began_in))
     }
 
-    pub fn awaits_holders(&self, folder: &str) -> bool {
-        self.terms.get(folder).is_some_and(|own| own.coordinated.awaits_holders() && !own.coordinated.term.is_deposed)
+    pub fn has_heard_holders(&self, folder: &str, is_expected: impl Fn(NodeId) -> bool) -> bool {
+        let coordinated = self.terms.get(folder).map(|own| &own.coordinated);
+        coordinated.is_none_or(|it| it.term.is_deposed || !it.unheard().any(is_expected))
     }
 
     pub fn is_take_over(&self, folder: &str) -> bool {
