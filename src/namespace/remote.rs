@@ -59,7 +59,7 @@ pub enum Need {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Remaining {
     Nothing,
-    /// The file is still open there, or its node has been passed over.
+    /// The file is still open there, has been written again, or its node has been passed over.
     File,
 }
 
@@ -241,9 +241,10 @@ impl RemoteNames {
             let flushed = Box::pin(group.flush_member(*holder, &scope, STUCK_TIMEOUT));
             flushed.await.map_err(|reason| NamespaceError::OnAnotherNode { path: path.in_mount(), reason })?;
         }
-        // This puts the uploads on record. A file that was closed may have been opened again meanwhile.
-        let is_open = |intent: &ListedIntent| matches!(intent.pending, PendingName::Open { .. });
-        Ok(if self.ask_about(path).await.iter().any(is_open) { Remaining::File } else { remaining })
+        // This puts the uploads on record. A file that was closed may have been opened, and closed, again meanwhile.
+        let is_there =
+            |intent: &ListedIntent| matches!(intent.pending, PendingName::Open { .. } | PendingName::Closed(_));
+        Ok(if self.ask_about(path).await.iter().any(is_there) { Remaining::File } else { remaining })
     }
 
     /// Gives a placeholder the object that it stands for. It stays one, and is empty, if the store still has none.

@@ -457,7 +457,14 @@ async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Optio
     let is_unlinked = inode.state().unlinked;
     // A file that is open on another node has no object yet, and this node writes one of its own.
     let is_placeholder = inode.is_placeholder();
-    let has_its_name = resolver.peek(&path).await.map_or(is_placeholder, |entry| entry.info.inode == inode.id);
+    let entry = resolver.peek(&path).await;
+    if is_placeholder && entry.is_some() {
+        // The store has got it meanwhile. ESTALE would end an open that has already lost the race to create it.
+        let need = if truncates { Need::Replace } else { Need::Change };
+        Box::pin(open.volume.namespace.remote.fill_placeholder(inode, need)).await?;
+        return if inode.is_placeholder() { Err(VfsError::Stale) } else { Ok(None) };
+    }
+    let has_its_name = entry.map_or(is_placeholder, |entry| entry.info.inode == inode.id);
     if is_unlinked || !has_its_name {
         return Err(VfsError::Stale);
     }

@@ -116,7 +116,8 @@ fn of_the_nodes_that_make_a_name_at_once_one_wins(discovery: Discovery) {
         assert_eq!(at_once(&|node| fs::create_dir(node.path(&format!("{round}")))), one_wins);
         let path = |node: &Mount, name| node.path(&format!("{round}/{name}"));
         assert_eq!(at_once(&|node| File::create_new(path(node, "exclusive")).map(drop)), one_wins);
-        assert_eq!(at_once(&|node| File::create(path(node, "shared.lock")).map(drop)), [Ok(()); 3]);
+        let poll = |node: &Mount| (0..3).try_for_each(|_| File::create(path(node, "shared.lock")).map(drop));
+        assert_eq!(at_once(&poll), [Ok(()); 3]);
         fs::write(path(&nodes[0], "job"), "work").unwrap();
         let claim =
             |node: &Mount| fs::rename(path(node, "job"), node.path(&format!("{round}/job-{}", fastrand::u64(..))));
