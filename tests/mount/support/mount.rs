@@ -199,6 +199,11 @@ impl Mount {
         let mut status = None;
         eventually("the mount serves", || {
             assert!(daemon.try_wait().unwrap().is_none(), "the daemon ended");
+            // Where nothing is mounted, `status` looks for a cache folder's socket. If the mount came at that moment,
+            // the lookup would reach the store, and spoil a test's count of requests.
+            if !self.is_cache_node && !self.is_mounted() {
+                return false;
+            }
             status =
                 Some(self.run(&format!("status {} --json --scan-time 0s", self.target()))).filter(|ran| ran.code == 0);
             status.is_some()
