@@ -140,6 +140,7 @@ impl Filesystem for Operations {
         // If it is still mounted, its connection was aborted, and files may be half written.
         if super::table::mounted_at(&self.mountpoint).is_none() {
             let _in_runtime = self.dispatcher.enter_runtime();
+            self.vfs.retries.release_all();
             self.vfs.files.release_closed();
         }
     }
@@ -320,7 +321,7 @@ impl Filesystem for Operations {
             {
                 return reply.error(error.into());
             }
-            match vfs.files.open(InodeId(ino.0), mode, caller, &registrations).await {
+            match vfs.open(InodeId(ino.0), mode, caller, &registrations).await {
                 Ok(opened) => replies::opened(reply, &opened, mode),
                 Err(error) => reply.error(error.into()),
             }
@@ -371,6 +372,9 @@ impl Filesystem for Operations {
                 Ok(found) => found,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
+                    if OpenMode(flags).writes() {
+                        vfs.retries.prepare(NameAt { parent, name: &name }, caller).await;
+                    }
                     return reply.error(VfsError::Stale.into());
                 }
                 Err(error) => return reply.error(error.into()),

@@ -279,7 +279,7 @@ impl Client {
         let opening =
             self.kernel.ask(self.caller(), async |daemon, caller, _| match daemon.vfs.files.opened_already(caller) {
                 Some(opened) => Ok(opened),
-                None => daemon.vfs.files.open(inode, OpenMode(flags), caller, &NoPassthrough).await,
+                None => daemon.vfs.open(inode, OpenMode(flags), caller, &NoPassthrough).await,
             });
         let opened = opening.await?;
         Ok(OpenFile { held, handle: opened.handle, is_released_late: self.world.has_late_releases })

@@ -413,6 +413,13 @@ impl OpenFiles {
         Ok(writer.files.fsync(&inode).await?)
     }
 
+    /// For a handle that the kernel is never given. If this daemon dies, the next one closes it.
+    pub(super) fn disown(&self, handle: HandleId) {
+        if let Ok(handle) = self.handles.get(handle) {
+            handle.mark_released();
+        }
+    }
+
     pub fn release(&self, handle: HandleId) {
         fail::fail_point!("release", |_| ());
         self.remove(handle);

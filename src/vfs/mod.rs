@@ -8,6 +8,7 @@
 //! | `OpenFolders` | reading folders |
 //! | `Changes` | making, removing and renaming names, and setting attributes |
 //! | `FileLocks` | `flock` and `fcntl` locks, in a cache group |
+//! | `OpenRetries` | the files that are kept open for the kernel's retry after ESTALE, in a cache group |
 //! | `UnopenedReads` | the handles of `--no-open` |
 //! | `Activity` | timing requests, and recordings |
 
@@ -21,6 +22,7 @@ mod handles;
 mod locks;
 mod open_inode;
 mod recording;
+mod retries;
 mod stat;
 mod take_over;
 mod tree;
@@ -41,12 +43,14 @@ pub use handles::HandleId;
 use locks::FileLocks;
 pub use locks::{LockError, LockHolder};
 pub use recording::{Extent, FileSeen, ProcessSeen, Recording};
+use retries::OpenRetries;
 pub use stat::Stat;
 pub use take_over::take_over;
 use tree::MountTree;
 pub use tree::{Found, Lookup};
 use unopened::UnopenedReads;
 
+use crate::backing::Registrar;
 use crate::datasets::Datasets;
 use crate::namespace::{Access, InodeId};
 use crate::volume::Volumes;
@@ -72,6 +76,7 @@ pub struct Vfs {
     pub folders: OpenFolders,
     pub changes: Changes,
     pub locks: Arc<FileLocks>,
+    pub retries: Arc<OpenRetries>,
     pub unopened: UnopenedReads,
     pub activity: Arc<Activity>,
 }
@@ -87,11 +92,27 @@ impl Vfs {
             folders: OpenFolders::new(tree.clone()),
             changes: Changes::new(tree.clone(), files.clone(), locks.clone()),
             locks,
+            retries: OpenRetries::new(tree.clone(), files.clone()),
             unopened: UnopenedReads::new(files.clone()),
             tree,
             files,
             activity,
         })
+    }
+
+    /// For an open by the kernel, which tries once more after ESTALE.
+    pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
+        let opened = self.files.open(id, mode, caller, registrar).await;
+        match &opened {
+            Ok(_) if mode.writes() => self.retries.record_open(id, caller),
+            Err(VfsError::Stale) if mode.writes() => {
+                if let Some(link) = self.tree.inode(id)?.link() {
+                    self.retries.prepare(NameAt { parent: link.parent.id, name: &link.name }, caller).await;
+                }
+            }
+            Ok(_) | Err(_) => {}
+        }
+        opened
     }
 
     /// For the last close of an open file. Its locks end first, since the next daemon finishes only the rest by itself.

@@ -128,6 +128,30 @@ fn of_the_nodes_that_make_a_name_at_once_one_wins(discovery: Discovery) {
     }
 }
 
+/// As the ranks of a job do with the lock file of a model that one of them is downloading.
+#[test]
+fn programs_on_every_node_can_keep_opening_one_file_for_writing() {
+    let s3 = S3::embedded();
+    let cluster = Cluster::new(&s3, 3);
+    // The delay comes between an open's lookup and its change, where others overtake it.
+    let nodes =
+        [0, 1, 2].map(|number| cluster.node(number).variable("FAILPOINTS", "change-begun=30%sleep(10)").started());
+    wait_until_all_are_up(&nodes);
+    let programs: Vec<&Mount> = nodes.iter().cycle().take(8).collect();
+    for round in 0..25 {
+        in_parallel(&programs, |node| {
+            for _ in 0..4 {
+                File::create(node.path(&format!("{round}.lock"))).unwrap();
+            }
+        });
+    }
+    for node in &nodes {
+        eventually("the daemon's own opens have ended", || node.glance()["counters"]["open_files"] == 0);
+        node.sync();
+    }
+    assert_eq!(s3.keys().len(), 25);
+}
+
 #[test]
 fn a_file_that_is_still_open_on_another_node_is_empty_and_cannot_be_removed() {
     let s3 = S3::embedded();

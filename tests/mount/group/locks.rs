@@ -84,8 +84,6 @@ fn a_lock_keeps_the_nodes_from_losing_each_others_updates(discovery: Discovery) 
     let cluster = Cluster::found_by(discovery, &s3, 3);
     let nodes: [Mount; 3] = cluster.start("");
     nodes[0].write("count", "0");
-    nodes[0].write("count.lock", "");
-    nodes[0].run("sync mnt/count.lock").succeeds();
     in_parallel(&[0, 0, 1, 2], |node| {
         for _ in 0..10 {
             let _lock = locked(&nodes[*node], "count.lock");
