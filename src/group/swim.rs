@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 
 use super::membership::{Membership, Peer};
 use super::service::{ServiceError, ServiceResult};
-use super::wire::{Member, MemberStage, NodeId, SwimPacket};
+use super::wire::{Member, MemberStage, NodeId, SwimPacket, SwimReply};
 use crate::clock::{Instant, Timestamp};
 use crate::runtime::Tasks;
 use crate::sync::Mutex;
@@ -102,11 +102,11 @@ impl Swim {
         let _ = self.step(|protocol, output| protocol.apply_many(update, false, output));
     }
 
-    pub fn receive(&self, SwimPacket(packet): SwimPacket, from: Option<&Arc<Peer>>) -> ServiceResult<()> {
+    pub fn receive(&self, SwimPacket(packet): SwimPacket, from: Option<&Arc<Peer>>) -> ServiceResult<SwimReply> {
         let notifications = self.step(|protocol, output| protocol.handle_data(&packet, output));
         let notifications = notifications.map_err(|error| ServiceError::Failed(error.to_string()))?;
         self.check_members(notifications, from);
-        Ok(())
+        Ok(SwimReply { knows_sender: from.is_some() })
     }
 
     pub async fn run_timers(self: Arc<Self>) {
@@ -183,7 +183,8 @@ async fn send(peer: Arc<Peer>, packet: SwimPacket) {
     let client = peer.client();
     let started = Instant::now();
     match client.call(packet).await {
-        Ok(()) => peer.record_latency(started.elapsed()),
+        Ok(SwimReply { knows_sender: true }) => peer.record_latency(started.elapsed()),
+        Ok(SwimReply { knows_sender: false }) => peer.request_hello(),
         Err(error) => peer.record_failure_of(&client, &error),
     }
 }

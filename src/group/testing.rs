@@ -51,7 +51,7 @@ pub fn member(id: u64) -> Member {
 struct NoNetwork;
 
 impl Network for NoNetwork {
-    fn link(&self, _: &str) -> Box<dyn Link> {
+    fn link(&self, _: &str, _: Option<NodeId>) -> Box<dyn Link> {
         Box::new(Self)
     }
 

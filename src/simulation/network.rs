@@ -74,9 +74,10 @@ pub struct SimulatedNetwork {
 }
 
 impl Network for SimulatedNetwork {
-    fn link(&self, address: &str) -> Box<dyn Link> {
+    fn link(&self, address: &str, callee: Option<NodeId>) -> Box<dyn Link> {
         let SocketAddr::V4(address) = address.parse().unwrap() else { panic!("{address} is not a simulated node") };
-        Box::new(Wire { from: self.node, caller: self.id, to: (address.ip().to_bits() - FIRST_ADDRESS) as usize })
+        let to = (address.ip().to_bits() - FIRST_ADDRESS) as usize;
+        Box::new(Wire { from: self.node, caller: self.id, to, callee })
     }
 
     fn serve(&self, responder: Arc<Responder>) {
@@ -95,6 +96,7 @@ struct Wire {
     from: usize,
     caller: NodeId,
     to: usize,
+    callee: Option<NodeId>,
 }
 
 impl Wire {
@@ -120,16 +122,19 @@ impl Wire {
         WIRES.with_borrow_mut(|wires| *wires.calls.entry(String::from_utf8_lossy(name).into()).or_default() += 1);
     }
 
-    /// `None` if no daemon is listening.
-    fn deliver(self, call: &[u8]) -> Option<(Weak<Responder>, BoxStream<'static, Bytes>)> {
-        let (responder, process) = WIRES.with_borrow(|wires| {
+    fn deliver(self, call: &[u8]) -> Result<(Weak<Responder>, BoxStream<'static, Bytes>), UnreachableReason> {
+        let listener = WIRES.with_borrow(|wires| {
             let listener = wires.listeners.get(&self.to).filter(|listener| !listener.process.is_dead())?;
             Some((listener.responder.upgrade()?, listener.process.clone()))
-        })?;
+        });
+        let (responder, process) = listener.ok_or(UnreachableReason::NotListening)?;
         let origin = CallOrigin { address: address_of(self.from), peer: responder.peer(self.caller) };
         let call = serde_json::from_slice(call).unwrap();
+        if responder.is_misdirected(&call, self.callee) {
+            return Err(UnreachableReason::AnotherNode);
+        }
         let reply = simulated::enter(Some(process), || responder.respond(call, origin).boxed());
-        Some((Arc::downgrade(&responder), reply))
+        Ok((Arc::downgrade(&responder), reply))
     }
 }
 
@@ -139,7 +144,7 @@ impl Link for Wire {
         let wire = *self;
         Self::count(&call);
         wire.travel().await?;
-        let reply = wire.deliver(&call).ok_or(UnreachableReason::NotListening)?;
+        let reply = wire.deliver(&call)?;
         let chunks = stream::try_unfold(reply, move |(responder, mut reply)| async move {
             let Some(chunk) = reply.next().await else {
                 let has_died = responder.strong_count() == 0;

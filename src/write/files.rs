@@ -5,8 +5,10 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW, futimens};
 use tokio::sync::RwLock;
@@ -27,6 +29,7 @@ use crate::store::{Attributes, Object, Precondition, Urgency};
 use crate::sync::{IoLock, Mutex};
 
 const REMEMBERED_FSYNCS: u64 = 100_000;
+const PROLONG_FLUSH_EVERY: Duration = Duration::from_millis(100);
 
 /// How a program opens a file for writing.
 #[derive(Clone, Copy)]
@@ -95,11 +98,22 @@ impl WriteHandle {
     pub async fn flush(&self, inode: &Inode, is_last: bool) -> Result<()> {
         let is_whole = Pool::Staging.run(|io| self.record_flush(io, is_last)).await?;
         // If the group cannot be told of the file, only the store can keep a commit marker from overtaking it.
-        let is_announced = self.files.tell_group(inode).await;
+        let is_announced = self.announce_close(inode).await;
         if is_whole && (self.files.queue.services.settings.close == Durability::Store || !is_announced) {
             self.files.make_durable(inode, Durability::Store).await?;
         }
         Ok(())
+    }
+
+    /// A silent peer makes this slow. The file must keep its place in the order for as long.
+    async fn announce_close(&self, inode: &Inode) -> bool {
+        let mut telling = pin!(self.files.tell_group(inode));
+        loop {
+            match tokio::time::timeout(PROLONG_FLUSH_EVERY, &mut telling).await {
+                Ok(is_announced) => return is_announced,
+                Err(_) => self.files.queue.edit(|locked| locked.queue.staged().prolong_flush(self.staged.id)).await,
+            }
+        }
     }
 
     /// Returns whether the file could be published as it is.

@@ -131,10 +131,16 @@ pub fn record(io: &Blocking, queue: &SharedQueue, keys: BTreeSet<Arc<str>>) {
 }
 
 /// Returns once other nodes see a change that the store has just taken.
-pub async fn announce_stored(queue: &SharedQueue, key: &str, invalidation: Invalidation) {
+pub async fn announce_stored(queue: &SharedQueue, key: &str, mut invalidation: Invalidation) {
     let Some(group) = &queue.services.group else { return };
     let holder = &group.intents().holder;
     let path = queue.path(key);
+    // A file that has replaced a link has another key, so the link's delete does not mean that the name has gone.
+    if matches!(invalidation, Invalidation::Deleted)
+        && queue.namespace.resolver.peek(&path).await.is_some_and(|entry| entry.info.kind != Kind::of_key(key))
+    {
+        invalidation = Invalidation::Changed;
+    }
     holder.record_stored(&path.address(), paths::split(key).1, invalidation.clone());
     futures_util::join!(
         holder.tell([path.parent().folder_address()].into()),

@@ -19,7 +19,7 @@ use crate::namespace::{
 };
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
-use crate::store::{Attributes, LINK_SUFFIX, Precondition, Store, Urgency};
+use crate::store::{Attributes, LINK_SUFFIX, Precondition, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
 const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
@@ -117,9 +117,11 @@ pub fn base_of(inode: &Inode) -> Precondition {
 }
 
 /// What the store has at the key of a new name. A real folder comes into being with the first upload into
-/// it, so its delete has to be sent even if its `mkdir` never was.
-pub fn base_of_new(store: &Store, kind: Kind) -> Precondition {
-    if kind == Kind::Folder && store.has_real_folders() { Precondition::Anything } else { Precondition::Nothing }
+/// it, and in a group another node may store a folder's marker. Then its delete has to be sent even if its `mkdir`
+/// never was.
+pub fn base_of_new(queue: &SharedQueue, kind: Kind) -> Precondition {
+    let may_appear = queue.source.store.has_real_folders() || queue.services.group.is_some();
+    if kind == Kind::Folder && may_appear { Precondition::Anything } else { Precondition::Nothing }
 }
 
 /// Makes an inode's content independent of its name, which is about to change or go.
@@ -220,7 +222,7 @@ impl Names {
             if let Some(staged) = staged {
                 locked.files.insert(staged.id, staged);
             }
-            let base = base_of_new(&self.queue.source.store, kind);
+            let base = base_of_new(&self.queue, kind);
             match kind {
                 Kind::File => locked.queue.staged().stage(change, base, None),
                 Kind::Symlink => locked.queue.staged().put_whole(change, base, stamp),

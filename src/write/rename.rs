@@ -362,7 +362,7 @@ impl Renamer<'_> {
             must_be_durable |= inode.staged().is_none();
             let old_role = self.queue.role_of(&from);
             let old_base = base_of(&inode);
-            let new_base = base_of_new(&self.queue.source.store, inode.kind);
+            let new_base = base_of_new(self.queue, inode.kind);
             let attributes = inode.state().attributes;
             moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
             inodes.push(inode);

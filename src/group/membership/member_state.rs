@@ -82,6 +82,9 @@ impl MemberState {
             has_changed: member != self.member,
             needs_new_connections: is_new_run || member.address != self.member.address,
         };
+        if accepted.needs_new_connections && self.unreachable == Some(UnreachableReason::AnotherNode) {
+            self.unreachable = Some(UnreachableReason::NotAnsweredYet);
+        }
         self.member = member;
         self.update_reachability(evidence, is_new_run, now);
         Some(accepted)
@@ -119,6 +122,10 @@ impl MemberState {
     pub fn record_unreachable(&mut self, reason: UnreachableReason, now: Instant) -> bool {
         if self.member.stage != MemberStage::Serving {
             debug_assert!(!self.is_reachable());
+            return false;
+        }
+        // What becomes of the node that has taken its address says nothing about this member.
+        if self.unreachable == Some(UnreachableReason::AnotherNode) {
             return false;
         }
         let was_reachable = self.is_reachable();
@@ -264,6 +271,16 @@ mod tests {
         assert!(state.learn(moved(), Evidence::Gossip, Instant::now()).unwrap().needs_new_connections);
         assert_eq!(state.member(), &moved());
         assert!(!state.is_reachable());
+    }
+
+    #[test]
+    fn a_member_whose_address_is_taken_counts_as_stopped_until_it_shows_up_elsewhere() {
+        let (mut state, now) = (lost(), Instant::now());
+        state.record_unreachable(UnreachableReason::AnotherNode, now);
+        state.record_unreachable(UnreachableReason::Timeout(Duration::from_secs(1)), now);
+        assert!(state.stopped_for(now).is_some());
+        state.learn(moved(), Evidence::Gossip, now);
+        assert!(state.stopped_for(now).is_none());
     }
 
     #[test]

@@ -147,7 +147,7 @@ impl Membership {
     }
 
     pub fn client(&self, address: String) -> Arc<PeerClient> {
-        PeerClient::new(&*self.network, address)
+        PeerClient::new(&*self.network, address, None)
     }
 
     /// The next peer that has been marked for a hello.

@@ -94,7 +94,7 @@ impl Peer {
         hello_requests: Arc<HelloRequests>,
     ) -> Arc<Self> {
         let id = member.id;
-        let client = PeerClient::new(network, member.address.clone());
+        let client = PeerClient::new(network, member.address.clone(), Some(id));
         let belief = MemberState::new(member, evidence, Instant::now());
         if belief.is_reachable() {
             tracing::info!(node = client.address(), "a peer is up");
@@ -297,7 +297,7 @@ impl Peer {
         let is_earlier_run = member.started < state.belief.member().started;
         let Some(accepted) = state.belief.learn(member, evidence, Instant::now()) else { return false };
         if accepted.needs_new_connections {
-            state.client = PeerClient::new(network, state.belief.member().address.clone());
+            state.client = PeerClient::new(network, state.belief.member().address.clone(), Some(self.id));
         }
         debug_assert_eq!(state.client.address(), state.belief.member().address);
         let is_reachable = state.belief.is_reachable();

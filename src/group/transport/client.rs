@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 
 use super::error::{DeclineReason, PeerError, UnreachableReason};
 use super::{Link, Network, ReplyChunks};
-use crate::group::wire::{self, MAX_MESSAGE_BYTES, PeerCall};
+use crate::group::wire::{self, MAX_MESSAGE_BYTES, NodeId, PeerCall};
 
 type Result<T> = std::result::Result<T, PeerError>;
 
@@ -17,8 +17,8 @@ pub struct PeerClient {
 }
 
 impl PeerClient {
-    pub fn new(network: &dyn Network, address: String) -> Arc<Self> {
-        Arc::new(Self { link: network.link(&address), address })
+    pub fn new(network: &dyn Network, address: String, callee: Option<NodeId>) -> Arc<Self> {
+        Arc::new(Self { link: network.link(&address, callee), address })
     }
 
     pub fn address(&self) -> &str {

@@ -125,11 +125,19 @@ impl Dialer {
         Ok(Connection { sender, last_heard })
     }
 
-    async fn post(&self, connection: &mut Connection, call: Bytes) -> Result<Response<Incoming>> {
+    async fn post(
+        &self,
+        connection: &mut Connection,
+        callee: Option<NodeId>,
+        call: Bytes,
+    ) -> Result<Response<Incoming>> {
         let request = |uri: String| {
-            let request = Request::post(uri)
+            let mut request = Request::post(uri)
                 .header(wire::GROUP_HEADER, &self.group_name)
                 .header(wire::NODE_HEADER, self.own_id.to_string());
+            if let Some(callee) = callee {
+                request = request.header(wire::CALLEE_HEADER, callee.to_string());
+            }
             request.body(Full::new(call)).map_err(connection_error)
         };
         let exchange = async {
@@ -173,6 +181,7 @@ impl Pool {
 
 pub struct TlsLink {
     address: String,
+    callee: Option<NodeId>,
     dialer: Arc<Dialer>,
     pool: Arc<Pool>,
     /// Held while a connection is made, so that calls which come together share one.
@@ -180,8 +189,8 @@ pub struct TlsLink {
 }
 
 impl TlsLink {
-    pub fn new(dialer: Arc<Dialer>, address: String) -> Self {
-        Self { address, dialer, pool: Arc::default(), connecting: tokio::sync::Mutex::default() }
+    pub fn new(dialer: Arc<Dialer>, address: String, callee: Option<NodeId>) -> Self {
+        Self { address, callee, dialer, pool: Arc::default(), connecting: tokio::sync::Mutex::default() }
     }
 
     async fn connect(&self) -> Result<Connection> {
@@ -198,7 +207,7 @@ impl TlsLink {
 
     async fn post(&self, call: Bytes) -> Result<(Connection, Response<Incoming>)> {
         if let Some(mut connection) = self.pool.take() {
-            match self.dialer.post(&mut connection, call.clone()).await {
+            match self.dialer.post(&mut connection, self.callee, call.clone()).await {
                 // The peer may have closed it meanwhile. Every call is safe to repeat on a new one.
                 Err(PeerError::Unreachable(UnreachableReason::Connection(_))) => self.pool.clear(),
                 outcome => return Ok((connection, outcome?)),
@@ -206,7 +215,7 @@ impl TlsLink {
         }
         let connected = tokio::time::timeout(self.dialer.timeout, self.connect()).await;
         let mut connection = connected.map_err(|_| self.dialer.timed_out())??;
-        let response = self.dialer.post(&mut connection, call).await?;
+        let response = self.dialer.post(&mut connection, self.callee, call).await?;
         Ok((connection, response))
     }
 
@@ -229,6 +238,7 @@ impl Link for TlsLink {
         let reason: String = String::from_utf8_lossy(&text).chars().take(MAX_REASON_CHARACTERS).collect();
         match status {
             StatusCode::CONFLICT => Err(UnreachableReason::Incompatible(printable(&reason)).into()),
+            StatusCode::MISDIRECTED_REQUEST => Err(UnreachableReason::AnotherNode.into()),
             _ => Err(DeclineReason::Refused(printable(&reason)).into()),
         }
     }

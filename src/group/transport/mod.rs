@@ -24,13 +24,15 @@ pub use reply::{BlockSink, SendBudget};
 pub use responder::{CallOrigin, Responder};
 pub use tls_network::TlsNetwork;
 
+use super::wire::NodeId;
+
 /// The bytes of a reply, in pieces of any size. Dropping it cancels the call.
 pub type ReplyChunks = BoxStream<'static, Result<Bytes, PeerError>>;
 
 /// One node's place in a network.
 pub trait Network: Send + Sync {
-    /// The link connects when it is first used.
-    fn link(&self, address: &str) -> Box<dyn Link>;
+    /// The link connects when it is first used. With a `callee`, any other node at that address takes only hellos.
+    fn link(&self, address: &str, callee: Option<NodeId>) -> Box<dyn Link>;
 
     /// Starts taking calls. It is called once.
     fn serve(&self, responder: Arc<Responder>);

@@ -44,6 +44,12 @@ impl Responder {
         self.dispatcher.peer(id)
     }
 
+    /// A node that has replaced another at its address must not answer for it: its "I have no unsent files" would let a
+    /// commit marker go without the lost ones. A hello is how the caller learns of the change.
+    pub fn is_misdirected(&self, call: &CallEnvelope, callee: Option<NodeId>) -> bool {
+        !matches!(call, CallEnvelope::Hello(_)) && callee.is_some_and(|id| id != self.dispatcher.membership.own_id())
+    }
+
     pub fn record_refusal(&self, from: SocketAddr, reason: impl Display) {
         self.stats.refusals.add(1);
         let so_far = self.stats.refusals.get();

@@ -54,11 +54,15 @@ enum BadRequest {
     TooLarge,
     #[error("a malformed call: {0:.200}")]
     Malformed(String),
+    #[error("the call did not arrive whole: {0:.200}")]
+    CutShort(String),
+    #[error("the call is meant for another node, which had this address earlier")]
+    Misdirected,
 }
 
 impl BadRequest {
-    fn malformed(error: impl ToString) -> Self {
-        Self::Malformed(error.to_string())
+    fn cut_short(error: impl ToString) -> Self {
+        Self::CutShort(error.to_string())
     }
 
     fn to_response(&self) -> HttpResponse {
@@ -66,10 +70,15 @@ impl BadRequest {
         *response.status_mut() = match self {
             Self::WrongVersion | Self::WrongGroup(_) => StatusCode::CONFLICT,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+            Self::Malformed(_) | Self::CutShort(_) => StatusCode::BAD_REQUEST,
+            Self::Misdirected => StatusCode::MISDIRECTED_REQUEST,
         };
         response
     }
+}
+
+fn node_in(request: &Request<Incoming>, header: &str) -> Option<NodeId> {
+    hex::FromHex::from_hex(request.headers().get(header)?).ok().map(NodeId)
 }
 
 /// Everything that a caller can make this node hold is bounded: connections, handshakes, calls that are being read,
@@ -180,8 +189,7 @@ impl PeerServer {
     }
 
     fn peer_named_in(&self, request: &Request<Incoming>) -> Option<Arc<Peer>> {
-        let id = hex::FromHex::from_hex(request.headers().get(wire::NODE_HEADER)?).ok()?;
-        self.responder.peer(NodeId(id))
+        self.responder.peer(node_in(request, wire::NODE_HEADER)?)
     }
 
     async fn read_call(&self, request: Request<Incoming>) -> Result<CallEnvelope, BadRequest> {
@@ -195,15 +203,19 @@ impl PeerServer {
             Some(length) if length <= MAX_MESSAGE_BYTES as u64 => length as u32,
             _ => return Err(BadRequest::TooLarge),
         };
+        let callee = node_in(&request, wire::CALLEE_HEADER);
         let _permit = self.call_bytes.acquire_many(length).await;
-        let body = timeout(CALLER_TIMEOUT, request.into_body().collect()).await.map_err(BadRequest::malformed)?;
-        let body = body.map_err(BadRequest::malformed)?.to_bytes();
-        serde_json::from_slice(&body).map_err(BadRequest::malformed)
+        let body = timeout(CALLER_TIMEOUT, request.into_body().collect()).await.map_err(BadRequest::cut_short)?;
+        let body = body.map_err(BadRequest::cut_short)?.to_bytes();
+        let call = serde_json::from_slice(&body).map_err(|error| BadRequest::Malformed(error.to_string()))?;
+        if self.responder.is_misdirected(&call, callee) { Err(BadRequest::Misdirected) } else { Ok(call) }
     }
 
     async fn respond(self: Arc<Self>, request: Request<Incoming>, caller: CallOrigin) -> HttpResponse {
         let call = match self.read_call(request).await {
             Ok(call) => call,
+            // This is routine after a node has been replaced.
+            Err(error @ BadRequest::Misdirected) => return error.to_response(),
             Err(error) => {
                 self.responder.record_refusal(caller.address, &error);
                 return error.to_response();

@@ -32,8 +32,8 @@ impl TlsNetwork {
 }
 
 impl Network for TlsNetwork {
-    fn link(&self, address: &str) -> Box<dyn Link> {
-        Box::new(TlsLink::new(self.dialer.clone(), address.to_owned()))
+    fn link(&self, address: &str, callee: Option<NodeId>) -> Box<dyn Link> {
+        Box::new(TlsLink::new(self.dialer.clone(), address.to_owned(), callee))
     }
 
     fn serve(&self, responder: Arc<Responder>) {

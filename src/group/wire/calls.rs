@@ -118,8 +118,15 @@ impl PeerCall for Hello {
 #[derive(Serialize, Deserialize)]
 pub struct SwimPacket(#[serde(with = "hex")] pub Vec<u8>);
 
+#[derive(Serialize, Deserialize)]
+pub struct SwimReply {
+    /// A node that could not call the sender for the whole grace has forgotten it, although the sender has noticed
+    /// nothing.
+    pub knows_sender: bool,
+}
+
 impl PeerCall for SwimPacket {
-    type Reply = ();
+    type Reply = SwimReply;
 
     fn into_envelope(self) -> CallEnvelope {
         CallEnvelope::Swim(self)

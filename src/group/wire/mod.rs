@@ -42,6 +42,8 @@ pub const VERSION: u32 = 1;
 pub const PROTOCOL: u32 = 2;
 pub const GROUP_HEADER: &str = "tierfs-group";
 pub const NODE_HEADER: &str = "tierfs-node";
+/// The id of the node that a call is meant for. A node of protocol 1 neither sends nor checks it.
+pub const CALLEE_HEADER: &str = "tierfs-callee";
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 /// This byte tells a peer that is waiting for its store from one that has stopped. It is white space to JSON.
 pub const KEEP_ALIVE: u8 = b' ';

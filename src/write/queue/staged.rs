@@ -160,6 +160,18 @@ impl<'a> StagedFileEvents<'a> {
         }
     }
 
+    /// The `close` has yet to return, so the kernel cannot have confirmed it.
+    pub fn prolong_flush(&mut self, file: StagedId) {
+        let until = self.table.now + RELEASE_FOLLOWS_WITHIN;
+        if self.table.file(file).is_none_or(|state| state.confirm_close_by.is_none()) {
+            return;
+        }
+        self.table.edit_file(file, |state| state.confirm_close_by = Some(until));
+        if let Some(id) = current_of(self.table, file) {
+            self.table.edit_in_memory(id, |change| change.dirty_until = change.dirty_until.and(Some(until)));
+        }
+    }
+
     /// The last handle that could write to a file has gone.
     pub fn close(&mut self, file: StagedId, stamp: Option<Stamp>) {
         self.table.edit_file(file, |state| {

@@ -8,6 +8,7 @@ use crate::support::*;
 on_etcd_and_on_peers!(
     nodes_that_have_only_read_or_have_drained_hold_nothing_back,
     a_lost_writers_checkpoint_is_called_off_and_the_previous_one_stays,
+    a_new_node_at_a_lost_writers_address_does_not_answer_for_it,
 );
 
 fn put_previous_checkpoint(s3: &S3) {
@@ -73,6 +74,23 @@ fn a_lost_writers_checkpoint_is_called_off_and_the_previous_one_stays(discovery:
         a.sync();
         s3.assert_has("run/new/.metadata", "whole");
     }
+}
+
+/// As when a spot machine is replaced by one with the same address and an empty disk.
+fn a_new_node_at_a_lost_writers_address_does_not_answer_for_it(discovery: Discovery) {
+    let s3 = S3::embedded();
+    let cluster = Cluster::found_by(discovery, &s3, 3);
+    let [a, mut lost, _other] = cluster.start("--peer-grace 15s");
+    s3.fail(|seen| (seen.writes() && seen.key.ends_with("/shard1")).then_some(Fault::Hold));
+    a.write("run/shard0", "0");
+    lost.write("run/shard1", "1");
+    lost.kill();
+    let _replacement = cluster.node(1).started();
+    a.write("run/.metadata", "whole");
+    eventually("the marker is called off", || {
+        assert_eq!(s3.get("run/.metadata"), None, "the marker has gone without a shard");
+        a.counter("called_off_checkpoints") == 1
+    });
 }
 
 #[test]
