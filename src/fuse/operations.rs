@@ -372,9 +372,7 @@ impl Filesystem for Operations {
                 Ok(found) => found,
                 // The kernel went by an absence that has ended since. On ESTALE it looks again.
                 Err(error) if error.is_name_taken() && flags & libc::O_EXCL == 0 => {
-                    if OpenMode(flags).writes() {
-                        vfs.retries.prepare(NameAt { parent, name: &name }, caller).await;
-                    }
+                    vfs.retries.open_before_retry(NameAt { parent, name: &name }, OpenMode(flags), caller).await;
                     return reply.error(VfsError::Stale.into());
                 }
                 Err(error) => return reply.error(error.into()),

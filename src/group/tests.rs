@@ -1,6 +1,6 @@
 //! Whole groups on loopback, with a service that gives canned replies.
 
-use super::testing::{CannedService, GRACE, journal, root, secret};
+use super::testing::{CannedService, GRACE, journal, lose, root, secret};
 use super::wire::*;
 use super::*;
 use crate::cache::{BlockIndex, CacheKey};
@@ -76,6 +76,16 @@ async fn a_change_of_roots_reaches_the_views_and_the_barriers_of_peers() {
     owner.set_roots(Vec::new());
     eventually(views.wait_for(|view| !has_owner(view, "s3:first/file"))).await.unwrap();
     assert!(consumer.peers()[0].is_reachable(), "a node with no sources stays a member");
+}
+
+#[tokio::test]
+async fn a_node_that_has_been_forgotten_without_noticing_makes_itself_known_again() {
+    let TwoNodes { owner, consumer, .. } = two_nodes().await;
+    let id = consumer.me().id;
+    lose(&owner.peers()[0]);
+    owner.membership.forget(id);
+    assert!(owner.peers().is_empty());
+    eventually(owner.watch_view().wait_for(|view| view.nodes.iter().any(|node| node.id == id))).await.unwrap();
 }
 
 #[tokio::test]

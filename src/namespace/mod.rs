@@ -179,6 +179,7 @@ impl Namespace {
             expiry: expiry.clone(),
             resolver: resolver.clone(),
             prober,
+            deciding: Default::default(),
         });
         let remote = Arc::new(RemoteNames {
             group: group.clone(),
@@ -190,7 +191,7 @@ impl Namespace {
             inodes: inodes.clone(),
             kernel: kernel.clone(),
             placeholder_ids: Default::default(),
-            passed_over: Default::default(),
+            ignored_removals: Default::default(),
         });
         let folders =
             Arc::new(FolderServices { metadata: metadata.clone(), overlay, expiry, lister, remote: remote.clone() });

@@ -30,6 +30,7 @@ const STUCK_TIMEOUT: Duration = Duration::from_secs(3);
 /// No store gives this ETag. It is in the hand-over state with the inode, so the next daemon knows a placeholder too.
 const PLACEHOLDER_ETAG: &str = "\u{1}on another node";
 const REMEMBERED_PLACEHOLDERS: u64 = 100_000;
+const MAX_IGNORED_REMOVALS: u64 = 10_000;
 const RECORDS_PER_READ: usize = 10_000;
 
 pub fn is_placeholder(content: &InodeContent) -> bool {
@@ -73,15 +74,15 @@ pub struct RemoteNames {
     pub(super) inodes: Arc<InodeTable>,
     pub(super) kernel: Arc<KernelCache>,
     pub(super) placeholder_ids: PlaceholderIds,
-    pub(super) passed_over: PassedOver,
+    pub(super) ignored_removals: IgnoredRemovals,
 }
 
 /// The paths at which lookups ignore another node's removal for a moment, so that an open can overwrite the file.
-pub struct PassedOver(moka::sync::Cache<String, ()>);
+pub struct IgnoredRemovals(moka::sync::Cache<String, ()>);
 
-impl Default for PassedOver {
+impl Default for IgnoredRemovals {
     fn default() -> Self {
-        Self(moka::sync::Cache::builder().max_capacity(REMEMBERED_PLACEHOLDERS).time_to_live(STUCK_TIMEOUT).build())
+        Self(moka::sync::Cache::builder().max_capacity(MAX_IGNORED_REMOVALS).time_to_live(STUCK_TIMEOUT).build())
     }
 }
 
@@ -141,16 +142,16 @@ impl RemoteNames {
         }
         let page = self.ask(&path.parent(), NameRange::Only(path.name().to_owned())).await;
         let mut intents = page.map(|page| page.intents).unwrap_or_default();
-        intents.retain(|intent| intent.pending != PendingName::Removed || !self.is_removal_passed_over(path));
+        intents.retain(|intent| intent.pending != PendingName::Removed || !self.is_removal_ignored(path));
         intents
     }
 
-    pub fn pass_over_removal(&self, path: &SourcePath) {
-        self.passed_over.0.insert(path.relative.clone(), ());
+    pub fn ignore_removal(&self, path: &SourcePath) {
+        self.ignored_removals.0.insert(path.relative.clone(), ());
     }
 
-    pub fn is_removal_passed_over(&self, path: &SourcePath) -> bool {
-        self.passed_over.0.contains_key(&path.relative)
+    pub fn is_removal_ignored(&self, path: &SourcePath) -> bool {
+        self.ignored_removals.0.contains_key(&path.relative)
     }
 
     /// `None` if the records and this node's own changes say all that there is.

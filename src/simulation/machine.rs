@@ -499,6 +499,10 @@ impl Machine {
         async { outcome.await.ok() }
     }
 
+    pub fn lost_disks(&self) -> u64 {
+        self.lost_disks.get()
+    }
+
     pub fn is_dead(&self) -> bool {
         self.mounted.borrow().as_ref().is_none_or(|(run, _)| run.is_dead())
     }

@@ -143,6 +143,14 @@ fn every_invariant_holds_for_locks_through_restarts() {
     check_workload(Workload::LockingThroughRestarts, chosen_seeds(0..8));
 }
 
+/// In these seeds a node hears at once that a link has gone and that a file has taken its name.
+#[test]
+fn changes_to_one_name_that_arrive_together_leave_the_later_one() {
+    for seed in [1232, 1445] {
+        check_workload(Workload::TakingTurns, seed..seed + 1);
+    }
+}
+
 /// In this seed a power cut takes back a folder's second rename before the store has seen the first.
 #[test]
 fn a_folder_that_recovery_brings_back_is_listed_and_whole() {

@@ -17,6 +17,8 @@ use crate::read::ReadPattern;
 use crate::runtime::Blocking;
 use crate::write::WriteHandle;
 
+/// Stands for the request of a handle that the kernel is never given. If the daemon dies, the next one closes it.
+pub const NO_REQUEST: u64 = u64::MAX;
 const PAGES_KEPT_BEHIND_BYTES: u64 = 16 << 20;
 const MAX_DISORDER_BYTES: u64 = 4 << 20;
 
@@ -90,8 +92,8 @@ impl FileHandle {
         self.record.set_counter(1);
     }
 
-    pub fn is_released(record: &Record) -> bool {
-        record.counter() > 0
+    pub fn is_released(kept: &FileHandleRecord, record: &Record) -> bool {
+        record.counter() > 0 || kept.request == NO_REQUEST
     }
 
     /// Less than `range` comes back only at the end of the file.

@@ -35,7 +35,7 @@ impl OpenMode {
         self.0 & flag != 0
     }
 
-    fn need(self) -> Need {
+    pub(super) fn need(self) -> Need {
         match (self.has(libc::O_TRUNC), self.writes()) {
             (true, _) => Need::Replace,
             (false, true) => Need::Change,
@@ -186,7 +186,7 @@ impl OpenFiles {
         let open = Arc::clone(&handle.open);
         // A close that was cut short may have let go of the backing file, and may have closed the staged one. Only the
         // rest is left to do.
-        let is_released = FileHandle::is_released(&record);
+        let is_released = FileHandle::is_released(kept, &record);
         if !is_released {
             let backing = kept.backing.map(|id| backings.get(&id).cloned().ok_or(VfsError::BadHandle)).transpose()?;
             open.inherit_data_path(io, backing);
@@ -411,13 +411,6 @@ impl OpenFiles {
         let volume = self.tree.volume_of(&inode)?;
         let Ok(writer) = volume.writer() else { return Ok(()) };
         Ok(writer.files.fsync(&inode).await?)
-    }
-
-    /// For a handle that the kernel is never given. If this daemon dies, the next one closes it.
-    pub(super) fn disown(&self, handle: HandleId) {
-        if let Ok(handle) = self.handles.get(handle) {
-            handle.mark_released();
-        }
     }
 
     pub fn release(&self, handle: HandleId) {

@@ -104,10 +104,11 @@ impl Vfs {
     pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
         let opened = self.files.open(id, mode, caller, registrar).await;
         match &opened {
-            Ok(_) if mode.writes() => self.retries.record_open(id, caller),
-            Err(VfsError::Stale) if mode.writes() => {
+            Ok(_) if mode.writes() => self.retries.release_for(id, caller),
+            Err(VfsError::Stale) => {
                 if let Some(link) = self.tree.inode(id)?.link() {
-                    self.retries.prepare(NameAt { parent: link.parent.id, name: &link.name }, caller).await;
+                    let at = NameAt { parent: link.parent.id, name: &link.name };
+                    self.retries.open_before_retry(at, mode, caller).await;
                 }
             }
             Ok(_) | Err(_) => {}

@@ -19,7 +19,7 @@ pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>
         let mut open_inodes = BTreeMap::new();
         let mut released = Vec::new();
         for (kept, record) in volumes.node().handover.inherit::<FileHandleRecord>() {
-            let is_released = FileHandle::is_released(&record);
+            let is_released = FileHandle::is_released(&kept, &record);
             match vfs.files.reopen(io, &kept, record, backings) {
                 Ok((handle, _)) if is_released => released.push(handle),
                 Ok((_, open)) => drop(open_inodes.insert(kept.inode, open)),

@@ -105,7 +105,7 @@ impl WriteHandle {
         Ok(())
     }
 
-    /// A silent peer makes this slow. The file must keep its place in the order for as long.
+    /// A silent peer can delay this beyond the close's deadline, so that is extended until the group has been told.
     async fn announce_close(&self, inode: &Inode) -> bool {
         let mut telling = pin!(self.files.tell_group(inode));
         loop {

@@ -220,13 +220,13 @@ pub async fn reserve(
         if others.intents.iter().any(|other| other.pending != PendingName::Removed) {
             return Err(WriteError::Exists);
         }
-        if remote.is_removal_passed_over(path) {
+        if remote.is_removal_ignored(path) {
             return Ok(None);
         }
         match remote.flush_intents(path, &others.intents, Need::Change).await {
             // The delete is stuck. It will spare a later version, so the stored one can be overwritten instead.
             Err(_) if if_taken == IfTaken::Truncate => {
-                remote.pass_over_removal(path);
+                remote.ignore_removal(path);
                 return Err(WriteError::Exists);
             }
             outcome => outcome?,
@@ -253,7 +253,7 @@ pub async fn reserve_source(queue: &SharedQueue, path: &SourcePath) -> Result<Op
         if is_shared && has_rival(|pending| *pending == PendingName::Removed) {
             return Err(WriteError::NotFound);
         }
-        // Its writer may be about to rename it. One that never lets go of it, as under a mapping, is passed over.
+        // The node that closed it may be about to rename it. That is not waited for long, since it may still be mapped.
         if is_shared
             && has_rival(|pending| matches!(pending, PendingName::Closed(_)))
             && began.elapsed() < STUCK_TIMEOUT

@@ -261,7 +261,7 @@ impl Step<'_> {
         let old_wake_up = table.next_wake_up().map(|(at, _)| at);
         // The clock stands still while no program can go on: see `queue::pause`.
         let now = if queue.services.is_taking_over() { table.now } else { Instant::now() };
-        locked.queue.make_up_for_stall(now);
+        locked.queue.skip_pause(now);
         locked.queue.begin(now, Timestamp::now());
         let outcome = events(&mut locked);
         let effects = locked.queue.end();

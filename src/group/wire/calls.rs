@@ -120,8 +120,8 @@ pub struct SwimPacket(#[serde(with = "hex")] pub Vec<u8>);
 
 #[derive(Serialize, Deserialize)]
 pub struct SwimReply {
-    /// A node that could not call the sender for the whole grace has forgotten it, although the sender has noticed
-    /// nothing.
+    /// False if the receiver has written the sender off, which a cut in one direction hides from the sender. It must
+    /// then send a hello.
     pub knows_sender: bool,
 }
 

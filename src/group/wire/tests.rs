@@ -242,6 +242,7 @@ fn what_protocol_2_adds_to_the_earlier_calls_never_changes() {
     }
     let call = GetBlocks { range: range(), effort: Effort::Relay, relays: true };
     assert_envelope(CallEnvelope::Blocks(call), r#"{"blocks":{"piece":$RANGE,"effort":"relay","relays":true}}"#);
+    assert_spelled::<SwimPacket>("swim", r#""00ff""#, &[r#"{"knows_sender":false}"#]);
     assert_eq!(REFERRAL_TAG, b'R');
     assert_eq!(short_hash(&(1, ["a"])).to_le_bytes(), blake3::hash(br#"[1,["a"]]"#).as_bytes()[..8]);
 }

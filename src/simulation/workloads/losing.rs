@@ -35,6 +35,7 @@ impl Job {
         let folder = format!("run/step-{step}");
         let mut shards = Files::new();
         let mut ranks = Vec::new();
+        let lost_disks = self.machines[0].lost_disks();
         for machine in &self.machines[..self.ranks] {
             let own_folder = if step % 3 == 2 { format!("{folder}/rank{}", machine.node) } else { folder.clone() };
             let (path, bytes) = (format!("{own_folder}/shard{}", machine.node), content(random, 300));
@@ -49,6 +50,10 @@ impl Job {
         let barrier = join_all(ranks).await;
         // A job gives up on a rank long before the group does. A marker that came after that would be published.
         if !barrier.iter().all(|outcome| matches!(outcome, Some(Ok(())))) || began.elapsed() > PEER_GRACE / 2 {
+            return None;
+        }
+        // The first rank does not outlive its machine.
+        if self.machines[0].lost_disks() != lost_disks {
             return None;
         }
         let (marker, bytes) = (format!("{folder}/.metadata"), content(random, 0));

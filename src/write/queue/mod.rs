@@ -90,7 +90,7 @@ pub struct Queue {
     table: ChangeTable,
     scheduler: Scheduler,
     log_interval: Duration,
-    stalls: pause::Stalls,
+    pauses: pause::Pauses,
 }
 
 impl Queue {
@@ -99,7 +99,7 @@ impl Queue {
             table: ChangeTable::new(sequence, now),
             scheduler: Scheduler::new(has_peers),
             log_interval,
-            stalls: pause::Stalls::default(),
+            pauses: pause::Pauses::default(),
         }
     }
 
@@ -336,8 +336,8 @@ impl Queue {
     }
 
     /// Before `begin`, in a daemon that wakes up for every timer unless it is kept from that.
-    pub fn make_up_for_stall(&mut self, now: Instant) {
-        self.stalls.make_up_for(&mut self.table, now);
+    pub fn skip_pause(&mut self, now: Instant) {
+        self.pauses.skip(&mut self.table, now);
     }
 
     /// The programs go on at `now`. The time since the last event has not passed for them.

@@ -14,24 +14,24 @@ use super::{SETTLE, scheduler};
 use crate::clock::Instant;
 
 /// A timer that is this late shows that the daemon has stood still.
-const LATEST_WAKE_UP: Duration = Duration::from_millis(250);
-/// A timer is put off until this long after the stall at most, and not again soon, so that it does fire on a machine
+const MAX_TIMER_LATENESS: Duration = Duration::from_millis(250);
+/// A timer is put off until this long after the pause at most, and not again soon, so that it does fire on a machine
 /// that is always late.
-const LONGEST_PUT_OFF: Duration = Duration::from_secs(1);
-const STALLS_COUNT_EVERY: Duration = Duration::from_secs(5);
+const MAX_POSTPONEMENT: Duration = Duration::from_secs(1);
+const MIN_PAUSE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Stalls {
+pub struct Pauses {
     latest: Option<Instant>,
 }
 
-impl Stalls {
+impl Pauses {
     /// For just before the clock moves on to `now`.
-    pub fn make_up_for(&mut self, table: &mut ChangeTable, now: Instant) {
+    pub fn skip(&mut self, table: &mut ChangeTable, now: Instant) {
         let Some((due, _)) = table.next_wake_up() else { return };
-        if now - due > LATEST_WAKE_UP && self.latest.is_none_or(|latest| now - latest > STALLS_COUNT_EVERY) {
+        if now - due > MAX_TIMER_LATENESS && self.latest.is_none_or(|latest| now - latest > MIN_PAUSE_INTERVAL) {
             self.latest = Some(now);
-            table.now = due.checked_sub(LONGEST_PUT_OFF).map_or(table.now, |at| at.max(table.now));
+            table.now = due.checked_sub(MAX_POSTPONEMENT).map_or(table.now, |at| at.max(table.now));
             end_pause(table, now);
         }
     }

@@ -332,3 +332,30 @@ pub fn retract_marker_if_overwritten(table: &mut ChangeTable, id: ChangeId) {
         table.remove(id);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::{Instant, Timestamp};
+    use crate::write::queue::{Queue, Sequence};
+
+    #[test]
+    fn a_close_that_is_slow_to_return_keeps_its_place() {
+        let (file, began) = (StagedId(1), Instant::now());
+        let mut queue = Queue::new(Sequence::default(), began, Duration::ZERO, true);
+        let mut is_in_order_after = |elapsed: Duration, event: &dyn Fn(&mut StagedFileEvents<'_>)| {
+            queue.begin(began + elapsed, Timestamp::now());
+            event(&mut queue.staged());
+            queue.end();
+            queue.current_of(file).is_some_and(|id| queue.table()[id].dirty_since.is_some())
+        };
+        let change = Change::new("shard", Operation::Upload(file), Owner { uid: 0, job: None }, FileRole::Data);
+        assert!(is_in_order_after(Duration::ZERO, &|events| {
+            events.stage(change.clone(), Precondition::Nothing, None);
+            events.flush(file, Stamp { size: 1, changed: Timestamp::now() }, false);
+        }));
+        assert!(is_in_order_after(RELEASE_FOLLOWS_WITHIN * 3 / 4, &|events| events.prolong_flush(file)));
+        assert!(is_in_order_after(RELEASE_FOLLOWS_WITHIN * 3 / 2, &|_| {}));
+        assert!(!is_in_order_after(RELEASE_FOLLOWS_WITHIN * 2, &|_| {}));
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::Barrier;
 
 use rustix::process::Signal;
@@ -150,6 +150,32 @@ fn programs_on_every_node_can_keep_opening_one_file_for_writing() {
         node.sync();
     }
     assert_eq!(s3.keys().len(), 25);
+}
+
+#[test]
+fn a_file_and_a_link_that_replace_each_other_stay_in_view() {
+    let s3 = S3::embedded();
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    s3.put("run/target", "target");
+    for (make, expected) in [("ln -s target new", "target"), ("printf file > new", "file")].repeat(2) {
+        a.shell(&format!("cd mnt/run; {make}; mv new latest; $TIERFS sync .")).succeeds();
+        assert_eq!(b.read("run/latest"), expected.as_bytes());
+    }
+}
+
+#[test]
+fn a_folder_whose_marker_only_a_peer_has_stored_is_removed_from_the_store() {
+    let s3 = S3::embedded();
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    for round in 0..5 {
+        let folder = format!("folder-{round}");
+        fs::create_dir(a.path(&folder)).unwrap();
+        fs::set_permissions(b.path(&folder), PermissionsExt::from_mode(0o700)).unwrap();
+        fs::remove_dir(a.path(&folder)).unwrap();
+    }
+    a.sync();
+    b.sync();
+    assert_eq!(s3.keys(), [""; 0]);
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn a_lost_writers_checkpoint_is_called_off_and_the_previous_one_stays(discovery:
 fn a_new_node_at_a_lost_writers_address_does_not_answer_for_it(discovery: Discovery) {
     let s3 = S3::embedded();
     let cluster = Cluster::found_by(discovery, &s3, 3);
-    let [a, mut lost, _other] = cluster.start("--peer-grace 15s");
+    let [a, mut lost, _other] = cluster.start("--peer-grace 25s");
     s3.fail(|seen| (seen.writes() && seen.key.ends_with("/shard1")).then_some(Fault::Hold));
     a.write("run/shard0", "0");
     lost.write("run/shard1", "1");
