@@ -83,12 +83,14 @@ impl KernelNotifier {
     pub fn run(&self, invalidations: Receiver<KernelInvalidation>) {
         for invalidation in invalidations {
             match invalidation {
-                KernelInvalidation::Name { parent, name } => {
+                KernelInvalidation::Name { parent, name, pending } => {
+                    fail::fail_point!("telling-kernel");
                     self.call(move |Device { notifier, .. }| {
                         let parent = INodeNo(parent.0);
                         let name = OsStr::new(&name);
                         notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name))
                     });
+                    drop(pending);
                 }
                 KernelInvalidation::NameAndMounts { parent, name } => self.drop_name(parent, name),
                 KernelInvalidation::Pages(inode, bytes) => {

@@ -12,6 +12,7 @@ use super::info::{DirEntry, FileInfo, InodeId, Kind};
 use super::inode::{Inode, RenameCount};
 use super::inode_record::record_of;
 use super::kernel::KernelCache;
+use super::remote::is_placeholder_version;
 use super::source::Source;
 use crate::clock::Timestamp;
 use crate::handover::{Handover, Record, StepId};
@@ -147,6 +148,7 @@ impl InodeTable {
     /// Counts one lookup by the kernel. An inode that is known already wins, since it may be newer than any record.
     ///
     /// `None`, with nothing counted, if the inode would have to be made from a record that a rename may have outdated.
+    /// A placeholder is not made from a record.
     pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
         let id = entry.info.inode;
         let mut shard = self.shards.lock(id.0);
@@ -154,7 +156,9 @@ impl InodeTable {
         if is_new {
             let inode = match &entry.local {
                 Some(inode) => inode.clone(),
-                None if self.rename_count() != lookup_began => return None,
+                None if self.rename_count() != lookup_began && !is_placeholder_version(&entry.info.version) => {
+                    return None;
+                }
                 None => Inode::new(parent.source.clone(), entry.info.clone()),
             };
             shard.known.insert(id, Known { lookups: 0, ..Known::new(inode) });

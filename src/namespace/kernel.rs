@@ -18,8 +18,8 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// For the kernel, in order.
 pub enum KernelInvalidation {
-    /// A name that it should look up again.
-    Name { parent: InodeId, name: String },
+    /// A name that it should look up again. `pending` is dropped once it has been told.
+    Name { parent: InodeId, name: String, pending: Arc<()> },
     /// A name that it should drop now, with whatever is mounted on it in any namespace.
     NameAndMounts { parent: InodeId, name: String },
     /// Bytes of a file that it should not keep. An empty range means all.
@@ -42,12 +42,17 @@ pub struct KernelCache {
     may_cache_absences: bool,
     /// When the kernel will have forgotten every absence that it has been told of.
     absences_end: Mutex<Timestamp>,
+    /// Each name that the kernel has yet to be told of has a clone.
+    pending_names: Arc<()>,
 }
 
 impl KernelCache {
     pub fn new(may_cache_absences: bool) -> (Self, Receiver<KernelInvalidation>) {
         let (queue, invalidations) = channel();
-        (Self { queue, may_cache_absences, absences_end: Mutex::default() }, invalidations)
+        (
+            Self { queue, may_cache_absences, absences_end: Mutex::default(), pending_names: Arc::default() },
+            invalidations,
+        )
     }
 
     /// Invalidates the inode's name.
@@ -69,7 +74,14 @@ impl KernelCache {
     }
 
     pub fn invalidate_name(&self, parent: InodeId, name: &str) {
-        let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned() });
+        let pending = self.pending_names.clone();
+        let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned(), pending });
+    }
+
+    /// Whether it may still trust a name that has been invalidated. Telling it takes the folder's lock, which a slow
+    /// call can hold for seconds, and the names behind that one wait too.
+    pub fn has_pending_names(&self) -> bool {
+        Arc::strong_count(&self.pending_names) > 1
     }
 
     pub fn drop_name(&self, parent: InodeId, name: &str) {

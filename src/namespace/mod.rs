@@ -179,7 +179,6 @@ impl Namespace {
             expiry: expiry.clone(),
             resolver: resolver.clone(),
             prober,
-            deciding: Default::default(),
         });
         let remote = Arc::new(RemoteNames {
             group: group.clone(),

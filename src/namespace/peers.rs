@@ -18,7 +18,6 @@ use crate::group::wire::{Invalidation, SharedKey, SharedPage};
 use crate::paths;
 use crate::runtime::{Blocking, Pool};
 use crate::store::{LINK_SUFFIX, Listed, ObjectVersion};
-use crate::sync::IoLock;
 
 const NAMES_PER_PAGE: usize = 1000;
 const PAGES_AHEAD_OF_PEER: usize = 16;
@@ -100,29 +99,12 @@ impl NameSharing {
     }
 }
 
-struct StoreChange<'a> {
-    key: &'a SourcePath,
-    invalidation: &'a Invalidation,
-    put: Option<&'a ListedName>,
-    at: Timestamp,
-}
-
-enum Applied {
-    Already,
-    Now,
-    /// Only the store can say what the name stands for.
-    NotDecisive,
-}
-
 /// Puts on record what peers say that they have changed in the store.
 pub struct StoreChanges {
     pub(super) metadata: Arc<MetadataCache>,
     pub(super) expiry: Arc<ExpiryPolicy>,
     pub(super) resolver: Arc<Resolver>,
     pub(super) prober: Arc<Prober>,
-    /// Held from reading a record to replacing it. Of two changes to a name that arrive together, the older could
-    /// otherwise be recorded last.
-    pub(super) deciding: IoLock,
 }
 
 impl StoreChanges {
@@ -146,28 +128,14 @@ impl StoreChanges {
             return;
         }
         self.expiry.release_peers_folder(&path);
-        let change = StoreChange { key, invalidation, put: put.as_ref(), at };
-        let exists = match Pool::Cache.run(|io| self.record_if_decisive(io, &path, &change)).await {
-            Applied::Already => return,
-            Applied::Now => put.is_some(),
-            Applied::NotDecisive => self.prober.ask_now(&path).await.is_ok_and(|record| record.info.is_some()),
-        };
-        if exists {
-            Pool::Cache.run(|io| self.record_folders_above(io, &path, modified)).await;
-        }
-    }
-
-    fn record_if_decisive(&self, io: &Blocking, path: &SourcePath, change: &StoreChange<'_>) -> Applied {
-        let StoreChange { key, invalidation, put, at } = *change;
-        let _deciding = self.deciding.exclusive(io);
-        let Recorded { info, confirmed } = self.resolver.recorded(io, path);
-        let is_on_record = match (put, &info) {
+        let Recorded { info, confirmed } = Pool::Cache.run(|io| self.resolver.recorded(io, &path)).await;
+        let is_on_record = match (&put, &info) {
             (Some(put), Some(info)) => put.is_same_as(info),
             (None, None) => matches!(invalidation, Invalidation::Deleted),
             _ => false,
         };
-        if confirmed > at {
-            return if is_on_record { Applied::Already } else { Applied::NotDecisive };
+        if is_on_record && confirmed > at {
+            return;
         }
         let is_its_key = |info: &FileInfo| key.relative == path.key(info.kind);
         // Otherwise other keys bear on the name, such as those in a folder whose directory marker has gone.
@@ -176,11 +144,16 @@ impl StoreChanges {
             Invalidation::Deleted => info.as_ref().is_none_or(|info| !info.is_folder() && is_its_key(info)),
             Invalidation::Changed => false,
         };
-        if !decides_the_name {
-            return Applied::NotDecisive;
+        let exists = if decides_the_name && confirmed <= at {
+            // With the present time, it would win against a later change that is being applied just now.
+            Pool::Cache.run(|io| self.prober.record(io, &path, put.as_ref(), at)).await;
+            put.is_some()
+        } else {
+            self.prober.ask_now(&path).await.is_ok_and(|record| record.info.is_some())
+        };
+        if exists {
+            Pool::Cache.run(|io| self.record_folders_above(io, &path, modified)).await;
         }
-        self.prober.record(io, path, put, Timestamp::now());
-        Applied::Now
     }
 
     fn record_folders_above(&self, io: &Blocking, path: &SourcePath, modified: Timestamp) {

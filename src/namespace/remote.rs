@@ -34,7 +34,11 @@ const MAX_IGNORED_REMOVALS: u64 = 10_000;
 const RECORDS_PER_READ: usize = 10_000;
 
 pub fn is_placeholder(content: &InodeContent) -> bool {
-    matches!(content, InodeContent::Clean(version) if version.etag() == PLACEHOLDER_ETAG)
+    matches!(content, InodeContent::Clean(version) if is_placeholder_version(version))
+}
+
+pub(super) fn is_placeholder_version(version: &ObjectVersion) -> bool {
+    version.etag() == PLACEHOLDER_ETAG
 }
 
 /// What another node has made of a name.

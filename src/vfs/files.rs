@@ -143,6 +143,7 @@ impl OpenFiles {
 
     pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
         let mut handle = self.new_handle(id, caller.thread)?;
+        self.tree.check_name(&handle.open.inode).await?;
         self.tree.fill_placeholder(&handle.open.inode, mode.need()).await?;
         let route = if mode.writes() {
             self.open_for_writing(&mut handle, mode, caller, registrar).await?

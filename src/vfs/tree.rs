@@ -134,6 +134,19 @@ impl MountTree {
         folder.path().is_some_and(|path| group.intents().is_written(&path.folder_address()))
     }
 
+    /// For an open. A peer does not wait long for this node's kernel, which may then still go by a name that the peer
+    /// has changed. On ESTALE it looks the name up again.
+    pub(super) async fn check_name(&self, inode: &Inode) -> Result<()> {
+        if self.node().group.is_none() || !self.volumes.kernel().has_pending_names() {
+            return Ok(());
+        }
+        let is_exempt = inode.is_placeholder() || inode.staged().is_some() || inode.state().unlinked;
+        let Some(path) = inode.path().filter(|_| !is_exempt) else { return Ok(()) };
+        let volume = self.volume_of(inode)?;
+        let entry = Box::pin(find(&volume.namespace, &path, || false)).await?.entry();
+        if entry.is_some_and(|entry| entry.info.inode == inode.id) { Ok(()) } else { Err(VfsError::Stale) }
+    }
+
     /// Waits until the store has the file that an inode stands for, if that is still on another node.
     pub(super) async fn fill_placeholder(&self, inode: &Inode, need: Need) -> Result<()> {
         if !inode.is_placeholder() {

@@ -366,6 +366,10 @@ impl Names {
         if inode.is_placeholder() {
             return Err(WriteError::Busy);
         }
+        // Another node's mkdir may be waiting for the delete of a file with that name, and so must this change.
+        if let Some(path) = inode.path().filter(|_| inode.kind == Kind::Folder) {
+            self.queue.namespace.remote.flush(&path, Need::Change).await?;
+        }
         if inode.staged().is_none() {
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
         }

@@ -170,7 +170,7 @@ impl Intents {
 
     pub(super) async fn expire_name(&self, ExpireName(address): ExpireName) {
         self.service.expire(Expiry::KernelName(address)).await;
-        self.wait_for_kernel().await;
+        self.service.kernel_caught_up().await;
     }
 
     pub(super) fn report_on(&self, FindWriters { scope, absent }: &FindWriters) -> WriterReport {

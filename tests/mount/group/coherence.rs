@@ -179,6 +179,48 @@ fn a_folder_whose_marker_only_a_peer_has_stored_is_removed_from_the_store() {
 }
 
 #[test]
+fn a_peers_new_file_is_found_while_other_files_are_being_renamed() {
+    let s3 = S3::embedded();
+    let [a, b] = Cluster::new(&s3, 2).start(&format!("{LONG_TTLS} --fsync local"));
+    b.write("other/0", "");
+    s3.hold_writes();
+    std::thread::scope(|scope| {
+        let renaming = scope.spawn(|| {
+            for turn in 0..300 {
+                fs::rename(b.path(&format!("other/{turn}")), b.path(&format!("other/{}", turn + 1))).unwrap();
+            }
+        });
+        for name in (0..300).map(|number| format!("run/{number}")).take_while(|_| !renaming.is_finished()) {
+            a.write(&name, "new");
+            assert!(b.path(&name).exists(), "{name}");
+        }
+    });
+}
+
+#[test]
+fn an_open_sees_a_peers_change_before_the_kernel_has_been_told() {
+    let s3 = S3::embedded();
+    s3.put("run/status", "old");
+    let cluster = Cluster::new(&s3, 2);
+    let a = cluster.node(0).started();
+    let b = cluster.node(1).variable("FAILPOINTS", "telling-kernel=1*sleep(5000)").started();
+    wait_until_all_are_up([&a, &b]);
+    assert_eq!(b.read("run/status"), b"old");
+    a.write("run/status", "new");
+    assert_eq!(b.read("run/status"), b"new");
+}
+
+#[test]
+fn a_change_to_a_peers_new_folder_follows_the_delete_of_the_file_that_it_replaces() {
+    let s3 = S3::embedded();
+    s3.put("name", "file");
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    a.shell("rm mnt/name; mkdir mnt/name").succeeds();
+    b.shell("chmod 700 mnt/name; $TIERFS sync mnt").succeeds();
+    assert_eq!(s3.keys(), ["name/"]);
+}
+
+#[test]
 fn a_file_that_is_still_open_on_another_node_is_empty_and_cannot_be_removed() {
     let s3 = S3::embedded();
     let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
