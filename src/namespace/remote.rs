@@ -3,7 +3,7 @@
 //! A file that is still on another node is shown as a *placeholder*, an inode with a size and no object. Whoever needs
 //! its bytes, or wants to change it, first has that node upload it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -199,6 +199,13 @@ impl RemoteNames {
         let Some(group) = &self.group else { return false };
         let is_open = |intent: &ListedIntent| matches!(intent.pending, PendingName::Open { .. });
         self.ask_about_all(folder).await.iter().any(|intent| is_open(intent) && group.is_reachable(intent.holder))
+    }
+
+    /// The paths in a folder that other nodes have removed, and that the store may still have.
+    pub async fn removed_in(&self, folder: &SourcePath) -> BTreeSet<String> {
+        let intents = self.ask_about_all(folder).await.into_iter();
+        let removed = intents.filter(|intent| intent.pending == PendingName::Removed);
+        removed.map(|intent| folder.child(&intent.name).relative).collect()
     }
 
     fn show(&self, io: &Blocking, path: &SourcePath, intent: ListedIntent) -> RemoteName {

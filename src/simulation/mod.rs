@@ -151,6 +151,12 @@ fn changes_to_one_name_that_arrive_together_leave_the_later_one() {
     }
 }
 
+/// In this seed each of two nodes moves one of a folder's last two files away.
+#[test]
+fn a_folder_that_two_nodes_have_emptied_stays() {
+    check_workload(Workload::TakingTurns, 1527..1528);
+}
+
 /// In this seed a power cut takes back a folder's second rename before the store has seen the first.
 #[test]
 fn a_folder_that_recovery_brings_back_is_listed_and_whole() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::watch;
 
-use super::queue::{Attempt, AttemptError, Operation};
+use super::queue::{Attempt, AttemptError, Operation, path_of};
 use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Snapshot, Uploaded, Uploader};
 use crate::cache::{Digest, blocks_of};
@@ -129,12 +129,20 @@ impl<'a> Sender<'a> {
 
     async fn make_folder(&mut self) -> Result<()> {
         let has_attributes = self.target.metadata.attributes != Default::default();
-        if has_attributes || self.store.list(&self.target.key, None, Some(2)).await?.items.is_empty() {
+        if has_attributes || self.will_be_empty().await? {
             self.target.expect = Precondition::Anything;
             let permit = Control::permit(&mut self.control, self.store, 0).await?;
             self.store.put(&self.target, Bytes::new(), &permit).await?;
         }
         Ok(())
+    }
+
+    /// A name that another node has removed does not count, or each of two nodes could rely on the other's last file.
+    async fn will_be_empty(&self) -> Result<bool> {
+        let key = &self.target.key;
+        let removed = self.queue.namespace.remote.removed_in(&self.queue.path(key)).await;
+        let page = self.store.list(key, None, Some(2)).await?;
+        Ok(page.items.iter().all(|item| removed.contains(path_of(&item.key))))
     }
 
     /// Whether an object is this very attempt's, whose answer was lost.

@@ -82,6 +82,8 @@ async fn take_turn(client: &Client, node: usize, turns: &RefCell<Turns>, world: 
     match timeout(patience, file.lock(lock, random.bool())).await {
         Ok(Ok(())) => {}
         Ok(Err(VfsError::Lock(LockError::Taken | LockError::NoServer(_)))) | Err(_) => return,
+        // The daemon has died before it answered, and the next one has lost that lock.
+        Ok(Err(VfsError::Lock(LockError::Lost(_)))) if turns.borrow().exposed.contains(&node) => return,
         Ok(Err(error)) => panic!("G4: a lock fails with {error}"),
     }
     let turn = turns.borrow_mut().begin(Turn { node, path, lock });

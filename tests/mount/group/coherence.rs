@@ -221,6 +221,21 @@ fn a_change_to_a_peers_new_folder_follows_the_delete_of_the_file_that_it_replace
 }
 
 #[test]
+fn a_folder_stays_when_its_last_files_are_removed_by_two_nodes() {
+    let s3 = S3::embedded();
+    s3.put("run/first", "1");
+    let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
+    s3.fail(|seen| (seen.verb == Verb::Delete && seen.key == "run/first").then_some(Fault::Hold));
+    a.shell("rm mnt/run/first; echo 2 > mnt/run/second; $TIERFS sync mnt/run/second").succeeds();
+    b.shell("rm mnt/run/second").succeeds();
+    eventually("the folder has a marker", || s3.get("run/").is_some());
+    s3.heal();
+    a.sync();
+    b.sync();
+    assert_eq!(s3.keys(), ["run/"]);
+}
+
+#[test]
 fn a_file_that_is_still_open_on_another_node_is_empty_and_cannot_be_removed() {
     let s3 = S3::embedded();
     let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
