@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -47,8 +48,13 @@ fn a_replaced_object_never_mixes_versions(path: DataPath) {
         assert_eq!(errno(read_at(&file, 30 * MIB, KIB)), libc::ESTALE);
         // SAFETY: no byte of the mapping is touched.
         let mapped = unsafe { memmap2::Mmap::map(&file) }.unwrap();
-        // This gives EFAULT where touching the page would raise SIGBUS.
-        assert_eq!(errno(mapped.advise_range(memmap2::Advice::PopulateRead, 30 * MIB, KIB)), libc::EFAULT);
+        // This gives EFAULT where touching the page would raise SIGBUS. It holds its process's address space meanwhile,
+        // and so would block the S3 server in this one.
+        let mut child = mount.program("true");
+        // SAFETY: between fork and exec this makes one system call, and allocates nothing.
+        unsafe { child.pre_exec(move || mapped.advise_range(memmap2::Advice::PopulateRead, 30 * MIB, KIB)) };
+        assert_eq!(errno(child.status()), libc::EFAULT);
+        assert!(!mount.log().contains("no answer"));
         assert_same(&mount.read("file"), &new);
         assert_same(&read_at(&file, 0, 64 * KIB).unwrap(), &old[..64 * KIB]);
     }
