@@ -176,7 +176,14 @@ pub async fn answer(
     deadline: Instant,
 ) -> Option<Blocker> {
     let is_awaited = |table: &ChangeTable, id: ChangeId| concerns(queue, table, id, scope, moment);
-    let candidates = |table: &ChangeTable| table.below(folder).collect();
+    let candidates = |table: &ChangeTable| {
+        let mut ids: Vec<ChangeId> = table.below(folder).collect();
+        // The folder's own marker would bring it back after the peer has removed or renamed it.
+        if scope.every_change.is_some() {
+            ids.extend(table.changes_at(folder));
+        }
+        ids
+    };
     let blocker = hurry_and_wait(queue, candidates, is_awaited, deadline).await;
     if blocker.is_none() && scope.every_change.is_some() {
         intents::give_up_lingering(queue, candidates).await;

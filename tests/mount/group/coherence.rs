@@ -172,6 +172,13 @@ fn a_folder_whose_marker_only_a_peer_has_stored_is_removed_from_the_store() {
         fs::create_dir(a.path(&folder)).unwrap();
         fs::set_permissions(b.path(&folder), PermissionsExt::from_mode(0o700)).unwrap();
         fs::remove_dir(a.path(&folder)).unwrap();
+
+        // Unlike a chmod, this has the marker stored without the other node's mkdir being sent.
+        let folder = format!("emptied-{round}");
+        fs::create_dir(a.path(&folder)).unwrap();
+        b.write(&format!("{folder}/file"), "");
+        fs::remove_file(b.path(&format!("{folder}/file"))).unwrap();
+        fs::remove_dir(a.path(&folder)).unwrap();
     }
     a.sync();
     b.sync();
