@@ -292,7 +292,7 @@ impl OpenFiles {
             };
             match Pool::Staging.run(try_open).await? {
                 Some(allows_passthrough) => break allows_passthrough,
-                None => content_before = stage(&open, write_mode.truncates, &owner).await?,
+                None => content_before = stage(&open, mode, &owner).await?,
             }
         };
         // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
@@ -450,7 +450,7 @@ fn refuse_if_replaced(open: &OpenInode) -> Result<()> {
 }
 
 /// Gives an inode that is in the store a staged file. Returns what its content was.
-async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Option<InodeContent>> {
+async fn stage(open: &OpenInode, mode: OpenMode, owner: &Owner) -> Result<Option<InodeContent>> {
     let inode = &open.inode;
     let resolver = &open.volume.namespace.resolver;
     let path = inode.path().ok_or(WriteError::ReadOnly)?;
@@ -461,8 +461,7 @@ async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Optio
     let entry = resolver.peek(&path).await;
     if is_placeholder && entry.is_some() {
         // The store has got it meanwhile. ESTALE would end an open that has already lost the race to create it.
-        let need = if truncates { Need::Replace } else { Need::Change };
-        Box::pin(open.volume.namespace.remote.fill_placeholder(inode, need)).await?;
+        Box::pin(open.volume.namespace.remote.fill_placeholder(inode, mode.need())).await?;
         return if inode.is_placeholder() { Err(VfsError::Stale) } else { Ok(None) };
     }
     let has_its_name = entry.map_or(is_placeholder, |entry| entry.info.inode == inode.id);
@@ -471,7 +470,7 @@ async fn stage(open: &OpenInode, truncates: bool, owner: &Owner) -> Result<Optio
     }
     let Some(object) = inode.object() else { return Ok(None) };
     // Readers on passthrough see the new bytes only if their very file is taken over.
-    let keeps_file = !is_placeholder && (!truncates || open.backing().is_some());
+    let keeps_file = !is_placeholder && (!mode.has(libc::O_TRUNC) || open.backing().is_some());
     let from = if keeps_file { Some(open.open_object(object.clone(), OpenPurpose::Other).await) } else { None };
     match open.volume.writer()?.files.stage(inode, object.clone(), from.as_deref(), owner).await {
         Err(WriteError::Store(error)) => open.recover(&object, error.into()).await?,

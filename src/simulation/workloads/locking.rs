@@ -83,7 +83,11 @@ async fn take_turn(client: &Client, node: usize, turns: &RefCell<Turns>, world: 
         Ok(Ok(())) => {}
         Ok(Err(VfsError::Lock(LockError::Taken | LockError::NoServer(_)))) | Err(_) => return,
         // The daemon has died before it answered, and the next one has lost that lock.
-        Ok(Err(VfsError::Lock(LockError::Lost(_)))) if turns.borrow().exposed.contains(&node) => return,
+        Ok(Err(VfsError::Lock(LockError::Lost(_))))
+            if world.has_supervisors && turns.borrow().exposed.contains(&node) =>
+        {
+            return;
+        }
         Ok(Err(error)) => panic!("G4: a lock fails with {error}"),
     }
     let turn = turns.borrow_mut().begin(Turn { node, path, lock });
