@@ -46,6 +46,7 @@ pub enum TableId {
     Terms = 35,
     Losses = 36,
     KeptTrees = 37,
+    Markers = 38,
 }
 
 pub struct Table<V> {

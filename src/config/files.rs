@@ -2,25 +2,18 @@
 
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde::Deserialize;
 
 use super::MemoryPlan;
 use super::sources::SourceOptions;
 use super::syntax::{BooleanFlag, first_set};
 use super::values::{Permissions, Span};
-use crate::namespace::{Access, NamespaceSettings};
+use crate::namespace::{Access, AttributeSource, NamespaceSettings};
 
 pub const HEADING: &str = "Files";
 const DEFAULT_METADATA_TTL: Duration = Duration::from_secs(60);
 const DEFAULT_NEGATIVE_TTL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum AttributeSource {
-    Listing,
-    Object,
-}
 
 #[derive(Clone, Default, PartialEq, Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -65,8 +58,8 @@ pub struct FileOptions {
     #[arg(long, value_name = "DURATION", help_heading = HEADING, verbatim_doc_comment)]
     negative_ttl: Option<Span>,
 
-    /// Choose where a file's attributes come from. With object, tierfs sends one HEAD request
-    /// for each object to read its mode, owner and mtime. The default, listing, sends none.
+    /// Choose which objects cost one HEAD request, which reads their mode, owner and mtime:
+    /// those in folders that tierfs has written in (auto, the default), none (listing), or all (object).
     #[arg(long, help_heading = HEADING, verbatim_doc_comment)]
     attributes: Option<AttributeSource>,
 }
@@ -109,7 +102,7 @@ impl FileOptions {
         NamespaceSettings {
             metadata_ttl,
             negative_ttl: Span::or_default(self.negative_ttl, DEFAULT_NEGATIVE_TTL.min(metadata_ttl)),
-            attributes_from_objects: self.takes_attributes_from_objects(),
+            attributes: self.attributes.unwrap_or(AttributeSource::Auto),
             memory_bytes: memory.names,
             max_inodes: memory.max_inodes,
         }

@@ -22,7 +22,7 @@ use super::runner::JobExecutor;
 use super::select::{FileSelector, SelectorOptions};
 use super::share::GroupShares;
 use super::snapshot::Snapshotter;
-use super::spec::{FileSet, GroupAction, GroupWarmSpec, JobSpec, WarmSpec};
+use super::spec::{FileSet, GroupAction, GroupWarmSpec, JobSpec, WarmAction, WarmSpec};
 use super::verify::Verifier;
 use super::warm::WarmUp;
 use crate::clock::Timestamp;
@@ -101,7 +101,12 @@ impl JobDispatcher {
 
     fn exporter(&self, id: JobId, root: VolumePath, progress: Arc<JobProgress>) -> Exporter {
         let files = FileSet::trees(vec![root.path.in_mount()]);
-        let options = SelectorOptions { resolves_ancestors: true, reports_local_changes: true, ..Default::default() };
+        let options = SelectorOptions {
+            resolves_ancestors: true,
+            loads_attributes: true,
+            reports_local_changes: true,
+            ..Default::default()
+        };
         let selector = self.selector(id, &files, options);
         let warm_up = self.warm_up(WarmSpec { files, ..WarmSpec::default() }, selector.clone(), progress.clone());
         Exporter::new(root, selector, warm_up, self.volumes.clone(), progress)
@@ -130,7 +135,11 @@ impl JobExecutor for JobDispatcher {
         let plain = SelectorOptions::default();
         match spec {
             JobSpec::Warm(spec) => {
-                let options = SelectorOptions { resolves_ancestors: spec.pin.is_some(), ..plain };
+                let options = SelectorOptions {
+                    resolves_ancestors: spec.pin.is_some(),
+                    loads_attributes: spec.action != WarmAction::DryRun,
+                    ..plain
+                };
                 self.warm_up(spec.clone(), self.selector(id, &spec.files, options), progress).run().await
             }
             JobSpec::Check(spec) => {

@@ -122,10 +122,8 @@ impl Exporter {
         let mut stream = self.selector.select(Timestamp::now()).await?;
         while let Some(batch) = stream.next_batch(LINKS_PER_BATCH).await? {
             let mut links = Pool::Background.run(|io| self.look_up(io, batch)).await?;
-            if self.volumes.node().namespace_settings.attributes_from_objects {
-                for link in &mut links {
-                    self.resolver().load_attributes(&link.path, &mut link.entry).await?;
-                }
+            for link in &mut links {
+                self.root.volume.namespace.attributes.load(&link.path, &mut link.entry).await?;
             }
             Pool::Background.run(|io| self.write_links(io, list, links)).await?;
         }
@@ -166,8 +164,7 @@ impl Exporter {
         let path = paths::below(&pending.path.relative, &self.root.path.relative).to_owned();
         let rights = Rights::of(&pending.path, &pending.entry);
         let Some(file) = &pending.file else { return Some(ExportLink::Folder { path, rights }) };
-        let info = &pending.entry.info;
-        let modified = info.attributes.and_then(|attributes| attributes.mtime).unwrap_or(info.modified);
+        let modified = pending.entry.info.mtime();
         let entry = self.volumes.node().cache.entry_at(io, &file.object.address(), &file.object.version);
         if !file.may_read(&entry) {
             return None;

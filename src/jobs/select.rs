@@ -17,7 +17,7 @@ use super::spec::{FileSet, ListKind, Spelling};
 use crate::cache::{BlockIndex, CacheKey, EntryHandle};
 use crate::clock::Timestamp;
 use crate::globs::Globs;
-use crate::namespace::{DirEntry, Kind, Source, SourcePath};
+use crate::namespace::{DirEntry, Kind, Namespace, Source, SourcePath};
 use crate::paths;
 use crate::read::CachedObject;
 use crate::runtime::{Panicked, Pool, Task, spawn_owned};
@@ -97,6 +97,8 @@ impl SelectedFile {
 pub struct SelectorOptions {
     /// Looks up the folders above each path too. A pin keeps them in view only if they are on record.
     pub resolves_ancestors: bool,
+    /// Puts attributes on record, so that opening the files later takes no request.
+    pub loads_attributes: bool,
     /// A file with changes that are not in the store is a problem, where it would otherwise be left out.
     pub reports_local_changes: bool,
     /// With a snapshot as the list, a file that the snapshot lacks is a problem.
@@ -316,10 +318,10 @@ impl FileProducer {
         let mut resolved = Vec::new();
         for VolumePath { volume, path } in self.volumes.paths(mount_path) {
             let namespace = &volume.namespace;
-            let entry = namespace.resolve(&path, self.asked).await?;
+            let entry = self.resolve_name(namespace, &path).await?;
             if self.options.resolves_ancestors {
                 for folder in paths::folders_above(&path.relative) {
-                    let _ = namespace.resolve(&path.source.path(folder.trim_end_matches('/')), self.asked).await;
+                    let _ = self.resolve_name(namespace, &path.source.path(folder.trim_end_matches('/'))).await;
                 }
             }
             if let Some(entry) = entry {
@@ -327,6 +329,14 @@ impl FileProducer {
             }
         }
         if resolved.is_empty() { Err(FileError::NotFound) } else { Ok(resolved) }
+    }
+
+    async fn resolve_name(&self, namespace: &Namespace, path: &SourcePath) -> Result<Option<DirEntry>, FileError> {
+        let entry = namespace.resolve(path, self.asked).await?;
+        if let Some(mut entry) = entry.clone().filter(|_| self.options.loads_attributes) {
+            namespace.attributes.load(path, &mut entry).await?;
+        }
+        Ok(entry)
     }
 
     /// Globs see a file's path from the folder that the user named.
@@ -351,12 +361,20 @@ impl FileProducer {
         }
         let Resolved { volume, path, line, .. } = root;
         let mut walk = volume.namespace.walk(path, self.asked);
-        while let Some((path, entry)) = walk.next().await {
-            match entry {
-                Ok(entry) => {
-                    self.send_entry(Resolved { volume: volume.clone(), path, entry, line }, &base, None).await?
+        while let Some(mut batch) = walk.next_batch().await {
+            batch.retain(|(path, entry)| entry.is_err() || self.passes_globs(&path.in_mount(), &base));
+            if self.options.loads_attributes {
+                volume.namespace.attributes.load_walked(&mut batch).await;
+            }
+            for (path, entry) in batch {
+                match entry {
+                    Ok(entry) => {
+                        self.send_entry(Resolved { volume: volume.clone(), path, entry, line }, &base, None).await?
+                    }
+                    Err(error) => {
+                        self.send(Selected::Problem(Problem::new(path.in_mount(), line, error.into()))).await?
+                    }
                 }
-                Err(error) => self.send(Selected::Problem(Problem::new(path.in_mount(), line, error.into()))).await?,
             }
         }
         Ok(())
@@ -365,7 +383,7 @@ impl FileProducer {
     async fn send_entry(&self, resolved: Resolved, base: &str, expected_hash: Option<blake3::Hash>) -> SendResult {
         let Resolved { volume, path, entry, line } = resolved;
         let mount_path = path.in_mount();
-        if !self.passes_globs(mount_path.strip_prefix(base).unwrap_or(&mount_path)) {
+        if !self.passes_globs(&mount_path, base) {
             return Ok(());
         }
         if entry.info.kind == Kind::Folder {
@@ -380,7 +398,8 @@ impl FileProducer {
         self.send(Selected::File(SelectedFile { volume, path, object, line, modified, expected_hash })).await
     }
 
-    fn passes_globs(&self, path: &str) -> bool {
+    fn passes_globs(&self, mount_path: &str, base: &str) -> bool {
+        let path = mount_path.strip_prefix(base).unwrap_or(mount_path);
         (self.include.is_empty() || self.include.matches_at_or_above(path)) && !self.exclude.matches_at_or_above(path)
     }
 
@@ -434,7 +453,7 @@ impl FileProducer {
     /// Compares what the snapshot and the tree have at one path.
     async fn send_comparison(&self, recorded: Option<SnapshotItem>, found: Option<Resolved>, base: &str) -> SendResult {
         match (recorded, found) {
-            (Some(item), _) if !self.passes_globs(&item.path) => Ok(()),
+            (Some(item), _) if !self.passes_globs(&item.path, "") => Ok(()),
             (Some(SnapshotItem { content: Some(content), .. }), Some(found)) => {
                 let kind = if content.is_link { Kind::Symlink } else { Kind::File };
                 if found.entry.info.kind == kind && found.entry.info.version.size == content.version.size {

@@ -12,6 +12,7 @@ use super::source::SourcePath;
 use crate::cache::Pins;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
+use crate::store::Attributes;
 use crate::sync::Mutex;
 
 /// How long to wait for the store when an expired answer could be served instead.
@@ -37,8 +38,14 @@ pub struct ExpiryPolicy {
     overlay: Arc<Overlay>,
     /// The addresses of the trees that `refresh` is working on.
     unfrozen: Mutex<Vec<Weak<String>>>,
-    /// By path: the folders that peers have made and the store still lacks, and when each was last seen so.
-    peers_folders: Mutex<BTreeMap<String, Instant>>,
+    /// By path: the folders that peers have made or changed, while the store still lacks that.
+    peers_folders: Mutex<BTreeMap<String, PeersFolder>>,
+}
+
+#[derive(Clone, Copy)]
+struct PeersFolder {
+    last_seen: Instant,
+    attributes: Option<Attributes>,
 }
 
 impl ExpiryPolicy {
@@ -111,9 +118,9 @@ impl ExpiryPolicy {
     }
 
     /// Keeps listings from removing a folder that is still on its way from another node.
-    pub fn keep_peers_folder(&self, folder: &SourcePath) {
+    pub fn keep_peers_folder(&self, folder: &SourcePath, attributes: Option<Attributes>) {
         let mut folders = self.peers_folders.lock();
-        folders.insert(folder.relative.clone(), Instant::now());
+        folders.insert(folder.relative.clone(), PeersFolder { last_seen: Instant::now(), attributes });
         if folders.len() > MAX_PEERS_FOLDERS {
             folders.pop_first();
         }
@@ -128,8 +135,14 @@ impl ExpiryPolicy {
         self.peers_folders.lock().retain(|folder, _| paths::split(folder).0 != parent);
     }
 
-    fn is_peers_folder(&self, path: &SourcePath) -> bool {
-        self.peers_folders.lock().get(&path.relative).is_some_and(|seen| seen.elapsed() < PEERS_FOLDER_KEPT_FOR)
+    fn peers_folder(&self, path: &SourcePath) -> Option<PeersFolder> {
+        let folder = *self.peers_folders.lock().get(&path.relative)?;
+        (folder.last_seen.elapsed() < PEERS_FOLDER_KEPT_FOR).then_some(folder)
+    }
+
+    /// Those that a peer has given a folder, and that are on their way to the store.
+    pub fn attributes_from_peer(&self, folder: &SourcePath) -> Option<Attributes> {
+        self.peers_folder(folder)?.attributes
     }
 
     /// For an expired answer that is served because the store cannot be asked.
@@ -146,7 +159,7 @@ impl Protected for ExpiryPolicy {
     fn must_keep(&self, path: &SourcePath, info: &FileInfo) -> bool {
         // A folder exists while files in it are on their way to the store.
         let is_implied =
-            info.is_folder() && (self.overlay.has_names_below(&path.relative) || self.is_peers_folder(path));
+            info.is_folder() && (self.overlay.has_names_below(&path.relative) || self.peers_folder(path).is_some());
         is_implied || (self.is_record_frozen(path, Some(info)) && !self.is_unfrozen(path))
     }
 }

@@ -163,7 +163,7 @@ fn load(mut reader: SnapshotReader<BufReader<File>>, catalog: &Catalog) -> Resul
         };
         for (inode, item) in (InodeId::FIRST_OF_A_NAME.0..).map(InodeId).zip(&mut reader) {
             let Item { path, content } = item?;
-            let mut info = FileInfo::new(inode, Kind::Folder);
+            let mut info = FileInfo::plain_folder(inode);
             if let Some(content) = content {
                 let key = content.key(&path);
                 for (index, &digest) in (0..).map(BlockIndex).zip(&content.digests) {

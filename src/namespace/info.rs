@@ -9,6 +9,10 @@ use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::store::{Attributes, LINK_SUFFIX, Object, ObjectVersion};
 
+/// The time of a folder for which the store has none: 2000-01-01, as rclone shows it. It is the same on every node, and
+/// late enough for a ZIP file.
+pub const UNKNOWN_FOLDER_TIME: Timestamp = Timestamp(946_684_800 * 1_000_000_000);
+
 /// Each version of an object gets its own, and none is ever used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct InodeId(pub u64);
@@ -34,6 +38,15 @@ impl Kind {
         Self::ALL.into_iter().rfind(|kind| key.ends_with(kind.suffix())).unwrap_or(Self::File)
     }
 
+    /// Its part of a mode.
+    pub fn type_bits(self) -> u32 {
+        match self {
+            Self::File => libc::S_IFREG,
+            Self::Symlink => libc::S_IFLNK,
+            Self::Folder => libc::S_IFDIR,
+        }
+    }
+
     /// What the key adds to the name.
     pub fn suffix(self) -> &'static str {
         match self {
@@ -49,8 +62,9 @@ pub struct FileInfo {
     pub inode: InodeId,
     pub kind: Kind,
     pub version: ObjectVersion,
+    /// When the store took it.
     pub modified: Timestamp,
-    /// `None` until a HEAD or a local write has told them.
+    /// `None` until a HEAD or a local write has told them. A file's lack an mtime if they may be out of date.
     pub attributes: Option<Attributes>,
 }
 
@@ -58,6 +72,24 @@ impl FileInfo {
     /// Of something that is new, and has no object yet.
     pub fn new(inode: InodeId, kind: Kind) -> Self {
         Self { inode, kind, version: ObjectVersion::default(), modified: Timestamp::now(), attributes: None }
+    }
+
+    /// Of a folder that only its name is known of.
+    pub fn plain_folder(inode: InodeId) -> Self {
+        Self { modified: UNKNOWN_FOLDER_TIME, ..Self::new(inode, Kind::Folder) }
+    }
+
+    /// What `stat` shows.
+    pub fn mtime(&self) -> Timestamp {
+        self.attributes.and_then(|attributes| attributes.mtime).unwrap_or(self.modified)
+    }
+
+    /// Makes `time` the mtime, in place of any that its attributes have.
+    pub fn touch(&mut self, time: Timestamp) {
+        self.modified = time;
+        if let Some(attributes) = &mut self.attributes {
+            attributes.mtime = None;
+        }
     }
 
     pub fn is_folder(&self) -> bool {

@@ -68,6 +68,13 @@ impl StoredAt {
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RenameCount(pub(super) u64);
 
+/// When a lookup began. What it finds must not undo a later change on this mount.
+#[derive(Clone, Copy)]
+pub struct LookupStart {
+    pub(super) renames: RenameCount,
+    pub(super) at: Timestamp,
+}
+
 /// Where an inode is in the tree.
 #[derive(Clone)]
 pub struct Link {
@@ -110,7 +117,7 @@ pub struct InodeState {
     pub(super) renamed_at: RenameCount,
     pub content: InodeContent,
     pub modified: Timestamp,
-    /// The last local change to its name or attributes.
+    /// Its ctime, unless a staged file has a later one. An upload leaves it as it is.
     pub changed: Timestamp,
     pub attributes: Option<Attributes>,
     /// It no longer has a name on this mount.
@@ -129,6 +136,32 @@ pub struct InodeState {
 impl InodeState {
     pub(super) fn link(&self) -> Option<&Link> {
         self.link.as_ref()
+    }
+
+    /// Its attributes, with the mtime that it shows unless it is staged.
+    pub fn timed_attributes(&self) -> Attributes {
+        self.attributes.unwrap_or_default().or(Attributes { mtime: Some(self.modified), ..Attributes::default() })
+    }
+
+    /// Takes over what others have changed, from a lookup that began at `asked`. False if that is nothing.
+    pub(super) fn catch_up(&mut self, info: &FileInfo, asked: Timestamp) -> bool {
+        let attributes = info.attributes.or(self.attributes);
+        let modified = self.modified.max(info.modified);
+        let is_stored = !matches!(self.content, InodeContent::Staged(_)) && !is_placeholder(&self.content);
+        if !is_stored || (attributes, modified) == (self.attributes, self.modified) {
+            return false;
+        }
+        let now = Timestamp::now();
+        if asked < self.changed && self.changed <= now {
+            return false;
+        }
+        let shown = self.timed_attributes();
+        self.attributes = attributes;
+        self.modified = modified;
+        if self.timed_attributes() != shown {
+            self.changed = now;
+        }
+        true
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use hashlink::LinkedHashMap;
 
 use super::info::{DirEntry, FileInfo, InodeId, Kind};
-use super::inode::{Inode, RenameCount};
+use super::inode::{Inode, LookupStart, RenameCount};
 use super::inode_record::record_of;
 use super::kernel::KernelCache;
 use super::remote::is_placeholder_version;
@@ -108,7 +108,7 @@ impl InodeTable {
         kernel: Arc<KernelCache>,
         handover: Arc<Handover>,
     ) -> Self {
-        let root = Known::new(Inode::new(whole_mount, FileInfo::new(InodeId::ROOT, Kind::Folder)));
+        let root = Known::new(Inode::new(whole_mount, FileInfo::plain_folder(InodeId::ROOT)));
         let shards = Sharded::<Shard>::default();
         shards.lock(InodeId::ROOT.0).known.insert(InodeId::ROOT, root);
         Self { shards, shard_limit: limit / SHARDS, kernel, handover, renames: AtomicU64::new(0) }
@@ -140,8 +140,12 @@ impl InodeTable {
         self.shards.lock(id.0).known.to_back(&id).map(|known| known.inode.clone())
     }
 
-    /// Read this before looking a name up, and give it to `remember`.
-    pub fn rename_count(&self) -> RenameCount {
+    /// Call this before looking a name up, and give the result to `remember`.
+    pub fn start_lookup(&self) -> LookupStart {
+        LookupStart { renames: self.rename_count(), at: Timestamp::now() }
+    }
+
+    fn rename_count(&self) -> RenameCount {
         RenameCount(self.renames.load(SeqCst))
     }
 
@@ -149,14 +153,14 @@ impl InodeTable {
     ///
     /// `None`, with nothing counted, if the inode would have to be made from a record that a rename may have outdated.
     /// A placeholder is not made from a record.
-    pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, lookup_began: RenameCount) -> Option<Arc<Inode>> {
+    pub fn remember(&self, parent: &Arc<Inode>, entry: &DirEntry, began: LookupStart) -> Option<Arc<Inode>> {
         let id = entry.info.inode;
         let mut shard = self.shards.lock(id.0);
         let is_new = shard.known.to_back(&id).is_none();
         if is_new {
             let inode = match &entry.local {
                 Some(inode) => inode.clone(),
-                None if self.rename_count() != lookup_began && !is_placeholder_version(&entry.info.version) => {
+                None if self.rename_count() != began.renames && !is_placeholder_version(&entry.info.version) => {
                     return None;
                 }
                 None => Inode::new(parent.source.clone(), entry.info.clone()),
@@ -171,11 +175,12 @@ impl InodeTable {
         if parent.source.is_some() {
             let mut state = inode.state();
             // It may have no name yet, be older than its parent's inode, or have moved with a folder.
-            if state.renamed_at <= lookup_began {
+            if state.renamed_at <= began.renames {
                 has_changed |= inode.set_link(&mut state, parent, &entry.name);
             }
-            has_changed |= state.attributes.is_none() && entry.info.attributes.is_some();
-            state.attributes = state.attributes.or(entry.info.attributes);
+            if entry.local.is_none() || state.attributes.is_none() {
+                has_changed |= state.catch_up(&entry.info, began.at);
+            }
         }
         if has_changed {
             shard.save(id, &self.handover, None);

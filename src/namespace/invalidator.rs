@@ -39,7 +39,14 @@ impl Invalidator {
         self.spares_data.store(true, Relaxed);
     }
 
-    /// Has the kernel look a name up again.
+    /// Has the kernel look a name up again, for its attributes.
+    pub fn expire_name(&self, info: &FileInfo) {
+        if let Some(inode) = self.inodes.get(info.inode) {
+            self.kernel.invalidate(&inode);
+        }
+    }
+
+    /// The same, for a name that stands for another inode now.
     pub fn invalidate_name(&self, info: &FileInfo) {
         if let Some(inode) = self.inodes.get(info.inode) {
             inode.state().is_replaced = true;
@@ -48,7 +55,10 @@ impl Invalidator {
         }
     }
 
-    pub fn invalidate(&self, io: &Blocking, Replaced { path, info }: Replaced) {
+    pub fn invalidate(&self, io: &Blocking, Replaced { path, info, keeps_inode }: Replaced) {
+        if keeps_inode {
+            return self.expire_name(&info);
+        }
         self.invalidate_name(&info);
         if info.is_folder() {
             self.drop_tree(io, &path, |file| self.invalidate(io, file));
@@ -63,6 +73,7 @@ impl Invalidator {
     pub fn drop_tree(&self, io: &Blocking, folder: &SourcePath, each_file: impl FnMut(Replaced)) {
         self.metadata.drop_listings(io, folder);
         self.metadata.drop_names(io, folder, each_file);
+        self.metadata.markers.drop_tree(io, folder);
         for listing in self.running.within(folder) {
             self.metadata.invalidate_running_listing(io, &listing.folder, &listing.is_invalidated);
         }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::NamespaceServices;
 use super::ahead::{DueFolder, ListAhead};
 use super::error::Result;
 use super::expiry::ExpiryPolicy;
 use super::info::FileInfo;
 use super::invalidator::Invalidator;
+use super::markers::DirectoryMarkers;
 use super::metadata::{MergedPage, MetadataCache, Records};
 use super::names::END;
 use super::pages::{PageCursor, PeerLister};
@@ -42,6 +44,7 @@ pub struct Lister {
     metadata: Arc<MetadataCache>,
     expiry: Arc<ExpiryPolicy>,
     invalidator: Arc<Invalidator>,
+    markers: Arc<DirectoryMarkers>,
     running: Arc<RunningListings>,
     group: Option<Arc<Group>>,
     ahead: Mutex<ListAhead>,
@@ -53,15 +56,24 @@ pub struct Lister {
 impl Lister {
     pub fn new(
         source: Arc<Source>,
-        metadata: Arc<MetadataCache>,
+        services: &NamespaceServices,
         expiry: Arc<ExpiryPolicy>,
         invalidator: Arc<Invalidator>,
+        markers: Arc<DirectoryMarkers>,
         running: Arc<RunningListings>,
-        group: Option<Arc<Group>>,
-        ranges: RangeBudget,
     ) -> Self {
-        let misses = moka::sync::Cache::new(FOLDERS_WITH_MISSES);
-        Self { source, metadata, expiry, invalidator, running, group, ahead: Mutex::default(), ranges, misses }
+        Self {
+            source,
+            metadata: services.metadata.clone(),
+            expiry,
+            invalidator,
+            markers,
+            running,
+            group: services.group.clone(),
+            ahead: Mutex::default(),
+            ranges: RangeBudget::new(services.settings.memory_bytes),
+            misses: moka::sync::Cache::new(FOLDERS_WITH_MISSES),
+        }
     }
 
     pub fn running(&self, folder: &SourcePath) -> Option<Arc<RunningListing>> {
@@ -149,6 +161,10 @@ impl Lister {
         }
         let page = cursor.next(max_age).await?;
         let record = |io: &Blocking| {
+            // Before the names, whose attributes depend on it.
+            if let Some(marker) = page.marker {
+                self.markers.record_listed(io, cursor.folder(), marker, page.seen);
+            }
             let MergedPage { records, replaced, is_saved } =
                 self.metadata.merge(io, cursor.folder(), &page, &*self.expiry);
             for replaced in replaced {

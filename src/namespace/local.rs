@@ -7,6 +7,7 @@ use super::info::{FileInfo, Kind};
 use super::inode::Inode;
 use super::invalidator::Invalidator;
 use super::kernel::KernelCache;
+use super::marker_records::MarkerRecord;
 use super::metadata::{ListingRecord, MetadataCache};
 use super::overlay::{LocalName, Overlay};
 use super::source::SourcePath;
@@ -109,7 +110,7 @@ impl LocalChanges {
         if path.is_root() || !self.overlay.has_names_below(&path.relative) {
             return None;
         }
-        let info = self.new_info(Kind::Folder);
+        let info = FileInfo::plain_folder(self.metadata.new_inode());
         self.metadata.put(io, path, Some(info.clone()));
         Some(info)
     }
@@ -121,6 +122,7 @@ impl LocalChanges {
         self.invalidator.drop_tree(io, folder, drop);
         let listing = ListingRecord { started: now, finished: now, pages: 1, skipped: 0 };
         let _ = self.metadata.put_listing(io, folder, listing, &false.into());
+        self.metadata.markers.put(io, folder, MarkerRecord::new(None, now));
     }
 
     pub fn record_written_in(&self, io: &Blocking, folder: &SourcePath) {

@@ -10,10 +10,12 @@ use moka::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::info::{FileInfo, InodeId, Kind};
+use super::marker_records::MarkerRecords;
 use super::names::{self, ListedName, row_key};
 use super::source::{Source, SourcePath};
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
+use crate::group::wire::ListedMarker;
 use crate::paths;
 use crate::runtime::Blocking;
 use crate::store::Commit;
@@ -56,6 +58,16 @@ pub type Records = BTreeMap<String, NameRecord>;
 pub struct Replaced {
     pub path: SourcePath,
     pub info: FileInfo,
+    /// The same bytes have been stored again, so only its attributes may differ.
+    pub keeps_inode: bool,
+}
+
+impl Replaced {
+    fn between(path: SourcePath, old: Option<FileInfo>, new: Option<&FileInfo>) -> Option<Self> {
+        let info = old.filter(|old| Some(old) != new)?;
+        let keeps_inode = new.is_some_and(|new| new.inode == info.inode);
+        Some(Self { path, info, keeps_inode })
+    }
 }
 
 /// A stretch of one folder's listing.
@@ -66,6 +78,8 @@ pub struct ListedPage {
     pub names: Vec<ListedName>,
     /// When the listing began.
     pub seen: Timestamp,
+    /// Only the page that settles whether the folder has a directory marker says so.
+    pub marker: Option<ListedMarker>,
 }
 
 pub struct MergedPage {
@@ -91,6 +105,7 @@ pub trait Protected {
 /// - Memory and the index change together, under the folder's lock. No two of those are held at once.
 /// - After the index has failed, every earlier record counts as expired, since it may have missed a write.
 pub struct MetadataCache {
+    pub(super) markers: MarkerRecords,
     index: Arc<Catalog>,
     /// `None` says that the index has no such row.
     names: Cache<Vec<u8>, Option<NameRecord>>,
@@ -125,12 +140,12 @@ pub fn tree_key(folder: &SourcePath) -> Vec<u8> {
 }
 
 /// The path that a `name_key` or a `tree_key` in the same source as `sibling` was made from.
-fn path_of_key(sibling: &SourcePath, key: &[u8]) -> SourcePath {
+pub fn path_of_key(sibling: &SourcePath, key: &[u8]) -> SourcePath {
     let path = String::from_utf8_lossy(&key[sibling.source.id.len()..]).replace('\0', "");
     sibling.source.path(path.trim_end_matches('/'))
 }
 
-fn bounded_cache<V: Clone + Send + Sync + 'static>(memory_bytes: u64) -> Cache<Vec<u8>, V> {
+pub fn bounded_cache<V: Clone + Send + Sync + 'static>(memory_bytes: u64) -> Cache<Vec<u8>, V> {
     let weigh = |key: &Vec<u8>, _: &V| (key.len() + CACHED_RECORD_OVERHEAD_BYTES) as u32;
     let recent_first = moka::policy::EvictionPolicy::lru();
     Cache::builder().max_capacity(memory_bytes).weigher(weigh).eviction_policy(recent_first).build()
@@ -145,9 +160,10 @@ impl MetadataCache {
             let _ = index.write_durably(io, Batch::default().put(&SETTINGS, TRUSTED_FROM, &now));
         }
         Arc::new(Self {
+            markers: MarkerRecords::new(index.clone(), memory_bytes / 8),
             index,
             names: bounded_cache(memory_bytes / 4 * 3),
-            listings: bounded_cache(memory_bytes / 4),
+            listings: bounded_cache(memory_bytes / 8),
             folder_locks: (0..FOLDER_LOCKS).map(|_| IoLock::default()).collect(),
             folder_hasher: RandomState::new(),
             // Ids are handed out far slower than time passes, so no mount repeats another's.
@@ -354,6 +370,7 @@ impl MetadataCache {
     /// Makes the listing of one folder, and the records of its names, count as old.
     pub fn expire_folder(&self, io: &Blocking, folder: &SourcePath) {
         let long_expired = Timestamp(0);
+        self.markers.outdate(io, folder, Timestamp::now());
         if let Some(listing) = self.listing(io, folder) {
             let expired = ListingRecord { started: long_expired, finished: long_expired, ..listing };
             let _ = self.put_listing(io, folder, expired, &false.into());
@@ -389,16 +406,21 @@ impl MetadataCache {
 
     /// The same version keeps its inode, and any other gets a new one.
     fn info_for(&self, listed: &ListedName, old: Option<&FileInfo>) -> FileInfo {
-        if let Some(old) = old.filter(|old| listed.is_same_as(old)) {
-            return old.clone();
-        }
-        let modified = if listed.kind == Kind::Folder { Timestamp::now() } else { listed.modified };
-        FileInfo {
-            inode: self.new_inode(),
-            kind: listed.kind,
-            version: listed.version.clone(),
-            modified,
-            attributes: None,
+        match old.filter(|old| listed.is_same_as(old)).cloned() {
+            // An ETag may follow the bytes alone, and then only its time shows that an object has been written again.
+            Some(mut info) if !info.is_folder() && listed.modified > info.modified => {
+                info.touch(listed.modified);
+                info
+            }
+            Some(info) => info,
+            None if listed.kind == Kind::Folder => FileInfo::plain_folder(self.new_inode()),
+            None => FileInfo {
+                inode: self.new_inode(),
+                kind: listed.kind,
+                version: listed.version.clone(),
+                modified: listed.modified,
+                attributes: None,
+            },
         }
     }
 
@@ -429,8 +451,8 @@ impl MetadataCache {
             // Programs look for many names that never existed. Those stay in memory only.
             self.names.insert(key, Some(record.clone()));
         }
-        let replaced = old.filter(|old| Some(old) != record.info.as_ref());
-        (record, replaced.map(|info| Replaced { path: path.clone(), info }))
+        let replaced = Replaced::between(path.clone(), old, record.info.as_ref());
+        (record, replaced)
     }
 
     /// Makes the records that a page covers match it.
@@ -459,7 +481,8 @@ impl MetadataCache {
             let saved = records.remove(&position);
             let old = self.names.get(&key).flatten().or_else(|| saved.clone());
             let is_kept = |info: &FileInfo| {
-                !listed.is_some_and(|listed| listed.is_same_as(info)) && protected.must_keep(&path, info)
+                let is_unchanged = |listed: &ListedName| listed.is_same_as(info) && listed.modified <= info.modified;
+                !listed.is_some_and(is_unchanged) && protected.must_keep(&path, info)
             };
             let stands = old
                 .as_ref()
@@ -469,9 +492,7 @@ impl MetadataCache {
             } else {
                 let old = old.and_then(|record| record.info);
                 let info = listed.map(|listed| self.info_for(listed, old.as_ref()));
-                if let Some(old) = old.filter(|old| Some(old) != info.as_ref()) {
-                    replaced.push(Replaced { path, info: old });
-                }
+                replaced.extend(Replaced::between(path, old, info.as_ref()));
                 info.map(|info| NameRecord { info: Some(info), seen: page.seen })
             };
             for_memory.push((key.clone(), record.clone()));
@@ -518,7 +539,7 @@ impl MetadataCache {
                 self.names.invalidate(&key);
                 drop(parent_lock);
                 if let Some(info) = record.info.filter(|info| !info.is_folder()) {
-                    each_file(Replaced { path, info });
+                    each_file(Replaced { path, info, keeps_inode: false });
                 }
             }
         }

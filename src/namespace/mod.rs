@@ -6,6 +6,8 @@
 //! | `InodeTable`, `KernelCache` | mount | the inodes that the kernel holds, and telling it to forget names |
 //! | `InheritedInodes` | mount | those that it got from an earlier daemon, until their volumes start |
 //! | `Resolver`, `Prober` | volume | finding one name, and asking the store about it |
+//! | `AttributeLoader`, `DirectoryMarkers` | volume | which names have attributes in the store, and reading those |
+//! | `UnsentTimes` | volume | the times of folders that have changed here, until their markers have them |
 //! | `Refresher` | volume | keeping names that are in use from expiring |
 //! | `Lister`, `RunningListings`, `ListAhead` | volume | listings that are under way, and which to start next |
 //! | `PageCursor`, `FolderPages` | listing | how far it has got, and the ranges that are listed ahead of that |
@@ -17,6 +19,7 @@
 //! Locks are taken in this order: a folder's in the metadata cache, then any one of the others.
 
 mod ahead;
+mod attributes;
 mod commit;
 mod error;
 mod expiry;
@@ -31,6 +34,8 @@ mod invalidator;
 mod kernel;
 mod lister;
 mod local;
+mod marker_records;
+mod markers;
 mod metadata;
 mod names;
 mod overlay;
@@ -45,6 +50,7 @@ mod running;
 mod source;
 mod spacing;
 pub mod spelling;
+mod unsent_times;
 mod written;
 
 use std::sync::Arc;
@@ -52,6 +58,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
+pub use attributes::{AttributeLoader, AttributeSource};
 pub use error::NamespaceError;
 use error::Result;
 use expiry::ExpiryPolicy;
@@ -60,23 +67,25 @@ pub use folder::{FolderReader, Freshness, Walk};
 pub use imported::ImportedSnapshot;
 pub use info::{DirEntry, FileInfo, InodeId, Kind};
 pub use inherited::InheritedInodes;
-pub use inode::{Inode, InodeContent, RenameCount};
+pub use inode::{Inode, InodeContent, InodeState, LookupStart};
 pub use inode_table::InodeTable;
 use invalidator::Invalidator;
 pub use kernel::{KernelCache, KernelInvalidation};
 use lister::Lister;
 pub use local::LocalChanges;
+pub use marker_records::{Marker, MarkerRecord};
+pub use markers::DirectoryMarkers;
 pub use metadata::{IndexedSource, MetadataCache};
 pub use names::{MAX_NAME_BYTES, is_valid as is_valid_name};
 use overlay::Overlay;
 use peers::{NameSharing, StoreChanges};
 use prober::Prober;
-use ranges::RangeBudget;
 use refresher::Refresher;
 pub use remote::{Need, Remaining, RemoteName, RemoteNames, is_placeholder};
 pub use resolver::{Resolution, Resolver};
 use running::{ListingProgress, RunningListings};
 pub use source::{Access, Source, SourcePath};
+pub use unsent_times::UnsentTimes;
 use written::WrittenFolders;
 
 use crate::cache::Cache;
@@ -92,7 +101,7 @@ const PAGES_AHEAD_OF_REFRESH: usize = 16;
 pub struct NamespaceSettings {
     pub metadata_ttl: Duration,
     pub negative_ttl: Duration,
-    pub attributes_from_objects: bool,
+    pub attributes: AttributeSource,
     pub memory_bytes: u64,
     /// Past this, the kernel is asked to forget inodes.
     pub max_inodes: usize,
@@ -113,6 +122,9 @@ pub struct NamespaceServices {
 pub struct Namespace {
     pub source: Arc<Source>,
     pub resolver: Arc<Resolver>,
+    pub attributes: Arc<AttributeLoader>,
+    pub markers: Arc<DirectoryMarkers>,
+    pub unsent_times: Arc<UnsentTimes>,
     pub refresher: Refresher,
     pub local: Arc<LocalChanges>,
     pub sharing: NameSharing,
@@ -139,16 +151,14 @@ impl Namespace {
             kernel.clone(),
             cache.clone(),
         ));
-        let lister = Arc::new(Lister::new(
-            source.clone(),
-            metadata.clone(),
-            expiry.clone(),
-            invalidator.clone(),
-            running,
-            group.clone(),
-            RangeBudget::new(settings.memory_bytes),
-        ));
-        let prober = Arc::new(Prober::new(metadata.clone(), expiry.clone(), invalidator.clone()));
+        let attribute_source = settings.attributes.for_source(&source);
+        let markers = Arc::new(DirectoryMarkers::new(attribute_source, metadata.clone(), invalidator.clone()));
+        let unsent_times = Arc::new(UnsentTimes::new(metadata.clone()));
+        let attributes = AttributeLoader::new(metadata.clone(), expiry.clone(), markers.clone(), unsent_times.clone());
+        let lister =
+            Lister::new(source.clone(), services, expiry.clone(), invalidator.clone(), markers.clone(), running);
+        let lister = Arc::new(lister);
+        let prober = Arc::new(Prober::new(metadata.clone(), expiry.clone(), invalidator.clone(), markers.clone()));
         let written = WrittenFolders::new(index.clone());
         let local = Arc::new(LocalChanges::new(
             overlay.clone(),
@@ -179,6 +189,7 @@ impl Namespace {
             expiry: expiry.clone(),
             resolver: resolver.clone(),
             prober,
+            invalidator: invalidator.clone(),
         });
         let remote = Arc::new(RemoteNames {
             group: group.clone(),
@@ -198,6 +209,9 @@ impl Namespace {
         Arc::new(Self {
             source,
             resolver,
+            attributes,
+            markers,
+            unsent_times,
             refresher,
             local,
             sharing,
@@ -218,7 +232,7 @@ impl Namespace {
     /// Finds a whole path that a user has given, as the store and this node have it. A source's root is found too.
     pub async fn resolve(&self, path: &SourcePath, asked: Timestamp) -> Result<Option<DirEntry>> {
         if path.is_root() {
-            let info = FileInfo::new(InodeId::ROOT, Kind::Folder);
+            let info = FileInfo::plain_folder(InodeId::ROOT);
             return Ok(Some(DirEntry { name: String::new(), info, local: None, expires: asked }));
         }
         if !path.relative.split('/').all(names::is_valid) {
@@ -258,6 +272,7 @@ impl Namespace {
             return Ok(0);
         }
         metadata.forget_absences();
+        Pool::Cache.run(|io| self.markers.outdate_tree(io, tree)).await;
         let _unfrozen = expiry.unfreeze(tree);
         if !tree.is_root() {
             self.resolver.recheck(tree).await?;

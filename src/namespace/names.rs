@@ -2,7 +2,8 @@
 //!
 //! Names are ordered by their *position*: the name followed by a slash. Every key of a name (`x`,
 //! `x.rclonelink`, `x/`) sorts at or before its position, so a name is settled as soon as a listing
-//! has passed that, wherever the pages happen to end.
+//! has passed that, wherever the pages happen to end. Hadoop's `x_$folder$` is the exception. If a page ends between
+//! the position and that key, the listing has `x` only if something is in it.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ use super::error::{NamespaceError, Result};
 use super::info::{FileInfo, Kind};
 use crate::clock::Timestamp;
 pub use crate::paths::{MAX_NAME_BYTES, is_valid_name as is_valid};
-use crate::store::{KeyOrder, LINK_SUFFIX, Listed, ObjectVersion};
+use crate::store::{HADOOP_FOLDER_SUFFIX, KeyOrder, LINK_SUFFIX, Listed, ObjectVersion, ROOT_MARKER};
 
 const MAX_LINK_TARGET_BYTES: u64 = 4095;
 /// A folder whose keys come in no order is sorted in memory, at about 300 bytes a name.
@@ -46,7 +47,9 @@ pub fn position(name: &str) -> String {
 /// `rest` is the key without its folder.
 pub fn classify(rest: &str, item: &Listed) -> Option<ListedName> {
     let link = rest.strip_suffix(LINK_SUFFIX).filter(|_| (1..=MAX_LINK_TARGET_BYTES).contains(&item.version.size));
-    let (name, kind) = match (rest.strip_suffix('/'), link) {
+    let hadoop_folder = rest.strip_suffix(HADOOP_FOLDER_SUFFIX).filter(|name| item.version.size == 0 && is_valid(name));
+    let (name, kind) = match (rest.strip_suffix('/').or(hadoop_folder), link) {
+        _ if rest == ROOT_MARKER => return None,
         (Some(name), _) => (name, Kind::Folder),
         (None, Some(name)) if is_valid(name) => (name, Kind::Symlink),
         _ => (rest, Kind::File),
@@ -72,6 +75,8 @@ pub struct Merger {
     pub settled_to: String,
     /// Keys that cannot be names, or that a folder hides.
     pub skipped: u64,
+    /// When the store took the folder's own directory marker, if the listing has had one.
+    pub marker: Option<Timestamp>,
 }
 
 /// The position that a listing has certainly passed once it has given this name.
@@ -83,24 +88,36 @@ fn passed_with(name: &str, order: KeyOrder) -> &str {
     }
 }
 
+/// An empty object beside a folder of its name is that folder's marker, as early versions of s3fs wrote it.
+fn hides_content(one: &ListedName, other: &ListedName) -> bool {
+    one.kind != other.kind && (one.version.size > 0 || other.version.size > 0)
+}
+
 impl Merger {
     pub fn feed(&mut self, folder: &str, page: &[Listed], is_last: bool, order: KeyOrder) -> Result<Vec<ListedName>> {
         let mut passed = self.settled_to.as_str();
         for item in page {
-            let Some(rest) = item.key.strip_prefix(folder).filter(|rest| !rest.is_empty()) else { continue };
+            let Some(rest) = item.key.strip_prefix(folder) else { continue };
+            if rest.is_empty() || rest == ROOT_MARKER {
+                self.marker = Some(item.modified);
+                continue;
+            }
             let Some(listed) = classify(rest, item) else {
                 self.skipped += 1;
                 continue;
             };
             let at = position(&listed.name);
+            if at <= self.settled_to && rest.ends_with(HADOOP_FOLDER_SUFFIX) {
+                continue;
+            }
             if at <= self.settled_to {
                 return Err(NamespaceError::KeysOutOfOrder);
             }
             // Without the slash, this also holds for stores that sort a slash before all else.
             passed = passed.max(passed_with(rest.trim_end_matches('/'), order));
-            let rival = self.unsettled.get(&at).map(|rival| rival.kind);
-            self.skipped += u64::from(rival.is_some_and(|rival| rival != listed.kind));
-            if rival <= Some(listed.kind) {
+            let rival = self.unsettled.get(&at);
+            self.skipped += u64::from(rival.is_some_and(|rival| hides_content(rival, &listed)));
+            if rival.is_none_or(|rival| rival.kind <= listed.kind) {
                 self.unsettled.insert(at, listed);
             }
         }

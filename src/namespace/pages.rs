@@ -9,10 +9,10 @@ use super::names::{self, END, ListedName, Merger};
 use super::ranges::{FolderPages, RangeBudget};
 use super::source::SourcePath;
 use crate::clock::Timestamp;
-use crate::group::wire::{ListFolder, SharedKey, SharedPage};
+use crate::group::wire::{ListFolder, ListedMarker, SharedKey, SharedPage};
 use crate::group::{Group, Peer};
 use crate::paths;
-use crate::store::Listed;
+use crate::store::{Listed, ROOT_MARKER};
 
 /// A peer that is itself waiting for a slow store is no faster than asking that store.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,12 +33,15 @@ pub struct PageCursor {
     peer: Option<PeerLister>,
     /// When that peer's own listing ended.
     ended: Option<Timestamp>,
+    /// What that peer knows of the folder's directory marker.
+    shared_marker: ListedMarker,
 }
 
 impl PageCursor {
     pub fn new(folder: SourcePath, started: Timestamp, peer: Option<PeerLister>) -> Self {
         let from_store = FolderPages::new(folder.source.clone(), paths::as_folder(&folder.relative));
-        Self { folder, started, from_store, merger: Merger::default(), pages: 0, peer, ended: None }
+        let shared_marker = ListedMarker::Unknown;
+        Self { folder, started, from_store, merger: Merger::default(), pages: 0, peer, ended: None, shared_marker }
     }
 
     pub fn folder(&self) -> &SourcePath {
@@ -88,7 +91,20 @@ impl PageCursor {
             }
         };
         self.pages += 1;
-        Ok(ListedPage { after, to: self.settled_to().to_owned(), names, seen: self.started })
+        let marker = self.marker_if_settled_after(&after);
+        Ok(ListedPage { after, to: self.settled_to().to_owned(), names, seen: self.started, marker })
+    }
+
+    fn marker_if_settled_after(&self, after: &str) -> Option<ListedMarker> {
+        let store = &self.folder.source.store;
+        let position = if store.marker_key(&self.folder.relative) == ROOT_MARKER { ROOT_MARKER } else { "" };
+        let is_settled_now = after <= position && position < self.settled_to();
+        is_settled_now.then(|| match self.merger.marker {
+            _ if self.peer.is_some() => self.shared_marker,
+            Some(modified) => ListedMarker::Present(modified),
+            None if store.lists_own_marker() => ListedMarker::Absent,
+            None => ListedMarker::Unknown,
+        })
     }
 
     async fn next_from_store(&mut self) -> Result<Vec<ListedName>> {
@@ -129,6 +145,7 @@ impl PageCursor {
         self.started = self.started.min(asked.minus(page.began_ago));
         self.merger.settled_to = page.to;
         self.merger.skipped = page.skipped;
+        self.shared_marker = page.marker;
         Some(names)
     }
 }

@@ -7,6 +7,7 @@ use super::error::{NamespaceError, Result};
 use super::expiry::ExpiryPolicy;
 use super::folder::FolderServices;
 use super::info::{FileInfo, Kind};
+use super::invalidator::Invalidator;
 use super::metadata::MetadataCache;
 use super::names::{self, END, ListedName};
 use super::prober::Prober;
@@ -57,9 +58,11 @@ impl NameSharing {
         let Coverage { to, started, finished } = self.list_past(folder, after, max_age).await?;
         let read = |io: &Blocking| {
             let records = metadata.records(io, folder, after, &to, NAMES_PER_PAGE)?;
-            Result::Ok((records, metadata.listing(io, folder).map_or(0, |listing| listing.skipped)))
+            let skipped = metadata.listing(io, folder).map_or(0, |listing| listing.skipped);
+            let marker = metadata.markers.get(io, folder).map(|record| record.as_listed_at(started));
+            Result::Ok((records, skipped, marker.unwrap_or_default()))
         };
-        let (records, skipped) = Pool::Cache.run(read).await?;
+        let (records, skipped, marker) = Pool::Cache.run(read).await?;
         let to = page_end(records.keys().nth(NAMES_PER_PAGE - 1).cloned().unwrap_or(to));
         let keys = records.into_iter().filter_map(|(position, record)| {
             let info = record.info?;
@@ -73,6 +76,7 @@ impl NameSharing {
             began_ago: now.since(started),
             ended_ago: now.since(finished),
             skipped,
+            marker,
         })
     }
 
@@ -105,6 +109,7 @@ pub struct StoreChanges {
     pub(super) expiry: Arc<ExpiryPolicy>,
     pub(super) resolver: Arc<Resolver>,
     pub(super) prober: Arc<Prober>,
+    pub(super) invalidator: Arc<Invalidator>,
 }
 
 impl StoreChanges {
@@ -129,6 +134,11 @@ impl StoreChanges {
         }
         self.expiry.release_peers_folder(&path);
         let Recorded { info, confirmed } = Pool::Cache.run(|io| self.resolver.recorded(io, &path)).await;
+        if let Some(folder) = info.as_ref().filter(|info| info.is_folder() && last.ends_with('/'))
+            && Pool::Cache.run(|io| self.metadata.markers.outdate(io, &path, at)).await
+        {
+            self.invalidator.expire_name(folder);
+        }
         let is_on_record = match (&put, &info) {
             (Some(put), Some(info)) => put.is_same_as(info),
             (None, None) => matches!(invalidation, Invalidation::Deleted),

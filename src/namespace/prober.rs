@@ -9,6 +9,7 @@ use futures_util::future::{BoxFuture, Shared};
 use super::error::{NamespaceError, Result};
 use super::expiry::ExpiryPolicy;
 use super::invalidator::Invalidator;
+use super::markers::DirectoryMarkers;
 use super::metadata::{MetadataCache, NameRecord};
 use super::names::{self, ListedName};
 use super::source::SourcePath;
@@ -30,13 +31,19 @@ pub struct Prober {
     metadata: Arc<MetadataCache>,
     expiry: Arc<ExpiryPolicy>,
     invalidator: Arc<Invalidator>,
+    markers: Arc<DirectoryMarkers>,
     /// The latest probe of each path that has one under way.
     running: Mutex<HashMap<String, RunningProbe>>,
 }
 
 impl Prober {
-    pub fn new(metadata: Arc<MetadataCache>, expiry: Arc<ExpiryPolicy>, invalidator: Arc<Invalidator>) -> Self {
-        Self { metadata, expiry, invalidator, running: Mutex::default() }
+    pub fn new(
+        metadata: Arc<MetadataCache>,
+        expiry: Arc<ExpiryPolicy>,
+        invalidator: Arc<Invalidator>,
+        markers: Arc<DirectoryMarkers>,
+    ) -> Self {
+        Self { metadata, expiry, invalidator, markers, running: Mutex::default() }
     }
 
     /// Starts a probe, or joins one that is recent enough for a caller who asked at `asked`.
@@ -79,6 +86,7 @@ impl Prober {
                 None => Ok(NameRecord { info: None, seen: started }),
             };
         }
+        Pool::Cache.run(|io| self.markers.ask_along_with_probe(io, path)).await;
         let keys = path.source.store.probe(&path.relative).await;
         let keys = keys.inspect_err(|error| tracing::warn!(path = path.in_mount(), %error, "cannot look up"))?;
         let (folder, name) = paths::split(&path.relative);

@@ -224,7 +224,7 @@ impl RemoteNames {
             return RemoteName::Closed(FileInfo { modified: *modified, ..placeholder(kind, *size, *attributes) });
         }
         // A folder goes on record at once, because it must keep its inode when the store gets it.
-        self.expiry.keep_peers_folder(path);
+        self.expiry.keep_peers_folder(path, *attributes);
         let recorded = self.metadata.info(io, path).filter(FileInfo::is_folder);
         RemoteName::Closed(recorded.unwrap_or_else(|| {
             let info = FileInfo { attributes: *attributes, ..FileInfo::new(self.metadata.new_inode(), kind) };

@@ -15,7 +15,7 @@ use super::prober::Prober;
 use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::runtime::{Blocking, Pool};
-use crate::store::{KeyOrder, found};
+use crate::store::KeyOrder;
 
 /// Long enough to cover the lookup of the same system call.
 const REVALIDATED_FOR: Duration = Duration::from_millis(2);
@@ -213,19 +213,5 @@ impl Resolver {
         if confirmed.plus(REVALIDATED_FOR) < now {
             unless_store_is_slow(true, || path.source.store.is_down(), self.prober.probe(path, now)).await;
         }
-    }
-
-    /// Pays one HEAD for an entry whose attributes are not known.
-    pub async fn load_attributes(&self, path: &SourcePath, entry: &mut DirEntry) -> Result<()> {
-        let info = &mut entry.info;
-        if path.source.snapshot.is_some() || info.attributes.is_some() || entry.local.is_some() {
-            return Ok(());
-        }
-        let head = found(path.source.store.head(&path.key(info.kind)).await)?;
-        info.attributes = Some(head.map(|head| head.metadata.attributes).unwrap_or_default());
-        Pool::Cache
-            .run(|io| self.metadata.amend(io, path, info.inode, |recorded| recorded.attributes = info.attributes))
-            .await;
-        Ok(())
     }
 }

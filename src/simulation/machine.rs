@@ -424,7 +424,7 @@ impl Machine {
         let namespace_settings = NamespaceSettings {
             metadata_ttl: METADATA_TTL,
             negative_ttl: self.flags.negative_ttl,
-            attributes_from_objects: false,
+            attributes: crate::namespace::AttributeSource::Auto,
             memory_bytes: 1 << 20,
             max_inodes: usize::MAX,
         };

@@ -216,6 +216,11 @@ impl ReadBackend for AzureBackend {
         credentials.renew(since).await
     }
 
+    /// With a hierarchical namespace, a folder's blob is named without the slash, and so is listed in its parent.
+    fn lists_own_marker(&self) -> bool {
+        false
+    }
+
     fn writer(&self) -> Option<&dyn WriteBackend> {
         Some(self)
     }

@@ -97,6 +97,11 @@ pub trait ReadBackend: Send + Sync {
     /// Called when a listing has turned out not to be in `key_order`.
     fn record_keys_out_of_order(&self) {}
 
+    /// Whether the listing of a folder has its directory marker, if there is one.
+    fn lists_own_marker(&self) -> bool {
+        true
+    }
+
     /// Whether it implements `list_after`, with which a large folder is listed in parallel.
     fn lists_from_any_key(&self) -> bool {
         false

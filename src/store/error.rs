@@ -159,6 +159,11 @@ pub enum ProtocolError {
 }
 
 impl StoreError {
+    /// Whether the store has understood the request, and will not carry it out however often it is sent.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Denied(_) | Self::Unsupported(_) | Self::Rejected(_) | Self::Archived)
+    }
+
     fn response(&self) -> Option<&ErrorResponse> {
         match self {
             Self::Rejected(Cause::Response(response))

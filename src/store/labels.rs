@@ -1,5 +1,6 @@
 //! What describes an object besides its bytes: its content type, metadata, tags, storage class and encryption.
 
+use super::object::SET_ID_BITS;
 use super::rest::Headers;
 
 const CONTENT_TYPE: &str = "content-type";
@@ -54,7 +55,13 @@ impl Labels {
     /// Adds to `headers` what they do not set themselves, and a content type from the key if there still is none.
     pub(super) fn fill_in(&self, headers: &mut Headers, key: &str) {
         for (name, value) in self.0.iter() {
-            headers.add_if_missing(name, value);
+            // Set-id bits count on an object that tierfs has written, so it must not pass on another tool's.
+            match value.parse::<u32>().ok().filter(|_| name.ends_with("-meta-mode")) {
+                Some(mode) if mode & SET_ID_BITS != 0 => {
+                    headers.add_if_missing(name, &(mode & !SET_ID_BITS).to_string());
+                }
+                _ => headers.add_if_missing(name, value),
+            }
         }
         if let Some(content_type) = content_type_of(key) {
             headers.add_if_missing(CONTENT_TYPE, content_type);

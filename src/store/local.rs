@@ -22,11 +22,9 @@ use super::backend::{ByteStream, Get, Part, ReadBackend, SizeLimits, WriteBacken
 use super::checksum::Checksum;
 use super::conditions::{Condition, Support};
 use super::error::{Cause, Result, StoreError, found};
-use super::object::{
-    Attributes, Head, Listed, Metadata, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId, key_from_bytes,
-};
+use super::local_metadata::{metadata_of, modified, set_metadata};
+use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId, key_from_bytes};
 use super::{LINK_SUFFIX, Progress};
-use crate::clock::Timestamp;
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point};
 
@@ -35,9 +33,6 @@ const PAGE_KEYS: usize = 50_000;
 const CHUNK_BYTES: u64 = 1 << 20;
 /// An upload is a file with such a name beside its target, until it is renamed into place. Listings hide it.
 const UPLOAD_PREFIX: &str = ".tierfs-upload-";
-/// A folder keeps no metadata, so `Metadata::writer` is in this extended attribute, where the filesystem has those.
-const WRITER_ATTRIBUTE: &str = "user.tierfs.writer";
-const MAX_WRITER_ATTRIBUTE_BYTES: usize = 128;
 /// An open follows no symlink, and does not wait for a FIFO.
 const SAFE_OPEN: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
@@ -285,16 +280,11 @@ impl ReadBackend for LocalBackend {
         let find = |io: &Blocking| {
             let folder = self.open_parent(io, key, IfMissing::Fail)?;
             let entry = folder.find(io, key_name(key))?;
-            Result::Ok((entry.stat, folder.writer_of(io, &entry)))
+            // A symlink cannot be opened, and has no extended attributes.
+            let opened = io.run(|| fs::openat(&folder.0, entry.name, SAFE_OPEN, Mode::empty())).ok();
+            Result::Ok((entry.stat, metadata_of(io, &entry.stat, opened.as_ref())))
         };
-        let (stat, writer) = Pool::Store.run(find).await?;
-        let attributes = Attributes {
-            mode: Some(stat.st_mode),
-            uid: Some(stat.st_uid),
-            gid: Some(stat.st_gid),
-            mtime: Some(modified(&stat)),
-        };
-        let metadata = Metadata { attributes, writer, written: None };
+        let (stat, metadata) = Pool::Store.run(find).await?;
         Ok(Head { version: version_of(&stat), modified: modified(&stat), metadata, version_id: None })
     }
 
@@ -308,6 +298,10 @@ impl ReadBackend for LocalBackend {
             }
         };
         Ok((body, None))
+    }
+
+    fn lists_own_marker(&self) -> bool {
+        false
     }
 
     fn writer(&self) -> Option<&dyn WriteBackend> {
@@ -433,16 +427,6 @@ impl OpenFolder {
         Err(StoreError::NotFound)
     }
 
-    fn writer_of(&self, io: &Blocking, entry: &FoundEntry) -> Option<String> {
-        if file_type(&entry.stat) != FileType::RegularFile {
-            return None;
-        }
-        let file = io.run(|| fs::openat(&self.0, entry.name, SAFE_OPEN, Mode::empty())).ok()?;
-        let mut value = [0; MAX_WRITER_ATTRIBUTE_BYTES];
-        let length = io.run(|| fs::fgetxattr(&file, WRITER_ATTRIBUTE, &mut value)).ok()?;
-        Some(str::from_utf8(&value[..length]).ok()?.strip_prefix(&state_of(&entry.stat))?.to_owned())
-    }
-
     /// What a killed daemon has left must not keep a folder alive. An upload that is still under way finds its file
     /// gone, and begins again.
     fn clear_if_only_uploads(&self, io: &Blocking) -> Result<()> {
@@ -526,10 +510,6 @@ fn suffix_of(kind: FileType) -> Option<&'static str> {
     }
 }
 
-fn modified(stat: &Stat) -> Timestamp {
-    Timestamp::from_parts(stat.st_mtime, stat.st_mtime_nsec as i64)
-}
-
 /// The ctime is in it because an mtime can be set back.
 fn version_of(stat: &Stat) -> ObjectVersion {
     let etag = format!("{:x}-{:x}-{:x}.{:x}", stat.st_ino, modified(stat).0, stat.st_ctime, stat.st_ctime_nsec);
@@ -544,30 +524,6 @@ fn listed(key: String, stat: &Stat) -> Listed {
 fn check_unchanged(io: &Blocking, file: &File, version: &ObjectVersion) -> Result<Stat> {
     let stat = io.run(|| fs::fstat(file))?;
     if version_of(&stat) == *version { Ok(stat) } else { Err(StoreError::Changed) }
-}
-
-/// An extended attribute outlasts a change in place, so the writer counts only while the file is still like this.
-fn state_of(stat: &Stat) -> String {
-    format!("{:x}-{:x}-{:x} ", stat.st_ino, stat.st_size, modified(stat).0)
-}
-
-/// It sets no owner: a folder's files belong to whoever runs the mount.
-fn set_metadata(io: &Blocking, file: &File, Metadata { attributes, writer, .. }: &Metadata) -> Result<()> {
-    if let Some(time) = attributes.mtime {
-        io.run(|| file.set_modified(time.into()))?;
-    }
-    let stat = io.run(|| fs::fstat(file))?;
-    let is_folder = file_type(&stat) == FileType::Directory;
-    // Before the mode, which may forbid it.
-    if let Some(writer) = writer.as_ref().filter(|_| !is_folder) {
-        let value = state_of(&stat) + writer;
-        let _ = io.run(|| fs::fsetxattr(file, WRITER_ATTRIBUTE, value.as_bytes(), fs::XattrFlags::empty()));
-    }
-    if let Some(mode) = attributes.mode {
-        let needed_by_daemon = if is_folder { 0o700 } else { 0o400 };
-        io.run(|| fs::fchmod(file, Mode::from_raw_mode(mode & 0o777 | needed_by_daemon)))?;
-    }
-    Ok(())
 }
 
 fn new_upload_id() -> UploadId {

@@ -24,6 +24,7 @@ mod hub;
 mod labels;
 mod listing;
 mod local;
+mod local_metadata;
 mod location;
 #[cfg(test)]
 mod loopback_tests;
@@ -84,6 +85,10 @@ use crate::counter::Counter;
 
 /// A symlink is an object with this ending that holds the target, as rclone stores it.
 pub const LINK_SUFFIX: &str = ".rclonelink";
+/// Hadoop and EMR keep a folder as an empty object with this ending.
+pub const HADOOP_FOLDER_SUFFIX: &str = "_$folder$";
+/// The root of a bucket has no key, so this one stands in for its directory marker.
+pub const ROOT_MARKER: &str = ".tierfs-root/";
 pub const MAX_KEY_BYTES: usize = 1024;
 
 const PARALLEL_METADATA_REQUESTS: usize = 96;
@@ -376,6 +381,19 @@ impl Store {
         self.backend.record_keys_out_of_order();
     }
 
+    pub fn lists_own_marker(&self) -> bool {
+        self.backend.lists_own_marker()
+    }
+
+    /// The key of the directory marker of a folder, which ends with a slash or is the root.
+    pub fn marker_key<'a>(&self, folder: &'a str) -> &'a str {
+        match folder {
+            "" if self.has_real_folders() => "./",
+            "" if self.prefix.is_empty() => ROOT_MARKER,
+            folder => folder,
+        }
+    }
+
     pub fn lists_from_any_key(&self) -> bool {
         self.backend.lists_from_any_key()
     }
@@ -433,6 +451,21 @@ impl Store {
             .await?;
         self.traffic.uploaded_bytes.add(bytes);
         Ok(version)
+    }
+
+    /// Writes a directory marker. Its condition is sent unless the store is known to lack it, and nothing stands in
+    /// for it: the caller has just looked, and a marker holds no data.
+    pub async fn put_marker(&self, target: &PutTarget) -> Result<()> {
+        let writer = self.writer()?;
+        let conditional = self.whole_target(target);
+        if !self.conditions.support(Condition::of_put(&target.expect)).is_lacking() {
+            match self.write(WriteKind::Small, || writer.put(&conditional, Bytes::new())).await {
+                Err(error) if error.refuses_condition() => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        let plain = PutTarget { expect: Precondition::Anything, ..conditional };
+        self.write(WriteKind::Small, || writer.put(&plain, Bytes::new())).await.map(drop)
     }
 
     pub async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {

@@ -37,8 +37,35 @@ pub struct Attributes {
     pub mtime: Option<Timestamp>,
 }
 
+impl Attributes {
+    /// `other` fills in what is missing.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            mode: self.mode.or(other.mode),
+            uid: self.uid.or(other.uid),
+            gid: self.gid.or(other.gid),
+            mtime: self.mtime.or(other.mtime),
+        }
+    }
+
+    /// Whether they give a mode and an owner that are the same as `other`'s.
+    pub fn has_rights_of(self, other: Self) -> bool {
+        (self.mode, self.uid, self.gid) == (other.mode, other.uid, other.gid)
+    }
+
+    /// Drops a mode that is not one of this type of file. rclone's octal digits, read as decimal, make such a mode.
+    pub fn for_file_type(self, type_bits: u32) -> Self {
+        Self { mode: self.mode.filter(|mode| mode & !0o7777 == type_bits), ..self }
+    }
+}
+
+pub(super) const SET_ID_BITS: u32 = libc::S_ISUID | libc::S_ISGID;
+
 const WRITER_KEY: &str = "tierfswriter";
 const WRITTEN_KEY: &str = "tierfstime";
+/// In nanoseconds. It counts only while `mtime` agrees, since other tools change that alone.
+const EXACT_MTIME_KEY: &str = "tierfsmtime";
+const ENTRIES_SINCE_KEY: &str = "tierfssince";
 
 /// The user metadata of an object.
 #[derive(Clone, Debug, Default)]
@@ -48,6 +75,8 @@ pub struct Metadata {
     pub writer: Option<String>,
     /// When it was written, by its writer's clock. Unlike the mtime it has nanoseconds, and no user can set it.
     pub written: Option<Timestamp>,
+    /// On a directory marker: the folder's subfolders may have attributes, and so may its files from this time on.
+    pub entries_since: Option<Timestamp>,
 }
 
 impl Metadata {
@@ -59,6 +88,8 @@ impl Metadata {
             ("uid", uid.map(|uid| uid.to_string())),
             ("gid", gid.map(|gid| gid.to_string())),
             ("mtime", mtime.map(|time| time.seconds().to_string())),
+            (EXACT_MTIME_KEY, mtime.map(|time| time.0.to_string())),
+            (ENTRIES_SINCE_KEY, self.entries_since.map(|time| time.0.to_string())),
             (WRITER_KEY, self.writer.clone()),
             (WRITTEN_KEY, self.written.map(|time| time.0.to_string())),
         ];
@@ -67,14 +98,20 @@ impl Metadata {
 
     /// A value that cannot be parsed counts as missing, since any tool may have written it.
     pub(super) fn from_pairs<'a>(value_of: impl Fn(&'static str) -> Option<&'a str>) -> Self {
-        let number = |key| value_of(key)?.parse().ok();
+        // The kernel takes the highest id for "none".
+        let number = |key| value_of(key)?.parse().ok().filter(|number| *number != u32::MAX);
+        let time = |key| value_of(key)?.parse().ok().map(Timestamp);
         // Other tools append a fraction.
         let seconds = value_of("mtime").and_then(|text| text.split('.').next()?.parse().ok());
-        let mtime = seconds.map(|seconds| Timestamp::from_parts(seconds, 0));
+        let exact_mtime = time(EXACT_MTIME_KEY).filter(|exact| Some(exact.seconds()) == seconds);
+        let mtime = exact_mtime.or(seconds.map(|seconds| Timestamp::from_parts(seconds, 0)));
+        let writer = value_of(WRITER_KEY).map(str::to_owned);
+        let mode = number("mode").map(|mode| if writer.is_some() { mode } else { mode & !SET_ID_BITS });
         Self {
-            attributes: Attributes { mode: number("mode"), uid: number("uid"), gid: number("gid"), mtime },
-            writer: value_of(WRITER_KEY).map(str::to_owned),
-            written: value_of(WRITTEN_KEY).and_then(|text| text.parse().ok()).map(Timestamp),
+            attributes: Attributes { mode, uid: number("uid"), gid: number("gid"), mtime },
+            writer,
+            written: time(WRITTEN_KEY),
+            entries_since: time(ENTRIES_SINCE_KEY),
         }
     }
 }

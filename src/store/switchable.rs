@@ -84,6 +84,10 @@ impl ReadBackend for SwitchableBackend {
         self.current.load().record_keys_out_of_order();
     }
 
+    fn lists_own_marker(&self) -> bool {
+        self.current.load().lists_own_marker()
+    }
+
     fn lists_from_any_key(&self) -> bool {
         self.current.load().lists_from_any_key()
     }

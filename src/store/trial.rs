@@ -108,7 +108,12 @@ impl Scratch<'_> {
 
     fn target(&self, name: &str, expect: Precondition) -> PutTarget {
         let attributes = Attributes { mode: Some(MODE), ..Attributes::default() };
-        let metadata = Metadata { attributes, writer: Some("doctor".into()), written: Some(Timestamp::now()) };
+        let metadata = Metadata {
+            attributes,
+            writer: Some("doctor".into()),
+            written: Some(Timestamp::now()),
+            entries_since: None,
+        };
         PutTarget { metadata, ..PutTarget::new(&self.key(name), expect) }
     }
 

@@ -11,7 +11,7 @@ use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
 use crate::cache::Admission;
 use crate::clock::Timestamp;
-use crate::namespace::{Inode, InodeId, Kind, Need, spelling};
+use crate::namespace::{AttributeSource, Inode, InodeId, Kind, Need, spelling};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::Pool;
 use crate::store::Attributes;
@@ -68,14 +68,6 @@ impl Drop for StoredName<'_> {
             self.volume.namespace.kernel.invalidate_name(self.parent, composed);
             self.volume.namespace.kernel.invalidate_name(self.parent, self.given);
         }
-    }
-}
-
-fn type_bits(kind: Kind) -> u32 {
-    match kind {
-        Kind::File => libc::S_IFREG,
-        Kind::Symlink => libc::S_IFLNK,
-        Kind::Folder => libc::S_IFDIR,
     }
 }
 
@@ -138,7 +130,7 @@ impl Changes {
             if_taken: new.if_taken,
             receipt,
         };
-        let began = self.tree.volumes().inodes().rename_count();
+        let began = self.tree.volumes().inodes().start_lookup();
         let mut entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
         if name.composed.is_some() {
             entry.expires = Timestamp::now();
@@ -162,15 +154,15 @@ impl Changes {
             }
         }
         let defaults = self.tree.access(parent);
-        if new.kind == Kind::Folder
-            && permissions == defaults.folder_mode
-            && new.uid == defaults.uid
-            && gid == defaults.gid
-        {
-            // An ordinary folder needs no object to carry its attributes.
+        let is_ordinary = (permissions, new.uid, gid) == (defaults.folder_mode, defaults.uid, defaults.gid);
+        let is_folder = new.kind == Kind::Folder;
+        if is_folder && is_ordinary && self.tree.node().namespace_settings.attributes == AttributeSource::Listing {
+            // It then needs no object to carry its attributes.
             return Attributes::default();
         }
-        Attributes { mode: Some(type_bits(new.kind) | permissions), uid: Some(new.uid), gid: Some(gid), mtime: None }
+        // A staged file keeps its own time.
+        let mtime = is_folder.then(Timestamp::now);
+        Attributes { mode: Some(new.kind.type_bits() | permissions), uid: Some(new.uid), gid: Some(gid), mtime }
     }
 
     pub async fn remove(
@@ -286,14 +278,18 @@ impl Changes {
         if let Some(size) = size {
             self.files.truncate(id, handle, size, caller).await?;
         }
-        new.mode = new.mode.map(|mode| type_bits(inode.kind) | (mode & 0o7777));
+        new.mode = new.mode.map(|mode| inode.kind.type_bits() | (mode & 0o7777));
         if new != Attributes::default() {
             let volume = self.tree.volume_of(&inode)?;
             volume.writer()?.names.set_attributes(&inode, new, &self.tree.owner(caller)).await?;
         }
         // A change through a handle shows when that is closed.
         if let Some(path) = inode.path().filter(|_| handle.is_none() && self.tree.node().group.is_some()) {
-            self.tree.volume_of(&inode)?.writer()?.publish(&path).await?;
+            let volume = self.tree.volume_of(&inode)?;
+            volume.writer()?.publish(&path).await?;
+            if inode.kind == Kind::Folder && !new.has_rights_of(Attributes::default()) {
+                volume.writer()?.expire_folder_on_peers(&path).await;
+            }
         }
         Ok(self.tree.stat_of(&inode))
     }

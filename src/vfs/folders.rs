@@ -3,20 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-
 use super::handles::{HandleId, HandleTable};
 use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat};
 use crate::handover::records::{FolderHandleRecord, FolderNamesRecord};
 use crate::handover::{Handover, MAX_RECORD_BYTES, Record};
-use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, RenameCount, SourcePath};
+use crate::namespace::{DirEntry, FolderReader, Freshness, Inode, InodeId, LookupStart, SourcePath};
 use crate::runtime::Pool;
 use crate::volume::Volume;
 
 /// Offsets 1 and 2 follow `.` and `..`.
 pub const FIRST_NAME_OFFSET: u64 = 2;
-const PARALLEL_HEADS: usize = 32;
 const NAMES_SKIPPED_AT_ONCE: u64 = 1000;
 
 struct FolderHandle {
@@ -95,7 +92,7 @@ impl Cursor {
 pub struct FolderBatch {
     pub entries: Vec<DirEntry>,
     folder: Arc<Inode>,
-    began: RenameCount,
+    began: LookupStart,
 }
 
 /// The open folders of a mount.
@@ -185,7 +182,7 @@ impl OpenFolders {
     ) -> Result<FolderBatch> {
         let handle = self.handles.get(id)?;
         let offset = offset.saturating_sub(FIRST_NAME_OFFSET);
-        let began = self.tree.volumes().inodes().rename_count();
+        let began = self.tree.volumes().inodes().start_lookup();
         let folder = handle.inode.clone();
         let (Some(path), Some(volume)) = (folder.path(), &handle.volume) else {
             let entries = self.tree.volumes().folders().into_iter().skip(offset as usize).collect();
@@ -210,9 +207,8 @@ impl OpenFolders {
         let mut entries = cursor.next(limit).await?;
         let records = cursor.keep_names(id, &self.tree.node().handover);
         *progress = Progress { cursor: Some(cursor), inherited: BTreeMap::new(), records };
-        if with_attributes && self.tree.node().namespace_settings.attributes_from_objects {
-            let complete = |entry| with_its_attributes(volume, &path, entry);
-            entries = stream::iter(entries).map(complete).buffered(PARALLEL_HEADS).try_collect().await?;
+        if with_attributes {
+            volume.namespace.attributes.load_for_listing(&path, &mut entries).await;
         }
         Ok(FolderBatch { entries, folder, began })
     }
@@ -230,11 +226,6 @@ impl OpenFolders {
         let Ok(writer) = volume.writer() else { return Ok(()) };
         Ok(writer.names.fsync_folder(&inode).await?)
     }
-}
-
-async fn with_its_attributes(volume: &Volume, folder: &SourcePath, mut entry: DirEntry) -> Result<DirEntry> {
-    volume.namespace.resolver.load_attributes(&folder.child(&entry.name), &mut entry).await?;
-    Ok(entry)
 }
 
 /// Where this node writes, other nodes are likely to, and a listing may be the start of an `rm -r` that has to find

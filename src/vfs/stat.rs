@@ -40,7 +40,7 @@ impl Stat {
                 uid: attributes.uid.unwrap_or(defaults.uid),
                 gid: attributes.gid.unwrap_or(defaults.gid),
                 mtime: attributes.mtime.unwrap_or(state.modified),
-                ctime: state.modified.max(state.changed),
+                ctime: state.changed,
                 is_linked: !state.unlinked,
                 valid_for: ttl,
             };

@@ -9,7 +9,7 @@ use futures_util::future::poll_immediate;
 use super::{Caller, Result, Stat, VfsError};
 use crate::clock::Timestamp;
 use crate::namespace::{
-    Access, DirEntry, Inode, InodeId, Kind, MAX_NAME_BYTES, Namespace, Need, RemoteName, RenameCount, Resolution,
+    Access, DirEntry, Inode, InodeId, Kind, LookupStart, MAX_NAME_BYTES, Namespace, Need, RemoteName, Resolution,
     SourcePath, spelling,
 };
 use crate::volume::{ChangeUnderWay, NodeServices, Volume, Volumes};
@@ -112,19 +112,24 @@ impl MountTree {
 
     /// Gives the kernel an entry of `parent`, from a lookup that began at `began`. If a rename has overlapped that, the
     /// name is looked at again. `None` if it has gone then.
-    pub(super) async fn hand_out(&self, parent: &Arc<Inode>, entry: &DirEntry, began: RenameCount) -> Option<Found> {
+    pub(super) async fn hand_out(&self, parent: &Arc<Inode>, entry: &DirEntry, began: LookupStart) -> Option<Found> {
         let inodes = self.volumes.inodes();
+        let mut expires = entry.expires;
         let mut inode = inodes.remember(parent, entry, began);
         while inode.is_none() {
-            let began = inodes.rename_count();
+            let began = inodes.start_lookup();
             let path = parent.path()?.child(&entry.name);
-            let current = self.volume_of(parent).ok()?.namespace.resolver.peek(&path).await?;
+            let namespace = &self.volume_of(parent).ok()?.namespace;
+            let mut current = namespace.resolver.peek(&path).await?;
+            if Box::pin(namespace.attributes.load(&path, &mut current)).await.is_err() {
+                expires = Timestamp::LONG_AGO;
+            }
             inode = inodes.remember(parent, &current, began);
         }
         let inode = inode?;
         // This comes after the inode is in the table. A term that begins later finds it there, and expires its name.
         let may_change_unseen = inode.is_placeholder() || (inode.kind != Kind::Folder && self.is_written(parent));
-        let name_valid_for = if may_change_unseen { Duration::ZERO } else { entry.expires.since(Timestamp::now()) };
+        let name_valid_for = if may_change_unseen { Duration::ZERO } else { expires.since(Timestamp::now()) };
         Some(Found { stat: self.stat_of(&inode), name_valid_for })
     }
 
@@ -171,7 +176,7 @@ impl MountTree {
             return Err(WriteError::NameTooLong.into());
         }
         let parent = self.inode(parent)?;
-        let began = self.volumes.inodes().rename_count();
+        let began = self.volumes.inodes().start_lookup();
         let Some(folder) = parent.path() else {
             let entry =
                 self.volumes.folders().into_iter().find(|entry| entry.name == name).ok_or(VfsError::NotFound)?;
@@ -210,9 +215,7 @@ impl MountTree {
                 });
             }
         };
-        if self.node().namespace_settings.attributes_from_objects {
-            resolver.load_attributes(&path, &mut entry).await?;
-        }
+        volume.namespace.attributes.load(&path, &mut entry).await?;
         if entry.name != name {
             // Nothing tells the kernel when the name changes under its other spelling.
             entry.expires = Timestamp::now();

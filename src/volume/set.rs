@@ -216,7 +216,7 @@ impl Volumes {
     /// The root of a mount with several sources holds these.
     pub fn folders(&self) -> Vec<DirEntry> {
         let folder = |volume: &Arc<Volume>| {
-            let info = FileInfo::new(volume.root_inode, Kind::Folder);
+            let info = FileInfo::plain_folder(volume.root_inode);
             let local = Some(Inode::new(Some(volume.source.clone()), info.clone()));
             DirEntry { name: volume.source.name.clone(), info, local, expires: Timestamp(i64::MAX) }
         };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::{RwLock, watch};
 
+use super::markers::MarkerWriter;
 use super::quarantine::Quarantine;
 use super::queue::{
     Attempt, AttemptError, AttemptOutcome, ChangeId, ChangeState, ChangeTable, Effect, Finality, Queue, UploadStatus,
@@ -32,6 +33,7 @@ struct Uncached {
 pub struct Executor {
     queue: Arc<SharedQueue>,
     pub uploader: Uploader,
+    pub markers: MarkerWriter,
     quarantine: Arc<Quarantine>,
     /// The way to each running attempt.
     running: Mutex<BTreeMap<ChangeId, watch::Sender<Control>>>,
@@ -47,8 +49,15 @@ fn is_file_needed_elsewhere(table: &ChangeTable, attempt: &Attempt) -> bool {
 
 impl Executor {
     pub fn start(queue: Arc<SharedQueue>, uploader: Uploader, quarantine: Arc<Quarantine>) -> Arc<Self> {
-        let executor =
-            Arc::new(Self { queue, uploader, quarantine, running: Mutex::default(), concluding: RwLock::new(()) });
+        let markers = MarkerWriter::new(queue.clone());
+        let executor = Arc::new(Self {
+            queue,
+            uploader,
+            markers,
+            quarantine,
+            running: Mutex::default(),
+            concluding: RwLock::new(()),
+        });
         executor.queue.source.tasks.spawn(executor.clone().run());
         executor
     }
@@ -108,7 +117,9 @@ impl Executor {
         let transfer = Transfer::begin(TransferKind::Drain, author.job.as_deref().map(str::to_owned));
         let executor = self.clone();
         let own_attempt = attempt.clone();
-        let send = async move { Sender::new(&executor.queue, &executor.uploader, &own_attempt, control).send().await };
+        let send = async move {
+            Sender::new(&executor.queue, &executor.uploader, &executor.markers, &own_attempt, control).send().await
+        };
         // A task of its own, so that a panic fails the change instead of leaving it running for ever.
         let sent = match self.queue.source.tasks.spawn_owned(send).await {
             Ok(sent) => sent,
@@ -203,16 +214,23 @@ impl Executor {
                 if finality == Finality::Final && (is_open || uploaded.file.backs_inode()) {
                     finality = Finality::InUse;
                 }
-                if let Some(state) = state.as_mut().filter(|_| finality == Finality::Final) {
-                    state.content = InodeContent::Clean(uploaded.version.clone());
-                    state.attributes = Some(uploaded.published.attributes);
+                if let Some(state) = state.as_mut() {
                     state.modified = Timestamp::now();
+                    if finality == Finality::Final {
+                        state.content = InodeContent::Clean(uploaded.version.clone());
+                        state.attributes = Some(uploaded.published.attributes);
+                        state.changed = state.changed.max(uploaded.changed);
+                    }
                 }
                 AttemptOutcome::Uploaded { version: uploaded.version.clone(), published: uploaded.published, finality }
             }
             Sent::Copied(version) => {
                 if let Some(inode) = inode {
-                    inode.state().content = InodeContent::Clean(version.clone());
+                    let mut state = inode.state();
+                    state.content = InodeContent::Clean(version.clone());
+                    // Or the next listing would take the copy for somebody else's.
+                    state.attributes = Some(state.timed_attributes());
+                    state.modified = Timestamp::now();
                 }
                 AttemptOutcome::Copied(version.clone())
             }

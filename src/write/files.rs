@@ -241,7 +241,7 @@ impl Files {
         services.backpressure.admit(&self.queue, owner, 1).await?;
         let info = inode.info();
         let attributes = info.attributes.unwrap_or_default();
-        let modified = attributes.mtime.unwrap_or(info.modified);
+        let modified = info.mtime();
         let (staged, copy_of) = match from {
             None => (Pool::Staging.run(|io| self.create(io)).await?.0, None),
             Some(from) => {

@@ -174,10 +174,10 @@ pub async fn publish(queue: &SharedQueue, paths: &[&SourcePath]) -> Result<()> {
     Waiter::new(queue, Urgency::Awaited).until_all_stored(closed_files).await
 }
 
-/// The same for a folder that has been removed or renamed, which other kernels may have cached.
-pub async fn publish_removed_folder(queue: &SharedQueue, folder: &SourcePath) {
+/// The same for a folder that has been removed, renamed or given other rights, which other kernels may have cached.
+pub async fn expire_folder_on_peers(queue: &SharedQueue, folder: &SourcePath) {
     if let Some(group) = &queue.services.group {
-        group.intents().announce_removed_folder(folder.address()).await;
+        group.intents().expire_name_on_peers(folder.address()).await;
     }
 }
 

@@ -8,6 +8,7 @@
 //! | `Files`, `Names`, `Renamer` | a program's calls, which they turn into events for the queue |
 //! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
+//! | `MarkerWriter` | the directory markers, which carry the attributes and times of folders |
 //! | `Waiter`, `Barrier` | waiting for the store, and for peers |
 //! | `intents`, `call_off` | what the group is told of each change, and what follows when one of its writers is lost |
 //! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
@@ -22,6 +23,7 @@ mod files;
 mod former_keys;
 mod intents;
 mod journal;
+mod markers;
 mod names;
 mod quarantine;
 mod queue;

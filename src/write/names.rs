@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::files::Files;
-use super::queue::{ChangeId, ChangeTable, FileRole, Operation, Origin, OriginVersion, Owner, is_anybody_removing};
+use super::queue::{
+    Change, ChangeId, ChangeTable, FileRole, Operation, Origin, OriginVersion, Owner, is_anybody_removing,
+};
 use super::receipts::Receipt;
 use super::rename::NameIn;
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
@@ -14,12 +16,12 @@ use super::{Durability, Result, WriteError, barrier, intents};
 use crate::clock::{Instant, Timestamp};
 use crate::group::wire::{ClosedName, PendingName};
 use crate::namespace::{
-    DirEntry, FileInfo, Freshness, Inode, InodeContent, Kind, MAX_NAME_BYTES, Need, Remaining, SourcePath,
-    is_valid_name,
+    AttributeSource, DirEntry, FileInfo, Freshness, Inode, InodeContent, InodeState, Kind, MAX_NAME_BYTES, Need,
+    Remaining, SourcePath, is_valid_name,
 };
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
-use crate::store::{Attributes, LINK_SUFFIX, Precondition, Urgency};
+use crate::store::{Attributes, HADOOP_FOLDER_SUFFIX, LINK_SUFFIX, Precondition, ROOT_MARKER, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
 const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
@@ -87,7 +89,11 @@ pub fn check_key(path: &SourcePath, kind: Kind) -> Result<()> {
     if name.len() > MAX_NAME_BYTES || !path.source.store.key_fits(&path.key(kind)) {
         return Err(WriteError::NameTooLong);
     }
-    let is_reserved = kind == Kind::File && name.ends_with(LINK_SUFFIX);
+    let is_reserved = match kind {
+        Kind::File => name.ends_with(LINK_SUFFIX) || name.ends_with(HADOOP_FOLDER_SUFFIX),
+        Kind::Symlink => false,
+        Kind::Folder => ROOT_MARKER.strip_suffix('/') == Some(name),
+    };
     if is_valid_name(name) && !is_reserved && path.source.store.keeps_name(name) {
         Ok(())
     } else {
@@ -151,17 +157,21 @@ impl Names {
 
     /// Records a change in a folder. One that may have become empty gets a marker, if it then is.
     pub fn touch_folder(&self, locked: &mut Locked, folder: &Arc<Inode>, may_be_empty: bool, owner: &Owner) {
+        let now = Timestamp::now();
         let mut state = folder.state();
-        state.modified = Timestamp::now();
+        state.modified = now;
+        state.changed = now;
+        state.attributes = state.attributes.map(|attributes| Attributes { mtime: None, ..attributes });
         state.written_in = true;
-        let had_own_time = state.attributes.as_mut().and_then(|attributes| attributes.mtime.take()).is_some();
         drop(state);
         self.queue.records.record_change(folder);
         let Some(path) = folder.path() else { return };
-        let key = path.key(Kind::Folder);
-        let queue = &mut locked.queue;
-        if !path.is_root() && (may_be_empty || (had_own_time && queue.table().current(&key).is_some())) {
-            queue.make_folder(self.queue.draft(&key, Operation::MakeFolder, owner, folder), Precondition::Anything);
+        self.queue.namespace.unsent_times.record(&path, now);
+        if !path.is_root() && may_be_empty {
+            // With this node's copy of the attributes, it could undo another node's chmod.
+            let key = path.key(Kind::Folder);
+            let change = Change::new(&key, Operation::MakeFolder, owner.clone(), self.queue.role_of(&key));
+            locked.queue.make_folder(change, Precondition::Anything);
             self.queue.namespace.local.show(&path, folder.clone());
         }
         locked.name_updates.push(NameUpdate::WrittenIn(path));
@@ -301,7 +311,7 @@ impl Names {
         }
         intents::tell(&self.queue, &[&path]).await;
         if is_folder {
-            intents::publish_removed_folder(&self.queue, &path).await;
+            intents::expire_folder_on_peers(&self.queue, &path).await;
         }
         Ok(())
     }
@@ -361,6 +371,16 @@ impl Names {
         Ok(())
     }
 
+    /// What a copy in the store must set so that `stat` shows the same afterwards. That includes the mtime, since the
+    /// copy's own is new, unless the object may have an mtime that this mount has never read.
+    pub fn attributes_to_keep(&self, state: &InodeState) -> Option<Attributes> {
+        let is_staged = matches!(state.content, InodeContent::Staged(_));
+        if is_staged || self.queue.namespace.markers.source() == AttributeSource::Listing {
+            return state.attributes;
+        }
+        Some(state.timed_attributes())
+    }
+
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
     pub async fn set_attributes(&self, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
         if inode.is_placeholder() {
@@ -392,13 +412,11 @@ impl Names {
         }
         step.edit(|locked| {
             let mut state = inode.state();
-            let old = state.attributes.unwrap_or_default();
-            let merged = Attributes {
-                mode: new.mode.or(old.mode),
-                uid: new.uid.or(old.uid),
-                gid: new.gid.or(old.gid),
-                mtime: new.mtime.or(old.mtime),
-            };
+            let old = self.attributes_to_keep(&state).unwrap_or_default();
+            let merged = new.or(old);
+            if inode.kind == Kind::Folder && new.mtime.is_some() {
+                self.queue.namespace.unsent_times.forget(&path);
+            }
             state.attributes = Some(merged);
             state.changed = Timestamp::now();
             self.queue.records.record_change(inode);

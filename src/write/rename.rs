@@ -118,7 +118,7 @@ impl Renamer<'_> {
         let (from, to) = self.source_paths()?;
         intents::publish(self.queue, &[&from, &to]).await?;
         if self.queue.namespace.resolver.peek(&to).await.is_some_and(|entry| entry.info.is_folder()) {
-            intents::publish_removed_folder(self.queue, &from).await;
+            intents::expire_folder_on_peers(self.queue, &from).await;
         }
         Ok(())
     }
@@ -301,10 +301,12 @@ impl Renamer<'_> {
         let mut reader = self.queue.namespace.read_folder_as_of(folder.clone(), asked, freshness);
         let mut names = Vec::new();
         while names.len() <= limit {
-            let batch = reader.next(1000).await?;
+            let mut batch = reader.next(1000).await?;
             if batch.is_empty() {
                 break;
             }
+            // Until its copy is made, a name shows what is known now.
+            self.queue.namespace.attributes.load_all(&folder, &mut batch).await?;
             names.extend(batch.into_iter().map(|entry| (folder.child(&entry.name), entry)));
         }
         Ok(names)
@@ -315,7 +317,8 @@ impl Renamer<'_> {
         let (from, to) = self.source_paths()?;
         let services = &self.queue.services;
         let limit = MAX_RENAMED_ENTRIES.min(services.settings.max_changes);
-        let entry = self.queue.namespace.resolver.peek(&from).await.ok_or(WriteError::NotFound)?;
+        let mut entry = self.queue.namespace.resolver.peek(&from).await.ok_or(WriteError::NotFound)?;
+        self.queue.namespace.attributes.load(&from, &mut entry).await?;
         check_key(&to, entry.info.kind)?;
         let mut folders = if entry.info.is_folder() { vec![from.clone()] } else { Vec::new() };
         let mut entries = vec![MovingName { from: from.clone(), to: to.clone(), entry }];
@@ -351,6 +354,8 @@ impl Renamer<'_> {
         for moving in entries {
             // An upload may have finished since the listing.
             let current = namespace.resolver.peek_blocking(io, &moving.from);
+            // A folder's record lacks a time that has yet to be sent.
+            let current = current.filter(|current| current.local.is_some() || !current.info.is_folder());
             let inode = self.names.inode_of(current.as_ref().unwrap_or(&moving.entry));
             let from = moving.from.key(inode.kind);
             let to = moving.to.key(inode.kind);
@@ -363,7 +368,7 @@ impl Renamer<'_> {
             let old_role = self.queue.role_of(&from);
             let old_base = base_of(&inode);
             let new_base = base_of_new(self.queue, inode.kind);
-            let attributes = inode.state().attributes;
+            let attributes = self.names.attributes_to_keep(&inode.state());
             moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
             inodes.push(inode);
         }
@@ -403,6 +408,7 @@ impl Renamer<'_> {
         for ((inode, moving), keys) in renamed.inodes.iter().zip(entries).zip(&moves) {
             // The content changes before the name, since readers look at the name first.
             pin_content(inode, &keys.from);
+            inode.state().attributes = keys.attributes;
             namespace.local.show(&moving.to, inode.clone());
             if inode.kind == Kind::Folder {
                 locked.name_updates.push(NameUpdate::FolderRemoved(moving.from.clone()));

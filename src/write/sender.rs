@@ -2,22 +2,26 @@
 //! answer, an object that has gone, or somebody else's copy of the same bytes (W1, W6).
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::sync::watch;
 
-use super::queue::{Attempt, AttemptError, Operation, path_of};
+use super::markers::MarkerWriter;
+use super::queue::{Attempt, AttemptError, Operation};
 use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Snapshot, Uploaded, Uploader};
+use super::view;
 use crate::cache::{Digest, blocks_of};
 use crate::clock::Timestamp;
 use crate::runtime::{Pool, crash_point};
 use crate::store::{
-    Deletion, Head, Labels, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, found,
+    Deletion, Head, Labels, Metadata, Object, ObjectVersion, Precondition, PutTarget, Store, StoreError, Urgency, found,
 };
 
 /// How often one attempt looks at what is in its way, before it waits and starts over.
 const MAX_ROUNDS: usize = 8;
+/// It allows for a store whose clock is a little behind.
+const NEXT_SECOND_IS_SURE_AFTER: Duration = Duration::from_millis(1250);
 
 type Result<T> = std::result::Result<T, AttemptError>;
 
@@ -36,7 +40,7 @@ enum Copied {
 }
 
 /// Marks an object as written at this key from this staging folder.
-fn signature(queue: &SharedQueue, key: &str) -> String {
+pub fn signature(queue: &SharedQueue, key: &str) -> String {
     let text = format!("{} {}", queue.staging().folder.id, queue.source.store.address(key));
     blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
 }
@@ -68,6 +72,11 @@ fn is_in_the_way(error: &AttemptError) -> bool {
     matches!(error, AttemptError::Store(StoreError::Changed | StoreError::NotFound))
 }
 
+/// The store will not do this, but may do something else.
+fn is_refusal(error: &AttemptError) -> bool {
+    matches!(error, AttemptError::Store(error) if error.is_refusal())
+}
+
 fn keeps_changing() -> AttemptError {
     StoreError::Unavailable("the object keeps changing, or the store's answers keep being lost".into()).into()
 }
@@ -76,6 +85,7 @@ pub struct Sender<'a> {
     queue: &'a Arc<SharedQueue>,
     store: &'a Arc<Store>,
     uploader: &'a Uploader,
+    markers: &'a MarkerWriter,
     attempt: &'a Attempt,
     control: watch::Receiver<Control>,
     target: PutTarget,
@@ -87,6 +97,7 @@ impl<'a> Sender<'a> {
     pub fn new(
         queue: &'a Arc<SharedQueue>,
         uploader: &'a Uploader,
+        markers: &'a MarkerWriter,
         attempt: &'a Attempt,
         control: watch::Receiver<Control>,
     ) -> Self {
@@ -95,9 +106,10 @@ impl<'a> Sender<'a> {
             attributes: attempt.change.attributes.unwrap_or_default(),
             writer: Some(signature(queue, key)),
             written: Some(Timestamp::now()),
+            entries_since: None,
         };
         let target = PutTarget { metadata, ..PutTarget::new(key, attempt.base.clone()) };
-        Self { queue, store: &queue.source.store, uploader, attempt, control, target, has_copied_last: false }
+        Self { queue, store: &queue.source.store, uploader, markers, attempt, control, target, has_copied_last: false }
     }
 
     pub async fn send(mut self) -> Result<Sent> {
@@ -108,10 +120,14 @@ impl<'a> Sender<'a> {
         // journal cannot be written the disk is full, and only draining frees it.
         let _ = self.queue.save_durably().await;
         crash_point("sending");
-        let sent = match self.attempt.change.operation {
+        let change = &self.attempt.change;
+        let sent = match change.operation {
             Operation::Upload(_) => self.upload().await.map(Sent::Uploaded),
             Operation::Copy => self.copy().await.map(Sent::Copied),
-            Operation::MakeFolder => self.make_folder().await.map(|()| Sent::FolderMade),
+            Operation::MakeFolder => self.markers.make_folder(change).await.map(|()| Sent::FolderMade),
+            Operation::Delete if change.key.ends_with('/') => {
+                self.markers.remove_folder(&change.key).await.map(|()| Sent::Deleted)
+            }
             Operation::Delete => self.delete().await,
         };
         crash_point("sent");
@@ -127,22 +143,16 @@ impl<'a> Sender<'a> {
         })
     }
 
-    async fn make_folder(&mut self) -> Result<()> {
-        let has_attributes = self.target.metadata.attributes != Default::default();
-        if has_attributes || self.will_be_empty().await? {
-            self.target.expect = Precondition::Anything;
-            let permit = Control::permit(&mut self.control, self.store, 0).await?;
-            self.store.put(&self.target, Bytes::new(), &permit).await?;
+    /// A change of attributes leaves an ETag as it is. Other nodes notice it by the object's time, which listings give
+    /// in whole seconds, so it must come in a later second than the write before. An fsync does not wait for that.
+    async fn wait_for_next_second(&mut self) {
+        let Some(inode) = view::inode_at(self.queue, &self.target.key) else { return };
+        let stored = Timestamp::from_parts(inode.state().modified.seconds(), 0);
+        let pause = stored.plus(NEXT_SECOND_IS_SURE_AFTER).since(Timestamp::now()).min(NEXT_SECOND_IS_SURE_AFTER);
+        if !pause.is_zero() && !self.store.has_real_folders() {
+            let is_needed_now = |control: &Control| control.urgency == Urgency::Awaited || control.is_cancelled;
+            let _ = tokio::time::timeout(pause, self.control.wait_for(is_needed_now)).await;
         }
-        Ok(())
-    }
-
-    /// A name that another node has removed does not count, or each of two nodes could rely on the other's last file.
-    async fn will_be_empty(&self) -> Result<bool> {
-        let key = &self.target.key;
-        let removed = self.queue.namespace.remote.removed_in(&self.queue.path(key)).await;
-        let page = self.store.list(key, None, Some(2)).await?;
-        Ok(page.items.iter().all(|item| removed.contains(path_of(&item.key))))
     }
 
     /// Whether an object is this very attempt's, whose answer was lost.
@@ -197,25 +207,43 @@ impl<'a> Sender<'a> {
         let snapshot =
             Pool::Staging.run(|io| Snapshot::take(io, self.queue, self.attempt, self.control.clone())).await?;
         self.target.metadata.attributes = snapshot.attributes;
-        if let (Some(earlier), Precondition::Version(version)) = (self.attempt.published, &self.attempt.base)
-            && (Some(earlier.file), earlier.size, earlier.attributes)
-                == (self.attempt.change.file(), snapshot.size(), snapshot.attributes)
-            && let unchanged = snapshot.stored_as(version.clone(), snapshot.digests().await?)
-            && unchanged.published == earlier
-        {
-            return Ok(unchanged);
+        let mut origin = self.attempt.origin();
+        if let Some(unchanged) = self.with_stored_bytes(&snapshot).await? {
+            if Some(unchanged.published) == self.attempt.published {
+                return Ok(unchanged);
+            }
+            self.wait_for_next_second().await;
+            if let Precondition::Version(version) = &self.attempt.base
+                && version.size > 0
+                && snapshot.is_final()
+            {
+                origin = Some((&self.attempt.change.key, version));
+            }
         }
+        self.markers.prepare_for(&self.target.key).await?;
         let labels = self.labels_to_keep(snapshot.former_key.as_deref()).await?;
         self.target.labels = snapshot.fitting(labels, &self.attempt.base).await?;
-        let mut uploaded = self.upload_snapshot(&snapshot).await?;
+        let mut uploaded = self.upload_snapshot(&snapshot, origin).await?;
         self.store.restore_labels(&self.target, &uploaded.version).await?;
-        if let Some((from, version)) = self.attempt.origin().filter(|_| self.has_copied_last) {
+        if let Some((from, version)) = origin.filter(|_| self.has_copied_last) {
             uploaded.version = self.version_to_record(from, version, uploaded.version).await?;
         }
         if snapshot.former_key.is_some() {
             Pool::Staging.run(|io| self.queue.former_keys().forget(io, uploaded.file.id)).await;
         }
         Ok(uploaded)
+    }
+
+    /// The file as it stands, if the store has those very bytes of it already.
+    async fn with_stored_bytes(&self, snapshot: &Snapshot) -> Result<Option<Uploaded>> {
+        let (Some(earlier), Precondition::Version(version)) = (self.attempt.published, &self.attempt.base) else {
+            return Ok(None);
+        };
+        if (Some(earlier.file), earlier.size) != (self.attempt.change.file(), snapshot.size()) {
+            return Ok(None);
+        }
+        let now = snapshot.stored_as(version.clone(), snapshot.digests().await?);
+        Ok(Some(now).filter(|now| now.published.fingerprint == earlier.fingerprint))
     }
 
     /// The labels of the object that the file was under an earlier name, or else of the one that it replaces.
@@ -240,14 +268,21 @@ impl<'a> Sender<'a> {
         Ok(Labels::default())
     }
 
-    async fn upload_snapshot(&mut self, snapshot: &Snapshot) -> Result<Uploaded> {
-        let mut origin = self.attempt.origin();
+    /// `origin` is an object that has the same bytes, and can be copied instead.
+    async fn upload_snapshot(
+        &mut self,
+        snapshot: &Snapshot,
+        mut origin: Option<(&str, &ObjectVersion)>,
+    ) -> Result<Uploaded> {
         for _ in 0..MAX_ROUNDS {
             self.has_copied_last = origin.is_some();
             let outcome = match origin.take() {
                 Some((key, version)) => self.copy_uploaded(snapshot, key, version).await,
                 None => self.uploader.upload(snapshot, &self.target).await,
             };
+            if self.has_copied_last && outcome.as_ref().is_err_and(is_refusal) {
+                continue;
+            }
             if !outcome.as_ref().is_err_and(is_in_the_way) {
                 return outcome;
             }
@@ -272,7 +307,7 @@ impl<'a> Sender<'a> {
         Err(keeps_changing())
     }
 
-    /// The same file has been uploaded under an earlier name.
+    /// The same file has been uploaded under an earlier name, or with other attributes.
     async fn copy_uploaded(&self, snapshot: &Snapshot, key: &str, version: &ObjectVersion) -> Result<Uploaded> {
         let digests = snapshot.digests().await?;
         snapshot.check_unchanged(&digests).await?;
@@ -303,6 +338,10 @@ impl<'a> Sender<'a> {
 
     async fn copy(&mut self) -> Result<ObjectVersion> {
         let (from, seen) = self.attempt.origin().ok_or(StoreError::NotFound)?;
+        if from == self.target.key {
+            self.wait_for_next_second().await;
+        }
+        self.markers.prepare_for(&self.target.key).await?;
         let mut original = seen.clone();
         match self.copy_or_find(from, seen, &mut original).await? {
             Copied::Made(version) => {

@@ -166,7 +166,10 @@ impl SharedQueue {
     fn update_name(&self, io: &Blocking, update: NameUpdate) {
         match update {
             NameUpdate::WrittenIn(folder) => self.namespace.local.record_written_in(io, &folder),
-            NameUpdate::FolderRemoved(folder) => self.namespace.local.record_folder_removed(io, &folder),
+            NameUpdate::FolderRemoved(folder) => {
+                self.namespace.unsent_times.forget(&folder);
+                self.namespace.local.record_folder_removed(io, &folder);
+            }
             NameUpdate::Show(key) => view::show(io, self, &key),
             NameUpdate::ShowFoldersAboveChanges => view::show_folders_above_changes(io, self),
         }

@@ -25,6 +25,8 @@ use crate::staging::StagedId;
 use crate::store::Urgency;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
+/// Some stores take one write a second to an object.
+const SEND_FOLDER_TIMES_EVERY: Duration = Duration::from_secs(2);
 
 /// Its tasks are those of its source. When they have been stopped, it sends nothing more.
 pub struct SourceWriter {
@@ -39,6 +41,13 @@ async fn abort_abandoned_uploads(executor: Arc<Executor>) {
     loop {
         tokio::time::sleep(MAINTAIN_EVERY).await;
         executor.uploader.abort_abandoned().await;
+    }
+}
+
+async fn send_folder_times(executor: Arc<Executor>) {
+    loop {
+        tokio::time::sleep(SEND_FOLDER_TIMES_EVERY).await;
+        executor.markers.send_times("").await;
     }
 }
 
@@ -107,6 +116,7 @@ impl SourceWriter {
         let files = Files::new(queue.clone());
         let executor = Executor::start(queue.clone(), uploader, quarantine.clone());
         queue.source.tasks.spawn(abort_abandoned_uploads(executor.clone()));
+        queue.source.tasks.spawn(send_folder_times(executor.clone()));
         queue.source.tasks.spawn(seal_closed_files(queue.clone(), files.clone()));
         let open: Vec<StagedId> = queue.read(|table| {
             let files = table.ids().into_iter().filter_map(|id| table[id].file());
@@ -151,6 +161,10 @@ impl SourceWriter {
         intents::publish(&self.queue, &[path]).await
     }
 
+    pub async fn expire_folder_on_peers(&self, folder: &SourcePath) {
+        intents::expire_folder_on_peers(&self.queue, folder).await;
+    }
+
     /// What the store lacks at or below `tree`.
     pub async fn pending(&self, tree: &str) -> Vec<Pending> {
         Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, None)).await
@@ -165,6 +179,7 @@ impl SourceWriter {
         // Whatever has failed is among what is returned.
         let _ = waiter.until_all_stored(|table| SharedQueue::changes_within(table, tree)).await;
         self.executor.caught_up().await;
+        self.executor.markers.send_times(tree).await;
         let _ = self.queue.save_durably().await;
         if let Some(group) = &self.queue.services.group {
             group.intents().settle().await;

@@ -72,6 +72,8 @@ pub struct Uploaded {
     pub digests: Vec<Digest>,
     pub published: Published,
     pub finality: Finality,
+    /// The staged file's ctime.
+    pub changed: Timestamp,
 }
 
 /// The size is known before the first part is sent, so no file outgrows the limit on parts.
@@ -149,6 +151,11 @@ impl Snapshot {
         self.stamp.size
     }
 
+    /// Whether nothing can write to the file.
+    pub fn is_final(&self) -> bool {
+        self.finality == Finality::Final
+    }
+
     pub fn is_untouched(&self) -> bool {
         stamp_of_open(&self.file).is_ok_and(|stamp| stamp == self.stamp)
     }
@@ -183,7 +190,14 @@ impl Snapshot {
             fingerprint: Fingerprint::of(&digests),
             attributes: self.attributes,
         };
-        Uploaded { file: self.staged.clone(), version, digests, published, finality: self.finality }
+        Uploaded {
+            file: self.staged.clone(),
+            version,
+            digests,
+            published,
+            finality: self.finality,
+            changed: self.stamp.changed,
+        }
     }
 
     fn check_still_wanted(&self) -> Result<()> {

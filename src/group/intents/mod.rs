@@ -164,7 +164,7 @@ impl Intents {
 
     /// Has every other kernel forget a folder that this node has removed or renamed. Unlike files, folders stay cached
     /// during a term, or a log in the root would make every path cost a call.
-    pub async fn announce_removed_folder(&self, address: String) {
+    pub async fn expire_name_on_peers(&self, address: String) {
         join_all(self.membership.witnesses().iter().map(|peer| peer.call(ExpireName(address.clone())))).await;
     }
 

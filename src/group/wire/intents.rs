@@ -253,7 +253,8 @@ impl PeerCall for FindWriters {
     }
 }
 
-/// Has the receiver's kernel look a name up again, given by its address. The sender has removed or renamed a folder.
+/// Has the receiver's kernel look a name up again, given by its address. The sender has removed, renamed or
+/// changed a folder.
 #[derive(Serialize, Deserialize)]
 pub struct ExpireName(pub String);
 

@@ -227,6 +227,25 @@ pub struct SharedPage {
     pub began_ago: Duration,
     pub ended_ago: Duration,
     pub skipped: u64,
+    #[serde(default, skip_serializing_if = "ListedMarker::is_unknown")]
+    pub marker: ListedMarker,
+}
+
+/// What a folder's listing says of that folder's own directory marker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ListedMarker {
+    #[default]
+    Unknown,
+    Absent,
+    /// With the time at which the store took it.
+    Present(Timestamp),
+}
+
+impl ListedMarker {
+    fn is_unknown(&self) -> bool {
+        *self == Self::Unknown
+    }
 }
 
 /// One key of a `SharedPage`. On the wire it is an array.

@@ -80,6 +80,7 @@ fn the_calls_about_names_never_change() {
         ListFolder { folder: "s3:b/".into(), after: "a".into(), max_age: Duration::from_secs(15) },
         r#"{"list":{"folder":"s3:b/","after":"a","max_age":{"secs":15,"nanos":0}}}"#,
         SharedPage {
+            marker: Default::default(),
             keys: vec![SharedKey { key: "k".into(), version: version(), modified: Timestamp(5) }],
             to: "k".into(),
             began_ago: Duration::from_secs(2),

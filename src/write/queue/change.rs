@@ -242,6 +242,11 @@ impl Change {
         matches!(self.operation, Operation::Upload(_) | Operation::Copy)
     }
 
+    /// Those that it gives a folder, if it does more than keep one that may be empty.
+    pub fn folder_attributes(&self) -> Option<Attributes> {
+        self.attributes.filter(|set| self.operation == Operation::MakeFolder && *set != Attributes::default())
+    }
+
     pub fn is_marker(&self) -> bool {
         self.role.is_marker()
     }

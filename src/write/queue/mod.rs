@@ -132,14 +132,14 @@ impl Queue {
         StagedFileEvents::new(&mut self.table, self.log_interval)
     }
 
-    /// A folder has been made, or may have become empty.
+    /// A folder has been made, or may have become empty. In the second case `change` has no attributes.
     pub fn make_folder(&mut self, change: Change, base: Precondition) {
         let attributes = change.attributes;
         let id = match self.table.current(&change.key).filter(|id| !self.table[*id].is_delete()) {
             Some(id) => editable(&mut self.table, id, false),
             None => add(&mut self.table, change, base),
         };
-        self.table.edit(id, |change| change.attributes = attributes);
+        self.table.edit(id, |change| change.attributes = attributes.or(change.attributes));
         mark_dirty(&mut self.table, id, SETTLE);
     }
 

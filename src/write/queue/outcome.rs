@@ -106,6 +106,12 @@ pub fn start(table: &mut ChangeTable, id: ChangeId) -> Attempt {
     if change.is_marker() {
         batches::insist_on_copies(table, id);
     }
+    // It may store the markers of the folders above it, so a delete of one of those has to be sent.
+    for folder in paths::folders_above(&change.key).filter(|_| !change.is_delete()) {
+        if let Some(first) = table.changes_at(folder).first() {
+            table.edit_key(&table[*first].key.clone(), |key| key.base = Precondition::Anything);
+        }
+    }
     let file = table.file_of(&change).cloned().unwrap_or_default();
     let mut attempt = Attempt {
         id,
@@ -210,7 +216,7 @@ fn record_name_stored(table: &mut ChangeTable, key: &Arc<str>) {
     for folder in paths::folders_above(key) {
         if let [id] = *table.changes_at(folder)
             && table[id].operation == Operation::MakeFolder
-            && table[id].attributes.unwrap_or_default() == Default::default()
+            && table[id].folder_attributes().is_none()
             && !table[id].has_started()
         {
             complete(table, id);

@@ -351,7 +351,7 @@ pub fn blocker(table: &ChangeTable, id: ChangeId) -> Option<ChangeId> {
         // Whether a folder needs its marker shows only once the store has what is in it. Nothing
         // waits for a directory marker that has not started, so this can close no cycle.
         Operation::MakeFolder => {
-            let is_plain = change.attributes.unwrap_or_default() == Default::default();
+            let is_plain = change.folder_attributes().is_none();
             let bears_on_it =
                 |other: &Change| other.dirty_since.is_some_and(|since| !other.is_delete() || since < change.closed);
             table.below(&change.key).rev().find(|other| bears_on_it(&table[*other])).filter(|_| is_plain)
