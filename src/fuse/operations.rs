@@ -1,7 +1,7 @@
 //! Turns each kernel request into a `vfs` call.
 //!
 //! `listxattr`, `setxattr`, `lseek` and `copy_file_range` are left out on purpose: the kernel then falls back or
-//! refuses. Hard links get EPERM.
+//! refuses.
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
@@ -30,9 +30,10 @@ use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::runtime::on_own_thread;
 use crate::store::Attributes;
 use crate::vfs::{
-    Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewName, OpenMode, RequestKind, Vfs, VfsError,
+    Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewAttributes, NewName, OpenMode, RequestKind, Vfs,
+    VfsError,
 };
-use crate::write::IfTaken;
+use crate::write::{IfTaken, NewContent};
 
 /// A bucket has no size, and download tools check for free space.
 const REPORTED_FREE_BYTES: u64 = 1 << 50;
@@ -69,9 +70,10 @@ struct Making<'a> {
     parent: INodeNo,
     name: &'a OsStr,
     kind: Kind,
-    permissions: u32,
+    mode: u32,
     owner: Owner,
-    link_target: &'a [u8],
+    /// A symlink's target, or the device number of any other special file.
+    content: Option<Vec<u8>>,
 }
 
 impl Operations {
@@ -90,31 +92,27 @@ impl Operations {
     }
 
     fn make(&self, request: &Request, making: Making<'_>, reply: ReplyEntry) {
-        let Making { kind, permissions, owner, .. } = making;
+        let Making { kind, mode, owner, content, .. } = making;
         let parent = InodeId(making.parent.0);
         let name = text(making.name);
-        let target = making.link_target.to_vec();
         let caller = caller_of(request);
         self.serve(RequestKind::Change, request, |vfs| async move {
             let new = NewName {
                 parent,
                 name: &name,
                 kind,
-                permissions,
+                mode,
                 uid: owner.uid,
                 gid: owner.gid,
-                link_target: &target,
+                content: content.as_deref().map_or(NewContent::Empty, NewContent::Bytes),
                 if_taken: IfTaken::Fail,
             };
             let receipt = vfs.changes.receipt(caller);
             let mut made = vfs.changes.create(new, caller, &receipt).await;
-            if let (Ok(found), Kind::File) = (&made, kind) {
+            if let (Ok(found), Kind::File, None) = (&made, kind, &content) {
                 // Nothing will open and close it, and it is the close that queues a file.
-                made = vfs
-                    .changes
-                    .set_attributes(found.stat.inode, None, Some(0), Attributes::default(), caller)
-                    .await
-                    .and(made);
+                let empty = NewAttributes { size: Some(0), ..NewAttributes::default() };
+                made = vfs.changes.set_attributes(found.stat.inode, None, empty, caller).await.and(made);
             }
             replies::entry(reply, made.map(Lookup::Found));
         });
@@ -182,7 +180,7 @@ impl Filesystem for Operations {
         uid: Option<u32>,
         gid: Option<u32>,
         size: Option<u64>,
-        _atime: Option<TimeOrNow>,
+        atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
         _ctime: Option<SystemTime>,
         handle: Option<FileHandle>,
@@ -193,19 +191,21 @@ impl Filesystem for Operations {
         kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let mtime = mtime.map(|time| match time {
+        let now = Timestamp::now();
+        let timestamp = |time| match time {
             TimeOrNow::SpecificTime(time) => time.into(),
-            TimeOrNow::Now => Timestamp::now(),
-        });
+            TimeOrNow::Now => now,
+        };
         let handle = handle.map(|handle| HandleId(handle.0));
-        let new = Attributes { mode, uid, gid, mtime };
+        let stored = Attributes { mode, uid, gid, mtime: mtime.map(timestamp) };
+        let new = NewAttributes { size, atime: atime.map(timestamp), stored };
         let caller = caller_of(request);
         self.serve(RequestKind::Change, request, |vfs| async move {
             let id = InodeId(ino.0);
             if kill_suid_gid && let Err(error) = vfs.changes.drop_privileges(id, caller).await {
                 return reply.error(error.into());
             }
-            replies::stat(reply, vfs.changes.set_attributes(id, handle, size, new, caller).await);
+            replies::stat(reply, vfs.changes.set_attributes(id, handle, new, caller).await);
         });
     }
 
@@ -225,18 +225,12 @@ impl Filesystem for Operations {
         name: &OsStr,
         mode: u32,
         _: u32,
-        _: u32,
+        device: u32,
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        match mode & libc::S_IFMT {
-            libc::S_IFREG => self.make(
-                request,
-                Making { parent, name, kind: Kind::File, permissions: mode, owner, link_target: b"" },
-                reply,
-            ),
-            _ => reply.error(Errno::EPERM),
-        }
+        let content = (mode & libc::S_IFMT != libc::S_IFREG).then(|| device.to_le_bytes().to_vec());
+        self.make(request, Making { parent, name, kind: Kind::File, mode, owner, content }, reply);
     }
 
     fn mkdir(
@@ -249,11 +243,7 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(
-            request,
-            Making { parent, name, kind: Kind::Folder, permissions: mode, owner, link_target: b"" },
-            reply,
-        );
+        self.make(request, Making { parent, name, kind: Kind::Folder, mode, owner, content: None }, reply);
     }
 
     fn symlink(
@@ -265,8 +255,18 @@ impl Filesystem for Operations {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let link_target = target.as_os_str().as_bytes();
-        self.make(request, Making { parent, name, kind: Kind::Symlink, permissions: 0o777, owner, link_target }, reply);
+        let content = Some(target.as_os_str().as_bytes().to_vec());
+        self.make(request, Making { parent, name, kind: Kind::Symlink, mode: 0o777, owner, content }, reply);
+    }
+
+    fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = text(name);
+        let caller = caller_of(request);
+        self.serve_aside(RequestKind::Change, request, |vfs| async move {
+            let to = NameAt { parent: InodeId(parent.0), name: &name };
+            let receipt = vfs.changes.receipt(caller);
+            replies::entry(reply, vfs.changes.link(InodeId(ino.0), to, caller, &receipt).await.map(Lookup::Found));
+        });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -361,10 +361,10 @@ impl Filesystem for Operations {
                 parent,
                 name: &name,
                 kind: Kind::File,
-                permissions,
+                mode: permissions,
                 uid: owner.uid,
                 gid: owner.gid,
-                link_target: b"",
+                content: NewContent::Empty,
                 if_taken: OpenMode(flags).if_taken(),
             };
             let receipt = vfs.changes.receipt(caller);
@@ -422,12 +422,25 @@ impl Filesystem for Operations {
         offset: u64,
         bytes: &[u8],
         _: WriteFlags,
-        _: OpenFlags,
+        flags: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         let length = bytes.len() as u32;
-        let _ticket = self.dispatcher.begin(RequestKind::Write, request);
+        let ticket = self.dispatcher.begin(RequestKind::Write, request);
+        if self.vfs.files.is_deferred(HandleId(handle.0)) {
+            let bytes = bytes.to_vec();
+            let caller = caller_of(request);
+            return self.dispatcher.serve_aside(ticket.uninterruptible(), |vfs| async move {
+                match vfs
+                    .write_first(InodeId(ino.0), HandleId(handle.0), OpenMode(flags.0), offset, &bytes, caller)
+                    .await
+                {
+                    Ok(()) => reply.written(length),
+                    Err(error) => reply.error(error.into()),
+                }
+            });
+        }
         let write = || {
             self.vfs.locks.check(InodeId(ino.0), HandleId(handle.0))?;
             on_own_thread(|io| self.vfs.files.write(io, HandleId(handle.0), offset, bytes))
@@ -456,8 +469,9 @@ impl Filesystem for Operations {
         reply: ReplyEmpty,
     ) {
         let range = offset..offset.saturating_add(length);
+        let caller = caller_of(request);
         self.serve(RequestKind::Write, request, |vfs| async move {
-            replies::done(reply, vfs.files.allocate(HandleId(handle.0), range, mode as u32).await)
+            replies::done(reply, vfs.files.allocate(HandleId(handle.0), range, mode as u32, caller).await)
         });
     }
 
@@ -565,10 +579,11 @@ impl Filesystem for Operations {
             };
             for ((stat, name), next) in vfs.folders.dots(&batch).iter().zip([".", ".."]).zip(1..).skip(offset as usize)
             {
-                let _ = reply.add(INodeNo(stat.inode.0), next, file_type(Kind::Folder), name);
+                let _ = reply.add(INodeNo(stat.inode.0), next, file_type(stat.type_bits), name);
             }
             for (entry, next) in batch.entries.iter().zip(offset.max(FIRST_NAME_OFFSET) + 1..) {
-                let is_full = reply.add(INodeNo(entry.info.inode.0), next, file_type(entry.info.kind), &entry.name);
+                let is_full =
+                    reply.add(INodeNo(entry.info.inode.0), next, file_type(entry.info.type_bits()), &entry.name);
                 if is_full {
                     break;
                 }

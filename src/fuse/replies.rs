@@ -7,7 +7,6 @@ use fuser::{
     ReplyEntry, ReplyOpen,
 };
 
-use crate::namespace::Kind;
 use crate::vfs::{Found, Lookup, OpenMode, Opened, Result, Stat};
 
 /// Buffered readers size their reads by this.
@@ -21,11 +20,15 @@ pub fn ttl(span: Duration) -> Duration {
     span.min(LONGEST_TTL)
 }
 
-pub fn file_type(kind: Kind) -> FileType {
-    match kind {
-        Kind::File => FileType::RegularFile,
-        Kind::Symlink => FileType::Symlink,
-        Kind::Folder => FileType::Directory,
+pub fn file_type(type_bits: u32) -> FileType {
+    match type_bits {
+        libc::S_IFLNK => FileType::Symlink,
+        libc::S_IFDIR => FileType::Directory,
+        libc::S_IFIFO => FileType::NamedPipe,
+        libc::S_IFSOCK => FileType::Socket,
+        libc::S_IFCHR => FileType::CharDevice,
+        libc::S_IFBLK => FileType::BlockDevice,
+        _ => FileType::RegularFile,
     }
 }
 
@@ -53,15 +56,16 @@ pub fn attributes(stat: &Stat) -> FileAttr {
         ino: INodeNo(stat.inode.0),
         size: stat.size,
         blocks: stat.size.div_ceil(512),
-        atime: stat.mtime.into(),
+        atime: stat.atime.into(),
         mtime: stat.mtime.into(),
         ctime: stat.ctime.into(),
-        kind: file_type(stat.kind),
+        kind: file_type(stat.type_bits),
         perm: stat.permissions as u16,
         // For a folder, 1 tells `find` that the number of subfolders is unknown.
         nlink: stat.is_linked.into(),
         uid: stat.uid,
         gid: stat.gid,
+        rdev: stat.device,
         ..NOTHING
     }
 }
@@ -79,7 +83,7 @@ pub fn entry(reply: ReplyEntry, outcome: Result<Lookup>) {
 
 pub fn stat(reply: ReplyAttr, outcome: Result<Stat>) {
     match outcome {
-        Ok(stat) => reply.attr(&ttl(stat.valid_for), &attributes(&stat)),
+        Ok(stat) => reply.attr(&ttl(stat.valid_for), &FileAttr { ino: INodeNo(stat.number.0), ..attributes(&stat) }),
         Err(error) => reply.error(error.into()),
     }
 }

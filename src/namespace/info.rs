@@ -79,6 +79,10 @@ impl FileInfo {
         Self { modified: UNKNOWN_FOLDER_TIME, ..Self::new(inode, Kind::Folder) }
     }
 
+    pub fn type_bits(&self) -> u32 {
+        self.attributes.and_then(Attributes::special_type).unwrap_or(self.kind.type_bits())
+    }
+
     /// What `stat` shows.
     pub fn mtime(&self) -> Timestamp {
         self.attributes.and_then(|attributes| attributes.mtime).unwrap_or(self.modified)

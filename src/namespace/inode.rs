@@ -131,6 +131,17 @@ pub struct InodeState {
     /// It has been written on passthrough, past any pages that `fadvise` had put in the mount's own cache.
     pub has_stale_pages: bool,
     pub was_fsynced: bool,
+    /// Few inodes have any.
+    pub extras: Option<Box<Extras>>,
+}
+
+/// What `stat` shows of an inode only while this daemon holds it.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// Without one, the atime is the mtime.
+    pub atime: Option<Timestamp>,
+    /// For a copy that `link` has just made: the original's id, and until when that is shown as its own.
+    pub passes_for: Option<(InodeId, Timestamp)>,
 }
 
 impl InodeState {
@@ -199,6 +210,7 @@ impl Inode {
             written_in: false,
             has_stale_pages: false,
             was_fsynced: false,
+            extras: None,
         };
         Self::with_state(inode, kind, source, state)
     }

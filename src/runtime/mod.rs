@@ -78,12 +78,16 @@ pub fn remove_file(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
 }
 
-/// Tests kill the daemon at these steps: with `return(daemon)` it alone, and with `return` its supervisor too. In a
-/// normal build this is empty.
+/// Tests kill the daemon at these steps: with `return(daemon)` it alone, and with `return` its supervisor too. With
+/// `return(first-daemon)`, later daemons of the mount are spared. In a normal build this is empty.
 pub fn crash_point(_step: &str) {
     #[cfg(test)]
     simulated::crash_point(_step);
     fail::fail_point!(_step, |victim: Option<String>| {
+        let is_first = || std::env::home_dir().is_some_and(|home| fs::create_dir(home.join(".killed")).is_ok());
+        if victim.as_deref() == Some("first-daemon") && !is_first() {
+            return;
+        }
         use rustix::process::{Signal, getpid, getppid, kill_process};
         for process in getppid().filter(|_| victim.is_none()).into_iter().chain([getpid()]) {
             let _ = kill_process(process, Signal::KILL);

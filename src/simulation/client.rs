@@ -20,10 +20,11 @@ use crate::paths;
 use crate::runtime::{Blocking, simulated};
 use crate::store::Attributes;
 use crate::vfs::{
-    Caller, FIRST_NAME_OFFSET, HandleId, LockHolder, Lookup, NameAt, NewName, OpenMode, Result, Stat, VfsError,
+    Caller, FIRST_NAME_OFFSET, HandleId, LockHolder, Lookup, NameAt, NewAttributes, NewName, OpenMode, Result, Stat,
+    VfsError,
 };
 use crate::volume::Volumes;
-use crate::write::{IfTaken, Pending, WriteError};
+use crate::write::{IfTaken, NewContent, Pending, WriteError};
 
 /// No real thread has this id, so it belongs to no job.
 const THREAD: u32 = u32::MAX;
@@ -96,6 +97,8 @@ impl Drop for Changing {
 pub struct OpenFile {
     held: Held,
     handle: HandleId,
+    mode: OpenMode,
+    caller: Caller,
     is_released_late: bool,
 }
 
@@ -106,7 +109,12 @@ impl OpenFile {
 
     pub async fn append(&self, bytes: &[u8]) -> Result<()> {
         let end = self.ask(async |daemon| daemon.vfs.tree.stat(self.held.stat().inode)).await?.size;
-        self.ask(async |daemon| daemon.vfs.files.write(Blocking::in_test(), self.handle, end, bytes).map(drop)).await
+        let Self { handle, mode, caller, .. } = *self;
+        self.ask(async |daemon| match daemon.vfs.files.is_deferred(handle) {
+            true => daemon.vfs.write_first(self.held.stat().inode, handle, mode, end, bytes, caller).await,
+            false => daemon.vfs.files.write(Blocking::in_test(), handle, end, bytes).map(drop),
+        })
+        .await
     }
 
     pub async fn read(&self, range: std::ops::Range<u64>) -> Result<Bytes> {
@@ -257,10 +265,11 @@ impl Client {
         if self.exists(path).await? {
             return Err(WriteError::Exists.into());
         }
-        let permissions = if kind == Kind::Folder { 0o755 } else { 0o644 };
+        let content = if kind == Kind::Symlink { NewContent::Bytes(link_target) } else { NewContent::Empty };
+        let mode = if kind == Kind::Folder { 0o755 } else { 0o644 };
         let parent = held.stat().inode;
         let if_taken = if kind == Kind::File { IfTaken::Open } else { IfTaken::Fail };
-        let new = || NewName { parent, name, kind, permissions, uid: self.uid, gid: 0, link_target, if_taken };
+        let new = || NewName { parent, name, kind, mode, uid: self.uid, gid: 0, content, if_taken };
         let made = self.kernel.ask(self.caller(), async |daemon, caller, receipt| {
             daemon.vfs.changes.create(new(), caller, receipt).await
         });
@@ -282,7 +291,13 @@ impl Client {
                 None => daemon.vfs.open(inode, OpenMode(flags), caller, &NoPassthrough).await,
             });
         let opened = opening.await?;
-        Ok(OpenFile { held, handle: opened.handle, is_released_late: self.world.has_late_releases })
+        Ok(OpenFile {
+            held,
+            handle: opened.handle,
+            mode: OpenMode(flags),
+            caller: self.caller(),
+            is_released_late: self.world.has_late_releases,
+        })
     }
 
     pub async fn open(&self, path: &str, flags: i32) -> Result<OpenFile> {
@@ -393,14 +408,38 @@ impl Client {
             .await
     }
 
+    pub async fn link(&self, from: &str, to: &str) -> Result<()> {
+        self.log(|| format!("link {from} to {to}"));
+        let (folder, name) = paths::split(to);
+        let original = self.find(from).await?;
+        let mut held = self.find(folder).await?;
+        if self.exists(to).await? {
+            return Err(WriteError::Exists.into());
+        }
+        if original.stat().kind == Kind::Folder || held.stat().kind != Kind::Folder {
+            return Err(WriteError::IsFolder.into());
+        }
+        let at = NameAt { parent: held.stat().inode, name };
+        let linked = self.kernel.ask(self.caller(), async |daemon, caller, receipt| {
+            daemon.vfs.changes.link(original.stat().inode, at, caller, receipt).await
+        });
+        held.path.push(linked.await?.stat);
+        Ok(())
+    }
+
+    pub async fn stat(&self, path: &str) -> Result<Stat> {
+        Ok(*self.find(path).await?.stat())
+    }
+
     pub async fn chmod(&self, path: &str, mode: u32) -> Result<()> {
         self.log(|| format!("chmod {path}"));
         let _changing = self.changing(path);
         let held = self.find(path).await?;
-        let attributes = Attributes { mode: Some(mode), ..Attributes::default() };
+        let stored = Attributes { mode: Some(mode), ..Attributes::default() };
+        let attributes = NewAttributes { stored, ..NewAttributes::default() };
         let inode = held.stat().inode;
         let setting = self.kernel.ask(self.caller(), async |daemon, caller, _| {
-            daemon.vfs.changes.set_attributes(inode, None, None, attributes, caller).await
+            daemon.vfs.changes.set_attributes(inode, None, attributes, caller).await
         });
         setting.await.map(drop)
     }

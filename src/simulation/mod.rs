@@ -42,7 +42,10 @@ struct Run {
 fn run(workload: Workload, seed: u64, left_out: &BTreeSet<usize>, is_traced: bool) -> Run {
     let has_supervisors = matches!(
         workload,
-        Workload::WritesThroughRestarts | Workload::RemovalsThroughRestarts | Workload::LockingThroughRestarts
+        Workload::WritesThroughRestarts
+            | Workload::RemovalsThroughRestarts
+            | Workload::LockingThroughRestarts
+            | Workload::LinkingThroughRestarts
     );
     let world = World::with_supervisors(seed, left_out.clone(), is_traced, has_supervisors);
     let failure = simulated::run(seed, workload.run(world.clone())).err();
@@ -116,6 +119,11 @@ fn every_invariant_holds_through_restarts() {
 #[test]
 fn every_invariant_holds_for_removals_through_restarts() {
     check_workload(Workload::RemovalsThroughRestarts, chosen_seeds(0..60));
+}
+
+#[test]
+fn every_invariant_holds_for_links_through_restarts() {
+    check_workload(Workload::LinkingThroughRestarts, chosen_seeds(0..60));
 }
 
 #[test]

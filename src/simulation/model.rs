@@ -1,5 +1,7 @@
 //! Random operations on few names, and what a local disk would make of them.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use fastrand::Rng;
 
@@ -102,6 +104,21 @@ impl FileCall {
             Self::RemoveTree(path) => client.remove_tree(&path).await,
             Self::Rename(from, to) => client.rename(&from, &to).await,
             Self::Chmod(path, mode) => client.chmod(&path, mode).await,
+        }
+    }
+
+    /// Keeps track of the modes that `chmod` has set, by path. `after` is the tree once this call has been made.
+    pub fn apply_to_modes(&self, modes: &mut BTreeMap<String, u32>, after: &Tree) {
+        match self {
+            Self::Chmod(path, mode) if !matches!(after[path], Entry::Link(_)) => {
+                modes.insert(path.clone(), *mode);
+            }
+            Self::Rename(from, to) => {
+                modes.remove(to);
+                let moved: Vec<_> = modes.extract_if(.., |path, _| paths::is_within(path, from)).collect();
+                modes.extend(moved.into_iter().map(|(path, mode)| (format!("{to}{}", &path[from.len()..]), mode)));
+            }
+            _ => modes.retain(|path, _| after.contains_key(path)),
         }
     }
 

@@ -53,6 +53,12 @@ impl Attributes {
         (self.mode, self.uid, self.gid) == (other.mode, other.uid, other.gid)
     }
 
+    /// The type bits of a FIFO, a socket or a device node. Such a file stays on its node.
+    pub fn special_type(self) -> Option<u32> {
+        let type_bits = self.mode? & libc::S_IFMT;
+        matches!(type_bits, libc::S_IFIFO | libc::S_IFSOCK | libc::S_IFCHR | libc::S_IFBLK).then_some(type_bits)
+    }
+
     /// Drops a mode that is not one of this type of file. rclone's octal digits, read as decimal, make such a mode.
     pub fn for_file_type(self, type_bits: u32) -> Self {
         Self { mode: self.mode.filter(|mode| mode & !0o7777 == type_bits), ..self }

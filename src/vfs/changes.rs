@@ -11,14 +11,18 @@ use super::tree::MountTree;
 use super::{Caller, Found, Result, Stat, VfsError};
 use crate::cache::Admission;
 use crate::clock::Timestamp;
-use crate::namespace::{AttributeSource, Inode, InodeId, Kind, Need, spelling};
+use crate::namespace::{AttributeSource, DirEntry, Inode, InodeId, Kind, Need, spelling};
 use crate::read::{FetchOptions, OpenPurpose, Priority};
 use crate::runtime::Pool;
 use crate::store::Attributes;
 use crate::volume::Volume;
-use crate::write::{IfTaken, NameIn, NewInode, Receipt, Rename, WriteError};
+use crate::write::{IfTaken, Link, NameIn, NewContent, NewInode, Receipt, Rename, WriteError};
 
 const LOOK_FOR_CLOSE_EVERY: Duration = Duration::from_millis(20);
+/// A file up to this size is linked by a PUT, whose condition more stores enforce than a copy's.
+const MAX_LINKED_BY_PUT_BYTES: u64 = 1 << 20;
+/// `git clone` gives up unless a link that it has just made has the original's inode number.
+const LINK_PASSES_FOR_ORIGINAL: Duration = Duration::from_secs(1);
 
 /// A name in a folder.
 #[derive(Clone, Copy)]
@@ -31,11 +35,20 @@ pub struct NewName<'a> {
     pub parent: InodeId,
     pub name: &'a str,
     pub kind: Kind,
-    pub permissions: u32,
+    /// Its type bits count only for a FIFO, a socket or a device node.
+    pub mode: u32,
     pub uid: u32,
     pub gid: u32,
-    pub link_target: &'a [u8],
+    pub content: NewContent<'a>,
     pub if_taken: IfTaken,
+}
+
+/// What `setattr` asks for.
+#[derive(Clone, Copy, Default)]
+pub struct NewAttributes {
+    pub size: Option<u64>,
+    pub atime: Option<Timestamp>,
+    pub stored: Attributes,
 }
 
 /// The name of a change as the store spells it, which the kernel may know as another name of the same file.
@@ -71,6 +84,11 @@ impl Drop for StoredName<'_> {
     }
 }
 
+fn check_same_source(one: &Inode, other: &Inode) -> Result<()> {
+    let source = |inode: &Inode| inode.source.as_ref().map(Arc::as_ptr);
+    if source(one) == source(other) { Ok(()) } else { Err(WriteError::NeedsCopy.into()) }
+}
+
 /// A file that loses its name stays readable through its handles. So its object is kept until it is wholly cached, or
 /// they are closed.
 async fn preserve(open: &Arc<OpenInode>) {
@@ -95,6 +113,16 @@ async fn preserve(open: &Arc<OpenInode>) {
         }
         drop(in_use);
     });
+}
+
+/// An atime stays on this node, and takes memory only if it differs from the mtime that is set with it.
+fn set_atime(inode: &Inode, atime: Timestamp, mtime: Option<Timestamp>) {
+    let mut state = inode.state();
+    state.changed = Timestamp::now();
+    let own = Some(atime).filter(|_| mtime != Some(atime));
+    if own.is_some() || state.extras.is_some() {
+        state.extras.get_or_insert_default().atime = own;
+    }
 }
 
 /// Applies POSIX's rules to a change, and hands it to the writer of its volume.
@@ -126,17 +154,68 @@ impl Changes {
             name: name.get(),
             kind: new.kind,
             attributes,
-            link_target: new.link_target,
+            content: new.content,
             if_taken: new.if_taken,
+            is_link: false,
             receipt,
         };
-        let began = self.tree.volumes().inodes().start_lookup();
-        let mut entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
+        let entry = volume.writer()?.names.create(new, &self.tree.owner(caller)).await?;
+        self.hand_out_new(&parent, &name, entry, receipt).await
+    }
+
+    /// Gives the new name a copy of the file, unless somebody on any node has that name.
+    pub async fn link(&self, original: InodeId, to: NameAt<'_>, caller: Caller, receipt: &Receipt) -> Result<Found> {
+        let original = self.tree.inode(original)?;
+        let parent = self.tree.inode(to.parent)?;
+        check_same_source(&original, &parent)?;
+        let volume = self.tree.volume_of(&parent)?;
+        let writer = volume.writer()?;
+        let _change = self.tree.begin_change(&parent, None)?;
+        let name = StoredName::of(&volume, &parent, to.name, true).await;
+        self.tree.fill_placeholder(&original, Need::Read).await?;
+        let mut bytes = None;
+        if original.size() <= MAX_LINKED_BY_PUT_BYTES && !receipt.is_done_already() {
+            bytes = Some(self.files.read_start(original.id, MAX_LINKED_BY_PUT_BYTES).await?);
+        }
+        let stat = self.tree.stat_of(&original);
+        let link = Link {
+            original: &original,
+            // It may have grown meanwhile.
+            bytes: bytes.as_deref().filter(|_| stat.size <= MAX_LINKED_BY_PUT_BYTES),
+            attributes: Attributes {
+                mode: Some(stat.type_bits | stat.permissions),
+                uid: Some(stat.uid),
+                gid: Some(stat.gid),
+                mtime: Some(stat.mtime),
+            },
+            to: NameIn { folder: &parent, name: name.get() },
+            owner: &self.tree.owner(caller),
+            receipt,
+        };
+        let entry = writer.link(link).await?;
+        let found = self.hand_out_new(&parent, &name, entry, receipt).await?;
+        let now = Timestamp::now();
+        original.state().changed = now;
+        let copy = self.tree.inode(found.stat.inode)?;
+        copy.state().extras.get_or_insert_default().passes_for =
+            Some((stat.number, now.plus(LINK_PASSES_FOR_ORIGINAL)));
+        Ok(Found { stat: self.tree.stat_of(&copy), ..found })
+    }
+
+    async fn hand_out_new(
+        &self,
+        parent: &Arc<Inode>,
+        name: &StoredName<'_>,
+        mut entry: DirEntry,
+        receipt: &Receipt,
+    ) -> Result<Found> {
         if name.composed.is_some() {
             entry.expires = Timestamp::now();
         }
+        // The kernel keeps the folder locked, so no rename can have taken the name.
+        let began = self.tree.volumes().inodes().start_lookup();
         let was_known = receipt.is_done_already() && self.tree.inode(entry.info.inode).is_ok();
-        let found = self.tree.hand_out(&parent, &entry, began).await.ok_or(VfsError::Stale)?;
+        let found = self.tree.hand_out(parent, &entry, began).await.ok_or(VfsError::Stale)?;
         if receipt.record_lookup() && was_known {
             self.tree.forget(found.stat.inode, 1);
         }
@@ -145,7 +224,7 @@ impl Changes {
 
     fn attributes_for(&self, parent: &Inode, new: &NewName<'_>) -> Attributes {
         let folder = self.tree.stat_of(parent);
-        let mut permissions = new.permissions & 0o7777;
+        let mut permissions = new.mode & 0o7777;
         let mut gid = new.gid;
         if folder.permissions & libc::S_ISGID != 0 {
             gid = folder.gid;
@@ -162,7 +241,13 @@ impl Changes {
         }
         // A staged file keeps its own time.
         let mtime = is_folder.then(Timestamp::now);
-        Attributes { mode: Some(new.kind.type_bits() | permissions), uid: Some(new.uid), gid: Some(gid), mtime }
+        let special_type = Attributes { mode: Some(new.mode), ..Attributes::default() }.special_type();
+        Attributes {
+            mode: Some(special_type.unwrap_or(new.kind.type_bits()) | permissions),
+            uid: Some(new.uid),
+            gid: Some(gid),
+            mtime,
+        }
     }
 
     pub async fn remove(
@@ -194,9 +279,7 @@ impl Changes {
     ) -> Result<()> {
         let old_parent = self.tree.inode(from.parent)?;
         let new_parent = self.tree.inode(to.parent)?;
-        if old_parent.source.as_ref().map(Arc::as_ptr) != new_parent.source.as_ref().map(Arc::as_ptr) {
-            return Err(WriteError::NeedsCopy.into());
-        }
+        check_same_source(&old_parent, &new_parent)?;
         let volume = self.tree.volume_of(&old_parent)?;
         let old_name = StoredName::of(&volume, &old_parent, from.name, false).await;
         let new_name = StoredName::of(&volume, &new_parent, to.name, true).await;
@@ -258,8 +341,8 @@ impl Changes {
         let stat = self.tree.stat(id)?;
         let bits = libc::S_ISUID | if stat.permissions & libc::S_IXGRP != 0 { libc::S_ISGID } else { 0 };
         if stat.kind == Kind::File && stat.permissions & bits != 0 {
-            let attributes = Attributes { mode: Some(stat.permissions & !bits), ..Attributes::default() };
-            self.set_attributes(id, None, None, attributes, caller).await?;
+            let stored = Attributes { mode: Some(stat.permissions & !bits), ..Attributes::default() };
+            self.set_attributes(id, None, NewAttributes { stored, ..NewAttributes::default() }, caller).await?;
         }
         Ok(())
     }
@@ -268,8 +351,7 @@ impl Changes {
         &self,
         id: InodeId,
         handle: Option<HandleId>,
-        size: Option<u64>,
-        mut new: Attributes,
+        NewAttributes { size, atime, stored: mut new }: NewAttributes,
         caller: Caller,
     ) -> Result<Stat> {
         let inode = self.tree.inode(id)?;
@@ -278,10 +360,14 @@ impl Changes {
         if let Some(size) = size {
             self.files.truncate(id, handle, size, caller).await?;
         }
-        new.mode = new.mode.map(|mode| inode.kind.type_bits() | (mode & 0o7777));
+        let before = self.tree.stat_of(&inode);
+        new.mode = new.mode.map(|mode| before.type_bits | (mode & 0o7777));
         if new != Attributes::default() {
             let volume = self.tree.volume_of(&inode)?;
             volume.writer()?.names.set_attributes(&inode, new, &self.tree.owner(caller)).await?;
+        }
+        if atime.is_some() || (new.mtime.is_some() && size.is_none()) {
+            set_atime(&inode, atime.unwrap_or(before.atime), new.mtime);
         }
         // A change through a handle shows when that is closed.
         if let Some(path) = inode.path().filter(|_| handle.is_none() && self.tree.node().group.is_some()) {

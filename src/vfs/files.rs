@@ -8,9 +8,10 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 
 use super::activity::Activity;
-use super::file_handle::{FileHandle, ReadOutcome};
+use super::file_handle::{FileHandle, ReadOutcome, Writing};
 use super::handles::{HandleId, HandleTable};
 use super::open_inode::{OpenInode, OpenInodes, PassthroughRules, WrongBacking};
+use super::staging::{self, IfUnlinked};
 use super::tree::MountTree;
 use super::{Caller, Result, VfsError};
 use crate::backing::{BackingFile, NoPassthrough, PassthroughOff, Registrar};
@@ -19,12 +20,15 @@ use crate::counter::Counter;
 use crate::datasets::Datasets;
 use crate::handover::Record;
 use crate::handover::records::FileHandleRecord;
-use crate::namespace::{InodeContent, InodeId, Kind, Need, SourcePath};
+use crate::namespace::{InodeId, Kind, Need, SourcePath};
 use crate::read::{FetchOptions, OpenPurpose, Priority, ReadPattern};
 use crate::runtime::{Blocking, Pool, crash_point};
-use crate::write::{IfTaken, Owner, WriteError, WriteMode};
+use crate::sync::Mutex;
+use crate::write::{IfTaken, WriteError, WriteMode};
 
 const MAX_LINK_BYTES: u64 = 4096;
+/// Larger files are not rewritten many times a second.
+pub const MAX_CONTENDED_FILE_BYTES: u64 = 1 << 20;
 
 /// `open(2)`'s flags.
 #[derive(Clone, Copy)]
@@ -41,6 +45,14 @@ impl OpenMode {
             (false, true) => Need::Change,
             (false, false) => Need::Read,
         }
+    }
+
+    fn syncs(self) -> bool {
+        self.has(libc::O_SYNC | libc::O_DSYNC)
+    }
+
+    pub(super) fn write_mode(self) -> WriteMode {
+        WriteMode { appends: self.has(libc::O_APPEND), truncates: self.has(libc::O_TRUNC) }
     }
 
     pub fn if_taken(self) -> IfTaken {
@@ -135,18 +147,20 @@ impl OpenFiles {
         self.inodes.get(id)
     }
 
-    fn new_handle(&self, id: InodeId, opener: u32) -> Result<FileHandle> {
+    fn new_handle(&self, id: InodeId, opener: Caller) -> Result<FileHandle> {
         let inode = self.tree.inode(id)?;
         let volume = self.tree.volume_of(&inode)?;
         Ok(FileHandle::new(self.inodes.join(inode, volume), opener))
     }
 
     pub async fn open(&self, id: InodeId, mode: OpenMode, caller: Caller, registrar: &dyn Registrar) -> Result<Opened> {
-        let mut handle = self.new_handle(id, caller.thread)?;
+        let mut handle = self.new_handle(id, caller)?;
         self.tree.check_name(&handle.open.inode).await?;
         self.tree.fill_placeholder(&handle.open.inode, mode.need()).await?;
-        let route = if mode.writes() {
-            self.open_for_writing(&mut handle, mode, caller, registrar).await?
+        let route = if mode.writes() && Box::pin(self.defers_staging(&handle.open, mode)).await? {
+            DataRoute::default()
+        } else if mode.writes() {
+            self.open_for_writing(&handle, mode, caller, registrar).await?
         } else {
             self.prepare_reading(&handle.open).await?;
             refuse_if_replaced(&handle.open)?;
@@ -156,7 +170,7 @@ impl OpenFiles {
         let keeps_pages = self.record_open(&handle, mode, caller, backing.is_some());
         handle.is_direct = is_direct;
         let backing_id = backing.as_deref().map(BackingFile::id);
-        let handle = self.handles.insert(|id| handle.keep(id, caller.request, backing_id, &self.tree.node().handover));
+        let handle = self.handles.insert(|id| handle.keep(id, backing_id, &self.tree.node().handover));
         crash_point("opened");
         Ok(Opened { inode: id, handle, backing, is_direct, keeps_pages })
     }
@@ -183,7 +197,8 @@ impl OpenFiles {
         record: Record,
         backings: &BTreeMap<u32, Arc<BackingFile>>,
     ) -> Result<(HandleId, Arc<OpenInode>)> {
-        let mut handle = self.new_handle(InodeId(kept.inode), kept.thread)?;
+        let opener = Caller { thread: kept.thread, request: kept.request, ..Caller::default() };
+        let mut handle = self.new_handle(InodeId(kept.inode), opener)?;
         let open = Arc::clone(&handle.open);
         // A close that was cut short may have let go of the backing file, and may have closed the staged one. Only the
         // rest is left to do.
@@ -195,12 +210,12 @@ impl OpenFiles {
         if let Some(writing) = kept.writing {
             let files = &open.volume.writer()?.files;
             if !is_released || files.counts_as_open(&open.inode) {
-                handle.writing = Some(files.reopen(io, &open.inode, writing)?);
+                let reopened = files.reopen(io, &open.inode, writing)?;
+                handle.writing = Writing { handle: reopened, syncs_each_write: writing.syncs_each_write }.into();
             }
-            handle.syncs_each_write = writing.syncs_each_write;
         }
         handle.is_direct = kept.is_direct;
-        handle.record = record;
+        handle.record = Mutex::new(record);
         self.handles.insert_inherited(HandleId(kept.id), kept.request, handle);
         Ok((HandleId(kept.id), open))
     }
@@ -214,7 +229,7 @@ impl OpenFiles {
 
     /// A handle for reading that the kernel has not asked for, and knows nothing of.
     pub(super) async fn open_unasked(&self, id: InodeId, caller: Caller) -> Result<FileHandle> {
-        let handle = self.new_handle(id, caller.thread)?;
+        let handle = self.new_handle(id, caller)?;
         self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         self.prepare_reading(&handle.open).await?;
         self.route_for_reading(&handle.open, &NoPassthrough).await?;
@@ -269,47 +284,80 @@ impl OpenFiles {
         }
     }
 
+    /// Whether an open for writing can leave the object where it is, until something is written. Such a handle writes
+    /// through the daemon, which would never see a first write on passthrough.
+    async fn defers_staging(&self, open: &OpenInode, mode: OpenMode) -> Result<bool> {
+        let inode = &open.inode;
+        let Some(object) = inode.object().filter(|_| !mode.has(libc::O_TRUNC) && !inode.is_placeholder()) else {
+            return Ok(false);
+        };
+        // Nodes take turns at such files, and only an open is tried again if another node has been quicker.
+        if self.tree.node().group.is_some() && object.version.size <= MAX_CONTENDED_FILE_BYTES {
+            return Ok(false);
+        }
+        if open.open_object(object, OpenPurpose::Other).await.file.entry.missing_blocks() == 0 {
+            return Ok(false);
+        }
+        open.volume.writer()?;
+        let _change = self.tree.begin_change(inode, None)?;
+        staging::check_name(open).await?;
+        let through_daemon = self.passthrough_rules(&NoPassthrough, true);
+        Ok(matches!(open.choose_data_path(through_daemon).await, Ok(None)))
+    }
+
+    /// Whether a handle that the kernel writes through must have `begin_writing` first.
+    pub fn is_deferred(&self, handle: HandleId) -> bool {
+        self.handles.get(handle).is_ok_and(|handle| handle.writing.get().is_none())
+    }
+
+    /// Stages the file of a handle whose open has not done that. The kernel has checked that it may write.
+    pub async fn begin_writing(&self, id: HandleId, mode: OpenMode, caller: Caller) -> Result<()> {
+        let handle = self.handles.get(id)?;
+        let open = &handle.open;
+        let _only_opener = open.opening_for_write.lock().await;
+        if handle.writing.get().is_some() {
+            return Ok(());
+        }
+        let _change = self.tree.begin_change(&open.inode, None)?;
+        // The pages of a mapping are written by no thread of the program.
+        let owner = self.tree.owner(if caller.thread == 0 { handle.opener } else { caller });
+        let opened = staging::open_staged(open, mode, &owner, IfUnlinked::Stage).await?;
+        let syncs_each_write = mode.syncs() && mode.has(libc::O_DIRECT);
+        let _ = handle.writing.set(Writing { handle: opened.handle, syncs_each_write });
+        crash_point("first-write");
+        handle.keep_again(id, &self.tree.node().handover);
+        Ok(())
+    }
+
     async fn open_for_writing(
         &self,
-        handle: &mut FileHandle,
+        handle: &FileHandle,
         mode: OpenMode,
         caller: Caller,
         registrar: &dyn Registrar,
     ) -> Result<DataRoute> {
-        let open = Arc::clone(&handle.open);
+        let open = &handle.open;
         let _only_opener = open.opening_for_write.lock().await;
         let writer = open.volume.writer()?;
         let _change = self.tree.begin_change(&open.inode, None)?;
-        let owner = self.tree.owner(caller);
-        let write_mode = WriteMode { appends: mode.has(libc::O_APPEND), truncates: mode.has(libc::O_TRUNC) };
-        let staging = self.tree.node().write_back.staging();
-        writer.files.wait_for_closed_handle(&open.inode).await;
-        let mut content_before = None;
-        let allows_passthrough = loop {
-            let try_open = |io: &Blocking| {
-                handle.writing = writer.files.open(io, &open.inode, write_mode, &owner)?;
-                Result::Ok(handle.writing.as_ref().map(|_| staging.allows_passthrough(io)))
-            };
-            match Pool::Staging.run(try_open).await? {
-                Some(allows_passthrough) => break allows_passthrough,
-                None => content_before = stage(&open, mode, &owner).await?,
-            }
-        };
+        let mut opened = staging::open_staged(open, mode, &self.tree.owner(caller), IfUnlinked::Fail).await?;
         // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
-        let syncs = mode.has(libc::O_SYNC | libc::O_DSYNC);
-        let needs_daemon = syncs || !allows_passthrough;
-        let Ok(backing) = open.choose_data_path(self.passthrough_rules(registrar, needs_daemon)).await else {
+        let needs_daemon = mode.syncs() || !opened.allows_passthrough;
+        let choice = open.choose_data_path(self.passthrough_rules(registrar, needs_daemon)).await;
+        let is_passthrough = matches!(choice, Ok(Some(_)));
+        if is_passthrough && !needs_daemon {
+            Pool::Staging.run(|io| opened.handle.set_passthrough(io)).await;
+        }
+        let syncs_each_write = mode.syncs() && (is_passthrough || mode.has(libc::O_DIRECT));
+        let _ = handle.writing.set(Writing { handle: opened.handle, syncs_each_write });
+        let Ok(backing) = choice else {
             // An earlier daemon may have staged it for this very request.
             let from_queue = || writer.names.content_before_staging(&open.inode).filter(|_| caller.is_resent);
-            let content_before = content_before.or_else(from_queue).ok_or(WriteError::Busy)?;
+            let content_before = opened.content_before.or_else(from_queue).ok_or(WriteError::Busy)?;
             writer.names.move_to_new_inode(&open.inode, content_before).await?;
             return Err(VfsError::Stale);
         };
-        if let Some(writing) = handle.writing.as_mut().filter(|_| backing.is_some() && !needs_daemon) {
-            Pool::Staging.run(|io| writing.set_passthrough(io)).await;
-        }
-        handle.syncs_each_write = syncs && (backing.is_some() || mode.has(libc::O_DIRECT));
-        Ok(DataRoute { is_direct: backing.is_some() && needs_daemon, backing })
+        Ok(DataRoute { is_direct: is_passthrough && needs_daemon, backing })
     }
 
     /// Less than `range` comes back only at the end of the file.
@@ -326,9 +374,13 @@ impl OpenFiles {
     }
 
     pub async fn read_link(&self, id: InodeId) -> Result<Vec<u8>> {
-        let handle = self.new_handle(id, 0)?;
+        self.read_start(id, MAX_LINK_BYTES).await
+    }
+
+    pub(super) async fn read_start(&self, id: InodeId, length: u64) -> Result<Vec<u8>> {
+        let handle = self.new_handle(id, Caller::default())?;
         self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
-        Ok(handle.open.read(0..MAX_LINK_BYTES, &ReadPattern::default()).await?.concat())
+        Ok(handle.open.read(0..length, &ReadPattern::default()).await?.concat())
     }
 
     /// What `b3sum` would print. Whatever is not cached has to be downloaded for it.
@@ -336,7 +388,7 @@ impl OpenFiles {
         if self.tree.inode(id)?.kind != Kind::File {
             return Err(VfsError::NoAttribute);
         }
-        let handle = self.new_handle(id, 0)?;
+        let handle = self.new_handle(id, Caller::default())?;
         self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         let open = &handle.open;
         loop {
@@ -365,17 +417,18 @@ impl OpenFiles {
         let written = handle.write(io, offset, bytes);
         self.activity
             .record_use(&handle.open.inode, |recorder, used| recorder.record_write(used, offset, bytes.len() as u64));
-        written.map(|()| handle.syncs_each_write)
+        written.map(|()| handle.writing.get().is_some_and(|writing| writing.syncs_each_write))
     }
 
-    pub async fn allocate(&self, handle: HandleId, range: Range<u64>, mode: u32) -> Result<()> {
+    pub async fn allocate(&self, handle: HandleId, range: Range<u64>, mode: u32, caller: Caller) -> Result<()> {
+        self.begin_writing(handle, OpenMode(libc::O_WRONLY), caller).await?;
         let handle = self.handles.get(handle)?;
         let flags = rustix::fs::FallocateFlags::from_bits_retain(mode);
         let allocate = |file: &File| Ok(rustix::fs::fallocate(file, flags, range.start, range.end - range.start)?);
         Pool::Staging.run(|io| handle.change(io, range.end, allocate)).await
     }
 
-    /// Sets a file's size, through `handle` if that can write, and else through one of its own.
+    /// Sets a file's size, through `handle` if there is one, and else through one of its own.
     pub(super) async fn truncate(
         &self,
         id: InodeId,
@@ -383,13 +436,15 @@ impl OpenFiles {
         size: u64,
         caller: Caller,
     ) -> Result<()> {
-        let given = handle.and_then(|handle| self.handles.get(handle).ok());
-        let handle = match given.filter(|handle| handle.writing.is_some()) {
-            Some(handle) => handle,
+        let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
+        let handle = match handle {
+            Some(handle) => {
+                self.begin_writing(handle, mode, caller).await?;
+                self.handles.get(handle)?
+            }
             None => {
-                let mode = OpenMode(libc::O_WRONLY | if size == 0 { libc::O_TRUNC } else { 0 });
-                let mut handle = self.new_handle(id, 0)?;
-                self.open_for_writing(&mut handle, mode, caller, &NoPassthrough).await?;
+                let handle = self.new_handle(id, Caller::default())?;
+                self.open_for_writing(&handle, mode, caller, &NoPassthrough).await?;
                 Arc::new(handle)
             }
         };
@@ -430,7 +485,7 @@ impl OpenFiles {
     /// then: `umount --lazy --force` looks the same from here.
     pub fn release_closed(&self) {
         let seems_closed =
-            |handle: Arc<FileHandle>| handle.writing.as_ref().is_some_and(|writing| writing.seems_closed());
+            |handle: Arc<FileHandle>| handle.writing.get().is_some_and(|writing| writing.handle.seems_closed());
         // All are judged before any is released: a release writes to the journal, and a close is recent only for a moment.
         let mut closed = self.handles.ids();
         closed.retain(|id| self.handles.get(*id).is_ok_and(seems_closed));
@@ -447,34 +502,4 @@ fn refuse_if_replaced(open: &OpenInode) -> Result<()> {
     let lacks_blocks =
         || open.inode.staged().is_none() && open.last_object().is_some_and(|open| open.file.entry.missing_blocks() > 0);
     if is_replaced && lacks_blocks() { Err(VfsError::Stale) } else { Ok(()) }
-}
-
-/// Gives an inode that is in the store a staged file. Returns what its content was.
-async fn stage(open: &OpenInode, mode: OpenMode, owner: &Owner) -> Result<Option<InodeContent>> {
-    let inode = &open.inode;
-    let resolver = &open.volume.namespace.resolver;
-    let path = inode.path().ok_or(WriteError::ReadOnly)?;
-    resolver.revalidate(&path).await;
-    let is_unlinked = inode.state().unlinked;
-    // A file that is open on another node has no object yet, and this node writes one of its own.
-    let is_placeholder = inode.is_placeholder();
-    let entry = resolver.peek(&path).await;
-    if is_placeholder && entry.is_some() {
-        // The store has got it meanwhile. ESTALE would end an open that has already lost the race to create it.
-        Box::pin(open.volume.namespace.remote.fill_placeholder(inode, mode.need())).await?;
-        return if inode.is_placeholder() { Err(VfsError::Stale) } else { Ok(None) };
-    }
-    let has_its_name = entry.map_or(is_placeholder, |entry| entry.info.inode == inode.id);
-    if is_unlinked || !has_its_name {
-        return Err(VfsError::Stale);
-    }
-    let Some(object) = inode.object() else { return Ok(None) };
-    // Readers on passthrough see the new bytes only if their very file is taken over.
-    let keeps_file = !is_placeholder && (!mode.has(libc::O_TRUNC) || open.backing().is_some());
-    let from = if keeps_file { Some(open.open_object(object.clone(), OpenPurpose::Other).await) } else { None };
-    match open.volume.writer()?.files.stage(inode, object.clone(), from.as_deref(), owner).await {
-        Err(WriteError::Store(error)) => open.recover(&object, error.into()).await?,
-        outcome => outcome?,
-    }
-    Ok(Some(InodeContent::elsewhere(&object.key, object.version)))
 }

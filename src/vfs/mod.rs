@@ -23,6 +23,7 @@ mod locks;
 mod open_inode;
 mod recording;
 mod retries;
+mod staging;
 mod stat;
 mod take_over;
 mod tree;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use activity::Activity;
 pub use activity::{RequestKind, RequestSpan};
 use changes::Changes;
-pub use changes::{NameAt, NewName};
+pub use changes::{NameAt, NewAttributes, NewName};
 pub use error::VfsError;
 use files::OpenFiles;
 pub use files::{OpenMode, Opened};
@@ -53,6 +54,7 @@ use unopened::UnopenedReads;
 use crate::backing::Registrar;
 use crate::datasets::Datasets;
 use crate::namespace::{Access, InodeId};
+use crate::runtime::Pool;
 use crate::volume::Volumes;
 
 pub type Result<T> = std::result::Result<T, VfsError>;
@@ -114,6 +116,24 @@ impl Vfs {
             Ok(_) | Err(_) => {}
         }
         opened
+    }
+
+    /// For a write through a handle that `is_deferred`, which may have to download the file first.
+    pub async fn write_first(
+        &self,
+        inode: InodeId,
+        handle: HandleId,
+        mode: OpenMode,
+        offset: u64,
+        bytes: &[u8],
+        caller: Caller,
+    ) -> Result<()> {
+        self.files.begin_writing(handle, OpenMode(mode.0 & !libc::O_TRUNC), caller).await?;
+        self.locks.check(inode, handle)?;
+        if Pool::Staging.run(|io| self.files.write(io, handle, offset, bytes)).await? {
+            self.files.fsync(inode).await?;
+        }
+        Ok(())
     }
 
     /// For the last close of an open file. Its locks end first, since the next daemon finishes only the rest by itself.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::file_handle::NO_REQUEST;
-use super::files::{OpenFiles, OpenMode};
+use super::files::{MAX_CONTENDED_FILE_BYTES, OpenFiles, OpenMode};
 use super::handles::HandleId;
 use super::tree::{Lookup, MountTree};
 use super::{Caller, NameAt, Result, Stat, VfsError};
@@ -21,8 +21,6 @@ use crate::runtime;
 use crate::sync::Mutex;
 
 const MAX_ATTEMPTS: usize = 20;
-/// Opening a file without truncating it downloads it. Larger ones are not rewritten many times a second.
-const MAX_FILE_BYTES: u64 = 1 << 20;
 /// No retry comes if the caller is killed, or lacks permission.
 const RETRY_COMES_WITHIN: Duration = Duration::from_secs(1);
 
@@ -72,7 +70,7 @@ impl OpenRetries {
 
     /// `None` for a file that is better left alone.
     async fn open(&self, file: &Stat, mode: OpenMode, caller: Caller) -> Result<Option<HandleId>> {
-        if file.kind != Kind::File || file.size > MAX_FILE_BYTES {
+        if file.kind != Kind::File || file.is_special() || file.size > MAX_CONTENDED_FILE_BYTES {
             return Ok(None);
         }
         let inode = self.tree.inode(file.inode)?;

@@ -18,7 +18,11 @@ pub async fn take_over(vfs: &Arc<Vfs>, backings: &BTreeMap<u32, Arc<BackingFile>
     let reopen = |io: &Blocking| {
         let mut open_inodes = BTreeMap::new();
         let mut released = Vec::new();
-        for (kept, record) in volumes.node().handover.inherit::<FileHandleRecord>() {
+        let mut handles = volumes.node().handover.inherit::<FileHandleRecord>();
+        // A handle that was beginning to write has two records, and the later one counts.
+        handles.sort_by_key(|(kept, _)| (kept.id, kept.writing.is_none()));
+        handles.dedup_by_key(|(kept, _)| kept.id);
+        for (kept, record) in handles {
             let is_released = FileHandle::is_released(&kept, &record);
             match vfs.files.reopen(io, &kept, record, backings) {
                 Ok((handle, _)) if is_released => released.push(handle),

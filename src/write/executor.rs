@@ -296,7 +296,10 @@ impl Executor {
                 let file = &uploaded.file;
                 cache.adopt(io, &object(key, &uploaded.version), &file.path(), &uploaded.digests, || file.detach(io));
             }
-            (Sent::Copied(version), Some((from, old))) => cache.rekey(io, &object(from, old), &object(key, version)),
+            // The source of a link stays, and so keeps its cached file.
+            (Sent::Copied(version), Some((from, old))) if !attempt.change.is_exclusive => {
+                cache.rekey(io, &object(from, old), &object(key, version));
+            }
             _ => {}
         }
     }

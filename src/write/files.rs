@@ -3,7 +3,7 @@
 //! `Files::paths` and `Files::sealing` are each taken before the locks of the `SharedQueue`, and never under them.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek};
 use std::os::unix::fs::FileExt;
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::uploader::CUT_BY_FULL_DISK;
 use super::waiter::{Closes, STUCK_TIMEOUT, Waiter, wait_for_closes};
 use super::{Durability, Result, WriteError, intents};
 use crate::cache::{Admission, Digest, Stamp, blocks_of};
-use crate::clock::Instant;
+use crate::clock::{Instant, Timestamp};
 use crate::handover::records::WritingRecord;
 use crate::namespace::{Inode, InodeContent, InodeId};
 use crate::read::{FetchOptions, OpenObject, Priority, ReadPattern};
@@ -210,11 +210,40 @@ impl Files {
         }
     }
 
+    pub fn allows_passthrough(&self, io: &Blocking) -> bool {
+        self.queue.staging().allows_passthrough(io)
+    }
+
     /// A new, empty file that no change names yet.
     pub fn create(&self, io: &Blocking) -> io::Result<(Arc<StagedFile>, File)> {
         let staged = self.queue.staging().new_file();
         let file = self.with_space(io, || self.queue.staging().create(io, &staged))?;
         Ok((staged, file))
+    }
+
+    /// A new file with the bytes that a staged one has now. No change names it yet.
+    pub fn duplicate(
+        &self,
+        io: &Blocking,
+        original: &StagedFile,
+        mtime: Option<Timestamp>,
+    ) -> io::Result<(Arc<StagedFile>, u64)> {
+        let (staged, file) = self.create(io)?;
+        let copy = || {
+            let mut file = &file;
+            file.rewind()?;
+            let size = io::copy(&mut original.open(io, false)?, &mut file)?;
+            mtime.map_or(Ok(()), |time| file.set_modified(time.into()))?;
+            Ok(size)
+        };
+        let size = self.with_space(io, copy).inspect_err(|_| staged.detach(io))?;
+        Ok((staged, size))
+    }
+
+    /// Why a staged file may lack something that its writer sent, if it may.
+    pub fn damage_of(&self, io: &Blocking, staged: &StagedFile) -> Option<String> {
+        self.check_for_cut(io, staged);
+        self.queue.read(|table| table.file(staged.id)?.damage.clone())
     }
 
     fn check_for_cut(&self, io: &Blocking, staged: &StagedFile) {

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `WriteBack`, `Journal`, `Backpressure` | what the volumes of a node share: the records, and the backlog's limit |
 //! | `SourceWriter` | the parts below, for one volume |
-//! | `Files`, `Names`, `Renamer` | a program's calls, which they turn into events for the queue |
+//! | `Files`, `Names`, `Renamer`, `Linker` | a program's calls, which they turn into events for the queue |
 //! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
 //! | `MarkerWriter` | the directory markers, which carry the attributes and times of folders |
@@ -23,6 +23,7 @@ mod files;
 mod former_keys;
 mod intents;
 mod journal;
+mod link;
 mod markers;
 mod names;
 mod quarantine;
@@ -52,7 +53,8 @@ pub use files::{WriteHandle, WriteMode};
 pub use journal::Journal;
 #[cfg(any(test, fuzzing))]
 pub use journal::fuzz_record;
-pub use names::{IfTaken, NewInode, Removal};
+pub use link::Link;
+pub use names::{IfTaken, NewContent, NewInode, Removal};
 use queue::Sequence;
 pub use queue::{Owner, UploadStatus};
 pub use receipts::{Receipt, Receipts};

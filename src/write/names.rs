@@ -21,7 +21,8 @@ use crate::namespace::{
 };
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point, in_destructor};
-use crate::store::{Attributes, HADOOP_FOLDER_SUFFIX, LINK_SUFFIX, Precondition, ROOT_MARKER, Urgency};
+use crate::staging::StagedFile;
+use crate::store::{Attributes, HADOOP_FOLDER_SUFFIX, LINK_SUFFIX, Object, Precondition, ROOT_MARKER, Urgency};
 
 /// How long a listing waits for peers to send what they have closed in the folder.
 const LISTING_WAITS_FOR_PEERS: Duration = Duration::from_secs(1);
@@ -58,14 +59,39 @@ pub enum IfTaken {
     Truncate,
 }
 
+/// What a new name starts with.
+#[derive(Clone, Copy)]
+pub enum NewContent<'a> {
+    /// For a folder, and for a file that is to be opened next.
+    Empty,
+    /// All of it: a symlink's target, a device's number, or the bytes of a small file that is linked.
+    Bytes(&'a [u8]),
+    /// The same, for a large one that was staged. No change names this copy of it yet.
+    Staged(&'a Arc<StagedFile>, u64),
+    /// It is copied from the object of this inode, inside the store.
+    StoredAs(&'a Inode),
+}
+
+impl NewContent<'_> {
+    fn size(self) -> u64 {
+        match self {
+            Self::Empty => 0,
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Staged(_, size) => size,
+            Self::StoredAs(inode) => inode.size(),
+        }
+    }
+}
+
 /// A name that is about to be made.
 pub struct NewInode<'a> {
     pub parent: &'a Arc<Inode>,
     pub name: &'a str,
     pub kind: Kind,
     pub attributes: Attributes,
-    pub link_target: &'a [u8],
+    pub content: NewContent<'a>,
     pub if_taken: IfTaken,
+    pub is_link: bool,
     pub receipt: &'a Receipt,
 }
 
@@ -74,12 +100,10 @@ impl NewInode<'_> {
     fn as_pending(&self) -> PendingName {
         let attributes = Some(self.attributes);
         let suffix = self.kind.suffix().to_owned();
-        let size = self.link_target.len() as u64;
-        match self.kind {
-            Kind::File => PendingName::Open { attributes },
-            Kind::Symlink | Kind::Folder => {
-                PendingName::Closed(ClosedName { suffix, size, modified: Timestamp::now(), attributes })
-            }
+        let size = self.content.size();
+        match (self.kind, self.content) {
+            (Kind::File, NewContent::Empty) => PendingName::Open { attributes },
+            _ => PendingName::Closed(ClosedName { suffix, size, modified: Timestamp::now(), attributes }),
         }
     }
 }
@@ -185,28 +209,32 @@ impl Names {
         }
     }
 
-    /// Makes a file (to be opened next), a folder, or a symlink.
+    /// Makes a name of any kind.
     pub async fn create(&self, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
         let path = child_of(new.parent, new.name)?;
         let kind = new.kind;
+        let is_whole = !matches!(new.content, NewContent::Empty);
         let entry = if new.receipt.is_done_already() {
             self.queue.namespace.resolver.peek(&path).await.ok_or(WriteError::NotFound)?
         } else {
             check_key(&path, kind)?;
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
-            let _reservation = intents::reserve(&self.queue, &path, new.as_pending(), new.if_taken).await?;
+            let _reservation = match new.attributes.special_type() {
+                Some(_) => None,
+                None => intents::reserve(&self.queue, &path, new.as_pending(), new.if_taken).await?,
+            };
             let _paths_are_stable = self.files.paths.read().await;
             Pool::Staging.run(|io| self.create_now(io, new, owner)).await?
         };
         // The reservation has told the group all that there is to a new file or folder.
-        if kind == Kind::Symlink {
+        if is_whole {
             intents::publish(&self.queue, &[&path]).await?;
         }
         Ok(entry)
     }
 
     fn create_now(&self, io: &Blocking, new: NewInode<'_>, owner: &Owner) -> Result<DirEntry> {
-        let NewInode { parent, name, kind, attributes, link_target, receipt, .. } = new;
+        let NewInode { parent, name, kind, attributes, content, is_link, receipt, .. } = new;
         let namespace = &self.queue.namespace;
         let path = child_of(parent, name)?;
         check_key(&path, kind)?;
@@ -215,28 +243,38 @@ impl Names {
         }
         let info = FileInfo { attributes: Some(attributes), ..namespace.local.new_info(kind) };
         let inode = Inode::new_in(parent, name, info);
+        let staged = if kind == Kind::Folder { None } else { self.stage_content(io, content, attributes.mtime)? };
+        let stamp = staged.as_ref().and_then(|staged| staged.stamp(io).ok());
         if kind == Kind::Folder {
             inode.state().made_here = true;
             namespace.local.record_new_folder(io, &path);
-        } else {
-            let (staged, mut file) = self.files.create(io)?;
-            file.write_all(link_target).inspect_err(|_| staged.detach(io))?;
-            inode.state().content = InodeContent::Staged(staged);
         }
-        let staged = inode.staged();
-        let stamp = staged.as_ref().filter(|_| kind == Kind::Symlink).and_then(|link| link.stamp(io).ok());
-        self.queue.edit_blocking(io, |locked| {
-            let operation = staged.as_ref().map_or(Operation::MakeFolder, |staged| Operation::Upload(staged.id));
-            let change = self.queue.draft(&path.key(kind), operation, owner, &inode);
+        let step = self.queue.begin_step(io);
+        let mut origin = None;
+        let operation = if let Some(staged) = &staged {
+            inode.state().content = InodeContent::Staged(staged.clone());
+            Operation::Upload(staged.id)
+        } else if let NewContent::StoredAs(original) = content {
+            let Object { key, version, .. } = self.settled_object(original).ok_or(WriteError::Busy)?;
+            inode.state().content = InodeContent::elsewhere(&key, version.clone());
+            origin = Some(Origin { key: key.into(), version: OriginVersion::Stored(version) });
+            Operation::Copy
+        } else {
+            Operation::MakeFolder
+        };
+        step.edit(|locked| {
+            let draft = self.queue.draft(&path.key(kind), operation, owner, &inode);
+            let change = Change { origin, is_exclusive: is_link, ..draft };
             self.queue.records.record_request(receipt, change.file());
             if let Some(staged) = staged {
                 locked.files.insert(staged.id, staged);
             }
             let base = base_of_new(&self.queue, kind);
-            match kind {
-                Kind::File => locked.queue.staged().stage(change, base, None),
-                Kind::Symlink => locked.queue.staged().put_whole(change, base, stamp),
-                Kind::Folder => locked.queue.make_folder(change, base),
+            match content {
+                NewContent::Empty if kind == Kind::Folder => locked.queue.make_folder(change, base),
+                NewContent::Empty => locked.queue.staged().stage(change, base, None),
+                NewContent::Bytes(_) | NewContent::Staged(..) => locked.queue.staged().put_whole(change, base, stamp),
+                NewContent::StoredAs(_) => locked.queue.copy(change, base),
             }
             namespace.local.show(&path, inode.clone());
             self.touch_folder(locked, parent, false, owner);
@@ -244,6 +282,29 @@ impl Names {
         crash_point("created");
         let expires = Timestamp::now().plus(namespace.metadata_ttl());
         Ok(DirEntry { name: name.to_owned(), info: inode.info(), local: Some(inode), expires })
+    }
+
+    fn stage_content(
+        &self,
+        io: &Blocking,
+        content: NewContent<'_>,
+        mtime: Option<Timestamp>,
+    ) -> Result<Option<Arc<StagedFile>>> {
+        let bytes = match content {
+            NewContent::Empty => &[],
+            NewContent::Bytes(bytes) => bytes,
+            NewContent::Staged(staged, _) => return Ok(Some(staged.clone())),
+            NewContent::StoredAs(_) => return Ok(None),
+        };
+        let (staged, mut file) = self.files.create(io)?;
+        let written = file.write_all(bytes).and_then(|()| mtime.map_or(Ok(()), |time| file.set_modified(time.into())));
+        written.inspect_err(|_| staged.detach(io))?;
+        Ok(Some(staged))
+    }
+
+    /// An inode's object, if no pending change is about to replace or remove that.
+    pub fn settled_object(&self, inode: &Inode) -> Option<Object> {
+        inode.object().filter(|object| self.queue.read(|table| table.key(&object.key).is_none()))
     }
 
     /// For a listing of a folder that this mount writes in, which may well be the start of an `rm -r`.
@@ -345,7 +406,7 @@ impl Names {
         let inode = self.inode_of(&namespace.resolver.peek_blocking(io, &path).ok_or(WriteError::NotFound)?);
         check_kind(inode.kind, is_folder)?;
         let key = path.key(inode.kind);
-        let role = self.queue.role_of(&key);
+        let role = self.queue.role_with(&key, inode.state().attributes);
         step.edit(|locked| {
             locked.queue.delete(&key, owner, role, base_of(&inode));
             locked.queue.set_removing(owner, true);

@@ -118,13 +118,10 @@ impl Quarantine {
                 namespace.kernel.invalidate(&inode);
             }
             let owner = (&quarantined.record.owner).into();
-            let mut change = Change::new(
-                &quarantined.key,
-                Operation::Upload(quarantined.file.id),
-                owner,
-                self.queue.role_of(&quarantined.key),
-            );
-            change.attributes = quarantined.record.attributes.map(Into::into);
+            let attributes = quarantined.record.attributes.map(Into::into);
+            let role = self.queue.role_with(&quarantined.key, attributes);
+            let upload = Operation::Upload(quarantined.file.id);
+            let change = Change { attributes, ..Change::new(&quarantined.key, upload, owner, role) };
             locked.files.insert(quarantined.file.id, quarantined.file);
             locked.queue.staged().put_whole(change, (&quarantined.record.base).into(), Some(stamp));
             locked.name_updates.push(NameUpdate::Show(quarantined.key));

@@ -241,7 +241,7 @@ impl Restorer<'_> {
         let mut changes = Vec::new();
         for (row, namesake) in rows.iter().zip(namesakes) {
             let key = &row.address[root.len()..];
-            let role = match (self.queue.role_of(key), &row.record.operation) {
+            let role = match (self.queue.role_with(key, row.record.attributes.map(Into::into)), &row.record.operation) {
                 // Only a staged file can stay on this node.
                 (FileRole::Scratch, OperationRecord::Copy | OperationRecord::Delete { .. }) => FileRole::Data,
                 (role, _) => role,
@@ -251,6 +251,9 @@ impl Restorer<'_> {
             recovered.change.called_off_at = note.is_called_off.then_some(self.locked.queue.table().now);
             if let OperationRecord::Upload(file) = &row.record.operation {
                 self.inspect_file(file, note, &mut recovered);
+                // Only a link makes a file that is whole before its request is answered.
+                recovered.change.is_exclusive =
+                    !file.is_open && Kind::of_key(key) == Kind::File && self.survivors.is_being_made(StagedId(file.id));
             }
             if let Some(namesake) = namesake {
                 recovered.change.superseded_by = Some(Box::new(namesake.version));

@@ -21,7 +21,7 @@ use crate::group::wire::PendingName;
 use crate::namespace::{DirEntry, Freshness, Inode, Kind, Need, SourcePath};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, crash_point};
-use crate::store::{Precondition, StoreError, Urgency, found};
+use crate::store::{Attributes, Precondition, StoreError, Urgency, found};
 
 /// Past this the caller gets EXDEV, and `mv` then moves the files one by one.
 const MAX_RENAMED_ENTRIES: usize = 100_000;
@@ -359,16 +359,16 @@ impl Renamer<'_> {
             let inode = self.names.inode_of(current.as_ref().unwrap_or(&moving.entry));
             let from = moving.from.key(inode.kind);
             let to = moving.to.key(inode.kind);
-            let new_role = self.queue.role_of(&to);
+            let attributes = self.names.attributes_to_keep(&inode.state());
+            let new_role = self.queue.role_with(&to, attributes);
             let is_stored = inode.kind != Kind::Folder && inode.staged().is_none();
             if is_stored && new_role == FileRole::Scratch {
                 return Err(WriteError::NeedsCopy);
             }
             must_be_durable |= inode.staged().is_none();
-            let old_role = self.queue.role_of(&from);
+            let old_role = self.queue.role_with(&from, attributes);
             let old_base = base_of(&inode);
             let new_base = base_of_new(self.queue, inode.kind);
-            let attributes = self.names.attributes_to_keep(&inode.state());
             moves.push(Move { from, to, old_role, new_role, attributes, old_base, new_base });
             inodes.push(inode);
         }
@@ -396,10 +396,12 @@ impl Renamer<'_> {
             if state.is_some_and(|state| state.was_fsynced) {
                 self.files.record_fsync(root);
             }
-            if replaced.kind == root.kind {
+            let is_special = moves[0].attributes.and_then(Attributes::special_type).is_some();
+            if replaced.kind == root.kind && !is_special {
                 moves[0].new_base = base_of(replaced);
             } else {
-                locked.queue.delete(&key, owner, self.queue.role_of(&key), base_of(replaced));
+                let role = self.queue.role_with(&key, replaced.state().attributes);
+                locked.queue.delete(&key, owner, role, base_of(replaced));
             }
             pin_content(replaced, &key);
             replaced.state().unlinked = true;

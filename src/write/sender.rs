@@ -45,7 +45,7 @@ pub fn signature(queue: &SharedQueue, key: &str) -> String {
     blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
 }
 
-fn is_ours(queue: &SharedQueue, key: &str, head: &Head) -> bool {
+pub fn is_ours(queue: &SharedQueue, key: &str, head: &Head) -> bool {
     head.metadata.writer == Some(signature(queue, key))
 }
 
@@ -294,7 +294,7 @@ impl<'a> Sender<'a> {
                 self.expect(current.as_ref());
                 continue;
             };
-            if head.version.size != snapshot.size() {
+            if head.version.size != snapshot.size() || self.attempt.change.is_exclusive {
                 return outcome;
             }
             let digests = snapshot.digests().await?;
@@ -390,7 +390,8 @@ impl<'a> Sender<'a> {
                 Some(_) => outcome,
                 None => Err(AttemptError::OriginChanged(self.queue.path(from).in_mount())),
             };
-            let Some(head) = current.filter(|head| head.version.size == version.size) else { return outcome };
+            let may_be_equal = |head: &Head| head.version.size == version.size && !self.attempt.change.is_exclusive;
+            let Some(head) = current.filter(may_be_equal) else { return outcome };
             let digests = match cached {
                 _ if head.version == *seen => return Ok(Copied::Found(head.version)),
                 Some(cached) => cached,

@@ -20,6 +20,7 @@ use crate::clock::{Instant, Timestamp};
 use crate::namespace::{Inode, Namespace, Source, SourcePath};
 use crate::runtime::{Blocking, Pool, crash_point};
 use crate::staging::{StagedFile, StagedId, Staging};
+use crate::store::Attributes;
 use crate::sync::{ExclusiveIoGuard, IoLock, Mutex};
 
 /// The staged files that the queue's changes name.
@@ -129,11 +130,15 @@ impl SharedQueue {
         self.services.settings.role_of(&self.source, key)
     }
 
+    /// A FIFO, a socket or a device node is a scratch file under any name.
+    pub fn role_with(&self, key: &str, attributes: Option<Attributes>) -> FileRole {
+        if attributes.and_then(Attributes::special_type).is_some() { FileRole::Scratch } else { self.role_of(key) }
+    }
+
     /// A draft that gives `key` the attributes of `inode`.
     pub fn draft(&self, key: &str, operation: Operation, owner: &Owner, inode: &Inode) -> Change {
-        let mut change = Change::new(key, operation, owner.clone(), self.role_of(key));
-        change.attributes = inode.state().attributes;
-        change
+        let attributes = inode.state().attributes;
+        Change { attributes, ..Change::new(key, operation, owner.clone(), self.role_with(key, attributes)) }
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&ChangeTable) -> T) -> T {

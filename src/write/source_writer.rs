@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::executor::Executor;
 use super::files::Files;
+use super::link::{Link, Linker};
 use super::names::Names;
 use super::quarantine::Quarantine;
 use super::queue::{ChangeId, ChangeState, ChangeTable, Discarded, Refusal, Seq, path_of};
@@ -19,7 +20,7 @@ use super::waiter::{Closes, Waiter, wait_for_closes};
 use super::{Result, WriteBack, WriteError, barrier, intents, wait_for_resent_requests};
 use crate::clock::Instant;
 use crate::group::wire::{Blocker, Scope, Selection};
-use crate::namespace::{Inode, Namespace, SourcePath};
+use crate::namespace::{DirEntry, Inode, Namespace, SourcePath};
 use crate::runtime::{Blocking, Pool};
 use crate::staging::StagedId;
 use crate::store::Urgency;
@@ -154,6 +155,10 @@ impl SourceWriter {
 
     pub async fn rename(&self, rename: Rename<'_>) -> Result<()> {
         Renamer { queue: &self.queue, files: &self.files, names: &self.names, rename }.run().await
+    }
+
+    pub async fn link(&self, link: Link<'_>) -> Result<DirEntry> {
+        Linker { queue: &self.queue, files: &self.files, names: &self.names, link }.run().await
     }
 
     /// Returns once the other nodes of the group see what has been done at a path.

@@ -41,7 +41,12 @@ impl Survivors {
 
     /// Whether a file that the journal calls open still is.
     pub fn may_be_writing(&self, id: StagedId) -> bool {
-        self.files.contains_key(&id) || self.new_files.contains(&id)
+        self.files.contains_key(&id) || self.is_being_made(id)
+    }
+
+    /// Whether the request that has made a file is still to be answered.
+    pub fn is_being_made(&self, id: StagedId) -> bool {
+        self.new_files.contains(&id)
     }
 
     /// Recovery shows each pending change by a new inode. This puts the one that the kernel holds in its place, or an

@@ -46,6 +46,7 @@ mod restarts;
 mod scale;
 mod soak;
 mod support;
+mod tools;
 mod uplink;
 mod uploading;
 mod warming;

@@ -269,18 +269,18 @@ fn a_symlink_is_still_one_on_a_fresh_mount() {
 }
 
 #[test]
-fn only_an_empty_folder_has_a_marker() {
+fn with_attributes_from_listings_only_an_empty_folder_has_a_marker() {
     let s3 = S3::embedded();
     s3.put("emptied/file", "x");
-    let mount = Mount::new(&s3, "");
+    let mount = Mount::new(&s3, "--attributes listing");
     mount.shell("cd mnt; mkdir -p empty/inner full gone; echo x > full/file; rm emptied/file; rmdir gone").succeeds();
     assert_eq!(errno(fs::remove_dir(mount.path("full"))), libc::ENOTEMPTY);
     mount.sync();
-    assert_eq!(s3.keys(), ["emptied/", "empty/inner/", "full/file"]);
+    assert_eq!([s3.markers(), s3.keys()].concat(), ["emptied/", "empty/inner/", "full/file"]);
     assert_eq!(names(Mount::new(&s3, "").path("")), ["emptied", "empty", "full"]);
     mount.shell("rm -r mnt/*").succeeds();
     mount.sync();
-    assert_eq!((s3.keys().len(), names(mount.path("")).len()), (0, 0));
+    assert_eq!((s3.keys().len(), s3.markers().len(), names(mount.path("")).len()), (0, 0, 0));
 }
 
 #[test]
@@ -306,7 +306,7 @@ fn attributes_are_stored_and_shown_as_the_mode_says() {
     for name in ["d/new", "moved", "d"].into_iter().filter(|name| *name != "d" || !s3.is_seaweedfs()) {
         assert_eq!([shown(&mount, name), shown(&from_objects, name)], [(0o751, 7, 8, mtime); 2], "{name}");
     }
-    assert_eq!(shown(&Mount::new(&s3, ""), "moved").0, 0o644);
+    assert_eq!(shown(&Mount::new(&s3, "--attributes listing"), "moved").0, 0o644);
     assert_eq!(mount.read("moved"), b"from elsewhere");
 }
 
@@ -337,7 +337,7 @@ fn what_cannot_be_done_is_refused_at_once_with_the_usual_errno() {
     assert_eq!(errno(File::create(mount.path(&"x".repeat(256)))), libc::ENAMETOOLONG);
     assert_eq!(errno(fs::create_dir_all(mount.path(&vec!["x".repeat(250); 5].join("/")))), libc::ENAMETOOLONG);
     assert_eq!(errno(File::create_new(&a)), libc::EEXIST);
-    assert_eq!(errno(fs::hard_link(&a, mount.path("link"))), libc::EPERM);
+    assert_eq!(errno(fs::create_dir(mount.path(".tierfs-root"))), libc::EINVAL);
     assert_eq!(rustix::fs::renameat_with(CWD, &a, CWD, &b, RenameFlags::NOREPLACE), Err(rustix::io::Errno::EXIST));
     assert_eq!(rustix::fs::renameat_with(CWD, &a, CWD, &b, RenameFlags::EXCHANGE), Err(rustix::io::Errno::INVAL));
     assert_eq!(errno(read_write(&mount, "a").set_len(200 << 40)), libc::EFBIG);

@@ -74,10 +74,10 @@ class Bucket:
             "Action": ["s3:ListBucket", "s3:GetObject"],
             "Resource": [f"arn:aws:s3:::{self.name}", f"arn:aws:s3:::{self.name}/*"],
         }
-        self._put("", "")
-        self._put("?policy=", json.dumps({"Version": "2012-10-17", "Statement": [readable]}))
+        self.put("", "")
+        self.put("?policy=", json.dumps({"Version": "2012-10-17", "Statement": [readable]}))
 
-    def _put(self, suffix: str, body: str) -> None:
+    def put(self, suffix: str, body: str) -> None:
         signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{ACCESS_KEY}:{SECRET_KEY}"]
         request = ["--request", "PUT", "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--data-binary", body]
         command = ["curl", "--silent", "--show-error", "--fail", *signed, *request, self.url + suffix]

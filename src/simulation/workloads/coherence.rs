@@ -1,5 +1,6 @@
 //! Nodes of one cache group that take turns at the same names, with no fsync and no pause between them.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::{MEETING_TAKES, assert_stored, drain_and_compare, pause, tree_of};
+use super::{MEETING_TAKES, assert_modes, assert_stored, drain_and_compare, pause, tree_of};
 use crate::simulation::client::{Client, Entry, Tree};
 use crate::simulation::link::LinkConditions;
 use crate::simulation::machine::{Flags, METADATA_TTL, Machine};
@@ -26,6 +27,7 @@ pub async fn taking_turns(world: &Arc<World>) {
     let machines: Vec<_> = (0..nodes).map(|node| Machine::start(world, node, flags, conditions.clone())).collect();
     sleep(MEETING_TAKES).await;
     let mut tree = Tree::new();
+    let mut modes = BTreeMap::new();
     for step in 0..STEPS {
         let Some(mut random) = world.next_step() else { continue };
         if random.u8(..10) == 0 {
@@ -35,6 +37,7 @@ pub async fn taking_turns(world: &Arc<World>) {
             let call = FileCall::random(&mut random, &tree);
             let Some(after) = call.applied_to(&tree) else { continue };
             share_contents(world, &after, nodes);
+            call.apply_to_modes(&mut modes, &after);
             let outcome = machines[random.usize(..nodes)].run(async move |client| call.perform(client).await).await;
             assert!(matches!(outcome, Some(Ok(()))), "G1: a call that a local disk would take fails: {outcome:?}");
             tree = after;
@@ -44,12 +47,13 @@ pub async fn taking_turns(world: &Arc<World>) {
             // Reading a file has it uploaded, so most looks are at the names alone.
             0 => assert_eq!(tree_of(reader).await, tree, "G1: node {} reads something else", reader.node),
             1 | 2 => assert_names(reader, &tree).await,
-            _ => {}
+            _ => assert_modes(reader, &modes).await,
         }
         pause(&mut random).await;
     }
     assert_eq!(drain_and_compare(world, &machines).await, tree, "lost: the mounts differ from what was done");
     assert_stored(world, &tree);
+    assert_modes(&Machine::start(world, 98, Flags::default(), LinkConditions::default()), &modes).await;
 }
 
 /// A node hears of versions from its peers, which the oracle does not see. The tree checks what W1 would.

@@ -4,6 +4,7 @@ mod alone;
 mod coherence;
 mod discarding;
 mod group_faults;
+mod linking;
 mod locking;
 mod losing;
 mod marking;
@@ -13,6 +14,7 @@ mod renaming;
 mod sharing;
 mod training;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,6 +49,8 @@ pub enum Workload {
     /// Checkpoints that are removed in the worst order, through restarts that may be slow.
     RemovalsThroughRestarts,
     Reads,
+    /// Nodes in no group commit by `link`, while their daemons are killed and replaced.
+    LinkingThroughRestarts,
     /// The nodes of a cache group use the same names.
     TakingTurns,
     /// A cache group loses nodes and links.
@@ -66,6 +70,7 @@ impl Workload {
                 run_writes(world).await;
             }
             Self::RemovalsThroughRestarts => removing::marker_last(&world).await,
+            Self::LinkingThroughRestarts => within_longest_run(linking::racing_commits(&world)).await,
             Self::TakingTurns => within_longest_run(coherence::taking_turns(&world)).await,
             Self::LosingNodes => within_longest_run(losing::losing_nodes(&world)).await,
             Self::Locking | Self::LockingThroughRestarts => {
@@ -177,6 +182,20 @@ async fn drain_and_compare(world: &Arc<World>, machines: &[Rc<Machine>]) -> Tree
         assert_eq!(machine.staged_files(), 0, "leak: node {} keeps staged files", machine.node);
     }
     fresh
+}
+
+/// A1: a node shows the modes that programs have set, on whichever node.
+async fn assert_modes(machine: &Machine, modes: &BTreeMap<String, u32>) {
+    for (path, mode) in modes {
+        let asked = path.clone();
+        let stat = machine.run(async move |client: Client| client.stat(&asked).await).await.unwrap().unwrap();
+        assert!(
+            stat.permissions == *mode,
+            "A1: node {} shows {path} as {:o}, not {mode:o}",
+            machine.node,
+            stat.permissions
+        );
+    }
 }
 
 /// Where every name has one writer, no key hides another, and the bucket holds exactly the tree.

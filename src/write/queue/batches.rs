@@ -98,6 +98,8 @@ fn supersession_of(table: &ChangeTable, id: ChangeId, next: ChangeId) -> Superse
         Operation::Delete if table.dependents(id).any(|other| table[other].key != change.key) => {
             return Supersession::Keep;
         }
+        // That never takes the object's place in the store.
+        Operation::Delete if next.is_special() => return Supersession::Keep,
         Operation::MakeFolder if change.has_started() => return Supersession::Keep,
         Operation::Delete | Operation::MakeFolder => return Supersession::Drop,
         // Its readers have no other way to their bytes.

@@ -175,6 +175,8 @@ pub struct Change {
     pub must_finish: bool,
     /// A marker that waited for it has been removed unsent, so finishing it would complete nothing.
     pub has_lost_its_marker: bool,
+    /// It is a link, whose caller must be the only one to get the name. So even equal bytes there are a conflict.
+    pub is_exclusive: bool,
     pub state: ChangeState,
     /// It does not start before this. `None` if there is nothing to send.
     pub due: Option<Instant>,
@@ -212,6 +214,7 @@ impl Change {
             is_frozen: false,
             must_finish: false,
             has_lost_its_marker: false,
+            is_exclusive: false,
             state: ChangeState::Unexamined,
             due: None,
             dirty_until: None,
@@ -245,6 +248,11 @@ impl Change {
     /// Those that it gives a folder, if it does more than keep one that may be empty.
     pub fn folder_attributes(&self) -> Option<Attributes> {
         self.attributes.filter(|set| self.operation == Operation::MakeFolder && *set != Attributes::default())
+    }
+
+    /// Whether it is of a FIFO, a socket or a device node.
+    pub fn is_special(&self) -> bool {
+        self.attributes.and_then(Attributes::special_type).is_some()
     }
 
     pub fn is_marker(&self) -> bool {

@@ -168,6 +168,15 @@ impl Queue {
         }
     }
 
+    /// A new name is to be a copy of an object that has no pending change.
+    pub fn copy(&mut self, change: Change, base: Precondition) {
+        let id = add(&mut self.table, change, base);
+        mark_dirty(&mut self.table, id, SETTLE);
+        // It is planned now, while nothing later can have changed what it reads.
+        batches::sweep(&mut self.table);
+        planner::plan(&mut self.table, id);
+    }
+
     /// A name has been removed. `base` is what the mount has seen there.
     pub fn delete(&mut self, key: &str, owner: &Owner, role: FileRole, base: Precondition) {
         drafts::delete(&mut self.table, key, owner.clone(), role, base);

@@ -17,7 +17,7 @@ fn a_bucket_with_object_lock_gets_checksums_after_one_refusal() {
     mount.shell("echo 1 > mnt/small; $TIERFS sync mnt").succeeds();
     mount.write("large", bytes(1, 17 * MIB));
     mount.shell("mkdir mnt/empty; $TIERFS sync mnt").succeeds();
-    assert_eq!(s3.keys(), ["empty/", "large", "small"]);
+    assert_eq!([s3.markers(), s3.keys()].concat(), ["empty/", "large", "small"]);
     assert_has_quirk(&mount, "Content-MD5");
     let uploads = s3.take().into_iter().filter(|seen| matches!(seen.verb, Verb::Put | Verb::Part));
     assert_eq!(uploads.filter(|seen| !seen.headers.contains_key("content-md5")).count(), 1);

@@ -224,7 +224,7 @@ fn a_change_to_a_peers_new_folder_follows_the_delete_of_the_file_that_it_replace
     let [a, b] = Cluster::new(&s3, 2).start(LONG_TTLS);
     a.shell("rm mnt/name; mkdir mnt/name").succeeds();
     b.shell("chmod 700 mnt/name; $TIERFS sync mnt").succeeds();
-    assert_eq!(s3.keys(), ["name/"]);
+    assert_eq!([s3.markers(), s3.keys()].concat(), ["name/"]);
 }
 
 #[test]
@@ -239,7 +239,7 @@ fn a_folder_stays_when_its_last_files_are_removed_by_two_nodes() {
     s3.heal();
     a.sync();
     b.sync();
-    assert_eq!(s3.keys(), ["run/"]);
+    assert_eq!([s3.markers(), s3.keys()].concat(), ["run/"]);
 }
 
 #[test]

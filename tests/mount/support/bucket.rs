@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -47,6 +47,8 @@ pub struct Stored {
     pub tags: Tags,
     pub crc32c: Option<String>,
     pub generation: u64,
+    /// One that a test has put in directly has none, and counts as years old.
+    written_at: Option<SystemTime>,
     pub google_hash: Arc<std::sync::OnceLock<String>>,
 }
 impl Stored {
@@ -56,7 +58,16 @@ impl Stored {
     }
 
     fn written_with(body: Bytes, headers: &HeaderMap) -> Self {
-        Self { labels: labels_in(headers), tags: tags_in(headers), ..Self::new(body) }
+        Self {
+            labels: labels_in(headers),
+            tags: tags_in(headers),
+            written_at: Some(SystemTime::now()),
+            ..Self::new(body)
+        }
+    }
+
+    fn modified(&self) -> Option<Timestamp> {
+        Some(self.written_at.unwrap_or(UNIX_EPOCH + Duration::from_secs(1_700_000_000)).into())
     }
 
     pub fn label(&self, name: &str) -> Option<&str> {
@@ -108,10 +119,6 @@ impl Contents {
 pub struct Bucket(pub Arc<Mutex<Contents>>);
 
 pub const NAME: &str = "data";
-
-fn modified() -> Option<Timestamp> {
-    Some((UNIX_EPOCH + Duration::from_secs(1_700_000_000)).into())
-}
 
 async fn collect(body: Option<StreamingBlob>) -> S3Result<Bytes> {
     let Some(body) = body else { return Ok(Bytes::new()) };
@@ -202,7 +209,13 @@ fn list_in_no_order(
     let objects = page.iter().filter_map(|(_, (key, object))| {
         let size = Some(object.as_ref()?.body.len() as i64);
         let e_tag = object.as_ref()?.etag();
-        Some(Object { key: Some(encode(key)), size, e_tag, last_modified: modified(), ..Object::default() })
+        Some(Object {
+            key: Some(encode(key)),
+            size,
+            e_tag,
+            last_modified: object.as_ref()?.modified(),
+            ..Object::default()
+        })
     });
     let folders = page.iter().filter(|(_, (_, object))| object.is_none());
     ListObjectsV2Output {
@@ -257,7 +270,7 @@ impl s3s::S3 for Bucket {
                     key: Some(encode(key)),
                     size,
                     e_tag: object.etag(),
-                    last_modified: modified(),
+                    last_modified: object.modified(),
                     ..Object::default()
                 });
                 from = format!("{key}\0");
@@ -282,10 +295,10 @@ impl s3s::S3 for Bucket {
         }
         let output = HeadObjectOutput {
             version_id: Some(object.etag.clone()),
-            checksum_crc32c: object.crc32c.filter(|_| request.input.checksum_mode.is_some()),
+            checksum_crc32c: object.crc32c.clone().filter(|_| request.input.checksum_mode.is_some()),
             content_length,
             e_tag,
-            last_modified: modified(),
+            last_modified: object.modified(),
             ..Default::default()
         };
         Ok(S3Response::with_headers(output, headers))
@@ -322,7 +335,7 @@ impl s3s::S3 for Bucket {
             content_range: range.map(|range| format!("bytes {}-{}/{size}", range.start, range.end - 1)),
             body: Some(s3s::Body::from(body).into()),
             e_tag: object.etag(),
-            last_modified: modified(),
+            last_modified: object.modified(),
             ..Default::default()
         }))
     }
@@ -339,7 +352,7 @@ impl s3s::S3 for Bucket {
         let source = self.copy_source(&input.copy_source, &input.copy_source_if_match)?;
         let labels = if input.metadata_directive.is_some() { labels_in(&request.headers) } else { source.labels };
         let tags = if self.dialect().drops_tags_of_copies_and_parts { Tags::new() } else { source.tags };
-        let copy = Stored { labels, tags, ..Stored::new(source.body) };
+        let copy = Stored { labels, tags, written_at: Some(SystemTime::now()), ..Stored::new(source.body) };
         let e_tag = self.put(&input.key, copy, &request.headers, self.dialect().on_copies)?;
         let copy_object_result = Some(CopyObjectResult { e_tag, ..Default::default() });
         Ok(S3Response::new(CopyObjectOutput { copy_object_result, ..Default::default() }))

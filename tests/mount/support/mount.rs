@@ -135,6 +135,11 @@ impl Mount {
         self
     }
 
+    /// The first daemon that comes to this step is killed there.
+    pub fn killed_once_at(self, crash_point: &str) -> Self {
+        self.variable("FAILPOINTS", format!("{crash_point}=return(first-daemon)"))
+    }
+
     /// An empty value unsets it.
     pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
         self.variables.retain(|(other, _)| other != name);

@@ -66,6 +66,15 @@ impl Seen {
         !matches!(self.verb, Verb::List | Verb::Head | Verb::Get | Verb::GetTags | Verb::Session)
     }
 
+    /// Whether it is about a directory marker, which goes with almost any change.
+    pub fn is_for_marker(&self) -> bool {
+        self.verb != Verb::List && (self.key.ends_with('/') || self.key.ends_with("_$folder$"))
+    }
+
+    pub fn writes_file(&self) -> bool {
+        self.writes() && !self.is_for_marker()
+    }
+
     fn target(&self) -> (&str, Option<&HeaderValue>) {
         (&self.key, self.headers.get("range"))
     }
@@ -460,12 +469,26 @@ impl S3 {
         }
     }
 
-    /// From MinIO, a folder's marker comes without its slash.
+    /// Those of files and symlinks.
     pub fn keys(&self) -> Vec<String> {
+        self.all_keys().into_iter().filter(|key| !key.ends_with('/')).collect()
+    }
+
+    /// The directory markers, but for that of the bucket's root.
+    pub fn markers(&self) -> Vec<String> {
+        self.all_keys().into_iter().filter(|key| key.ends_with('/') && key != ".tierfs-root/").collect()
+    }
+
+    fn all_keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = match &self.state.upstream {
             Upstream::Embedded(_) | Upstream::Google(_) => self.contents().objects.keys().cloned().collect(),
             Upstream::Server(_, client) => {
-                RUNTIME.block_on(client.list(None).map_ok(|it| it.location.to_string()).try_collect()).unwrap()
+                let key = async |object: object_store::ObjectMeta| {
+                    // This client drops a marker's slash.
+                    let is_marker = object.size == 0 && client.head(&object.location).await.is_err();
+                    Ok(format!("{}{}", object.location, if is_marker { "/" } else { "" }))
+                };
+                RUNTIME.block_on(client.list(None).and_then(key).try_collect()).unwrap()
             }
         };
         keys.sort();
@@ -496,13 +519,17 @@ impl S3 {
         *self.state.rule.lock() = None;
     }
 
-    /// The requests since the last call.
+    /// The requests since the last call, but for those about directory markers.
     pub fn take(&self) -> Vec<Seen> {
+        self.take_with_markers().into_iter().filter(|seen| !seen.is_for_marker()).collect()
+    }
+
+    pub fn take_with_markers(&self) -> Vec<Seen> {
         std::mem::take(&mut self.state.seen.lock())
     }
 
     pub fn count(&self, verb: Verb) -> usize {
-        self.state.seen.lock().iter().filter(|seen| seen.verb == verb).count()
+        self.state.seen.lock().iter().filter(|seen| seen.verb == verb && !seen.is_for_marker()).count()
     }
 
     pub fn has_seen(&self, verb: Verb, key: &str) -> bool {
