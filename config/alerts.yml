@@ -18,6 +18,22 @@ groups:
           summary: "{{ $labels.instance }} cannot reach {{ $labels.source }}"
           description: "Cached files are still served. Run `tierfs doctor` on the mount."
 
+      - alert: TierfsCredentialsRefused
+        expr: tierfs_problems{kind="credentials_refused"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A store refuses the credentials of {{ $labels.instance }}"
+          description: "Only cached files can be read, and nothing uploads. Renew them, and run `tierfs reload`."
+
+      - alert: TierfsDiskFull
+        expr: tierfs_problems{kind="disk_full"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A cache or staging disk of {{ $labels.instance }} is full"
+          description: "Nothing is cached there, and writes may fail. `tierfs status` names the disk."
+
       - alert: TierfsUploadsStuck
         expr: tierfs_drain_stuck_files > 0
         for: 10m

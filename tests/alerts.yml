@@ -14,6 +14,10 @@ tests:
       - {series: 'tierfs_called_off_checkpoints_total{instance="fed"}', values: 1x30}
       - {series: 'tierfs_daemon_restarts_total{instance="crashing"}', values: 0+1x30}
       - {series: 'tierfs_daemon_restarts_total{instance="upgraded"}', values: 0x10 1x19}
+      - {series: 'tierfs_problems{instance="expired", kind="credentials_refused"}', values: 0x20 1x9}
+      - {series: 'tierfs_problems{instance="rotating", kind="credentials_refused"}', values: 0x28 1x1}
+      - {series: 'tierfs_problems{instance="crowded", kind="disk_full"}', values: 1x30}
+      - {series: 'tierfs_problems{instance="fed", kind="disk_full"}', values: 0x30}
       - {series: 'tierfs_peers{instance="fed", state="up"}', values: 3x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
@@ -24,3 +28,5 @@ tests:
           - {labels: '{alertname="TierfsCheckpointCalledOff", instance="abandoned"}', value: 1}
           - {labels: '{alertname="TierfsUploadsStuck", instance="stuck"}', value: 1}
           - {labels: '{alertname="TierfsDaemonRestarting", instance="crashing"}', value: 1}
+          - {labels: '{alertname="TierfsCredentialsRefused", instance="expired"}', value: 1}
+          - {labels: '{alertname="TierfsDiskFull", instance="crowded"}', value: 1}

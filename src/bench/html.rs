@@ -9,7 +9,7 @@ use super::training::TrainingResult;
 
 const STYLE: &str = "body{font:15px/1.5 system-ui,sans-serif;max-width:760px;margin:2em auto;padding:0 1em;color:#222}\
     table{border-collapse:collapse;width:100%}td,th{padding:.3em .6em;border-bottom:1px solid #ddd;text-align:right}\
-    td:first-child,th:first-child{text-align:left}svg{width:100%;font-size:12px;margin-top:1em}\
+    td:first-child,th:first-child,.setup td{text-align:left}svg{width:100%;font-size:12px;margin-top:1em}\
     .note{color:#666}.missed{color:#b3261e;font-weight:600}";
 const COLOURS: [&str; 2] = ["#2f6fb3", "#d9771e"];
 const BAR_LEFT: f64 = 170.0;
@@ -110,12 +110,13 @@ pub fn html(results: &Results) -> String {
     let mut page = format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'><title>tierfs bench</title><style>{STYLE}</style>"
     );
-    page += &format!(
-        "<h1>tierfs bench</h1><p><code>{}</code><p class=note>{}",
-        escape(crate::paths::printable(&results.dir)),
-        results.label
-    );
+    page += &format!("<h1>tierfs bench</h1><p><strong>{}</strong>", escape(&results.verdict));
     page.extend(results.missed_targets.iter().map(|missed| format!("<p class=missed>Missed: {}", escape(missed))));
+    page += "<table class=setup>";
+    for (name, value) in [("folder", results.dir.clone())].into_iter().chain(results.setup.rows()) {
+        page += &format!("<tr><th>{name}<td>{}", escape(crate::paths::printable(&value)));
+    }
+    page += &format!("</table><p class=note>{}", results.label);
     page.extend(results.training.iter().map(training));
     if let Some(result) = &results.checkpoint {
         page += &checkpoint(result);

@@ -4,6 +4,7 @@ mod checkpoint;
 mod data;
 mod epoch;
 mod html;
+mod summary;
 mod training;
 
 use std::io;
@@ -13,6 +14,7 @@ use serde::Serialize;
 
 pub use checkpoint::{CheckpointResult, checkpoint};
 pub use html::html;
+pub use summary::{Setup, verdict};
 pub use training::{TrainingPlan, TrainingResult, Workload, training};
 
 pub const UNOFFICIAL: &str = "Unofficial. The workloads have the shapes of MLPerf Storage v2.0 for an H100, but these are not MLPerf results, and MLCommons has not verified them.";
@@ -38,6 +40,8 @@ pub trait BenchHost: Sync {
 
 #[derive(Serialize)]
 pub struct Results {
+    pub verdict: String,
+    pub setup: Setup,
     pub label: &'static str,
     pub dir: String,
     pub notes: Vec<String>,

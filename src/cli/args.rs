@@ -19,7 +19,7 @@ const EPILOGUE: &str = "\n\nRun `tierfs COMMAND --help` for a command's flags an
 const SETTINGS_NOTE: &str =
     "\n\nEvery flag is also a key in the config file, and a variable such as TIERFS_CACHE_SIZE.";
 /// The commands whose flags can also be given as `TIERFS_*` variables.
-const COMMANDS_WITH_SETTINGS: [&str; 3] = ["mount", "serve", "doctor"];
+pub const COMMANDS_WITH_SETTINGS: [&str; 3] = ["mount", "serve", "doctor"];
 
 /// Mount object-store buckets through a persistent, verified local cache.
 #[derive(Parser)]
@@ -359,6 +359,10 @@ pub struct MountArgs {
     /// Read settings from this TOML file, which can put several sources under one mount point.
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Give flags as mount(8) takes them, as in ro,allow_other,uid=alice,cache_dir=/nvme/tierfs.
+    // It is here for the help. `helper::expand_options` has replaced it by flags before it is parsed.
+    #[arg(short = 'o', value_name = "OPTIONS")]
+    mount_options: Vec<String>,
     #[command(flatten)]
     pub options: Options,
 }
@@ -593,7 +597,7 @@ pub fn parse(arguments: Vec<OsString>) -> Cli {
 fn with_variable(arg: Arg) -> Arg {
     let name = format!("TIERFS_{}", arg.get_id().as_str().to_uppercase());
     // `doctor --write` is no setting, and nothing should write to a bucket because of a variable.
-    let is_setting = arg.get_id() != "write";
+    let is_setting = arg.get_id() != "write" && arg.get_id() != "mount_options";
     if is_setting && std::env::var_os(&name).is_some_and(|value| !value.is_empty()) {
         arg.env(name).hide_env(true)
     } else {

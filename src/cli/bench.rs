@@ -1,5 +1,6 @@
 //! `bench`: runs the workloads in a new folder, and holds them to their targets.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,11 +14,13 @@ use indicatif::ProgressBar;
 use super::daemon_user::DaemonUser;
 use super::jobs::POLL_MILLIS;
 use super::mount_path::MountPath;
-use super::output::{Output, complain, json_name, paragraphs, rate, size, table};
+use super::output::{Output, Section, complain, json_name, paragraphs, rate, size, table};
 use super::{CommandResult, UsageError, interrupt, uploads};
-use crate::bench::{self, BenchHost, CheckpointResult, Results, TrainingPlan, TrainingResult, Workload};
+use crate::bench::{self, BenchHost, CheckpointResult, Results, Setup, TrainingPlan, TrainingResult, Workload};
+use crate::clock::Timestamp;
 use crate::config::{Size, Span};
 use crate::control::request::{Evict, SyncUploads};
+use crate::fuse::table::filesystem_of;
 
 /// MLPerf's own rule, which keeps the page cache from serving the dataset.
 const TIMES_MEMORY: u64 = 5;
@@ -87,10 +90,11 @@ pub fn bench(mut args: BenchArgs, output: Output) -> CommandResult {
         Some(mount) => mount.daemon_user()?,
         None => DaemonUser::caller(),
     };
+    let setup = args.setup(mount.as_ref())?;
     interrupt::catch_interrupt();
     let host = CommandLineHost { before_cold: args.before_cold.clone(), spinner: ProgressBar::new_spinner() };
     host.spinner.enable_steady_tick(Duration::from_millis(200));
-    let outcome = user.run(|| args.run_in_new_folder(&host));
+    let outcome = user.run(|| args.run_in_new_folder(setup, &host));
     host.spinner.finish_and_clear();
     let results = outcome?;
 
@@ -102,6 +106,11 @@ pub fn bench(mut args: BenchArgs, output: Output) -> CommandResult {
         complain(format!("missed: {missed}"));
     }
     Ok(results.missed_targets.is_empty())
+}
+
+fn memory_bytes() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram * u64::from(machine.mem_unit)
 }
 
 fn unwritable(path: &Path) -> String {
@@ -180,12 +189,43 @@ impl BenchArgs {
         Ok(())
     }
 
+    fn setup(&self, mount: Option<&MountPath>) -> anyhow::Result<Setup> {
+        let mut settings = BTreeMap::from([
+            ("accelerators", self.accelerators.to_string()),
+            ("max_accelerators", self.max_accelerators.to_string()),
+            ("size", size(self.size.0)),
+            ("scale", self.scale.to_string()),
+            ("trial_time", humantime::format_duration(self.trial_time.0).to_string()),
+            ("ranks", self.ranks.to_string()),
+            ("checkpoint_size", size(self.bytes_for(Workload::Checkpoint))),
+        ]);
+        let mut version = env!("CARGO_PKG_VERSION").to_owned();
+        let mut source = filesystem_of(&self.dir).unwrap_or_else(|| "unknown".to_owned());
+        if let Some(status) = mount.map(MountPath::status).transpose()? {
+            source = status.sources.iter().map(|source| source.url.as_str()).collect::<Vec<_>>().join(", ");
+            settings.insert("cache_size", size(status.disks.iter().map(|disk| disk.limit_bytes).sum()));
+            settings.insert("passthrough", if status.passthrough { "on" } else { "off" }.to_owned());
+            settings.insert("cache_group", if status.group.is_some() { "yes" } else { "no" }.to_owned());
+            version = status.version;
+        }
+        let system = rustix::system::uname();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Setup {
+            host: system.nodename().to_string_lossy().into_owned(),
+            machine: format!("Linux {}, {cores} cores, {}", system.release().to_string_lossy(), size(memory_bytes())),
+            date: Timestamp::now().to_string(),
+            version,
+            source,
+            settings,
+        })
+    }
+
     /// The folder is removed afterwards, even if the workloads fail or are interrupted.
-    fn run_in_new_folder(&self, host: &CommandLineHost) -> anyhow::Result<Results> {
+    fn run_in_new_folder(&self, setup: Setup, host: &CommandLineHost) -> anyhow::Result<Results> {
         let root = tempfile::Builder::new().prefix("tierfs-bench-").tempdir_in(&self.dir);
         let root = root.with_context(|| unwritable(&self.dir))?;
         let path = root.path().to_owned();
-        let outcome = self.run_workloads(&path, host);
+        let outcome = self.run_workloads(&path, setup, host);
         host.announce("cleaning up");
         if let Err(error) = root.close() {
             host.spinner.suspend(|| complain(format!("cannot remove {}: {error}", path.display())));
@@ -197,7 +237,7 @@ impl BenchArgs {
         Ok(results)
     }
 
-    fn run_workloads(&self, root: &Path, host: &CommandLineHost) -> io::Result<Results> {
+    fn run_workloads(&self, root: &Path, setup: Setup, host: &CommandLineHost) -> io::Result<Results> {
         let plan = TrainingPlan {
             dataset_bytes: self.size.0,
             accelerators: self.accelerators.into(),
@@ -217,11 +257,15 @@ impl BenchArgs {
             }
             fs::remove_dir_all(folder)?;
         }
+        let missed_targets = self.missed_targets(&training, checkpoint.as_ref());
+        let has_targets = !self.target.is_empty() || self.checkpoint_limits().iter().any(Option::is_some);
         Ok(Results {
+            verdict: bench::verdict(has_targets, missed_targets.len(), &training, checkpoint.as_ref()),
+            setup,
             label: bench::UNOFFICIAL,
             dir: self.dir.display().to_string(),
             notes: self.notes(),
-            missed_targets: self.missed_targets(&training, checkpoint.as_ref()),
+            missed_targets,
             training,
             checkpoint,
         })
@@ -262,8 +306,7 @@ impl BenchArgs {
                 "Samples and steps are scaled by {scale}, so there are more opens for the same bandwidth."
             ));
         }
-        let machine = rustix::system::sysinfo();
-        if self.size.0 < TIMES_MEMORY * machine.totalram * u64::from(machine.mem_unit) {
+        if self.size.0 < TIMES_MEMORY * memory_bytes() {
             let note =
                 "The dataset is under five times this machine's memory, so warm epochs may come from the page cache.";
             notes.push(note.into());
@@ -352,7 +395,11 @@ impl BenchHost for CommandLineHost {
 }
 
 fn lines(results: &Results) -> Vec<String> {
-    let mut sections = Vec::new();
+    let mut opening = Section::new(results.verdict.clone());
+    for (name, value) in results.setup.rows() {
+        opening.row(name, value);
+    }
+    let mut sections = vec![opening.into_lines()];
     if !results.training.is_empty() {
         sections.push(training_table(&results.training));
     }

@@ -1,15 +1,36 @@
-//! Run as `mount.tierfs`, for `mount -t tierfs` and fstab: turns mount(8)'s arguments into tierfs's own.
+//! Turns mount(8)'s arguments into tierfs's own: for `-o`, and when run as `mount.tierfs` by `mount -t tierfs` or fstab.
 
 use std::ffi::OsString;
 use std::path::Path;
 
+use super::args::COMMANDS_WITH_SETTINGS;
 use super::mount_path::owner_of;
 use crate::fuse::table;
 
 /// Options that are mount(8)'s own, or that every tierfs mount has.
-const IGNORED: [&str; 20] = [
-    "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "suid", "nosuid",
-    "dev", "nodev", "exec", "atime", "noatime", "relatime", "async", "comment",
+const IGNORED: [&str; 22] = [
+    "defaults",
+    "rw",
+    "auto",
+    "noauto",
+    "nofail",
+    "_netdev",
+    "user",
+    "users",
+    "nouser",
+    "owner",
+    "suid",
+    "nosuid",
+    "dev",
+    "nodev",
+    "exec",
+    "atime",
+    "noatime",
+    "relatime",
+    "async",
+    "comment",
+    "default_permissions",
+    "nonempty",
 ];
 
 pub fn is_helper(program: &OsString) -> bool {
@@ -41,6 +62,31 @@ fn split_options(list: &str) -> impl Iterator<Item = &str> {
     list.split(is_separator).map(str::trim)
 }
 
+fn flags_for(list: &str) -> impl Iterator<Item = OsString> {
+    split_options(list).filter_map(flag_for).map(OsString::from)
+}
+
+/// Replaces each `-o LIST` of a command that takes settings by the flags that it stands for.
+pub fn expand_options(given: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut given = given.peekable();
+    let mut expanded: Vec<OsString> = given.next().into_iter().collect();
+    expanded.extend(std::iter::from_fn(|| given.next_if(|argument| argument.as_encoded_bytes().starts_with(b"-"))));
+    if given.peek().is_some_and(|command| COMMANDS_WITH_SETTINGS.iter().any(|name| command == name)) {
+        while let Some(argument) = given.next_if(|argument| argument != "--") {
+            match argument.to_str().and_then(|text| text.strip_prefix("-o")) {
+                Some("") => match given.next() {
+                    Some(list) => expanded.extend(flags_for(&list.to_string_lossy())),
+                    None => expanded.push(argument),
+                },
+                Some(list) => expanded.extend(flags_for(list.trim_start_matches('='))),
+                None => expanded.push(argument),
+            }
+        }
+    }
+    expanded.extend(given);
+    expanded
+}
+
 /// Whether a live mount is there that the caller or root has made. Another user's must not pass for the one wanted.
 fn is_mounted_already(mountpoint: &Path) -> bool {
     let Ok(mountpoint) = table::resolve(mountpoint) else { return false };
@@ -58,7 +104,7 @@ pub fn translate(mut given: impl Iterator<Item = OsString>) -> Option<Vec<OsStri
         match argument.to_str() {
             Some("-o") => {
                 let options = given.next().unwrap_or_default();
-                flags.extend(split_options(&options.to_string_lossy()).filter_map(flag_for).map(OsString::from));
+                flags.extend(flags_for(&options.to_string_lossy()));
             }
             Some("-t") => {
                 let _filesystem_type = given.next();

@@ -137,7 +137,7 @@ fn command_line() -> Option<Vec<OsString>> {
     if arguments.next_if(helper::is_helper).is_some() {
         return helper::translate(arguments);
     }
-    Some(arguments.collect())
+    Some(helper::expand_options(arguments))
 }
 
 /// Runs the `tierfs` command with this process's arguments.

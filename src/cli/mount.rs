@@ -110,7 +110,7 @@ fn run_daemon(args: MountArgs, role: Role, link: SupervisorLink) -> ! {
             // The log is standard error, so at other levels the warnings are there already.
             if is_on_terminal && !tracing::enabled!(tracing::Level::WARN) {
                 print_warnings(warnings);
-                super::status::warn_of_unreachable_sources(&cache_dir);
+                super::status::warn_of_sources(&cache_dir);
             }
         };
         daemon::run(config, settings, link.clone(), start, on_ready)
@@ -173,7 +173,7 @@ fn start_child(config: &InForce, settings: &Settings) -> CommandResult {
     BufReader::new(child.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
     let failure = match serde_json::from_str(&line) {
         Ok(StartReport::Serving(())) => {
-            super::status::warn_of_unreachable_sources(settings.cache_dir());
+            super::status::warn_of_sources(settings.cache_dir());
             if settings.group.is_some() {
                 super::group::print_warnings(settings.cache_dir());
             }

@@ -44,13 +44,16 @@ pub fn of_every_mount(output: Output) -> CommandResult {
 }
 
 /// For a mount that has just started.
-pub fn warn_of_unreachable_sources(cache_dir: &Path) {
+pub fn warn_of_sources(cache_dir: &Path) {
     let Ok(status) = MountPath::find(cache_dir).and_then(|node| node.status()) else { return };
     for source in status.sources.iter().filter(|source| !source.reachable) {
         complain(format!(
             "warning: {} is unreachable, so only what is cached is served until it is back; `tierfs doctor` says why",
             source.url
         ));
+    }
+    for source in status.sources.iter().filter(|source| source.empty) {
+        complain(format!("warning: {}", crate::daemon::empty_source(&source.url)));
     }
 }
 
@@ -61,6 +64,9 @@ pub fn has_warm_tier(status: &Status) -> bool {
 fn lines(status: &Status) -> Vec<String> {
     let title = format!("{}/{}", status.mountpoint, status.path);
     let mut section = Section::new(title.trim_end_matches('/').to_owned());
+    for problem in &status.problems {
+        section.row("PROBLEM", &problem.text);
+    }
     for source in &status.sources {
         section.row("source", describe_source(source));
         if let Some(gap) = source.conditions.and_then(|conditions| conditions.gap()) {
@@ -114,6 +120,9 @@ fn describe_source(source: &SourceStatus) -> String {
     if let Some(digest) = &source.snapshot_digest {
         text += &format!(", snapshot {digest:.16}");
     }
+    if source.empty {
+        text += ", EMPTY";
+    }
     if !source.reachable {
         text += ", UNREACHABLE";
     }
@@ -150,7 +159,9 @@ fn add_tree(section: &mut Section, tree: &TreeStatus, has_warm_tier: bool) {
     if has_warm_tier {
         cached += &format!("; {} hot, {} warm", size(tree.hot_bytes), size(tree.warm_bytes));
     }
-    section.row("cached", cached);
+    if tree.files > 0 {
+        section.row("cached", cached);
+    }
     if !tree.complete {
         section.row("", "the count was cut short by an error or by --scan-time");
     }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::MemoryPlan;
 use super::sources::SourceOptions;
 use super::syntax::{BooleanFlag, first_set};
-use super::values::{Permissions, Span};
+use super::values::{GroupId, Permissions, Span, UserId};
 use crate::namespace::{Access, AttributeSource, NamespaceSettings};
 
 pub const HEADING: &str = "Files";
@@ -32,13 +32,13 @@ pub struct FileOptions {
     #[arg(long, boolean(), help_heading = HEADING, verbatim_doc_comment)]
     allow_other: Option<bool>,
 
-    /// Show this numeric user id as the owner of objects that name none. The default is yours.
-    #[arg(long, value_name = "N", help_heading = HEADING, verbatim_doc_comment)]
-    uid: Option<u32>,
+    /// Show this user, by name or id, as the owner of objects that name none. The default is you.
+    #[arg(long, value_name = "USER", help_heading = HEADING, verbatim_doc_comment)]
+    uid: Option<UserId>,
 
-    /// Show this numeric group id as the group of objects that name none. The default is yours.
-    #[arg(long, value_name = "N", help_heading = HEADING, verbatim_doc_comment)]
-    gid: Option<u32>,
+    /// Show this group, by name or id, as the group of objects that name none. The default is yours.
+    #[arg(long, value_name = "GROUP", help_heading = HEADING, verbatim_doc_comment)]
+    gid: Option<GroupId>,
 
     /// Show this octal mode for files that have none of their own. The default is 644.
     #[arg(long, value_name = "MODE", help_heading = HEADING, verbatim_doc_comment)]
@@ -90,8 +90,8 @@ impl FileOptions {
     /// A source's own owner and modes, over these.
     pub fn access(&self, source: &SourceOptions) -> Access {
         Access {
-            uid: source.uid.or(self.uid).unwrap_or(rustix::process::geteuid().as_raw()),
-            gid: source.gid.or(self.gid).unwrap_or(rustix::process::getegid().as_raw()),
+            uid: source.uid.or(self.uid).map_or(rustix::process::geteuid().as_raw(), |user| user.0),
+            gid: source.gid.or(self.gid).map_or(rustix::process::getegid().as_raw(), |group| group.0),
             file_mode: source.file_mode.or(self.file_mode).map_or(0o644, |mode| mode.0),
             folder_mode: source.dir_mode.or(self.dir_mode).map_or(0o755, |mode| mode.0),
         }

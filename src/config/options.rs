@@ -50,7 +50,7 @@ pub struct Options {
 
     /// Stay in the foreground and log to standard error. By default the daemon runs in the
     /// background, and logs to tierfs.log in the cache folder.
-    #[arg(long, boolean(), verbatim_doc_comment)]
+    #[arg(short, long, boolean(), verbatim_doc_comment)]
     foreground: Option<bool>,
 
     /// Log at this level: error, warn, info, debug, or a filter in the syntax of Rust's tracing
@@ -308,6 +308,7 @@ impl Options {
             None => Ok(()),
         };
         Ok(MountSettings {
+            source_urls: sources.iter().map(|source| source.store.location.to_string()).collect(),
             cache_dir: data_dirs[0].clone(),
             allow_other: self.files.allows_other_users(),
             mountpoint,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::error::Reason;
 use super::paths::Paths;
-use super::values::Permissions;
+use super::values::{GroupId, Permissions, UserId};
 use super::{ConfigError, Result};
 use crate::namespace::{Access, is_valid_name};
 use crate::paths::is_within;
@@ -42,8 +42,8 @@ pub struct SourceOptions {
     pub sse: Option<Encryption>,
     pub sse_kms_key_id: Option<String>,
     pub storage_class: Option<String>,
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
+    pub uid: Option<UserId>,
+    pub gid: Option<GroupId>,
     pub file_mode: Option<Permissions>,
     pub dir_mode: Option<Permissions>,
 }

@@ -1,4 +1,4 @@
-//! Sizes, rates, durations and modes, spelled alike in flags, variables and files.
+//! Sizes, rates, durations, modes and owners, spelled alike in flags, variables and files.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -29,6 +29,10 @@ pub enum ValueError {
     NotAMode(String),
     #[error("write a mode in quotes, as in \"644\"")]
     UnquotedMode,
+    #[error("there is no user {0:?}")]
+    NoSuchUser(String),
+    #[error("there is no group {0:?}")]
+    NoSuchGroup(String),
 }
 
 /// A value in the config file. A bare number is taken too, so that it gets the same hint as on the command line.
@@ -59,7 +63,7 @@ macro_rules! from_text {
         }
     )*};
 }
-from_text!(Size, SizeOrShare, Rate, Span);
+from_text!(Size, SizeOrShare, Rate, Span, UserId, GroupId);
 
 /// A number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -186,6 +190,34 @@ impl TryFrom<Text> for Permissions {
             // Once parsed, 0o644 cannot be told from 420.
             Text::Number(_) => Err(ValueError::UnquotedMode),
         }
+    }
+}
+
+/// A user's id, given as that or as the user's name.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Text")]
+pub struct UserId(pub u32);
+
+impl FromStr for UserId {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let by_name = || Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw());
+        text.parse().ok().or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchUser(text.to_owned()))
+    }
+}
+
+/// The same for a group.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Text")]
+pub struct GroupId(pub u32);
+
+impl FromStr for GroupId {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let by_name = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
+        text.parse().ok().or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchGroup(text.to_owned()))
     }
 }
 

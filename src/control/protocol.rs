@@ -114,6 +114,9 @@ pub struct SourceStatus {
     pub url: String,
     pub read_only: bool,
     pub reachable: bool,
+    /// It is a prefix that had no key at the mount, and has had none since.
+    #[serde(default)]
+    pub empty: bool,
     pub snapshot_digest: Option<String>,
     /// What the store is known to do with conditions. A source that is read-only or a folder has none.
     #[serde(default)]
@@ -132,8 +135,33 @@ pub struct Export {
     pub links: String,
 }
 
+/// What can make a node unfit for a job, the worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    CredentialsRefused,
+    StoreUnreachable,
+    DiskFailed,
+    DiskFull,
+    UploadsStuck,
+    DrainOutpaced,
+    /// One that a later daemon has reported.
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    /// It says what to do, and names no file.
+    pub text: String,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
+    /// Those of the whole node, whatever the path.
+    #[serde(default)]
+    pub problems: Vec<Problem>,
     pub mountpoint: String,
     pub path: String,
     #[serde(flatten)]

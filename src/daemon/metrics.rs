@@ -4,7 +4,7 @@ use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::cache::{DiskReport, Tier};
-use crate::control::protocol::Status;
+use crate::control::protocol::{ProblemKind, Status};
 use crate::sync::Mutex;
 
 /// Every metric of the daemon. They are registered once, and `render` gives them their values.
@@ -270,6 +270,19 @@ fn drain_metrics() -> Vec<Metric> {
         gauge("drain_oldest_age_seconds", &[], "Since the oldest of them was last closed.", |status, series| {
             series.add_float(&[], status.backlog.oldest_upload_seconds);
         }),
+        gauge("problems", &["kind"], "What `tierfs status` reports as wrong with the node.", |status, series| {
+            let kinds = [
+                ("credentials_refused", ProblemKind::CredentialsRefused),
+                ("store_unreachable", ProblemKind::StoreUnreachable),
+                ("disk_failed", ProblemKind::DiskFailed),
+                ("disk_full", ProblemKind::DiskFull),
+                ("uploads_stuck", ProblemKind::UploadsStuck),
+                ("drain_outpaced", ProblemKind::DrainOutpaced),
+            ];
+            for (name, kind) in kinds {
+                series.add_to(name, status.problems.iter().filter(|problem| problem.kind == kind).count() as u64);
+            }
+        }),
         gauge("drain_stuck_files", &["state"], "Changes that cannot go at present.", |status, series| {
             series.add_to("failing", status.backlog.failed_uploads);
             series.add_to("held", status.backlog.held_uploads);
@@ -346,6 +359,7 @@ pub(super) mod tests {
             max_files: None,
         };
         Status {
+            problems: Vec::new(),
             mountpoint: String::new(),
             path: String::new(),
             tree: None,

@@ -12,6 +12,7 @@
 //! | `Reloader`, `SourcePlan` | apply a changed config file |
 //! | `Housekeeper` | work that is done by the clock |
 
+mod health;
 mod housekeeping;
 mod logs;
 mod members;
@@ -47,7 +48,7 @@ pub use requests::ping;
 pub use succession::{check_take_over, inherited_config};
 #[cfg(test)]
 pub use trees::TreeActions;
-pub use warnings::folder_warnings;
+pub use warnings::{empty_source, folder_warnings, hidden_files, size_beyond_disk};
 
 use crate::config::{InForce, Settings};
 use crate::runtime;

@@ -32,6 +32,14 @@ pub enum NotReady {
     StoreUnreachable,
     #[error("every cache disk has failed")]
     DisksFailed,
+    #[error("the store refuses the credentials")]
+    CredentialsRefused,
+    #[error("a disk is full")]
+    DiskFull,
+    #[error("uploads are stuck; see `tierfs uploads`")]
+    UploadsStuck,
+    #[error("writes come faster than the store takes them")]
+    DrainOutpaced,
     #[error("warming")]
     Warming,
     #[error("the warm-up has failed; see `tierfs jobs`")]

@@ -8,8 +8,9 @@ use super::monitor::{Monitored, NotReady};
 use super::node::Node;
 use super::shutdown::Shutdown;
 use super::status::StatusReporter;
-use crate::control::protocol::Status;
+use crate::control::protocol::{ProblemKind, Status};
 use crate::jobs::{JobId, JobState, Jobs};
+use crate::store::IfIdle;
 use crate::volume::Volumes;
 
 pub struct Readiness {
@@ -35,7 +36,7 @@ impl Readiness {
 #[async_trait]
 impl Monitored for Readiness {
     async fn node_status(&self) -> Status {
-        self.reporter.status(String::new(), &self.volumes.paths("")).await
+        self.reporter.status(String::new(), &self.volumes.paths(""), IfIdle::Ask).await
     }
 
     async fn check_ready(&self) -> Result<(), NotReady> {
@@ -49,11 +50,17 @@ impl Monitored for Readiness {
         if self.shutdown.has_begun() {
             return Err(NotReady::Stopping);
         }
-        if volumes.iter().any(|volume| volume.source.store.is_down()) {
-            return Err(NotReady::StoreUnreachable);
-        }
-        if self.volumes.node().cache.totals().disks.iter().all(|disk| disk.failed) {
-            return Err(NotReady::DisksFailed);
+        let status = self.node_status().await;
+        for problem in status.problems {
+            return Err(match problem.kind {
+                ProblemKind::CredentialsRefused => NotReady::CredentialsRefused,
+                ProblemKind::StoreUnreachable => NotReady::StoreUnreachable,
+                ProblemKind::DiskFailed if status.disks.iter().all(|disk| disk.failed) => NotReady::DisksFailed,
+                ProblemKind::DiskFull => NotReady::DiskFull,
+                ProblemKind::UploadsStuck => NotReady::UploadsStuck,
+                ProblemKind::DrainOutpaced => NotReady::DrainOutpaced,
+                ProblemKind::DiskFailed | ProblemKind::Other => continue,
+            });
         }
         match self.jobs.runner().reports().into_iter().find(|job| Some(job.id) == self.first_warm_up) {
             Some(warm_up) if !warm_up.state.has_ended() => Err(NotReady::Warming),

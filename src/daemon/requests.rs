@@ -31,7 +31,7 @@ use crate::group::wire::{EvictTree, RefreshTree, TreeAction, TreeReport, UnpinTr
 use crate::jobs::{JobError, JobReport, JobSpec, Jobs};
 use crate::paths;
 use crate::runtime::{Blocking, Pool, Tasks};
-use crate::store::{Store, TrialReport, try_writes};
+use crate::store::{IfIdle, Store, TrialReport, try_writes};
 use crate::vfs::{Recording, Vfs};
 use crate::volume::{VolumePath, Volumes};
 use crate::write::WriteError;
@@ -247,7 +247,7 @@ impl Handler<GetStatus> for ControlService {
             Some(millis) => Some(self.trees.count(&trees, Duration::from_millis(millis)).await?),
             None => None,
         };
-        Ok(Status { tree, ..self.reporter.status(request.path, &trees).await })
+        Ok(Status { tree, ..self.reporter.status(request.path, &trees, IfIdle::Trust).await })
     }
 }
 

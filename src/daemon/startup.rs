@@ -23,7 +23,7 @@ use super::shutdown::Shutdown;
 use super::status::StatusReporter;
 use super::succession::Succession;
 use super::supervised::Supervised;
-use super::{folder_warnings, logs, mount_point, peers};
+use super::{empty_source, folder_warnings, logs, mount_point, peers};
 use crate::backing::PassthroughOff;
 use crate::config::{InForce, Settings};
 use crate::fuse::{MountBinder, MountSettings, ProgressCheck, ReadySession};
@@ -31,6 +31,7 @@ use crate::namespace::KernelInvalidation;
 use crate::port::{IfTaken, Port};
 use crate::runtime;
 use crate::supervisor::{Cause, Start, SupervisorLink};
+use crate::volume::Volume;
 
 pub async fn start(
     mut config: InForce,
@@ -49,11 +50,11 @@ pub async fn start(
     let if_port_taken = if matches!(cause, Cause::Mount | Cause::Restart) { IfTaken::Fail } else { IfTaken::Wait };
     let monitor_port = bind_monitor(settings.metrics, if_port_taken).await?;
     let cache_dir = settings.cache_dir().to_owned();
+    // The first daemon has given them, and a network filesystem may be slow to answer.
+    let warnings = if handover.is_inherited() { Vec::new() } else { folder_warnings(&settings) };
     let mount = settings.mount.take();
     // A cache node goes by its cache folder.
     let mountpoint = mount.as_ref().map_or(&cache_dir, |mount| &mount.mountpoint).clone();
-    // The first daemon has given them, and a network filesystem may be slow to answer.
-    let warnings = if handover.is_inherited() { Vec::new() } else { folder_warnings(&settings) };
     if mount.is_some() && !handover.is_inherited() {
         mount_point::prepare(&mountpoint)?;
     }
@@ -61,6 +62,9 @@ pub async fn start(
     let (node, invalidations) = Node::open(settings, node_start).await?;
     for warning in &warnings {
         tracing::warn!("{warning}");
+    }
+    if !handover.is_inherited() {
+        warn_of_empty_sources(&node).await;
     }
     let control_socket = succession.control_socket(&cache_dir)?;
     let control = control_socket.descriptors()[0].try_clone_to_owned()?;
@@ -143,4 +147,15 @@ fn start_reloader(
     }
     node.tasks.spawn(reloader.clone().reload_when_signalled(hangups, supervised.clone()));
     reloader
+}
+
+/// A mistyped prefix mounts as well as any other.
+async fn warn_of_empty_sources(node: &Node) {
+    let check = async |volume: Arc<Volume>| {
+        let source = &volume.source;
+        if source.snapshot.is_none() && source.store.check_for_empty_prefix().await {
+            tracing::warn!("{}", empty_source(source.store.url()));
+        }
+    };
+    futures_util::future::join_all(node.volumes.all().into_iter().map(check)).await;
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::node::Node;
 use super::supervised::Supervised;
-use super::{members, process};
+use super::{health, members, process};
 use crate::backing::BackingFile;
 use crate::control::protocol::{Backlog, Counters, SourceStatus, Status};
 use crate::group::wire::NodeReport;
 use crate::jobs::Jobs;
 use crate::namespace::Source;
-use crate::store::Store;
+use crate::store::{IfIdle, Store};
 use crate::vfs::Vfs;
 use crate::volume::{VolumePath, Volumes};
 use crate::write::{Pending, UploadStatus};
@@ -65,6 +65,7 @@ fn source_status(source: &Source) -> SourceStatus {
         url: source.store.url().to_owned(),
         read_only: source.read_only,
         reachable: !source.store.is_down(),
+        empty: source.store.has_empty_prefix(),
         snapshot_digest: source.snapshot.as_ref().map(|snapshot| snapshot.digest.clone()),
         conditions: source.store.conditions().filter(|_| !source.read_only),
         quirks: source.store.quirks(),
@@ -92,7 +93,7 @@ pub async fn node_report(volumes: &Volumes) -> NodeReport {
     }
 }
 
-/// It only reads, and sends no request to a store or a peer.
+/// It only reads. The one request that it may send checks the credentials.
 pub struct StatusReporter {
     mountpoint: PathBuf,
     volumes: Arc<Volumes>,
@@ -107,12 +108,15 @@ impl StatusReporter {
     }
 
     /// `trees` are what `path` stands for. Their files are not counted.
-    pub async fn status(&self, path: String, trees: &[VolumePath]) -> Status {
+    pub async fn status(&self, path: String, trees: &[VolumePath], if_idle: IfIdle) -> Status {
         let node = self.volumes.node();
-        let backlog = backlog(pending(trees).await, UPLOADS_IN_STATUS);
         let cache = node.cache.totals();
+        let all_uploads = pending(&self.volumes.paths("")).await;
+        let problems = health::problems(&self.volumes, &all_uploads, &cache.disks, if_idle).await;
+        let backlog = backlog(if path.is_empty() { all_uploads } else { pending(trees).await }, UPLOADS_IN_STATUS);
         let passthrough_off = self.vfs.files.passthrough_off();
         Status {
+            problems,
             mountpoint: self.mountpoint.display().to_string(),
             path,
             tree: None,

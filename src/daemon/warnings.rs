@@ -2,12 +2,16 @@
 
 use std::path::Path;
 
-use crate::cache::{Tier, network_filesystem};
-use crate::config::Settings;
+use bytesize::ByteSize;
 
-/// One sentence for each cache or staging folder that is on a network filesystem.
+use crate::cache::{DiskSize, Tier, network_filesystem};
+use crate::config::{DiskSettings, Settings};
+use crate::fuse::table;
+
+/// One sentence for each folder of the settings that is not as it should be.
 pub fn folder_warnings(settings: &Settings) -> Vec<String> {
-    let mut warnings = Vec::new();
+    let mut warnings = Vec::from_iter(settings.mount.as_ref().and_then(|mount| hidden_files(&mount.mountpoint)));
+    warnings.extend(settings.disks.iter().filter_map(size_beyond_disk));
     for disk in &settings.disks {
         let flag = match disk.tier {
             Tier::Hot => "--cache-dir",
@@ -22,6 +26,31 @@ pub fn folder_warnings(settings: &Settings) -> Vec<String> {
         warnings.extend(warning("staging", &settings.staging_dir, "--staging-dir"));
     }
     warnings
+}
+
+/// A tierfs mount that is there already may be dead, and is not looked into.
+pub fn hidden_files(mountpoint: &Path) -> Option<String> {
+    let has_entries = table::mounted_at(mountpoint).is_none() && mountpoint.read_dir().ok()?.next().is_some();
+    has_entries
+        .then(|| format!("the mount point {} is not empty, and the mount hides what is in it", mountpoint.display()))
+}
+
+pub fn size_beyond_disk(disk: &DiskSettings) -> Option<String> {
+    let DiskSize::Bytes(wanted) = disk.size else { return None };
+    let filesystem = disk.dir.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    let total = filesystem.f_blocks.saturating_mul(filesystem.f_frsize);
+    (wanted > total).then(|| {
+        let dir = disk.dir.display();
+        format!(
+            "the cache size of {} is more than the {} of the disk that {dir} is on",
+            ByteSize(wanted),
+            ByteSize(total)
+        )
+    })
+}
+
+pub fn empty_source(url: &str) -> String {
+    format!("{url} is empty: the bucket has no key with that prefix")
 }
 
 fn warning(role: &str, folder: &Path, flag: &str) -> Option<String> {

@@ -50,7 +50,7 @@ impl MountRequest {
         let stack_depth = 1 + u32::from(settings.data_dirs.iter().any(is_stacked));
         Self {
             mountpoint: settings.mountpoint.clone().into(),
-            source_name: table::source_name(&settings.cache_dir),
+            source_name: table::source_name(&settings.source_urls, &settings.cache_dir),
             read_only: settings.read_only,
             allow_other: settings.allow_other,
             stack_depth: settings.passthrough.is_ok().then_some(stack_depth),

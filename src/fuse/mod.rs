@@ -30,6 +30,7 @@ const DEVICE: &str = "/dev/fuse";
 
 pub struct MountSettings {
     pub mountpoint: PathBuf,
+    pub source_urls: Vec<String>,
     pub cache_dir: PathBuf,
     /// Every folder that may hold a backing file.
     pub data_dirs: Vec<PathBuf>,

@@ -17,6 +17,8 @@ use crate::jobs::NATIVE_FOLDER;
 
 const SOURCE_PREFIX: &str = "tierfs:";
 const SOURCE_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
+const URL_ESCAPES: &AsciiSet = &SOURCE_ESCAPES.remove(b':').remove(b'@').remove(b'+').remove(b'=');
+const MAX_URL_CHARACTERS: usize = 120;
 const MAX_SYMLINKS: u32 = 40;
 
 /// An entry of the table that claims to be a tierfs mount.
@@ -26,7 +28,7 @@ const MAX_SYMLINKS: u32 = 40;
 #[derive(Clone, Debug, PartialEq)]
 pub struct MountedAt {
     pub mountpoint: PathBuf,
-    /// Where the daemon has its control socket. It is the mount's "device", so it needs no registry.
+    /// Where the daemon has its control socket. It is in the mount's "device", so it needs no registry.
     pub cache_dir: PathBuf,
     /// The part of the filesystem that shows there: not its root, for a bind mount.
     pub subtree: PathBuf,
@@ -90,7 +92,8 @@ impl MountedAt {
         if !filesystem.starts_with(b"fuse") {
             return None;
         }
-        let cache_dir = source.strip_prefix(SOURCE_PREFIX.as_bytes())?;
+        // The first release gave the cache folder alone.
+        let cache_dir = source.strip_prefix(SOURCE_PREFIX.as_bytes())?.rsplit(|&byte| byte == b'@').next()?;
         let owner = options.split(|&byte| byte == b',').find_map(|option| option.strip_prefix(b"user_id="))?;
         Some(Self {
             mountpoint: unescape(mountpoint),
@@ -158,8 +161,11 @@ impl MountedAt {
     }
 }
 
-pub fn source_name(cache_dir: &Path) -> String {
-    format!("{SOURCE_PREFIX}{}", percent_encode(cache_dir.as_os_str().as_bytes(), SOURCE_ESCAPES))
+/// What `df` shows, as in `tierfs:s3://bucket/prefix@/nvme/tierfs`.
+pub fn source_name(urls: &[String], cache_dir: &Path) -> String {
+    let urls: String = urls.join("+").chars().take(MAX_URL_CHARACTERS).collect();
+    let cache_dir = percent_encode(cache_dir.as_os_str().as_bytes(), SOURCE_ESCAPES);
+    format!("{SOURCE_PREFIX}{}@{cache_dir}", percent_encode(urls.as_bytes(), URL_ESCAPES))
 }
 
 /// The table writes spaces and the like as `\040`.
@@ -188,6 +194,17 @@ fn mount_id_of(file: BorrowedFd<'_>) -> io::Result<u64> {
 pub fn mounts() -> Vec<MountedAt> {
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
     table.split(|&byte| byte == b'\n').filter_map(MountedAt::parse).collect()
+}
+
+/// The device and the type of the filesystem that any folder is on, as in `/dev/nvme0n1 (ext4)`.
+pub fn filesystem_of(folder: &Path) -> Option<String> {
+    let id = mount_id_at(&folder.join(".")).ok()?.to_string();
+    let table = std::fs::read("/proc/self/mountinfo").ok()?;
+    let lines = table.split(|&byte| byte == b'\n').map(|line| line.split(|&byte| byte == b' '));
+    let fields = lines.into_iter().find(|fields| fields.clone().next() == Some(id.as_bytes()))?;
+    let mut after_dash = fields.skip_while(|field| *field != b"-").skip(1).map(unescape);
+    let (kind, device) = after_dash.next().zip(after_dash.next())?;
+    Some(format!("{} ({})", device.display(), kind.display()))
 }
 
 /// The uppermost one, if there are several.
@@ -254,12 +271,12 @@ mod tests {
 
     #[test]
     fn odd_paths_come_back_from_the_table() {
-        let source = source_name(Path::new("/cache dir,é"));
+        let source = source_name(&["hf://a/b@main".into(), "s3://c/d, e".into()], Path::new("/cache@ dir,é"));
         let line = format!("9 1 0:44 /sub /mnt/a\\040b rw shared:1 - fuse.tierfs {source} rw,user_id=0");
         let mount = MountedAt::parse(line.as_bytes()).unwrap();
         assert_eq!(
             (mount.mountpoint, mount.cache_dir, mount.subtree),
-            ("/mnt/a b".into(), "/cache dir,é".into(), "/sub".into())
+            ("/mnt/a b".into(), "/cache@ dir,é".into(), "/sub".into())
         );
     }
 

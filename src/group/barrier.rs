@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -33,6 +34,10 @@ impl Question {
     /// Returns when the peer has sent its writes, or with the error that has shown it to be unreachable.
     async fn ask(&mut self, scope: &Scope, report: Report<'_>) -> Result<(), PeerError> {
         let peer = &self.peer;
+        // One that is back holds the wait up no longer, though its first answer may take a while.
+        if peer.is_reachable() {
+            report(peer.id(), None);
+        }
         while peer.may_have_writes(&scope.tree) {
             let blocker = match peer.call(FlushWrites { scope: scope.clone(), ticket: self.ticket }).await {
                 Ok(FlushReply { blocker: None, .. }) => break,
@@ -50,6 +55,28 @@ impl Question {
         report(peer.id(), None);
         Ok(())
     }
+
+    /// The same, but a peer that comes back while others are still `answering` is asked again. It would otherwise count
+    /// as away for as long as the slowest of them takes.
+    async fn ask_among_others(
+        &mut self,
+        scope: &Scope,
+        report: Report<'_>,
+        answering: &AtomicUsize,
+    ) -> Result<(), PeerError> {
+        loop {
+            let outcome = self.ask(scope, report).await;
+            answering.fetch_sub(1, Relaxed);
+            let Err(error) = outcome else { return Ok(()) };
+            while answering.load(Relaxed) > 0 && !self.peer.is_reachable() {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+            if answering.load(Relaxed) == 0 {
+                return Err(error);
+            }
+            answering.fetch_add(1, Relaxed);
+        }
+    }
 }
 
 /// Returns once every file that any peer has closed so far in `scope` is in the store, or has been lost with its node.
@@ -63,7 +90,9 @@ pub async fn wait_for_earlier_writes(
     let mut open: Vec<Question> = membership.peers().into_iter().map(|peer| Question { peer, ticket: None }).collect();
     let mut awaited = Vec::new();
     loop {
-        let outcomes = join_all(open.iter_mut().map(|question| question.ask(scope, report))).await;
+        let answering = AtomicUsize::new(open.len());
+        let outcomes =
+            join_all(open.iter_mut().map(|question| question.ask_among_others(scope, report, &answering))).await;
         // Only other members may have known that it had writes, and then this node has recorded no loss.
         if let Some(lost) = awaited.iter().find(|peer: &&Arc<Peer>| peer.is_written_off()) {
             return Some(Loss::now(lost.address(), scope.tree.clone()));
@@ -112,14 +141,19 @@ impl Blockers {
     /// Gives a wait up once some peer has been unreachable, or has had a stuck change, for `limit`. The error says why.
     pub async fn unless_stuck<T>(&self, limit: Duration, wait: impl Future<Output = T>) -> Result<T, String> {
         let stuck = async {
-            let mut moving_at = Instant::now();
+            // Each peer has its own clock, or peers that restart in turn would add up to one that is stuck.
+            let mut stuck_since: BTreeMap<NodeId, Instant> = BTreeMap::new();
             loop {
+                let last_look = Instant::now();
                 tokio::time::sleep(LOOK_EVERY).await;
-                let reason = self.0.lock().values().flatten().find_map(|blocker| blocker.stuck_reason.clone());
-                match reason {
-                    Some(reason) if moving_at.elapsed() >= limit => return reason,
-                    Some(_) => {}
-                    None => moving_at = Instant::now(),
+                for (node, blocker) in self.0.lock().iter() {
+                    let Some(reason) = blocker.as_ref().and_then(|blocker| blocker.stuck_reason.as_ref()) else {
+                        stuck_since.remove(node);
+                        continue;
+                    };
+                    if stuck_since.entry(*node).or_insert(last_look).elapsed() >= limit {
+                        return reason.clone();
+                    }
                 }
             }
         };

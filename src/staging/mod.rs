@@ -129,7 +129,7 @@ impl Staging {
     }
 
     /// Tries it, because root can write on after `statvfs` has reached zero.
-    fn is_full(&self, io: &Blocking) -> bool {
+    pub fn is_full(&self, io: &Blocking) -> bool {
         let probe = || {
             let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(&self.folder.path)?;
             io::Result::Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, FULL_PROBE_BYTES)?)

@@ -244,6 +244,12 @@ impl WriteBackend for AzureBackend {
         Ok(version_in(&request.send().await?.headers, size))
     }
 
+    /// A block would be staged, so this is a write whose condition fails.
+    async fn pretend_to_write(&self, key: &str) -> Result<()> {
+        let no_such_version = Precondition::Version(ObjectVersion::new("0x0", 0));
+        self.put(&PutTarget::new(key, no_such_version), Bytes::new()).await.map(drop)
+    }
+
     /// Azure has no such call. Blocks are staged under ids of our choosing.
     async fn begin_upload(&self, _: &PutTarget) -> Result<UploadId> {
         Ok(UploadId(format!("{:024x}", fastrand::u64(..))))

@@ -13,11 +13,14 @@ use super::checksum::Checksum;
 use super::conditions::{Condition, Support};
 use super::error::{Result, StoreError, found};
 use super::labels::Labels;
-use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, PutTarget, UploadId};
+use super::object::{Head, Listed, ObjectVersion, Page, PageToken, PartTag, Precondition, PutTarget, UploadId};
 use crate::clock::{Instant, Timestamp};
 
 /// The keys that a probe asks for at first. This is nearly always enough to get past a name's siblings.
 const PROBE_KEYS: usize = 16;
+
+/// No store gives a multipart upload this id.
+const NO_UPLOAD: &str = "tierfs-permission-check";
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
@@ -236,6 +239,14 @@ pub trait WriteBackend: ReadBackend {
     /// If `target.expect` does not hold, this fails with `Changed`, as do `complete` and `copy`. Where the store does
     /// not see to that, `Store` checks with a HEAD: see `known_support`.
     async fn put(&self, target: &PutTarget, body: Bytes) -> Result<ObjectVersion>;
+
+    /// Sends a request that takes the right to write `key`, and that is bound to fail. `Denied` means that the right is
+    /// lacking, and `Ok` that the store has taken it for a real write.
+    async fn pretend_to_write(&self, key: &str) -> Result<()> {
+        let part = Part { index: 0, offset: 0, body: Bytes::new() };
+        let target = PutTarget::new(key, Precondition::Anything);
+        self.put_part(&target, &UploadId(NO_UPLOAD.into()), &part).await.map(drop)
+    }
 
     /// Starts a multipart upload. Its id and its parts' tags go into the journal, so they must outlive the process.
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId>;

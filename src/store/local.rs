@@ -316,6 +316,17 @@ impl WriteBackend for LocalBackend {
         Pool::Store.run(|io| self.write_object(io, target, &body)).await
     }
 
+    async fn pretend_to_write(&self, key: &str) -> Result<()> {
+        let check = |io: &Blocking| {
+            let mut existing = paths::folders_above(key).map(|path| self.open_folder(io, path, IfMissing::Fail));
+            let folder = existing.find(|opened| !matches!(opened, Err(StoreError::NotFound)));
+            let folder = folder.unwrap_or(Err(StoreError::NotFound))?;
+            io.run(|| fs::accessat(&folder.0, ".", fs::Access::WRITE_OK, AtFlags::EACCESS))?;
+            Err(StoreError::NotFound)
+        };
+        Pool::Store.run(check).await
+    }
+
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         let upload = new_upload_id();
         Pool::Store.run(|io| self.open_upload(io, &target.key, &upload, IfMissing::Create)).await?;

@@ -33,6 +33,7 @@ mod range;
 mod rate;
 mod rest;
 mod retry;
+mod rights;
 mod s3;
 mod scheduler;
 mod settings;
@@ -47,6 +48,7 @@ mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -72,6 +74,8 @@ pub use object::{
 };
 pub use rate::RateLimit;
 use retry::{Retrier, WriteKind};
+pub use rights::IfIdle;
+use rights::{CredentialCheck, QUESTION_TIMEOUT};
 pub use scheduler::Urgency;
 pub use settings::{AddressingStyle, StoreSettings};
 use spelling::Spelling;
@@ -195,6 +199,8 @@ pub struct Store {
     metadata_permits: Semaphore,
     uplink: Arc<Uplink>,
     conditions: Conditions,
+    credential_check: CredentialCheck,
+    has_empty_prefix: AtomicBool,
     pub spelling: Spelling,
     pub limits: Limits,
     pub traffic: Traffic,
@@ -221,6 +227,8 @@ impl Store {
             prefix,
             principal: ArcSwap::from_pointee(Principal::NODE),
             keeps_commit: false,
+            credential_check: CredentialCheck::new(),
+            has_empty_prefix: false.into(),
             retrier: Retrier::new(timeout),
             metadata_permits: Semaphore::new(PARALLEL_METADATA_REQUESTS),
             uplink: Uplink::new(limits.upload_memory.clone(), limits.upload.clone()),
@@ -340,6 +348,34 @@ impl Store {
         let started = Instant::now();
         self.retrier.attempts().read(self.backend.ping(&self.prefix)).await?;
         Ok(started.elapsed())
+    }
+
+    /// Why the store refuses its credentials altogether, if it does. It may send one request to find out.
+    pub async fn credential_refusal(&self, if_idle: IfIdle) -> Option<StoreError> {
+        self.credential_check.refusal(&self.backend, &self.prefix, self.retrier.take_outcomes(), if_idle).await
+    }
+
+    /// The store's denial, if its credentials read and cannot write `key`. It is `None` where that stays unclear.
+    pub async fn write_denial(&self, key: &str) -> Option<StoreError> {
+        let key = self.whole_key(key);
+        // A policy goes by a key's start.
+        let trial_key = format!("{key}.tierfs-trial-{:08x}", fastrand::u32(..));
+        let asking = rights::write_denial(self.writer().ok()?, &self.prefix, &trial_key);
+        tokio::time::timeout(QUESTION_TIMEOUT, asking).await.ok()?
+    }
+
+    /// Asks whether the source is a prefix that no key has. `has_empty_prefix` then says so, until one does.
+    pub async fn check_for_empty_prefix(&self) -> bool {
+        if !self.prefix.is_empty() && !self.is_down() && self.repository().is_none() {
+            let page = tokio::time::timeout(QUESTION_TIMEOUT, self.backend.list(&self.prefix, None, Some(1))).await;
+            let is_empty = matches!(page, Ok(Ok(page)) if page.items.is_empty() && page.next.is_none());
+            self.has_empty_prefix.store(is_empty, Relaxed);
+        }
+        self.has_empty_prefix()
+    }
+
+    pub fn has_empty_prefix(&self) -> bool {
+        self.has_empty_prefix.load(Relaxed) && self.traffic.writes.get() == 0
     }
 
     /// Its commits, if it shows one of a repository.
@@ -563,6 +599,7 @@ impl Store {
 
     /// Leaves out any item that lies outside the source.
     fn without_prefix(&self, items: Vec<Listed>) -> Vec<Listed> {
+        self.has_empty_prefix.fetch_and(items.is_empty(), Relaxed);
         let strip = |item: Listed| Some(Listed { key: item.key.strip_prefix(&self.prefix)?.to_owned(), ..item });
         items.into_iter().filter_map(strip).collect()
     }

@@ -58,7 +58,15 @@ pub struct Retrier {
     /// It is set when one request keeps failing, and cleared when any succeeds.
     is_down: AtomicBool,
     last_failure: Mutex<Option<Instant>>,
+    /// These two say what has happened to any request since `take_outcomes`.
+    has_succeeded: AtomicBool,
+    has_been_denied: AtomicBool,
     retries: Counter,
+}
+
+pub struct Outcomes {
+    pub any_success: bool,
+    pub any_denial: bool,
 }
 
 /// The attempts at one request.
@@ -82,6 +90,8 @@ impl Retrier {
             copy_rate: CopyRate::new(),
             is_down: false.into(),
             last_failure: Mutex::default(),
+            has_succeeded: false.into(),
+            has_been_denied: false.into(),
             retries: Counter::default(),
         }
     }
@@ -102,6 +112,13 @@ impl Retrier {
         self.retries.get()
     }
 
+    pub fn take_outcomes(&self) -> Outcomes {
+        Outcomes {
+            any_success: self.has_succeeded.swap(false, Relaxed),
+            any_denial: self.has_been_denied.swap(false, Relaxed),
+        }
+    }
+
     fn usual_latency(&self) -> Duration {
         Duration::from_micros(self.usual_latency_micros.load(Relaxed))
     }
@@ -114,6 +131,7 @@ impl Retrier {
 
     fn record_success(&self) {
         self.is_down.store(false, Relaxed);
+        self.has_succeeded.store(true, Relaxed);
     }
 
     fn record_failure(&self, is_outage: bool) {
@@ -246,6 +264,10 @@ impl Attempts<'_> {
                 tokio::time::sleep(asked_for + backoff.mul_f64(0.25 + 0.75 * fastrand::f64())).await;
             }
             StoreError::Denied(_) if in_time && backend.renew_credentials(self.latest_started).await => {}
+            StoreError::Denied(_) | StoreError::Credentials(_) => {
+                self.retrier.has_been_denied.store(true, Relaxed);
+                return Err(error);
+            }
             _ => return Err(error),
         }
         tracing::debug!(%error, "retrying a request");

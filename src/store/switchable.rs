@@ -161,6 +161,10 @@ impl WriteBackend for SwitchableBackend {
         writer_of(&**self.current())?.put(target, body).await
     }
 
+    async fn pretend_to_write(&self, key: &str) -> Result<()> {
+        writer_of(&**self.current())?.pretend_to_write(key).await
+    }
+
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         writer_of(&**self.current())?.begin_upload(target).await
     }

@@ -298,7 +298,7 @@ impl OpenFiles {
         if open.open_object(object, OpenPurpose::Other).await.file.entry.missing_blocks() == 0 {
             return Ok(false);
         }
-        open.volume.writer()?;
+        open.volume.writer()?.names.check_permission(inode).await?;
         let _change = self.tree.begin_change(inode, None)?;
         staging::check_name(open).await?;
         let through_daemon = self.passthrough_rules(&NoPassthrough, true);

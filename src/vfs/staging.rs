@@ -79,6 +79,7 @@ async fn stage(
         Err(VfsError::Stale) if if_unlinked == IfUnlinked::Stage && inode.state().unlinked => {}
         outcome => outcome?,
     }
+    open.volume.writer()?.names.check_permission(inode).await?;
     let Some(object) = inode.object() else { return Ok(None) };
     // Readers on passthrough see the new bytes only if their very file is taken over.
     let keeps_file = !inode.is_placeholder() && (!mode.write_mode().truncates || open.backing().is_some());

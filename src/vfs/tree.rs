@@ -189,13 +189,13 @@ impl MountTree {
             let folder = parent.state().clone();
             !path.source.read_only && (folder.made_here || is_creating().unwrap_or(folder.written_in))
         };
-        let mut _removal = None;
+        let mut removal = None;
         let mut resolution = {
             let mut finding = pin!(find(&volume.namespace, &path, may_assume_absent));
             match poll_immediate(&mut finding).await {
                 Some(resolution) => resolution?,
                 None => {
-                    _removal = self.continue_removal(&volume, caller).await;
+                    removal = self.continue_removal(&volume, caller).await;
                     finding.await?
                 }
             }
@@ -215,12 +215,24 @@ impl MountTree {
                 });
             }
         };
-        volume.namespace.attributes.load(&path, &mut entry).await?;
+        {
+            let mut loading = pin!(volume.namespace.attributes.load(&path, &mut entry));
+            match poll_immediate(&mut loading).await {
+                Some(outcome) => outcome?,
+                None => {
+                    if removal.is_none() {
+                        removal = self.continue_removal(&volume, caller).await;
+                    }
+                    loading.await?;
+                }
+            }
+        }
         if entry.name != name {
             // Nothing tells the kernel when the name changes under its other spelling.
             entry.expires = Timestamp::now();
         }
         let found = self.hand_out(&parent, &entry, began).await;
+        drop(removal);
         Ok(found.map_or(Lookup::Absent { valid_for: Duration::ZERO }, Lookup::Found))
     }
 

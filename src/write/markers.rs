@@ -16,7 +16,7 @@ use super::queue::{AttemptError, Change, path_of};
 use super::sender::signature;
 use super::shared_queue::SharedQueue;
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::{AttributeSource, Kind, Marker, MarkerRecord, SourcePath};
+use crate::namespace::{Access, AttributeSource, Kind, Marker, MarkerRecord, SourcePath};
 use crate::paths;
 use crate::runtime::Pool;
 use crate::store::{
@@ -169,7 +169,23 @@ impl MarkerWriter {
                 return Ok(());
             }
         }
-        Ok(self.write(&folder, setting, IfMissing::Create).await?)
+        match self.write(&folder, setting, IfMissing::Create).await {
+            // The folder's files then stand for it, and it shows as it would anyway.
+            Err(error) if error.is_refusal() && self.is_ordinary(setting) && self.has_files(change).await? => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn is_ordinary(&self, setting: Option<Setting>) -> bool {
+        let Access { uid, gid, folder_mode, .. } = self.queue.source.access;
+        let mode = Some(Kind::Folder.type_bits() | folder_mode);
+        let defaults = Attributes { mode, uid: Some(uid), gid: Some(gid), mtime: None };
+        setting.is_some_and(|setting| setting.attributes.has_rights_of(defaults))
+    }
+
+    async fn has_files(&self, folder: &Change) -> Result<bool> {
+        let has_pending = self.queue.read(|table| table.below(&folder.key).any(|id| table[id].is_put()));
+        Ok(has_pending || !self.will_be_empty(&folder.key).await?)
     }
 
     /// A name that another node has removed does not count, or each of two nodes could rely on the other's last file.
@@ -194,9 +210,16 @@ impl MarkerWriter {
             self.delete_if_empty_and(&hadoop_key, |_| true),
             self.delete_if_empty_and(&folder.relative, is_old_s3fs_marker),
         )?;
-        if is_empty {
-            self.store().delete(key, |_| true).await?;
-            self.record(&folder, None).await;
+        if !is_empty {
+            return Ok(());
+        }
+        match self.store().delete(key, |_| true).await {
+            Ok(_) => self.record(&folder, None).await,
+            // MinIO with Object Lock deletes no marker, and every removed checkpoint would leave a stuck change.
+            Err(error @ (StoreError::Rejected(_) | StoreError::Unsupported(_))) => {
+                tracing::warn!(folder = folder.in_mount(), %error, "the store keeps a removed folder, which stays empty");
+            }
+            Err(error) => return Err(error.into()),
         }
         Ok(())
     }

@@ -9,6 +9,7 @@
 //! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
 //! | `MarkerWriter` | the directory markers, which carry the attributes and times of folders |
+//! | `WritePermission` | where the credentials can write |
 //! | `Waiter`, `Barrier` | waiting for the store, and for peers |
 //! | `intents`, `call_off` | what the group is told of each change, and what follows when one of its writers is lost |
 //! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
@@ -26,6 +27,7 @@ mod journal;
 mod link;
 mod markers;
 mod names;
+mod permission;
 mod quarantine;
 mod queue;
 mod receipts;
@@ -65,6 +67,7 @@ pub use settings::{Durability, WriteSettings};
 pub use source_writer::SourceWriter;
 
 use crate::cache::Cache;
+use crate::clock::Instant;
 use crate::counter::Counter;
 use crate::group::Group;
 use crate::handover::CommittedSteps;
@@ -101,6 +104,7 @@ pub struct WriteBack {
     /// In all queues together.
     pending_changes: AtomicUsize,
     skipped_checkpoints: Counter,
+    last_skip: Mutex<Option<Instant>>,
     called_off_checkpoints: Counter,
     pub receipts: Receipts,
     /// During a take-over: the staged files that only an inode with no name needs.
@@ -147,6 +151,7 @@ impl WriteBack {
             stores: Mutex::default(),
             pending_changes: AtomicUsize::new(0),
             skipped_checkpoints: Counter::default(),
+            last_skip: Mutex::default(),
             called_off_checkpoints: Counter::default(),
             receipts,
             orphans: Mutex::new(orphans),
@@ -182,6 +187,11 @@ impl WriteBack {
 
     pub fn skipped_checkpoints(&self) -> u64 {
         self.skipped_checkpoints.get()
+    }
+
+    /// When a checkpoint was last skipped.
+    pub fn last_skip(&self) -> Option<Instant> {
+        *self.last_skip.lock()
     }
 
     pub fn called_off_checkpoints(&self) -> u64 {

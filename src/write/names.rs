@@ -218,6 +218,9 @@ impl Names {
             self.queue.namespace.resolver.peek(&path).await.ok_or(WriteError::NotFound)?
         } else {
             check_key(&path, kind)?;
+            if new.attributes.special_type().is_none() {
+                self.queue.check_permission(&path.key(kind)).await?;
+            }
             self.queue.services.backpressure.admit(&self.queue, owner, 1).await?;
             let _reservation = match new.attributes.special_type() {
                 Some(_) => None,
@@ -364,8 +367,9 @@ impl Names {
     /// Unlinks a file or link, or removes an empty folder.
     pub async fn remove(&self, at: NameIn<'_>, is_folder: bool, owner: &Owner, receipt: &Receipt) -> Result<()> {
         let path = child_of(at.folder, at.name)?;
-        // The group may take a while, which is no sign that an `rm -r` has ended.
-        let may_wait = is_folder || self.queue.services.group.is_some();
+        // The group or the store may take a while, which is no sign that an `rm -r` has ended.
+        let may_wait =
+            is_folder || self.queue.services.group.is_some() || !self.queue.is_known_to_allow(&path.relative);
         let _earlier_removal = if may_wait { self.continue_removal(|| owner.clone()).await } else { None };
         if !receipt.is_done_already() {
             self.remove_here(at, is_folder, owner, receipt).await?;
@@ -379,6 +383,7 @@ impl Names {
 
     async fn remove_here(&self, at: NameIn<'_>, is_folder: bool, owner: &Owner, receipt: &Receipt) -> Result<()> {
         let path = child_of(at.folder, at.name)?;
+        self.queue.check_permission_at(&path, if is_folder { Kind::Folder } else { Kind::File }).await?;
         self.take_from_peers(&path).await?;
         if is_folder {
             self.check_empty(&path).await?;
@@ -442,11 +447,20 @@ impl Names {
         Some(state.timed_attributes())
     }
 
+    /// Fails if the credentials could never store a change to an inode.
+    pub async fn check_permission(&self, inode: &Inode) -> Result<()> {
+        match inode.path().filter(|_| !inode.state().unlinked) {
+            Some(path) => self.queue.check_permission_at(&path, inode.kind).await,
+            None => Ok(()),
+        }
+    }
+
     /// Sets the attributes that are given. For an object in the store, that takes a copy onto itself.
     pub async fn set_attributes(&self, inode: &Arc<Inode>, new: Attributes, owner: &Owner) -> Result<()> {
         if inode.is_placeholder() {
             return Err(WriteError::Busy);
         }
+        self.check_permission(inode).await?;
         // Another node's mkdir may be waiting for the delete of a file with that name, and so must this change.
         if let Some(path) = inode.path().filter(|_| inode.kind == Kind::Folder) {
             self.queue.namespace.remote.flush(&path, Need::Change).await?;

@@ -320,7 +320,15 @@ impl Restorer<'_> {
         let lost = self.with_disposition(Disposition::Quarantine);
         let table = self.locked.queue.table();
         let is_removed = |id: ChangeId| table.successor(id).is_some_and(|next| table[next].is_delete());
-        let orphans = lost.iter().filter(|id| !is_removed(**id)).flat_map(|id| markers_that_need(table, *id));
+        let was_open =
+            |id: ChangeId| table[id].file().and_then(|file| self.dispositions.get(&file)).is_some_and(|it| it.1);
+        let orphans_of = |id: &ChangeId| {
+            let mut markers = markers_that_need(table, *id);
+            // A program may remove a file from under its marker. One that it took away first still vouches for it.
+            markers.retain(|marker| !is_removed(*id) || (!table.is_current(*marker) && !was_open(*id)));
+            markers
+        };
+        let orphans = lost.iter().flat_map(orphans_of);
         let orphans: BTreeSet<ChangeId> = orphans.filter(|marker| !lost.contains(marker)).collect();
         // A marker that was renamed may still be due under its old name, and is about to lose its file.
         let files = orphans.iter().filter(|id| table.is_current(**id)).filter_map(|id| table[*id].file());

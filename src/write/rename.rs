@@ -151,7 +151,12 @@ impl Renamer<'_> {
         } else {
             intents::reserve(self.queue, &to, PendingName::Open { attributes: None }, IfTaken::Fail).await?
         };
-        let is_folder = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info.is_folder();
+        let info = resolver.peek(&from).await.ok_or(WriteError::NotFound)?.info;
+        let is_folder = info.is_folder();
+        if info.attributes.and_then(Attributes::special_type).is_none() {
+            self.queue.check_permission_at(&from, info.kind).await?;
+            self.queue.check_permission(&to.key(info.kind)).await?;
+        }
         if let Some(target) = resolver.peek(&to).await {
             if !self.rename.may_replace {
                 return Err(WriteError::Exists);

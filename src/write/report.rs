@@ -39,7 +39,7 @@ pub struct Pending {
 }
 
 impl Pending {
-    fn new(path: String, action: Action, state: UploadStatus, file: Option<(&StagedFile, Stamp)>) -> Self {
+    pub fn new(path: String, action: Action, state: UploadStatus, file: Option<(&StagedFile, Stamp)>) -> Self {
         Self {
             path,
             action,

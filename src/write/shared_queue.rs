@@ -13,11 +13,12 @@ use super::barrier::Barrier;
 use super::call_off::CalledOff;
 use super::former_keys::FormerKeys;
 use super::journal::{JournalRows, Outbox};
+use super::permission::WritePermission;
 use super::queue::{Change, ChangeId, ChangeTable, Effect, FileRole, Operation, Owner, Queue, path_of};
 use super::step_records::StepRecords;
 use super::{Result, WriteBack, intents, view};
 use crate::clock::{Instant, Timestamp};
-use crate::namespace::{Inode, Namespace, Source, SourcePath};
+use crate::namespace::{Inode, Kind, Namespace, Source, SourcePath};
 use crate::runtime::{Blocking, Pool, crash_point};
 use crate::staging::{StagedFile, StagedId, Staging};
 use crate::store::Attributes;
@@ -74,6 +75,7 @@ pub struct SharedQueue {
     pub called_off: CalledOff,
     pub wake_executor: Notify,
     pub records: StepRecords,
+    permission: WritePermission,
     step_order: IoLock,
     locked: Mutex<Locked>,
     outbox: Outbox,
@@ -107,6 +109,7 @@ impl SharedQueue {
             barrier: Barrier::default(),
             called_off: CalledOff::default(),
             wake_executor: Notify::new(),
+            permission: WritePermission::default(),
             step_order: IoLock::default(),
             locked: Mutex::new(locked),
             outbox: Outbox::default(),
@@ -128,6 +131,24 @@ impl SharedQueue {
 
     pub fn role_of(&self, key: &str) -> FileRole {
         self.services.settings.role_of(&self.source, key)
+    }
+
+    /// Fails if the credentials could never make a change to `key`.
+    pub async fn check_permission(&self, key: &str) -> Result<()> {
+        self.permission.check(self, key).await
+    }
+
+    /// Whether `check_permission` would pass without a request.
+    pub fn is_known_to_allow(&self, key: &str) -> bool {
+        self.permission.is_known_to_allow(key)
+    }
+
+    /// The same as `check_permission`, for a name that is there. One whose change is pending can always be changed again, or removed.
+    pub async fn check_permission_at(&self, path: &SourcePath, kind: Kind) -> Result<()> {
+        if path.is_root() || self.namespace.local.inode_at(path).is_some() {
+            return Ok(());
+        }
+        self.check_permission(&path.key(kind)).await
     }
 
     /// A FIFO, a socket or a device node is a scratch file under any name.
@@ -196,6 +217,7 @@ impl SharedQueue {
             }
             Effect::Skipped(key) => {
                 self.services.skipped_checkpoints.add(1);
+                *self.services.last_skip.lock() = Some(Instant::now());
                 let path = self.path(&key).in_mount();
                 tracing::warn!(path, "skipped a checkpoint that was replaced before the uplink had time for it");
             }

@@ -208,7 +208,7 @@ fn a_rename_on_azure_deletes_the_source_only_once_the_copy_has_ended() {
     let mount = Mount::with_arguments(&format!("az://data mnt --endpoint-url {url}")).started();
     fs::rename(mount.path("from"), mount.path("to")).unwrap();
     mount.sync();
-    calls.lock().retain(|call| !call.starts_with("GET"));
+    calls.lock().retain(|call| !call.starts_with("GET") && !call.contains(".tierfs-"));
     assert_eq!(
         calls.lock()[1..],
         ["PUT /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/to", "HEAD /data/from", "DELETE /data/from"]

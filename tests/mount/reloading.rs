@@ -445,7 +445,7 @@ fn another_profile_takes_over_open_files_and_uploads_under_way() {
     let mut reader = File::open(mount.path("a/large")).unwrap();
     let mut writer = File::create(mount.path("a/saved")).unwrap();
     writer.write_all(b"saved").unwrap();
-    s3.hold_writes();
+    s3.hold_writes_of_files();
     std::thread::scope(|scope| {
         let syncing = scope.spawn(|| writer.sync_all());
         eventually("the upload has begun", || s3.has_seen(Verb::Put, "a/saved"));

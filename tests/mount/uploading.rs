@@ -142,7 +142,7 @@ fn writes_go_on_during_an_outage_and_drain_afterwards(path: DataPath) {
     mount.write("runs/old", "overwritten");
     File::create(mount.path("runs/latest")).unwrap().sync_all().unwrap();
     assert_eq!(errno(fs::metadata(mount.path("runs/unknown"))), libc::EIO, "only a caller who creates may assume");
-    mount.run("unmount mnt").exits(1, &["runs/1/shard", "SlowDown"]);
+    mount.run("unmount mnt").exits(1, &["runs/1/shard", "503"]);
     assert!(mount.glance()["pending_upload_bytes"].as_u64().unwrap() > 9 << 20);
     mount.run("unmount mnt --force").exits(0, &["runs/1/shard"]);
     mount.wait_for_exit();

@@ -160,7 +160,7 @@ fn globs_select_and_metadata_only_makes_a_walk_free() {
 #[test]
 fn a_background_job_survives_a_remount_and_can_be_awaited() {
     let (s3, dataset) = small_set();
-    s3.fail(|seen| seen.key.contains("class9").then_some(Fault::Hold));
+    s3.fail(|seen| (seen.key.contains("class9") && !seen.is_for_marker()).then_some(Fault::Hold));
     let mut mount = Mount::new(&s3, "");
     let list: String = (0..40).map(|index| dataset.key(index) + "\n").collect();
     assert_eq!(

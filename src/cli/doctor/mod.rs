@@ -27,6 +27,7 @@ use crate::clock::Instant;
 use crate::config::{DiskSettings, Role};
 use crate::control::protocol::Status;
 use crate::control::request::{PingStores, TryWrites};
+use crate::daemon::{hidden_files, size_beyond_disk};
 
 const MIN_DESCRIPTORS: u64 = 16_384;
 const MIN_FREE_BYTES: u64 = 1 << 30;
@@ -101,8 +102,13 @@ fn check_settings(args: MountArgs, may_write: bool) -> anyhow::Result<Vec<Findin
     if settings.mount.as_ref().is_some_and(|mount| mount.allow_other) && !geteuid().is_root() {
         findings.push(check_allow_other());
     }
-    for DiskSettings { dir, .. } in &settings.disks {
-        findings.push(check_disk(dir, &DaemonUser::caller()));
+    if let Some(found) = settings.mount.as_ref().and_then(|mount| hidden_files(&mount.mountpoint)) {
+        findings.push(Finding::warning("mount point", found, "move those files away, or choose another folder"));
+    }
+    for disk in &settings.disks {
+        findings.push(check_disk(&disk.dir, &DaemonUser::caller()));
+        findings
+            .extend(size_beyond_disk(disk).map(|found| Finding::warning("cache size", found, "lower --cache-size")));
     }
     for DiskSettings { dir, .. } in &settings.disks {
         if File::open(dir).is_ok_and(|folder| folder.try_lock().is_err()) {

@@ -36,7 +36,12 @@ pub fn check_ping(ping: Ping) -> Vec<Finding> {
 pub fn check_experience(source: &SourceStatus) -> Vec<Finding> {
     let gap = source.conditions.and_then(|conditions| conditions.gap());
     let gap = gap.map(|gap| Finding::warning("conditions", format!("{}: {gap}", source.url), ONE_WRITER));
-    check_quirks(&source.url, &source.quirks).into_iter().chain(gap).collect()
+    let empty = source.empty.then(|| empty_prefix(&source.url));
+    empty.into_iter().chain(check_quirks(&source.url, &source.quirks)).chain(gap).collect()
+}
+
+fn empty_prefix(url: &str) -> Finding {
+    Finding::warning("source", crate::daemon::empty_source(url), "check its spelling, unless it is meant to be new")
 }
 
 fn check_quirks(url: &str, quirks: &[String]) -> Option<Finding> {
@@ -51,6 +56,9 @@ pub fn check_source(source: SourceSettings, may_write: bool) -> io::Result<Vec<F
             Err(error) => return check_ping(Ping { url: String::new(), times: Err(error.to_string()) }),
         };
         let mut findings = check_ping(crate::daemon::ping(&store).await);
+        if source.snapshot.is_none() && store.check_for_empty_prefix().await {
+            findings.push(empty_prefix(store.url()));
+        }
         if may_write && (source.read_only || source.snapshot.is_some() || !store.is_writable()) {
             findings.push(not_written(store.url()));
         } else if may_write {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 
-use super::{assert_stored, discard_stuck, drain_and_compare, pause, tree_of};
+use super::{assert_staged_files, assert_stored, discard_stuck, drain_and_compare, pause, tree_of};
 use crate::clock::Timestamp;
 use crate::paths;
 use crate::simulation::client::{Client, Entry, OpenFile, Tree};
@@ -231,7 +231,7 @@ impl Session {
             assert!(left.is_empty(), "W4: sync leaves {left:?}");
             assert_stored(&self.world, &self.tree);
             let unlinked = usize::from(self.half_written.is_some());
-            assert_eq!(self.machine.staged_files(), unlinked, "leak: sync keeps closed files staged");
+            assert_staged_files(&self.machine, unlinked).await;
             self.fsynced.extend(self.tree.keys().cloned());
         }
     }

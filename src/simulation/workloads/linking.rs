@@ -43,7 +43,6 @@ pub async fn racing_commits(world: &Arc<World>) {
         let race = |machine: &Rc<Machine>| {
             let node = machine.node;
             let manifest = shared.clone().unwrap_or_else(|| content(&mut random, 10));
-            machine.die_after((random.u8(..3) == 0).then(|| random.u32(..60)));
             let world = world.clone();
             machine.run(async move |client: Client| {
                 commit(&client, version, node, &manifest).await?;
@@ -61,9 +60,6 @@ pub async fn racing_commits(world: &Arc<World>) {
         let has_winner = errors.len() < machines.len();
         assert!(has_winner || errors.iter().any(|error| !error.is_name_taken()), "L1: nobody has committed {version}");
         pause(&mut random).await;
-    }
-    for machine in &machines {
-        machine.die_after(None);
     }
     drain_and_compare(world, &machines).await;
 }

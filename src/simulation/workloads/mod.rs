@@ -179,9 +179,20 @@ async fn drain_and_compare(world: &Arc<World>, machines: &[Rc<Machine>]) -> Tree
         // A node that last found the store down serves expired listings until a request gets through.
         machine.run(async |client: Client| client.ping().await).await;
         assert_eq!(tree_of(machine).await, fresh, "W5: node {} differs from a fresh mount", machine.node);
-        assert_eq!(machine.staged_files(), 0, "leak: node {} keeps staged files", machine.node);
+        assert_staged_files(machine, 0).await;
     }
     fresh
+}
+
+/// An attempt that was cancelled lets go of its file only once the directory marker that it is writing has landed.
+async fn assert_staged_files(machine: &Machine, expected: usize) {
+    for _ in 0..DRAINS_WITHIN_SECONDS {
+        if machine.staged_files() == expected || machine.is_dead() {
+            return;
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    panic!("leak: node {} keeps {} staged files", machine.node, machine.staged_files());
 }
 
 /// A1: a node shows the modes that programs have set, on whichever node.

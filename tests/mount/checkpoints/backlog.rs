@@ -83,7 +83,7 @@ fn renames_of_a_stored_file_return_while_the_store_refuses_writes() {
     // With this timeout, whatever waits for the store outlasts the test.
     let mount = Mount::new(&s3, "--store-timeout 10m");
 
-    refuse_writes(&s3);
+    s3.fail(|seen| seen.writes_file().then_some(UNAVAILABLE));
     assert_returns(&mount, "mv mnt/a mnt/b");
     eventually("the first copy has been tried", || s3.has_seen(Verb::Copy, "b"));
     assert_returns(&mount, "mv mnt/b mnt/c");

@@ -184,7 +184,7 @@ fn a_close_during_an_fsync_does_not_publish_what_is_written_after_it() {
     let mount = Mount::new(&s3, "");
     let mut file = File::create(mount.path("model")).unwrap();
     file.write_all(b"synced").unwrap();
-    s3.fail(|seen| seen.writes().then_some(Fault::Hold));
+    s3.hold_writes_of_files();
     std::thread::scope(|scope| {
         scope.spawn(|| file.sync_all().unwrap());
         eventually("it is being sent", || s3.has_seen(Verb::Put, "model"));

@@ -153,7 +153,7 @@ fn a_source_that_is_replaced_during_its_copy_does_not_leave_old_bytes_in_the_cac
         s3.put("from", "ours");
         let mount = Mount::new(&s3, "");
         assert_eq!(mount.read("from"), b"ours");
-        s3.hold_writes();
+        s3.hold_writes_of_files();
         fs::rename(mount.path("from"), mount.path("to")).unwrap();
         eventually("the copy is on its way", || s3.has_seen(Verb::Copy, "to"));
         s3.put("from", "them");

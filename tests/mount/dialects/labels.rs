@@ -246,5 +246,7 @@ fn azure_gets_the_users_own_key_with_each_look_and_write() {
     let mount = Mount::with_arguments(&format!("az://data mnt --endpoint-url {url}"));
     let mount = mount.variable("AZURE_STORAGE_ENCRYPTION_KEY", format!("{}=", "A".repeat(43))).started();
     mount.shell("echo new > mnt/file; $TIERFS sync mnt").succeeds();
-    assert_eq!(*requests.lock(), [(Method::HEAD, true), (Method::PUT, true)]);
+    let requests = requests.lock();
+    assert!(requests.iter().all(|(_, has_key)| *has_key), "{requests:?}");
+    assert!([Method::HEAD, Method::PUT].into_iter().all(|method| requests.contains(&(method, true))));
 }

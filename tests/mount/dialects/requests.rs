@@ -19,8 +19,10 @@ fn a_bucket_with_object_lock_gets_checksums_after_one_refusal() {
     mount.shell("mkdir mnt/empty; $TIERFS sync mnt").succeeds();
     assert_eq!([s3.markers(), s3.keys()].concat(), ["empty/", "large", "small"]);
     assert_has_quirk(&mount, "Content-MD5");
-    let uploads = s3.take().into_iter().filter(|seen| matches!(seen.verb, Verb::Put | Verb::Part));
-    assert_eq!(uploads.filter(|seen| !seen.headers.contains_key("content-md5")).count(), 1);
+    let uploads = s3.take_with_markers().into_iter().filter(|seen| matches!(seen.verb, Verb::Put | Verb::Part));
+    let bare: Vec<Seen> = uploads.filter(|seen| !seen.headers.contains_key("content-md5")).collect();
+    // The check of the mount's permission may have met that refusal already.
+    assert!(bare.len() <= 1, "{bare:?}");
 }
 
 #[test]

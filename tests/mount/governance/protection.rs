@@ -71,10 +71,13 @@ fn uploads_carry_the_encryption_and_the_storage_class() {
     mount.write("large", bytes(1, 9 * MIB));
     mount.shell("mkdir mnt/folder; mv mnt/stored mnt/moved").succeeds();
     mount.sync();
-    let creations: Vec<_> =
-        s3.take().into_iter().filter(|seen| matches!(seen.verb, Verb::Put | Verb::Begin | Verb::Copy)).collect();
+    let creations: Vec<_> = s3
+        .take_with_markers()
+        .into_iter()
+        .filter(|seen| matches!(seen.verb, Verb::Put | Verb::Begin | Verb::Copy))
+        .collect();
     let keys: std::collections::BTreeSet<&str> = creations.iter().map(|seen| seen.key.as_str()).collect();
-    assert_eq!(keys, ["folder/", "large", "moved", "small"].into());
+    assert_eq!(keys, [".tierfs-root/", "folder/", "large", "moved", "small"].into());
     for Seen { headers, key, .. } in creations {
         let values = ["server-side-encryption", "server-side-encryption-aws-kms-key-id", "storage-class"].map(|name| {
             headers.get(format!("x-amz-{name}")).map(|it| it.to_str().unwrap().to_owned()).unwrap_or_default()

@@ -18,6 +18,11 @@ fn bench_runs_on_a_mount_reads_cold_from_the_store_and_leaves_nothing() {
         .succeeds()
         .json();
     assert!(results["label"].as_str().unwrap().starts_with("Unofficial"));
+    assert!(results["verdict"].as_str().unwrap().starts_with("A cold epoch feeds"));
+    let setup = &results["setup"];
+    assert_eq!(setup["host"], mount.shell("uname -n").out.trim());
+    assert_eq!(setup["source"], mount.glance()["sources"][0]["url"]);
+    assert_eq!(setup["version"], env!("CARGO_PKG_VERSION"));
     let unet = &results["training"][0];
     assert_eq!(
         (&unet["files"], &unet["shape"]["batch"], &unet["cold"]["asked"]["steps"].as_u64().unwrap().max(6)),
@@ -28,6 +33,7 @@ fn bench_runs_on_a_mount_reads_cold_from_the_store_and_leaves_nothing() {
     assert!(s3.take_fetched_bytes() > 34 * MIB);
     assert_eq!(s3.keys().into_iter().filter(|key| key.len() > 5).collect::<Vec<_>>(), ["<b>&/kept"]);
     let page = fs::read_to_string(mount.file("report.html")).unwrap();
+    assert!(page.contains("</h1><p><strong>A cold epoch feeds") && page.contains(setup["date"].as_str().unwrap()));
     assert!(
         page.contains("&lt;b&gt;&amp;")
             && !page.contains("<b>")
@@ -46,7 +52,8 @@ fn bench_exits_1_when_a_stated_target_is_missed() {
     mount
         .run("bench mnt --workload cosmoflow --size 12MB --max-accelerators 1 --trial-time 50ms --target cold")
         .exits(1, &["cosmoflow, cold", "70% is needed"]);
-    mount.run(&format!("bench . {SMALL} --workload checkpoint --max-durable 0s")).exits(1, &["until durable"]);
+    let missed = mount.run(&format!("bench . {SMALL} --workload checkpoint --max-durable 0s"));
+    assert!(missed.exits(1, &["until durable"]).out.contains("FAILED: one target is missed."));
     assert!(
         mount
             .run(&format!("bench . {SMALL} --workload checkpoint --max-durable 1h"))

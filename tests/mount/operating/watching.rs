@@ -2,17 +2,8 @@
 
 use std::fs;
 
+use super::{get, metric};
 use crate::support::*;
-
-fn get(mount: &Mount, address: &str, path: &str) -> String {
-    mount.shell(&format!("curl -s -w '\\n%{{http_code}}' http://{address}{path}")).succeeds().out
-}
-
-fn metric(page: &str, name: &str) -> f64 {
-    page.lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-        .unwrap_or_else(|| panic!("no {name} in {page}"))
-}
 
 #[test]
 fn metrics_tell_what_happened_pass_promtool_and_name_no_file() {

@@ -183,7 +183,7 @@ fn in_the_foreground_both_are_in_the_callers_group_and_its_signal_counts_once() 
     eventually("it serves", || mount.run("status mnt").code == 0);
     mount.crash();
     assert_eq!(processes(&mount).map(|process| getpgid(Some(process)).unwrap()), [group; 2]);
-    s3.hold_writes();
+    s3.hold_writes_of_files();
     mount.write("file", "drained");
     kill_process_group(group, Signal::INT).unwrap();
     eventually("it drains", || !mount.is_mounted() && s3.has_seen(Verb::Put, "file"));
@@ -200,7 +200,7 @@ fn a_crash_during_the_drain_does_not_end_it() {
         let _other = cluster.node(1).started();
         let mut mount = if is_in_group { cluster.node(0).started() } else { Mount::new(&s3, "") };
         let daemon = mount.daemon_pid();
-        s3.hold_writes();
+        s3.hold_writes_of_files();
         mount.write("file", "drained");
         mount.signal(Signal::TERM);
         eventually("it drains", || !mount.is_mounted() && s3.has_seen(Verb::Put, "file"));
@@ -216,7 +216,7 @@ fn a_crash_during_the_drain_does_not_end_it() {
 fn a_command_that_is_waiting_goes_on_with_the_next_daemon() {
     let s3 = S3::embedded();
     let mount = Mount::new(&s3, "");
-    s3.hold_writes();
+    s3.hold_writes_of_files();
     mount.write("file", "synced");
     let mut sync = mount.command("sync mnt").stdout(Stdio::null()).spawn().unwrap();
     eventually("it waits", || s3.has_seen(Verb::Put, "file"));

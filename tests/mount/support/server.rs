@@ -71,6 +71,10 @@ impl Seen {
         self.verb != Verb::List && (self.key.ends_with('/') || self.key.ends_with("_$folder$"))
     }
 
+    fn is_permission_check(&self) -> bool {
+        self.key.rsplit('/').next().is_some_and(|name| name.rfind(".tierfs-trial-").is_some_and(|at| at > 0))
+    }
+
     pub fn writes_file(&self) -> bool {
         self.writes() && !self.is_for_marker()
     }
@@ -112,6 +116,15 @@ struct State {
     upstream: Upstream,
     seen: Mutex<Vec<Seen>>,
     rule: Mutex<Option<Rule>>,
+    permission_checks: Mutex<PermissionChecks>,
+}
+
+/// A mount asks whether it may write before its first change. Those requests stay out of the log, and faults spare
+/// them unless a test says otherwise, as if each fault had begun a moment later.
+#[derive(Default)]
+struct PermissionChecks {
+    count: usize,
+    meet_faults: bool,
 }
 
 pub struct S3 {
@@ -244,9 +257,16 @@ impl State {
 
     async fn answer(self: Arc<Self>, mut request: Request<Bytes>) -> Response<Body> {
         let seen = describe(&request);
-        self.seen.lock().push(seen.clone());
+        let meets_faults = if seen.is_permission_check() {
+            let mut checks = self.permission_checks.lock();
+            checks.count += 1;
+            checks.meet_faults
+        } else {
+            self.seen.lock().push(seen.clone());
+            true
+        };
         let fault = loop {
-            let fault = self.rule.lock().as_mut().and_then(|rule| rule(&seen));
+            let fault = self.rule.lock().as_mut().filter(|_| meets_faults).and_then(|rule| rule(&seen));
             match fault {
                 Some(Fault::Hold) => tokio::time::sleep(Duration::from_millis(5)).await,
                 Some(Fault::Error(status, code)) => return error(status, code),
@@ -291,7 +311,12 @@ impl State {
 
 impl S3 {
     fn start(upstream: Upstream, bucket: String) -> Self {
-        let state = Arc::new(State { upstream, seen: Mutex::default(), rule: Mutex::default() });
+        let state = Arc::new(State {
+            upstream,
+            seen: Mutex::default(),
+            rule: Mutex::default(),
+            permission_checks: Mutex::default(),
+        });
         let serving = state.clone();
         Self { url: serve(move |request| serving.clone().answer(request)), bucket, scheme: "s3", state }
     }
@@ -513,6 +538,18 @@ impl S3 {
 
     pub fn hold_writes(&self) {
         self.fail(|seen| seen.writes().then_some(Fault::Hold));
+    }
+
+    pub fn hold_writes_of_files(&self) {
+        self.fail(|seen| seen.writes_file().then_some(Fault::Hold));
+    }
+
+    pub fn let_permission_checks_meet_faults(&self) {
+        self.state.permission_checks.lock().meet_faults = true;
+    }
+
+    pub fn permission_checks(&self) -> usize {
+        self.state.permission_checks.lock().count
     }
 
     pub fn heal(&self) {

@@ -348,7 +348,7 @@ fn folders_from_the_first_release_get_their_attributes_by_the_upgrade_step() {
         let labels = labels.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
         s3.contents().objects.get_mut(&key).unwrap().labels.extend::<[(http::HeaderName, _); 3]>(labels);
     }
-    let running = Mount::new(&s3, "");
+    let running = Mount::new(&s3, "--metadata-ttl 1s");
     let shown = |mount: &Mount| mount.shell("cd mnt/runs; ls -tr; stat -c %a */model | uniq").succeeds().out;
     assert!(shown(&running).ends_with("644\n"));
 
@@ -357,8 +357,7 @@ fn folders_from_the_first_release_get_their_attributes_by_the_upgrade_step() {
     let mut upgrading = Mount::new(&s3, "--attributes object");
     upgrading.shell(&step.replace("/mnt/upgrade", "mnt")).succeeds();
     upgrading.unmount();
-    running.run("refresh mnt").succeeds();
-    for mount in [&Mount::new(&s3, ""), &running] {
-        assert_eq!(shown(mount), "checkpoint-800\ncheckpoint-900\ncheckpoint-1000\n600\n");
-    }
+    let expected = "checkpoint-800\ncheckpoint-900\ncheckpoint-1000\n600\n";
+    assert_eq!(shown(&Mount::new(&s3, "")), expected);
+    eventually("the running mount follows", || shown(&running) == expected);
 }

@@ -69,3 +69,15 @@ fn the_marker_of_a_removed_folder_stays_while_another_node_has_a_file_in_it() {
     a.sync();
     assert_eq!(super::stat(&Mount::new(&s3, ""), "%a", "d"), "700\n");
 }
+
+#[test]
+fn a_store_that_deletes_no_marker_leaves_nothing_stuck() {
+    let s3 = S3::embedded();
+    let mount = Mount::new(&s3, "");
+    mount.write("checkpoint/model", "x");
+    mount.sync();
+    s3.fail(|seen| (seen.verb == Verb::Delete && seen.is_for_marker()).then_some(Fault::Error(400, "InvalidRequest")));
+    mount.shell("rm -r mnt/checkpoint; $TIERFS sync mnt").succeeds();
+    assert_eq!(s3.keys(), [""; 0]);
+    assert!(mount.log().contains("the store keeps a removed folder"));
+}

@@ -2,8 +2,10 @@
 
 mod attributes;
 mod folder_markers;
+mod habits;
 mod links;
 mod opening;
+mod read_only_keys;
 mod special_files;
 
 use crate::support::Mount;
