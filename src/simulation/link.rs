@@ -219,6 +219,11 @@ impl WriteBackend for Link {
         self.request(|bucket| self.write(bucket, target, body, target.metadata.clone(), bucket.dialect.on_puts)).await
     }
 
+    /// It takes no time and never fails by chance, so that the seeds that tests name keep their course.
+    async fn pretend_to_write(&self, key: &str) -> Result<()> {
+        self.check_allowed(key).and(Err(StoreError::NotFound))
+    }
+
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {
         let id = format!("{}-{}", Timestamp::now().0, self.uploads_begun.fetch_add(1, Relaxed));
         self.request(|bucket| {

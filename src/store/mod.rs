@@ -84,7 +84,7 @@ pub use trial::{Outcome, Trial, TrialReport, try_writes};
 use uplink::Uplink;
 pub use uplink::{Progress, UploadMemory, UploadPermit};
 
-use crate::clock::Instant;
+use crate::clock::{Instant, Timestamp};
 use crate::counter::Counter;
 
 /// A symlink is an object with this ending that holds the target, as rclone stores it.
@@ -359,7 +359,7 @@ impl Store {
     pub async fn write_denial(&self, key: &str) -> Option<StoreError> {
         let key = self.whole_key(key);
         // A policy goes by a key's start.
-        let trial_key = format!("{key}.tierfs-trial-{:08x}", fastrand::u32(..));
+        let trial_key = format!("{key}.tierfs-trial-{:08x}", Timestamp::now().0 as u32);
         let asking = rights::write_denial(self.writer().ok()?, &self.prefix, &trial_key);
         tokio::time::timeout(QUESTION_TIMEOUT, asking).await.ok()?
     }
