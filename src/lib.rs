@@ -36,6 +36,7 @@ mod staging;
 mod store;
 mod supervisor;
 mod sync;
+mod user;
 mod vfs;
 mod volume;
 mod write;

@@ -49,6 +49,7 @@ mod rules;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod user_pins;
 mod victims;
 mod working_set;
 
@@ -92,6 +93,7 @@ use rules::Rules;
 #[cfg(test)]
 pub use tests::audit;
 use tiers::TierMover;
+pub use user_pins::UserPin;
 use working_set::Interest;
 
 use crate::catalog::{self, Catalog, CatalogError};
@@ -432,6 +434,25 @@ impl Cache {
     /// Returns how many pins were removed.
     pub fn unpin_where(&self, io: &Blocking, is_unwanted: impl Fn(&str, &Pin) -> bool) -> catalog::Result<usize> {
         self.reconciler.change_pins(io, || self.pins().remove_where(io, is_unwanted))
+    }
+
+    pub fn pin_for_users(&self, io: &Blocking, pins: Vec<UserPin>) -> catalog::Result<()> {
+        let trees: Vec<String> = pins.iter().map(|pin| pin.tree.clone()).collect();
+        self.reconciler.change_pins(io, || self.pins().add_for_users(io, pins).map(|()| trees)).map(drop)
+    }
+
+    /// Returns how many pins were removed.
+    pub fn unpin_for_users(&self, io: &Blocking, is_unwanted: impl Fn(&UserPin) -> bool) -> catalog::Result<usize> {
+        self.reconciler.change_pins(io, || self.pins().remove_of_users(io, is_unwanted))
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        self.entries.accounts().pinned().bytes
+    }
+
+    /// What the files at or below an address take. It reads a row for each.
+    pub fn bytes_within(&self, io: &Blocking, tree: &str) -> catalog::Result<u64> {
+        self.entries.index.entries_within(io, tree).map(|stored| Ok(stored?.row.counted_bytes)).sum()
     }
 
     /// With no tree, it ends the export to `folder`.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::user_pins::{USER_PINS, UserPin, UserPins};
 use crate::catalog::{self, Batch, Catalog, Table, TableId};
 use crate::clock::Timestamp;
 use crate::paths;
@@ -54,13 +55,15 @@ struct PinnedTrees {
     exports: BTreeMap<String, String>,
     /// By address, with no trailing slash.
     native: BTreeMap<String, NativePin>,
-    /// None of `pins` expires before this.
+    of_users: UserPins,
+    /// None of `pins` and `of_users` expires before this.
     next_expiry: Option<Timestamp>,
 }
 
 impl PinnedTrees {
     fn find_next_expiry(&mut self) {
-        self.next_expiry = self.pins.values().filter_map(|pin| pin.expires).min();
+        let of_users = self.of_users.iter().map(|pin| pin.expires);
+        self.next_expiry = self.pins.values().map(|pin| pin.expires).chain(of_users).flatten().min();
     }
 
     /// The pins of an address and of the folders above it.
@@ -104,20 +107,28 @@ impl Pins {
     pub fn load(io: &Blocking, journal: Arc<Catalog>) -> catalog::Result<Self> {
         let pins = load(io, &journal, &PINS)?;
         let native = load(io, &journal, &NATIVE_PINS)?;
-        let mut trees = PinnedTrees { pins, exports: load(io, &journal, &EXPORTS)?, native, next_expiry: None };
+        let exports = load(io, &journal, &EXPORTS)?;
+        let mut trees = PinnedTrees { pins, exports, native, of_users: UserPins::default(), next_expiry: None };
+        for pin in load(io, &journal, &USER_PINS)?.into_values() {
+            trees.of_users.insert(pin);
+        }
         trees.find_next_expiry();
         Ok(Self { journal, changing: IoLock::default(), trees: ReadMostly::new(trees) })
     }
 
     pub fn is_empty(&self) -> bool {
         let trees = self.trees.read();
-        trees.pins.is_empty() && trees.linked_trees().next().is_none()
+        trees.pins.is_empty() && trees.of_users.is_empty() && trees.linked_trees().next().is_none()
     }
 
     /// Exports are not counted.
     pub fn count(&self) -> usize {
         let trees = self.trees.read();
-        trees.pins.len() + trees.native.len()
+        trees.pins.len() + trees.native.len() + trees.of_users.iter().count()
+    }
+
+    pub fn of_users(&self) -> Vec<UserPin> {
+        self.trees.read().of_users.iter().cloned().collect()
     }
 
     pub fn native(&self) -> BTreeMap<String, NativePin> {
@@ -159,7 +170,7 @@ impl Pins {
 
     pub fn scope_of(&self, address: &str) -> PinScope {
         let trees = self.trees.read();
-        if trees.is_linked(address) {
+        if trees.is_linked(address) || trees.of_users.cover(address) {
             return PinScope::All;
         }
         trees.pins_over(address).map(|pin| pin.scope).max().unwrap_or_default()
@@ -180,7 +191,8 @@ impl Pins {
     pub(super) fn add_to_hash(&self, hasher: &mut blake3::Hasher) {
         let trees = self.trees.read();
         let pins = trees.pins.iter().map(|(tree, pin)| (tree, pin.scope));
-        for (tree, scope) in pins.chain(trees.linked_trees().map(|tree| (tree, PinScope::All))) {
+        let whole = trees.linked_trees().chain(trees.of_users.iter().map(|pin| &pin.tree));
+        for (tree, scope) in pins.chain(whole.map(|tree| (tree, PinScope::All))) {
             hasher.update(tree.as_bytes()).update(&[0, scope as u8]);
         }
     }
@@ -205,11 +217,44 @@ impl Pins {
         Ok(())
     }
 
+    pub(super) fn add_for_users(&self, io: &Blocking, pins: Vec<UserPin>) -> catalog::Result<()> {
+        let _changing = self.changing.exclusive(io);
+        let mut batch = Batch::default();
+        for pin in &pins {
+            batch.put(&USER_PINS, pin.row_key().as_bytes(), pin);
+        }
+        self.journal.write_durably(io, &batch)?;
+        let mut trees = self.trees.write();
+        for pin in pins {
+            trees.of_users.insert(pin);
+        }
+        trees.find_next_expiry();
+        Ok(())
+    }
+
     /// Returns the trees whose pins were removed.
+    pub(super) fn remove_of_users(
+        &self,
+        io: &Blocking,
+        is_unwanted: impl Fn(&UserPin) -> bool,
+    ) -> catalog::Result<Vec<String>> {
+        self.remove(io, |_, _| false, is_unwanted)
+    }
+
+    /// The same for anybody's pins.
     pub(super) fn remove_where(
         &self,
         io: &Blocking,
         is_unwanted: impl Fn(&str, &Pin) -> bool,
+    ) -> catalog::Result<Vec<String>> {
+        self.remove(io, &is_unwanted, |pin| is_unwanted(&pin.tree, &Pin { expires: pin.expires, scope: PinScope::All }))
+    }
+
+    fn remove(
+        &self,
+        io: &Blocking,
+        is_unwanted: impl Fn(&str, &Pin) -> bool,
+        is_unwanted_of_user: impl Fn(&UserPin) -> bool,
     ) -> catalog::Result<Vec<String>> {
         let _changing = self.changing.exclusive(io);
         let mut batch = Batch::default();
@@ -218,10 +263,19 @@ impl Pins {
             batch.delete(&PINS, tree.as_bytes());
             removed.push(tree.clone());
         }
+        let mut of_users = self.of_users();
+        of_users.retain(is_unwanted_of_user);
+        for pin in &of_users {
+            batch.delete(&USER_PINS, pin.row_key().as_bytes());
+        }
         self.journal.write_durably(io, &batch)?;
         let mut trees = self.trees.write();
         for tree in &removed {
             trees.pins.remove(tree);
+        }
+        for pin in of_users {
+            trees.of_users.remove(&pin);
+            removed.push(pin.tree);
         }
         trees.find_next_expiry();
         Ok(removed)

@@ -47,6 +47,7 @@ pub enum TableId {
     Losses = 36,
     KeptTrees = 37,
     Markers = 38,
+    UserPins = 39,
 }
 
 pub struct Table<V> {

@@ -169,11 +169,16 @@ pub enum Command {
     /// Wait until every earlier write in a tree is in the store.
     #[command(after_help = examples(
         "# If a write cannot be uploaded, this names the file and exits 1.
-         tierfs sync /mnt/data/runs/1"
+         tierfs sync /mnt/data/runs/1
+         # Wait only for what one Slurm job has written.
+         tierfs sync /mnt/data --job slurm:4711"
     ))]
     Sync {
         /// Wait for the writes at or below this path.
         path: PathBuf,
+        /// Wait only for the writes of this training job. slurm:ID stands for slurm:ID:NAME too.
+        #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        job: Option<String>,
     },
 
     /// List the changes that are not in the store yet, or resolve the stuck ones.

@@ -8,24 +8,24 @@ use std::path::Path;
 use rustix::process::{getegid, geteuid};
 
 use super::confined::{ConfinedEntry, HeldInode};
-use crate::control::UserIds;
+use crate::user::User;
 
 /// The user that a daemon runs as. It differs from the caller only when root controls somebody else's mount.
 ///
 /// Invariant: work that is passed to `run` can touch no file that the daemon could not touch itself, provided that it
 /// opens the daemon's paths through `confined`. Other ways would follow links such as `/proc/self/cwd`.
 pub struct DaemonUser {
-    ids: UserIds,
+    ids: User,
 }
 
 impl DaemonUser {
-    pub fn new(ids: UserIds) -> Self {
+    pub fn new(ids: User) -> Self {
         Self { ids }
     }
 
     /// For work that involves no daemon, and so keeps the caller's rights.
     pub fn caller() -> Self {
-        Self::new(UserIds { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups: Vec::new() })
+        Self::new(User { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups: Vec::new() })
     }
 
     pub fn uid(&self) -> u32 {

@@ -86,7 +86,8 @@ pub fn one_line(job: &JobReport) -> String {
     let mode = if job.pin { "pin".into() } else { json_name(job.mode) };
     let progress = format!("{} of {}", size(job.done_bytes), size(job.bytes));
     let error = job.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-    format!("{:<4} {:<9} {mode} {}, {progress}{error}", job.id.0, json_name(job.state), paths.join(" "))
+    let user = job.user.map(|uid| format!(" for user {uid}")).unwrap_or_default();
+    format!("{:<4} {:<9} {mode} {}{user}, {progress}{error}", job.id.0, json_name(job.state), paths.join(" "))
 }
 
 pub fn jobs(mountpoint: &Path, action: Option<JobAction>, output: Output) -> CommandResult {

@@ -18,7 +18,8 @@ const CSV_HEADING: [&str; 12] =
 pub fn ledger(args: LedgerArgs, output: Output) -> CommandResult {
     let tree = MountPath::or_only_mount(args.path.as_deref())?;
     let since = args.since.map(|span| Timestamp::now().minus(span.0));
-    let filter = Filter { path: tree.in_mount(), kinds: args.kind, job: args.job, since, only_failed: args.failed };
+    let filter =
+        Filter { path: tree.in_mount(), kinds: args.kind, job: args.job, since, only_failed: args.failed, user: None };
     let limit = args.limit.unwrap_or(if args.csv || output.is_json() { usize::MAX } else { SHOWN_TO_PEOPLE });
 
     let mut transfers = Vec::new();

@@ -99,7 +99,7 @@ fn dispatch(command: Command, output: Output) -> CommandResult {
         Command::Evict(args) => trees::evict(&args, output),
         Command::Refresh(args) => trees::refresh(&args, output),
         Command::Jobs { mountpoint, action } => jobs::jobs(&mountpoint, action, output),
-        Command::Sync { path } => uploads::sync(&path, output),
+        Command::Sync { path, job } => uploads::sync(&path, job.as_deref(), output),
         Command::Uploads { path, action } => uploads::uploads(&path, action, output),
         Command::Verify(args) => verify::verify(args, output),
         Command::Snapshot(args) => snapshot::snapshot(args, output),

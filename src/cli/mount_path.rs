@@ -36,7 +36,8 @@ impl MountPath {
             return Ok(Self {
                 mountpoint: mount.mountpoint.clone(),
                 in_mount: in_mount.to_str().with_context(not_text)?.trim_matches('/').to_owned(),
-                client: ControlClient::new(mount.cache_dir.clone(), owner_of(&mount)),
+                client: ControlClient::new(mount.cache_dir.clone(), owner_of(&mount))
+                    .mounted_at(mount.mountpoint.clone()),
                 mount: Some(mount),
                 resolved,
             });

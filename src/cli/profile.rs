@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::Duration;
@@ -25,6 +26,8 @@ use crate::vfs::{Extent, FileSeen, ProcessSeen, Recording, RequestKind};
 const SIZE_CLASSES: [u64; 4] = [64 << 10, 1 << 20, 16 << 20, 256 << 20];
 const METADATA_OPERATIONS: [RequestKind; 5] =
     [RequestKind::Lookup, RequestKind::Stat, RequestKind::List, RequestKind::Open, RequestKind::Change];
+/// The names in a list may be private.
+const LIST_MODE: u32 = 0o600;
 const PROCESSES_SHOWN: usize = 10;
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 
@@ -50,7 +53,9 @@ pub fn profile(args: ProfileArgs, output: Output) -> CommandResult {
     let mount = MountPath::or_only_mount(args.path.as_deref())?;
     // The list is opened now, so that a wrong path is found before the job runs. It is emptied only at the end.
     let list = match &args.list {
-        Some(path) => Some(File::options().create(true).append(true).open(path).with_context(|| unwritable(path))?),
+        Some(path) => Some(
+            File::options().create(true).append(true).mode(LIST_MODE).open(path).with_context(|| unwritable(path))?,
+        ),
         None => None,
     };
     let before = mount.status()?;

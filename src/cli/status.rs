@@ -98,6 +98,10 @@ fn lines(status: &Status) -> Vec<String> {
         let state = if pin.bound { "" } else { ", but read through FUSE for now; see `tierfs jobs`" };
         section.row("native", format!("/{}{state}", pin.path));
     }
+    for usage in &status.user_pins {
+        let pinned = format!("{} of {}", size(usage.bytes), size(usage.quota_bytes));
+        section.row("pins", format!("user {} has {}, {pinned}", usage.user, counted(usage.pins, "pin")));
+    }
     add_group(&mut section, status);
     for job in &status.running_jobs {
         section.row("job", jobs::one_line(job));

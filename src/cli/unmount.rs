@@ -26,6 +26,7 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> CommandResult 
         root.resolved().display(),
         root.mountpoint().display()
     );
+    root.client().check_in_charge().map_err(|error| root.explain(error))?;
     match root.client().send(GetUploadedBytes, None) {
         Err(ControlError::Dead) => {
             let mount =
@@ -64,7 +65,7 @@ fn unmount_without_daemon(root: &MountPath) -> CommandResult {
 }
 
 fn stop_daemon(root: &MountPath, force: bool, output: Output) -> CommandResult {
-    if !force && drain(root, "")?.pending_uploads > 0 {
+    if !force && drain(root, "", None)?.pending_uploads > 0 {
         explain_still_mounted(root.cache_dir());
         return Ok(false);
     }

@@ -1,11 +1,11 @@
 //! `sync` and `uploads`.
 
-use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, Cursor, IsTerminal, Read};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -17,7 +17,9 @@ use super::jobs::POLL_MILLIS;
 use super::mount_path::MountPath;
 use super::output::{Output, complain, counted, json_name, progress_bar, size};
 use crate::control::protocol::Backlog;
-use crate::control::request::{DiscardUploads, GetStatus, GetUploadedBytes, ListUploads, RetryUploads, SyncUploads};
+use crate::control::request::{
+    DiscardUploads, GetStatus, GetUploadedBytes, ListUploads, ReadUpload, RetryUploads, SyncJob, SyncUploads,
+};
 use crate::write::{Action, Pending, UploadStatus};
 
 const NAMED_LEFTOVERS: usize = 50;
@@ -55,8 +57,10 @@ pub fn one_line(change: &Pending) -> String {
 }
 
 /// Sends what is pending at or below `path`. Returns what could not be sent, having named it.
-pub fn drain(mount: &MountPath, path: &str) -> anyhow::Result<Backlog> {
-    let left = if io::stderr().is_terminal() {
+pub fn drain(mount: &MountPath, path: &str, job: Option<&str>) -> anyhow::Result<Backlog> {
+    let left = if let Some(job) = job {
+        mount.ask(SyncJob { path: path.to_owned(), job: job.to_owned() })?
+    } else if io::stderr().is_terminal() {
         let bar = progress_bar(0).with_message("uploading");
         let outcome = sync_with_progress(mount, path, &bar);
         bar.finish_and_clear();
@@ -65,7 +69,7 @@ pub fn drain(mount: &MountPath, path: &str) -> anyhow::Result<Backlog> {
         mount.ask(SyncUploads { path: path.to_owned() })?
     };
     name_leftovers(&left);
-    if left.pending_uploads == 0 {
+    if left.pending_uploads == 0 && job.is_none() {
         let backlog = mount.ask(ListUploads { path: path.to_owned() })?;
         let interrupted = backlog.uploads.iter().filter(|change| change.state == UploadStatus::Interrupted);
         for change in interrupted.take(NAMED_LEFTOVERS) {
@@ -79,12 +83,15 @@ pub fn drain(mount: &MountPath, path: &str) -> anyhow::Result<Backlog> {
 }
 
 fn sync_with_progress(mount: &MountPath, path: &str, bar: &ProgressBar) -> anyhow::Result<Backlog> {
-    let before = mount.ask(GetStatus { path: path.to_owned(), scan_millis: None })?;
-    bar.set_length(before.backlog.pending_upload_bytes);
+    let uploaded_before = mount.ask(GetUploadedBytes)?;
+    // A user may have written in a folder that they may not read.
+    if let Ok(status) = mount.ask(GetStatus { path: path.to_owned(), scan_millis: None }) {
+        bar.set_length(status.backlog.pending_upload_bytes);
+    }
     let reply =
         mount.client().send(SyncUploads { path: path.to_owned() }, None).map_err(|error| mount.explain(error))?;
     while !reply.arrives_within(Duration::from_millis(POLL_MILLIS)) {
-        bar.set_position(mount.ask(GetUploadedBytes)?.saturating_sub(before.counters.uploaded_bytes));
+        bar.set_position(mount.ask(GetUploadedBytes)?.saturating_sub(uploaded_before));
     }
     reply.wait().map_err(|error| mount.explain(error))
 }
@@ -98,9 +105,9 @@ pub fn name_leftovers(left: &Backlog) {
     }
 }
 
-pub fn sync(path: &Path, output: Output) -> CommandResult {
+pub fn sync(path: &Path, job: Option<&str>, output: Output) -> CommandResult {
     let tree = MountPath::find(path)?;
-    let left = drain(&tree, &tree.in_mount())?;
+    let left = drain(&tree, &tree.in_mount(), job)?;
     output.report(&left, Vec::new);
     Ok(left.pending_uploads == 0)
 }
@@ -117,7 +124,7 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Com
         }
         Some(UploadAction::Retry) => {
             let retried = tree.ask(RetryUploads { path: tree.in_mount() })?;
-            let left = drain(&tree, &tree.in_mount())?;
+            let left = drain(&tree, &tree.in_mount(), None)?;
             report_count("retried", retried);
             return Ok(left.pending_uploads == 0);
         }
@@ -128,9 +135,11 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Com
 }
 
 /// Keeps each file's path from the mount point, and overwrites nothing. A failure does not stop the other files.
+/// The originals may be private, so the copies are.
 fn save(tree: &MountPath, folder: &Path) -> anyhow::Result<u64> {
     let backlog = tree.ask(ListUploads { path: tree.in_mount() })?;
-    let user = tree.daemon_user()?;
+    let user = if tree.client().is_in_charge() { tree.daemon_user()? } else { DaemonUser::caller() };
+    rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
     let mut saved = 0;
     let mut first_error = None;
     for change in backlog.uploads.iter().filter(|change| should_save(change, &tree.in_mount())) {
@@ -158,16 +167,49 @@ fn should_save(change: &Pending, named_path: &str) -> bool {
     change.action == Action::Copy && (is_named || is_stuck)
 }
 
-/// What `save` copies for one change. It is opened with the rights of the daemon's user.
-enum Original {
-    File(File),
+/// A staged file that the daemon reads for a user who cannot open it.
+struct RemoteFile<'a> {
+    tree: &'a MountPath,
+    path: &'a str,
+    staged_file: &'a str,
+    /// Where `piece` ends.
+    offset: u64,
+    piece: Cursor<Vec<u8>>,
+}
+
+impl Read for RemoteFile<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.piece.position() == self.piece.get_ref().len() as u64 {
+            let request =
+                ReadUpload { path: self.path.into(), staged_file: self.staged_file.into(), offset: self.offset };
+            let reply = self.tree.client().ask(request).map_err(io::Error::other)?;
+            self.piece = Cursor::new(BASE64_STANDARD.decode(reply).map_err(io::Error::other)?);
+            self.offset += self.piece.get_ref().len() as u64;
+        }
+        self.piece.read(buffer)
+    }
+}
+
+/// What `save` copies for one change. It is opened with the rights of the daemon's user, or of a caller who has fewer.
+enum Original<'a> {
+    File(Box<dyn Read + Send + 'a>),
     Symlink { target: Vec<u8> },
 }
 
-impl Original {
-    fn open(change: &Pending, tree: &MountPath, user: &DaemonUser) -> anyhow::Result<Self> {
+impl<'a> Original<'a> {
+    fn open(change: &'a Pending, tree: &'a MountPath, user: &DaemonUser) -> anyhow::Result<Self> {
         if let Some(staged_file) = &change.staged_file {
-            return Ok(Self::File(user.open_file(Path::new(staged_file))?));
+            if !tree.client().is_in_charge() {
+                let piece = Cursor::default();
+                return Ok(Self::File(Box::new(RemoteFile {
+                    tree,
+                    path: &change.path,
+                    staged_file,
+                    offset: 0,
+                    piece,
+                })));
+            }
+            return Ok(Self::File(Box::new(user.open_file(Path::new(staged_file))?)));
         }
         // A rename has no staged file, so it is read through the mount, which has the cache if the store has lost
         // the source.
@@ -186,7 +228,7 @@ impl Original {
         if inode.metadata()?.is_symlink() {
             return Ok(Self::Symlink { target: entry.read_link()? });
         }
-        Ok(Self::File(inode.open_for_reading()?))
+        Ok(Self::File(Box::new(inode.open_for_reading()?)))
     }
 
     fn copy_to(self, copy: &ConfinedEntry) -> io::Result<()> {

@@ -12,9 +12,10 @@ use super::syntax::{Switch, first_set, one_or_many};
 use super::values::{Rate, SizeOrShare, Span};
 use super::{ConfigError, Result};
 use crate::cache::{DiskSize, EncryptionKey, Eviction, MAX_DISKS, Tier, Verify};
-use crate::jobs::ScrubSettings;
+use crate::jobs::{PinQuotaSize, ScrubSettings};
 
 const HEADING: &str = "Cache";
+const DEFAULT_USER_PIN_PERCENT: f64 = 10.0;
 const DEFAULT_SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 86_400);
 const DEFAULT_SCRUB_BYTES_PER_SECOND: u64 = 20_000_000;
 
@@ -77,6 +78,11 @@ pub struct CacheOptions {
     #[serde(deserialize_with = "one_or_many")]
     warm: Option<Vec<String>>,
 
+    /// With --allow-other, let each other user pin this much, such as 200GiB, or this percentage
+    /// of the cache's size. The default is 10%.
+    #[arg(long, value_name = "SIZE", help_heading = HEADING, verbatim_doc_comment)]
+    user_pin_quota: Option<SizeOrShare>,
+
     /// Encrypt the cache and staging folders with the key in this file, which `tierfs secret
     /// FILE` makes. By default they are not encrypted.
     #[arg(long, value_name = "FILE", help_heading = HEADING, verbatim_doc_comment)]
@@ -116,7 +122,7 @@ impl CacheOptions {
     pub fn or(self, other: Self) -> Self {
         first_set!(self, other, {
             cache_dir, cache_size, warm_tier_dir, warm_tier_size, eviction, prefetch, verify, passthrough, warm,
-            cache_key_file, scrub_every, scrub_rate, disks,
+            user_pin_quota, cache_key_file, scrub_every, scrub_rate, disks,
         })
     }
 
@@ -158,6 +164,13 @@ impl CacheOptions {
         ScrubSettings {
             every: Span::or_default(self.scrub_every, DEFAULT_SCRUB_INTERVAL),
             bytes_per_second: self.scrub_rate.map_or(DEFAULT_SCRUB_BYTES_PER_SECOND, |rate| rate.0),
+        }
+    }
+
+    pub fn user_pin_quota(&self) -> PinQuotaSize {
+        match self.user_pin_quota.unwrap_or(SizeOrShare::Percent(DEFAULT_USER_PIN_PERCENT)) {
+            SizeOrShare::Bytes(bytes) => PinQuotaSize::Bytes(bytes),
+            SizeOrShare::Percent(percent) => PinQuotaSize::PercentOfCache(percent),
         }
     }
 

@@ -51,7 +51,7 @@ use crate::cache::{EncryptionKey, Eviction, Rule, Verify};
 use crate::datasets::Dataset;
 use crate::fuse::MountSettings;
 use crate::group::GroupSettings;
-use crate::jobs::ScrubSettings;
+use crate::jobs::{PinQuotaSize, ScrubSettings};
 use crate::namespace::{Access, NamespaceSettings};
 use crate::paths::is_within;
 use crate::read::ReadSettings;
@@ -95,6 +95,7 @@ pub struct Settings {
     pub access: Access,
     pub cache_key: Option<EncryptionKey>,
     pub scrub: ScrubSettings,
+    pub user_pin_quota: PinQuotaSize,
     pub datasets: Vec<Dataset>,
     /// The training job that the ledger names where a process names none.
     pub job: Option<String>,

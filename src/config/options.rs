@@ -259,6 +259,7 @@ impl Options {
             access: self.files.access(&SourceOptions::default()),
             cache_key: self.cache.key(paths)?,
             scrub: self.cache.scrub(),
+            user_pin_quota: self.cache.user_pin_quota(),
             datasets: trees::datasets(paths, datasets, &mountpoint)?,
             job: self.job.clone().or_else(|| crate::ledger::job_in(|name| std::env::var(name).ok())),
             metrics: self.metrics_address()?,

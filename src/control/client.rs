@@ -13,9 +13,10 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use super::message::{self, END_OF_LIST, MessageError};
-use super::peer::{PeerProcess, UserIds};
+use super::peer::{self, PeerProcess};
 use super::request::{AnyRequest, Request};
-use super::{NOT_ALLOWED, SOCKET, deleted_socket, open_cache_dir, path_of_descriptor};
+use super::{NOT_ALLOWED, SOCKET, deleted_socket, open_cache_dir, path_of_descriptor, user_socket};
+use crate::user::User;
 
 /// This is enough for a list of millions of pending uploads.
 const MAX_REPLY_BYTES: u64 = 1 << 30;
@@ -36,6 +37,8 @@ pub enum ControlError {
     SocketGone(PathBuf),
     #[error("{NOT_ALLOWED}")]
     NotAllowed,
+    #[error("its daemon cannot be reached from this network or user namespace; run the command on the host")]
+    OutOfReach,
     #[error("{socket} does not belong to a daemon of the mount's owner (user {owner}), so nothing was sent to it")]
     WrongOwner { socket: PathBuf, owner: u32 },
     /// The daemon did not do what was asked, and gave this reason.
@@ -100,18 +103,34 @@ fn answers(mountpoint: PathBuf) -> bool {
 /// Sends requests to the daemon of one cache folder.
 ///
 /// Invariant: nothing is sent unless the cache folder, the socket's file and the process that listens all belong to
-/// `owner`, and the caller is `owner` or root. Any user can make a mount that names any folder, so each connection
-/// is checked.
+/// `owner`. Any user can make a mount that names any folder, so each connection is checked. A caller who is neither
+/// `owner` nor root goes through the mount to the users' socket, at which `owner` must listen too.
 #[derive(Clone)]
 pub struct ControlClient {
     cache_dir: PathBuf,
     owner: u32,
+    mountpoint: Option<PathBuf>,
 }
 
 impl ControlClient {
     /// `owner` is the user who made the mount.
     pub fn new(cache_dir: PathBuf, owner: u32) -> Self {
-        Self { cache_dir, owner }
+        Self { cache_dir, owner, mountpoint: None }
+    }
+
+    /// Lets other users reach the daemon, if the mount allows them.
+    pub fn mounted_at(self, mountpoint: PathBuf) -> Self {
+        Self { mountpoint: Some(mountpoint), ..self }
+    }
+
+    /// Whether the caller is the mount's owner or root.
+    pub fn is_in_charge(&self) -> bool {
+        let caller = rustix::process::geteuid();
+        caller.is_root() || caller.as_raw() == self.owner
+    }
+
+    pub fn check_in_charge(&self) -> Result<(), ControlError> {
+        if self.is_in_charge() { Ok(()) } else { Err(ControlError::NotAllowed) }
     }
 
     pub fn ask<R: Request>(&self, request: R) -> Result<R::Reply, ControlError> {
@@ -129,7 +148,7 @@ impl ControlClient {
         let mut stream = self.connect()?;
         match write_request(&mut stream, request, list) {
             // The daemon has hung up, and its reply says why.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            Err(error) if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => {}
             outcome => outcome?,
         }
         let _ = stream.shutdown(Shutdown::Write);
@@ -137,14 +156,14 @@ impl ControlClient {
     }
 
     /// The ids that the daemon runs with.
-    pub fn daemon_ids(&self) -> Result<UserIds, ControlError> {
-        Ok(UserIds::of_peer(&self.connect()?)?)
+    pub fn daemon_ids(&self) -> Result<User, ControlError> {
+        self.check_in_charge()?;
+        Ok(peer::user_of(&self.connect()?)?)
     }
 
     fn connect(&self) -> Result<UnixStream, ControlError> {
-        let caller = rustix::process::geteuid();
-        if !caller.is_root() && caller.as_raw() != self.owner {
-            return Err(ControlError::NotAllowed);
+        if !self.is_in_charge() {
+            return user_socket::connect(self.mountpoint.as_ref().ok_or(ControlError::NotAllowed)?, self.owner);
         }
         let stream = match SocketFile::open(&self.cache_dir) {
             Ok(socket) if socket.owner != Some(self.owner) => return Err(self.wrong_owner()),

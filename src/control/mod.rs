@@ -1,7 +1,8 @@
 //! The typed API between a command and the daemon, on a Unix socket in the cache folder.
 //!
 //! A connection carries one request and its reply. Each end asks the kernel who is at the other. The daemon answers
-//! only its own user and root, and a command talks only to a daemon of the user who owns the mount.
+//! only its own user and root there, and other users on a socket of their own. A command talks only to a daemon of the
+//! user who owns the mount.
 
 mod client;
 mod deleted_socket;
@@ -10,6 +11,7 @@ mod peer;
 pub mod protocol;
 pub mod request;
 mod server;
+mod user_socket;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -20,8 +22,8 @@ use rustix::fs::{Mode, OFlags};
 pub use client::{ControlClient, ControlError, PendingReply, is_hung_in_exit, socket_owner};
 #[cfg(any(test, fuzzing))]
 pub use message::decode;
-pub use peer::UserIds;
 pub use server::{Exchange, Listener, listen};
+pub use user_socket::UserListener;
 
 const SOCKET: &str = "control.sock";
 const NOT_ALLOWED: &str = "only the mount's owner and root may control it";

@@ -1,19 +1,12 @@
-//! Who listens at the other end of a socket, according to the kernel.
+//! Who is at the other end of a socket, according to the kernel.
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
+
+use crate::user::User;
 
 /// The kernel's limit on a process's supplementary groups.
 const MAX_GROUPS: usize = 65_536;
-
-/// The ids by which the kernel decides what a process may do with files.
-#[derive(Clone, Debug)]
-pub struct UserIds {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
-}
 
 /// The process that made the listening socket, as it was at that moment.
 pub struct PeerProcess {
@@ -25,7 +18,7 @@ pub struct PeerProcess {
 
 impl PeerProcess {
     /// rustix has this call too, but its result cannot hold a pid of 0.
-    pub fn of(stream: &UnixStream) -> io::Result<Self> {
+    pub fn of(stream: &impl AsRawFd) -> io::Result<Self> {
         let mut ucred = [0; 3];
         read_option(stream, libc::SO_PEERCRED, &mut ucred)?;
         let [pid, uid, gid] = ucred;
@@ -44,18 +37,15 @@ impl PeerProcess {
     }
 }
 
-impl UserIds {
-    pub(super) fn of_peer(stream: &UnixStream) -> io::Result<Self> {
-        let peer = PeerProcess::of(stream)?;
-        let mut groups = vec![0; MAX_GROUPS];
-        let count = read_option(stream, libc::SO_PEERGROUPS, &mut groups)?;
-        groups.truncate(count);
-        Ok(Self { uid: peer.uid, gid: peer.gid, groups })
-    }
+pub fn user_of(stream: &impl AsRawFd) -> io::Result<User> {
+    let peer = PeerProcess::of(stream)?;
+    let mut groups = vec![0; MAX_GROUPS];
+    let count = read_option(stream, libc::SO_PEERGROUPS, &mut groups)?;
+    Ok(User { uid: peer.uid, gid: peer.gid, groups: groups[..count].to_vec() })
 }
 
 /// Reads a socket option that consists of 32-bit numbers, and returns how many it has.
-fn read_option(stream: &UnixStream, option: libc::c_int, numbers: &mut [u32]) -> io::Result<usize> {
+fn read_option(stream: &impl AsRawFd, option: libc::c_int, numbers: &mut [u32]) -> io::Result<usize> {
     let mut length = size_of_val(numbers) as libc::socklen_t;
     let buffer = numbers.as_mut_ptr().cast();
     // SAFETY: the kernel writes at most `length` bytes, which is the buffer's size, and any bytes are valid numbers.
@@ -68,6 +58,8 @@ fn read_option(stream: &UnixStream, option: libc::c_int, numbers: &mut [u32]) ->
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixStream;
+
     use rustix::process::{getegid, geteuid, getgroups};
 
     use super::*;
@@ -76,7 +68,7 @@ mod tests {
     fn our_own_socket_has_our_own_ids() {
         let (stream, _other_end) = UnixStream::pair().unwrap();
         assert_eq!(PeerProcess::of(&stream).unwrap().pid, std::process::id());
-        let ids = UserIds::of_peer(&stream).unwrap();
+        let ids = user_of(&stream).unwrap();
         assert_eq!([ids.uid, ids.gid], [geteuid().as_raw(), getegid().as_raw()]);
         assert_eq!(ids.groups, getgroups().unwrap().iter().map(|gid| gid.as_raw()).collect::<Vec<_>>());
     }

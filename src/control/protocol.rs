@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::backing::PassthroughCause;
 use crate::cache::DiskReport;
 use crate::group::wire::{NodeReport, TreeReport};
-use crate::jobs::{JobReport, NativePinReport};
+use crate::jobs::{JobReport, NativePinReport, PinUsage};
 use crate::ledger::Transfer;
 use crate::store::ConditionReport;
 use crate::write::Pending;
@@ -180,6 +180,8 @@ pub struct Status {
     pub exports: Vec<String>,
     #[serde(default)]
     pub native_pins: Vec<NativePinReport>,
+    #[serde(default)]
+    pub user_pins: Vec<PinUsage>,
     pub counters: Counters,
     pub version: String,
     pub pid: u32,

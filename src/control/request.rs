@@ -92,6 +92,8 @@ requests! {
         Release(ReleaseNode) -> u64;
         Uploads(ListUploads) -> Backlog;
         Sync(SyncUploads) -> Backlog;
+        SyncJob(SyncJob) -> Backlog;
+        ReadUpload(ReadUpload) -> String;
         Leave(Leave) -> Backlog;
         Restart(Restart) -> Restarted;
     }
@@ -240,6 +242,21 @@ pub struct ListUploads {
 #[serde(transparent)]
 pub struct SyncUploads {
     pub path: String,
+}
+
+/// The same for the changes of one training job.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SyncJob {
+    pub path: String,
+    pub job: String,
+}
+
+/// For a user who cannot open a staged file. The reply is a piece of it in base64, and is empty at its end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadUpload {
+    pub path: String,
+    pub staged_file: String,
+    pub offset: u64,
 }
 
 /// The reply is what is still pending, and comes just before the daemon exits.

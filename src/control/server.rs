@@ -16,11 +16,15 @@ use super::{NOT_ALLOWED, SOCKET, deleted_socket, open_cache_dir, path_of_descrip
 use crate::runtime::Pool;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
+const MAX_USER_REQUEST_BYTES: u64 = 256 << 10;
+const MAX_USER_LIST_BYTES: u64 = 1 << 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReceiveError {
     #[error("{NOT_ALLOWED}")]
     NotAllowed,
+    #[error("the request is longer than {0} bytes; give the paths with --from-file")]
+    TooLong(u64),
     #[error(transparent)]
     Message(#[from] MessageError),
     #[error(transparent)]
@@ -56,7 +60,7 @@ impl Listener {
 
     pub async fn accept(&self) -> io::Result<Exchange> {
         let (stream, _) = self.socket.accept().await?;
-        Ok(Exchange { stream: BufReader::new(stream) })
+        Ok(Exchange { stream: BufReader::new(stream), key: None })
     }
 }
 
@@ -64,17 +68,36 @@ impl Listener {
 /// the command reports that the daemon is not running.
 pub struct Exchange {
     stream: BufReader<UnixStream>,
+    /// What the caller must send first, on the users' socket.
+    key: Option<blake3::Hash>,
 }
 
 impl Exchange {
-    /// Reads nothing unless the caller is the daemon's own user or root.
+    pub(super) fn expecting_key(stream: UnixStream, key: [u8; 32]) -> Self {
+        Self { stream: BufReader::new(stream), key: Some(key.into()) }
+    }
+
+    async fn is_allowed(&mut self) -> io::Result<bool> {
+        let Some(key) = self.key else {
+            let caller = self.stream.get_ref().peer_cred()?.uid();
+            return Ok(caller == 0 || caller == rustix::process::geteuid().as_raw());
+        };
+        let mut sent = [0; 32];
+        self.stream.read_exact(&mut sent).await?;
+        // A `Hash` is compared in constant time.
+        Ok(key == sent)
+    }
+
+    /// Reads no request unless the caller is the daemon's own user or root, or has the key.
     pub async fn receive_request(&mut self) -> Result<AnyRequest, ReceiveError> {
-        let caller = self.stream.get_ref().peer_cred()?.uid();
-        if caller != 0 && caller != rustix::process::geteuid().as_raw() {
+        if !self.is_allowed().await? {
             return Err(ReceiveError::NotAllowed);
         }
+        let limit = if self.key.is_some() { MAX_USER_REQUEST_BYTES } else { MAX_REQUEST_BYTES };
         let mut line = Vec::new();
-        (&mut self.stream).take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line).await?;
+        if (&mut self.stream).take(limit).read_until(b'\n', &mut line).await? as u64 == limit {
+            return Err(ReceiveError::TooLong(limit));
+        }
         Ok(message::decode(&line)?)
     }
 
@@ -93,6 +116,9 @@ impl Exchange {
             let length = chunk.len();
             received_bytes += length as u64;
             self.stream.consume(length);
+            if self.key.is_some() && received_bytes > MAX_USER_LIST_BYTES {
+                return Err(io::Error::other(format!("it is longer than {}", bytesize::ByteSize(MAX_USER_LIST_BYTES))));
+            }
         }
         if last_byte != Some(END_OF_LIST) {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -133,7 +159,7 @@ mod tests {
     /// Returns the daemon's end and the command's.
     fn connection() -> (Exchange, UnixStream) {
         let (daemon, command) = UnixStream::pair().unwrap();
-        (Exchange { stream: BufReader::new(daemon) }, command)
+        (Exchange { stream: BufReader::new(daemon), key: None }, command)
     }
 
     async fn text_from(mut command: UnixStream) -> String {
@@ -174,6 +200,15 @@ mod tests {
         let (exchange, command) = connection();
         exchange.refuse("no such file").await;
         assert_eq!(text_from(command).await, "{\"version\":1,\"body\":{\"Err\":\"no such file\"}}\n");
+    }
+
+    #[tokio::test]
+    async fn the_users_socket_takes_a_request_only_after_the_key() {
+        for (sent, is_taken) in [([7; 32], true), ([8; 32], false)] {
+            let (daemon, mut command) = UnixStream::pair().unwrap();
+            command.write_all(&[&sent[..], &message::encode(AnyRequest::Jobs).unwrap()].concat()).await.unwrap();
+            assert_eq!(Exchange::expecting_key(daemon, [7; 32]).receive_request().await.is_ok(), is_taken);
+        }
     }
 
     #[tokio::test]

@@ -373,6 +373,7 @@ pub(super) mod tests {
             group: None,
             exports: Vec::new(),
             native_pins: Vec::new(),
+            user_pins: Vec::new(),
             counters,
             version: "1.0".into(),
             pid: 1,

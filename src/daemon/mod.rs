@@ -8,7 +8,8 @@
 //! | `Serving` | is what `startup` returns: it waits for the end of the mount, and drains |
 //! | `Shutdown` | knows whether the daemon is stopping, and who waits for that |
 //! | `ControlService`, `PeerAnswers`, `Monitor` | answer commands, peers and `--metrics` |
-//! | `StatusReporter`, `TreeActions`, `GroupCommands` | what those three have in common |
+//! | `UserService`, `UserUploads` | answer the commands of a mount's other users |
+//! | `StatusReporter`, `TreeActions`, `GroupCommands` | what those have in common |
 //! | `Reloader`, `SourcePlan` | apply a changed config file |
 //! | `Housekeeper` | work that is done by the clock |
 
@@ -37,6 +38,8 @@ mod supervised;
 #[cfg(test)]
 mod tests;
 mod trees;
+mod user_uploads;
+mod users;
 mod warnings;
 
 #[cfg(feature = "measure")]

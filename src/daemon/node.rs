@@ -171,10 +171,19 @@ impl Node {
             let (volumes, invalidations) = start_volumes(io, parts, sources)?;
             let job_tasks = Tasks::default();
             let max_listed_files = settings.memory.max_listed_files;
-            let jobs =
-                Jobs::open(io, volumes.clone(), journal.clone(), lists_folder, max_listed_files, job_tasks.clone())?;
+            let jobs = Jobs::open(
+                io,
+                volumes.clone(),
+                journal.clone(),
+                lists_folder,
+                max_listed_files,
+                settings.user_pin_quota,
+                job_tasks.clone(),
+            )?;
             let scrubbing = jobs.clone();
             job_tasks.spawn(async move { scrubbing.scrubber().run(settings.scrub).await });
+            let enforcing = jobs.clone();
+            job_tasks.spawn(async move { enforcing.pin_quota().enforce_for_ever().await });
             let first_warm_up = start_warm_up(io, &jobs, settings.warm, takes_over)?;
             let datasets = Arc::new(Datasets::load(io, settings.datasets, journal.clone()));
             let vfs = Vfs::new(settings.access, volumes.clone(), datasets.clone());

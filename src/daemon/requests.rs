@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,26 +21,28 @@ use crate::control::protocol::{Backlog, Export, GroupStatus, LedgerPage, Ping, R
 use crate::control::request::{
     AnyRequest, CancelJob, CountInGroup, DiscardUploads, Evict, GetGroupStatus, GetStatus, GetUploadedBytes, InGroup,
     ListExports, ListJobs, ListUploads, PingStores, ReadLedger, Refresh, ReleaseExport, ReleaseNode, Reload,
-    ReportDatasets, Request, Restart, RetryUploads, SubmitJob, SyncUploads, TryWrites, Unpin, WaitForJob, Watch,
+    ReportDatasets, Request, Restart, RetryUploads, SubmitJob, SyncJob, SyncUploads, TryWrites, Unpin, WaitForJob,
+    Watch,
 };
 use crate::control::{Exchange, Listener};
 use crate::datasets::{DatasetReport, Datasets};
 use crate::group::GroupError;
 use crate::group::wire::{EvictTree, RefreshTree, TreeAction, TreeReport, UnpinTree};
-use crate::jobs::{JobError, JobReport, JobSpec, Jobs};
+use crate::jobs::{JobError, JobReport, JobSpec, Jobs, Spec};
+use crate::namespace::NamespaceError;
 use crate::paths;
 use crate::runtime::{Blocking, Pool, Tasks};
 use crate::store::{IfIdle, Store, TrialReport, try_writes};
 use crate::vfs::{Recording, Vfs};
 use crate::volume::{VolumePath, Volumes};
-use crate::write::WriteError;
+use crate::write::{AuthorFilter, WriteError};
 
 const PINGS: usize = 7;
-const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+pub const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Why a request is refused. The command gets its text, followed by that of each of its sources.
 #[derive(Debug, thiserror::Error)]
-enum RequestError {
+pub enum RequestError {
     #[error("the path leads out of the mount")]
     OutsideMount,
     #[error("no such file or folder")]
@@ -50,6 +51,14 @@ enum RequestError {
     NoGroup,
     #[error("too many are watching this mount")]
     TooManyWatchers,
+    #[error("only the mount's owner and root may {0}")]
+    OwnerOnly(&'static str),
+    #[error("{0} of your commands are under way on this mount; wait for some to end")]
+    TooManyRequests(usize),
+    #[error("cannot read the staged file")]
+    StagedFile(#[source] io::Error),
+    #[error(transparent)]
+    Namespace(#[from] NamespaceError),
     #[error("the mount is ending")]
     Stopping,
     #[error(transparent)]
@@ -72,7 +81,7 @@ enum RequestError {
     Write(#[from] WriteError),
 }
 
-type Result<T, E = RequestError> = std::result::Result<T, E>;
+pub type Result<T, E = RequestError> = std::result::Result<T, E>;
 
 /// Carries out one kind of request. The caller has checked who sent it, and sends the reply or the error. A request
 /// is carried through even if its command has gone.
@@ -80,11 +89,38 @@ trait Handler<R: Request> {
     fn handle(&self, request: R) -> impl Future<Output = Result<R::Reply>> + Send;
 }
 
-async fn respond<R: Request>(exchange: Exchange, outcome: Result<R::Reply>) {
+pub async fn respond<R: Request>(exchange: Exchange, outcome: Result<R::Reply>) {
     match outcome {
         Ok(reply) => exchange.reply::<R>(reply).await,
         Err(error) => exchange.refuse(describe(&error)).await,
     }
+}
+
+/// What a path from the mount point stands for: a path in one source, or the roots of several. For the mount point
+/// itself the list may be empty: while a reload replaces the only source, there is briefly none.
+pub fn trees_at(volumes: &Volumes, path: &str) -> Result<Vec<VolumePath>> {
+    let path = paths::normalize(path).ok_or(RequestError::OutsideMount)?;
+    let trees = volumes.paths(&path);
+    if trees.is_empty() && !path.is_empty() {
+        return Err(RequestError::NotFound);
+    }
+    Ok(trees)
+}
+
+/// Takes the job's list from the connection, if it has one.
+pub async fn submit_job(jobs: &Jobs, spec: Spec, exchange: &mut Exchange) -> Result<JobReport> {
+    let spec = JobSpec::from(spec);
+    if !spec.has_list() {
+        return Ok(Pool::Staging.run(|io| jobs.runner().submit(io, spec, None)).await?);
+    }
+    let list = jobs.incoming_list_path();
+    let outcome = match exchange.receive_list(&list).await {
+        Ok(()) => Pool::Staging.run(|io| jobs.runner().submit(io, spec, Some(&list))).await.map_err(Into::into),
+        Err(error) => Err(RequestError::List(error)),
+    };
+    // A job that has started has moved the list away, so this removes only one that was not taken.
+    let _ = Pool::Staging.run(|io| io.run(|| std::fs::remove_file(&list))).await;
+    outcome
 }
 
 /// Times a few requests to a store.
@@ -180,6 +216,10 @@ impl ControlService {
             AnyRequest::Release(request) => self.answer(request, exchange).await,
             AnyRequest::Uploads(request) => self.answer(request, exchange).await,
             AnyRequest::Sync(request) => self.answer(request, exchange).await,
+            AnyRequest::SyncJob(request) => self.answer(request, exchange).await,
+            AnyRequest::ReadUpload(_) => {
+                exchange.refuse("the mount's owner and root open staged files themselves").await
+            }
             AnyRequest::Restart(request) => self.answer(request, exchange).await,
             AnyRequest::InGroup { action, path, job } => match action {
                 TreeAction::Evict => self.answer(InGroup::<Evict>::new(path, job), exchange).await,
@@ -200,39 +240,12 @@ impl ControlService {
     }
 
     async fn serve_submit(&self, request: SubmitJob, mut exchange: Exchange) {
-        let spec = JobSpec::from(request.spec);
-        let outcome = if spec.has_list() {
-            self.submit_with_list(spec, &mut exchange).await
-        } else {
-            self.submit(spec, None).await
-        };
+        let outcome = submit_job(&self.jobs, request.spec, &mut exchange).await;
         respond::<SubmitJob>(exchange, outcome).await;
     }
 
-    async fn submit_with_list(&self, spec: JobSpec, exchange: &mut Exchange) -> Result<JobReport> {
-        let list = self.jobs.incoming_list_path();
-        let outcome = match exchange.receive_list(&list).await {
-            Ok(()) => self.submit(spec, Some(&list)).await,
-            Err(error) => Err(RequestError::List(error)),
-        };
-        // A job that has started has moved the list away, so this removes only one that was not taken.
-        let _ = Pool::Staging.run(|io| io.run(|| std::fs::remove_file(&list))).await;
-        outcome
-    }
-
-    async fn submit(&self, spec: JobSpec, list: Option<&Path>) -> Result<JobReport> {
-        Ok(Pool::Staging.run(|io| self.jobs.runner().submit(io, spec, list)).await?)
-    }
-
-    /// What a path from the mount point stands for: a path in one source, or the roots of several. For the mount
-    /// point itself the list may be empty: while a reload replaces the only source, there is briefly none.
     fn trees_at(&self, path: &str) -> Result<Vec<VolumePath>> {
-        let path = paths::normalize(path).ok_or(RequestError::OutsideMount)?;
-        let trees = self.volumes.paths(&path);
-        if trees.is_empty() && !path.is_empty() {
-            return Err(RequestError::NotFound);
-        }
-        Ok(trees)
+        trees_at(&self.volumes, path)
     }
 
     fn group(&self) -> Result<&GroupCommands> {
@@ -359,7 +372,7 @@ impl Handler<ReportDatasets> for ControlService {
 
 impl Handler<Watch> for ControlService {
     async fn handle(&self, request: Watch) -> Result<Recording> {
-        let watch = || self.vfs.activity.watch(request.id, request.sees_every_read, request.extent);
+        let watch = || self.vfs.activity.watch(None, request.id, request.sees_every_read, request.extent);
         Pool::Background.run(|io| io.run(watch)).await.ok_or(RequestError::TooManyWatchers)
     }
 }
@@ -443,11 +456,18 @@ impl Handler<SyncUploads> for ControlService {
     }
 }
 
+impl Handler<SyncJob> for ControlService {
+    async fn handle(&self, request: SyncJob) -> Result<Backlog> {
+        let filter = AuthorFilter { user: None, job: Some(request.job) };
+        Ok(TreeActions::sync_report(TreeActions::left_after_sync(&self.trees_at(&request.path)?, &filter).await))
+    }
+}
+
 impl Handler<RetryUploads> for ControlService {
     async fn handle(&self, request: RetryUploads) -> Result<u64> {
         let mut retried = 0;
         for tree in self.trees_at(&request.path)? {
-            retried += tree.volume.writer()?.retry(&tree.path.relative).await? as u64;
+            retried += tree.volume.writer()?.retry(&tree.path.relative, None).await? as u64;
         }
         Ok(retried)
     }
@@ -458,7 +478,7 @@ impl Handler<DiscardUploads> for ControlService {
     async fn handle(&self, request: DiscardUploads) -> Result<u64> {
         let mut outcomes = Vec::new();
         for tree in self.trees_at(&request.path)? {
-            outcomes.push(tree.volume.writer()?.discard(&tree.path.relative).await);
+            outcomes.push(tree.volume.writer()?.discard(&tree.path.relative, None).await);
         }
         self.volumes.kernel().caught_up().await;
         Ok(outcomes.into_iter().sum::<Result<usize, WriteError>>()? as u64)

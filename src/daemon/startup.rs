@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -23,9 +23,11 @@ use super::shutdown::Shutdown;
 use super::status::StatusReporter;
 use super::succession::Succession;
 use super::supervised::Supervised;
+use super::users::UserService;
 use super::{empty_source, folder_warnings, logs, mount_point, peers};
 use crate::backing::PassthroughOff;
 use crate::config::{InForce, Settings};
+use crate::control::UserListener;
 use crate::fuse::{MountBinder, MountSettings, ProgressCheck, ReadySession};
 use crate::namespace::KernelInvalidation;
 use crate::port::{IfTaken, Port};
@@ -68,6 +70,9 @@ pub async fn start(
     }
     let control_socket = succession.control_socket(&cache_dir)?;
     let control = control_socket.descriptors()[0].try_clone_to_owned()?;
+    let is_shared = mount.as_ref().is_some_and(|mount| mount.allow_other);
+    let user_listener = is_shared.then(UserListener::bind).transpose().context("cannot make the users' socket")?;
+    let user_socket = user_listener.as_ref().map(UserListener::attribute).transpose()?;
     let supervised = Supervised::new(link.clone(), cause, handover.predecessors());
     supervised.listen_for_signals(&node.tasks)?;
     let binder = mount.as_ref().map(|mount| MountBinder {
@@ -77,7 +82,7 @@ pub async fn start(
         volumes: node.volumes.clone(),
     });
 
-    let (unmounted, progress) = start_session(&node, mount, succession, invalidations).await?.unzip();
+    let (unmounted, progress) = start_session(&node, mount, succession, invalidations, user_socket).await?.unzip();
     node.tasks.spawn(supervised.clone().follow_orders(node.volumes.clone(), node.datasets.clone(), control));
     node.tasks.spawn(supervised.clone().send_signs_of_life(progress));
     let shutdown = Arc::new(Shutdown::default());
@@ -89,6 +94,9 @@ pub async fn start(
     let reloader = start_reloader(&node, running, link.clone(), &supervised, hangups);
     let service = ControlService::new(&node, reporter.clone(), shutdown.clone(), reloader.clone(), supervised.clone());
     node.tasks.spawn(service.serve(control_socket));
+    if let Some(listener) = user_listener {
+        node.tasks.spawn(UserService::new(&node, reporter.clone()).serve(listener));
+    }
     let housekeeper = Housekeeper::new(&node);
     runtime::spawn_thread(move |io| housekeeper.run(io));
     if let Some(port) = monitor_port {
@@ -118,6 +126,7 @@ async fn start_session(
     mount: Option<MountSettings>,
     mut succession: Succession,
     invalidations: Receiver<KernelInvalidation>,
+    user_socket: Option<Vec<u8>>,
 ) -> anyhow::Result<Option<(oneshot::Receiver<io::Result<()>>, ProgressCheck)>> {
     let Some(mount) = mount else {
         // Whoever waits for the kernel to catch up must not wait for a receiver that nobody reads.
@@ -127,7 +136,8 @@ async fn start_session(
         return Ok(None);
     };
     let (connection, record) = succession.connection(&mount)?;
-    let session = ReadySession::new(mount, connection, record, node.vfs.clone(), succession.handover).await?;
+    let session =
+        ReadySession::new(mount, connection, record, node.vfs.clone(), succession.handover, user_socket).await?;
     Ok(Some(session.run(invalidations)))
 }
 

@@ -16,7 +16,7 @@ use crate::vfs::Vfs;
 use crate::volume::{VolumePath, Volumes};
 use crate::write::{Pending, UploadStatus};
 
-const UPLOADS_IN_STATUS: usize = 20;
+pub const UPLOADS_IN_STATUS: usize = 20;
 
 /// The changes in these trees that the stores lack.
 pub async fn pending(trees: &[VolumePath]) -> Vec<Pending> {
@@ -129,6 +129,7 @@ impl StatusReporter {
             group: node.group.as_deref().map(members::summary),
             exports: node.cache.pins().exports().into_keys().collect(),
             native_pins: self.jobs.native().reports(),
+            user_pins: self.jobs.pin_quota().usage(),
             counters: self.counters(cache.files()),
             disks: cache.disks,
             version: env!("CARGO_PKG_VERSION").into(),

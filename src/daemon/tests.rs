@@ -86,7 +86,8 @@ async fn serve(
     invalidations: Receiver<KernelInvalidation>,
 ) -> tokio::sync::oneshot::Receiver<std::io::Result<()>> {
     let connection = Connection::mount(&MountRequest::new(&mount)).unwrap();
-    let session = ReadySession::new(mount, connection, Default::default(), node.vfs.clone(), Arc::default()).await;
+    let session =
+        ReadySession::new(mount, connection, Default::default(), node.vfs.clone(), Arc::default(), None).await;
     session.unwrap().run(invalidations).0
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::status::backlog;
-use crate::cache::{Evicted, Tier};
+use crate::cache::{Evicted, PinScope, Tier};
 use crate::catalog::CatalogError;
 use crate::clock::Timestamp;
 use crate::control::protocol::{Backlog, TreeStatus};
@@ -15,8 +15,8 @@ use crate::ledger::{Transfer, TransferKind};
 use crate::namespace::{DirEntry, Kind, NamespaceError, SourcePath};
 use crate::paths;
 use crate::runtime::{Blocking, Pool};
-use crate::volume::{VolumePath, Volumes};
-use crate::write::UploadStatus;
+use crate::volume::{UserView, VolumePath, Volumes};
+use crate::write::{AuthorFilter, Pending, UploadStatus};
 
 const UPLOADS_NAMED_BY_SYNC: usize = 1000;
 
@@ -102,7 +102,7 @@ impl TreeActions {
             if cache.pins().is_exported(&address) {
                 return Err(TreeError::Exported);
             }
-            if cache.pins().freezes(&address) {
+            if cache.pins().freezes(&address) || cache.pins().scope_of(&address) != PinScope::Nothing {
                 return Err(TreeError::PinnedAbove);
             }
         }
@@ -145,22 +145,41 @@ impl TreeActions {
 
     /// Uploads the pending changes, and returns those that could not be sent.
     pub async fn sync(trees: &[VolumePath]) -> Backlog {
+        Self::sync_report(Self::left_after_sync(trees, &AuthorFilter::default()).await)
+    }
+
+    pub fn sync_report(left: Vec<Pending>) -> Backlog {
+        backlog(left, UPLOADS_NAMED_BY_SYNC)
+    }
+
+    /// Uploads the pending changes that `filter` admits, and returns those of them that could not be sent.
+    pub async fn left_after_sync(trees: &[VolumePath], filter: &AuthorFilter) -> Vec<Pending> {
         let sync_tree = async |tree: &VolumePath| {
             let Ok(writer) = tree.volume.writer() else { return Vec::new() };
-            let mut left = writer.sync(&tree.path.relative).await;
+            let mut left = writer.sync(&tree.path.relative, filter).await;
             left.retain(|change| change.state != UploadStatus::Scratch);
             left
         };
-        backlog(join_all(trees.iter().map(sync_tree)).await.concat(), UPLOADS_NAMED_BY_SYNC)
+        join_all(trees.iter().map(sync_tree)).await.concat()
     }
 
     /// Counts the files and how much of them is cached, for at most `time_limit`. It uses listings of any age, and asks
     /// the store only about folders that were never listed.
     pub async fn count(&self, trees: &[VolumePath], time_limit: Duration) -> Result<TreeStatus> {
+        self.count_for(None, trees, time_limit).await
+    }
+
+    /// The same, leaving out what a user may not read.
+    pub async fn count_for(
+        &self,
+        view: Option<&UserView>,
+        trees: &[VolumePath],
+        time_limit: Duration,
+    ) -> Result<TreeStatus> {
         let mut total = TreeStatus { complete: true, ..TreeStatus::default() };
         let count_all = async {
             for tree in trees {
-                self.count_tree(tree, !time_limit.is_zero(), &mut total).await?;
+                self.count_tree(view, tree, !time_limit.is_zero(), &mut total).await?;
             }
             Ok::<_, TreeError>(())
         };
@@ -174,7 +193,13 @@ impl TreeActions {
         Ok(total)
     }
 
-    async fn count_tree(&self, tree: &VolumePath, may_walk: bool, total: &mut TreeStatus) -> Result<()> {
+    async fn count_tree(
+        &self,
+        view: Option<&UserView>,
+        tree: &VolumePath,
+        may_walk: bool,
+        total: &mut TreeStatus,
+    ) -> Result<()> {
         let namespace = &tree.volume.namespace;
         let top = match namespace.resolver.peek(&tree.path).await {
             Some(entry) => entry,
@@ -188,7 +213,10 @@ impl TreeActions {
             total.complete = false;
             return Ok(());
         }
-        let mut walk = namespace.walk(tree.path.clone(), Timestamp::LONG_AGO);
+        let mut walk = match view {
+            Some(view) => view.walk(tree, Timestamp::LONG_AGO),
+            None => namespace.walk(tree.path.clone(), Timestamp::LONG_AGO),
+        };
         while let Some(batch) = walk.next_batch().await {
             let count_batch = |io: &Blocking| {
                 for (path, entry) in batch {

@@ -43,7 +43,8 @@ impl Dispatcher {
         let caller = WaitingCaller { request: request.request_id(), thread: request.pid() };
         let may_end_with = (operation != RequestKind::Change).then_some(caller);
         self.unanswered.record_arrival(request);
-        Ticket { id: unanswered::id_of(request), span: self.vfs.activity.begin(operation, request.pid()), may_end_with }
+        let span = self.vfs.activity.begin(operation, request.uid().unwrap_or(u32::MAX), request.pid());
+        Ticket { id: unanswered::id_of(request), span, may_end_with }
     }
 
     /// While this lives, the current thread can start tasks.

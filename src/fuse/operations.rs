@@ -29,6 +29,7 @@ use crate::handover::records::ConnectionRecord;
 use crate::namespace::{InodeId, Kind, MAX_NAME_BYTES};
 use crate::runtime::on_own_thread;
 use crate::store::Attributes;
+use crate::user::SOCKET_ATTRIBUTE;
 use crate::vfs::{
     Caller, FIRST_NAME_OFFSET, Found, HandleId, Lookup, NameAt, NewAttributes, NewName, OpenMode, RequestKind, Vfs,
     VfsError,
@@ -48,6 +49,8 @@ pub struct Operations {
     pub terms: ConnectionRecord,
     pub registrations: Arc<Registrations>,
     pub skips_opens: bool,
+    /// The value of `SOCKET_ATTRIBUTE`, if other users may send commands.
+    pub user_socket: Option<Vec<u8>>,
     pub buffers: Arc<RequestBuffers>,
 }
 
@@ -648,6 +651,13 @@ impl Filesystem for Operations {
     /// It is not listed, or `cp -a` would put a digest on a copy that may then change.
     fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
         const HEX_DIGITS: u32 = 2 * blake3::OUT_LEN as u32;
+        if let Some(address) = self.user_socket.as_ref().filter(|_| name == SOCKET_ATTRIBUTE) {
+            return match size as usize {
+                0 => reply.size(address.len() as u32),
+                size if size < address.len() => reply.error(Errno::ERANGE),
+                _ => reply.data(address),
+            };
+        }
         match size {
             // With this answer, `ls -l` stops asking about each file's ACL.
             _ if name != HASH_ATTRIBUTE => {

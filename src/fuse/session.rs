@@ -79,6 +79,7 @@ impl ReadySession {
         record: Record,
         vfs: Arc<Vfs>,
         handover: Arc<Handover>,
+        user_socket: Option<Vec<u8>>,
     ) -> io::Result<Self> {
         if connection.leaves_locks_to_daemon() {
             handover.require_lock_records();
@@ -98,6 +99,7 @@ impl ReadySession {
             dispatcher: Dispatcher::new(vfs.clone(), tokio::runtime::Handle::current(), unanswered.clone()),
             terms: connection.terms,
             registrations: registrations.clone(),
+            user_socket,
             skips_opens: settings.skips_opens && connection.offers(InitFlags::FUSE_NO_OPEN_SUPPORT),
         };
         // More than the cores, because a thread waits while its hit is read from the disk.

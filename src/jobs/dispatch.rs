@@ -15,6 +15,7 @@ use super::ledger::transfer_of;
 use super::lists_folder::ListsFolder;
 use super::native::NativePins;
 use super::passes::Passes;
+use super::pin_quota::PinQuota;
 use super::progress::JobProgress;
 use super::repair::Repairer;
 use super::report::{JobId, JobReport, JobState};
@@ -38,6 +39,7 @@ pub struct JobDispatcher {
     volumes: Arc<Volumes>,
     shares: Arc<GroupShares>,
     native: Arc<NativePins>,
+    pin_quota: Arc<PinQuota>,
     lists: ListsFolder,
     /// The bound on how many files and pins a job remembers.
     max_listed_files: usize,
@@ -48,10 +50,11 @@ impl JobDispatcher {
         volumes: Arc<Volumes>,
         shares: Arc<GroupShares>,
         native: Arc<NativePins>,
+        pin_quota: Arc<PinQuota>,
         lists: ListsFolder,
         max_listed_files: usize,
     ) -> Self {
-        Self { volumes, shares, native, lists, max_listed_files }
+        Self { volumes, shares, native, pin_quota, lists, max_listed_files }
     }
 
     fn selector(&self, id: JobId, files: &FileSet, options: SelectorOptions) -> FileSelector {
@@ -66,7 +69,7 @@ impl JobDispatcher {
         let NodeServices { cache, group, .. } = &**self.volumes.node();
         let passes = Passes::new(selector, cache.clone(), progress.clone(), self.max_listed_files);
         let fetcher = self.fetcher(Priority::Warm, spec.bytes_per_second, progress.clone());
-        WarmUp::new(spec, passes, fetcher, cache.clone(), progress, group.is_some())
+        WarmUp::new(spec, passes, fetcher, cache.clone(), self.pin_quota.clone(), progress, group.is_some())
     }
 
     /// A fetch that has begun outlasts the loss of an owner. It is planned anew once that is back or written off.
@@ -162,7 +165,7 @@ impl JobExecutor for JobDispatcher {
             JobSpec::GroupWarm(spec) => self.warm_group(id, spec, progress).await,
             JobSpec::Verify(spec) => {
                 let selector = self.selector(id, &spec.files, SelectorOptions { reports_extra_files: true, ..plain });
-                let repairer = Repairer::new(node.ledger.clone(), spec.training_job.clone());
+                let repairer = Repairer::new(node.ledger.clone(), spec.training_job.clone(), progress.report().user);
                 Verifier::new(spec.clone(), selector, repairer, self.volumes.clone(), progress).run().await
             }
             JobSpec::Snapshot(spec) => {

@@ -53,6 +53,12 @@ pub enum JobFailure {
     #[error("more than {limit} paths to pin; pin their folders instead")]
     TooManyPins { limit: usize },
     #[error(
+        "your pins would take {needed}, and each user may pin {quota}; nothing was fetched (unpin something, warm it without a pin, or ask for a larger --user-pin-quota)"
+    )]
+    OverPinQuota { needed: ByteSize, quota: ByteSize },
+    #[error("it holds something that you may not read; pin a smaller tree, or choose files with --include")]
+    PinsWithheldFiles,
+    #[error(
         "it needs {needed} and the cache has room for {available}; nothing was fetched (raise --cache-size or the quota, unpin something, or select less{})",
         if *.is_in_group { "; --group spreads it over the nodes" } else { "" }
     )]

@@ -26,6 +26,7 @@ impl FileFetcher {
         let options = FetchOptions {
             limit: bytes_per_second.map(|rate| Arc::new(RateLimit::new(Some(rate)))),
             progress: Some(progress.done_bytes().clone()),
+            user: progress.report().user.unwrap_or_default(),
             ..FetchOptions::new(priority, Admission::Required)
         };
         Self { parallelism, progress, options }

@@ -14,6 +14,7 @@ pub fn transfer_of(spec: &JobSpec, report: &JobReport, store_urls: String) -> Op
         bytes: report.done_bytes,
         digest: report.digest.clone(),
         start: report.started,
+        user: report.user,
         ..Transfer::begin(kind, report.training_job.clone())
     };
     let mut transfer = match spec {

@@ -21,6 +21,7 @@ mod native;
 mod passes;
 mod peer_object;
 mod pin_list;
+mod pin_quota;
 mod progress;
 mod repair;
 mod report;
@@ -48,6 +49,7 @@ pub use export::{ExportLink, Rights};
 pub use list::fuzz_list;
 pub use native::{Binder, NATIVE_FOLDER, NativeError, NativePinReport, NativePins};
 pub use peer_object::object_for_peer;
+pub use pin_quota::{PinQuota, PinQuotaSize, PinUsage};
 pub use report::{JobId, JobReport, JobState};
 pub use runner::JobRunner;
 pub use scrub::{ScrubSettings, Scrubber};
@@ -70,6 +72,7 @@ pub struct Jobs {
     runner: Arc<JobRunner>,
     shares: Arc<GroupShares>,
     native: Arc<NativePins>,
+    pin_quota: Arc<PinQuota>,
     scrubber: Scrubber,
     tasks: Tasks,
     lists: ListsFolder,
@@ -84,14 +87,22 @@ impl Jobs {
         journal: Arc<Catalog>,
         lists_folder: PathBuf,
         max_listed_files: usize,
+        pin_quota: PinQuotaSize,
         tasks: Tasks,
     ) -> Result<Arc<Self>, JobError> {
         let cache = volumes.node().cache.clone();
         let lists = ListsFolder::create(io, lists_folder)?;
         let shares = Arc::new(GroupShares::new(volumes.clone()));
         let native = Arc::new(NativePins::new(volumes.clone()));
-        let dispatcher =
-            JobDispatcher::new(volumes.clone(), shares.clone(), native.clone(), lists.clone(), max_listed_files);
+        let pin_quota = Arc::new(PinQuota::new(pin_quota, volumes.clone()));
+        let dispatcher = JobDispatcher::new(
+            volumes.clone(),
+            shares.clone(),
+            native.clone(),
+            pin_quota.clone(),
+            lists.clone(),
+            max_listed_files,
+        );
         let runner = JobRunner::start(io, Box::new(dispatcher), journal.clone(), lists.clone(), tasks.clone())?;
 
         let mut in_use: HashSet<PathBuf> =
@@ -101,7 +112,7 @@ impl Jobs {
         lists.remove_all_but(io, &in_use)?;
 
         let scrubber = Scrubber::new(volumes, journal);
-        Ok(Arc::new(Self { runner, shares, native, scrubber, tasks, lists, cache }))
+        Ok(Arc::new(Self { runner, shares, native, pin_quota, scrubber, tasks, lists, cache }))
     }
 
     pub fn runner(&self) -> &Arc<JobRunner> {
@@ -125,6 +136,10 @@ impl Jobs {
         self.tasks.spawn(restorer.retry_until_done());
         let native = self.native.clone();
         self.tasks.spawn(async move { native.tend().await });
+    }
+
+    pub fn pin_quota(&self) -> &PinQuota {
+        &self.pin_quota
     }
 
     pub fn scrubber(&self) -> &Scrubber {

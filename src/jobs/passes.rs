@@ -105,6 +105,10 @@ impl Passes {
         Self { selector, cache, progress, max_listed_files, asked: Timestamp::now() }
     }
 
+    pub fn has_withheld(&self) -> bool {
+        self.selector.has_withheld()
+    }
+
     /// Fills in the report's totals and whether the files fit, and collects what to pin.
     pub async fn count(&self, pins: &mut PinList) -> Result<PlannedFiles, JobFailure> {
         let mut stream = self.selector.select(self.asked).await?;

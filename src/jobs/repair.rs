@@ -30,11 +30,12 @@ pub fn find_damaged(
 pub struct Repairer {
     ledger: Arc<Ledger>,
     training_job: Option<String>,
+    user: Option<u32>,
 }
 
 impl Repairer {
-    pub fn new(ledger: Arc<Ledger>, training_job: Option<String>) -> Self {
-        Self { ledger, training_job }
+    pub fn new(ledger: Arc<Ledger>, training_job: Option<String>, user: Option<u32>) -> Self {
+        Self { ledger, training_job, user }
     }
 
     pub async fn repair(
@@ -47,6 +48,7 @@ impl Repairer {
             paths: vec![mount_path],
             source: cached.object.url(),
             destination: "cache".into(),
+            user: self.user,
             ..Transfer::begin(TransferKind::Repair, self.training_job.clone())
         };
         let options = FetchOptions::new(Priority::Warm, Admission::Share);

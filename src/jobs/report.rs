@@ -96,6 +96,8 @@ pub struct JobReport {
     pub error: Option<String>,
     #[serde(rename = "job")]
     pub training_job: Option<String>,
+    /// Who has started it, unless that was the mount's owner or root.
+    pub user: Option<u32>,
     pub started: Timestamp,
     /// Of the whole tree, as a snapshot has it.
     pub digest: Option<String>,
@@ -108,8 +110,9 @@ pub struct JobReport {
 impl JobReport {
     /// The report of a background job that starts now.
     pub fn new(id: JobId, spec: &JobSpec) -> Self {
-        let Spec { mode, paths, pin, group, job: training_job, .. } = spec.clone().into();
-        Self { id, mode, paths, pin, group, training_job, started: Timestamp::now(), ..Self::default() }
+        let Spec { mode, paths, pin, group, job: training_job, user, .. } = spec.clone().into();
+        let user = user.map(|user| user.uid);
+        Self { id, mode, paths, pin, group, training_job, user, started: Timestamp::now(), ..Self::default() }
     }
 
     pub fn record_file(&mut self, bytes: u64) {

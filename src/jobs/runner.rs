@@ -24,6 +24,9 @@ use crate::sync::{IoLock, Mutex};
 /// By id, a background job's spec and report as JSON, which lets either gain fields.
 const JOBS: Table<String> = Table::new(TableId::Jobs);
 pub const MAX_RUNNING: usize = 32;
+/// For each of the mount's other users.
+const MAX_RUNNING_PER_USER: usize = 8;
+/// For each user apart, so that nobody pushes out another's.
 const ENDED_JOBS_KEPT: usize = 100;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -42,6 +45,7 @@ pub trait JobExecutor: Send + Sync {
 
 struct BackgroundJob {
     id: JobId,
+    user: Option<u32>,
     spec: JobSpec,
     progress: Arc<JobProgress>,
     cancelled: CancellationToken,
@@ -56,7 +60,7 @@ impl BackgroundJob {
             ended.cancel();
         }
         let cancelled = CancellationToken::new();
-        Arc::new(Self { id: report.id, spec, progress: JobProgress::new(report), cancelled, ended })
+        Arc::new(Self { id: report.id, user: report.user, spec, progress: JobProgress::new(report), cancelled, ended })
     }
 
     fn has_ended(&self) -> bool {
@@ -78,7 +82,7 @@ fn row_key(id: JobId) -> [u8; 8] {
 /// Runs background jobs, and remembers the latest that have ended.
 ///
 /// - A background job has its row in the journal and its list in the folder before it enters the table.
-/// - Each one in the table that has not ended has one task, and `submit` lets there be at most `MAX_RUNNING`.
+/// - Each one in the table that has not ended has one task, and `submit` lets there be only so many for each user.
 /// - The newest one is never forgotten, so no id is given twice.
 pub struct JobRunner {
     executor: Box<dyn JobExecutor>,
@@ -130,18 +134,20 @@ impl JobRunner {
     /// Starts a background job. `list` is moved into the lists folder, so it must be on the same filesystem.
     pub fn submit(self: &Arc<Self>, io: &Blocking, spec: JobSpec, list: Option<&Path>) -> Result<JobReport, JobError> {
         let _submitting = self.submitting.exclusive(io);
-        let known = self.all();
+        let mut known = self.all();
+        let report = JobReport::new(JobId(known.last().map_or(1, |newest| newest.id.0 + 1)), &spec);
+        let id = report.id;
+        known.retain(|known| known.user == report.user);
         let ended: Vec<JobId> = known.iter().filter(|known| known.has_ended()).map(|known| known.id).collect();
-        if known.len() - ended.len() >= MAX_RUNNING {
-            return Err(JobError::TooMany { limit: MAX_RUNNING });
+        let limit = if report.user.is_some() { MAX_RUNNING_PER_USER } else { MAX_RUNNING };
+        if known.len() - ended.len() >= limit {
+            return Err(JobError::TooMany { limit });
         }
-        let id = JobId(known.last().map_or(1, |newest| newest.id.0 + 1));
         let to_forget = &ended[..ended.len().saturating_sub(ENDED_JOBS_KEPT)];
 
         if let Some(list) = list {
             self.lists.adopt_list(io, list, id)?;
         }
-        let report = JobReport::new(id, &spec);
         let submitted = BackgroundJob::new(spec, report);
         let mut batch = submitted.row();
         for &old in to_forget {
@@ -199,6 +205,10 @@ impl JobRunner {
 
     fn get(&self, id: JobId) -> Result<Arc<BackgroundJob>, JobError> {
         self.table.lock().get(&id).cloned().ok_or(JobError::Unknown(id))
+    }
+
+    pub fn user_of(&self, id: JobId) -> Option<u32> {
+        self.get(id).ok()?.user
     }
 
     /// Oldest first.

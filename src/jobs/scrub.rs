@@ -50,7 +50,7 @@ pub struct Scrubber {
 impl Scrubber {
     pub fn new(volumes: Arc<Volumes>, journal: Arc<Catalog>) -> Self {
         let cache = volumes.node().cache.clone();
-        let repairer = Repairer::new(volumes.node().ledger.clone(), Some(NAME_IN_LEDGER.into()));
+        let repairer = Repairer::new(volumes.node().ledger.clone(), Some(NAME_IN_LEDGER.into()), None);
         Self { volumes, cache, repairer, journal, scrubbed_bytes: Counter::default() }
     }
 

@@ -17,13 +17,13 @@ use super::spec::{FileSet, ListKind, Spelling};
 use crate::cache::{BlockIndex, CacheKey, EntryHandle};
 use crate::clock::Timestamp;
 use crate::globs::Globs;
-use crate::namespace::{DirEntry, Kind, Namespace, Source, SourcePath};
+use crate::namespace::{DirEntry, Kind, Namespace, Source, SourcePath, Walk};
 use crate::paths;
 use crate::read::CachedObject;
 use crate::runtime::{Panicked, Pool, Task, spawn_owned};
 use crate::snapshot::{SnapshotItem, SnapshotReader, walk_order};
 use crate::store::Object;
-use crate::volume::{Volume, VolumePath, Volumes};
+use crate::volume::{UserView, Volume, VolumePath, Volumes};
 
 const PARALLEL_LOOKUPS: usize = 64;
 const QUEUED_ITEMS: usize = 1024;
@@ -112,11 +112,18 @@ pub struct FileSelector {
     files: FileSet,
     list_path: PathBuf,
     options: SelectorOptions,
+    view: Option<Arc<UserView>>,
 }
 
 impl FileSelector {
     pub fn new(volumes: Arc<Volumes>, files: FileSet, list_path: PathBuf, options: SelectorOptions) -> Self {
-        Self { volumes, files, list_path, options }
+        let view = files.user.clone().map(|user| Arc::new(UserView::new(user, volumes.clone())));
+        Self { volumes, files, list_path, options, view }
+    }
+
+    /// Whether a pass has left out something that the user may not read.
+    pub fn has_withheld(&self) -> bool {
+        self.view.as_ref().is_some_and(|view| view.has_withheld())
     }
 
     pub fn files(&self) -> &FileSet {
@@ -145,6 +152,7 @@ impl FileSelector {
             exclude: Globs::new(&self.files.exclude)?,
             files: self.files.clone(),
             options: self.options,
+            view: self.view.clone(),
             asked,
             output,
         };
@@ -239,6 +247,7 @@ struct FileProducer {
     include: Globs,
     exclude: Globs,
     options: SelectorOptions,
+    view: Option<Arc<UserView>>,
     asked: Timestamp,
     output: mpsc::Sender<Selected>,
 }
@@ -316,7 +325,11 @@ impl FileProducer {
     /// The root of a mount with several sources resolves to several paths.
     async fn resolve_path(&self, mount_path: &str, line: Option<u64>) -> Result<Vec<Resolved>, FileError> {
         let mut resolved = Vec::new();
-        for VolumePath { volume, path } in self.volumes.paths(mount_path) {
+        let trees = match &self.view {
+            Some(view) => view.readable(mount_path, self.asked).await?,
+            None => self.volumes.paths(mount_path),
+        };
+        for VolumePath { volume, path } in trees {
             let namespace = &volume.namespace;
             let entry = self.resolve_name(namespace, &path).await?;
             if self.options.resolves_ancestors {
@@ -337,6 +350,13 @@ impl FileProducer {
             namespace.attributes.load(path, &mut entry).await?;
         }
         Ok(entry)
+    }
+
+    fn walk(&self, volume: &Arc<Volume>, folder: SourcePath) -> Walk {
+        match &self.view {
+            Some(view) => view.walk(&VolumePath { volume: volume.clone(), path: folder }, self.asked),
+            None => volume.namespace.walk(folder, self.asked),
+        }
     }
 
     /// Globs see a file's path from the folder that the user named.
@@ -360,7 +380,7 @@ impl FileProducer {
             return self.send_entry(root, &base, None).await;
         }
         let Resolved { volume, path, line, .. } = root;
-        let mut walk = volume.namespace.walk(path, self.asked);
+        let mut walk = self.walk(&volume, path);
         while let Some(mut batch) = walk.next_batch().await {
             batch.retain(|(path, entry)| entry.is_err() || self.passes_globs(&path.in_mount(), &base));
             if self.options.loads_attributes {
@@ -416,7 +436,7 @@ impl FileProducer {
             Err(error) => return self.send_problem(named, error.into()).await,
         };
         let base = paths::as_folder(&root.in_mount());
-        let mut walk = volume.namespace.walk(root.clone(), self.asked);
+        let mut walk = self.walk(&volume, root.clone());
         self.send(Selected::Root(root)).await?;
 
         let mut recorded: Option<SnapshotItem> = None;

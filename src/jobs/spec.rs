@@ -1,8 +1,11 @@
 //! What a background job is asked to do.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Timestamp;
+use crate::user::User;
 
 /// One variant for each kind of background job. In JSON it is a flat `Spec`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,6 +128,8 @@ pub struct FileSet {
     pub spellings: Vec<Spelling>,
     pub include: Vec<String>,
     pub exclude: Vec<String>,
+    /// Only what this user may read is in the set.
+    pub user: Option<Arc<User>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -235,6 +240,9 @@ pub struct Spec {
     pub export_folder: Option<String>,
     /// The training job.
     pub job: Option<String>,
+    /// The daemon sets this to the caller, unless that is the mount's owner or root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<Arc<User>>,
 }
 
 impl Spec {
@@ -247,6 +255,7 @@ impl Spec {
             spellings: files.spellings.into_iter().map(|spelling| (spelling.text, spelling.folder)).collect(),
             include: files.include,
             exclude: files.exclude,
+            user: files.user,
             pin: pin.is_some(),
             pin_expires: pin.and_then(|pin| pin.expires),
             job: training_job,
@@ -264,7 +273,14 @@ impl From<Spec> for JobSpec {
             (true, true) => Some(ListKind::Snapshot),
         };
         let spellings = flat.spellings.into_iter().map(|(text, folder)| Spelling { text, folder }).collect();
-        let files = FileSet { paths: flat.paths, list, spellings, include: flat.include, exclude: flat.exclude };
+        let files = FileSet {
+            paths: flat.paths,
+            list,
+            spellings,
+            include: flat.include,
+            exclude: flat.exclude,
+            user: flat.user,
+        };
         let pin = if flat.pin { Some(PinSpec { expires: flat.pin_expires }) } else { None };
         let on_this_node =
             |action, files, training_job| Self::Warm(WarmSpec { files, action, pin, bytes_per_second, training_job });

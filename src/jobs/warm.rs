@@ -8,6 +8,7 @@ use super::error::JobFailure;
 use super::fetch::FileFetcher;
 use super::passes::{Passes, PlannedFiles};
 use super::pin_list::PinList;
+use super::pin_quota::PinQuota;
 use super::progress::JobProgress;
 use super::spec::{WarmAction, WarmSpec};
 use crate::cache::{Cache, Pin, PinScope};
@@ -22,6 +23,7 @@ pub struct WarmUp {
     passes: Passes,
     fetcher: Arc<FileFetcher>,
     cache: Arc<Cache>,
+    pin_quota: Arc<PinQuota>,
     progress: Arc<JobProgress>,
     /// Whether `--group` would be a way out if the files do not fit.
     is_in_group: bool,
@@ -33,10 +35,11 @@ impl WarmUp {
         passes: Passes,
         fetcher: FileFetcher,
         cache: Arc<Cache>,
+        pin_quota: Arc<PinQuota>,
         progress: Arc<JobProgress>,
         is_in_group: bool,
     ) -> Self {
-        Self { spec, passes, fetcher: Arc::new(fetcher), cache, progress, is_in_group }
+        Self { spec, passes, fetcher: Arc::new(fetcher), cache, pin_quota, progress, is_in_group }
     }
 
     pub async fn run(self) -> Result<(), JobFailure> {
@@ -79,11 +82,15 @@ impl WarmUp {
     }
 
     async fn pin(&self, pins: &PinList, scope: PinScope) -> Result<(), JobFailure> {
-        if let Some(spec) = self.spec.pin {
+        let Some(spec) = self.spec.pin else { return Ok(()) };
+        let Some(user) = &self.spec.files.user else {
             let pin = Pin { expires: spec.expires, scope };
-            Pool::Background.run(|io| self.cache.pin(io, pins.addresses(), pin)).await?;
+            return Ok(Pool::Background.run(|io| self.cache.pin(io, pins.addresses(), pin)).await?);
+        };
+        if pins.pins_whole_trees() && self.passes.has_withheld() {
+            return Err(JobFailure::PinsWithheldFiles);
         }
-        Ok(())
+        Pool::Background.run(|io| self.pin_quota.pin(io, user.uid, pins.for_user(user.uid, spec))).await
     }
 
     pub async fn fetch(&self, planned: PlannedFiles) -> Result<(), JobFailure> {

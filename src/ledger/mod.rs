@@ -66,6 +66,9 @@ pub struct Transfer {
     pub outcome: Outcome,
     pub reason: Option<String>,
     pub job: Option<String>,
+    /// The user whose file or background job it was. Of the mount's other users, only that one is shown the record.
+    #[serde(default)]
+    pub user: Option<u32>,
 }
 
 impl Transfer {
@@ -84,6 +87,7 @@ impl Transfer {
             outcome: Outcome::Done,
             reason: None,
             job,
+            user: None,
         }
     }
 
@@ -107,6 +111,9 @@ pub struct Filter {
     pub since: Option<Timestamp>,
     #[serde(rename = "only_troubled")]
     pub only_failed: bool,
+    /// The daemon sets it.
+    #[serde(skip)]
+    pub user: Option<u32>,
 }
 
 impl Filter {
@@ -115,6 +122,7 @@ impl Filter {
         (self.path.is_empty() || transfer.paths.iter().any(touches))
             && (self.kinds.is_empty() || self.kinds.contains(&transfer.kind))
             && self.job.as_ref().is_none_or(|job| transfer.job.as_ref().is_some_and(|its| its.contains(job)))
+            && (self.user.is_none() || transfer.user == self.user)
             && self.since.is_none_or(|since| transfer.end >= since)
             && (!self.only_failed || transfer.outcome != Outcome::Done)
     }

@@ -140,7 +140,7 @@ impl AttributeLoader {
 
     pub async fn load_all(&self, folder: &SourcePath, entries: &mut [DirEntry]) -> Result<()> {
         let load = async |entry: &mut DirEntry| self.load_one_of_many(&folder.child(&entry.name), entry).await;
-        let loads: Vec<_> = self.worth_loading(folder, entries).await.into_iter().map(|entry| load(entry)).collect();
+        let loads: Vec<_> = self.worth_loading(folder, entries).await.into_iter().map(load).collect();
         stream::iter(loads).buffer_unordered(PARALLEL_REQUESTS).try_collect().await
     }
 

@@ -25,6 +25,9 @@ pub enum NamespaceError {
     Task(#[from] TaskError),
     #[error("{path} is not in the store yet: {reason}")]
     OnAnotherNode { path: String, reason: String },
+    /// Only a command's path is judged here. The kernel judges those of file operations.
+    #[error("permission denied")]
+    PermissionDenied,
     /// These two say why a listing is not shared with a peer.
     #[error("its names are pinned here")]
     Pinned,

@@ -14,6 +14,7 @@ use super::overlay::Overlay;
 use super::pages::PageCursor;
 use super::remote::{RemoteName, RemoteNames};
 use super::running::{ListingProgress, RunningListing};
+use super::screen::Screen;
 use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::runtime::{Blocking, Pool};
@@ -264,11 +265,16 @@ struct Level {
 /// Every entry below a folder, depth first, each folder before its contents.
 pub struct Walk {
     levels: Vec<Level>,
+    screen: Option<Screen>,
 }
 
 impl Walk {
     pub(super) fn new(root: FolderReader) -> Self {
-        Self { levels: vec![Level { reader: root, batch: Vec::new().into_iter() }] }
+        Self { levels: vec![Level { reader: root, batch: Vec::new().into_iter() }], screen: None }
+    }
+
+    pub fn behind(self, screen: Screen) -> Self {
+        Self { screen: Some(screen), ..self }
     }
 
     /// Like `next`, and then as many more entries as have been read already.
@@ -302,7 +308,14 @@ impl Walk {
                 Ok(entries) if entries.is_empty() => {
                     self.levels.pop();
                 }
-                Ok(entries) => *batch = entries.into_iter(),
+                Ok(mut entries) => {
+                    if let Some(screen) = &self.screen
+                        && let Err(error) = screen.apply(&reader.folder, &mut entries).await
+                    {
+                        return Some((self.levels.pop()?.reader.folder, Err(error)));
+                    }
+                    *batch = entries.into_iter();
+                }
                 Err(error) => return Some((self.levels.pop()?.reader.folder, Err(error))),
             }
         }

@@ -47,6 +47,7 @@ mod refresher;
 mod remote;
 mod resolver;
 mod running;
+mod screen;
 mod source;
 mod spacing;
 pub mod spelling;
@@ -84,6 +85,7 @@ use refresher::Refresher;
 pub use remote::{Need, Remaining, RemoteName, RemoteNames, is_placeholder};
 pub use resolver::{Resolution, Resolver};
 use running::{ListingProgress, RunningListings};
+pub use screen::Screen;
 pub use source::{Access, Source, SourcePath};
 pub use unsent_times::UnsentTimes;
 use written::WrittenFolders;
@@ -267,6 +269,14 @@ impl Namespace {
     /// Asks the store again about everything on record at or below `tree`, frozen or not. Returns how many folders
     /// were listed.
     pub async fn refresh(&self, tree: &SourcePath) -> Result<u64> {
+        self.refresh_where(tree, |_| std::future::ready(true)).await
+    }
+
+    /// The same, but it lists only the folders that `is_chosen`.
+    pub async fn refresh_where<F>(&self, tree: &SourcePath, is_chosen: impl Fn(SourcePath) -> F) -> Result<u64>
+    where
+        F: Future<Output = bool>,
+    {
         let FolderServices { metadata, expiry, .. } = &*self.folders;
         if self.source.snapshot.is_some() {
             return Ok(0);
@@ -278,8 +288,12 @@ impl Namespace {
             self.resolver.recheck(tree).await?;
         }
         let asked = Timestamp::now();
-        let mut folders = Pool::Cache.run(|io| metadata.known_folders(io, tree)).await?;
-        folders.retain(|folder| expiry.may_refresh(folder));
+        let mut folders = Vec::new();
+        for folder in Pool::Cache.run(|io| metadata.known_folders(io, tree)).await? {
+            if expiry.may_refresh(&folder) && is_chosen(folder.clone()).await {
+                folders.push(folder);
+            }
+        }
         let count = folders.len() as u64;
         let listings = stream::iter(folders).map(|folder| self.list_after(folder, asked));
         listings.buffer_unordered(PARALLEL_REFRESHES).try_collect::<()>().await?;

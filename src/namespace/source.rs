@@ -6,7 +6,8 @@ use super::imported::{self, ImportedSnapshot};
 use super::info::Kind;
 use crate::paths;
 use crate::runtime::Tasks;
-use crate::store::{Object, ObjectVersion, Store};
+use crate::store::{Attributes, Object, ObjectVersion, Store};
+use crate::user::Permissions;
 
 /// What is shown for objects that carry no attributes.
 #[derive(Clone, Copy)]
@@ -15,6 +16,23 @@ pub struct Access {
     pub gid: u32,
     pub file_mode: u32,
     pub folder_mode: u32,
+}
+
+impl Access {
+    /// What `stat` shows for something with these attributes.
+    pub fn permissions(self, kind: Kind, attributes: Option<Attributes>) -> Permissions {
+        let attributes = attributes.unwrap_or_default();
+        Permissions {
+            is_folder: kind == Kind::Folder,
+            mode: match kind {
+                Kind::File => attributes.mode.unwrap_or(self.file_mode) & 0o7777,
+                Kind::Folder => attributes.mode.unwrap_or(self.folder_mode) & 0o7777,
+                Kind::Symlink => 0o777,
+            },
+            uid: attributes.uid.unwrap_or(self.uid),
+            gid: attributes.gid.unwrap_or(self.gid),
+        }
+    }
 }
 
 /// One bucket prefix or local folder in the mount. It is the part of a volume that every layer knows.

@@ -50,11 +50,13 @@ pub struct FetchOptions {
     pub limit: Option<Arc<RateLimit>>,
     /// Grows by the size of each run that is dealt with, fetched or not.
     pub progress: Option<Arc<Counter>>,
+    /// The user whose background job it is for. It is 0 for the mount's own work.
+    pub user: u32,
 }
 
 impl FetchOptions {
     pub const fn new(priority: Priority, admission: Admission) -> Self {
-        Self { priority, admission, keeps_until_read: false, limit: None, progress: None }
+        Self { priority, admission, keeps_until_read: false, limit: None, progress: None, user: 0 }
     }
 
     pub(super) fn record_progress(&self, bytes: u64) {
@@ -264,7 +266,7 @@ impl Fetcher {
     async fn fetch_on_demand(self: Arc<Self>, file: Arc<CachedObject>, index: BlockIndex, fetches: Vec<InFlightFetch>) {
         let options = FetchOptions::new(Priority::Demand, Admission::Demand);
         let route = self.route(&file, index);
-        let _permit = self.permit(&file, &route, options.priority, index.len_in(file.size()) as u64).await;
+        let _permit = self.permit(&file, &route, &options, index.len_in(file.size()) as u64).await;
         Box::pin(self.transfer(&file, fetches, route, &options)).await;
     }
 
@@ -313,7 +315,7 @@ impl Fetcher {
             let permit = tokio::select! {
                 biased;
                 () = file.wait_until_abandoned() => return Ok(()),
-                permit = self.permit(file, &route, options.priority, missing_bytes()) => permit,
+                permit = self.permit(file, &route, options, missing_bytes()) => permit,
             };
             let Joined { own, arrivals } =
                 self.in_flight.join(file.entry.key(), blocks.clone(), file.principal(), is_missing);
@@ -348,14 +350,14 @@ impl Fetcher {
         &self,
         file: &CachedObject,
         route: &StripeRoute,
-        priority: Priority,
+        options: &FetchOptions,
         bytes: u64,
     ) -> Option<IoPermit> {
         let is_for_store = matches!(route, StripeRoute::Fetch { .. });
         let scheduler = if is_for_store { &self.store_requests } else { &self.peer_requests };
-        let permit = scheduler.permit(priority, bytes).await;
+        let permit = scheduler.permit_for(options.user, options.priority, bytes).await;
         if is_for_store {
-            wait_for_download_limit(file, priority, bytes).await;
+            wait_for_download_limit(file, options.priority, bytes).await;
         }
         permit
     }

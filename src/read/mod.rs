@@ -15,6 +15,7 @@ mod download_state;
 mod error;
 mod fetcher;
 mod in_flight;
+mod lanes;
 mod memory;
 mod object;
 mod open_object;

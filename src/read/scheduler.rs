@@ -1,12 +1,13 @@
 //! The I/O scheduler: who may have a request in flight. This bounds both connections and buffers.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::sync::oneshot;
 
 use super::concurrency::{Concurrency, Sample};
+use super::lanes::Lanes;
 use crate::cache::BLOCK_BYTES;
 use crate::clock::Instant;
 use crate::sync::Mutex;
@@ -26,8 +27,8 @@ const SHORT_REQUEST_BYTES: u64 = 2 * BLOCK_BYTES;
 /// A short request takes this many, so that a long one can take a slot and a fraction.
 const UNITS_PER_SLOT: usize = 1024;
 
-/// Hands out a fixed number of slots, by priority and then in order of arrival. A short request takes one slot, and a
-/// long one so many that `Concurrency` says how many fit.
+/// Hands out a fixed number of slots, by priority, then to the user who has the fewest, and then in order of arrival.
+/// A short request takes one slot, and a long one so many that `Concurrency` says how many fit.
 ///
 /// No request gets a permit while a more urgent one waits, and an eighth of the slots is kept for `Demand`. So a reader
 /// never waits for background work.
@@ -41,7 +42,9 @@ pub struct IoScheduler {
 struct SchedulerState {
     /// In units.
     in_use: [usize; PRIORITIES.len()],
-    waiting: [VecDeque<Waiting>; PRIORITIES.len()],
+    /// The same by user. Those who have none are left out.
+    used_by: BTreeMap<u32, usize>,
+    waiting: [Lanes<Waiting>; PRIORITIES.len()],
     long_in_flight: usize,
     concurrency: Concurrency,
 }
@@ -56,6 +59,7 @@ struct Waiting {
 /// The right to have one request in flight.
 pub struct IoPermit {
     scheduler: Arc<IoScheduler>,
+    user: u32,
     priority: Priority,
     units: usize,
     is_long: bool,
@@ -69,6 +73,7 @@ impl IoScheduler {
         let long_requests = long_requests.clamp(2, slots);
         let state = SchedulerState {
             in_use: Default::default(),
+            used_by: BTreeMap::new(),
             waiting: Default::default(),
             long_in_flight: 0,
             concurrency: Concurrency::new(long_requests..=slots),
@@ -85,19 +90,15 @@ impl IoScheduler {
         self.long_requests.load(Relaxed)
     }
 
+    #[cfg(test)]
     pub async fn permit(self: &Arc<Self>, priority: Priority, bytes: u64) -> Option<IoPermit> {
+        self.permit_for(0, priority, bytes).await
+    }
+
+    pub async fn permit_for(self: &Arc<Self>, user: u32, priority: Priority, bytes: u64) -> Option<IoPermit> {
         let (grant, granted) = oneshot::channel();
         let waiting = Waiting { is_long: bytes > SHORT_REQUEST_BYTES, is_delayed: false, grant };
-        self.change(|state| {
-            let queue = &mut state.waiting[priority as usize];
-            // A queue whose turn does not come must not grow by those who have given up.
-            if queue.len() == queue.capacity() {
-                queue.retain(|other| !other.grant.is_closed());
-                // This keeps the sweeps rare.
-                queue.reserve(queue.len());
-            }
-            queue.push_back(waiting);
-        });
+        self.change(|state| state.waiting[priority as usize].push(user, waiting, |other| other.grant.is_closed()));
         granted.await.ok()
     }
 
@@ -124,24 +125,27 @@ impl IoScheduler {
             let index = priority as usize;
             loop {
                 let free = self.free_units(priority, &state);
-                let next = state.waiting[index].pop_front_if(|next| units_of(next) <= free || next.grant.is_closed());
-                let Some(next) = next else { break };
+                let SchedulerState { waiting, used_by, .. } = &mut *state;
+                let load = |user| used_by.get(&user).copied().unwrap_or(0);
+                let next = waiting[index].pop_if(load, |next| units_of(next) <= free || next.grant.is_closed());
+                let Some((user, next)) = next else { break };
                 if next.grant.is_closed() {
                     continue;
                 }
                 let units = units_of(&next);
                 let Waiting { is_long, is_delayed, grant } = next;
                 state.in_use[index] += units;
+                *state.used_by.entry(user).or_default() += units;
                 state.long_in_flight += usize::from(is_long);
                 let sample =
                     (is_long && is_delayed).then(|| state.concurrency.begin(state.long_in_flight, Instant::now()));
-                granted.push((grant, IoPermit { scheduler: self.clone(), priority, units, is_long, sample }));
+                granted.push((grant, IoPermit { scheduler: self.clone(), user, priority, units, is_long, sample }));
             }
             if !state.waiting[index].is_empty() {
                 break;
             }
         }
-        for waiting in state.waiting.iter_mut().filter_map(VecDeque::back_mut) {
+        for waiting in state.waiting.iter_mut().flat_map(Lanes::newest_mut) {
             waiting.is_delayed = true;
         }
         debug_assert!(state.in_use.iter().sum::<usize>() <= self.slots * UNITS_PER_SLOT);
@@ -166,6 +170,9 @@ impl Drop for IoPermit {
     fn drop(&mut self) {
         self.scheduler.change(|state| {
             state.in_use[self.priority as usize] -= self.units;
+            if let Some(used) = state.used_by.remove(&self.user).filter(|used| *used > self.units) {
+                state.used_by.insert(self.user, used - self.units);
+            }
             state.long_in_flight -= usize::from(self.is_long);
         });
     }
@@ -201,7 +208,19 @@ mod tests {
         for _ in 0..1000 {
             assert!(scheduler.permit(Priority::ReadAhead, 1).now_or_never().is_none());
         }
-        assert!(scheduler.state.lock().waiting[Priority::ReadAhead as usize].len() < 10);
+        assert!(scheduler.state.lock().waiting[Priority::ReadAhead as usize].count() < 10);
+    }
+
+    #[test]
+    fn a_user_gets_the_next_free_slot_although_anothers_warm_up_has_queued_first() {
+        let scheduler = IoScheduler::new(16, 1);
+        let request = |user| Box::pin(scheduler.permit_for(user, Priority::Warm, 1));
+        let mut running: Vec<IoPermit> = std::iter::from_fn(|| request(1).now_or_never()?).collect();
+        let mut queued = [1, 1, 2].map(request);
+        assert!(queued.iter_mut().all(|waiting| waiting.now_or_never().is_none()));
+        running.pop();
+        let granted = queued.each_mut().map(|waiting| waiting.now_or_never());
+        assert_eq!(granted.map(|permit| permit.is_some()), [false, false, true]);
     }
 
     const RUN_BYTES: u64 = 16 * BLOCK_BYTES;

@@ -202,7 +202,7 @@ impl Client {
     }
 
     pub async fn discard(&self, tree: &str) -> std::result::Result<usize, WriteError> {
-        self.send(async |daemon, _| daemon.volumes.all()[0].writer()?.discard(tree).await).await
+        self.send(async |daemon, _| daemon.volumes.all()[0].writer()?.discard(tree, None).await).await
     }
 
     fn log(&self, line: impl FnOnce() -> String) {
@@ -464,7 +464,8 @@ impl Client {
     /// `tierfs sync`. Returns what is left.
     pub async fn sync(&self, path: &str) -> Vec<Pending> {
         self.log(|| format!("sync {path:?}"));
-        self.send(async |daemon, _| daemon.volumes.all()[0].writer().unwrap().sync(path).await).await
+        self.send(async |daemon, _| daemon.volumes.all()[0].writer().unwrap().sync(path, &Default::default()).await)
+            .await
     }
 
     pub async fn list(&self, path: &str) -> Result<Vec<String>> {

@@ -219,9 +219,10 @@ impl WriteBackend for Link {
         self.request(|bucket| self.write(bucket, target, body, target.metadata.clone(), bucket.dialect.on_puts)).await
     }
 
-    /// It takes no time and never fails by chance, so that the seeds that tests name keep their course.
-    async fn pretend_to_write(&self, key: &str) -> Result<()> {
-        self.check_allowed(key).and(Err(StoreError::NotFound))
+    /// It takes no time, so that the seeds that tests name keep their course. It is never refused: a denial stands for
+    /// a right that is taken away once a file has been created.
+    async fn pretend_to_write(&self, _: &str) -> Result<()> {
+        Err(StoreError::NotFound)
     }
 
     async fn begin_upload(&self, target: &PutTarget) -> Result<UploadId> {

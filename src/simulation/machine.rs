@@ -464,7 +464,9 @@ impl Machine {
         if let Some(source) = source {
             volumes.start(io, source).unwrap();
         }
-        let jobs = Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, 1000, Tasks::default()).unwrap();
+        let quota = crate::jobs::PinQuotaSize::Bytes(0);
+        let jobs =
+            Jobs::open(io, volumes.clone(), journal_catalog, lists_folder, 1000, quota, Tasks::default()).unwrap();
         let vfs = Vfs::new(ACCESS, volumes.clone(), datasets);
         if self.flags.is_in_group {
             simulated::spawn(crate::daemon::serve_group(volumes.clone(), jobs.clone()));

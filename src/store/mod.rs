@@ -37,6 +37,7 @@ mod rights;
 mod s3;
 mod scheduler;
 mod settings;
+mod shares;
 mod spelling;
 mod switchable;
 #[cfg(test)]
@@ -469,12 +470,17 @@ impl Store {
         Download::new(&self.backend, &self.retrier, &self.traffic, self.whole_key(key), version, range)
     }
 
-    /// Waits until a body of this size may be read into memory and sent. Waiters are served by urgency,
-    /// and then in order of arrival. Dropping the future leaves the queue.
+    /// Waits until a body of this size may be read into memory and sent. Users get even shares, and each one's waiters
+    /// are served by urgency, and then in order of arrival. Dropping the future leaves the queue.
     ///
     /// A caller that waits for a permit while it holds an unused one can wait for ever.
+    pub async fn upload_permit_for(&self, user: u32, bytes: u64, urgency: Urgency) -> UploadPermit {
+        self.uplink.permit(user, bytes, urgency).await
+    }
+
+    /// The same for what the mount sends of its own accord.
     pub async fn upload_permit(&self, bytes: u64, urgency: Urgency) -> UploadPermit {
-        self.uplink.permit(bytes, urgency).await
+        self.upload_permit_for(0, bytes, urgency).await
     }
 
     pub async fn put(&self, target: &PutTarget, body: Bytes, permit: &UploadPermit) -> Result<ObjectVersion> {

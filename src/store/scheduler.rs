@@ -8,6 +8,7 @@
 
 use std::collections::BTreeMap;
 
+use super::shares::Shares;
 use super::window::SendWindow;
 
 /// An awaited request up to this size is an express request: it passes the queue, the window and the
@@ -66,6 +67,7 @@ enum RequestStage {
 }
 
 struct UploadRequest {
+    user: u32,
     link: LinkId,
     bytes: u64,
     urgency: Urgency,
@@ -93,6 +95,7 @@ pub struct UploadScheduler {
     links: BTreeMap<LinkId, LinkState>,
     requests: BTreeMap<RequestId, UploadRequest>,
     queue: BTreeMap<QueuePosition, RequestId>,
+    shares: Shares,
     /// The size of the first request that `admit` could fit into its window, but not into memory.
     waiting_for_memory: Option<u64>,
     next_number: u64,
@@ -107,6 +110,7 @@ impl UploadScheduler {
             links: BTreeMap::new(),
             requests: BTreeMap::new(),
             queue: BTreeMap::new(),
+            shares: Shares::default(),
             waiting_for_memory: None,
             next_number: 0,
         }
@@ -144,13 +148,18 @@ impl UploadScheduler {
         self.next_number
     }
 
-    pub fn add(&mut self, link: LinkId, bytes: u64, urgency: Urgency) -> RequestId {
+    #[cfg(test)]
+    fn add(&mut self, link: LinkId, bytes: u64, urgency: Urgency) -> RequestId {
+        self.add_for(0, link, bytes, urgency)
+    }
+
+    pub fn add_for(&mut self, user: u32, link: LinkId, bytes: u64, urgency: Urgency) -> RequestId {
         let arrival = self.take_number();
         let id = RequestId(arrival);
         let position = QueuePosition::last(urgency, arrival);
         self.requests.insert(
             id,
-            UploadRequest { link, bytes, urgency, stage: RequestStage::Queued(position), has_failed: false },
+            UploadRequest { user, link, bytes, urgency, stage: RequestStage::Queued(position), has_failed: false },
         );
         self.queue.insert(position, id);
         id
@@ -274,7 +283,7 @@ impl UploadScheduler {
         let mut admitted = Vec::new();
         let mut full_links = Vec::new();
         self.waiting_for_memory = None;
-        for id in self.queue.values().copied().collect::<Vec<_>>() {
+        for id in self.waiters_in_turn() {
             let request = &self.requests[&id];
             let link = &self.links[&request.link];
             let needs_memory = matches!(request.stage, RequestStage::Queued(_));
@@ -290,11 +299,24 @@ impl UploadScheduler {
             } else if needs_memory && lacks_memory {
                 self.waiting_for_memory = self.waiting_for_memory.or(Some(request.bytes));
             } else {
+                self.shares.record_served(request.user, request.bytes);
                 self.set_stage(id, Some(RequestStage::InWindow));
                 admitted.push(id);
             }
         }
         admitted
+    }
+
+    /// Each user's waiters in the order of the queue, merged so that the users get even shares.
+    fn waiters_in_turn(&self) -> Vec<RequestId> {
+        let mut shares = self.shares.clone();
+        let tagged = |id: &RequestId| {
+            let request = &self.requests[id];
+            (shares.take_tag(request.user, request.bytes), *id)
+        };
+        let mut waiters: Vec<(u64, RequestId)> = self.queue.values().map(tagged).collect();
+        waiters.sort_by_key(|(tag, _)| *tag);
+        waiters.into_iter().map(|(_, id)| id).collect()
     }
 
     fn qualifies_as_express(&self, request: &UploadRequest) -> bool {
@@ -324,6 +346,17 @@ mod tests {
         let (mut scheduler, link) = with_one_link(100 * MIB);
         let ids = [Background, Batch, First, Batch, Awaited].map(|urgency| scheduler.add(link, PART, urgency));
         for index in [4, 2, 1, 3, 0] {
+            assert_eq!(scheduler.admit(), [ids[index]]);
+            scheduler.remove(ids[index]);
+        }
+    }
+
+    #[test]
+    fn users_take_turns_however_urgent_the_backlog_of_one_is() {
+        let (mut scheduler, link) = with_one_link(100 * MIB);
+        let ids = [(1, First), (1, First), (1, First), (2, Background), (2, Background)]
+            .map(|(user, urgency)| scheduler.add_for(user, link, PART, urgency));
+        for index in [0, 3, 1, 4, 2] {
             assert_eq!(scheduler.admit(), [ids[index]]);
             scheduler.remove(ids[index]);
         }

@@ -99,8 +99,8 @@ impl Uplink {
         Arc::new(Self { memory, limit, link })
     }
 
-    pub async fn permit(self: &Arc<Self>, bytes: u64, urgency: Urgency) -> UploadPermit {
-        let id = self.memory.update(|scheduler| scheduler.add(self.link, bytes, urgency));
+    pub async fn permit(self: &Arc<Self>, user: u32, bytes: u64, urgency: Urgency) -> UploadPermit {
+        let id = self.memory.update(|scheduler| scheduler.add_for(user, self.link, bytes, urgency));
         // It exists before the wait, so that a caller who gives up leaves the queue.
         let permit = UploadPermit { uplink: self.clone(), id, urgency, in_use: tokio::sync::Mutex::new(()) };
         self.memory.wait_until_admitted(id).await;

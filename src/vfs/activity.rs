@@ -16,6 +16,8 @@ use crate::sync::Mutex;
 /// A recording ends if its command stops asking for it.
 const WATCHER_GONE_AFTER: Duration = Duration::from_secs(15);
 const MAX_WATCHERS: usize = 8;
+/// For each of the mount's other users.
+const MAX_WATCHERS_PER_USER: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -37,6 +39,19 @@ static LATENCIES: LazyLock<[Histogram; 10]> = LazyLock::new(|| {
         .map(|name| crate::latency::OPERATIONS.with_label_values(&[name]))
 });
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct WatcherId {
+    /// If it has one, it sees only what that user does.
+    user: Option<u32>,
+    number: u64,
+}
+
+impl WatcherId {
+    fn sees(&self, uid: u32) -> bool {
+        self.user.is_none_or(|user| user == uid)
+    }
+}
+
 struct Watcher {
     recorder: Recorder,
     last_asked: Instant,
@@ -44,7 +59,7 @@ struct Watcher {
 
 #[derive(Default)]
 pub struct Activity {
-    watchers: Mutex<HashMap<u64, Watcher>>,
+    watchers: Mutex<HashMap<WatcherId, Watcher>>,
     is_watched: AtomicBool,
     sees_every_read: AtomicBool,
     in_flight: AtomicU64,
@@ -54,6 +69,7 @@ pub struct Activity {
 pub struct RequestSpan {
     activity: Arc<Activity>,
     operation: RequestKind,
+    uid: u32,
     thread: u32,
     started: Instant,
     is_watched: bool,
@@ -65,18 +81,19 @@ impl Drop for RequestSpan {
         LATENCIES[self.operation as usize].observe(taken.as_secs_f64());
         if self.is_watched {
             let in_flight = self.activity.in_flight.fetch_sub(1, Relaxed);
-            self.activity.record(|recorder| recorder.record_request(self.operation, self.thread, taken, in_flight));
+            self.activity
+                .record(self.uid, |recorder| recorder.record_request(self.operation, self.thread, taken, in_flight));
         }
     }
 }
 
 impl Activity {
-    pub fn begin(self: &Arc<Self>, operation: RequestKind, thread: u32) -> RequestSpan {
+    pub fn begin(self: &Arc<Self>, operation: RequestKind, uid: u32, thread: u32) -> RequestSpan {
         let is_watched = self.is_watched.load(Relaxed);
         if is_watched {
             self.in_flight.fetch_add(1, Relaxed);
         }
-        RequestSpan { activity: self.clone(), operation, thread, started: Instant::now(), is_watched }
+        RequestSpan { activity: self.clone(), operation, uid, thread, started: Instant::now(), is_watched }
     }
 
     /// How many requests this process has finished.
@@ -84,25 +101,26 @@ impl Activity {
         LATENCIES.iter().map(Histogram::get_sample_count).sum()
     }
 
-    pub(super) fn record_use(&self, inode: &Inode, record: impl Fn(&mut Recorder, &FileInUse)) {
+    pub(super) fn record_use(&self, inode: &Inode, uid: u32, record: impl Fn(&mut Recorder, &FileInUse)) {
         if self.is_watched.load(Relaxed) {
             // The size of a staged file takes a system call, which must not be made under the watchers' lock.
             let used = FileInUse { inode, size: inode.size() };
-            self.record(|recorder| record(recorder, &used));
+            self.record(uid, |recorder| record(recorder, &used));
         }
     }
 
-    fn record(&self, record: impl Fn(&mut Recorder)) {
+    fn record(&self, uid: u32, record: impl Fn(&mut Recorder)) {
         if self.is_watched.load(Relaxed) {
-            for watcher in self.watchers.lock().values_mut() {
+            for (_, watcher) in self.watchers.lock().iter_mut().filter(|(id, _)| id.sees(uid)) {
                 record(&mut watcher.recorder);
             }
         }
     }
 
-    /// If so, files that are opened now get neither passthrough nor their pages from earlier opens.
-    pub fn sees_every_read(&self) -> bool {
+    /// If so, files that this user opens now get neither passthrough nor their pages from earlier opens.
+    pub fn sees_every_read(&self, uid: u32) -> bool {
         self.sees_every_read.load(Relaxed)
+            && self.watchers.lock().iter().any(|(id, watcher)| id.sees(uid) && watcher.recorder.sees_every_read())
     }
 
     pub fn drop_absent_watchers(&self) {
@@ -113,9 +131,11 @@ impl Activity {
     }
 
     /// Starts a recording or keeps it going, and gives what `extent` asks for. `None` if there are too many.
-    pub fn watch(&self, id: u64, sees_every_read: bool, extent: Extent) -> Option<Recording> {
+    pub fn watch(&self, user: Option<u32>, number: u64, sees_every_read: bool, extent: Extent) -> Option<Recording> {
         let mut watchers = self.watchers.lock();
-        if !watchers.contains_key(&id) && watchers.len() >= MAX_WATCHERS {
+        let id = WatcherId { user, number };
+        let limit = if user.is_some() { MAX_WATCHERS_PER_USER } else { MAX_WATCHERS };
+        if !watchers.contains_key(&id) && watchers.keys().filter(|other| other.user == user).count() >= limit {
             return None;
         }
         let new = || Watcher { recorder: Recorder::new(sees_every_read), last_asked: Instant::now() };

@@ -164,7 +164,7 @@ impl OpenFiles {
         } else {
             self.prepare_reading(&handle.open).await?;
             refuse_if_replaced(&handle.open)?;
-            self.route_for_reading(&handle.open, registrar).await?
+            self.route_for_reading(&handle.open, caller, registrar).await?
         };
         let DataRoute { backing, is_direct } = route;
         let keeps_pages = self.record_open(&handle, mode, caller, backing.is_some());
@@ -232,7 +232,7 @@ impl OpenFiles {
         let handle = self.new_handle(id, caller)?;
         self.tree.fill_placeholder(&handle.open.inode, Need::Read).await?;
         self.prepare_reading(&handle.open).await?;
-        self.route_for_reading(&handle.open, &NoPassthrough).await?;
+        self.route_for_reading(&handle.open, caller, &NoPassthrough).await?;
         self.record_open(&handle, OpenMode(libc::O_RDONLY), caller, false);
         Ok(handle)
     }
@@ -242,7 +242,8 @@ impl OpenFiles {
         let inode = &handle.open.inode;
         let opens = if is_passthrough { &self.stats.passthrough_opens } else { &self.stats.daemon_opens };
         opens.add(1);
-        self.activity.record_use(inode, |recorder, used| recorder.record_open(used, mode.writes(), is_passthrough));
+        self.activity
+            .record_use(inode, caller.uid, |recorder, used| recorder.record_open(used, mode.writes(), is_passthrough));
         self.datasets.record_use(inode, || self.tree.owner(caller).job);
         let mut state = inode.state();
         let becomes_stale = is_passthrough && mode.writes() && !std::mem::replace(&mut state.has_stale_pages, true);
@@ -251,7 +252,7 @@ impl OpenFiles {
         if becomes_stale {
             self.tree.volumes().inodes().save(inode.id);
         }
-        !drops_pages && !self.activity.sees_every_read()
+        !drops_pages && !self.activity.sees_every_read(caller.uid)
     }
 
     async fn prepare_reading(&self, open: &OpenInode) -> Result<()> {
@@ -269,15 +270,25 @@ impl OpenFiles {
         Ok(())
     }
 
-    fn passthrough_rules<'a>(&self, registrar: &'a dyn Registrar, needs_daemon: bool) -> PassthroughRules<'a> {
-        let is_allowed = self.has_passthrough() && !needs_daemon && !self.activity.sees_every_read();
+    fn passthrough_rules<'a>(
+        &self,
+        caller: Caller,
+        registrar: &'a dyn Registrar,
+        needs_daemon: bool,
+    ) -> PassthroughRules<'a> {
+        let is_allowed = self.has_passthrough() && !needs_daemon && !self.activity.sees_every_read(caller.uid);
         // Without leases, a writer who came later could map a staged file unseen.
         let allows_staged = is_allowed && self.tree.node().write_back.staging().has_leases;
         PassthroughRules { registrar, allows_cached: is_allowed, allows_staged }
     }
 
-    async fn route_for_reading(&self, open: &OpenInode, registrar: &dyn Registrar) -> Result<DataRoute> {
-        match open.choose_data_path(self.passthrough_rules(registrar, false)).await {
+    async fn route_for_reading(
+        &self,
+        open: &OpenInode,
+        caller: Caller,
+        registrar: &dyn Registrar,
+    ) -> Result<DataRoute> {
+        match open.choose_data_path(self.passthrough_rules(caller, registrar, false)).await {
             Ok(backing) => Ok(DataRoute { backing, is_direct: false }),
             // A writer is about to move to a new inode, which the lookup that follows finds.
             Err(WrongBacking) => Err(VfsError::Stale),
@@ -301,7 +312,7 @@ impl OpenFiles {
         open.volume.writer()?.names.check_permission(inode).await?;
         let _change = self.tree.begin_change(inode, None)?;
         staging::check_name(open).await?;
-        let through_daemon = self.passthrough_rules(&NoPassthrough, true);
+        let through_daemon = self.passthrough_rules(Caller::default(), &NoPassthrough, true);
         Ok(matches!(open.choose_data_path(through_daemon).await, Ok(None)))
     }
 
@@ -343,7 +354,7 @@ impl OpenFiles {
         let mut opened = staging::open_staged(open, mode, &self.tree.owner(caller), IfUnlinked::Fail).await?;
         // Under passthrough, neither O_SYNC nor a failed write would reach the daemon.
         let needs_daemon = mode.syncs() || !opened.allows_passthrough;
-        let choice = open.choose_data_path(self.passthrough_rules(registrar, needs_daemon)).await;
+        let choice = open.choose_data_path(self.passthrough_rules(caller, registrar, needs_daemon)).await;
         let is_passthrough = matches!(choice, Ok(Some(_)));
         if is_passthrough && !needs_daemon {
             Pool::Staging.run(|io| opened.handle.set_passthrough(io)).await;
@@ -369,7 +380,9 @@ impl OpenFiles {
     pub(super) async fn read_through(&self, handle: &FileHandle, range: Range<u64>) -> Result<Vec<Bytes>> {
         let ReadOutcome { pieces, is_sequential } = handle.read(range, self.has_passthrough()).await?;
         let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
-        self.activity.record_use(&handle.open.inode, |recorder, used| recorder.record_read(used, bytes, is_sequential));
+        self.activity.record_use(&handle.open.inode, handle.opener.uid, |recorder, used| {
+            recorder.record_read(used, bytes, is_sequential)
+        });
         Ok(pieces)
     }
 
@@ -415,8 +428,9 @@ impl OpenFiles {
     pub fn write(&self, io: &Blocking, handle: HandleId, offset: u64, bytes: &[u8]) -> Result<bool> {
         let handle = self.handles.get(handle)?;
         let written = handle.write(io, offset, bytes);
-        self.activity
-            .record_use(&handle.open.inode, |recorder, used| recorder.record_write(used, offset, bytes.len() as u64));
+        self.activity.record_use(&handle.open.inode, handle.opener.uid, |recorder, used| {
+            recorder.record_write(used, offset, bytes.len() as u64)
+        });
         written.map(|()| handle.writing.get().is_some_and(|writing| writing.syncs_each_write))
     }
 

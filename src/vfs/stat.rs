@@ -8,6 +8,7 @@ use crate::clock::Timestamp;
 use crate::namespace::{Access, Inode, InodeContent, InodeId, Kind, is_placeholder};
 use crate::runtime::without_waiting;
 use crate::staging::StagedFile;
+use crate::user::Permissions;
 
 /// A mapping can change a staged file without the kernel's copy of its attributes noticing.
 const STAGED_ATTRIBUTES_TTL: Duration = Duration::from_secs(1);
@@ -37,6 +38,7 @@ impl Stat {
     pub(super) fn of(inode: &Inode, defaults: Access, ttl: Duration) -> Self {
         let mut stat = inode.inspect(|state, staged| {
             let attributes = state.attributes.unwrap_or_default();
+            let Permissions { mode, uid, gid, .. } = defaults.permissions(inode.kind, state.attributes);
             let mut stat = Self {
                 inode: inode.id,
                 number: inode.id,
@@ -44,13 +46,9 @@ impl Stat {
                 type_bits: attributes.special_type().unwrap_or(inode.kind.type_bits()),
                 device: 0,
                 size: state.content.size(staged),
-                permissions: match inode.kind {
-                    Kind::File => attributes.mode.unwrap_or(defaults.file_mode) & 0o7777,
-                    Kind::Folder => attributes.mode.unwrap_or(defaults.folder_mode) & 0o7777,
-                    Kind::Symlink => 0o777,
-                },
-                uid: attributes.uid.unwrap_or(defaults.uid),
-                gid: attributes.gid.unwrap_or(defaults.gid),
+                permissions: mode,
+                uid,
+                gid,
                 atime: Timestamp::default(),
                 mtime: attributes.mtime.unwrap_or(state.modified),
                 ctime: state.changed,

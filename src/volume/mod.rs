@@ -6,12 +6,14 @@
 mod services;
 mod set;
 mod under_way;
+mod user_view;
 
 use std::sync::Arc;
 
 pub use services::{NodeParts, NodeServices};
 pub use set::{VolumeObject, VolumePath, Volumes};
 pub use under_way::{ChangeUnderWay, ChangesUnderWay};
+pub use user_view::UserView;
 
 use crate::namespace::{InodeId, Namespace, NamespaceError, NamespaceServices, Source};
 use crate::read::Reader;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::{RwLock, watch};
 
+use super::authors::Authors;
 use super::markers::MarkerWriter;
 use super::quarantine::Quarantine;
 use super::queue::{
@@ -113,8 +114,9 @@ impl Executor {
 
     async fn attempt(self: Arc<Self>, attempt: Attempt, control: watch::Receiver<Control>) {
         let attempt = Arc::new(attempt);
-        let author = attempt.file.writer.as_ref().unwrap_or(&attempt.change.owner);
-        let transfer = Transfer::begin(TransferKind::Drain, author.job.as_deref().map(str::to_owned));
+        let authors = Authors::new(&attempt.change, attempt.file.writer.as_ref(), self.queue.source.access);
+        let job = authors.main().job.as_deref().map(str::to_owned);
+        let transfer = Transfer { user: authors.sole_author_of_file(), ..Transfer::begin(TransferKind::Drain, job) };
         let executor = self.clone();
         let own_attempt = attempt.clone();
         let send = async move {

@@ -9,12 +9,14 @@
 //! | `Queue`, `SharedQueue` | the state machine of pending changes, and the lock around it |
 //! | `Executor`, `Sender`, `Uploader` | the attempts that the queue starts |
 //! | `MarkerWriter` | the directory markers, which carry the attributes and times of folders |
+//! | `Authors` | whose a change is |
 //! | `WritePermission` | where the credentials can write |
 //! | `Waiter`, `Barrier` | waiting for the store, and for peers |
 //! | `intents`, `call_off` | what the group is told of each change, and what follows when one of its writers is lost |
 //! | `Recovery`, `Quarantine` | what a crash has left in the journal, and the files that it has cut short |
 //! | `StepRecords`, `Receipts`, `Survivors` | what steps leave for the next daemon of the mount, and taking that up |
 
+mod authors;
 mod backpressure;
 mod barrier;
 mod call_off;
@@ -49,6 +51,7 @@ use std::sync::{Arc, Weak};
 
 use tokio_util::sync::CancellationToken;
 
+pub use authors::AuthorFilter;
 use backpressure::Backpressure;
 pub use error::WriteError;
 pub use files::{WriteHandle, WriteMode};

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::authors::Authors;
 use super::journal::records::{QuarantineRecord, row_key};
 use super::queue::{Change, Operation, markers_last, path_of};
 use super::shared_queue::{Locked, NameUpdate, SharedQueue};
@@ -84,6 +85,15 @@ impl Quarantine {
         self.files.lock().iter().filter(|file| paths::is_within(path_of(&file.key), tree)).cloned().collect()
     }
 
+    /// With a `user`, only the files that are wholly that user's.
+    fn chosen(&self, tree: &str, user: Option<u32>) -> Vec<Quarantined> {
+        let mut files = self.within(tree);
+        files.retain(|file| {
+            user.is_none_or(|uid| Authors::of_quarantined(file, self.queue.source.access).are_only(uid))
+        });
+        files
+    }
+
     fn remove(&self, locked: &mut Locked, quarantined: &Quarantined) {
         locked.unsaved.quarantine.insert(self.row_of(quarantined), None);
         self.record_intent(quarantined, false);
@@ -91,8 +101,8 @@ impl Quarantine {
     }
 
     /// The files at or below `tree`, in the order to release them in.
-    pub fn look_up(&self, io: &Blocking, tree: &str) -> Vec<Releasable> {
-        let mut files = self.within(tree);
+    pub fn look_up(&self, io: &Blocking, tree: &str, user: Option<u32>) -> Vec<Releasable> {
+        let mut files = self.chosen(tree, user);
         files.sort_by_key(|file| markers_last(&file.key, self.queue.role_of(&file.key)));
         let mut releasable = Vec::new();
         for quarantined in files {
@@ -131,8 +141,8 @@ impl Quarantine {
     }
 
     /// Forgets the files at or below `tree`, and returns them to be removed.
-    pub fn discard(&self, locked: &mut Locked, tree: &str) -> Vec<Quarantined> {
-        let files = self.within(tree);
+    pub fn discard(&self, locked: &mut Locked, tree: &str, user: Option<u32>) -> Vec<Quarantined> {
+        let files = self.chosen(tree, user);
         for quarantined in &files {
             self.remove(locked, quarantined);
         }

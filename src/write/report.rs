@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::authors::Authors;
 use super::barrier;
 use super::quarantine::Quarantine;
-use super::queue::{ChangeId, ChangeState, FileRole, Operation, Seq, UploadStatus};
+use super::queue::{ChangeId, ChangeState, FileRole, Operation, Owner, Seq, UploadStatus};
 use super::shared_queue::SharedQueue;
 use crate::cache::Stamp;
 use crate::clock::Timestamp;
@@ -36,6 +37,14 @@ pub struct Pending {
     /// The mount shows a later change at its path.
     #[serde(default)]
     pub superseded: bool,
+    /// Who wrote it, and in which training job.
+    #[serde(default)]
+    pub user: Option<u32>,
+    #[serde(default)]
+    pub job: Option<String>,
+    /// Only the daemon has these.
+    #[serde(skip)]
+    pub authors: Option<Authors>,
 }
 
 impl Pending {
@@ -50,7 +59,15 @@ impl Pending {
             staged_file: file.map(|(file, _)| file.path().display().to_string()),
             age_seconds: 0.0,
             superseded: false,
+            user: None,
+            job: None,
+            authors: None,
         }
+    }
+
+    fn by(self, authors: Authors) -> Self {
+        let Owner { uid, job } = authors.main();
+        Self { user: Some(*uid), job: job.as_deref().map(str::to_owned), authors: Some(authors), ..self }
     }
 }
 
@@ -89,7 +106,8 @@ fn describe(io: &Blocking, queue: &SharedQueue, id: ChangeId, as_of: Option<Seq>
         let age_seconds = if is_dirty { Timestamp::now().since(change.closed_at).as_secs_f64() } else { 0.0 };
         let path = queue.path(&change.key).in_mount();
         let superseded = !table.is_current(id);
-        Some(Pending { reason, waiting_for, age_seconds, superseded, ..Pending::new(path, action, state, found) })
+        let described = Pending::new(path, action, state, found).by(Authors::of(table, id, queue.source.access));
+        Some(Pending { reason, waiting_for, age_seconds, superseded, ..described })
     })
 }
 
@@ -110,7 +128,8 @@ pub fn pending(
     for file in quarantine.within(tree).into_iter().filter(|file| as_of.is_none() || file.was_promised()) {
         let found = file.file.stamp(io).ok().map(|stamp| (&*file.file, stamp));
         let described =
-            Pending::new(queue.path(&file.key).in_mount(), Action::Upload, UploadStatus::Interrupted, found);
+            Pending::new(queue.path(&file.key).in_mount(), Action::Upload, UploadStatus::Interrupted, found)
+                .by(Authors::of_quarantined(&file, queue.source.access));
         pending.push(Pending { reason: Some(file.record.reason), ..described });
     }
     pending

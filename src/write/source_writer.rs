@@ -1,15 +1,17 @@
 //! Write-back for one writable source: its parts, and the commands that act on all of them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::authors::{AuthorFilter, Authors};
 use super::executor::Executor;
 use super::files::Files;
 use super::link::{Link, Linker};
 use super::names::Names;
 use super::quarantine::Quarantine;
-use super::queue::{ChangeId, ChangeState, ChangeTable, Discarded, Refusal, Seq, path_of};
+use super::queue::{ChangeId, ChangeState, ChangeTable, Discarded, Refusal, Seq, UploadStatus, path_of};
 use super::recovery::Recovery;
 use super::rename::{Rename, Renamer};
 use super::report::{self, Pending};
@@ -20,10 +22,11 @@ use super::waiter::{Closes, Waiter, wait_for_closes};
 use super::{Result, WriteBack, WriteError, barrier, intents, wait_for_resent_requests};
 use crate::clock::Instant;
 use crate::group::wire::{Blocker, Scope, Selection};
-use crate::namespace::{DirEntry, Inode, Namespace, SourcePath};
+use crate::namespace::{DirEntry, Inode, Kind, Namespace, SourcePath};
 use crate::runtime::{Blocking, Pool};
 use crate::staging::StagedId;
-use crate::store::Urgency;
+use crate::store::{Urgency, found};
+use crate::user::User;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 /// Some stores take one write a second to an object.
@@ -84,6 +87,10 @@ fn chosen(table: &ChangeTable, tree: &str, only_failed: bool) -> Vec<ChangeId> {
         change.state != ChangeState::Cancelled && (table.has_failed(*id) || is_named)
     });
     ids
+}
+
+fn is_conflict(table: &ChangeTable, id: ChangeId) -> bool {
+    table[id].last_error.as_ref().is_some_and(|error| error.status == UploadStatus::Conflict)
 }
 
 fn give_back_changes(io: &Blocking, queue: &SharedQueue, quarantine: &Quarantine) -> Result<()> {
@@ -175,14 +182,19 @@ impl SourceWriter {
         Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, None)).await
     }
 
-    /// Sends every earlier write at or below `tree` that can be sent. Returns the rest.
-    pub async fn sync(&self, tree: &str) -> Vec<Pending> {
+    /// Sends every earlier write at or below `tree` that `filter` admits and that can be sent. Returns the rest of those.
+    pub async fn sync(&self, tree: &str, filter: &AuthorFilter) -> Vec<Pending> {
+        let find = |table: &ChangeTable| {
+            let mut ids = SharedQueue::changes_within(table, tree);
+            ids.retain(|id| filter.admits(&Authors::of(table, *id, self.queue.source.access)));
+            ids
+        };
         // A file that is sent while it counts as open stays staged, and becomes pending again.
-        wait_for_closes(&self.queue, Closes::KnownLast, |table| SharedQueue::changes_within(table, tree)).await;
-        Pool::Staging.run(|io| self.queue_unannounced_writes(io, tree)).await;
+        wait_for_closes(&self.queue, Closes::KnownLast, find).await;
+        Pool::Staging.run(|io| self.queue_unannounced_writes(io, find)).await;
         let mut waiter = Waiter::new(&self.queue, Urgency::First);
         // Whatever has failed is among what is returned.
-        let _ = waiter.until_all_stored(|table| SharedQueue::changes_within(table, tree)).await;
+        let _ = waiter.until_all_stored(find).await;
         self.executor.caught_up().await;
         self.executor.markers.send_times(tree).await;
         let _ = self.queue.save_durably().await;
@@ -192,14 +204,17 @@ impl SourceWriter {
         if !self.queue.source.store.is_down() {
             self.executor.uploader.abort_abandoned().await;
         }
-        Pool::Staging.run(|io| report::pending(io, &self.queue, &self.quarantine, tree, Some(waiter.through))).await
+        let describe = |io: &Blocking| report::pending(io, &self.queue, &self.quarantine, tree, Some(waiter.through));
+        let mut left = Pool::Staging.run(describe).await;
+        left.retain(|change| change.authors.as_ref().is_none_or(|authors| filter.admits(authors)));
+        left
     }
 
     /// Logs and mapped files change with no close to say so.
-    fn queue_unannounced_writes(&self, io: &Blocking, tree: &str) {
+    fn queue_unannounced_writes(&self, io: &Blocking, find: impl Fn(&ChangeTable) -> Vec<ChangeId>) {
         let step = self.queue.begin_step(io);
         let mut stamps = Vec::new();
-        for id in self.queue.read(|table| SharedQueue::changes_within(table, tree)) {
+        for id in self.queue.read(find) {
             let clean_file = self.queue.read(|table| table[id].file().filter(|_| table[id].dirty_since.is_none()));
             if let Some(staged) = clean_file.and_then(|file| self.queue.staged_file(file)) {
                 stamps.push((id, staged.stamp(io).ok()));
@@ -217,16 +232,50 @@ impl SourceWriter {
         });
     }
 
+    /// With a `user`, only those of the chosen changes that are wholly that user's.
+    fn chosen_of(&self, table: &ChangeTable, tree: &str, only_failed: bool, user: Option<u32>) -> Vec<ChangeId> {
+        let mut ids = chosen(table, tree, only_failed);
+        ids.retain(|id| user.is_none_or(|uid| Authors::of(table, *id, self.queue.source.access).are_only(uid)));
+        ids
+    }
+
+    /// The keys of a user's conflicts at which the store has nothing that the user may not write.
+    async fn replaceable_by(&self, user: &User, tree: &str) -> Result<BTreeSet<Arc<str>>> {
+        let conflicts: Vec<Arc<str>> = self.queue.read(|table| {
+            let ids = self.chosen_of(table, tree, false, Some(user.uid)).into_iter();
+            ids.filter(|id| is_conflict(table, *id)).map(|id| table[id].key.clone()).collect()
+        });
+        let source = &self.queue.source;
+        let mut replaceable = BTreeSet::new();
+        for key in conflicts {
+            let stored = found(source.store.head(&key).await)?.map(|head| head.metadata.attributes);
+            if stored.is_none() || user.may_write(source.access.permissions(Kind::File, stored)) {
+                replaceable.insert(key);
+            }
+        }
+        Ok(replaceable)
+    }
+
     /// Sends stuck changes again as they are, over whatever the store has. Returns how many.
-    pub async fn retry(&self, tree: &str) -> Result<usize> {
+    /// A `user` retries only their own, and only over what they may write.
+    pub async fn retry(&self, tree: &str, user: Option<&User>) -> Result<usize> {
+        let uid = user.map(|user| user.uid);
+        let replaceable = match user {
+            Some(user) => Some(self.replaceable_by(user, tree).await?),
+            None => None,
+        };
         for lost in self.quarantine.within(tree) {
             self.queue.namespace.resolver.revalidate(&self.queue.path(&lost.key)).await;
         }
         let retry = |io: &Blocking| {
             let step = self.queue.begin_step(io);
-            let quarantined = self.quarantine.look_up(io, tree);
+            let quarantined = self.quarantine.look_up(io, tree, uid);
             let count = step.edit(|locked| {
-                let stuck = chosen(locked.queue.table(), tree, false);
+                let table = locked.queue.table();
+                let mut stuck = self.chosen_of(table, tree, false, uid);
+                if let Some(replaceable) = &replaceable {
+                    stuck.retain(|id| !is_conflict(table, *id) || replaceable.contains(&table[*id].key));
+                }
                 for id in &stuck {
                     locked.queue.retry(*id);
                 }
@@ -238,14 +287,14 @@ impl SourceWriter {
     }
 
     /// Drops stuck changes, so that the mount shows what the store has. Returns how many.
-    /// If one has to stay, the error names it, and the others are dropped all the same.
-    pub async fn discard(&self, tree: &str) -> Result<usize> {
+    /// If one has to stay, the error names it, and the others are dropped all the same. A `user` drops only their own.
+    pub async fn discard(&self, tree: &str, user: Option<u32>) -> Result<usize> {
         let (quarantined, Discarded { keys, refusal }) = self
             .queue
             .edit(|locked| {
-                let quarantined = self.quarantine.discard(locked, tree);
+                let quarantined = self.quarantine.discard(locked, tree, user);
                 // A healthy newer write to the path of a quarantined file is not what was meant.
-                let ids = chosen(locked.queue.table(), tree, !quarantined.is_empty());
+                let ids = self.chosen_of(locked.queue.table(), tree, !quarantined.is_empty(), user);
                 (quarantined, locked.queue.discard(&ids))
             })
             .await;

@@ -38,6 +38,8 @@ type Result<T> = std::result::Result<T, AttemptError>;
 /// What the queue says to an attempt while it runs.
 #[derive(Clone, Copy)]
 pub struct Control {
+    /// Whose share of the uplink it takes.
+    user: u32,
     pub urgency: Urgency,
     pub is_cancelled: bool,
 }
@@ -46,13 +48,13 @@ impl Control {
     pub fn of(attempt: &Attempt) -> Self {
         // A log is in no batch, and must not wait for the end of all of them.
         let least = if attempt.file.is_log { Urgency::First } else { Urgency::Background };
-        Self { urgency: attempt.change.urgency.min(least), is_cancelled: false }
+        Self { user: attempt.change.owner.uid, urgency: attempt.change.urgency.min(least), is_cancelled: false }
     }
 
     /// Waits for a turn on the uplink, moving up if the attempt becomes more urgent meanwhile.
     pub async fn permit(control: &mut watch::Receiver<Self>, store: &Store, bytes: u64) -> Result<UploadPermit> {
         loop {
-            let Self { urgency, is_cancelled } = *control.borrow_and_update();
+            let Self { user, urgency, is_cancelled } = *control.borrow_and_update();
             if is_cancelled {
                 return Err(AttemptError::Outdated);
             }
@@ -60,7 +62,7 @@ impl Control {
             tokio::select! {
                 biased;
                 Ok(()) = control.changed() => {}
-                permit = store.upload_permit(bytes, urgency) => return Ok(permit),
+                permit = store.upload_permit_for(user, bytes, urgency) => return Ok(permit),
             }
         }
     }

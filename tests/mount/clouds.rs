@@ -157,5 +157,6 @@ fn an_azure_directory_is_removed_even_while_the_token_service_answers_not_found(
     });
     fs::remove_dir(mount.path("dir")).unwrap();
     mount.sync();
+    deleted.lock().retain(|key| !key.contains(".tierfs-trial-"));
     assert_eq!(*deleted.lock(), ["/data/dir"]);
 }

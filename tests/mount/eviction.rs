@@ -172,7 +172,8 @@ fn a_shortage_of_inodes_evicts_only_what_it_must() {
     (0..free - 98).for_each(|number| fs::write(disk.path(&number.to_string()), "").unwrap());
     mount.start();
     dataset.read(&mount, 30);
-    assert!((15..30).contains(&cached(&mount, "")) && cached(&mount, &dataset.key(30)) == 1);
+    let counts = (cached(&mount, ""), cached(&mount, &dataset.key(30)));
+    assert!(matches!(counts, (15..30, 1)), "{counts:?}");
 }
 
 #[test]

@@ -401,8 +401,16 @@ fn elements(array: &Value) -> &[Value] {
 /// A field that can be null has to be seen both null and set. A new one may need a new state in one of these.
 #[test]
 fn json_fields_are_as_released() {
-    let scenarios =
-        [with_jobs, with_stuck_uploads, with_a_group, with_a_busy_mount, with_no_mount, with_a_hub, with_a_reload];
+    let scenarios = [
+        with_jobs,
+        with_stuck_uploads,
+        with_a_group,
+        with_a_busy_mount,
+        with_no_mount,
+        with_a_hub,
+        with_a_reload,
+        with_another_user,
+    ];
     let items = Mutex::new(Items::default());
     in_parallel(&scenarios, |scenario| {
         let mut fields = JsonFields::default();
@@ -410,6 +418,16 @@ fn json_fields_are_as_released() {
         items.lock().0.append(&mut fields.0.0);
     });
     items.into_inner().assert_matches("json.txt");
+}
+
+fn with_another_user(fields: &mut JsonFields) {
+    let s3 = S3::embedded();
+    s3.put("set/file", "bytes");
+    let mount = daemon_path_mount(&s3).flags("--allow-other --dir-mode 777 --scratch *.tmp").started();
+    mount.shell_as_another_user("./tierfs pin mnt/set; TIERFS_JOB=training sh -c 'echo x >mnt/draft.tmp'").succeeds();
+    fields.run(&mount, "status", "status mnt");
+    fields.run(&mount, "jobs", "jobs mnt");
+    fields.run(&mount, "uploads", "uploads mnt");
 }
 
 fn with_a_reload(fields: &mut JsonFields) {

@@ -20,6 +20,7 @@ mod restore;
 mod scheduler;
 mod staged;
 mod table;
+mod turns;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -245,12 +246,12 @@ impl Queue {
     }
 
     pub fn can_start(&self) -> bool {
-        Scheduler::next_to_start(&self.table).is_some()
+        self.table.next_to_start().is_some()
     }
 
     /// Each attempt must be given back to `finish`.
     pub fn start(&mut self) -> Option<Attempt> {
-        Scheduler::next_to_start(&self.table).map(|id| outcome::start(&mut self.table, id))
+        self.table.next_to_start().map(|id| outcome::start(&mut self.table, id))
     }
 
     pub fn finish(&mut self, attempt: &Attempt, outcome: AttemptOutcome) {

@@ -11,8 +11,6 @@ use super::{Effect, REMOVAL_SETTLE, batches, outcome, planner};
 use crate::clock::{Instant, Timestamp};
 use crate::store::{Precondition, Urgency};
 
-/// As many again can run for callers of `fsync`, so that they never wait for a turn.
-const PARALLEL_CHANGES: usize = 96;
 /// An owner who never stops removing files still has each delete sent after this.
 pub const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
 
@@ -209,12 +207,6 @@ impl Scheduler {
             return ChangeState::AwaitingPeers;
         }
         ChangeState::Ready
-    }
-
-    /// The next change that has a turn, if any.
-    pub fn next_to_start(table: &ChangeTable) -> Option<ChangeId> {
-        let turns = |id: &ChangeId| PARALLEL_CHANGES * if table[*id].urgency == Urgency::Awaited { 2 } else { 1 };
-        table.next_ready().filter(|id| table.running() < turns(id))
     }
 }
 

@@ -12,6 +12,7 @@ use super::Effect;
 use super::change::{
     Change, ChangeId, ChangeState, FileRole, OriginVersion, Owner, Plan, Published, Seq, Sequence, StagedState,
 };
+use super::turns::Turns;
 use crate::cache::Stamp;
 use crate::clock::{Instant, Timestamp};
 use crate::paths;
@@ -100,9 +101,8 @@ pub struct ChangeTable {
     sleeping: BTreeSet<(Instant, ChangeId)>,
     /// By blocker.
     blocked: BTreeSet<(ChangeId, ChangeId)>,
-    ready: BTreeSet<(Urgency, Seq, ChangeId)>,
+    turns: Turns,
     unexamined: BTreeSet<ChangeId>,
-    running: usize,
     /// Closed files that are not known to be on the disk.
     pub unsealed: BTreeSet<StagedId>,
     /// Changes whose journal records are out of date, with their keys.
@@ -151,9 +151,8 @@ impl ChangeTable {
             markers: BTreeSet::new(),
             sleeping: BTreeSet::new(),
             blocked: BTreeSet::new(),
-            ready: BTreeSet::new(),
+            turns: Turns::default(),
             unexamined: BTreeSet::new(),
-            running: 0,
             unsealed: BTreeSet::new(),
             unsaved: BTreeMap::new(),
             unsaved_notes: BTreeMap::new(),
@@ -173,8 +172,8 @@ impl ChangeTable {
             ChangeState::Unexamined => toggle(&mut self.unexamined, id, is_member),
             ChangeState::Sleeping(until) => toggle(&mut self.sleeping, (until, id), is_member),
             ChangeState::Blocked(blocker) => toggle(&mut self.blocked, (blocker, id), is_member),
-            ChangeState::Ready => toggle(&mut self.ready, (change.urgency, order, id), is_member),
-            ChangeState::Running | ChangeState::Cancelled => count(&mut self.running, is_member),
+            ChangeState::Ready => self.turns.set_ready(change.owner.uid, (change.urgency, order, id), is_member),
+            ChangeState::Running | ChangeState::Cancelled => self.turns.count_running(change.owner.uid, is_member),
             ChangeState::Parked | ChangeState::AwaitingPeers => {}
         }
         if let Some(origin) = &change.origin {
@@ -553,13 +552,9 @@ impl ChangeTable {
         self.unexamined.first().copied()
     }
 
-    /// The most urgent of the changes that could start.
-    pub fn next_ready(&self) -> Option<ChangeId> {
-        self.ready.first().map(|(_, _, id)| *id)
-    }
-
-    pub fn running(&self) -> usize {
-        self.running
+    /// The next change that has a turn, if any.
+    pub fn next_to_start(&self) -> Option<ChangeId> {
+        self.turns.next_to_start()
     }
 }
 

@@ -235,7 +235,7 @@ fn azure_gets_the_users_own_key_with_each_look_and_write() {
     let requests = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
     let seen = requests.clone();
     let url = serve(move |request| {
-        if request.method() != Method::GET {
+        if ![Method::GET, Method::DELETE].contains(request.method()) {
             seen.lock().push((request.method().clone(), request.headers().contains_key("x-ms-encryption-key-sha256")));
         }
         let blob =

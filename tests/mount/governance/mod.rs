@@ -6,6 +6,7 @@ mod ledger;
 mod local_users;
 mod mock_daemon;
 mod protection;
+mod shared_node;
 mod snapshots;
 mod verifying;
 

@@ -124,7 +124,8 @@ fn a_second_user_reaches_no_private_source_cache_or_socket() {
     ] {
         assert_ne!(mount.shell_as_another_user(script).code, 0, "{script}");
     }
-    mount.shell_as_another_user("./tierfs status mnt").exits(1, &["only the mount's owner"]);
+    let status = mount.shell_as_another_user("./tierfs status mnt").succeeds().out;
+    assert!(status.contains("as team") && !status.contains("private"), "{status}");
     // The socket checks for itself, should the folder ever be opened up.
     mount.shell("chmod 777 cache cache/control.sock").succeeds();
     mount.shell_as_another_user("./tierfs evict mnt").exits(1, &["only the mount's owner"]);

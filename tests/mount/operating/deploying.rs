@@ -59,13 +59,13 @@ fn the_slurm_example_warms_before_a_job_and_drains_after_it() {
     let mount = Mount::new(&s3, "");
     let slurm = |context: &str| {
         let variables = format!(
-            "TIERFS_MOUNTPOINT=$PWD/mnt SLURM_JOB_ID=9 SLURM_JOB_COMMENT=warm=$PWD/mnt/train SLURM_SCRIPT_CONTEXT={context}"
+            "TIERFS_MOUNTPOINT=$PWD/mnt SLURM_JOB_ID=9 SLURM_JOB_UID=0 SLURM_JOB_GID=0 SLURM_JOB_COMMENT=warm=$PWD/mnt/train SLURM_SCRIPT_CONTEXT={context}"
         );
         mount.shell(&format!("{variables} {}/config/slurm-prolog.sh", env!("CARGO_MANIFEST_DIR"))).succeeds()
     };
     slurm("prolog_slurmd");
     assert_eq!(mount.run("jobs mnt wait 1 --json").succeeds().json()["job"], "slurm:9");
-    mount.write("result", "42");
+    mount.shell("SLURM_JOB_ID=9 sh -c 'printf 42 >mnt/result'").succeeds();
     slurm("epilog_slurmd");
     s3.assert_has("result", "42");
 }
