@@ -123,7 +123,7 @@ pub enum Command {
     ))]
     Warm(WarmArgs),
 
-    /// Warm trees, protect them from eviction, and freeze their listings.
+    /// Warm trees, and protect them from eviction. The mount's owner also freezes their listings.
     #[command(after_help = examples(
         "# Keep a dataset in the cache for a week.
          tierfs pin /mnt/data/train --for 7d"

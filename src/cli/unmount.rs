@@ -26,7 +26,7 @@ pub fn unmount(mountpoint: &Path, force: bool, output: Output) -> CommandResult 
         root.resolved().display(),
         root.mountpoint().display()
     );
-    root.client().check_in_charge().map_err(|error| root.explain(error))?;
+    root.client().check_owner_or_root().map_err(|error| root.explain(error))?;
     match root.client().send(GetUploadedBytes, None) {
         Err(ControlError::Dead) => {
             let mount =

@@ -138,7 +138,7 @@ pub fn uploads(path: &Path, action: Option<UploadAction>, output: Output) -> Com
 /// The originals may be private, so the copies are.
 fn save(tree: &MountPath, folder: &Path) -> anyhow::Result<u64> {
     let backlog = tree.ask(ListUploads { path: tree.in_mount() })?;
-    let user = if tree.client().is_in_charge() { tree.daemon_user()? } else { DaemonUser::caller() };
+    let user = if tree.client().is_owner_or_root() { tree.daemon_user()? } else { DaemonUser::caller() };
     rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
     let mut saved = 0;
     let mut first_error = None;
@@ -199,7 +199,7 @@ enum Original<'a> {
 impl<'a> Original<'a> {
     fn open(change: &'a Pending, tree: &'a MountPath, user: &DaemonUser) -> anyhow::Result<Self> {
         if let Some(staged_file) = &change.staged_file {
-            if !tree.client().is_in_charge() {
+            if !tree.client().is_owner_or_root() {
                 let piece = Cursor::default();
                 return Ok(Self::File(Box::new(RemoteFile {
                     tree,

@@ -51,7 +51,7 @@ pub struct WriteOptions {
     staging_dir: Option<PathBuf>,
 
     /// Never upload the paths that match this glob, such as '*.tmp'. Repeat the flag for several
-    /// globs. By default everything is uploaded.
+    /// globs. By default only the drafts of Delta's and Lance's commits stay local.
     #[arg(long, value_name = "GLOB", help_heading = HEADING, verbatim_doc_comment)]
     #[serde(deserialize_with = "one_or_many")]
     scratch: Option<Vec<String>>,

@@ -124,13 +124,13 @@ impl ControlClient {
     }
 
     /// Whether the caller is the mount's owner or root.
-    pub fn is_in_charge(&self) -> bool {
+    pub fn is_owner_or_root(&self) -> bool {
         let caller = rustix::process::geteuid();
         caller.is_root() || caller.as_raw() == self.owner
     }
 
-    pub fn check_in_charge(&self) -> Result<(), ControlError> {
-        if self.is_in_charge() { Ok(()) } else { Err(ControlError::NotAllowed) }
+    pub fn check_owner_or_root(&self) -> Result<(), ControlError> {
+        if self.is_owner_or_root() { Ok(()) } else { Err(ControlError::NotAllowed) }
     }
 
     pub fn ask<R: Request>(&self, request: R) -> Result<R::Reply, ControlError> {
@@ -157,12 +157,12 @@ impl ControlClient {
 
     /// The ids that the daemon runs with.
     pub fn daemon_ids(&self) -> Result<User, ControlError> {
-        self.check_in_charge()?;
+        self.check_owner_or_root()?;
         Ok(peer::user_of(&self.connect()?)?)
     }
 
     fn connect(&self) -> Result<UnixStream, ControlError> {
-        if !self.is_in_charge() {
+        if !self.is_owner_or_root() {
             return user_socket::connect(self.mountpoint.as_ref().ok_or(ControlError::NotAllowed)?, self.owner);
         }
         let stream = match SocketFile::open(&self.cache_dir) {

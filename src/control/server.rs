@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -17,7 +18,9 @@ use crate::runtime::Pool;
 
 const MAX_REQUEST_BYTES: u64 = 16 << 20;
 const MAX_USER_REQUEST_BYTES: u64 = 256 << 10;
-const MAX_USER_LIST_BYTES: u64 = 1 << 30;
+const MAX_USER_LIST_BYTES: u64 = 256 << 20;
+/// For sending a request, and again for taking the reply. A command that is stopped must not hold memory for good.
+const USER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReceiveError {
@@ -90,6 +93,15 @@ impl Exchange {
 
     /// Reads no request unless the caller is the daemon's own user or root, or has the key.
     pub async fn receive_request(&mut self) -> Result<AnyRequest, ReceiveError> {
+        let reading = tokio::time::timeout(self.timeout(), self.read_request());
+        reading.await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+    }
+
+    fn timeout(&self) -> Duration {
+        if self.key.is_some() { USER_TIMEOUT } else { Duration::MAX }
+    }
+
+    async fn read_request(&mut self) -> Result<AnyRequest, ReceiveError> {
         if !self.is_allowed().await? {
             return Err(ReceiveError::NotAllowed);
         }
@@ -145,7 +157,7 @@ impl Exchange {
     async fn send(mut self, body: Result<impl Serialize, String>) {
         if let Ok(line) = message::encode(body) {
             // A command that has gone needs no reply.
-            let _ = self.stream.write_all(&line).await;
+            let _ = tokio::time::timeout(self.timeout(), self.stream.write_all(&line)).await;
         }
     }
 }
@@ -209,6 +221,16 @@ mod tests {
             command.write_all(&[&sent[..], &message::encode(AnyRequest::Jobs).unwrap()].concat()).await.unwrap();
             assert_eq!(Exchange::expecting_key(daemon, [7; 32]).receive_request().await.is_ok(), is_taken);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_user_who_neither_sends_nor_reads_is_given_up_on() {
+        let (daemon, _command) = UnixStream::pair().unwrap();
+        let mut exchange = Exchange::expecting_key(daemon, [7; 32]);
+        let started = tokio::time::Instant::now();
+        assert!(exchange.receive_request().await.is_err());
+        exchange.refuse("long".repeat(1 << 20)).await;
+        assert_eq!(started.elapsed().as_secs(), 2 * USER_TIMEOUT.as_secs());
     }
 
     #[tokio::test]

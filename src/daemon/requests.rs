@@ -53,8 +53,8 @@ pub enum RequestError {
     TooManyWatchers,
     #[error("only the mount's owner and root may {0}")]
     OwnerOnly(&'static str),
-    #[error("{0} of your commands are under way on this mount; wait for some to end")]
-    TooManyRequests(usize),
+    #[error("too many commands are under way on this mount; wait for some to end")]
+    TooManyRequests,
     #[error("cannot read the staged file")]
     StagedFile(#[source] io::Error),
     #[error(transparent)]

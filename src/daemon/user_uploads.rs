@@ -30,15 +30,10 @@ impl UserUploads<'_> {
         self.view.user().uid
     }
 
-    fn filter(&self, job: Option<String>) -> AuthorFilter {
-        AuthorFilter { user: Some(self.uid()), job }
-    }
-
     /// Those that the user has had a part in.
     async fn own(&self, path: &str) -> Result<Vec<Pending>> {
-        let filter = self.filter(None);
         let mut pending = status::pending(&trees_at(self.volumes, path)?).await;
-        pending.retain(|change| change.authors.as_ref().is_some_and(|authors| filter.admits(authors)));
+        pending.retain(|change| change.authors.as_ref().is_some_and(|authors| authors.include(self.uid())));
         let mut redacted = self.redact_all(path, pending).await;
         // Otherwise a user who has renamed another's folder could guess at the names in it.
         redacted.retain(|change| paths::is_within(&change.path, path));
@@ -89,8 +84,15 @@ impl UserUploads<'_> {
         Ok(backlog(self.own(path).await?, max_listed))
     }
 
+    /// A path that the user cannot reach is widened to a folder that they can, so that the outcome does not depend on
+    /// the names below that.
     pub async fn sync(&self, path: &str, job: Option<String>) -> Result<Backlog> {
-        let left = TreeActions::left_after_sync(&trees_at(self.volumes, path)?, &self.filter(job)).await;
+        let path = &paths::normalize(path).ok_or(RequestError::OutsideMount)?;
+        trees_at(self.volumes, path)?;
+        let known = self.view.known_part(path, path).await;
+        let tree = if known == *path { path } else { paths::split(&known).0 };
+        let filter = AuthorFilter { user: Some(self.view.user().clone()), job };
+        let left = TreeActions::left_after_sync(&trees_at(self.volumes, tree)?, &filter).await;
         Ok(TreeActions::sync_report(self.redact_all(path, left).await))
     }
 

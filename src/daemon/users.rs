@@ -33,6 +33,16 @@ use crate::vfs::{Recording, Vfs};
 use crate::volume::{UserView, VolumePath, Volumes};
 
 const MAX_REQUESTS_PER_USER: usize = 256;
+const MAX_REQUESTS: usize = 2048;
+
+/// A request that holds a list on disk or a large reply in memory counts as so many more.
+fn extra_weight(request: &AnyRequest) -> u32 {
+    match request {
+        AnyRequest::Submit(request) if request.spec.has_list => 31,
+        AnyRequest::ReadUpload(_) | AnyRequest::Ledger(_) => 15,
+        _ => 0,
+    }
+}
 
 pub struct UserService {
     volumes: Arc<Volumes>,
@@ -57,6 +67,7 @@ impl UserService {
 
     pub async fn serve(self: Arc<Self>, listener: UserListener) {
         let mut allowances = HashMap::<u32, Arc<Semaphore>>::new();
+        let of_all = Arc::new(Semaphore::new(MAX_REQUESTS));
         loop {
             let Ok((user, mut exchange)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
@@ -65,18 +76,23 @@ impl UserService {
             // Each request that is under way holds its user's semaphore.
             allowances.retain(|_, allowance| Arc::strong_count(allowance) > 1);
             let allowance = allowances.entry(user.uid).or_insert_with(|| Semaphore::new(MAX_REQUESTS_PER_USER).into());
-            let Ok(permit) = allowance.clone().try_acquire_owned() else {
+            let (Ok(permit), Ok(place)) = (allowance.clone().try_acquire_owned(), of_all.clone().try_acquire_owned())
+            else {
                 // A reply this short never waits.
-                exchange.refuse(RequestError::TooManyRequests(MAX_REQUESTS_PER_USER)).await;
+                exchange.refuse(RequestError::TooManyRequests).await;
                 continue;
             };
             let service = self.clone();
             self.tasks.spawn(async move {
-                let _permit = permit;
-                match exchange.receive_request().await {
-                    Ok(request) => service.dispatch(user, request, exchange).await,
-                    Err(error) => exchange.refuse(error).await,
-                }
+                let _place = place;
+                let request = match exchange.receive_request().await {
+                    Ok(request) => request,
+                    Err(error) => return exchange.refuse(error).await,
+                };
+                match permit.semaphore().try_acquire_many(extra_weight(&request)) {
+                    Ok(_extra) => service.dispatch(user, request, exchange).await,
+                    Err(_) => exchange.refuse(RequestError::TooManyRequests).await,
+                };
             });
         }
     }

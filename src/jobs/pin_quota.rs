@@ -119,14 +119,17 @@ impl PinQuota {
                 continue;
             }
             match Pool::Background.run(|io| self.enforce(io)).await {
-                Ok(()) => checked_at_bytes = pinned_bytes,
+                // A pin inside one that has ended counts by itself from now on.
+                Ok(true) => {}
+                Ok(false) => checked_at_bytes = pinned_bytes,
                 Err(error) => tracing::warn!(%error, "cannot hold the users' pins to their quota"),
             }
         }
     }
 
-    /// Of a user who is over the quota, it ends the pins that have grown most.
-    fn enforce(&self, io: &Blocking) -> catalog::Result<()> {
+    /// Of a user who is over the quota, it ends the pins that have grown most. True if it has ended any.
+    fn enforce(&self, io: &Blocking) -> catalog::Result<bool> {
+        let mut has_ended_any = false;
         let _changing = self.changing.exclusive(io);
         for pins in self.pins_by_user().into_values() {
             let mut measured = Vec::new();
@@ -140,13 +143,14 @@ impl PinQuota {
             {
                 self.end(io, grown)?;
                 total -= bytes;
+                has_ended_any = true;
             }
         }
-        Ok(())
+        Ok(has_ended_any)
     }
 
     fn end(&self, io: &Blocking, grown: &UserPin) -> catalog::Result<()> {
-        self.cache().unpin_for_users(io, |pin| pin.uid == grown.uid && paths::is_within(&pin.tree, &grown.tree))?;
+        self.cache().unpin_for_users(io, |pin| pin.uid == grown.uid && pin.tree == grown.tree)?;
         tracing::warn!(user = grown.uid, tree = grown.tree, "ended a pin that had outgrown its user's quota");
         let transfer = Transfer {
             paths: self.volumes.paths_within(&grown.tree).iter().map(|tree| tree.path.in_mount()).collect(),

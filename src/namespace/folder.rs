@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use super::error::Result;
+use super::error::{NamespaceError, Result};
 use super::expiry::{ExpiryPolicy, unless_store_is_slow};
 use super::info::{DirEntry, FileInfo};
 use super::lister::{Lister, RecordedPage};
@@ -12,9 +12,9 @@ use super::metadata::{MetadataCache, Records};
 use super::names::{self, END};
 use super::overlay::Overlay;
 use super::pages::PageCursor;
+use super::read_filter::ReadFilter;
 use super::remote::{RemoteName, RemoteNames};
 use super::running::{ListingProgress, RunningListing};
-use super::screen::Screen;
 use super::source::SourcePath;
 use crate::clock::Timestamp;
 use crate::runtime::{Blocking, Pool};
@@ -265,16 +265,22 @@ struct Level {
 /// Every entry below a folder, depth first, each folder before its contents.
 pub struct Walk {
     levels: Vec<Level>,
-    screen: Option<Screen>,
+    read_filter: Option<ReadFilter>,
+    /// Entries that the filter could not judge.
+    failed: Vec<(SourcePath, NamespaceError)>,
 }
 
 impl Walk {
     pub(super) fn new(root: FolderReader) -> Self {
-        Self { levels: vec![Level { reader: root, batch: Vec::new().into_iter() }], screen: None }
+        Self {
+            levels: vec![Level { reader: root, batch: Vec::new().into_iter() }],
+            read_filter: None,
+            failed: Vec::new(),
+        }
     }
 
-    pub fn behind(self, screen: Screen) -> Self {
-        Self { screen: Some(screen), ..self }
+    pub fn filtered_by(self, read_filter: ReadFilter) -> Self {
+        Self { read_filter: Some(read_filter), ..self }
     }
 
     /// Like `next`, and then as many more entries as have been read already.
@@ -300,6 +306,9 @@ impl Walk {
         // Batches come from memory, so a long walk would otherwise never let its task be cancelled.
         tokio::task::coop::consume_budget().await;
         loop {
+            if let Some((path, error)) = self.failed.pop() {
+                return Some((path, Err(error)));
+            }
             if let Some((path, entry)) = self.next_in_batch() {
                 return Some((path, Ok(entry)));
             }
@@ -309,10 +318,8 @@ impl Walk {
                     self.levels.pop();
                 }
                 Ok(mut entries) => {
-                    if let Some(screen) = &self.screen
-                        && let Err(error) = screen.apply(&reader.folder, &mut entries).await
-                    {
-                        return Some((self.levels.pop()?.reader.folder, Err(error)));
+                    if let Some(read_filter) = &self.read_filter {
+                        entries = read_filter.apply(&reader.folder, entries, &mut self.failed).await;
                     }
                     *batch = entries.into_iter();
                 }

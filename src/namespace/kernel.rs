@@ -73,6 +73,12 @@ impl KernelCache {
         unknown.await.unwrap_or_default()
     }
 
+    /// Has the kernel ask again for an inode's attributes. It waits only briefly, since an earlier notification may be
+    /// waiting for a folder that the caller's own request has locked.
+    pub async fn expire_attributes(&self, inode: InodeId) {
+        let _ = tokio::time::timeout(KERNEL_TICKS, self.unknown_among(vec![inode])).await;
+    }
+
     pub fn invalidate_name(&self, parent: InodeId, name: &str) {
         let pending = self.pending_names.clone();
         let _ = self.queue.send(KernelInvalidation::Name { parent, name: name.to_owned(), pending });

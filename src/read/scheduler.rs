@@ -42,8 +42,8 @@ pub struct IoScheduler {
 struct SchedulerState {
     /// In units.
     in_use: [usize; PRIORITIES.len()],
-    /// The same by user. Those who have none are left out.
-    used_by: BTreeMap<u32, usize>,
+    /// The same for each user. Those who have none are left out.
+    used_by: BTreeMap<(Priority, u32), usize>,
     waiting: [Lanes<Waiting>; PRIORITIES.len()],
     long_in_flight: usize,
     concurrency: Concurrency,
@@ -126,7 +126,7 @@ impl IoScheduler {
             loop {
                 let free = self.free_units(priority, &state);
                 let SchedulerState { waiting, used_by, .. } = &mut *state;
-                let load = |user| used_by.get(&user).copied().unwrap_or(0);
+                let load = |user| used_by.get(&(priority, user)).copied().unwrap_or(0);
                 let next = waiting[index].pop_if(load, |next| units_of(next) <= free || next.grant.is_closed());
                 let Some((user, next)) = next else { break };
                 if next.grant.is_closed() {
@@ -135,7 +135,7 @@ impl IoScheduler {
                 let units = units_of(&next);
                 let Waiting { is_long, is_delayed, grant } = next;
                 state.in_use[index] += units;
-                *state.used_by.entry(user).or_default() += units;
+                *state.used_by.entry((priority, user)).or_default() += units;
                 state.long_in_flight += usize::from(is_long);
                 let sample =
                     (is_long && is_delayed).then(|| state.concurrency.begin(state.long_in_flight, Instant::now()));
@@ -170,8 +170,9 @@ impl Drop for IoPermit {
     fn drop(&mut self) {
         self.scheduler.change(|state| {
             state.in_use[self.priority as usize] -= self.units;
-            if let Some(used) = state.used_by.remove(&self.user).filter(|used| *used > self.units) {
-                state.used_by.insert(self.user, used - self.units);
+            let lane = (self.priority, self.user);
+            if let Some(used) = state.used_by.remove(&lane).filter(|used| *used > self.units) {
+                state.used_by.insert(lane, used - self.units);
             }
             state.long_in_flight -= usize::from(self.is_long);
         });

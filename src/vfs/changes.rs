@@ -196,6 +196,8 @@ impl Changes {
         let found = self.hand_out_new(&parent, &name, entry, receipt).await?;
         let now = Timestamp::now();
         original.state().changed = now;
+        // The kernel takes the copy for another file, and so would keep the ctime that it has.
+        volume.namespace.kernel.expire_attributes(original.id).await;
         let copy = self.tree.inode(found.stat.inode)?;
         copy.state().extras.get_or_insert_default().passes_for =
             Some((stat.number, now.plus(LINK_PASSES_FOR_ORIGINAL)));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{VolumePath, Volumes};
 use crate::clock::Timestamp;
-use crate::namespace::{InodeId, Kind, NamespaceError, Screen, SourcePath, Walk};
+use crate::namespace::{InodeId, Kind, NamespaceError, ReadFilter, SourcePath, Walk};
 use crate::paths;
 use crate::sync::Mutex;
 use crate::user::{Permissions, User};
@@ -74,12 +74,12 @@ impl UserView {
     /// What the user may read below a folder that `exists`.
     pub fn walk(&self, folder: &VolumePath, asked: Timestamp) -> Walk {
         let namespace = &folder.volume.namespace;
-        let screen = Screen {
+        let read_filter = ReadFilter {
             user: self.user.clone(),
             attributes: namespace.attributes.clone(),
             has_withheld: self.has_withheld.clone(),
         };
-        namespace.walk(folder.path.clone(), asked).behind(screen)
+        namespace.walk(folder.path.clone(), asked).filtered_by(read_filter)
     }
 
     /// A path from the mount point, up to the first name that the user could not find out. In a folder that they may only

@@ -114,7 +114,7 @@ impl Executor {
 
     async fn attempt(self: Arc<Self>, attempt: Attempt, control: watch::Receiver<Control>) {
         let attempt = Arc::new(attempt);
-        let authors = Authors::new(&attempt.change, attempt.file.writer.as_ref(), self.queue.source.access);
+        let authors = Authors::new(&attempt.change, Some(&attempt.file), self.queue.source.access);
         let job = authors.main().job.as_deref().map(str::to_owned);
         let transfer = Transfer { user: authors.sole_author_of_file(), ..Transfer::begin(TransferKind::Drain, job) };
         let executor = self.clone();

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 
 use super::markers::MarkerWriter;
 use super::queue::{Attempt, AttemptError, Operation};
+use super::settings::is_hint;
 use super::shared_queue::SharedQueue;
 use super::uploader::{Control, Snapshot, Uploaded, Uploader};
 use super::view;
@@ -160,9 +161,12 @@ impl<'a> Sender<'a> {
         is_ours(self.queue, &self.target.key, head) && head.metadata.written == self.target.metadata.written
     }
 
-    /// After a failed condition: whether what is there now is nobody else's.
+    /// After a failed condition: whether what is there now is nobody else's, or only a hint.
     fn may_replace(&self, current: Option<&Head>) -> bool {
         let Some(head) = current else { return true };
+        if is_hint(&self.target.key) && !self.attempt.change.is_exclusive {
+            return true;
+        }
         // A folder as a store may be unable to keep the writer, but it does keep the exact mtime.
         let mtime = self.target.metadata.attributes.mtime.filter(|time| time.subsec_nanos() != 0);
         let has_our_mtime =

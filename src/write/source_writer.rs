@@ -1,6 +1,6 @@
 //! Write-back for one writable source: its parts, and the commands that act on all of them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -25,7 +25,7 @@ use crate::group::wire::{Blocker, Scope, Selection};
 use crate::namespace::{DirEntry, Inode, Kind, Namespace, SourcePath};
 use crate::runtime::{Blocking, Pool};
 use crate::staging::StagedId;
-use crate::store::{Urgency, found};
+use crate::store::{Head, Precondition, Urgency, found};
 use crate::user::User;
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
@@ -239,19 +239,23 @@ impl SourceWriter {
         ids
     }
 
-    /// The keys of a user's conflicts at which the store has nothing that the user may not write.
-    async fn replaceable_by(&self, user: &User, tree: &str) -> Result<BTreeSet<Arc<str>>> {
+    /// The keys of a user's conflicts at which the store has nothing that the user may not write, and what it has.
+    async fn replaceable_by(&self, user: &User, tree: &str) -> Result<BTreeMap<Arc<str>, Precondition>> {
         let conflicts: Vec<Arc<str>> = self.queue.read(|table| {
             let ids = self.chosen_of(table, tree, false, Some(user.uid)).into_iter();
             ids.filter(|id| is_conflict(table, *id)).map(|id| table[id].key.clone()).collect()
         });
         let source = &self.queue.source;
-        let mut replaceable = BTreeSet::new();
+        let mut replaceable = BTreeMap::new();
         for key in conflicts {
-            let stored = found(source.store.head(&key).await)?.map(|head| head.metadata.attributes);
-            if stored.is_none() || user.may_write(source.access.permissions(Kind::File, stored)) {
-                replaceable.insert(key);
-            }
+            let may_write =
+                |head: &Head| user.may_write(source.access.permissions(Kind::File, Some(head.metadata.attributes)));
+            let stored = match found(source.store.head(&key).await)? {
+                None => Precondition::Nothing,
+                Some(head) if may_write(&head) => Precondition::Version(head.version),
+                Some(_) => continue,
+            };
+            replaceable.insert(key, stored);
         }
         Ok(replaceable)
     }
@@ -274,10 +278,12 @@ impl SourceWriter {
                 let table = locked.queue.table();
                 let mut stuck = self.chosen_of(table, tree, false, uid);
                 if let Some(replaceable) = &replaceable {
-                    stuck.retain(|id| !is_conflict(table, *id) || replaceable.contains(&table[*id].key));
+                    stuck.retain(|id| !is_conflict(table, *id) || replaceable.contains_key(&table[*id].key));
                 }
                 for id in &stuck {
-                    locked.queue.retry(*id);
+                    let key = &locked.queue.table()[*id].key;
+                    let seen = replaceable.as_ref().and_then(|replaceable| replaceable.get(key)).cloned();
+                    locked.queue.retry(*id, seen.unwrap_or(Precondition::Anything));
                 }
                 stuck.len() + self.quarantine.release(locked, quarantined)
             });
@@ -295,7 +301,7 @@ impl SourceWriter {
                 let quarantined = self.quarantine.discard(locked, tree, user);
                 // A healthy newer write to the path of a quarantined file is not what was meant.
                 let ids = self.chosen_of(locked.queue.table(), tree, !quarantined.is_empty(), user);
-                (quarantined, locked.queue.discard(&ids))
+                (quarantined, locked.queue.discard(&ids, user))
             })
             .await;
         let save = |io: &Blocking| {

@@ -109,6 +109,7 @@ impl From<&FileRecord> for StagedState {
             whole_at: record.whole_at.map(Into::into),
             closing_at: record.closing_at.map(Into::into),
             damage: record.damage.clone(),
+            has_unknown_writers: true,
             ..Self::default()
         }
     }

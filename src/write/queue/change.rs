@@ -10,6 +10,8 @@ use crate::clock::{Instant, Timestamp};
 use crate::staging::StagedId;
 use crate::store::{Attributes, ObjectVersion, Urgency};
 
+const MAX_EARLIER_WRITERS: usize = 16;
+
 /// A moment in the order of closes, renames, unlinks and plans.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seq(pub u64);
@@ -304,9 +306,26 @@ pub struct StagedState {
     pub opens: u64,
     /// Who last opened it for writing since the mount. Its change belongs to whoever gave it its name.
     pub writer: Option<Owner>,
+    /// The others who have, as far as they are known.
+    pub earlier_writers: Vec<Owner>,
+    /// It comes from the journal, which keeps no writers, or it has had too many.
+    pub has_unknown_writers: bool,
 }
 
 impl StagedState {
+    pub fn record_writer(&mut self, writer: &Owner) {
+        let earlier = self.writer.replace(writer.clone());
+        let Some(earlier) = earlier.filter(|earlier| earlier != writer && !self.earlier_writers.contains(earlier))
+        else {
+            return;
+        };
+        if self.earlier_writers.len() < MAX_EARLIER_WRITERS {
+            self.earlier_writers.push(earlier);
+        } else {
+            self.has_unknown_writers = true;
+        }
+    }
+
     /// It may be published in whatever state it is found.
     pub fn may_go_while_open(&self) -> bool {
         self.is_log || self.is_forced

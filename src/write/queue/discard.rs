@@ -32,7 +32,8 @@ pub struct Discarded {
 }
 
 /// Gives up the chosen changes, as far as that is safe. Those of one key must come in their order.
-pub fn discard(table: &mut ChangeTable, chosen: &[ChangeId]) -> Discarded {
+/// With a `user`, nobody else's change is rolled back along with them.
+pub fn discard(table: &mut ChangeTable, chosen: &[ChangeId], user: Option<u32>) -> Discarded {
     let chosen = worst_keys_last(table, chosen);
     let keys: Vec<Arc<str>> = chosen.iter().map(|id| table[*id].key.clone()).collect();
     let selection = Selection::new(table, &chosen);
@@ -51,7 +52,9 @@ pub fn discard(table: &mut ChangeTable, chosen: &[ChangeId]) -> Discarded {
             continue;
         }
         let changes = selection.rolled_back_with(table, *id);
-        match changes.iter().find_map(|change| selection.blocker(table, &changes, *change)) {
+        let foreign = changes.iter().find(|change| user.is_some_and(|uid| table[**change].owner.uid != uid));
+        let foreign = foreign.map(|change| table[*change].key.clone());
+        match foreign.or_else(|| changes.iter().find_map(|change| selection.blocker(table, &changes, *change))) {
             None => roll_back(table, &changes),
             Some(_) if selection.can_become_save_in_place(table, *id) => take_back(table, *id),
             Some(needed_by) => {

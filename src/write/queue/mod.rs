@@ -258,11 +258,11 @@ impl Queue {
         outcome::finish(&mut self.table, attempt, outcome, self.log_interval);
     }
 
-    /// A person wants a stuck change sent as it is, over whatever the store has.
-    pub fn retry(&mut self, id: ChangeId) {
+    /// A person wants a stuck change sent as it is. One in conflict then replaces what `replaces` allows.
+    pub fn retry(&mut self, id: ChangeId, replaces: Precondition) {
         let change = self.table[id].clone();
         if change.last_error.is_some_and(|error| error.status == UploadStatus::Conflict) {
-            self.table.edit_key(&change.key, |key| key.base = Precondition::Anything);
+            self.table.edit_key(&change.key, |key| key.base = replaces);
         }
         if let Operation::Upload(file) = change.operation {
             self.table.edit_file(file, |state| state.damage = None);
@@ -280,8 +280,8 @@ impl Queue {
     }
 
     /// Like `take_back`, for a person. A change stays if a checkpoint or another file counts on it.
-    pub fn discard(&mut self, chosen: &[ChangeId]) -> Discarded {
-        discard::discard(&mut self.table, chosen)
+    pub fn discard(&mut self, chosen: &[ChangeId], user: Option<u32>) -> Discarded {
+        discard::discard(&mut self.table, chosen, user)
     }
 
     pub fn load(&mut self, recovered: Vec<Recovered>) {

@@ -89,7 +89,7 @@ impl<'a> StagedFileEvents<'a> {
         table.edit_file(file, |state| {
             state.is_open = true;
             state.opens += 1;
-            state.writer = Some(writer.clone());
+            state.record_writer(writer);
             state.closing_at = None;
             state.confirm_close_by = None;
             // Writing a file anew is one way to resolve it, and so is repairing it after a crash.

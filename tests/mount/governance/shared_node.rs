@@ -335,3 +335,53 @@ fn a_users_file_passes_anothers_backlog_that_has_every_turn() {
     node.s3.heal();
     bobs_sync.wait().unwrap();
 }
+
+#[test]
+fn a_sync_covers_a_file_that_others_have_written_before_and_since() {
+    let node = Node::new("--file-mode 666");
+    let appends = "for job in 1 2 3; do TIERFS_JOB=$job sh -c 'echo $TIERFS_JOB >>mnt/shared'; done";
+    node.lose_a_conflict(BOB, "shared", &format!("umask 0; {appends}"));
+    node.run(BOB, "./tierfs sync mnt --job 2").exits(1, &["shared"]);
+    node.run(BOB, "./tierfs sync mnt --job 4").succeeds();
+    node.run(ALICE, "echo a >>mnt/shared").succeeds();
+    node.run(BOB, "echo b >>mnt/shared").succeeds();
+    node.alice("sync mnt").exits(1, &["shared"]);
+    assert_eq!(node.report(BOB, "uploads mnt discard")["discarded"], 0);
+    eventually("it is closed", || node.mount.counter("open_files") == 0);
+    node.mount.crash();
+    node.alice("sync mnt").exits(1, &["shared"]);
+}
+
+#[test]
+fn a_sync_does_not_tell_whether_a_hidden_name_exists() {
+    let node = Node::new("");
+    node.s3.fail(|seen| seen.writes_file().then_some(Fault::Error(403, "AccessDenied")));
+    node.run(ALICE, "mv mnt/bob mnt/taken").succeeds();
+    for folder in ["bob", "taken"] {
+        let left = |name| node.run(ALICE, &format!("./tierfs sync mnt/{folder}/classified/{name} --json")).json();
+        assert_eq!(left("file")["pending_uploads"], left("wrong-guess")["pending_uploads"]);
+        assert_ne!(left("file")["pending_uploads"], 0);
+    }
+}
+
+#[test]
+fn a_discard_does_not_undo_another_users_rename() {
+    let node = Node::new("");
+    node.run(ALICE, "echo a >mnt/x; ./tierfs sync mnt").succeeds();
+    node.s3.fail(|seen| seen.writes_file().then_some(Fault::Error(403, "AccessDenied")));
+    node.run(ALICE, "mv mnt/x mnt/y; ./tierfs sync mnt").exits(1, &["not in the store"]);
+    node.run(BOB, "mv mnt/diary mnt/x").succeeds();
+    node.alice("uploads mnt discard");
+    assert_eq!(node.mount.read("x"), b"classified\n");
+}
+
+#[test]
+fn a_file_whose_mode_cannot_be_read_is_named_and_the_rest_is_warmed() {
+    let mut node = Node::new("");
+    node.mount.shell("mkdir mnt/set; for name in a b c; do echo x >mnt/set/$name; done").succeeds();
+    node.mount.unmount();
+    node.mount.shell("rm -r cache").succeeds();
+    node.mount.start();
+    node.s3.fail(|seen| (seen.key == "set/b").then_some(Fault::Error(403, "AccessDenied")));
+    assert_eq!(node.alice("warm mnt/set --json").exits(1, &["set/b"]).json()["done_files"], 2);
+}

@@ -165,3 +165,40 @@ fn a_link_has_its_one_outcome_through_a_restart() {
         }
     }
 }
+
+#[test]
+fn two_nodes_that_use_one_name_for_a_draft_or_a_hint_have_no_conflict() {
+    let s3 = S3::new();
+    let nodes = [Mount::new(&s3, ""), Mount::new(&s3, "")];
+    let paths = ["table/_delta_log/1.json#1", "table/_delta_log/_last_checkpoint"];
+    let mut opened = Vec::new();
+    for node in &nodes {
+        fs::create_dir_all(node.path("table/_delta_log")).unwrap();
+        opened.push(paths.map(|path| fs::File::create(node.path(path)).unwrap()));
+    }
+    for (files, content) in opened.into_iter().zip(["first", "second"]) {
+        for mut file in files {
+            io::Write::write_all(&mut file, content.as_bytes()).unwrap();
+            file.sync_all().unwrap();
+        }
+    }
+    let commit = |node: &Mount| hard_link(node.path(paths[0]), node.path("table/_delta_log/1.json"));
+    commit(&nodes[0]).unwrap();
+    assert_eq!(errno(commit(&nodes[1])), libc::EEXIST);
+    for node in &nodes {
+        node.sync();
+    }
+    assert_eq!(s3.get(paths[0]), None);
+    s3.assert_has(paths[1], "second");
+    s3.assert_has("table/_delta_log/1.json", "first");
+}
+
+#[test]
+fn a_link_changes_the_ctime_of_the_original() {
+    let s3 = S3::new();
+    s3.put("original", "bytes");
+    let node = Mount::new(&s3, "");
+    let before = stat(&node, "%z", "original");
+    hard_link(node.path("original"), node.path("copy")).unwrap();
+    eventually("it has changed", || stat(&node, "%z", "original") != before);
+}
