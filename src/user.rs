@@ -40,6 +40,12 @@ impl User {
         self.may(WRITE, file)
     }
 
+    /// By writing to it, or by renaming another file over it.
+    pub fn may_replace(&self, file: Permissions, folder: Permissions) -> bool {
+        let is_protected = folder.mode & libc::S_ISVTX != 0 && ![file.uid, folder.uid].contains(&self.uid);
+        self.may_write(file) || (self.may(WRITE | SEARCH, folder) && !is_protected)
+    }
+
     pub fn may_search(&self, folder: Permissions) -> bool {
         self.may(SEARCH, folder)
     }

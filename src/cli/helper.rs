@@ -63,7 +63,9 @@ fn split_options(list: &str) -> impl Iterator<Item = &str> {
 }
 
 fn flags_for(list: &str) -> impl Iterator<Item = OsString> {
-    split_options(list).filter_map(flag_for).map(OsString::from)
+    // As for mount(8), the last of the two counts.
+    let ends_writable = split_options(list).filter(|option| ["ro", "rw"].contains(option)).last() == Some("rw");
+    split_options(list).filter(move |option| *option != "ro" || !ends_writable).filter_map(flag_for).map(OsString::from)
 }
 
 /// Replaces each `-o LIST` of a command that takes settings by the flags that it stands for.

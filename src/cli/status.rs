@@ -15,7 +15,7 @@ use crate::fuse::table;
 fn ask(path: &Path, scan_millis: Option<u64>) -> anyhow::Result<Status> {
     let tree = MountPath::find(path)?;
     let status = tree.ask(GetStatus { path: tree.in_mount(), scan_millis })?;
-    Ok(Status { passthrough_off_cause: None, ..status })
+    Ok(Status { passthrough_off_cause: None, warnings: Vec::new(), ..status })
 }
 
 pub fn scan_millis(scan_time: Duration) -> u64 {
@@ -54,6 +54,9 @@ pub fn warn_of_sources(cache_dir: &Path) {
     }
     for source in status.sources.iter().filter(|source| source.empty) {
         complain(format!("warning: {}", crate::daemon::empty_source(&source.url)));
+    }
+    for warning in &status.warnings {
+        complain(format!("warning: {warning}"));
     }
 }
 

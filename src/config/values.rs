@@ -203,8 +203,13 @@ impl FromStr for UserId {
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let by_name = || Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw());
-        text.parse().ok().or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchUser(text.to_owned()))
+        parse_id(text).or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchUser(text.to_owned()))
     }
+}
+
+/// The kernel takes the largest number for no id at all.
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
 /// The same for a group.
@@ -217,7 +222,7 @@ impl FromStr for GroupId {
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let by_name = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
-        text.parse().ok().or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchGroup(text.to_owned()))
+        parse_id(text).or_else(by_name).map(Self).ok_or_else(|| ValueError::NoSuchGroup(text.to_owned()))
     }
 }
 

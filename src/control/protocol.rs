@@ -162,6 +162,9 @@ pub struct Status {
     /// Those of the whole node, whatever the path.
     #[serde(default)]
     pub problems: Vec<Problem>,
+    /// What the first daemon has found in the stores. It is for `mount`, and is left out of reports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     pub mountpoint: String,
     pub path: String,
     #[serde(flatten)]

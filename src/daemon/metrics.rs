@@ -374,6 +374,7 @@ pub(super) mod tests {
             exports: Vec::new(),
             native_pins: Vec::new(),
             user_pins: Vec::new(),
+            warnings: Vec::new(),
             counters,
             version: "1.0".into(),
             pid: 1,

@@ -24,6 +24,7 @@ use super::status::StatusReporter;
 use super::succession::Succession;
 use super::supervised::Supervised;
 use super::users::UserService;
+use super::warnings::exposed_root;
 use super::{empty_source, folder_warnings, logs, mount_point, peers};
 use crate::backing::PassthroughOff;
 use crate::config::{InForce, Settings};
@@ -62,7 +63,14 @@ pub async fn start(
     }
     let node_start = NodeStart { logs_to_file: !is_foreground, handover: handover.clone(), if_port_taken };
     let (node, invalidations) = Node::open(settings, node_start).await?;
-    for warning in &warnings {
+    let is_shared = mount.as_ref().is_some_and(|mount| mount.allow_other);
+    let mut exposed_roots = Vec::new();
+    if is_shared && !handover.is_inherited() {
+        let volumes = node.volumes.all();
+        let checks = volumes.iter().map(|volume| exposed_root(&volume.source));
+        exposed_roots.extend(futures_util::future::join_all(checks).await.into_iter().flatten());
+    }
+    for warning in warnings.iter().chain(&exposed_roots) {
         tracing::warn!("{warning}");
     }
     if !handover.is_inherited() {
@@ -70,7 +78,6 @@ pub async fn start(
     }
     let control_socket = succession.control_socket(&cache_dir)?;
     let control = control_socket.descriptors()[0].try_clone_to_owned()?;
-    let is_shared = mount.as_ref().is_some_and(|mount| mount.allow_other);
     let user_listener = is_shared.then(UserListener::bind).transpose().context("cannot make the users' socket")?;
     let user_socket = user_listener.as_ref().map(UserListener::attribute).transpose()?;
     let supervised = Supervised::new(link.clone(), cause, handover.predecessors());
@@ -86,7 +93,7 @@ pub async fn start(
     node.tasks.spawn(supervised.clone().follow_orders(node.volumes.clone(), node.datasets.clone(), control));
     node.tasks.spawn(supervised.clone().send_signs_of_life(progress));
     let shutdown = Arc::new(Shutdown::default());
-    let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone(), supervised.clone()));
+    let reporter = Arc::new(StatusReporter::new(&node, mountpoint.clone(), supervised.clone(), exposed_roots));
     peers::join_group(&node).await;
     if let Some(binder) = binder {
         node.jobs.start_native_pins(Arc::new(binder)).await;

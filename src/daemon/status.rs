@@ -100,11 +100,19 @@ pub struct StatusReporter {
     vfs: Arc<Vfs>,
     jobs: Arc<Jobs>,
     supervised: Arc<Supervised>,
+    warnings: Vec<String>,
 }
 
 impl StatusReporter {
-    pub fn new(node: &Node, mountpoint: PathBuf, supervised: Arc<Supervised>) -> Self {
-        Self { mountpoint, volumes: node.volumes.clone(), vfs: node.vfs.clone(), jobs: node.jobs.clone(), supervised }
+    pub fn new(node: &Node, mountpoint: PathBuf, supervised: Arc<Supervised>, warnings: Vec<String>) -> Self {
+        Self {
+            mountpoint,
+            volumes: node.volumes.clone(),
+            vfs: node.vfs.clone(),
+            jobs: node.jobs.clone(),
+            supervised,
+            warnings,
+        }
     }
 
     /// `trees` are what `path` stands for. Their files are not counted.
@@ -117,6 +125,7 @@ impl StatusReporter {
         let passthrough_off = self.vfs.files.passthrough_off();
         Status {
             problems,
+            warnings: self.warnings.clone(),
             mountpoint: self.mountpoint.display().to_string(),
             path,
             tree: None,

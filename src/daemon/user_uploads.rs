@@ -104,7 +104,14 @@ impl UserUploads<'_> {
                 retried += writer.retry(&tree.path.relative, Some(self.view.user())).await? as u64;
             }
         }
+        self.check_resolved(path, "retry a change that holds another user's work, or would replace their file").await?;
         Ok(retried)
+    }
+
+    /// Says why a change has been passed over.
+    async fn check_resolved(&self, path: &str, owners_part: &'static str) -> Result<()> {
+        let is_left = self.own(path).await?.iter().any(|change| change.state == UploadStatus::Conflict);
+        if is_left { Err(RequestError::OwnerOnly(owners_part)) } else { Ok(()) }
     }
 
     /// A source that refuses does not stop the others.
@@ -122,7 +129,11 @@ impl UserUploads<'_> {
                 let needed_by = self.view.known_part(&needed_by, path).await;
                 Err(WriteError::ChangeNeeded { path: self.view.known_part(&kept, path).await, needed_by }.into())
             }
-            discarded => Ok(discarded? as u64),
+            Err(error) => Err(error.into()),
+            Ok(discarded) => {
+                self.check_resolved(path, "discard a change that holds another user's work").await?;
+                Ok(discarded as u64)
+            }
         }
     }
 

@@ -155,6 +155,9 @@ impl UserService {
 
         let roots = view.readable("", Timestamp::now()).await?;
         status.sources.retain(|source| roots.iter().any(|root| root.volume.source.name == source.name));
+        for problem in &mut status.problems {
+            problem.text += " (this is about the whole node, so tell the mount's owner)";
+        }
         status.running_jobs.retain(|job| job.user == Some(uid));
         status.user_pins.retain(|usage| usage.user == uid);
         let mut native_pins = Vec::new();
@@ -163,7 +166,7 @@ impl UserService {
                 native_pins.push(pin);
             }
         }
-        Ok(Status { tree, backlog, native_pins, exports: Vec::new(), ..status })
+        Ok(Status { tree, backlog, native_pins, exports: Vec::new(), warnings: Vec::new(), ..status })
     }
 
     fn jobs_of(&self, uid: u32) -> Vec<JobReport> {

@@ -1,12 +1,18 @@
 //! Settings that work, but that the user should think again about.
 
 use std::path::Path;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use crate::cache::{DiskSize, Tier, network_filesystem};
 use crate::config::{DiskSettings, Settings};
 use crate::fuse::table;
+use crate::namespace::{Kind, Source};
+use crate::user::Permissions;
+
+/// A warning is not worth holding a mount up for longer.
+const MARKER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One sentence for each folder of the settings that is not as it should be.
 pub fn folder_warnings(settings: &Settings) -> Vec<String> {
@@ -45,6 +51,22 @@ pub fn size_beyond_disk(disk: &DiskSettings) -> Option<String> {
             "the cache size of {} is more than the {} of the disk that {dir} is on",
             ByteSize(wanted),
             ByteSize(total)
+        )
+    })
+}
+
+/// A source's root shows the mount's settings, whatever its folder has in the store.
+pub async fn exposed_root(source: &Source) -> Option<String> {
+    let store = &source.store;
+    let marker_key = store.marker_key("");
+    let marker = tokio::time::timeout(MARKER_TIMEOUT, store.head(marker_key)).await.ok()?.ok()?;
+    let stored = marker.metadata.attributes.for_file_type(libc::S_IFDIR);
+    let Permissions { mode, uid, gid, .. } = source.access.permissions(Kind::Folder, Some(stored));
+    (mode & 0o007 == 0 && source.access.folder_mode & 0o007 != 0).then(|| {
+        format!(
+            "{} is private in the store, but every user can enter it here; to keep it private, mount it with \
+             --uid {uid} --gid {gid} --dir-mode {mode:o}",
+            store.url()
         )
     })
 }

@@ -197,7 +197,9 @@ impl JobExecutor for JobDispatcher {
     fn record_end(&self, io: &Blocking, spec: &JobSpec, report: &JobReport) {
         let source_paths = report.paths.iter().flat_map(|path| self.volumes.paths(path));
         let urls: Vec<String> = source_paths.map(|found| found.path.url()).collect();
-        if let Some(transfer) = transfer_of(spec, report, urls.join(" ")) {
+        // A user may have named a source that is not theirs to see.
+        let source = if report.user.is_some() { "store".to_owned() } else { urls.join(" ") };
+        if let Some(transfer) = transfer_of(spec, report, source) {
             self.volumes.node().ledger.record(io, transfer);
         }
     }

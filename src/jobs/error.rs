@@ -56,7 +56,9 @@ pub enum JobFailure {
         "your pins would take {needed}, and each user may pin {quota}; nothing was fetched (unpin something, warm it without a pin, or ask for a larger --user-pin-quota)"
     )]
     OverPinQuota { needed: ByteSize, quota: ByteSize },
-    #[error("it holds something that you may not read; pin a smaller tree, or choose files with --include")]
+    #[error(
+        "it holds something that you may not read; pin a smaller tree, or choose files with `warm --pin --include`"
+    )]
     PinsWithheldFiles,
     #[error(
         "it needs {needed} and the cache has room for {available}; nothing was fetched (raise --cache-size or the quota, unpin something, or select less{})",
@@ -152,6 +154,8 @@ pub enum FileError {
     DiffersFromSnapshot,
     #[error("it is in the snapshot, and not in the tree")]
     OnlyInSnapshot,
+    #[error("it is in the snapshot, and not in the part of the tree that you may list and read")]
+    OnlyInSnapshotForUser,
     #[error("it is in the tree, and not in the snapshot")]
     OnlyInTree,
     #[error("it has changed since it was listed; run `tierfs refresh`")]

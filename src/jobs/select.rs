@@ -483,7 +483,9 @@ impl FileProducer {
                 }
             }
             (Some(SnapshotItem { path, content: Some(_) }), None) => {
-                self.send_problem(format!("{base}{path}"), FileError::OnlyInSnapshot).await
+                let error =
+                    if self.view.is_some() { FileError::OnlyInSnapshotForUser } else { FileError::OnlyInSnapshot };
+                self.send_problem(format!("{base}{path}"), error).await
             }
             (_, Some(found)) if !found.is_folder() && self.options.reports_extra_files => {
                 self.send_problem(found.path.in_mount(), FileError::OnlyInTree).await

@@ -275,7 +275,8 @@ impl Verifier {
         let size = cached.object.version.size;
         let start = run[0].start();
         let end = size.min(start + run.len() as u64 * BLOCK_BYTES);
-        cached.object.store.limits.download.take_when_idle(end - start).await;
+        let user = self.spec.files.user.as_ref().map_or(0, |user| user.uid);
+        cached.object.store.limits.download.take_when_idle(user, end - start).await;
         let started = Instant::now();
         let mut download = cached.object.download(start..end).of_version(version_id);
         let mut in_store = Vec::new();

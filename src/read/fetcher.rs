@@ -357,7 +357,7 @@ impl Fetcher {
         let scheduler = if is_for_store { &self.store_requests } else { &self.peer_requests };
         let permit = scheduler.permit_for(options.user, options.priority, bytes).await;
         if is_for_store {
-            wait_for_download_limit(file, options.priority, bytes).await;
+            wait_for_download_limit(file, options, bytes).await;
         }
         permit
     }
@@ -387,7 +387,7 @@ impl Fetcher {
                     }
                 }
                 if batch.next_run().is_some() {
-                    wait_for_download_limit(file, options.priority, batch.missing_bytes()).await;
+                    wait_for_download_limit(file, options, batch.missing_bytes()).await;
                 }
             }
             (StripeRoute::Fetch { next: None }, _) | (_, None) => {}
@@ -421,7 +421,11 @@ impl Fetcher {
     }
 }
 
-async fn wait_for_download_limit(file: &CachedObject, priority: Priority, bytes: u64) {
+async fn wait_for_download_limit(file: &CachedObject, options: &FetchOptions, bytes: u64) {
     let limit = &file.object.store.limits.download;
-    if priority == Priority::Demand { limit.take(bytes).await } else { limit.take_when_idle(bytes).await }
+    if options.priority == Priority::Demand {
+        limit.take(bytes).await
+    } else {
+        limit.take_when_idle(options.user, bytes).await
+    }
 }

@@ -1,5 +1,7 @@
 //! A bandwidth limit.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -10,6 +12,8 @@ use crate::sync::Mutex;
 
 /// Unused time that may be made up for later.
 const BURST: Duration = Duration::from_millis(50);
+/// Users who wait for background work take turns at this much.
+const TURN_BYTES: u64 = 64 << 10;
 
 /// Callers are served in order of arrival. A caller waits for the bytes before its own, not for its own, so a lone
 /// request is never delayed.
@@ -22,6 +26,8 @@ pub struct RateLimit {
     urgent: Schedule,
     /// Held by the one background caller that may wait in `all`.
     background: tokio::sync::Mutex<()>,
+    /// For each user, held by the one caller of theirs that may wait for `background`.
+    lanes: Mutex<BTreeMap<u32, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 /// When all that was taken so far will have been paid for.
@@ -53,6 +59,7 @@ impl RateLimit {
             all: Schedule::new(),
             urgent: Schedule::new(),
             background: tokio::sync::Mutex::new(()),
+            lanes: Mutex::default(),
         }
     }
 
@@ -99,12 +106,48 @@ impl RateLimit {
         self.wait_for_turn(reserve).await;
     }
 
-    /// Like `take`, but builds no queue for readers to wait behind. For background work.
-    pub async fn take_when_idle(&self, bytes: u64) {
-        if self.is_limited() {
+    /// Like `take`, but builds no queue for readers to wait behind. For background work, of which each user gets an
+    /// even share.
+    pub async fn take_when_idle(&self, user: u32, mut bytes: u64) {
+        if !self.is_limited() {
+            return;
+        }
+        let lane = self.lanes.lock().entry(user).or_default().clone();
+        let _only_waiter_of_user = lane.lock().await;
+        while bytes > 0 {
             let _only_background_waiter = self.background.lock().await;
             self.take(0).await;
-            self.take(bytes).await;
+            let piece = if self.waiting_users() > 1 { bytes.min(TURN_BYTES) } else { bytes };
+            self.take(piece).await;
+            bytes -= piece;
         }
+    }
+
+    fn waiting_users(&self) -> usize {
+        let mut lanes = self.lanes.lock();
+        lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        lanes.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_user_with_small_files_gets_half_of_the_rate_beside_anothers_backlog() {
+        const MIB: u64 = 1 << 20;
+        let limit = RateLimit::new(Some(MIB));
+        let backlog = join_all((0..20).map(|_| limit.take_when_idle(1, 4 * MIB)));
+        let small_files = async {
+            let started = Instant::now();
+            join_all((0..32).map(|_| limit.take_when_idle(2, MIB / 16))).await;
+            started.elapsed()
+        };
+        let (_, taken) = tokio::join!(backlog, small_files);
+        // One large request has gone ahead, and 2 MiB at half the rate follow.
+        assert!((7.5..8.5).contains(&taken.as_secs_f64()), "{taken:?}");
     }
 }

@@ -20,13 +20,13 @@ use super::survivors::Survivors;
 use super::uploader::Uploader;
 use super::waiter::{Closes, Waiter, wait_for_closes};
 use super::{Result, WriteBack, WriteError, barrier, intents, wait_for_resent_requests};
-use crate::clock::Instant;
+use crate::clock::{Instant, Timestamp};
 use crate::group::wire::{Blocker, Scope, Selection};
 use crate::namespace::{DirEntry, Inode, Kind, Namespace, SourcePath};
 use crate::runtime::{Blocking, Pool};
 use crate::staging::StagedId;
 use crate::store::{Head, Precondition, Urgency, found};
-use crate::user::User;
+use crate::user::{Permissions, User};
 
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 /// Some stores take one write a second to an object.
@@ -239,7 +239,7 @@ impl SourceWriter {
         ids
     }
 
-    /// The keys of a user's conflicts at which the store has nothing that the user may not write, and what it has.
+    /// The keys of a user's conflicts at which the store has nothing that the user may not replace, and what it has.
     async fn replaceable_by(&self, user: &User, tree: &str) -> Result<BTreeMap<Arc<str>, Precondition>> {
         let conflicts: Vec<Arc<str>> = self.queue.read(|table| {
             let ids = self.chosen_of(table, tree, false, Some(user.uid)).into_iter();
@@ -248,11 +248,13 @@ impl SourceWriter {
         let source = &self.queue.source;
         let mut replaceable = BTreeMap::new();
         for key in conflicts {
-            let may_write =
-                |head: &Head| user.may_write(source.access.permissions(Kind::File, Some(head.metadata.attributes)));
+            let folder = self.permissions_of_folder(&self.queue.path(&key).parent()).await?;
+            let may_replace = |head: &Head| {
+                user.may_replace(source.access.permissions(Kind::File, Some(head.metadata.attributes)), folder)
+            };
             let stored = match found(source.store.head(&key).await)? {
                 None => Precondition::Nothing,
-                Some(head) if may_write(&head) => Precondition::Version(head.version),
+                Some(head) if may_replace(&head) => Precondition::Version(head.version),
                 Some(_) => continue,
             };
             replaceable.insert(key, stored);
@@ -260,8 +262,15 @@ impl SourceWriter {
         Ok(replaceable)
     }
 
+    async fn permissions_of_folder(&self, folder: &SourcePath) -> Result<Permissions> {
+        let namespace = &self.queue.namespace;
+        let mut entry = namespace.resolve(folder, Timestamp::now()).await?.ok_or(WriteError::NotFound)?;
+        namespace.attributes.load(folder, &mut entry).await?;
+        Ok(folder.source.access.permissions(Kind::Folder, entry.info.attributes))
+    }
+
     /// Sends stuck changes again as they are, over whatever the store has. Returns how many.
-    /// A `user` retries only their own, and only over what they may write.
+    /// A `user` retries only their own, and only over what they may replace.
     pub async fn retry(&self, tree: &str, user: Option<&User>) -> Result<usize> {
         let uid = user.map(|user| user.uid);
         let replaceable = match user {

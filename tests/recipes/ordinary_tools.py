@@ -45,14 +45,18 @@ def delta_count(table: str) -> None:
 def zarr_write(store: str, name: str) -> None:
     import zarr
 
-    array = zarr.open_group(store, mode="a").create_array(f"outer/inner/{name}", shape=(8, 8), chunks=(4, 4), dtype="i4")
+    array = zarr.open_group(store, mode="a").create_array(
+        f"outer/inner/{name}", shape=(8, 8), chunks=(4, 4), dtype="i4"
+    )
     array[:] = len(name)
 
 
 def zarr_sum(store: str) -> None:
     import zarr
 
-    print(sorted((name, int(array[:].sum())) for name, array in zarr.open_group(store, mode="r")["outer/inner"].arrays()))
+    print(
+        sorted((name, int(array[:].sum())) for name, array in zarr.open_group(store, mode="r")["outer/inner"].arrays())
+    )
 
 
 def parquet_write(folder: str, writer: str) -> None:

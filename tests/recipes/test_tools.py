@@ -114,7 +114,10 @@ def test_a_data_loader_with_tmpdir_on_the_mount(nodes: list[Node]) -> None:
 def test_the_trainers_rotation_on_another_node_removes_the_oldest_checkpoint(nodes: list[Node]) -> None:
     a, b = nodes
     # Unless the times span a second, it goes by the numbers.
-    shell(a, "for step in 800 900 1000; do mkdir -p run/checkpoint-$step; date > run/checkpoint-$step/model; sleep 1; done")
+    shell(
+        a,
+        "for step in 800 900 1000; do mkdir -p run/checkpoint-$step; date > run/checkpoint-$step/model; sleep 1; done",
+    )
     hand_over(a, b)
     tool(b, "trainer_rotate run")
     assert shell(b, "ls run") == "checkpoint-1000\ncheckpoint-900"

@@ -256,18 +256,21 @@ fn a_stuck_upload_is_seen_saved_and_discarded_only_by_its_writer() {
     for folder in ["out/bob", "out/root"] {
         assert_eq!(fs::metadata(node.mount.file(folder)).unwrap().mode() & 0o777, 0o700);
     }
-    // The store's version is not Bob's to write.
-    node.run(BOB, "./tierfs uploads mnt retry").exits(1, &["in conflict"]);
     assert_eq!(node.report(BOB, "uploads mnt discard")["discarded"], 1);
     node.s3.assert_has(path, "theirs");
 }
 
 #[test]
-fn a_user_retries_over_a_version_that_they_may_write() {
-    let node = Node::new("--file-mode 666");
-    node.lose_a_conflict(ALICE, "shared", "echo mine >mnt/shared");
-    node.alice("uploads mnt retry").succeeds();
-    node.s3.assert_has("shared", "mine\n");
+fn a_user_retries_only_over_a_version_that_they_may_replace() {
+    let node = Node::new("");
+    node.mount.shell("mkdir -m 1777 mnt/sticky; $TIERFS sync mnt").succeeds();
+    for path in ["open", "sticky/file"] {
+        node.lose_a_conflict(ALICE, path, &format!("echo mine >mnt/{path}"));
+    }
+    node.alice("uploads mnt/open retry").succeeds();
+    node.s3.assert_has("open", "mine\n");
+    node.alice("uploads mnt/sticky retry").exits(1, &["only the mount's owner and root may retry"]);
+    node.s3.assert_has("sticky/file", "theirs");
 }
 
 #[test]
@@ -346,7 +349,7 @@ fn a_sync_covers_a_file_that_others_have_written_before_and_since() {
     node.run(ALICE, "echo a >>mnt/shared").succeeds();
     node.run(BOB, "echo b >>mnt/shared").succeeds();
     node.alice("sync mnt").exits(1, &["shared"]);
-    assert_eq!(node.report(BOB, "uploads mnt discard")["discarded"], 0);
+    node.run(BOB, "./tierfs uploads mnt discard").exits(1, &["another user's work"]);
     eventually("it is closed", || node.mount.counter("open_files") == 0);
     node.mount.crash();
     node.alice("sync mnt").exits(1, &["shared"]);
@@ -384,4 +387,16 @@ fn a_file_whose_mode_cannot_be_read_is_named_and_the_rest_is_warmed() {
     node.mount.start();
     node.s3.fail(|seen| (seen.key == "set/b").then_some(Fault::Error(403, "AccessDenied")));
     assert_eq!(node.alice("warm mnt/set --json").exits(1, &["set/b"]).json()["done_files"], 2);
+}
+
+#[test]
+fn a_mount_of_a_private_folder_warns_that_its_root_is_not() {
+    let node = Node::new("");
+    let (s3, flags) = (&node.s3, "--allow-other --cache-dir cache");
+    let mount_prefix = |more: &str| {
+        Mount::with_arguments(&format!("s3://{}/bob mnt --endpoint-url {} {flags} {more}", s3.bucket, s3.url))
+    };
+    mount_prefix("").try_mount().exits(0, &["is private in the store", "--uid 61002 --gid 61002 --dir-mode 700"]);
+    let private = mount_prefix("--uid 61002 --gid 61002 --dir-mode 700");
+    assert_eq!(private.try_mount().succeeds().err, "");
 }

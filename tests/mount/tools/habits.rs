@@ -13,6 +13,8 @@ fn options_go_after_o_and_owners_go_by_name() {
     assert_eq!(stat(&mount, "%U %G %a", "file"), "nobody nogroup 640\n");
     assert_eq!(errno(fs::write(mount.path("new"), "x")), libc::EROFS);
 
+    Mount::new(&s3, "-o ro,rw").write("new", "x");
+    Mount::of(&s3).flags("--uid 4294967295").try_mount().exits(2, &["there is no user"]);
     Mount::of(&s3).flags("--uid no-such-user").try_mount().exits(2, &["there is no user \"no-such-user\""]);
     Mount::of(&s3).flags("-o gid=no-such-group").try_mount().exits(2, &["there is no group \"no-such-group\""]);
     Mount::of(&s3).flags("-o no_such_option").try_mount().exits(2, &["no-such-option"]);
