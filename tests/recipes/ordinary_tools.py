@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
@@ -102,3 +103,6 @@ def trainer_rotate(run: str) -> None:
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+    # At a normal exit pyarrow waits for its threads, and one that is calling into deltalake then waits for ever.
+    sys.stdout.flush()
+    os._exit(0)
