@@ -79,7 +79,10 @@ class Slurm:
         return done.stdout.strip()
 
     def node_state(self) -> str:
-        return self.run("sinfo", "--noheader", "--format=%T")
+        """It is empty while the controller is starting."""
+        command = ["sinfo", "--noheader", "--format=%T"]
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        return done.stdout.strip()
 
     def submit(self, user: str, script: str, *flags: str) -> str:
         submit = ["sbatch", "--parsable", "--output=/dev/null", *flags, f"--wrap=set -e; {script}"]

@@ -87,14 +87,14 @@ def test_two_users_share_a_slurm_node(site: Site) -> None:
     with Slurm(site.root / "slurm", script) as slurm:
         # Bob's job has a file open, half written, for as long as Alice's jobs come and go.
         writing = f"mkdir -m 700 {data}/runs/bob; cd {data}/runs/bob; echo x >secret; exec 3>open; echo half >&3"
-        bobs = slurm.submit(BOB, f"{writing}; sleep {DEADLINE_SECONDS}")
+        bobs = slurm.submit(BOB, f"{writing}; sleep {5 * DEADLINE_SECONDS}")
         wait_until("Bob's file is open", lambda: "runs/bob/open" in site.run("tierfs", "uploads", data))
 
         training = f"cat {data}/datasets/train/part-0 >{data}/runs/result"
         for tree in ("datasets/train", "runs/bob"):
             assert slurm.wait(slurm.submit(ALICE, training, f"--comment=warm={data}/{tree}")) == "COMPLETED"
         assert site.bucket.get("/runs/result") == b"data"
-        assert slurm.node_state() in ("mixed", "allocated")
+        wait_until("the node is in service", lambda: slurm.node_state() in ("mixed", "allocated"))
 
         allowed, refused = json.loads(site.run("tierfs", "jobs", data, "--json"))
         assert (allowed["done_files"], allowed["user"]) == (1, 1)
@@ -103,7 +103,7 @@ def test_two_users_share_a_slurm_node(site: Site) -> None:
 
         slurm.cancel(bobs)
         assert site.bucket.get("/runs/bob/open") == b"half\n"
-        assert slurm.node_state() == "idle"
+        wait_until("the node is idle", lambda: slurm.node_state() == "idle")
 
 
 def test_one_node_fills_a_hub_cache_and_the_next_needs_no_hub(site: Site) -> None:
