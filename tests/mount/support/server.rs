@@ -558,7 +558,14 @@ impl S3 {
 
     /// The requests since the last call, but for those about directory markers.
     pub fn take(&self) -> Vec<Seen> {
-        self.take_with_markers().into_iter().filter(|seen| !seen.is_for_marker()).collect()
+        let (markers, mut others): (Vec<_>, Vec<_>) =
+            self.take_with_markers().into_iter().partition(Seen::is_for_marker);
+        // On Azure, a marker that is not found is looked for again without its slash.
+        let is_second_look = |seen: &Seen| {
+            seen.verb == Verb::Head && markers.iter().any(|marker| marker.key.strip_suffix('/') == Some(&seen.key))
+        };
+        others.retain(|seen| self.scheme != "az" || !is_second_look(seen));
+        others
     }
 
     pub fn take_with_markers(&self) -> Vec<Seen> {
