@@ -1,8 +1,9 @@
 //! Telling the kernel what to drop from its caches.
 //!
-//! A notification may wait in the kernel for a lock whose holder waits for the daemon, and nothing interrupts that. If
-//! the daemon dies then, that thread lives on until the next daemon answers. So it has a table of descriptors of its
-//! own, with only the device in it. Otherwise it would keep the cache folder locked, and no next daemon could start.
+//! A notification may wait in the kernel for a lock whose holder waits for the daemon, and on many kernels not even a
+//! kill ends that wait. If the daemon dies then, that thread lives on until the next daemon answers. So it has a table
+//! of descriptors of its own, with only the device in it. Otherwise it would keep the cache folder locked, and no next
+//! daemon could start.
 
 use std::ffi::OsStr;
 use std::os::fd::{BorrowedFd, RawFd};

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use rustix::process::{Signal, kill_process};
@@ -271,12 +272,32 @@ fn stuck_in_notification(s3: &S3, mount: &Mount) -> std::process::Child {
     eventually("its read is at the store", || s3.take().iter().any(is_far));
     File::options().write(true).open(&mount.cache_files()[0]).unwrap().write_all(b"damage").unwrap();
     assert_eq!(mount.run("verify mnt/large").code, 1);
-    let threads = format!("/proc/{}/task", mount.daemon_pid());
-    eventually("the notification waits for the page", || {
-        let waits = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("wchan")).unwrap_or_default();
-        fs::read_dir(&threads).unwrap().flatten().map(waits).any(|at| at.contains("folio") || at.contains("page"))
-    });
+    eventually("the notification waits for the page", || notifying_thread(mount).is_some());
     reader
+}
+
+/// The folder in `/proc` of the daemon's thread that waits for a page's lock in a notification.
+fn notifying_thread(mount: &Mount) -> Option<PathBuf> {
+    let threads = fs::read_dir(format!("/proc/{}/task", mount.daemon_pid())).unwrap();
+    threads.flatten().map(|thread| thread.path()).find(|thread| {
+        let stack = fs::read_to_string(thread.join("stack")).unwrap_or_default();
+        stack.contains("invalidate_inode_pages2") && stack.contains("_bit")
+    })
+}
+
+/// Whether a kill ends its wait depends on the kernel. Where it does not, the thread keeps what it has open.
+#[test]
+fn a_thread_that_waits_in_a_notification_has_only_the_device_open() {
+    let s3 = S3::embedded();
+    let mount = Mount::new(&s3, "--store-timeout 1h");
+    let mut reader = stuck_in_notification(&s3, &mount);
+    let descriptors = notifying_thread(&mount).unwrap().join("fd");
+    let mut numbers = names(&descriptors);
+    numbers.retain(|number| !["0", "1", "2"].contains(&number.as_str()));
+    let files: Vec<_> = numbers.iter().map(|number| fs::read_link(descriptors.join(number)).unwrap()).collect();
+    s3.heal();
+    assert_eq!(files, [PathBuf::from("/dev/fuse")]);
+    assert!(reader.wait().unwrap().success());
 }
 
 #[test]
@@ -286,7 +307,6 @@ fn a_daemon_that_is_killed_during_a_notification_is_replaced() {
     let reader = stuck_in_notification(&s3, &mount);
     let daemon = mount.daemon_pid();
     mount.crash();
-    assert!(thread_states(daemon).contains(&'D'));
     s3.heal();
     assert_same(&reader.wait_with_output().unwrap().stdout, &bytes(1, 64 * MIB)[40_960_000..][..4096]);
     eventually("the old daemon is gone", || thread_states(daemon).is_empty());
