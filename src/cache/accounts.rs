@@ -170,13 +170,17 @@ impl SpaceAccounts {
     }
 
     /// Lowers a disk's capacity to what its filesystem can give, or raises it back to the limit.
-    pub fn fit_to_filesystem(&mut self, disk: DiskIndex, filesystem: Space) {
+    ///
+    /// `before` is from just before the filesystem was measured. What has been evicted since may not show as free in
+    /// that measurement, and as much would be evicted again.
+    pub fn fit_to_filesystem(&mut self, disk: DiskIndex, before: DiskSpace, filesystem: Space) {
         let disk = &mut self.disks[disk.position()];
+        let used = disk.used.max(before.used);
+        let files = disk.files.max(before.files);
         let floor = LARGEST_FLOOR_BYTES.min(filesystem.total_bytes / 20);
-        let available = disk.used.saturating_add(filesystem.free_bytes).saturating_sub(floor);
+        let available = used.saturating_add(filesystem.free_bytes).saturating_sub(floor);
         disk.capacity = if disk.is_closed { 0 } else { disk.limit.min(available) };
-        disk.max_files =
-            filesystem.free_inodes.map(|free| disk.files.saturating_add(free).saturating_sub(FLOOR_INODES));
+        disk.max_files = filesystem.free_inodes.map(|free| files.saturating_add(free).saturating_sub(FLOOR_INODES));
     }
 
     /// For a disk that has failed. False if it was closed already.
@@ -293,7 +297,8 @@ mod tests {
         let mut accounts = SpaceAccounts::new(1, Arc::new(Rules::new(Vec::new())));
         accounts.restore(DISK, Class(0), &Totals { files: 3, bytes: 300, ..Totals::default() });
         accounts.set_limit(DISK, limit);
-        accounts.fit_to_filesystem(DISK, Space { total_bytes: 0, free_bytes: 1000, free_inodes: Some(free_inodes) });
+        let filesystem = Space { total_bytes: 0, free_bytes: 1000, free_inodes: Some(free_inodes) };
+        accounts.fit_to_filesystem(DISK, accounts.space(DISK), filesystem);
         accounts
     }
 
@@ -317,6 +322,16 @@ mod tests {
         accounts.end_eviction(key);
         assert!(accounts.close());
         assert_eq!(ask(&accounts, 50), None);
+    }
+
+    #[test]
+    fn what_has_been_evicted_since_the_filesystem_was_measured_is_not_evicted_again() {
+        let mut accounts = disk(1000, 1000);
+        let before = DiskSpace { used: 500, files: 5, ..accounts.space(DISK) };
+        let filesystem = Space { total_bytes: 4000, free_bytes: 0, free_inodes: Some(FLOOR_INODES - 2) };
+        accounts.fit_to_filesystem(DISK, before, filesystem);
+        let space = accounts.space(DISK);
+        assert_eq!((space.capacity, space.max_files), (300, Some(3)));
     }
 
     #[test]

@@ -36,6 +36,7 @@ impl Maintenance {
     pub(super) fn set_limits(&self, io: &Blocking, sizes: &[Option<DiskSize>]) {
         for (disk, size) in self.entries.disks.indexes().zip(sizes) {
             let Some(size) = size else { continue };
+            let before = self.entries.accounts().space(disk);
             let filesystem = io.run(|| self.entries.disks.get(disk).folder.space()).unwrap_or_default();
             let mut accounts = self.entries.accounts();
             let limit = match *size {
@@ -44,7 +45,7 @@ impl Maintenance {
                 DiskSize::HalfOfFree => (filesystem.free_bytes + accounts.space(disk).used) / 2,
             };
             accounts.set_limit(disk, limit);
-            accounts.fit_to_filesystem(disk, filesystem);
+            accounts.fit_to_filesystem(disk, before, filesystem);
         }
     }
 
@@ -52,9 +53,11 @@ impl Maintenance {
     pub fn enforce_limits(&self, io: &Blocking) {
         for index in self.entries.disks.indexes() {
             let disk = self.entries.disks.get(index);
+            let before = self.entries.accounts().space(index);
             let filesystem = io.run(|| disk.folder.space()).inspect_err(|error| disk.record_error(error));
+            fail::fail_point!("disk-measured");
             let mut accounts = self.entries.accounts();
-            accounts.fit_to_filesystem(index, filesystem.unwrap_or_default());
+            accounts.fit_to_filesystem(index, before, filesystem.unwrap_or_default());
             if disk.has_failed() && accounts.close_disk(index) {
                 drop(accounts);
                 self.reconciler.request_pass();

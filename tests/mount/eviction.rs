@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::support::*;
 
@@ -160,20 +161,41 @@ fn the_copy_from_an_interrupted_move_is_swept() {
     assert_eq!(mount.cache_files().len(), 1);
 }
 
-#[test]
-fn a_shortage_of_inodes_evicts_only_what_it_must() {
-    let (s3, disk) = (S3::new(), SmallDisk::new(16));
-    let dataset = Dataset::put(&s3, "set", 31, KIB);
-    let mut mount = Mount::of(&s3).variable("TIERFS_CACHE_DIR", disk.path("cache")).started();
+/// A mount that is not started, with the first 30 of 32 files cached on a disk that is a few inodes short.
+fn short_of_inodes(s3: &S3, disk: &SmallDisk) -> (Mount, Dataset) {
+    let dataset = Dataset::put(s3, "set", 32, KIB);
+    let mut mount = Mount::of(s3).variable("TIERFS_CACHE_DIR", disk.path("cache")).started();
     read_in_turn(&mount, &dataset, 0..30);
     mount.unmount();
-    // A few short of the hundred that the cache leaves free.
+    // The cache leaves a hundred free.
     let free = rustix::fs::statvfs(disk.path("")).unwrap().f_favail;
     (0..free - 98).for_each(|number| fs::write(disk.path(&number.to_string()), "").unwrap());
+    (mount, dataset)
+}
+
+#[test]
+fn a_shortage_of_inodes_evicts_only_what_it_must() {
+    // The index and the journal take 9 MiB, and bytes must not be short too.
+    let (s3, disk) = (S3::new(), SmallDisk::new(32));
+    let (mut mount, dataset) = short_of_inodes(&s3, &disk);
     mount.start();
     dataset.read(&mount, 30);
     let counts = (cached(&mount, ""), cached(&mount, &dataset.key(30)));
-    assert!(matches!(counts, (15..30, 1)), "{counts:?}");
+    assert!(matches!(counts, (18..30, 1)), "{counts:?}");
+}
+
+#[test]
+fn what_is_evicted_while_the_disk_is_measured_counts_as_freed() {
+    let (s3, disk) = (S3::new(), SmallDisk::new(32));
+    let (mount, dataset) = short_of_inodes(&s3, &disk);
+    let mount = mount.variable("FAILPOINTS", "disk-measured=sleep(2000)").started();
+    // The first read falls between a measurement and its use, and the second between that and the next use.
+    for (index, pause) in [(30, 1), (31, 2)] {
+        std::thread::sleep(Duration::from_secs(pause));
+        read_in_turn(&mount, &dataset, [index]);
+    }
+    let count = cached(&mount, "");
+    assert!((18..30).contains(&count), "{count}");
 }
 
 #[test]
